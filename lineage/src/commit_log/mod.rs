@@ -1,0 +1,1 @@
+//! swamp's commit log.

@@ -1,0 +1,56 @@
+//! Who holds a lease, and the one question about them that only their machine can answer.
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::Fence;
+
+/// swamp's process identity.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Process {
+    /// The hostname, then on Linux `#` and the pid namespace.
+    pub host: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_time: Option<String>,
+}
+
+impl Process {
+    /// For `deserialize_with`: a malformed identity counts as absent, which makes its record legacy.
+    pub fn if_valid<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Self>, D::Error> {
+        let process = serde_json::from_value::<Self>(Deserialize::deserialize(from)?).ok();
+        Ok(process.filter(|process| {
+            [Some(&process.host), process.boot_id.as_ref(), process.start_time.as_ref()]
+                .into_iter()
+                .flatten()
+                .all(|field| (1..=1024).contains(&field.chars().count()))
+        }))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    /// `user@hostname`, for display.
+    pub holder: String,
+    pub hostname: String,
+    pub pid: u32,
+    #[serde(
+        default,
+        deserialize_with = "Process::if_valid",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub process: Option<Process>,
+}
+
+/// The caller's view of its own machine.
+pub trait Machine: Send + Sync {
+    /// This process, under the hostname of the moment.
+    fn me(&self) -> Holder;
+
+    /// Whether the holder of `fence` is known to be dead. Unknown is `false`.
+    fn is_gone(&self, holder: &Holder, fence: Fence) -> bool;
+
+    /// Whether a pid from a record with no process identity may still be running.
+    fn may_be_running(&self, hostname: &str, pid: u32) -> bool;
+}

@@ -1,0 +1,1 @@
+//! Litestream's configuration file.

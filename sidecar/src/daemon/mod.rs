@@ -1,0 +1,1 @@
+//! Many replicators in one process.

@@ -1,0 +1,1 @@
+//! Bringing a database back from a replica.

@@ -1,0 +1,91 @@
+//! A folder or a bucket prefix, behind one narrow trait.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use jiff::Timestamp;
+
+use crate::Result;
+
+pub type SharedStore = Arc<dyn Store>;
+
+/// The content of a large object. An error from it abandons the upload.
+pub type Chunks = BoxStream<'static, Result<Bytes>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    File,
+    S3,
+    Gcs,
+}
+
+/// An object, as a listing shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub key: String,
+    pub size: u64,
+    /// The stamp on a folder and on GCS. S3 lists only the time of the upload.
+    pub time: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Put {
+    /// Leave an existing object alone, and answer [`Written::Exists`].
+    pub create_only: bool,
+    /// Kept as the file's mtime, or as the object's `litestream-timestamp` metadata.
+    pub stamp: Option<Timestamp>,
+}
+
+impl Put {
+    pub const CREATE: Self = Self { create_only: true, stamp: None };
+    pub const OVERWRITE: Self = Self { create_only: false, stamp: None };
+}
+
+/// The known outcomes of a write. After an error the outcome is unknown: it may still land.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Written {
+    Stored,
+    /// The key was taken, perhaps by an earlier attempt of this same write.
+    Exists,
+}
+
+/// Keys are relative to the store's folder or prefix, with `/` between their parts.
+///
+/// An object is visible only when whole, and durable when its write returns. Only a missing key is
+/// `None`: a missing bucket or a denied request is an error.
+#[async_trait]
+pub trait Store: Send + Sync {
+    fn backend(&self) -> Backend;
+
+    /// Whether the provider is known to take create-only writes. Where not, they overwrite.
+    fn has_create_only(&self) -> bool {
+        true
+    }
+
+    /// Every object under `prefix`, which is empty or ends in `/`, sorted by key.
+    async fn list(&self, prefix: &str) -> Result<Vec<Entry>>;
+
+    /// The sorted names directly under `prefix`. Those that have keys beneath them end in `/`.
+    async fn children(&self, prefix: &str) -> Result<Vec<String>>;
+
+    /// The bytes of an object in `range`: fewer, or none, where the object ends sooner.
+    async fn get(&self, key: &str, range: Range<u64>) -> Result<Option<Bytes>>;
+
+    /// The stamp of an object, or the time of its upload if it has none.
+    async fn stamp(&self, key: &str) -> Result<Option<Timestamp>>;
+
+    async fn put(&self, key: &str, content: Bytes, how: Put) -> Result<Written>;
+
+    /// Writes an object of unknown length in bounded memory.
+    async fn put_chunks(&self, key: &str, content: Chunks, how: Put) -> Result<Written>;
+
+    /// Copies an object and its stamp without downloading it. A missing source is `Kind::NotFound`.
+    async fn copy(&self, from: &Entry, to: &str) -> Result<()>;
+
+    /// Deletes objects in no particular order. A missing one is no error.
+    async fn delete(&self, keys: &[String]) -> Result<()>;
+}

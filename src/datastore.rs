@@ -1,0 +1,1 @@
+//! The arguments that name a copy and its datastore.

@@ -1,0 +1,1 @@
+//! A read or a write, from start to end.

@@ -1,0 +1,16 @@
+//! The built binary against real servers and real Litestream.
+
+mod capture;
+mod catalog;
+mod commit_log;
+mod drop_in;
+mod lineages;
+mod main_job;
+mod manual;
+mod restore;
+mod retention;
+mod simulation;
+mod status;
+mod storage;
+mod supervisor;
+mod support;
