@@ -1,4 +1,4 @@
-//! Who holds a lease, and the one question about them that only their machine can answer.
+//! Who holds a lease, and the questions about them that only their machine can answer.
 
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -53,4 +53,21 @@ pub trait Machine: Send + Sync {
 
     /// Whether a pid from a record with no process identity may still be running.
     fn may_be_running(&self, hostname: &str, pid: u32) -> bool;
+
+    /// Notes that this process writes this checkout at `fence`, until the result is dropped.
+    fn record_writer(&self, _fence: Fence) -> Box<dyn Send + Sync> {
+        Box::new(())
+    }
+
+    /// Whether any process has left such a note. If not, nobody need ask [`Self::another_writes_here`].
+    fn has_writer_record(&self) -> bool {
+        false
+    }
+
+    /// Whether another process writes this checkout, so that a reader must not restore under it.
+    ///
+    /// `fence` is the highest lease fence, released or not; `holder` and `held` describe it.
+    fn another_writes_here(&self, _fence: Fence, _holder: Option<&Holder>, _held: bool) -> bool {
+        false
+    }
 }

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use lineage::Fence;
 use lineage::holder::{Holder, Machine, Process};
 use serde::{Deserialize, Serialize};
-use sidecar::{Context, Result};
 
 use super::rules::{Liveness, liveness};
 use super::{SharedProcessTable, System};
@@ -43,7 +42,7 @@ impl Checkout {
 }
 
 /// Deletes the record when dropped, unless another writer has replaced it.
-pub struct WriterRecord {
+struct WriterRecord {
     path: PathBuf,
     written: Checkout,
 }
@@ -78,50 +77,6 @@ impl ThisMachine {
         }
     }
 
-    /// Notes that this process writes this checkout at `fence`. Call it once the lease is taken.
-    pub fn record_writer(&self, fence: Fence) -> Result<WriterRecord> {
-        let Holder { hostname, pid, process, .. } = self.me();
-        let repo_dir = self.repo_dir.clone();
-        let written = Checkout { repo_dir, hostname, pid, process, fence: Some(fence) };
-        let path = self.record_path.clone();
-        let write = || -> std::io::Result<()> {
-            let dir = path.parent().unwrap_or(&path);
-            fs::create_dir_all(dir)?;
-            let mut file = tempfile::NamedTempFile::new_in(dir)?;
-            file.write_all(&serde_json::to_vec(&written)?)?;
-            file.persist(&path)?;
-            Ok(())
-        };
-        write().during(|| format!("write {}", path.display()))?;
-        Ok(WriterRecord { path, written })
-    }
-
-    /// Whether another process writes this checkout, so that a reader must not restore under it.
-    ///
-    /// `fence` is the highest lease fence, released or not; `holder` and `held` describe it.
-    pub fn another_writes_here(&self, fence: Fence, holder: Option<&Holder>, held: bool) -> bool {
-        let Some(record) = self.checkout() else { return false };
-        let is_me = record.pid == self.table.me().pid;
-        let has_my_names = is_me && record.hostname == self.table.hostname();
-        let Some(recorded_fence) = record.fence else {
-            return holder.is_some_and(|holder| {
-                (holder.pid, &holder.hostname) == (record.pid, &record.hostname)
-                    && !has_my_names
-                    && match self.judge(holder.pid, holder.process.as_ref(), false) {
-                        Liveness::Alive => true,
-                        Liveness::Gone => false,
-                        Liveness::Unknown => held,
-                    }
-            });
-        };
-        recorded_fence == fence
-            && match self.judge(record.pid, record.process.as_ref(), true) {
-                Liveness::Alive => !is_me,
-                Liveness::Gone => false,
-                Liveness::Unknown => !has_my_names,
-            }
-    }
-
     /// A record that came along with a copied folder names another `repoDir`.
     fn checkout(&self) -> Option<Checkout> {
         Checkout::read(&self.record_path).filter(|record| record.repo_dir == self.repo_dir)
@@ -149,6 +104,53 @@ impl Machine for ThisMachine {
                 == (holder.pid, &holder.process, Some(fence))
         });
         self.judge(holder.pid, holder.process.as_ref(), ours) == Liveness::Gone
+    }
+
+    fn record_writer(&self, fence: Fence) -> Box<dyn Send + Sync> {
+        let Holder { hostname, pid, process, .. } = self.me();
+        let repo_dir = self.repo_dir.clone();
+        let written = Checkout { repo_dir, hostname, pid, process, fence: Some(fence) };
+        let path = self.record_path.clone();
+        let write = || -> std::io::Result<()> {
+            let dir = path.parent().unwrap_or(&path);
+            fs::create_dir_all(dir)?;
+            let mut file = tempfile::NamedTempFile::new_in(dir)?;
+            file.write_all(&serde_json::to_vec(&written)?)?;
+            file.persist(&path)?;
+            Ok(())
+        };
+        // The turn is safe without it: a takeover after a crash and a rename waits out the TTL.
+        if let Err(error) = write() {
+            tracing::warn!(path = %path.display(), %error, "cannot record the writer");
+        }
+        Box::new(WriterRecord { path, written })
+    }
+
+    fn has_writer_record(&self) -> bool {
+        self.checkout().is_some()
+    }
+
+    fn another_writes_here(&self, fence: Fence, holder: Option<&Holder>, held: bool) -> bool {
+        let Some(record) = self.checkout() else { return false };
+        let is_me = record.pid == self.table.me().pid;
+        let has_my_names = is_me && record.hostname == self.table.hostname();
+        let Some(recorded_fence) = record.fence else {
+            return holder.is_some_and(|holder| {
+                (holder.pid, &holder.hostname) == (record.pid, &record.hostname)
+                    && !has_my_names
+                    && match self.judge(holder.pid, holder.process.as_ref(), false) {
+                        Liveness::Alive => true,
+                        Liveness::Gone => false,
+                        Liveness::Unknown => held,
+                    }
+            });
+        };
+        recorded_fence == fence
+            && match self.judge(record.pid, record.process.as_ref(), true) {
+                Liveness::Alive => !is_me,
+                Liveness::Gone => false,
+                Liveness::Unknown => !has_my_names,
+            }
     }
 
     fn may_be_running(&self, hostname: &str, pid: u32) -> bool {
@@ -208,7 +210,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let (db, neighbour) = (dir.path().join("a.db"), dir.path().join("b.db"));
         let crashed = machine(&db, "old", 10, &[]);
-        let _record = crashed.record_writer(fence(9)).unwrap();
+        let _record = crashed.record_writer(fence(9));
         let holder = crashed.me();
 
         assert!(machine(&db, "new", 11, &[]).is_gone(&holder, fence(9)));
@@ -224,8 +226,8 @@ mod tests {
         let root = repo.path().join(".swamp/_datastore_v3_copies/24dfa8309ecb7bc7");
         let (db, path) = (root.join("commits.db"), root.join("_control/writer.checkout.json"));
         let writer = machine(&db, "old", 10, &[]);
-        let first = writer.record_writer(fence(8)).unwrap();
-        let second = writer.record_writer(fence(9)).unwrap();
+        let first = writer.record_writer(fence(8));
+        let second = writer.record_writer(fence(9));
         drop(first);
         assert_eq!(Checkout::read(&path).unwrap().repo_dir, repo.path().to_str().unwrap());
 

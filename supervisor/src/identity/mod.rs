@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use lineage::holder::Process;
 
-pub use machine::{ThisMachine, WriterRecord};
+pub use machine::ThisMachine;
 pub use system::{HOSTNAME_FILE_VAR, System};
 
 pub type SharedProcessTable = Arc<dyn ProcessTable>;
