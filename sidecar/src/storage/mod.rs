@@ -1,4 +1,16 @@
 //! A folder or a bucket prefix, behind one narrow trait.
+//!
+//! A [`Location`] opens a [`Store`]. The back ends make one attempt at each request; deadlines,
+//! retries, metrics and injected faults are layers around them.
+
+mod counted;
+mod failure;
+mod faulty;
+mod folder;
+mod layer;
+mod location;
+mod memory;
+mod patience;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,6 +20,16 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use jiff::Timestamp;
 
+pub use self::failure::{
+    CODE_ACCESS_DENIED, CODE_CREDENTIALS, CODE_NO_BUCKET, CODE_NO_CREATE_ONLY, CODE_RATE_LIMITED,
+    CODE_UNREACHABLE,
+};
+pub use self::faulty::{Fault, faulty};
+pub use self::folder::Folder;
+pub use self::layer::{Call, Operation};
+pub use self::location::{FolderLocation, GcsLocation, Location, S3Location, Secret};
+pub use self::memory::Memory;
+pub use self::patience::{Patience, retrying};
 use crate::Result;
 
 pub type SharedStore = Arc<dyn Store>;
@@ -20,6 +42,17 @@ pub enum Backend {
     File,
     S3,
     Gcs,
+}
+
+impl Backend {
+    /// The replica type, as Litestream spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::File => "file",
+            Self::S3 => "s3",
+            Self::Gcs => "gs",
+        }
+    }
 }
 
 /// An object, as a listing shows it.
@@ -88,4 +121,10 @@ pub trait Store: Send + Sync {
 
     /// Deletes objects in no particular order. A missing one is no error.
     async fn delete(&self, keys: &[String]) -> Result<()>;
+}
+
+/// The part of `content` that lies in `range`.
+fn clip(content: &Bytes, range: &Range<u64>) -> Bytes {
+    let end = range.end.min(content.len() as u64);
+    content.slice(range.start.min(end) as usize..end as usize)
 }
