@@ -1,1 +1,5 @@
-//! support
+//! What every test starts from. The parts live in `testkit`, which the scripts use too.
+
+pub use testkit::*;
+
+mod self_test;

@@ -1,0 +1,27 @@
+//! Runs the built binary beside real servers and real Litestream.
+//!
+//! Everything here blocks, talks only to loopback, and panics with the evidence when it fails.
+
+mod backend;
+mod command;
+mod control;
+mod daemon;
+mod group;
+pub mod http;
+pub mod peers;
+mod proxy;
+mod sandbox;
+mod servers;
+pub mod sqlite;
+mod wait;
+
+pub use backend::{Backend, Kind, Object};
+pub use command::{Cmd, Output};
+pub use control::Control;
+pub use daemon::{Daemon, is_running, signal};
+pub use nix::sys::signal::Signal;
+pub use proxy::{Fault, Proxy, Request, Rule, Traffic, When};
+pub use sandbox::{Replicator, Sandbox, Tool};
+pub use servers::{ACCESS_KEY, REGION, SECRET_KEY};
+pub use sqlite::{App, assert_same_bytes, assert_same_rows};
+pub use wait::{PATIENCE, wait_for, wait_until, wait_until_within};

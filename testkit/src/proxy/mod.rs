@@ -1,0 +1,178 @@
+//! An HTTP proxy in front of one server, which counts, delays and breaks what passes through it.
+
+mod relay;
+mod rule;
+mod traffic;
+
+use std::collections::BTreeMap;
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rule::Armed;
+pub use rule::{Fault, Rule, When};
+pub use traffic::{Request, Traffic};
+
+use crate::wait_for;
+
+pub struct Proxy {
+    shared: Arc<Shared>,
+    port: Mutex<Port>,
+}
+
+enum Port {
+    /// The thread ends with the connection that woke it.
+    Listening(JoinHandle<TcpStream>),
+    /// Connections are refused. One that stays open keeps the port from being given to another.
+    Closed { _ends: Option<[TcpStream; 2]> },
+}
+
+struct Shared {
+    upstream: SocketAddr,
+    address: SocketAddr,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    down: bool,
+    latency: Duration,
+    rules: Vec<Arc<Armed>>,
+    clients: BTreeMap<SocketAddr, Arc<TcpStream>>,
+    traffic: Traffic,
+}
+
+impl Proxy {
+    pub fn start(upstream: SocketAddr) -> Self {
+        assert!(upstream.ip().is_loopback(), "{upstream} is not on loopback");
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
+        let address = listener.local_addr().expect("the proxy's address");
+        let shared = Arc::new(Shared { upstream, address, state: Mutex::default() });
+        Self { port: Mutex::new(listen(&shared, listener)), shared }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.shared.address
+    }
+
+    pub fn endpoint(&self) -> String {
+        format!("http://{}", self.address())
+    }
+
+    /// Adds `latency` to each exchange, and twice that to each new connection.
+    pub fn set_latency(&self, latency: Duration) {
+        self.shared.state().latency = latency;
+    }
+
+    /// The oldest rule that picks a request decides its fate.
+    pub fn rule(&self, when: When, fault: Fault) -> Rule {
+        let armed = Arc::new(Armed::new(when, fault));
+        self.shared.state().rules.push(armed.clone());
+        Rule(armed)
+    }
+
+    /// Everything since the start, or since `take_traffic`.
+    pub fn traffic(&self) -> Traffic {
+        self.shared.state().traffic.clone()
+    }
+
+    /// The same, and counts from nothing again.
+    pub fn take_traffic(&self) -> Traffic {
+        std::mem::take(&mut self.shared.state().traffic)
+    }
+
+    /// Closes every open connection, in whatever state it is.
+    pub fn cut_connections(&self) {
+        for client in self.shared.state().clients.values() {
+            let _ = client.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Closes every connection and refuses new ones, until `up`.
+    pub fn down(&self) {
+        let mut port = self.port.lock().unwrap();
+        if std::mem::replace(&mut self.shared.state().down, true) {
+            return;
+        }
+        // This is refused if a client's connection has already woken the thread.
+        let ours = TcpStream::connect(self.address());
+        if let Port::Listening(thread) = std::mem::replace(&mut *port, Port::Closed { _ends: None })
+        {
+            let accepted = thread.join().expect("the proxy's listener");
+            let is_ours = |ours: &TcpStream| ours.local_addr().ok() == accepted.peer_addr().ok();
+            *port = Port::Closed { _ends: ours.ok().filter(is_ours).map(|ours| [ours, accepted]) };
+        }
+        self.cut_connections();
+    }
+
+    pub fn up(&self) {
+        let mut port = self.port.lock().unwrap();
+        if std::mem::replace(&mut self.shared.state().down, false) {
+            let listener = wait_for("the proxy's port", || TcpListener::bind(self.address()).ok());
+            *port = listen(&self.shared, listener);
+        }
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.down();
+        if thread::panicking() {
+            let requests = self.traffic().requests;
+            eprintln!(
+                "--- the proxy's last requests\n{:#?}",
+                &requests[requests.len().saturating_sub(30)..]
+            );
+        }
+    }
+}
+
+fn listen(shared: &Arc<Shared>, listener: TcpListener) -> Port {
+    let shared = shared.clone();
+    Port::Listening(thread::spawn(move || {
+        loop {
+            let Ok((client, peer)) = listener.accept() else { continue };
+            let mut state = shared.state();
+            if state.down {
+                return client;
+            }
+            let client = Arc::new(client);
+            state.traffic.connections += 1;
+            state.clients.insert(peer, client.clone());
+            let shared = shared.clone();
+            thread::spawn(move || {
+                // Either side may hang up at any time; the other then sees the same.
+                let _ = relay::serve(&shared, &client);
+                shared.state().clients.remove(&peer);
+            });
+        }
+    }))
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    fn latency(&self) -> Duration {
+        self.state().latency
+    }
+
+    /// Records the request, and finds its rule.
+    fn admit(&self, request: &Request) -> Option<Arc<Armed>> {
+        let mut state = self.state();
+        state.traffic.bytes_up += request.body_bytes;
+        state.traffic.requests.push(request.clone());
+        state.rules.iter().find(|rule| rule.claims(request)).cloned()
+    }
+
+    fn answered(&self, request: &Request, status: u16) {
+        let is_it = |logged: &&mut Request| {
+            logged.arrived == request.arrived && logged.head == request.head
+        };
+        if let Some(logged) = self.state().traffic.requests.iter_mut().rfind(is_it) {
+            logged.status = Some(status);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! What went through a proxy.
+
+use std::fmt;
+use std::time::Instant;
+
+use crate::http::Head;
+
+#[derive(Clone)]
+pub struct Request {
+    pub method: String,
+    /// The path and query, with percent escapes decoded.
+    pub target: String,
+    /// The first line and the headers.
+    pub head: String,
+    pub arrived: Instant,
+    /// The server's answer, once it has given one.
+    pub status: Option<u16>,
+    pub body_bytes: u64,
+}
+
+impl Request {
+    pub(super) fn new(head: &Head, body_bytes: u64) -> Self {
+        let target =
+            percent_encoding::percent_decode_str(head.word(1)).decode_utf8_lossy().into_owned();
+        let (method, head) = (head.word(0).to_owned(), head.0.clone());
+        Self { method, target, head, arrived: Instant::now(), status: None, body_bytes }
+    }
+
+    pub fn header(&self, name: &str) -> Option<String> {
+        Head(self.head.clone()).header(name).map(str::to_owned)
+    }
+
+    /// A listing of keys, on S3 or GCS.
+    pub fn is_list(&self) -> bool {
+        let (path, query) = self.target.split_once('?').unwrap_or((&self.target, ""));
+        let on_gcs = path.starts_with("/storage/v1/b/") && path.ends_with("/o");
+        self.method == "GET"
+            && (on_gcs || query.contains("list-type=") || query.contains("prefix="))
+    }
+
+    pub fn is_download(&self) -> bool {
+        self.method == "GET" && !self.is_list()
+    }
+
+    /// One key, or a batch of them.
+    pub fn is_delete(&self) -> bool {
+        self.method == "DELETE" || self.method == "POST" && self.target.contains("?delete")
+    }
+
+    /// A whole object, or any step of an upload in parts.
+    pub fn is_upload(&self) -> bool {
+        self.is_write() && !self.is_delete()
+    }
+
+    /// Anything that could change the bucket.
+    pub fn is_write(&self) -> bool {
+        !matches!(self.method.as_str(), "GET" | "HEAD")
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let status = self.status.map_or("unanswered".into(), |status| status.to_string());
+        write!(f, "{} {} ({} bytes): {status}", self.method, self.target, self.body_bytes)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Traffic {
+    /// In order of arrival.
+    pub requests: Vec<Request>,
+    pub connections: usize,
+    /// Bytes of bodies, from the client.
+    pub bytes_up: u64,
+    /// Bytes of bodies, to the client.
+    pub bytes_down: u64,
+}
+
+impl Traffic {
+    /// For example `count(Request::is_list)`.
+    pub fn count(&self, test: impl Fn(&Request) -> bool) -> usize {
+        self.requests.iter().filter(|request| test(request)).count()
+    }
+}
