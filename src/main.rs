@@ -1,23 +1,33 @@
 //! The command line: arguments, output and exit statuses.
 
+mod cli;
 mod commands;
 mod datastore;
+mod logging;
+mod output;
 mod progress;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+/// Enough for every core to hash and for slow disks to overlap, however many databases there are.
+const BLOCKING_THREADS_MAX: usize = 64;
 
-#[derive(Parser)]
-struct Cli {
-    #[command(subcommand)]
-    command: commands::Command,
+fn main() -> ExitCode {
+    let (command, dialect) = match cli::parse(std::env::args_os().skip(1).collect()) {
+        Ok(parsed) => parsed,
+        Err(status) => return status,
+    };
+    logging::install(dialect);
+    run(command).unwrap_or_else(|error| cli::report(&error, dialect))
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
-    Cli::parse().command.run().await.unwrap_or_else(|error| {
-        eprintln!("Error: {error}");
-        ExitCode::FAILURE
-    })
+fn run(command: commands::Command) -> sidecar::Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(BLOCKING_THREADS_MAX)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(command.run());
+    // A thread that still waits for standard input must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
 }

@@ -1,0 +1,75 @@
+//! The flags that name a config file, and finding a replica through them.
+
+use std::path::{Path, PathBuf};
+
+use sidecar::config::{self, Config, Database, Variables};
+use sidecar::replica::Replica;
+use sidecar::{Error, Result, printable};
+
+use crate::{logging, output};
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct ConfigArgs {
+    /// The config file [default: $LITESTREAM_CONFIG, or else /etc/litestream.yml]
+    #[arg(long, value_name = "PATH")]
+    pub config: Option<PathBuf>,
+
+    /// Leave $NAME in the config file as it is
+    #[arg(long)]
+    pub no_expand_env: bool,
+}
+
+/// What a `DB_PATH` or `REPLICA_URL` argument stands for.
+pub struct Source {
+    pub replica: Replica,
+    /// The config's entry; `None` for a URL.
+    pub database: Option<Database>,
+}
+
+impl ConfigArgs {
+    fn given(&self) -> Option<PathBuf> {
+        let inherited = || std::env::var_os("LITESTREAM_CONFIG").filter(|path| !path.is_empty());
+        self.config.clone().or_else(|| inherited().map(PathBuf::from))
+    }
+
+    /// Whether a config file was named, or the default one is there.
+    pub fn is_present(&self) -> bool {
+        self.given().is_some() || Path::new(config::DEFAULT_PATH).exists()
+    }
+
+    /// Reads the config and applies its `logging`. Its warnings are left to the caller.
+    pub fn load_quietly(&self) -> Result<Config> {
+        let path = self.given().unwrap_or_else(|| config::DEFAULT_PATH.into());
+        let variables = if self.no_expand_env { Variables::Keep } else { Variables::Expand };
+        let config = Config::load(&path, variables)?;
+        logging::configure(&config.logging);
+        Ok(config)
+    }
+
+    /// Reads the config, with its warnings on standard error, where no result is spoilt by them.
+    pub fn load(&self) -> Result<Config> {
+        let config = self.load_quietly()?;
+        for warning in &config.warnings {
+            output::note(format!("Warning: {}", printable(warning)));
+        }
+        Ok(config)
+    }
+
+    pub fn refuse_with_url(&self) -> Result<()> {
+        match self.config {
+            Some(_) => Err(Error::usage("cannot specify a replica URL and the -config flag")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn resolve(&self, argument: impl AsRef<Path>) -> Result<Source> {
+        let argument = argument.as_ref();
+        if let Some(url) = argument.to_str().filter(|text| config::is_url(text)) {
+            self.refuse_with_url()?;
+            let store = config::replica_at(url)?.open(sidecar::storage::Patience::Long);
+            return Ok(Source { replica: Replica::new(store, ""), database: None });
+        }
+        let database = self.load()?.database(argument)?;
+        Ok(Source { replica: database.replica(), database: Some(database) })
+    }
+}

@@ -1,0 +1,77 @@
+//! The one way to print. Unlike `println!`, it does not panic when the reader has gone.
+//!
+//! A closed pipe comes back as an error that `main` ends on quietly, so `?` unwinds a command in
+//! the ordinary way and its leases and temporary files are given back.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use serde::Serialize;
+use sidecar::{Error, Result, printable};
+
+pub const CODE_CLOSED_PIPE: &str = "output_closed";
+
+/// Writes bytes to standard output as they are.
+pub fn bytes(content: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(content).and_then(|()| stdout.flush()).map_err(|cause| {
+        let error = Error::failed(&cause).during("write to standard output");
+        match cause.kind() {
+            io::ErrorKind::BrokenPipe => error.with_code(CODE_CLOSED_PIPE),
+            _ => error,
+        }
+    })
+}
+
+/// Prints text and a newline. Text from outside goes through [`printable`] first.
+pub fn line(text: impl Display) -> Result<()> {
+    bytes(format!("{text}\n").as_bytes())
+}
+
+/// Prints text and a newline to standard error, where a failure has nowhere to be reported.
+pub fn note(text: impl Display) {
+    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+}
+
+/// Prints JSON indented by two spaces.
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string_pretty(value).map_err(Error::failed)?)
+}
+
+/// Prints left-aligned columns two spaces apart, with every cell escaped.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    bytes(align(header, rows).as_bytes())
+}
+
+fn align<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let body = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
+    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(body).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let mut text = String::new();
+    for row in &rows {
+        for (column, cell) in row.iter().enumerate() {
+            text.push_str(cell);
+            if column + 1 < N {
+                text.push_str(&" ".repeat(widths[column] - cell.chars().count() + 2));
+            }
+        }
+        text.push('\n');
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_align_by_characters_and_cells_cannot_forge_a_row() {
+        let rows = [["/é.db", "s3"], ["a\nb", "file"]].map(|row| row.map(String::from));
+        assert_eq!(align(["path", "replica"], rows), "path   replica\n/é.db  s3\na\\nb   file\n");
+    }
+}
