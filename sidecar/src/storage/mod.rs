@@ -7,10 +7,15 @@ mod counted;
 mod failure;
 mod faulty;
 mod folder;
+mod gcs;
+mod http;
 mod layer;
 mod location;
 mod memory;
+mod objects;
 mod patience;
+mod s3;
+mod shared;
 
 use std::ops::Range;
 use std::sync::Arc;

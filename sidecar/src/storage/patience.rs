@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::layer::{self, Attempt, Call, Layer, Operation};
 use super::{SharedStore, failure};
-use crate::clock::SharedClock;
+use crate::clock::{SharedClock, SystemClock};
 use crate::{Error, Kind, Result};
 
 /// Silence is counted in ticks, so that time for which this process was stopped is not held against
@@ -68,7 +68,8 @@ impl Pulse {
         self.0.store(true, Ordering::Relaxed);
     }
 
-    fn take(&self) -> bool {
+    /// Whether it beat since the last look.
+    pub fn take(&self) -> bool {
         self.0.swap(false, Ordering::Relaxed)
     }
 }
@@ -83,7 +84,7 @@ pub fn retrying(store: SharedStore, patience: Patience, clock: SharedClock) -> S
 #[derive(Clone)]
 pub(super) struct Retry {
     pub patience: Patience,
-    pub clock: SharedClock,
+    clock: SharedClock,
 }
 
 impl Layer for Retry {
@@ -100,6 +101,10 @@ impl Layer for Retry {
 }
 
 impl Retry {
+    pub fn new(patience: Patience) -> Self {
+        Self { patience, clock: SystemClock::shared() }
+    }
+
     /// Runs attempts until one has a definite outcome, or patience ends.
     pub async fn run<T, F>(&self, attempt: impl Fn() -> F) -> Result<T>
     where
@@ -107,15 +112,13 @@ impl Retry {
     {
         let limits = self.patience.limits();
         let began = Instant::now();
-        let (outer, pulse) = (Pulse::current(), Pulse::default());
+        let pulse = Pulse::default();
         let start = || PULSE.scope(pulse.clone(), attempt());
         let mut running = FuturesUnordered::from_iter([start()]);
         let mut attempts = 1;
         // What earlier attempts wasted, and how long the running ones have been silent.
         let (mut wasted, mut silent) = (Duration::ZERO, Duration::ZERO);
         let last = loop {
-            // An operation that is made of patient steps leaves the deadline to them.
-            outer.beat();
             tokio::select! {
                 biased;
                 Some(outcome) = running.next() => {
@@ -169,7 +172,6 @@ mod tests {
     use std::future::pending;
 
     use super::*;
-    use crate::clock::SystemClock;
 
     /// The outcome, the number of attempts and the seconds taken, where `attempt` gets its number.
     async fn play(
@@ -177,7 +179,7 @@ mod tests {
         attempt: impl AsyncFn(u32) -> Result<()>,
     ) -> (Result<()>, u32, f64) {
         let (attempts, began) = (Cell::new(0), Instant::now());
-        let retry = Retry { patience, clock: SystemClock::shared() };
+        let retry = Retry::new(patience);
         let outcome = retry.run(|| attempt(attempts.replace(attempts.get() + 1))).await;
         (outcome, attempts.get(), began.elapsed().as_secs_f64())
     }

@@ -14,7 +14,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 pub use self::s3::{S3Location, Secret};
 use super::counted::counted;
-use super::{Backend, Folder, Patience, SharedStore};
+use super::gcs::Gcs;
+use super::s3::S3;
+use super::{Backend, Folder, Patience, SharedStore, retrying};
+use crate::clock::SystemClock;
 use crate::{Error, Result, printable};
 
 /// What is escaped in a path or a query value.
@@ -123,6 +126,7 @@ impl Location {
     ///
     /// A folder has no deadlines and no retries, whatever the patience.
     pub fn open(&self, patience: Patience) -> SharedStore {
+        let remote = |store| retrying(counted(store), patience, SystemClock::shared());
         match self {
             Self::Folder(FolderLocation { path, like: None }) => {
                 counted(Arc::new(Folder::new(path)))
@@ -130,7 +134,8 @@ impl Location {
             Self::Folder(FolderLocation { path, like: Some(model) }) => {
                 counted(Arc::new(Folder::new(path).like(model)))
             }
-            Self::S3(_) | Self::Gcs(_) => todo!("{patience:?}"),
+            Self::S3(s3) => remote(Arc::new(S3::new(s3, patience))),
+            Self::Gcs(gcs) => remote(Arc::new(Gcs::new(gcs, patience))),
         }
     }
 }

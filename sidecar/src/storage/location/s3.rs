@@ -53,10 +53,9 @@ impl S3Location {
     pub(in crate::storage) fn validate(&self) -> Result<()> {
         check_bucket(&self.bucket, Backend::S3)?;
         let endpoint = self.endpoint.as_deref().map(endpoint_url).transpose()?;
-        let region_char = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         let encrypts = self.customer_key()?.is_some();
         let in_clear = endpoint.is_some_and(|url| url.scheme() == "http" && !is_local(&url));
-        let fault = if self.region.as_ref().is_some_and(|name| !name.chars().all(region_char)) {
+        let fault = if self.region.as_deref().is_some_and(|name| !Self::is_region(name)) {
             "region: must be a name such as us-east-1"
         } else if !(PART_BYTES_MIN..=PART_BYTES_MAX).contains(&self.part_bytes()) {
             "part-size: must be from 5MiB to 5GiB"
@@ -72,6 +71,11 @@ impl S3Location {
             return Ok(());
         };
         Err(Error::usage(fault))
+    }
+
+    /// A region becomes part of a host name.
+    pub(in crate::storage) fn is_region(name: &str) -> bool {
+        name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
     }
 
     pub(in crate::storage) fn part_bytes(&self) -> u64 {

@@ -1,0 +1,133 @@
+//! Uploads to GCS: in one request, or in chunks through a resumable session.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use crc_fast::CrcAlgorithm;
+use futures::TryStreamExt;
+use gcloud_storage::http::objects::Object;
+use gcloud_storage::http::objects::upload::{UploadObjectRequest, UploadType};
+use gcloud_storage::http::resumable_upload_client::{
+    ChunkSize, ResumableUploadClient, UploadStatus,
+};
+
+use super::Gcs;
+use super::service::{Refusal, not_gcs};
+use crate::storage::objects::{self, CONTENT_TYPE};
+use crate::storage::{Chunks, Put, Store, Written, failure};
+use crate::{Error, Result};
+
+/// Every chunk but the last must be a multiple of 256 KiB.
+const CHUNK_BYTES: usize = 8 << 20;
+
+impl Gcs {
+    pub(super) async fn upload(&self, key: &str, content: Bytes, how: Put) -> Result<Written> {
+        let checksum = crc_fast::checksum(CrcAlgorithm::Crc32Iscsi, &content) as u32;
+        let (request, object) = self.describe(key, how, Some(checksum));
+        let reply = self.service.client().await?.upload_object(&request, content, &object).await;
+        match reply.map_err(Refusal::from) {
+            Ok(_) => Ok(Written::Stored),
+            Err(refusal) if refusal.status == 412 && how.create_only => Ok(Written::Exists),
+            Err(refusal) => Err(self.about_bucket(refusal)),
+        }
+    }
+
+    /// Each step is retried by itself, because the content cannot be had again. A session that is
+    /// abandoned costs nothing, and expires.
+    pub(super) async fn upload_chunks(
+        &self,
+        key: &str,
+        content: Chunks,
+        how: Put,
+    ) -> Result<Written> {
+        let mut chunks = objects::parts(content, CHUNK_BYTES);
+        let mut chunk = chunks.try_next().await?.unwrap_or_default();
+        if chunk.len() < CHUNK_BYTES {
+            return self.retry.run(|| self.upload(key, chunk.clone(), how)).await;
+        }
+        // The precondition decides. This look spares a doomed upload, and stands in for the
+        // precondition on emulators that ignore it in a session.
+        if how.create_only && self.retry.run(|| self.stamp(key)).await?.is_some() {
+            return Ok(Written::Exists);
+        }
+        let Some(session) = self.retry.run(|| self.begin(key, how)).await? else {
+            return Ok(Written::Exists);
+        };
+        let kept = AtomicU64::new(0);
+        let mut start = 0;
+        loop {
+            let sent = self.retry.run(|| send(&session, &chunk, start, &kept, how));
+            match futures::try_join!(sent, chunks.try_next())? {
+                (Some(written), _) => return Ok(written),
+                (None, None) => return Err(not_gcs("the last chunk did not end the upload")),
+                (None, Some(next)) => (start, chunk) = (start + CHUNK_BYTES as u64, next),
+            }
+        }
+    }
+
+    /// `None` where the key is taken.
+    async fn begin(&self, key: &str, how: Put) -> Result<Option<ResumableUploadClient>> {
+        let (request, object) = self.describe(key, how, None);
+        let reply = self.service.client().await?.prepare_resumable_upload(&request, &object).await;
+        match reply.map_err(Refusal::from) {
+            Ok(session) => Ok(Some(session)),
+            Err(refusal) if refusal.status == 412 && how.create_only => Ok(None),
+            Err(refusal) => Err(self.about_bucket(refusal)),
+        }
+    }
+
+    fn describe(&self, key: &str, how: Put, crc: Option<u32>) -> (UploadObjectRequest, UploadType) {
+        let request = UploadObjectRequest {
+            bucket: self.bucket.clone(),
+            if_generation_match: how.create_only.then_some(0),
+            ..Default::default()
+        };
+        let object = Object {
+            name: self.full(key),
+            content_type: Some(CONTENT_TYPE.into()),
+            metadata: objects::metadata(how.stamp),
+            crc32c: crc.map(|crc| BASE64_STANDARD.encode(crc.to_be_bytes())),
+            ..Default::default()
+        };
+        (request, UploadType::Multipart(Box::new(object)))
+    }
+}
+
+/// Sends what the server has not yet `kept` of the chunk at `start`. It may keep less than it was
+/// sent, and it ignores bytes that it already has. `None` asks for the next chunk.
+async fn send(
+    session: &ResumableUploadClient,
+    chunk: &Bytes,
+    start: u64,
+    kept: &AtomicU64,
+    how: Put,
+) -> Result<Option<Written>> {
+    let end = start + chunk.len() as u64;
+    let total = (chunk.len() < CHUNK_BYTES).then_some(end);
+    loop {
+        let from = kept.load(Ordering::Relaxed).clamp(start, end);
+        if from == end && total.is_none() {
+            return Ok(None);
+        }
+        let rest = chunk.slice((from - start) as usize..);
+        let range = ChunkSize::new(from, end - 1, total);
+        match session.upload_multiple_chunk(rest, &range).await.map_err(Refusal::from) {
+            Ok(UploadStatus::Ok(object)) if total == Some(object.size as u64) => {
+                return Ok(Some(Written::Stored));
+            }
+            Ok(UploadStatus::Ok(_)) => return Err(not_gcs("an upload ended at the wrong size")),
+            Ok(UploadStatus::ResumeIncomplete(has)) if (from..end).contains(&has.last_byte) => {
+                kept.fetch_max(has.last_byte + 1, Ordering::Relaxed);
+            }
+            Ok(_) => return Err(failure::unreachable("the provider kept nothing of a chunk")),
+            Err(refusal) if refusal.status == 412 && how.create_only => {
+                return Ok(Some(Written::Exists));
+            }
+            Err(refusal) if matches!(refusal.status, 404 | 410) => {
+                return Err(Error::unavailable("the provider dropped the upload session"));
+            }
+            Err(refusal) => return Err(refusal.error),
+        }
+    }
+}
