@@ -8,12 +8,16 @@ mod control;
 mod daemon;
 mod group;
 pub mod http;
+pub mod ledger;
 pub mod peers;
 mod proxy;
 mod sandbox;
 mod servers;
 pub mod sqlite;
+#[cfg(target_os = "linux")]
+mod usage;
 mod wait;
+mod writer;
 
 pub use backend::{Backend, Kind, Object};
 pub use command::{Cmd, Output};
@@ -24,4 +28,7 @@ pub use proxy::{Fault, Proxy, Request, Rule, Traffic, When};
 pub use sandbox::{Replicator, Sandbox, Tool};
 pub use servers::{ACCESS_KEY, REGION, SECRET_KEY};
 pub use sqlite::{App, assert_same_bytes, assert_same_rows};
+#[cfg(target_os = "linux")]
+pub use usage::Usage;
 pub use wait::{PATIENCE, wait_for, wait_until, wait_until_within};
+pub use writer::{Attempt, Writer};
