@@ -1,0 +1,12 @@
+//! The JSON and the identifiers that a log stores. Nothing here touches a database.
+
+mod commit;
+mod content;
+mod ids;
+mod metadata;
+pub mod snapshot;
+
+pub use commit::{Action, Commit, DataIntent, Expect, Intent, Op, Writer};
+pub use content::{Blob, Content, INLINE_BYTES_MAX, Part, Sha256};
+pub use ids::{Model, Partition, Version, check_name, is_segment};
+pub use metadata::Metadata;
