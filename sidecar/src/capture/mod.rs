@@ -1,43 +1,26 @@
 //! Following a live SQLite database through its WAL.
 //!
+//! A [`Source`] holds a read transaction without a break, so no committed frame is overwritten
+//! before it has been seen. It keeps only the numbers of the pages that changed. Their content is
+//! read later through a [`View`], which pins one committed state while writers go on.
+//!
 //! Closing any descriptor of a database or its `-shm` drops every SQLite lock that this process
 //! holds on it. Code outside this module therefore reads a live database only through SQLite,
 //! [`is_database`] or [`View`].
 
-use std::path::Path;
+mod checkpoint;
+mod descriptors;
+mod dirty;
+mod pin;
+mod source;
+mod view;
+pub mod wal;
+mod watch;
 
-use crate::page_table::PageTable;
-use crate::{PageCount, PageSize, Pgno, Result};
+pub use descriptors::is_database;
+pub use view::View;
 
-/// Whether the file starts with SQLite's magic. Safe on a database that this process has open.
-pub fn is_database(_path: &Path) -> Result<bool> {
-    todo!()
-}
-
-/// One committed state of a database, pinned by a read transaction while writers go on.
-pub struct View {}
-
-impl View {
-    /// Pins the present state of an existing database, in any journal mode, and changes nothing.
-    pub fn open(_db: &Path) -> Result<Self> {
-        todo!()
-    }
-
-    pub fn page_size(&self) -> PageSize {
-        todo!()
-    }
-
-    pub fn pages(&self) -> PageCount {
-        todo!()
-    }
-
-    /// The content of the given ascending pages, end to end.
-    pub fn read(&self, _pages: &[Pgno]) -> Result<Vec<u8>> {
-        todo!()
-    }
-
-    /// Hashes every page.
-    pub fn table(&self) -> Result<PageTable> {
-        todo!()
-    }
-}
+pub(crate) use checkpoint::{Access, Checkpointer, Outcome, Thresholds};
+pub(crate) use dirty::Dirty;
+pub(crate) use source::{Glance, Source};
+pub(crate) use watch::Watch;

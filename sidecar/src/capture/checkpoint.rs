@@ -1,0 +1,141 @@
+//! Keeping the WAL short without ever letting go of the read lock.
+//!
+//! Our own read lock stops everybody's checkpoints, so we move it up and backfill, with writers
+//! running. The WAL restarts once it is wholly backfilled and our lock is retaken. A steady writer
+//! never lets that happen, so for a long WAL we hold the write lock over the last few frames.
+
+use std::time::Duration;
+
+use super::pin::{Database, Link};
+use super::source::Source;
+use super::wal::{Frames, Index};
+use crate::{PageSize, Result};
+
+/// Writers are held up only for a WAL this many times the checkpoint threshold.
+const WRITE_LOCK_FACTOR: u32 = 4;
+/// Backfills with writers running, each over the frames that came during the one before.
+const ROUNDS_BEFORE_WRITE_LOCK: u32 = 3;
+/// How long to wait for the write lock. A longer transaction is left alone until next time.
+const WRITE_LOCK_WAIT: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Thresholds {
+    /// Checkpoint at this many frames not yet backfilled.
+    pub frames: u32,
+    /// Or when any frame has waited this long. Zero turns that off.
+    pub age: Duration,
+    /// Shrink a WAL file that has room for this many frames.
+    pub truncate_frames: u32,
+}
+
+impl Thresholds {
+    pub fn is_due(&self, index: &Index, waited: Duration) -> bool {
+        let old = !self.age.is_zero() && waited >= self.age;
+        let frames = index.unbackfilled();
+        frames >= self.frames.min(self.truncate_frames).max(1) || (frames > 0 && old)
+    }
+
+    fn is_oversized(&self, wal_bytes: u64, size: PageSize) -> bool {
+        wal_bytes >= Frames(self.truncate_frames.max(1)).end(size)
+    }
+
+    fn warrants_write_lock(&self, index: &Index) -> bool {
+        index.committed.0 >= self.frames.saturating_mul(WRITE_LOCK_FACTOR).min(self.truncate_frames)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outcome {
+    /// A reader in the application, or its own checkpoint, stopped ours short.
+    pub blocked: bool,
+    /// The WAL file is still past the truncate threshold.
+    pub oversized: bool,
+    pub truncated: bool,
+}
+
+/// The source, which others may capture from between our steps. `None` means that it is gone.
+pub trait Access {
+    fn with<T>(&self, step: impl FnOnce(&mut Source) -> Result<T>) -> Result<T>;
+}
+
+/// One checkpoint. Its connections last no longer, so that an idle database has just one.
+pub struct Checkpointer<'a, A> {
+    source: &'a A,
+    database: Database,
+    spare: Option<Link>,
+}
+
+impl<'a, A: Access> Checkpointer<'a, A> {
+    pub fn run(source: &'a A, limits: Thresholds) -> Result<Outcome> {
+        let database = source.with(|source| Ok(source.database.clone()))?;
+        Self { source, database, spare: None }.steps(limits)
+    }
+
+    fn steps(mut self, limits: Thresholds) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
+        let mut index = self.hand_over()?;
+        for _ in 0..ROUNDS_BEFORE_WRITE_LOCK {
+            if index.unbackfilled() == 0 {
+                break;
+            }
+            let before = index.backfilled;
+            self.checkpoint("PASSIVE")?;
+            index = self.hand_over()?;
+            outcome.blocked = index.unbackfilled() > 0 && index.backfilled == before;
+            if outcome.blocked || !limits.warrants_write_lock(&index) {
+                break;
+            }
+        }
+        if index.unbackfilled() > 0 && !outcome.blocked && limits.warrants_write_lock(&index) {
+            index = self.finish_under_write_lock()?.unwrap_or(index);
+        }
+        let oversized = |source: &mut Source| Ok(limits.is_oversized(source.wal_file_bytes()?, source.page_size()));
+        outcome.oversized = self.source.with(oversized)?;
+        if outcome.oversized && index.unbackfilled() == 0 {
+            // Our read lock now blocks all backfilling, so a commit that slips in makes this fail
+            // and is never truncated away.
+            self.checkpoint("TRUNCATE")?;
+            outcome.oversized = self.source.with(oversized)?;
+            outcome.truncated = !outcome.oversized;
+        }
+        Ok(outcome)
+    }
+
+    fn finish_under_write_lock(&mut self) -> Result<Option<Index>> {
+        let writer = self.database.connect()?;
+        writer.connection.busy_timeout(WRITE_LOCK_WAIT.min(self.database.busy_timeout))?;
+        match writer.connection.execute_batch("BEGIN IMMEDIATE") {
+            Err(error) if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy) => return Ok(None),
+            begun => begun?,
+        }
+        self.hand_over()?;
+        self.checkpoint("PASSIVE")?;
+        let index = self.hand_over()?;
+        writer.connection.execute_batch("ROLLBACK")?;
+        Ok(Some(index))
+    }
+
+    fn spare(&mut self) -> Result<Link> {
+        self.spare.take().map_or_else(|| self.database.connect(), Ok)
+    }
+
+    fn hand_over(&mut self) -> Result<Index> {
+        let spare = self.spare()?;
+        let (freed, index) = self.source.with(|source| Ok((source.hand_over(spare)?, source.captured().index)))?;
+        self.spare = freed;
+        Ok(index)
+    }
+
+    /// A checkpoint that finds the database busy reports so in its row, and the index shows the rest.
+    fn checkpoint(&mut self, mode: &str) -> Result<()> {
+        let link = self.spare()?;
+        let mut checkpoint = link.connection.prepare(&format!("PRAGMA wal_checkpoint({mode})"))?;
+        // TRUNCATE would wait for readers with writers locked out.
+        link.connection.busy_timeout(Duration::ZERO)?;
+        checkpoint.query_row([], |_| Ok(()))?;
+        drop(checkpoint);
+        link.connection.busy_timeout(self.database.busy_timeout)?;
+        self.spare = Some(link);
+        Ok(())
+    }
+}
