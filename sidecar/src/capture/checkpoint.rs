@@ -53,7 +53,7 @@ pub struct Outcome {
     pub truncated: bool,
 }
 
-/// The source, which others may capture from between our steps. `None` means that it is gone.
+/// The source, which others may capture from between our steps.
 pub trait Access {
     fn with<T>(&self, step: impl FnOnce(&mut Source) -> Result<T>) -> Result<T>;
 }
@@ -66,9 +66,11 @@ pub struct Checkpointer<'a, A> {
 }
 
 impl<'a, A: Access> Checkpointer<'a, A> {
-    pub fn run(source: &'a A, limits: Thresholds) -> Result<Outcome> {
-        let database = source.with(|source| Ok(source.database.clone()))?;
-        Self { source, database, spare: None }.steps(limits)
+    /// `None` while one of our own views would block it.
+    pub fn run(source: &'a A, limits: Thresholds) -> Result<Option<Outcome>> {
+        let database =
+            source.with(|source| Ok((!source.is_viewed()).then(|| source.database.clone())))?;
+        database.map(|database| Self { source, database, spare: None }.steps(limits)).transpose()
     }
 
     fn steps(mut self, limits: Thresholds) -> Result<Outcome> {
@@ -89,7 +91,9 @@ impl<'a, A: Access> Checkpointer<'a, A> {
         if index.unbackfilled() > 0 && !outcome.blocked && limits.warrants_write_lock(&index) {
             index = self.finish_under_write_lock()?.unwrap_or(index);
         }
-        let oversized = |source: &mut Source| Ok(limits.is_oversized(source.wal_file_bytes()?, source.page_size()));
+        let oversized = |source: &mut Source| {
+            Ok(limits.is_oversized(source.wal_file_bytes()?, source.page_size()))
+        };
         outcome.oversized = self.source.with(oversized)?;
         if outcome.oversized && index.unbackfilled() == 0 {
             // Our read lock now blocks all backfilling, so a commit that slips in makes this fail
@@ -105,7 +109,9 @@ impl<'a, A: Access> Checkpointer<'a, A> {
         let writer = self.database.connect()?;
         writer.connection.busy_timeout(WRITE_LOCK_WAIT.min(self.database.busy_timeout))?;
         match writer.connection.execute_batch("BEGIN IMMEDIATE") {
-            Err(error) if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy) => return Ok(None),
+            Err(error) if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy) => {
+                return Ok(None);
+            }
             begun => begun?,
         }
         self.hand_over()?;
@@ -121,7 +127,8 @@ impl<'a, A: Access> Checkpointer<'a, A> {
 
     fn hand_over(&mut self) -> Result<Index> {
         let spare = self.spare()?;
-        let (freed, index) = self.source.with(|source| Ok((source.hand_over(spare)?, source.captured().index)))?;
+        let (freed, index) =
+            self.source.with(|source| Ok((source.hand_over(spare)?, source.captured().index)))?;
         self.spare = freed;
         Ok(index)
     }

@@ -131,7 +131,10 @@ pub fn is_database(path: &Path) -> Result<bool> {
     let sniff = || {
         let metadata = fs::metadata(path)?;
         // A `-shm` may be one whose locks this process holds.
-        if !metadata.is_file() || metadata.len() < MAGIC.len() as u64 || is_open_shm(path, &metadata) {
+        if !metadata.is_file()
+            || metadata.len() < MAGIC.len() as u64
+            || is_open_shm(path, &metadata)
+        {
             return Ok(false);
         }
         let mut start = [0; MAGIC.len()];
@@ -142,7 +145,8 @@ pub fn is_database(path: &Path) -> Result<bool> {
 }
 
 fn is_open_shm(path: &Path, metadata: &Metadata) -> bool {
-    let same = |shm: &Arc<File>| shm.metadata().is_ok_and(|open| Inode::of(&open) == Inode::of(metadata));
+    let same =
+        |shm: &Arc<File>| shm.metadata().is_ok_and(|open| Inode::of(&open) == Inode::of(metadata));
     let is_alias = metadata.nlink() > 1 || path.is_symlink();
     path.as_os_str().as_encoded_bytes().ends_with(b"-shm")
         || (is_alias && registry().values().filter_map(|entry| entry.shm.as_ref()).any(same))

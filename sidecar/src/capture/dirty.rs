@@ -44,7 +44,10 @@ impl Dirty {
     pub fn suspects(&self, before: PageCount, now: PageCount, size: PageSize) -> Vec<Pgno> {
         let stable = self.smallest.unwrap_or(now).min(before).min(now);
         let written = self.written.iter().copied().take_while(|&page| stable.holds(page));
-        written.filter(|&page| page != size.lock_page()).chain(now.pages_above(stable, size)).collect()
+        written
+            .filter(|&page| page != size.lock_page())
+            .chain(now.pages_above(stable, size))
+            .collect()
     }
 }
 
@@ -56,7 +59,8 @@ mod tests {
         let mut dirty = Dirty::default();
         written.iter().for_each(|&page| dirty.wrote(Pgno::new(page).unwrap()));
         sizes.iter().for_each(|&pages| dirty.had_size(PageCount(pages)));
-        let pages = dirty.suspects(PageCount(before), PageCount(now), PageSize::new(page_size).unwrap());
+        let pages =
+            dirty.suspects(PageCount(before), PageCount(now), PageSize::new(page_size).unwrap());
         pages.into_iter().map(Pgno::get).collect()
     }
 

@@ -17,7 +17,7 @@ use super::descriptors::{Company, Held, Inode};
 use super::dirty::Dirty;
 use super::pin::{Database, Link, Pin};
 use super::view::{InWal, View, shape};
-use super::wal::{Frames, Index};
+use super::wal::{Frames, Index, frame_bytes};
 use crate::{Context, Error, PageCount, PageSize, Pgno, Result};
 
 /// A writer is between the index's two copies for nanoseconds, unless it is descheduled there.
@@ -42,6 +42,8 @@ pub struct Source {
     latest: Arc<BTreeMap<Pgno, Frames>>,
     dirty: Dirty,
     frames_seen: u64,
+    /// Why continuity was lost.
+    lost: Option<Error>,
 }
 
 /// The WAL index and the database file at one moment.
@@ -61,7 +63,8 @@ impl Glance {
     /// Whether the database file changed although no checkpoint ran, as under `cp` onto it.
     fn shows_overwrite_since(&self, earlier: &Self) -> bool {
         let (now, then) = (&self.index, &earlier.index);
-        let no_checkpoint = now.salts != then.salts || (now.backfilled, now.backfill_goal) == (then.backfilled, then.backfill_goal);
+        let no_checkpoint = now.salts != then.salts
+            || (now.backfilled, now.backfill_goal) == (then.backfilled, then.backfill_goal);
         self.file != earlier.file && then.backfill_goal <= then.backfilled && no_checkpoint
     }
 }
@@ -80,9 +83,13 @@ impl Source {
             let held = Arc::new(Held::open(&path, Company::Registered)?);
             let database = Database { path, held, busy_timeout };
             let link = database.connect()?;
-            let mode: String = link.connection.pragma_update_and_check(None, "journal_mode", "wal", |row| row.get(0))?;
+            let mode: String =
+                link.connection
+                    .pragma_update_and_check(None, "journal_mode", "wal", |row| row.get(0))?;
             if mode != "wal" {
-                return Err(Error::failed(format!("SQLite cannot use WAL mode here, and stays in mode {mode}")));
+                return Err(Error::failed(format!(
+                    "SQLite cannot use WAL mode here, and stays in mode {mode}"
+                )));
             }
             Self::on(db, database, Pin::begin(link)?)
         };
@@ -111,6 +118,7 @@ impl Source {
             latest: Arc::default(),
             dirty: Dirty::all(),
             frames_seen: 0,
+            lost: None,
         };
         source.check_shm()?;
         source.advance(now, now.index.backfilled)?;
@@ -120,7 +128,7 @@ impl Source {
     /// A look that takes a few microseconds and never waits. `None` calls for a capture, which
     /// either waits for the writer or says what is wrong.
     pub fn glance(&self) -> Option<Glance> {
-        self.check_shm().ok()?;
+        self.check_shm().ok().filter(|()| self.lost.is_none())?;
         glance(&self.shm, &self.named, self.database.held.inode()).ok()?
     }
 
@@ -131,6 +139,13 @@ impl Source {
 
     /// Notes every commit published so far. After an error the source is of no more use.
     pub fn capture(&mut self) -> Result<()> {
+        if let Some(error) = &self.lost {
+            return Err(error.clone());
+        }
+        self.catch_up().inspect_err(|error| self.lost = Some(error.clone()))
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
         let now = steady_glance(&self.shm, &self.named, self.database.held.inode())?;
         self.check_shm()?;
         if self.last_under_pin && now.shows_overwrite_since(&self.last) {
@@ -182,6 +197,9 @@ impl Source {
     /// Moves the read lock up to the newest commit, and gives back the connection that held it.
     pub(super) fn hand_over(&mut self, spare: Link) -> Result<Option<Link>> {
         self.capture()?;
+        if !Arc::ptr_eq(&spare.held, &self.database.held) {
+            return Err(Error::unavailable("the database was attached again during a checkpoint"));
+        }
         let next = Pin::begin(spare)?;
         self.capture()?;
         // With the old pin gone, the WAL may be backfilled and restart before the next look.
@@ -191,8 +209,15 @@ impl Source {
 
     /// The state that the last capture saw.
     pub fn view(&self) -> View {
-        let in_wal = (!self.latest.is_empty()).then(|| InWal { file: self.wal.clone(), latest: self.latest.clone() });
-        View { page_size: self.page_size, pages: self.pages, in_wal, pin: self.pin.clone(), held: self.database.held.clone() }
+        let in_wal = (!self.latest.is_empty())
+            .then(|| InWal { file: self.wal.clone(), latest: self.latest.clone() });
+        View {
+            page_size: self.page_size,
+            pages: self.pages,
+            in_wal,
+            pin: self.pin.clone(),
+            held: self.database.held.clone(),
+        }
     }
 
     pub fn has_changes(&self) -> bool {
@@ -205,7 +230,7 @@ impl Source {
     }
 
     /// Whether a view holds back checkpoints.
-    pub fn is_viewed(&self) -> bool {
+    pub(super) fn is_viewed(&self) -> bool {
         Arc::strong_count(&self.pin) > 1
     }
 
@@ -217,9 +242,9 @@ impl Source {
         self.pages.bytes(self.page_size)
     }
 
-    /// Frames captured since the attach.
-    pub fn frames_seen(&self) -> u64 {
-        self.frames_seen
+    /// The bytes of WAL captured since this was last called.
+    pub fn take_wal_growth(&mut self) -> u64 {
+        std::mem::take(&mut self.frames_seen) * frame_bytes(self.page_size)
     }
 
     pub fn wal_path(&self) -> PathBuf {
@@ -242,11 +267,15 @@ impl Source {
 fn glance(shm: &File, db: &Path, inode: Inode) -> Result<Option<Glance>> {
     let read_index = || {
         let mut bytes = [0; Index::BYTES];
-        shm.read_exact_at(&mut bytes, 0).map(|()| Index::parse(&bytes)).during(|| "read the WAL index")
+        shm.read_exact_at(&mut bytes, 0)
+            .map(|()| Index::parse(&bytes))
+            .during(|| "read the WAL index")
     };
     let first = read_index()?;
     let file = match fs::metadata(db) {
-        Ok(file) if Inode::of(&file) == inode => FileStamp { len: file.len(), modified: (file.mtime(), file.mtime_nsec()) },
+        Ok(file) if Inode::of(&file) == inode => {
+            FileStamp { len: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
+        }
         _ => return Err(Error::unavailable("the database file was deleted or replaced")),
     };
     let second = read_index()?;

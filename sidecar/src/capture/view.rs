@@ -54,7 +54,8 @@ impl View {
             if !had_wal {
                 pin.tidy_on_close()?;
             }
-            let mode: String = pin.link().connection.pragma_query_value(None, "journal_mode", |row| row.get(0))?;
+            let mode: String =
+                pin.link().connection.pragma_query_value(None, "journal_mode", |row| row.get(0))?;
             if mode == "wal" {
                 return Ok(Source::on(db, database, pin)?.view());
             }
@@ -81,8 +82,12 @@ impl View {
 
     fn read_into(&self, pages: &[Pgno], mut content: &mut [u8]) -> Result<()> {
         let size = self.page_size;
-        let frame_of = |page: &Pgno| self.in_wal.as_ref().and_then(|wal| Some((&wal.file, *wal.latest.get(page)?)));
-        let adjacent_in_file = |a: &Pgno, b: &Pgno| b.index() == a.index() + 1 && frame_of(a).or(frame_of(b)).is_none();
+        let frame_of = |page: &Pgno| {
+            self.in_wal.as_ref().and_then(|wal| Some((&wal.file, *wal.latest.get(page)?)))
+        };
+        let adjacent_in_file = |a: &Pgno, b: &Pgno| {
+            b.index() == a.index() + 1 && frame_of(a).or(frame_of(b)).is_none()
+        };
         for run in pages.chunk_by(adjacent_in_file) {
             let (target, rest) = content.split_at_mut(run.len() * size.bytes());
             content = rest;
@@ -113,12 +118,17 @@ impl View {
             self.hash_into(pages, &mut hashes, read)?;
             return Ok(hashes);
         }
-        let threads = std::thread::available_parallelism()?.get().min(worthwhile).min(HASH_THREADS_MAX);
+        let threads =
+            std::thread::available_parallelism()?.get().min(worthwhile).min(HASH_THREADS_MAX);
         let share = pages.len().div_ceil(threads);
         std::thread::scope(|scope| {
             let shares = pages.chunks(share).zip(hashes.chunks_mut(share));
-            let workers: Vec<_> = shares.map(|(pages, into)| scope.spawn(|| self.hash_into(pages, into, read))).collect();
-            workers.into_iter().try_for_each(|worker| worker.join().expect("hashing does not panic"))
+            let workers: Vec<_> = shares
+                .map(|(pages, into)| scope.spawn(|| self.hash_into(pages, into, read)))
+                .collect();
+            workers
+                .into_iter()
+                .try_for_each(|worker| worker.join().expect("hashing does not panic"))
         })?;
         Ok(hashes)
     }
@@ -148,7 +158,8 @@ impl View {
         for name in tables.query_map([], |row| row.get::<_, String>(0))? {
             let query = format!("SELECT 1 FROM \"{}\" NOT INDEXED", name?.replace('"', "\"\""));
             // A table that needs the application's collations or functions cannot be read here.
-            if link.connection.prepare(&query).and_then(|mut rows| rows.exists([])).unwrap_or(true) {
+            if link.connection.prepare(&query).and_then(|mut rows| rows.exists([])).unwrap_or(true)
+            {
                 return Ok(true);
             }
         }
@@ -160,7 +171,8 @@ impl View {
 pub(super) fn shape(pin: &Pin) -> Result<(PageSize, PageCount)> {
     let link = pin.link();
     let pragma = |name| link.connection.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
-    let page_size = PageSize::new(pragma("page_size")?).ok_or_else(|| Error::damaged("invalid page size"))?;
+    let page_size =
+        PageSize::new(pragma("page_size")?).ok_or_else(|| Error::damaged("invalid page size"))?;
     Ok((page_size, PageCount(pragma("page_count")?)))
 }
 

@@ -66,7 +66,9 @@ impl Index {
 
     /// `None` while a writer is between the two copies, or before recovery has built them.
     pub fn parse(bytes: &[u8; Self::BYTES]) -> Option<Self> {
-        let word = |at: usize| u32::from_ne_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]]);
+        let word = |at: usize| {
+            u32::from_ne_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
+        };
         let sum = (0..40).step_by(8).fold([0u32; 2], |[first, second], at| {
             let first = first.wrapping_add(word(at)).wrapping_add(second);
             [first, second.wrapping_add(word(at + 4)).wrapping_add(first)]
@@ -104,12 +106,23 @@ impl Index {
         let mut header = [0; FRAME_HEADER_BYTES];
         for before in from.0..self.committed.0 {
             let number = Frames(before + 1);
-            let disagrees = || Error::damaged(format!("frame {} of the WAL is not the one that SQLite published", number.0));
-            read_at(&mut header, Frames(before).end(size)).map_err(|error| disagrees().during(error))?;
-            let word = |at: usize| u32::from_be_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]]);
-            let page = Pgno::new(word(0)).filter(|_| header[8..16] == self.salts).ok_or_else(disagrees)?;
+            let disagrees = || {
+                Error::damaged(format!(
+                    "frame {} of the WAL is not the one that SQLite published",
+                    number.0
+                ))
+            };
+            read_at(&mut header, Frames(before).end(size))
+                .map_err(|error| disagrees().during(error))?;
+            let word = |at: usize| {
+                u32::from_be_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]])
+            };
+            let page =
+                Pgno::new(word(0)).filter(|_| header[8..16] == self.salts).ok_or_else(disagrees)?;
             let commit = (word(4) != 0).then(|| PageCount(word(4)));
-            if number == self.committed && (commit != Some(self.pages) || [word(16), word(20)] != self.checksum) {
+            if number == self.committed
+                && (commit != Some(self.pages) || [word(16), word(20)] != self.checksum)
+            {
                 return Err(disagrees());
             }
             visit(Frame { number, page, commit });

@@ -17,7 +17,8 @@ static WATCHER: LazyLock<notify::Result<Mutex<RecommendedWatcher>>> = LazyLock::
         let paths = event.iter().flat_map(|event| &event.paths);
         paths.filter_map(|path| sleepers.get(path)).for_each(|sleeper| sleeper.notify_one());
     };
-    RecommendedWatcher::new(wake, Config::default().with_event_kinds(EventKindMask::CORE)).map(Mutex::new)
+    RecommendedWatcher::new(wake, Config::default().with_event_kinds(EventKindMask::CORE))
+        .map(Mutex::new)
 });
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -31,7 +32,9 @@ impl Watch {
     pub fn start(file: &Path, wake: Arc<Notify>) -> Self {
         lock(&SLEEPERS).insert(file.to_owned(), wake);
         let started = match &*WATCHER {
-            Ok(watcher) => lock(watcher).watch(file, RecursiveMode::NonRecursive).map_err(|error| error.to_string()),
+            Ok(watcher) => lock(watcher)
+                .watch(file, RecursiveMode::NonRecursive)
+                .map_err(|error| error.to_string()),
             Err(error) => Err(error.to_string()),
         };
         if let Err(error) = started {

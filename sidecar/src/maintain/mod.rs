@@ -35,3 +35,32 @@ pub struct Level0Counts {
     pub not_compacted: u64,
     pub too_recent: u64,
 }
+
+pub use interim::*;
+mod interim {
+    use super::{Level0Counts, Policy};
+    use crate::replica::{Catalog, FileId, FileInfo, Replica};
+    use crate::{Result, Txid};
+    use jiff::Timestamp;
+    pub struct Compaction;
+    pub enum Chore {
+        Compact(Compaction),
+        Snapshot,
+        Delete(Vec<FileId>),
+    }
+    pub fn next_chore(_: &Catalog, _: &Policy, _: Timestamp, _: Option<Txid>) -> Option<Chore> {
+        None
+    }
+    pub fn last_chore(_: &Catalog, _: &Policy, _: Timestamp, _: Option<Txid>) -> Option<Chore> {
+        None
+    }
+    pub fn next_due(_: &Catalog, _: &Policy, _: Timestamp, _: Option<Txid>) -> Option<Timestamp> {
+        None
+    }
+    pub fn level0_counts(_: &Catalog, _: &Policy, _: Timestamp, _: Option<Txid>) -> Level0Counts {
+        Level0Counts::default()
+    }
+    pub async fn compact(_: &Replica, _: &Compaction) -> Result<FileInfo> {
+        todo!()
+    }
+}

@@ -1,16 +1,42 @@
 //! Keeps one replica equal to one database.
+//!
+//! Three loops share one task and never wait for one another's network requests:
+//!
+//! - `follow` notices commits and checkpoints the WAL;
+//! - `ship` turns them into level 0 files and answers those who wait, one `round` at a time;
+//! - `chores` compacts, snapshots and expires.
 
-use std::path::{Path, PathBuf};
+mod books;
+mod chores;
+mod follow;
+mod home;
+mod ownership;
+mod round;
+mod saved;
+mod send;
+mod settings;
+mod shared;
+mod ship;
+mod state;
+mod tie;
+mod upload;
+
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
-use jiff::Timestamp;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
-use crate::clock::SharedClock;
-use crate::page_table::PageTable;
+pub use saved::Saved;
+pub use settings::{Settings, default_state_dir};
+pub use state::{State, Tally};
+
+use crate::clock::{SharedClock, blocking};
 use crate::replica::Replica;
-use crate::{Error, Result, Txid, maintain};
+use crate::{Error, Kind, Result, Txid, maintain};
+use chores::Order;
+use shared::Shared;
+use ship::Want;
 
 /// Another writer has taken the replica. The replicator has stopped for good.
 pub const CODE_OTHER_WRITER: &str = "replica_has_another_writer";
@@ -20,74 +46,8 @@ pub const CODE_SUPERSEDED: &str = "lineage_superseded";
 pub const CODE_PAGE_SIZE: &str = "replica_page_size_differs";
 /// An empty or much smaller database would bury the replica's history.
 pub const CODE_WOULD_BURY: &str = "replica_would_be_buried";
-
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub db: PathBuf,
-    pub state_dir: PathBuf,
-    /// How often to look for changes that no file event reported. Zero never looks.
-    pub monitor_interval: Duration,
-    /// The least time between uploads that nobody asked for.
-    pub sync_interval: Duration,
-    /// Checkpoint a WAL that has waited this long, however short it is. Zero turns that off.
-    pub checkpoint_interval: Duration,
-    pub busy_timeout: Duration,
-    /// Checkpoint when this many frames are not yet in the database file.
-    pub min_checkpoint_pages: u32,
-    /// Shrink a WAL file that has held this many frames.
-    pub truncate_pages: u32,
-    /// `None` leaves compaction, snapshots and retention to explicit calls.
-    pub maintenance: Option<maintain::Policy>,
-    /// Continue an unrelated replica even with an empty or much smaller database.
-    pub allow_bury: bool,
-    /// Wake on file events. A simulation turns it off.
-    pub watch: bool,
-}
-
-impl Settings {
-    /// Litestream's defaults.
-    pub fn new(db: PathBuf) -> Self {
-        Self {
-            state_dir: default_state_dir(&db),
-            db,
-            monitor_interval: Duration::from_secs(1),
-            sync_interval: Duration::from_secs(1),
-            checkpoint_interval: Duration::from_secs(60),
-            busy_timeout: Duration::from_secs(1),
-            min_checkpoint_pages: 1000,
-            truncate_pages: 121_359,
-            maintenance: Some(maintain::Policy::default()),
-            allow_bury: false,
-            watch: true,
-        }
-    }
-}
-
-/// `.<name>-litestream` beside the database.
-pub fn default_state_dir(db: &Path) -> PathBuf {
-    let mut name = std::ffi::OsString::from(".");
-    name.push(db.file_name().unwrap_or_default());
-    name.push("-litestream");
-    db.with_file_name(name)
-}
-
-/// The cache in a state directory: which state the replica had at which TXID.
-pub struct Saved {
-    pub txid: Txid,
-    pub table: PageTable,
-}
-
-impl Saved {
-    /// `None` if there is no cache, or it is torn.
-    pub fn load(_state_dir: &Path) -> Option<Self> {
-        todo!()
-    }
-
-    /// A restore leaves this behind, so that the next replicator ships only what differs.
-    pub fn store(&self, _state_dir: &Path) -> Result<()> {
-        todo!()
-    }
-}
+/// Another process replicates this database. The replicator waits for it to stop.
+pub const CODE_DATABASE_TAKEN: &str = "database_has_another_sidecar";
 
 /// What the replicator must know of the datastore that its replica belongs to.
 #[async_trait]
@@ -112,97 +72,109 @@ pub struct Synced {
     pub changed: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
-    pub count: u64,
-    pub errors: u64,
-    pub time: Duration,
-}
-
-/// What a replicator says of itself. Reading it never waits for the replicator.
-#[derive(Clone, Debug, Default)]
-pub struct State {
-    /// False while the database is missing or cannot be opened.
-    pub attached: bool,
-    /// The newest TXID in the replica.
-    pub txid: Option<Txid>,
-    /// When the oldest commit that the replica lacks was first seen.
-    pub behind_since: Option<Timestamp>,
-    /// When the replica was last known to hold every commit. It advances while idle.
-    pub last_sync: Option<Timestamp>,
-    /// When an upload or a forced sync last succeeded.
-    pub last_ack: Option<Timestamp>,
-    /// Why replication is stalled; cleared when it works again.
-    pub error: Option<(Timestamp, Error)>,
-    /// Why compaction or retention last failed; cleared when they work again.
-    pub maintenance_error: Option<(Timestamp, Error)>,
-    /// The upload in flight: bytes of pages read so far, and in all.
-    pub uploading: Option<(u64, u64)>,
-    /// The newest level 9 file.
-    pub snapshot: Option<Txid>,
-    pub db_bytes: u64,
-    /// The used part of the WAL.
-    pub wal_bytes: u64,
-    pub wal_bytes_total: u64,
-    pub syncs: Tally,
-    pub passive_checkpoints: Tally,
-    pub truncate_checkpoints: Tally,
-    /// Level 0 files by what retention makes of them.
-    pub level0: maintain::Level0Counts,
-}
-
 /// A handle on a replicator's task. Dropping the last one ends the task with no final sync.
 #[derive(Clone)]
-pub struct Replicator {}
+pub struct Replicator {
+    shared: Arc<Shared>,
+    _task: Arc<AbortOnDropHandle<()>>,
+}
 
 impl Replicator {
     /// Attaches at once, or as soon as the database exists.
     pub fn start(
-        _settings: Settings,
-        _replica: Replica,
-        _clock: SharedClock,
-        _lineage: Option<Arc<dyn Lineage>>,
+        settings: Settings,
+        replica: Replica,
+        clock: SharedClock,
+        lineage: Option<Arc<dyn Lineage>>,
     ) -> Self {
-        todo!()
+        let span = tracing::error_span!("replicator", db = %settings.db.display());
+        let (shared, requests, orders) = Shared::new(settings, replica, clock, lineage);
+        let task = {
+            let shared = shared.clone();
+            async move {
+                let ended = EndOnDrop(&shared);
+                let reason = tokio::select! {
+                    biased;
+                    reason = ship::run(&shared, requests) => reason,
+                    reason = chores::run(&shared, orders) => reason,
+                    reason = follow::run(&shared) => reason,
+                };
+                if reason.kind == Kind::Refused {
+                    tracing::error!(error = %reason, hint = reason.hint, "replication has stopped");
+                }
+                let closing = shared.clone();
+                blocking(move || closing.close()).await;
+                ended.0.end(reason);
+            }
+        };
+        Self {
+            shared,
+            _task: Arc::new(AbortOnDropHandle::new(tokio::spawn(task.instrument(span)))),
+        }
     }
 
+    /// Never waits for the replicator.
     pub fn state(&self) -> State {
-        todo!()
+        self.shared.state()
     }
 
-    /// Returns when the first attempt to take the read lock has ended. It needs no network.
+    /// Takes the read lock if it is not yet held. It needs no network.
     pub async fn attached(&self) -> Result<()> {
-        todo!()
+        self.shared.capture(|_| Ok(())).await
     }
 
     /// Makes every earlier commit restorable. It fails when one attempt has; the task keeps trying.
     pub async fn sync(&self) -> Result<Synced> {
-        todo!()
+        let before = self.shared.update(|state| state.txid);
+        let txid = self.shared.ask(Want::SYNC).await?.txid;
+        Ok(Synced { txid, changed: Some(txid) != before })
     }
 
     /// Syncs, then makes sure of a level 9 file at the newest TXID.
     pub async fn snapshot(&self) -> Result<Txid> {
-        todo!()
+        chores::snapshot(&self.shared).await
     }
 
     /// Writes a new base from the live database, above a replica that was found damaged.
     pub async fn repair(&self) -> Result<Txid> {
-        todo!()
+        Ok(self.shared.ask(Want::REPAIR).await?.txid)
     }
 
     /// Does the compaction, snapshot and retention that `policy` makes due now.
-    pub async fn maintain(&self, _policy: maintain::Policy) -> Result<()> {
-        todo!()
+    pub async fn maintain(&self, policy: maintain::Policy) -> Result<()> {
+        self.shared.order(Order { policy, leaving: false }).await
+    }
+
+    /// As [`Self::maintain`], and also compacts what would otherwise wait for the next sidecar.
+    pub async fn maintain_before_exit(&self, policy: maintain::Policy) -> Result<()> {
+        self.shared.order(Order { policy, leaving: true }).await
     }
 
     /// Tries a final sync once, saves the local state and closes the database.
     /// `None` means that there was no database to sync.
     pub async fn stop(&self) -> Result<Option<Txid>> {
-        todo!()
+        let last = self.shared.ask(Want::LAST).await.map(|reached| reached.txid);
+        self.shared.ended().await;
+        match last {
+            Err(error) if error.has_code(shared::CODE_NO_DATABASE) => Ok(None),
+            last => last.map(Some),
+        }
     }
 
     /// Resolves if the replicator gives up for good.
     pub async fn halted(&self) -> Error {
-        todo!()
+        match self.shared.ended().await {
+            reason if reason.has_code(shared::CODE_STOPPED) => std::future::pending().await,
+            reason => reason,
+        }
+    }
+}
+
+/// Even a panic must not leave callers waiting, or a state that looks healthy.
+struct EndOnDrop<'a>(&'a Shared);
+
+impl Drop for EndOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.end(Error::failed("the replicator ended unexpectedly"));
     }
 }

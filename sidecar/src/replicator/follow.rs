@@ -1,0 +1,189 @@
+//! Noticing commits, and checkpointing. It goes on whatever becomes of the replica.
+//!
+//! A file event comes before SQLite publishes the commit, so after one we look again at growing
+//! intervals. A busy database is polled instead, since it would send an event for every frame.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::shared::Shared;
+use crate::Error;
+use crate::capture::wal::{Frames, Index};
+use crate::capture::{Access, Checkpointer, Glance, Outcome, Thresholds, Watch};
+
+const AFTER_EVENT: Duration = Duration::from_millis(1);
+/// The event of a second commit may have been spent on the first.
+const AFTER_CHANGE: Duration = Duration::from_millis(250);
+/// Commits closer together than this make a database busy.
+const BUSY_GAP: Duration = Duration::from_millis(100);
+const BUSY_POLL: Duration = Duration::from_millis(40);
+const CHECKPOINT_RETRY: Duration = Duration::from_secs(1);
+
+pub async fn run(shared: &Arc<Shared>) -> Error {
+    let interval = shared.settings.monitor_interval;
+    let mut follower = Follower { shared, seen: None, attaches: 0, watch: None, last_change: None };
+    let mut pause = interval;
+    let mut woken = false;
+    loop {
+        pause = match follower.look().await {
+            Found::Busy => BUSY_POLL,
+            Found::Change => AFTER_CHANGE,
+            Found::Nothing if woken => AFTER_EVENT,
+            Found::Nothing => pause.saturating_mul(2),
+        }
+        .min(interval);
+        woken = tokio::select! {
+            biased;
+            () = shared.wake.notified() => true,
+            () = sleep(in_step(pause, shared)), if !interval.is_zero() => false,
+        };
+        if woken {
+            sleep(AFTER_EVENT).await;
+        }
+    }
+}
+
+/// All idle databases look at the same moment, so that a thousand of them cost one wake-up.
+fn in_step(pause: Duration, shared: &Shared) -> Duration {
+    if pause.is_zero() || pause < shared.settings.monitor_interval {
+        return pause;
+    }
+    pause - Duration::from_nanos_u128(shared.clock.uptime().as_nanos() % pause.as_nanos())
+}
+
+enum Found {
+    Nothing,
+    Change,
+    Busy,
+}
+
+struct Follower<'a> {
+    shared: &'a Arc<Shared>,
+    seen: Option<Glance>,
+    attaches: u64,
+    watch: Option<Watch>,
+    last_change: Option<Instant>,
+}
+
+impl Follower<'_> {
+    async fn look(&mut self) -> Found {
+        let shared = self.shared;
+        let mut found = Found::Nothing;
+        if self.seen.is_none() || shared.glance() != self.seen {
+            let before = self.seen.take();
+            let captured = shared
+                .capture(|now| Ok((*now.source.captured(), now.source.has_changes(), now.attaches)))
+                .await;
+            let (glance, has_changes, attaches) = match captured {
+                Ok(captured) => captured,
+                Err(error) => {
+                    shared.stall(&error);
+                    return found;
+                }
+            };
+            if std::mem::replace(&mut self.attaches, attaches) != attaches {
+                self.watch = None;
+            }
+            if has_changes && !shared.settings.monitor_interval.is_zero() {
+                shared.changed.notify_one();
+            }
+            if before.is_none_or(|before| !before.index.same_commit(&glance.index)) {
+                let earlier = self.last_change.replace(Instant::now());
+                found = if earlier.is_some_and(|at| at.elapsed() < BUSY_GAP) {
+                    Found::Busy
+                } else {
+                    Found::Change
+                };
+            }
+            self.seen = Some(glance);
+        }
+        if matches!(found, Found::Busy) {
+            self.watch = None;
+        } else if self.watch.is_none() && shared.settings.is_watched() {
+            let wake = shared.wake.clone();
+            self.watch = shared
+                .off_thread(|shared| {
+                    Some(Watch::start(&shared.with(|db| Ok(db.wal_path())).ok()?, wake))
+                })
+                .await;
+        }
+        let now = shared.clock.now();
+        shared.update(|state| {
+            if state.behind_since.is_none() && state.error.is_none() && state.txid.is_some() {
+                state.last_sync = Some(now);
+            }
+        });
+        if let Some(seen) = self.seen {
+            checkpoint_if_due(shared, seen.index).await;
+        }
+        found
+    }
+}
+
+/// What decides when to checkpoint next.
+#[derive(Default)]
+pub struct CheckpointLog {
+    /// Since when some frame has not been in the database file.
+    waiting_since: Option<Instant>,
+    /// The last checkpoint, if it fell short.
+    unfinished: Option<(Instant, Frames, Outcome)>,
+    warned: bool,
+}
+
+pub async fn checkpoint_if_due(shared: &Arc<Shared>, index: Index) {
+    let settings = &shared.settings;
+    let limits = Thresholds {
+        frames: settings.min_checkpoint_pages,
+        age: settings.checkpoint_interval,
+        truncate_frames: settings.truncate_pages,
+    };
+    let mut log = shared.checkpoints.lock().await;
+    log.waiting_since =
+        (index.unbackfilled() > 0).then(|| log.waiting_since.unwrap_or_else(Instant::now));
+    let due =
+        limits.is_due(&index, log.waiting_since.map_or(Duration::ZERO, |since| since.elapsed()));
+    let due = match log.unfinished {
+        Some((at, frames, outcome)) => {
+            let worth_a_try = at.elapsed() >= CHECKPOINT_RETRY
+                || index.committed.0.abs_diff(frames.0) >= limits.frames;
+            (due || outcome.oversized) && worth_a_try
+        }
+        None => due,
+    };
+    if !due {
+        return;
+    }
+    let started = Instant::now();
+    let result = shared.off_thread(move |shared| Checkpointer::run(shared, limits)).await;
+    let outcome = match &result {
+        Ok(Some(outcome)) => *outcome,
+        // An upload is reading the database. `ship` comes back here when it is done.
+        Ok(None) => return,
+        Err(error) => {
+            tracing::warn!(%error, "checkpoint failed");
+            Outcome { blocked: true, ..Outcome::default() }
+        }
+    };
+    shared.update(|state| {
+        let tally = if outcome.truncated {
+            &mut state.truncate_checkpoints
+        } else {
+            &mut state.passive_checkpoints
+        };
+        tally.add(started.elapsed(), result.is_ok());
+    });
+    if outcome.blocked && outcome.oversized && !log.warned {
+        tracing::warn!(
+            frames = index.committed.0,
+            "the WAL keeps growing: a long read transaction blocks checkpoints"
+        );
+    }
+    log.warned = outcome.oversized && (log.warned || outcome.blocked);
+    log.unfinished =
+        (outcome.blocked || outcome.oversized).then(|| (Instant::now(), index.committed, outcome));
+    if !outcome.blocked {
+        log.waiting_since = None;
+    }
+}

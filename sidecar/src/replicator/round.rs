@@ -1,0 +1,253 @@
+//! One round: bring the replica up to the database as it is now, and prove it.
+//!
+//! What a TXID holds is settled by the one create-only write that claims it. That is a level 0
+//! file with the pages that differ from the table. Where there is no table and nothing whole to
+//! build on, it is a base: a level 9 file, followed by a level 0 file for Litestream's sake.
+//! A replica that has lost files is mended by a snapshot of the TXID just claimed.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::saved::Room;
+use super::shared::{Attached, Shared};
+use super::ship::{Reached, Want};
+use super::tie::Tie;
+use super::upload::{Change, Image, Upload};
+use super::{CODE_PAGE_SIZE, chores};
+use crate::capture::Dirty;
+use crate::page_table::PageTable;
+use crate::replica::{FileId, Level};
+use crate::{Error, PageSize, Result, Txid};
+
+pub struct Shipper {
+    pub(super) shared: Arc<Shared>,
+    /// How the database relates to the replica. `None` until the replica has been looked at, and
+    /// again when it turns out to hold an upload of this copy that we do not know.
+    pub(super) tie: Option<Tie>,
+    /// The highest TXID that has been used.
+    pub(super) position: Option<Txid>,
+    /// The replica's state at `position`.
+    pub(super) table: Option<Arc<PageTable>>,
+    /// The pages that may differ from the table, apart from those that the source has yet to hand over.
+    pub(super) dirty: Dirty,
+    /// An upload whose outcome is unknown, and when it was first tried.
+    pub(super) unsettled: Option<(Arc<Upload>, Instant)>,
+    /// The highest TXID at which an upload of this copy that we no longer have may yet land.
+    pub(super) adoptable: Option<Txid>,
+    /// After a failure, a listing is a cheap way to learn that the store is back.
+    pub(super) list_first: bool,
+    /// A file is damaged, so the replica needs a snapshot however whole its listing looks.
+    pub(super) damaged: bool,
+    pub(super) room: Option<Room>,
+    pub(super) streamed: bool,
+    /// The attach whose database has been checked against the replica.
+    checked: Option<u64>,
+}
+
+/// What a capture found.
+struct Found {
+    image: Image,
+    step: Step,
+    attaches: u64,
+}
+
+enum Step {
+    Nothing,
+    /// The replica's newest file has the database's digest, so this is its table.
+    Recognise(Change),
+    Send(Upload),
+}
+
+/// What a capture is compared with.
+struct Against {
+    tie: Tie,
+    table: Option<Arc<PageTable>>,
+    dirty: Dirty,
+    checked: Option<u64>,
+    next: FileId,
+    /// A new level 0 file is needed even if no page has changed.
+    forced: bool,
+}
+
+impl Shipper {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self {
+            shared,
+            tie: None,
+            position: None,
+            table: None,
+            dirty: Dirty::all(),
+            unsettled: None,
+            adoptable: None,
+            list_first: false,
+            damaged: false,
+            room: None,
+            streamed: false,
+            checked: None,
+        }
+    }
+
+    pub fn position(&self) -> Option<Txid> {
+        self.position
+    }
+
+    pub fn take_streamed(&mut self) -> bool {
+        std::mem::take(&mut self.streamed)
+    }
+
+    pub async fn round(&mut self, want: Want) -> Result<Reached> {
+        self.damaged |= want.repair;
+        self.list_first |= want.listing;
+        loop {
+            match self.pass(want).await {
+                Ok(Some(reached)) => return Ok(reached),
+                Ok(None) => {}
+                Err(error) => {
+                    self.list_first = true;
+                    self.give_up_on_a_stale_stream(&error);
+                    return Err(error);
+                }
+            }
+        }
+    }
+
+    /// `None` means that something was learnt or settled, and the database must be captured again.
+    async fn pass(&mut self, want: Want) -> Result<Option<Reached>> {
+        let Some(tie) = self.tie else {
+            self.tie().await?;
+            return Ok(None);
+        };
+        if self.list_first {
+            self.list().await?;
+            return Ok(None);
+        }
+        if let Some((upload, _)) = &self.unsettled {
+            self.send(upload.clone(), want).await?;
+            return Ok(None);
+        }
+
+        let Found { image, step, attaches } = self.capture(tie).await?;
+        self.checked = Some(attaches);
+        // A view holds back checkpoints, so it is kept over the network only for a snapshot.
+        let shape = (image.view.page_size(), image.view.pages());
+        let image = (want.image || self.needs_mending()).then_some(image);
+        if let Step::Recognise(change) = &step {
+            self.advance(change, shape).await;
+        }
+        if let Step::Send(upload) = step {
+            self.send(Arc::new(upload), want).await?;
+        } else if want.proof && !self.shared.books().ownership.is_fresh(self.shared.clock.uptime())
+        {
+            self.list().await?;
+        }
+
+        let Some(txid) = self.position.filter(|_| self.tie.is_some() && self.has_level0()) else {
+            return Ok(None);
+        };
+        if self.needs_mending() {
+            let Some(image) = image.as_ref().filter(|_| !self.has_snapshot()) else {
+                return Ok(None);
+            };
+            self.mend(txid, image).await?;
+        }
+        Ok(Some(Reached { txid, image: image.filter(|_| want.image) }))
+    }
+
+    fn needs_mending(&self) -> bool {
+        self.damaged || !self.shared.books().whole
+    }
+
+    fn has_level0(&self) -> bool {
+        self.position
+            .is_some_and(|txid| self.shared.books().catalog().get(FileId::raw(txid)).is_some())
+    }
+
+    fn has_snapshot(&self) -> bool {
+        self.shared
+            .books()
+            .catalog()
+            .last(Level::SNAPSHOT)
+            .is_some_and(|file| Some(file.id.max) == self.position)
+    }
+
+    async fn mend(&mut self, txid: Txid, image: &Image) -> Result<()> {
+        // A lineage that has been collected looks like a replica that has lost its files.
+        self.shared.head().await?;
+        self.streamed = true;
+        chores::write_snapshot(&self.shared, txid, image).await?;
+        self.shared.books().whole = true;
+        self.damaged = false;
+        tracing::warn!(%txid, "the replica has been mended with a new snapshot");
+        Ok(())
+    }
+
+    async fn capture(&mut self, tie: Tie) -> Result<Found> {
+        let next = match self.table {
+            None if !self.shared.books().whole => self.base(),
+            _ => FileId::raw(Txid::after(self.position)),
+        };
+        let against = Against {
+            tie,
+            table: self.table.clone(),
+            // If anything below fails, every page is compared next time.
+            dirty: std::mem::replace(&mut self.dirty, Dirty::all()),
+            checked: self.checked,
+            next,
+            forced: !self.has_level0() || (self.needs_mending() && self.has_snapshot()),
+        };
+        let found = self.shared.off_thread(move |shared| against.compare(shared)).await?;
+        self.dirty = Dirty::default();
+        Ok(found)
+    }
+
+    /// A base skips a TXID, which a killed predecessor's level 0 file may still be on its way to.
+    fn base(&self) -> FileId {
+        let max = self.position.map_or(Txid::FIRST, |txid| txid.next().next());
+        FileId { level: Level::SNAPSHOT, min: Txid::FIRST, max }
+    }
+}
+
+impl Against {
+    fn compare(mut self, shared: &Shared) -> Result<Found> {
+        let (view, node, attaches) =
+            shared.capture_here(|Attached { source, home, attaches }| {
+                self.dirty.absorb(source.take_changes());
+                shared.update(|state| state.unshipped_since = None);
+                Ok((source.view(), home.node, attaches))
+            })?;
+        let time = shared.clock.now();
+        let table = self.table.as_deref();
+        if self.checked != Some(attaches) {
+            let replica = table.map(|table| (table.page_size(), table.pages())).or(self.tie.shape);
+            if let Some((size, _)) = replica.filter(|&(size, _)| size != view.page_size()) {
+                return Err(other_page_size(view.page_size(), size));
+            }
+        }
+
+        let (change, digest) = Change::find(&view, &self.dirty, table, &shared.progress)?;
+        let image = Image { view, digest, node, time };
+        let is_same = table.map(PageTable::digest).or(self.tie.digest) == Some(digest);
+        if self.checked != Some(attaches)
+            && !is_same
+            && !shared.settings.allow_bury
+            && shared.lineage.is_none()
+        {
+            self.tie.refuse_to_bury(&image.view, table, &shared.settings.db)?;
+        }
+        let step = match table {
+            None if is_same && self.next.level == Level::RAW => Step::Recognise(change),
+            Some(_) if is_same && !self.forced => Step::Nothing,
+            _ => Step::Send(Upload::new(self.next.level, self.next.max, &image, change)?),
+        };
+        Ok(Found { image, step, attaches })
+    }
+}
+
+fn other_page_size(local: PageSize, replica: PageSize) -> Error {
+    Error::refused(format!(
+        "the database has pages of {local} bytes and the replica has pages of {replica}; one history cannot hold both, and nothing was uploaded"
+    ))
+    .with_code(CODE_PAGE_SIZE)
+    .with_hint("replicate to a new path")
+}
