@@ -80,7 +80,9 @@ impl Shipper {
                 }
                 Some(_) => return Err(other_writer(id.max)),
                 None => {
-                    return Err(Error::unavailable(format!("{id} can be neither created nor read")));
+                    return Err(Error::unavailable(format!(
+                        "{id} can be neither created nor read"
+                    )));
                 }
             },
         };

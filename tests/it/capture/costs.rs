@@ -1,0 +1,87 @@
+//! What a sync and a restart cost, in requests and bytes.
+
+use std::fs;
+
+use crate::support::*;
+
+#[test]
+fn a_warm_sync_is_one_put() {
+    let sb = Sandbox::new();
+    let (db, replica) = (sb.path("app.db"), sb.backend(Kind::S3));
+    let (proxy, via) = replica.proxied();
+    let mut app = App::open(&db);
+    app.commit();
+    let sidecar =
+        sb.replicate(Tool::Ours, &db, &via, "      sync-interval: 1h\nlevels:\n  - interval: 24h");
+    sidecar.ack();
+
+    proxy.take_traffic();
+    for _ in 0..5 {
+        app.commit();
+        assert_eq!(sidecar.ack(), sidecar.ack());
+    }
+    let traffic = proxy.take_traffic();
+    assert_eq!(
+        (traffic.requests.len(), traffic.count(Request::is_upload), traffic.connections),
+        (5, 5, 0)
+    );
+    sb.assert_restores(&db, &replica);
+}
+
+#[test]
+fn a_commit_ships_on_its_file_event() {
+    let sb = Sandbox::new();
+    let (db, replica) = (sb.path("app.db"), sb.backend(Kind::Folder));
+    let mut app = App::open(&db);
+    app.commit();
+    let settings = "      sync-interval: 1ms\n    monitor-interval: 1h";
+    let sidecar = sb.replicate(Tool::Ours, &db, &replica, settings);
+    let first = sidecar.ack();
+    for more in 1..=5 {
+        app.commit();
+        let name = format!("{:016x}.ltx", first + more);
+        wait_until("an upload that nobody asked for", || {
+            replica.ltx_keys(0).iter().any(|key| key.ends_with(&name))
+        });
+    }
+    sb.assert_restores(&db, &replica);
+}
+
+#[test]
+fn a_restart_uploads_only_what_changed() {
+    let sb = Sandbox::new();
+    let (db, replica) = (sb.path("app.db"), sb.backend(Kind::Folder));
+    App::open(&db).grow_to(5_000_000);
+    let table = sb.path(".app.db-litestream/pages");
+    // Nothing is compacted, so that the replica grows only by uploads.
+    let start = || sb.replicate(Tool::Ours, &db, &replica, "levels:\n  - interval: 240h");
+    let stored = || replica.sizes().values().sum::<u64>();
+    let mut sidecar = start();
+    sidecar.ack();
+
+    for ending in ["SIGTERM", "SIGKILL", "SIGKILL before the table was saved", "local state lost"] {
+        let older_table = fs::read(&table).unwrap();
+        App::open(&db).step();
+        sidecar.ack();
+        match ending {
+            "SIGTERM" => drop(sidecar.stop().assert_code(0)),
+            _ => sidecar.kill(),
+        }
+        match ending {
+            "local state lost" => fs::remove_dir_all(table.parent().unwrap()).unwrap(),
+            "SIGKILL before the table was saved" => fs::write(&table, older_table).unwrap(),
+            _ => {}
+        }
+        // The digest alone recognises a database that has not changed.
+        if ending != "local state lost" {
+            App::open(&db).commit();
+            assert!(!sqlite::companion(&db, "-wal").exists());
+        }
+
+        let before = stored();
+        sidecar = start();
+        sidecar.ack();
+        assert!(stored() - before < 90_000, "{} bytes after {ending}", stored() - before);
+        sb.assert_restores(&db, &replica);
+    }
+}
