@@ -163,6 +163,7 @@ impl Shared {
     fn admit(&self, request: &Request) -> Option<Arc<Armed>> {
         let mut state = self.state();
         state.traffic.bytes_up += request.body_bytes;
+        state.traffic.bytes_of_heads += request.head.len() as u64;
         state.traffic.requests.push(request.clone());
         state.rules.iter().find(|rule| rule.claims(request)).cloned()
     }

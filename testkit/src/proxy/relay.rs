@@ -75,6 +75,7 @@ fn exchange(
     let mut server = BufReader::with_capacity(BUFFER_BYTES, server);
     let reply = Head::read_reply(&mut server)?;
     shared.answered(&request, reply.status());
+    shared.state().traffic.bytes_of_heads += reply.0.len() as u64;
 
     match fault {
         Some((Fault::DropReply, rule)) => {

@@ -74,9 +74,15 @@ pub struct Traffic {
     pub bytes_up: u64,
     /// Bytes of bodies, to the client.
     pub bytes_down: u64,
+    /// Bytes of first lines and headers, both ways.
+    pub bytes_of_heads: u64,
 }
 
 impl Traffic {
+    pub fn bytes(&self) -> u64 {
+        self.bytes_up + self.bytes_down + self.bytes_of_heads
+    }
+
     /// For example `count(Request::is_list)`.
     pub fn count(&self, test: impl Fn(&Request) -> bool) -> usize {
         self.requests.iter().filter(|request| test(request)).count()

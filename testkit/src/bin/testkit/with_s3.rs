@@ -1,41 +1,19 @@
-//! The test kit for shell scripts.
+//! A server and a proxy for the life of one shell script.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode};
 
-use clap::{Parser, ValueEnum};
 use testkit::{Kind, REGION, Sandbox};
 
-#[derive(Parser)]
-enum Job {
-    /// Runs COMMAND beside an S3 server that has one empty bucket and a proxy in front of it.
-    ///
-    /// COMMAND gets TESTKIT_BUCKET, TESTKIT_ENDPOINT, TESTKIT_PROXY_ENDPOINT, AWS credentials, and
-    /// TESTKIT_DIR, a folder that is removed afterwards. Both ends are on loopback.
-    WithS3 {
-        #[arg(long, default_value = "ministack")]
-        server: Server,
-        #[arg(last = true, required = true)]
-        command: Vec<String>,
-    },
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(last = true, required = true)]
+    command: Vec<String>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Server {
-    Ministack,
-    Minio,
-}
-
-fn main() -> ExitCode {
-    match Job::parse() {
-        Job::WithS3 { server: Server::Ministack, command } => with_s3(Kind::Ministack, &command),
-        Job::WithS3 { server: Server::Minio, command } => with_s3(Kind::Minio, &command),
-    }
-}
-
-fn with_s3(kind: Kind, command: &[String]) -> ExitCode {
+pub fn run(Args { command }: Args) -> ExitCode {
     let sandbox = Sandbox::new();
-    let bucket = sandbox.backend(kind);
+    let bucket = sandbox.backend(Kind::Ministack);
     let (proxy, _) = bucket.proxied();
     let mut child = Command::new(&command[0]);
     // The caller's own AWS settings could send a request elsewhere.

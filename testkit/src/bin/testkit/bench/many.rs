@@ -1,0 +1,79 @@
+//! One process for hundreds of databases.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use testkit::{App, Control, Kind, Sandbox, Tool, Usage, sqlite, wait_until};
+
+use super::Effort;
+use super::rig::{TOOLS, check, filled, usage};
+use super::table::Line;
+use super::table::Unit::{Bytes, Count, Share};
+
+const COMMITS_A_SECOND: u32 = 100;
+/// So many of the databases are restored and compared.
+const CHECKED: usize = 25;
+
+struct Phase {
+    share_of_a_core: f64,
+    usage: Usage,
+}
+
+pub fn databases(effort: Effort) -> Vec<Line> {
+    let span = Duration::from_secs(effort.pick(1, 5, 10));
+    let mut lines = Vec::new();
+    for &count in effort.pick(&[5][..], &[200], &[200, 1000]) {
+        let runs = TOOLS.map(|tool| idle_then_busy(tool, count, span));
+        for (index, state) in ["idle".into(), format!("{COMMITS_A_SECOND} commits a second")].iter().enumerate() {
+            let figure = |of: fn(&Phase) -> f64| runs.each_ref().map(|phases| of(&phases[index]));
+            lines.extend([
+                Line::pair(format!("{count} databases, {state}: CPU"), Share, figure(|it| it.share_of_a_core))
+                    .ratio_at_most(0.33),
+                Line::pair("… peak memory", Bytes, figure(|it| it.usage.peak_bytes as f64)).ratio_at_most(0.33),
+                Line::pair("… descriptors", Count, figure(|it| it.usage.descriptors as f64)),
+            ]);
+        }
+    }
+    lines
+}
+
+fn idle_then_busy(tool: Tool, count: usize, span: Duration) -> [Phase; 2] {
+    let sandbox = Sandbox::new();
+    let replicas = sandbox.backend(Kind::Folder);
+    let image = sqlite::image(filled(&sandbox.path("template.db"), 100_000).path);
+    let dbs: Vec<_> = (0..count).map(|number| sandbox.write_file(format!("dbs/{number}.db"), &image)).collect();
+    let control = Control::new(sandbox.path("control.sock"));
+    let config = serde_json::json!({
+        "socket": { "enabled": true, "path": control.path },
+        "dbs": [{ "dir": sandbox.path("dbs"), "pattern": "*.db", "replica": { "url": replicas.url() } }],
+    });
+    let config = sandbox.write_file("config.yml", config.to_string());
+    let mut daemon = sandbox.tool(tool, ["replicate", "-config"]).arg(config).spawn();
+    let acknowledge_all = || {
+        dbs.iter().for_each(|db| wait_until("an acknowledgement", || control.try_ack(db, 60).is_ok()));
+    };
+    acknowledge_all();
+    sleep(span / 3);
+
+    let phase = |work: &dyn Fn()| {
+        let (before, start) = (usage(daemon.pid()), Instant::now());
+        work();
+        let usage = usage(daemon.pid());
+        Phase { share_of_a_core: (usage.cpu - before.cpu).div_duration_f64(start.elapsed()), usage }
+    };
+    let idle = phase(&|| sleep(span));
+    let busy = phase(&|| {
+        let start = Instant::now();
+        for (db, commit) in dbs.iter().cycle().zip(1..=COMMITS_A_SECOND * span.as_secs() as u32) {
+            App::open_with(db, "PRAGMA wal_autocheckpoint = 0").commit();
+            sleep((Duration::from_secs(1) * commit / COMMITS_A_SECOND).saturating_sub(start.elapsed()));
+        }
+    });
+
+    acknowledge_all();
+    daemon.kill();
+    for (number, db) in dbs.iter().enumerate().step_by(count.div_ceil(CHECKED)) {
+        check(tool, db, &sandbox.restore(tool, &replicas.at(&format!("{number}.db")), &[]));
+    }
+    [idle, busy]
+}

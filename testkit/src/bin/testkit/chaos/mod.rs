@@ -1,0 +1,116 @@
+//! Real processes against MinIO, under SIGKILL, SIGSTOP and a proxy that cuts.
+//!
+//! Two workloads run side by side and share the kills: `replicate` under a steady writer, and
+//! checkouts that race for turns. A lost commit is a panic, which shows the logs.
+
+mod replicate;
+mod turns;
+
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use testkit::{Fault, Proxy, Rule, When};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many processes to kill.
+    #[arg(default_value_t = 100)]
+    kills: usize,
+    /// Chooses the faults. The timing is the machine's, so a run does not repeat exactly.
+    #[arg(long)]
+    seed: Option<u64>,
+}
+
+#[derive(Default)]
+struct Tally {
+    kills: AtomicUsize,
+    freezes: AtomicUsize,
+    cuts: AtomicUsize,
+    acknowledgements: AtomicUsize,
+    restores: AtomicUsize,
+    failed: AtomicBool,
+}
+
+fn count(counter: &AtomicUsize) {
+    counter.fetch_add(1, Ordering::Relaxed);
+}
+
+impl Tally {
+    fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Relaxed)
+    }
+
+    fn summary(&self) -> String {
+        let [kills, freezes, cuts, acknowledgements, restores] =
+            [&self.kills, &self.freezes, &self.cuts, &self.acknowledgements, &self.restores]
+                .map(|counter| counter.load(Ordering::Relaxed));
+        format!(
+            "{kills} kills, {freezes} freezes, {cuts} broken requests, \
+             {acknowledgements} acknowledgements, {restores} checked restores"
+        )
+    }
+}
+
+pub fn run(Args { kills, seed }: Args) -> ExitCode {
+    let seed = seed.unwrap_or_else(|| fastrand::u64(..1 << 32));
+    println!("Seed {seed}");
+    let mut random = fastrand::Rng::with_seed(seed);
+    let (tally, start) = (&Tally::default(), Instant::now());
+    thread::scope(|scope| {
+        let (first, second) = (random.fork(), random.fork());
+        let mut workloads = vec![
+            scope.spawn(move || replicate::run(kills / 2, first, tally)),
+            scope.spawn(move || turns::run(kills - kills / 2, second, tally)),
+        ];
+        for second in 1.. {
+            for ended in workloads.extract_if(.., |workload| workload.is_finished()) {
+                tally.failed.fetch_or(ended.join().is_err(), Ordering::Relaxed);
+            }
+            if workloads.is_empty() {
+                break;
+            }
+            thread::sleep(Duration::from_secs(1));
+            if second % 30 == 0 {
+                println!("{}", tally.summary());
+            }
+        }
+    });
+    println!("{}, in {} s", tally.summary(), start.elapsed().as_secs());
+    if tally.has_failed() {
+        println!("FAILED");
+        return ExitCode::FAILURE;
+    }
+    println!("Every acknowledged commit was restored.");
+    ExitCode::SUCCESS
+}
+
+/// Breaks about one request in thirty, in every way that a connection can break.
+struct BadNetwork<'a> {
+    rules: Vec<Rule>,
+    tally: &'a Tally,
+}
+
+impl<'a> BadNetwork<'a> {
+    fn start(proxy: &Proxy, random: &mut fastrand::Rng, tally: &'a Tally) -> Self {
+        let late = Fault::Delay(Duration::from_millis(300));
+        let faults = [Fault::Refuse, Fault::Status(503), Fault::CutRequest, Fault::CutReply, Fault::DropReply, late];
+        let rule = |fault| {
+            let random = Mutex::new(random.fork());
+            proxy.rule(When::matching(move |_| random.lock().unwrap().u8(..180) == 0), fault)
+        };
+        Self { rules: faults.map(rule).into(), tally }
+    }
+}
+
+impl Drop for BadNetwork<'_> {
+    fn drop(&mut self) {
+        self.tally.cuts.fetch_add(self.rules.iter().map(Rule::hits).sum(), Ordering::Relaxed);
+    }
+}
+
+fn pause_up_to(milliseconds: u64, random: &mut fastrand::Rng) {
+    thread::sleep(Duration::from_micros(random.u64(..milliseconds * 1000)));
+}
