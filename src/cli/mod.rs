@@ -3,6 +3,7 @@
 mod config_args;
 mod exit;
 mod go_flags;
+mod socket_args;
 
 use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
@@ -14,6 +15,7 @@ use sidecar::{Error, Result, printable};
 pub use self::config_args::{ConfigArgs, Source};
 pub use self::exit::{child_status, missing_argument, report};
 use self::go_flags::{Request, Syntax};
+pub use self::socket_args::{SocketArgs, database_path};
 use crate::commands::Command;
 use crate::output;
 

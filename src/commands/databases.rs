@@ -2,11 +2,37 @@
 
 use std::process::ExitCode;
 
+use serde_json::json;
 use sidecar::Result;
+use sidecar::config::Database;
 
+use crate::cli::ConfigArgs;
+use crate::output;
+
+/// List the databases in a config file, and the type of each replica
+///
+/// A `dir` entry is listed as the databases that are in it now.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Examples:\n  swamp-sidecar databases -config litestream.yml -json")]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArgs,
 
-pub async fn run(_args: Args) -> Result<ExitCode> {
-    todo!()
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let row = |Database { settings, location, .. }| {
+        [settings.db.display().to_string(), location.backend().name().into()]
+    };
+    let rows = args.config.load()?.databases().into_iter().map(row);
+    if args.json {
+        let items = rows.map(|[path, replica]| json!({ "path": path, "replica": replica }));
+        output::json(&items.collect::<Vec<_>>())?;
+    } else {
+        output::table(["path", "replica"], rows)?;
+    }
+    Ok(ExitCode::SUCCESS)
 }

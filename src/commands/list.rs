@@ -2,11 +2,34 @@
 
 use std::process::ExitCode;
 
-use sidecar::Result;
+use sidecar::control::wire::{Databases, Listed};
+use sidecar::{Result, printable};
 
+use crate::cli::SocketArgs;
+use crate::output;
+
+/// List the databases of a running `replicate`, and when each was last in sync
+///
+/// A database whose commits are not reaching its replica is `stalled`, with the lag and the cause.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Examples:\n  swamp-sidecar list -socket /run/app/litestream.sock -json")]
+pub struct Args {
+    #[command(flatten)]
+    socket: SocketArgs<10>,
+}
 
-pub async fn run(_args: Args) -> Result<ExitCode> {
-    todo!()
+pub async fn run(Args { socket }: Args) -> Result<ExitCode> {
+    let listed: Databases<Listed> = socket.get("list").await?;
+    if socket.json {
+        output::json(&listed)?;
+    } else if listed.databases.is_empty() {
+        output::line("No databases configured")?;
+    } else {
+        for Listed { path, status, last_sync_at, stall } in listed.databases {
+            let time = last_sync_at.map_or("never".into(), |time| format!("{time:.0}"));
+            let stall = stall.map(|cause| format!(" {cause}")).unwrap_or_default();
+            output::line(printable(&format!("{path} [{status}] (last sync: {time}){stall}")))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
 }

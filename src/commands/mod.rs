@@ -15,6 +15,7 @@ mod restore;
 mod shutdown;
 mod start;
 mod status;
+mod status_table;
 mod stop;
 mod supervise;
 mod sync;

@@ -1,12 +1,46 @@
 //! `register`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use serde_json::json;
 use sidecar::Result;
+use sidecar::control::wire::Request;
 
+use crate::cli::{SocketArgs, database_path, missing_argument};
+
+const EXAMPLE: &str = "register -replica s3://bucket/prefix";
+
+/// Add a database to a running `replicate`
+///
+/// It gets the default settings, and is forgotten when `replicate` exits.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "\
+Examples:
+  swamp-sidecar register -socket /run/app/litestream.sock -replica s3://bucket/new new.db")]
+pub struct Args {
+    #[command(flatten)]
+    socket: SocketArgs<30>,
 
-pub async fn run(_args: Args) -> Result<ExitCode> {
-    todo!()
+    /// Where to replicate the database
+    #[arg(long, value_name = "URL")]
+    replica: Option<String>,
+
+    /// The database
+    db_path: Option<PathBuf>,
+}
+
+pub async fn run(Args { socket, replica, db_path }: Args) -> Result<ExitCode> {
+    let path = database_path(db_path.as_deref(), EXAMPLE)?;
+    let missing = || missing_argument("-replica is required", &format!("{EXAMPLE} /path/to/db"));
+    let replica = replica.ok_or_else(missing)?;
+    let request = Request { path, replica_url: replica.clone(), ..Request::default() };
+    let outcome = socket.post("register", request).await?;
+    socket.print(&json!({
+        "status": if socket.json { outcome.status } else { outcome.status.replace('_', " ") },
+        "db_path": outcome.path,
+        "replica": replica,
+        "socket": socket.shown(),
+    }))?;
+    Ok(ExitCode::SUCCESS)
 }

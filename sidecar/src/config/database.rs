@@ -134,21 +134,22 @@ pub(super) struct Shared {
     pub replica: Defaults,
 }
 
-pub(super) fn read(db: &Section, shared: &Shared) -> Result<Entry> {
+pub(super) fn read(db: &Section, index: usize, shared: &Shared) -> Result<Entry> {
+    let mistake = |text| db.mistake(format!("database config #{}: {text}", index + 1));
     let (path, dir) = (db.path("path")?, db.path("dir")?);
     let (meta_path, meta_dir) = (db.path("meta-path")?, db.path("meta-dir")?);
     let pattern = db.value("pattern", pattern)?;
     let recursive = db.flag("recursive")?.unwrap_or(false);
     let watch = db.flag("watch")?.unwrap_or(false);
     if meta_path.is_some() && meta_dir.is_some() {
-        return Err(db.mistake("cannot specify both 'meta-path' and 'meta-dir'"));
+        return Err(mistake("cannot specify both 'meta-path' and 'meta-dir'"));
     }
     match (path, dir) {
-        (Some(_), Some(_)) => Err(db.mistake("cannot specify both 'path' and 'dir'")),
-        (None, None) => Err(db.mistake("must specify either 'path' or 'dir'")),
-        (Some(_), None) if watch => Err(db.mistake("'watch' can only be enabled with a directory")),
+        (Some(_), Some(_)) => Err(mistake("cannot specify both 'path' and 'dir'")),
+        (None, None) => Err(mistake("must specify either 'path' or 'dir'")),
+        (Some(_), None) if watch => Err(mistake("'watch' can only be enabled with a directory")),
         (Some(_), None) if meta_dir.is_some() => {
-            Err(db.mistake("'meta-dir' can only be used with a directory"))
+            Err(mistake("'meta-dir' can only be used with a directory"))
         }
         (Some(path), None) => {
             if pattern.is_some() || recursive {
@@ -159,7 +160,7 @@ pub(super) fn read(db: &Section, shared: &Shared) -> Result<Entry> {
             Ok(Entry::Database(database))
         }
         (None, Some(dir)) => {
-            let missing = || db.mistake("'pattern' is required when using 'dir'");
+            let missing = || mistake("'pattern' is required when using 'dir'");
             let pattern = pattern.ok_or_else(missing)?;
             let state = meta_dir.map(StateRoot::MetaDir).or(meta_path.map(StateRoot::MetaPath));
             let template = database(db, dir.clone(), shared)?;
@@ -190,13 +191,12 @@ fn database(db: &Section, path: PathBuf, shared: &Shared) -> Result<Database> {
     set(&mut settings.monitor_interval, "monitor-interval")?;
     set(&mut settings.checkpoint_interval, "checkpoint-interval")?;
     set(&mut settings.busy_timeout, "busy-timeout")?;
-    // Whoever turns the monitor off wants uploads only on request.
-    settings.watch = !settings.monitor_interval.is_zero();
     settings.sync_interval = sync_interval.unwrap_or(settings.sync_interval);
-    match db.integer("min-checkpoint-page-count")? {
-        Some(0) => return Err(db.wrong("min-checkpoint-page-count", "must be greater than 0")),
-        pages => settings.min_checkpoint_pages = pages.unwrap_or(settings.min_checkpoint_pages),
+    let min_pages = db.integer("min-checkpoint-page-count")?;
+    if min_pages == Some(0) {
+        return Err(db.wrong("min-checkpoint-page-count", "must be greater than 0"));
     }
+    settings.min_checkpoint_pages = min_pages.unwrap_or(settings.min_checkpoint_pages);
     let truncate_pages = db.integer("truncate-page-n")?.filter(|&pages| pages > 0);
     settings.truncate_pages = truncate_pages.unwrap_or(settings.truncate_pages);
     // A capture of any size streams, so there is nothing to bound.

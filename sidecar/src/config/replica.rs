@@ -55,11 +55,12 @@ pub fn is_url(text: &str) -> bool {
     })
 }
 
+/// The place that a replica URL names.
 pub fn replica_at(url: &str) -> Result<Location> {
-    match url.split_once("://") {
-        Some((scheme, _)) if !matches!(scheme, "file" | "s3" | "gs") => Err(unknown_type(scheme)),
-        _ => Location::parse_replica(url),
+    if !url.contains("://") {
+        return Err(Error::usage(format!("replica url scheme required: {url}")));
     }
+    Location::parse_replica(url)
 }
 
 fn unknown_type(name: &str) -> Error {

@@ -25,6 +25,7 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
     // Compaction always checks that its inputs join up.
     top.flag("verify-compaction")?;
     let validation_interval = top.section("validation")?.duration("interval")?;
+    let entry = |(index, db)| database::read(db, index, &shared);
     Ok(Config {
         addr: top.value("addr", address)?,
         mcp_addr: top.text("mcp-addr")?,
@@ -34,7 +35,7 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
         heartbeat: heartbeat(&top)?,
         final_sync: final_sync(&top)?,
         logging: logging(&top.section("logging")?)?,
-        entries: dbs.iter().map(|db| database::read(db, &shared)).collect::<Result<_>>()?,
+        entries: dbs.iter().enumerate().map(entry).collect::<Result<_>>()?,
         warnings: Vec::new(),
     })
 }
@@ -158,7 +159,7 @@ fn snapshot_setting(
         }
         let [first, value] = [first, value].map(format_duration);
         if fixed.is_none() {
-            let reason = format!("conflicting {what} across databases: {first} and {value}");
+            let reason = format!("conflicting database {what}s: {first} and {value}");
             return Err(section.wrong(key, reason));
         }
         section.warn(key, format!("{value} is ignored; the top level's {first} holds for all"));

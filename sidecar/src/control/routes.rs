@@ -133,10 +133,15 @@ async fn info(State(daemon): State<Daemon>) -> Response {
 }
 
 async fn list(State(daemon): State<Daemon>) -> Response {
-    let listed = |database: Snapshot| Listed {
-        path: database.path.display().to_string(),
-        status: if database.running { "replicating" } else { "stopped" }.into(),
-        last_sync_at: database.state.last_sync,
+    let listed = |database: Snapshot| {
+        let stall = database.stall(daemon.now());
+        let status = match (database.running, &stall) {
+            (false, _) => "stopped",
+            (true, Some(_)) => "stalled",
+            (true, None) => "replicating",
+        };
+        let path = database.path.display().to_string();
+        Listed { path, status: status.into(), last_sync_at: database.state.last_sync, stall }
     };
     reply(Databases { databases: daemon.snapshots().into_iter().map(listed).collect() })
 }
@@ -146,12 +151,15 @@ async fn txid(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Rep
 }
 
 async fn state(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
-    let databases = filter.one_or_all(&daemon)?.map(DatabaseState::from).collect();
+    let databases =
+        filter.one_or_all(&daemon)?.map(|it| DatabaseState::of(it, daemon.now())).collect();
     Ok(reply(Databases { databases }))
 }
 
 async fn sync_status(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
-    let describe = |Snapshot { path, state, .. }| {
+    let describe = |database: Snapshot| {
+        let stall = database.stall(daemon.now());
+        let Snapshot { path, state, .. } = database;
         let active = state.uploading.is_some();
         let mut item = json!({ "path": path.display().to_string(), "active": active });
         let details = [
@@ -160,7 +168,7 @@ async fn sync_status(State(daemon): State<Daemon>, Query(filter): Query<Filter>)
             ("updated_at", state.last_sync.map(|time| json!(time))),
             ("txid", state.txid.map(|txid| json!(txid.get()))),
             ("wal_size", (state.wal_bytes > 0).then(|| json!(state.wal_bytes))),
-            ("error", state.error.map(|(_, error)| json!(error.message))),
+            ("error", stall.map(|cause| json!(cause))),
         ];
         for (key, value) in details {
             if let Some(value) = value {

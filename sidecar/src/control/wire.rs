@@ -41,6 +41,9 @@ pub struct Listed {
     pub status: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_sync_at: Option<Timestamp>,
+    /// The lag and its cause, when the status is `stalled`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stall: Option<String>,
 }
 
 /// The reply to every `POST`.
@@ -60,6 +63,8 @@ pub struct DatabaseState {
     pub path: String,
     /// False after `stop`.
     pub running: bool,
+    /// The lag and its cause, if commits are not getting through.
+    pub stall: Option<String>,
     pub attached: bool,
     pub txid: u64,
     pub snapshot_txid: u64,
@@ -81,12 +86,15 @@ pub(crate) fn number(txid: Option<Txid>) -> u64 {
     txid.map_or(0, Txid::get)
 }
 
-impl From<Snapshot> for DatabaseState {
-    fn from(Snapshot { path, running, state, validation }: Snapshot) -> Self {
+impl DatabaseState {
+    pub(super) fn of(database: Snapshot, now: Timestamp) -> Self {
+        let stall = database.stall(now);
+        let Snapshot { path, running, state, validation, .. } = database;
         let failure = |(at, error): (Timestamp, Error)| (at, error.into());
         Self {
             path: path.display().to_string(),
             running,
+            stall,
             attached: state.attached,
             txid: number(state.txid),
             snapshot_txid: number(state.snapshot),

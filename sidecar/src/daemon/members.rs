@@ -5,13 +5,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{Change, Snapshot, Validation, final_sync, lock};
 use crate::clock::SharedClock;
-use crate::config::{Database, FinalSync, real_path};
+use crate::config::{Database, FinalSync, format_duration, real_path};
 use crate::replica::Replica;
 use crate::replicator::{Replicator, State};
+use crate::storage::Limits;
 use crate::{Error, Result};
 
 /// All that it takes to start a replicator again.
@@ -22,12 +23,10 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    pub fn new(replica: Replica, database: Database) -> Self {
+    pub fn new(database: Database, limits: &Limits) -> Self {
+        let mut replica = database.replica();
+        replica.store = limits.apply(replica.store);
         Self { url: database.location.url(), database, replica }
-    }
-
-    pub fn start(&self, clock: &SharedClock) -> Replicator {
-        Replicator::start(self.database.settings.clone(), self.replica.clone(), clock.clone(), None)
     }
 }
 
@@ -47,15 +46,30 @@ enum Phase {
 }
 
 impl Member {
-    pub fn new(path: &Path, recipe: Option<Recipe>, replicator: Replicator) -> Self {
+    pub fn new(path: &Path, recipe: Option<Recipe>) -> Self {
         Self {
             path: path.into(),
             identity: Identity::of(path),
             recipe,
-            phase: Mutex::new(Phase::Running(replicator)),
+            phase: Mutex::new(Phase::Stopped(Box::default())),
             changing: tokio::sync::Mutex::default(),
             validation: Mutex::default(),
         }
+    }
+
+    pub fn adopt(&self, replicator: Replicator) {
+        *lock(&self.phase) = Phase::Running(replicator);
+    }
+
+    pub fn launch(&self, clock: &SharedClock) -> Result<()> {
+        let Recipe { database: Database { settings, location, .. }, replica, .. } =
+            self.recipe()?;
+        let (db, kind) = (self.path.display(), location.backend().name());
+        let interval = format_duration(settings.sync_interval);
+        info!(path = %db, "initialized db");
+        info!("type" = kind, "sync-interval" = interval, path = %location, %db, "replicating to");
+        self.adopt(Replicator::start(settings.clone(), replica.clone(), clock.clone(), None));
+        Ok(())
     }
 
     pub fn recipe(&self) -> Result<&Recipe> {
@@ -78,7 +92,9 @@ impl Member {
             Phase::Stopped(state) => (false, State::clone(state)),
         };
         let validation = lock(&self.validation).clone();
-        Snapshot { path: self.path.clone(), running, state, validation }
+        let interval = self.recipe.as_ref().map(|recipe| recipe.database.settings.sync_interval);
+        let sync_interval = interval.unwrap_or_default();
+        Snapshot { path: self.path.clone(), running, state, sync_interval, validation }
     }
 
     /// A database that cannot be held yet is no failure: the replicator keeps trying.
@@ -93,7 +109,7 @@ impl Member {
         let _changing = self.changing.lock().await;
         let before = self.snapshot();
         if !before.running {
-            *lock(&self.phase) = Phase::Running(self.recipe()?.start(clock));
+            self.launch(clock)?;
             self.await_attach().await;
         }
         Ok(Change { made: !before.running, txid: before.state.txid })
@@ -136,7 +152,7 @@ impl Identity {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Members(BTreeMap<PathBuf, Arc<Member>>);
 
 impl Members {
@@ -171,8 +187,8 @@ impl Members {
         Ok(())
     }
 
-    pub fn insert(&mut self, member: Member) {
-        self.0.insert(member.path.clone(), Arc::new(member));
+    pub fn insert(&mut self, member: Member) -> Arc<Member> {
+        self.0.entry(member.path.clone()).or_insert(Arc::new(member)).clone()
     }
 
     pub fn remove(&mut self, member: &Arc<Member>) {

@@ -1,9 +1,16 @@
 //! Many replicators in one process.
 //!
-//! A [`Daemon`] is the set of databases, which the control socket reads and changes.
+//! A [`Daemon`] is the set of databases, which the control socket reads and changes. A [`Service`]
+//! fills one from a config, and runs the socket, metrics, heartbeat and validation around it.
 
+mod directory;
 mod final_sync;
+mod heartbeat;
 mod members;
+mod metrics;
+mod service;
+mod snapshot;
+mod validation;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,12 +18,15 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use tracing::{info, warn};
+use tracing::error;
 
 use self::members::{Member, Members, Recipe};
+pub use self::service::Service;
+pub use self::snapshot::{LAG_TOLERANCE, Snapshot, Validation};
 use crate::clock::SharedClock;
-use crate::config::{Database, FinalSync, format_duration};
-use crate::replicator::{Replicator, State, Synced};
+use crate::config::{Database, FinalSync};
+use crate::replicator::{Replicator, Synced};
+use crate::storage::Limits;
 use crate::{Error, Result, Txid};
 
 pub const CODE_NOT_FOUND: &str = "database_not_registered";
@@ -31,25 +41,8 @@ struct Shared {
     started_at: Timestamp,
     uptime_at_start: Duration,
     final_sync: FinalSync,
+    limits: Limits,
     members: Mutex<Members>,
-}
-
-/// One database at one moment.
-#[derive(Clone, Debug)]
-pub struct Snapshot {
-    pub path: PathBuf,
-    pub running: bool,
-    pub state: State,
-    pub validation: Validation,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Validation {
-    pub passed_at: Option<Timestamp>,
-    /// Why the latest one did not pass.
-    pub error: Option<(Timestamp, Error)>,
-    /// How many found the replica broken.
-    pub broken_count: u64,
 }
 
 /// What a request to start, stop or remove came to.
@@ -67,19 +60,23 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Daemon {
     pub fn new(clock: SharedClock, final_sync: FinalSync) -> Self {
         let (started_at, uptime_at_start) = (clock.now(), clock.uptime());
-        let members = Mutex::default();
-        Self(Arc::new(Shared { clock, started_at, uptime_at_start, final_sync, members }))
+        let (limits, members) = Default::default();
+        Self(Arc::new(Shared { clock, started_at, uptime_at_start, final_sync, limits, members }))
     }
 
     /// Serves a replicator that the caller started, and that only the caller may stop.
     pub fn around(db: &Path, replicator: Replicator, clock: SharedClock) -> Self {
         let daemon = Self::new(clock, FinalSync::default());
-        lock(&daemon.0.members).insert(Member::new(db, None, replicator));
+        lock(&daemon.0.members).insert(Member::new(db, None)).adopt(replicator);
         daemon
     }
 
     pub fn started_at(&self) -> Timestamp {
         self.0.started_at
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.0.clock.now()
     }
 
     pub fn uptime(&self) -> Duration {
@@ -111,21 +108,29 @@ impl Daemon {
 
     /// Starts to replicate a database. False if it is here already, under any of its paths.
     pub fn add(&self, database: Database) -> Result<bool> {
+        Ok(self.add_all(vec![database])?.is_empty())
+    }
+
+    /// Starts all the databases or none, and names those that were here already.
+    fn add_all(&self, databases: Vec<Database>) -> Result<Vec<PathBuf>> {
         let mut members = lock(&self.0.members);
-        let path = database.settings.db.clone();
-        if members.find(&path).is_some() {
-            return Ok(false);
+        let mut grown = members.clone();
+        let (mut added, mut repeated) = (Vec::new(), Vec::new());
+        for database in databases {
+            let path = database.settings.db.clone();
+            if grown.find(&path).is_some() {
+                repeated.push(path);
+                continue;
+            }
+            let recipe = Recipe::new(database, &self.0.limits);
+            grown.admit(&recipe)?;
+            added.push(grown.insert(Member::new(&path, Some(recipe))));
         }
-        let recipe = Recipe::new(database.replica(), database);
-        members.admit(&recipe)?;
-        let replicator = recipe.start(&self.0.clock);
-        let (db, location) = (path.display(), &recipe.database.location);
-        info!(path = %db, "initialized db");
-        let interval = format_duration(recipe.database.settings.sync_interval);
-        let kind = location.backend().name();
-        info!(%db, "type" = kind, "sync-interval" = interval, url = %location, "replicating to");
-        members.insert(Member::new(&path, Some(recipe), replicator));
-        Ok(true)
+        for member in added {
+            member.launch(&self.0.clock)?;
+        }
+        *members = grown;
+        Ok(repeated)
     }
 
     /// As [`Self::add`], and returns once the database is held, or known not to be.
@@ -174,7 +179,7 @@ impl Daemon {
     pub async fn shut_down(&self) -> Result<()> {
         let stop = async |member: Arc<Member>| {
             let error = member.stop(self.0.final_sync).await.err()?;
-            warn!(db = %member.path.display(), %error, "final sync failed");
+            error!(db = %member.path.display(), %error, "final sync failed");
             Some(error.during(member.path.display()))
         };
         let outcomes = join_all(self.members().into_iter().map(stop)).await;

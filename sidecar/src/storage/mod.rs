@@ -10,6 +10,7 @@ mod folder;
 mod gcs;
 mod http;
 mod layer;
+mod limited;
 mod location;
 mod memory;
 mod objects;
@@ -32,6 +33,7 @@ pub use self::failure::{
 pub use self::faulty::{Fault, faulty};
 pub use self::folder::Folder;
 pub use self::layer::{Call, Operation};
+pub use self::limited::Limits;
 pub use self::location::{FolderLocation, GcsLocation, Location, S3Location, Secret};
 pub use self::memory::Memory;
 pub use self::patience::{Patience, retrying};

@@ -1,1 +1,36 @@
-//! drop_in
+//! Litestream's commands, config and socket, with Litestream as the judge where it can be.
+
+mod daemon;
+mod differential;
+mod directory;
+mod process;
+mod socket;
+
+use crate::support::*;
+
+/// Writes `litestream.yml`, with a socket, and makes it every later command's config.
+fn configure(sandbox: &Sandbox, yaml: &str) -> Control {
+    let control = Control::new(sandbox.path("control.sock"));
+    let socket = format!("socket: {{enabled: true, path: {:?}}}", control.path);
+    let config = sandbox.write_file("litestream.yml", format!("{socket}\n{yaml}\n"));
+    sandbox.set_env("LITESTREAM_CONFIG", config.display().to_string());
+    control
+}
+
+/// Starts `replicate` on that config.
+fn serve(sandbox: &Sandbox, tool: Tool, control: &Control) -> Daemon {
+    let mut daemon = sandbox.tool(tool, ["replicate", "-config", "litestream.yml"]).spawn();
+    wait_until("the control socket", || {
+        assert!(daemon.is_running(), "{}", daemon.log());
+        control.answers()
+    });
+    daemon
+}
+
+/// The paths in `/list`, relative to the sandbox.
+fn listed(sandbox: &Sandbox, control: &Control) -> Vec<String> {
+    let prefix = format!("{}/", sandbox.dir().display());
+    let reply = control.get("/list").json();
+    let paths = reply["databases"].as_array().unwrap().iter().map(|item| item["path"].as_str());
+    paths.map(|path| path.unwrap().replace(&prefix, "")).collect()
+}

@@ -1,0 +1,98 @@
+//! The command of `-exec`.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
+
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+use sidecar::{Context, Error, Result};
+use tokio::process::Command;
+use tracing::info;
+
+use super::signals::Signals;
+
+pub struct CommandLine {
+    program: String,
+    arguments: Vec<String>,
+}
+
+impl CommandLine {
+    pub fn parse(text: &str) -> Result<Self> {
+        let invalid = |why: &str| Error::usage(format!("cannot parse exec command: {why}"));
+        if let Some(operator) = shell_operator(text) {
+            return Err(invalid(&format!(
+                "it runs without a shell, so `{operator}` means nothing"
+            ))
+            .with_hint("quote the character, or wrap the command in sh -c '…'"));
+        }
+        let mut words = shlex::split(text).ok_or_else(|| invalid("a quote is open"))?.into_iter();
+        let program = words.next().ok_or_else(|| invalid("it is empty"))?;
+        Ok(Self { program, arguments: words.collect() })
+    }
+
+    /// Runs it to its end, passing signals on. Gives its status if it failed, which dying of a
+    /// signal that we passed on is not.
+    pub async fn run(self, signals: &mut Signals) -> Result<Option<ExitStatus>> {
+        let mut command = Command::new(&self.program);
+        command.args(self.arguments).stdin(Stdio::null());
+        for key in ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY"] {
+            let [ours, theirs] = ["LITESTREAM", "AWS"].map(|prefix| format!("{prefix}_{key}"));
+            if let (Some(value), None) = (std::env::var_os(ours), std::env::var_os(&theirs)) {
+                command.env(theirs, value);
+            }
+        }
+        let action = || format!("cannot start exec command: exec: {:?}", self.program);
+        let mut child = command.spawn().during(action)?;
+        let mut passed_on = Vec::new();
+        let status = loop {
+            let signal = tokio::select! {
+                // Ctrl-C reaches us and the child together, and counts once.
+                biased;
+                signal = signals.next() => signal,
+                status = child.wait() => break status.during(|| "cannot wait for exec process")?,
+            };
+            info!(%signal, "signal received, sending it to the exec process");
+            passed_on.push(signal as i32);
+            if let Some(pid) = child.id() {
+                let _ = kill(Pid::from_raw(pid as i32), signal);
+            }
+        };
+        info!("subprocess exited, litestream shutting down");
+        let was_asked = status.signal().is_some_and(|signal| passed_on.contains(&signal));
+        Ok((!status.success() && !was_asked).then_some(status))
+    }
+}
+
+pub fn describe(failure: ExitStatus) -> Error {
+    Error::failed(failure.code().map_or(failure.to_string(), |code| format!("exit status {code}")))
+}
+
+/// The first character outside quotes that only a shell would understand.
+fn shell_operator(text: &str) -> Option<char> {
+    let mut quote = None;
+    let mut characters = text.chars();
+    while let Some(character) = characters.next() {
+        match (quote, character) {
+            (None | Some('"'), '\\') => drop(characters.next()),
+            (None, '\'' | '"') => quote = Some(character),
+            (None, '|' | ';' | '&' | '<' | '>') => return Some(character),
+            _ if quote == Some(character) => quote = None,
+            _ => {}
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_are_split_as_a_shell_would_and_its_operators_are_refused() {
+        let line = CommandLine::parse(r#"sh -c 'a | "b' "c\"; d" \& $HOME"#).unwrap();
+        assert_eq!(line.arguments, ["-c", "a | \"b", "c\"; d", "&", "$HOME"]);
+        for text in ["a | b", "a; b", "a 'x'>log", "a 'open", " "] {
+            assert!(CommandLine::parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! `dir` entries.
+
+use std::fs;
+
+use super::{configure, listed, serve};
+use crate::support::*;
+
+#[test]
+fn a_watched_directory_follows_databases_as_they_come_and_go() {
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    let mut first = App::open(sandbox.path("d/first.db"));
+    sandbox.write_file("d/notes.db", "not a database, whatever its name");
+    App::open(sandbox.path("d/other.sqlite")).step();
+    let entry = "dir: d, pattern: '*.db', recursive: true, watch: true, meta-dir: state";
+    let yaml = format!("dbs: [{{{entry}, replica: {{url: '{}'}}}}]", replica.url());
+    let control = configure(&sandbox, &yaml);
+    let mut daemon = serve(&sandbox, Tool::Ours, &control);
+    assert_eq!(listed(&sandbox, &control), ["d/first.db"]);
+
+    App::open(sandbox.path("d/eu/new.db")).step();
+    let expect = |paths: &[&str]| wait_until("the list", || listed(&sandbox, &control) == paths);
+    expect(&["d/eu/new.db", "d/first.db"]);
+    control.ack(&sandbox.path("d/eu/new.db"));
+    sandbox.assert_restores("d/eu/new.db", &replica.at("eu/new.db"));
+    assert!(sandbox.path("state/eu/new.db-litestream").is_dir());
+
+    // Scans have looked at the first database since it was opened. Had one dropped the read lock,
+    // the application could now empty the WAL.
+    first.step();
+    control.ack(&sandbox.path("d/first.db"));
+    first.execute("PRAGMA busy_timeout = 0");
+    assert!(!first.checkpoint("TRUNCATE"));
+
+    fs::rename(sandbox.path("d/eu"), sandbox.path("gone")).unwrap();
+    expect(&["d/first.db"]);
+    sandbox.assert_restores("gone/new.db", &replica.at("eu/new.db"));
+
+    App::open(sandbox.path("d/last.db")).step();
+    first.step();
+    daemon.stop().assert_ok();
+    sandbox.assert_restores("d/first.db", &replica.at("first.db"));
+    sandbox.assert_restores("d/last.db", &replica.at("last.db"));
+    sandbox.sidecar(["restore", "-o", "back.db", "d/last.db"]).ok();
+    assert_same_rows(sandbox.path("d/last.db"), sandbox.path("back.db"));
+}
+
+#[test]
+fn more_databases_than_the_soft_descriptor_limit_all_replicate() {
+    const COUNT: usize = 150;
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    App::open(sandbox.path("seed.db")).commit();
+    for number in 0..COUNT {
+        sqlite::copy(sandbox.path("seed.db"), sandbox.path(format!("d/{number}.db")));
+    }
+    let yaml = format!("dbs: [{{dir: d, pattern: '*', replica: {{url: '{}'}}}}]", replica.url());
+    configure(&sandbox, &yaml);
+    let script = "ulimit -Sn 128; exec \"$0\" replicate -once";
+    sandbox.command("sh").args(["-c", script]).arg(Tool::Ours.path()).ok();
+    let status = sandbox.sidecar(["status", "-json"]).ok().json();
+    assert_eq!(status.as_array().unwrap().iter().filter(|it| it["status"] == "ok").count(), COUNT);
+    sandbox.assert_restores("seed.db", &replica.at("149.db"));
+}
