@@ -130,8 +130,7 @@ impl Fetch {
         let Request { length, reply } =
             self.requests.pop_front().expect("a reader never asks for more than the file's size");
         let Some(chunk) = reply.await.map_err(Error::failed)?? else {
-            let error = Error::not_found(format!("{id} was deleted after it was listed"));
-            return Err(Fault { error, file: Some(id) });
+            return Err(Fault { error: id.vanished(), file: Some(id) });
         };
         if chunk.len() as u64 != length {
             return Err(Fault::in_file(id, Error::damaged("its size is not the listed one")));

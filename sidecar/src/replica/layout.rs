@@ -70,6 +70,10 @@ impl FileId {
         self.min <= Txid::after(position) && Some(self.max) > position
     }
 
+    pub(crate) fn vanished(self) -> Error {
+        Error::not_found(format!("{self} was deleted after it was listed"))
+    }
+
     /// Plans are made from names, so a file must be what its name says.
     pub(super) fn check(self, header: Header) -> Result<Header> {
         if Self::of(self.level, &header) != self {

@@ -1,0 +1,75 @@
+//! Which TXID a time means.
+//!
+//! The files' own headers decide. S3 lists the time of the upload, and a folder that was copied has
+//! the time of the copy.
+
+use futures::future::try_join_all;
+use jiff::Timestamp;
+
+use crate::ltx::Header;
+use crate::replica::{Catalog, FileId, Level, Replica, Target};
+use crate::{Error, Result, Txid};
+
+/// Three rounds of this many reads search 4,000 files.
+const PROBES: usize = 16;
+
+/// The TXID of the target. Files that would overshoot a time are taken out of the catalog.
+pub(super) async fn resolve(
+    replica: &Replica,
+    catalog: &mut Catalog,
+    target: Target,
+) -> Result<Txid> {
+    let (Target::Time(time), false) = (target, catalog.is_empty()) else {
+        return catalog.resolve(target);
+    };
+    let found = last_before(replica, catalog, time).await?;
+    let goal = catalog.last_before(time, found)?;
+
+    // Before 0.5.15, a snapshot by Litestream could hold later commits than its name says.
+    let snapshots: Vec<_> = catalog.files(Level::SNAPSHOT).map(|file| file.id).collect();
+    for id in snapshots.into_iter().rev().filter(|id| id.max <= goal) {
+        match header(replica, id).await {
+            Ok(header) if header.digest.is_none() && header.time >= time => catalog.remove(id),
+            _ => break,
+        };
+    }
+    Ok(goal)
+}
+
+async fn last_before(
+    replica: &Replica,
+    catalog: &Catalog,
+    time: Timestamp,
+) -> Result<Option<Txid>> {
+    let ends = catalog.ends();
+    let (mut found, mut open) = (None, &ends[..]);
+    while !open.is_empty() {
+        let spans: Vec<_> = open.chunks(open.len().div_ceil(PROBES)).collect();
+        let probes = spans.iter().map(|span| header_at(replica, catalog, span[0].id.max));
+        let headers = try_join_all(probes).await?;
+        let before = headers.iter().take_while(|header| header.time < time).count();
+        let Some(span) = spans[..before].last() else { break };
+        (found, open) = (Some(span[0].id.max), &span[1..]);
+    }
+    Ok(found)
+}
+
+/// The header of the first readable file that ends at a TXID.
+pub(super) async fn header_at(replica: &Replica, catalog: &Catalog, txid: Txid) -> Result<Header> {
+    let mut outcome = Err(Error::not_found(format!("no file ends at TXID {txid}")));
+    for file in catalog.ending_at(txid) {
+        outcome = header(replica, file.id).await;
+        if !outcome.as_ref().is_err_and(is_about_one_file) {
+            break;
+        }
+    }
+    outcome
+}
+
+pub(super) fn is_about_one_file(error: &Error) -> bool {
+    matches!(error.kind, crate::Kind::Damaged | crate::Kind::NotFound)
+}
+
+async fn header(replica: &Replica, id: FileId) -> Result<Header> {
+    replica.header(id).await?.ok_or_else(|| id.vanished())
+}
