@@ -216,29 +216,39 @@ pub fn assert_rows(expected: &Rows, restored: impl AsRef<Path>) {
 /// Both databases, each with its WAL applied, have the same bytes. Nobody may be writing.
 #[track_caller]
 pub fn assert_same_bytes(source: impl AsRef<Path>, restored: impl AsRef<Path>) {
-    let (expected, found) = (image(source), image(restored));
-    assert_eq!(found.len(), expected.len(), "the sizes differ");
-    if found != expected {
-        let offset =
-            found.iter().zip(&expected).take_while(|(found, expected)| found == expected).count();
-        panic!("the databases differ from byte {offset}");
-    }
+    let dir = tempfile::tempdir().expect("a temporary folder");
+    let [expected, found] = ["source", "restored"].map(|name| dir.path().join(name));
+    write_image(source.as_ref(), &expected);
+    write_image(restored.as_ref(), &found);
+    let cmp = Command::new("cmp").arg(expected).arg(found).output().expect("cmp runs");
+    assert!(
+        cmp.status.success(),
+        "{}",
+        String::from_utf8_lossy(&[cmp.stdout, cmp.stderr].concat())
+    );
 }
 
 /// The bytes that the database would have after a full checkpoint. Nobody may be writing.
 #[track_caller]
 pub fn image(db: impl AsRef<Path>) -> Vec<u8> {
     let dir = tempfile::tempdir().expect("a temporary folder");
-    let scratch = dir.path().join("image.db");
+    let scratch = dir.path().join("image");
+    write_image(db.as_ref(), &scratch);
+    fs::read(scratch).expect("the image")
+}
+
+#[track_caller]
+fn write_image(db: &Path, to: &Path) {
+    let (wal, wal_copy) = (companion(db, "-wal"), companion(to, "-wal"));
     // The WAL first: if a checkpoint runs in between, the file only gains what this WAL holds.
     // It may also vanish, when the last connection closes.
-    let has_wal = try_copy(&companion(db.as_ref(), "-wal"), &companion(&scratch, "-wal"));
-    copy(db, &scratch);
-    if has_wal {
-        query(&scratch, "SELECT count(*) FROM sqlite_schema");
+    let has_frames =
+        try_copy(&wal, &wal_copy) && fs::metadata(&wal_copy).is_ok_and(|wal| wal.len() > 0);
+    copy(db, to);
+    if has_frames {
+        query(to, "PRAGMA user_version");
+        assert!(!wal_copy.exists(), "closing the copy checkpoints it");
     }
-    assert!(!companion(&scratch, "-wal").exists(), "closing the copy checkpoints it");
-    fs::read(scratch).expect("the image")
 }
 
 /// Copies one file without opening it in this process.

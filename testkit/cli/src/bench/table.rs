@@ -56,16 +56,24 @@ impl Line {
 impl fmt::Display for Line {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let &Self { ref measure, unit, ours, theirs, floor, target } = self;
-        let ratio = theirs.filter(|theirs| *theirs > 0.0).map(|theirs| format!("{}×", rounded(ours / theirs)));
+        let ratio = theirs
+            .filter(|theirs| *theirs > 0.0)
+            .map(|theirs| format!("{}×", rounded(ours / theirs)));
         let (target, limit) = match target {
-            Some(Target::Ratio(ratio)) => (format!("≤ {ratio}×"), theirs.map(|theirs| theirs * ratio)),
+            Some(Target::Ratio(ratio)) => {
+                (format!("≤ {ratio}×"), theirs.map(|theirs| theirs * ratio))
+            }
             Some(Target::AtMost(limit)) => (format!("≤ {}", unit.show(limit)), Some(limit)),
             None => (String::new(), None),
         };
         let met = limit.map_or("", |limit| if ours <= limit { "yes" } else { "**no**" });
-        let [ours, theirs, floor] =
-            [Some(ours), theirs, floor].map(|figure| figure.map(|figure| unit.show(figure)).unwrap_or_default());
-        write!(f, "| {measure} | {ours} | {theirs} | {} | {floor} | {target} | {met} |", ratio.unwrap_or_default())
+        let [ours, theirs, floor] = [Some(ours), theirs, floor]
+            .map(|figure| figure.map(|figure| unit.show(figure)).unwrap_or_default());
+        write!(
+            f,
+            "| {measure} | {ours} | {theirs} | {} | {floor} | {target} | {met} |",
+            ratio.unwrap_or_default()
+        )
     }
 }
 

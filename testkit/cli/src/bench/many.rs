@@ -24,12 +24,19 @@ pub fn databases(effort: Effort) -> Vec<Line> {
     let mut lines = Vec::new();
     for &count in effort.pick(&[5][..], &[200], &[200, 1000]) {
         let runs = TOOLS.map(|tool| idle_then_busy(tool, count, span));
-        for (index, state) in ["idle".into(), format!("{COMMITS_A_SECOND} commits a second")].iter().enumerate() {
+        for (index, state) in
+            ["idle".into(), format!("{COMMITS_A_SECOND} commits a second")].iter().enumerate()
+        {
             let figure = |of: fn(&Phase) -> f64| runs.each_ref().map(|phases| of(&phases[index]));
             lines.extend([
-                Line::pair(format!("{count} databases, {state}: CPU"), Share, figure(|it| it.share_of_a_core))
+                Line::pair(
+                    format!("{count} databases, {state}: CPU"),
+                    Share,
+                    figure(|it| it.share_of_a_core),
+                )
+                .ratio_at_most(0.33),
+                Line::pair("… peak memory", Bytes, figure(|it| it.usage.peak_bytes as f64))
                     .ratio_at_most(0.33),
-                Line::pair("… peak memory", Bytes, figure(|it| it.usage.peak_bytes as f64)).ratio_at_most(0.33),
                 Line::pair("… descriptors", Count, figure(|it| it.usage.descriptors as f64)),
             ]);
         }
@@ -41,7 +48,8 @@ fn idle_then_busy(tool: Tool, count: usize, span: Duration) -> [Phase; 2] {
     let sandbox = Sandbox::new();
     let replicas = sandbox.backend(Kind::Folder);
     let image = sqlite::image(filled(&sandbox.path("template.db"), 100_000).path);
-    let dbs: Vec<_> = (0..count).map(|number| sandbox.write_file(format!("dbs/{number}.db"), &image)).collect();
+    let dbs: Vec<_> =
+        (0..count).map(|number| sandbox.write_file(format!("dbs/{number}.db"), &image)).collect();
     let control = Control::new(sandbox.path("control.sock"));
     let config = serde_json::json!({
         "socket": { "enabled": true, "path": control.path },
@@ -50,7 +58,8 @@ fn idle_then_busy(tool: Tool, count: usize, span: Duration) -> [Phase; 2] {
     let config = sandbox.write_file("config.yml", config.to_string());
     let mut daemon = sandbox.tool(tool, ["replicate", "-config"]).arg(config).spawn();
     let acknowledge_all = || {
-        dbs.iter().for_each(|db| wait_until("an acknowledgement", || control.try_ack(db, 60).is_ok()));
+        dbs.iter()
+            .for_each(|db| wait_until("an acknowledgement", || control.try_ack(db, 60).is_ok()));
     };
     acknowledge_all();
     sleep(span / 3);
@@ -66,7 +75,10 @@ fn idle_then_busy(tool: Tool, count: usize, span: Duration) -> [Phase; 2] {
         let start = Instant::now();
         for (db, commit) in dbs.iter().cycle().zip(1..=COMMITS_A_SECOND * span.as_secs() as u32) {
             App::open_with(db, "PRAGMA wal_autocheckpoint = 0").commit();
-            sleep((Duration::from_secs(1) * commit / COMMITS_A_SECOND).saturating_sub(start.elapsed()));
+            sleep(
+                (Duration::from_secs(1) * commit / COMMITS_A_SECOND)
+                    .saturating_sub(start.elapsed()),
+            );
         }
     });
 

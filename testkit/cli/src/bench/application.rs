@@ -50,23 +50,37 @@ pub fn commit_latency_and_lock_errors(effort: Effort) -> Vec<Line> {
     let (patient, hasty) = (beside_each(Duration::from_secs(5)), beside_each(Duration::ZERO));
     let alone = write_for(span, &Rig::new(Tool::Ours, Kind::Folder, MB), Duration::ZERO);
 
-    let took = |attempts: &Vec<Attempt>, percent| percentile(attempts.iter().map(|it| it.took.as_secs_f64()), percent);
-    let latency = |measure, percent| {
-        Line::pair(measure, Seconds, patient.each_ref().map(|side| took(side, percent))).floor(took(&alone, percent))
+    let took = |attempts: &Vec<Attempt>, percent| {
+        percentile(attempts.iter().map(|it| it.took.as_secs_f64()), percent)
     };
-    let errors = |attempts: &Vec<Attempt>| attempts.iter().filter(|it| !it.committed).count() as f64 / attempts.len() as f64;
+    let latency = |measure, percent| {
+        Line::pair(measure, Seconds, patient.each_ref().map(|side| took(side, percent)))
+            .floor(took(&alone, percent))
+    };
+    let errors = |attempts: &Vec<Attempt>| {
+        attempts.iter().filter(|it| !it.committed).count() as f64 / attempts.len() as f64
+    };
     vec![
-        latency("The application's commit p99, 1,000 one-row commits a second", 99).ratio_at_most(1.0),
+        latency("The application's commit p99, 1,000 one-row commits a second", 99)
+            .ratio_at_most(1.0),
         latency("… median", 50),
         latency("… slowest", 100),
-        Line::pair("… lock errors with a busy timeout of 5 s", Share, patient.each_ref().map(errors)).ratio_at_most(1.0),
-        Line::pair("… lock errors with none", Share, hasty.each_ref().map(errors)).ratio_at_most(1.0),
+        Line::pair(
+            "… lock errors with a busy timeout of 5 s",
+            Share,
+            patient.each_ref().map(errors),
+        )
+        .ratio_at_most(1.0),
+        Line::pair("… lock errors with none", Share, hasty.each_ref().map(errors))
+            .ratio_at_most(1.0),
     ]
 }
 
 fn write_for(span: Duration, rig: &Rig, busy_timeout: Duration) -> Vec<Attempt> {
     let connection = Connection::open(&rig.app.path).expect("the database opens");
-    connection.execute_batch("PRAGMA wal_autocheckpoint = 0; PRAGMA synchronous = NORMAL").expect("the pragmas");
+    connection
+        .execute_batch("PRAGMA wal_autocheckpoint = 0; PRAGMA synchronous = NORMAL")
+        .expect("the pragmas");
     connection.busy_timeout(busy_timeout).expect("a busy timeout");
     let mut random = fastrand::Rng::with_seed(2);
     let mut writer = Writer::start(Duration::from_millis(1), move || {

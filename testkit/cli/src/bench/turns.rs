@@ -14,7 +14,11 @@ const B: &str = "b/commits.db";
 
 fn one_row() -> String {
     let mut random = fastrand::Rng::new();
-    format!("INSERT INTO records(key, body) VALUES ('{}', '{}')", random.u64(..), sqlite::row(&mut random))
+    format!(
+        "INSERT INTO records(key, body) VALUES ('{}', '{}')",
+        random.u64(..),
+        sqlite::row(&mut random)
+    )
 }
 
 /// Checkout A publishes a database of `size`.
@@ -43,11 +47,16 @@ pub fn bytes(effort: Effort) -> Vec<Line> {
         let turns: Vec<_> = [B, A].repeat(effort.pick(1, 3, 10)).into_iter().map(turn).collect();
         finish(&sandbox, &datastore, A);
         let bytes = turns.iter().map(|(_, traffic)| traffic.bytes() as f64);
-        let measure = format!("Two checkouts alternating one-row writes on {megabytes} MB: bytes a turn, S3");
+        let measure =
+            format!("Two checkouts alternating one-row writes on {megabytes} MB: bytes a turn, S3");
         [
             Line::new(measure, Bytes, median(bytes.clone())).at_most(400e3),
             Line::new("… in the costliest turn", Bytes, percentile(bytes, 100)).at_most(400e3),
-            Line::new("… requests", Count, median(turns.iter().map(|(_, traffic)| traffic.requests.len() as f64))),
+            Line::new(
+                "… requests",
+                Count,
+                median(turns.iter().map(|(_, traffic)| traffic.requests.len() as f64)),
+            ),
             Line::new("… time", Seconds, median(turns.iter().map(|(seconds, _)| *seconds))),
         ]
     };
@@ -70,11 +79,18 @@ pub fn round_trips(effort: Effort) -> Vec<Line> {
         (command.ok().elapsed.div_duration_f64(LATENCY), proxy.traffic().requests.len() as f64)
     });
     finish(&sandbox, &datastore, A);
-    let (trips, requests) = (medians(&samples, |sample| sample.0), medians(&samples, |sample| sample.1));
+    let (trips, requests) =
+        (medians(&samples, |sample| sample.0), medians(&samples, |sample| sample.1));
     vec![
-        Line::new("A warm `write`: wall time in round trips, S3 at 100 ms", Count, trips[0]).at_most(12.0),
+        Line::new("A warm `write`: wall time in round trips, S3 at 100 ms", Count, trips[0])
+            .at_most(12.0),
         Line::new("… requests", Count, requests[0]),
-        Line::new("`read` of a current copy: wall time in round trips, S3 at 100 ms", Count, trips[1]).at_most(5.0),
+        Line::new(
+            "`read` of a current copy: wall time in round trips, S3 at 100 ms",
+            Count,
+            trips[1],
+        )
+        .at_most(5.0),
         Line::new("… requests", Count, requests[1]),
     ]
 }
@@ -95,7 +111,12 @@ pub fn overhead_on_a_folder(effort: Effort) -> Vec<Line> {
     finish(&sandbox, &datastore, A);
     let [within, alone] = medians(&samples, |seconds| *seconds);
     vec![
-        Line::new("A warm `write` on a folder, over the command's own time", Seconds, within - alone).at_most(0.030),
+        Line::new(
+            "A warm `write` on a folder, over the command's own time",
+            Seconds,
+            within - alone,
+        )
+        .at_most(0.030),
         Line::new("… p99", Seconds, percentile(samples[0].iter().copied(), 99) - alone),
     ]
 }

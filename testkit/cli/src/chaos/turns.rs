@@ -31,8 +31,17 @@ pub fn run(kills: usize, mut random: fastrand::Rng, tally: &Tally) {
     sandbox.set_env("SWAMP_SIDECAR_IDLE_MS", "3600000");
     let direct = sandbox.backend(Kind::Minio);
     let (proxy, datastore) = direct.proxied();
-    sandbox.write_sql(CHECKOUTS[0], &datastore, "create table t(token integer primary key, ballast)").ok();
-    let mut race = Race { turns: Default::default(), tokens: 0, acknowledged: BTreeSet::new(), datastore, sandbox, tally };
+    sandbox
+        .write_sql(CHECKOUTS[0], &datastore, "create table t(token integer primary key, ballast)")
+        .ok();
+    let mut race = Race {
+        turns: Default::default(),
+        tokens: 0,
+        acknowledged: BTreeSet::new(),
+        datastore,
+        sandbox,
+        tally,
+    };
 
     for kill in (1..=kills).take_while(|_| !tally.has_failed()) {
         let _network = BadNetwork::start(&proxy, &mut random, tally);
@@ -80,7 +89,10 @@ impl Race<'_> {
     fn finish(&mut self, checkout: usize) {
         let Some(mut turn) = self.turns[checkout].take() else { return };
         let ending = turn.command.wait();
-        assert!(matches!(ending.code(), None | Some(0 | 75)), "neither done, killed nor \"try again\": {ending}");
+        assert!(
+            matches!(ending.code(), None | Some(0 | 75)),
+            "neither done, killed nor \"try again\": {ending}"
+        );
         if ending.status.success() {
             self.acknowledged.insert(turn.token);
             count(&self.tally.acknowledgements);
@@ -104,7 +116,8 @@ impl Race<'_> {
             pause_up_to(30, random);
             let checkout = random.usize(..CHECKOUTS.len());
             let write = self.turns[checkout].as_ref().map(|turn| turn.command.pid());
-            let pid = if random.bool() { write } else { self.sandbox.sidecar_pid(CHECKOUTS[checkout]) };
+            let pid =
+                if random.bool() { write } else { self.sandbox.sidecar_pid(CHECKOUTS[checkout]) };
             if let Some(pid) = pid.filter(|pid| is_running(*pid)) {
                 return pid;
             }

@@ -96,7 +96,14 @@ struct BadNetwork<'a> {
 impl<'a> BadNetwork<'a> {
     fn start(proxy: &Proxy, random: &mut fastrand::Rng, tally: &'a Tally) -> Self {
         let late = Fault::Delay(Duration::from_millis(300));
-        let faults = [Fault::Refuse, Fault::Status(503), Fault::CutRequest, Fault::CutReply, Fault::DropReply, late];
+        let faults = [
+            Fault::Refuse,
+            Fault::Status(503),
+            Fault::CutRequest,
+            Fault::CutReply,
+            Fault::DropReply,
+            late,
+        ];
         let rule = |fault| {
             let random = Mutex::new(random.fork());
             proxy.rule(When::matching(move |_| random.lock().unwrap().u8(..180) == 0), fault)

@@ -18,7 +18,9 @@ fn restores_from_afar(measure: String, rigs: &[Rig; 2], rounds: usize, ratio: f6
     // Connecting, one listing, and one round of reads.
     let floor = 4.0 * FAR.as_secs_f64();
     vec![
-        Line::pair(measure, Seconds, medians(&costs, |cost| cost.seconds)).floor(floor).ratio_at_most(ratio),
+        Line::pair(measure, Seconds, medians(&costs, |cost| cost.seconds))
+            .floor(floor)
+            .ratio_at_most(ratio),
         Line::pair("… requests", Count, medians(&costs, Cost::requests)),
         Line::pair("… bytes", Bytes, medians(&costs, Cost::bytes)),
     ]
@@ -42,7 +44,12 @@ pub fn restore_of_many_files(effort: Effort) -> Vec<Line> {
         let compacted = [rig.replica.ltx_keys(1), rig.replica.ltx_keys(9)].concat();
         compacted.iter().filter(|key| !base(key)).for_each(|key| rig.replica.delete(key));
     }
-    restores_from_afar(format!("Restore of {files} uncompacted files; S3 at 50 ms"), &rigs, effort.pick(1, 1, 3), 0.1)
+    restores_from_afar(
+        format!("Restore of {files} uncompacted files; S3 at 50 ms"),
+        &rigs,
+        effort.pick(1, 1, 3),
+        0.1,
+    )
 }
 
 pub fn large_upload_and_restore(effort: Effort) -> Vec<Line> {
@@ -52,16 +59,23 @@ pub fn large_upload_and_restore(effort: Effort) -> Vec<Line> {
         let rig = Rig::new(TOOLS[side], Kind::Folder, size);
         let costs = [rig.upload(), rig.restore()];
         if side == 0 {
-            floors.push([rig.replica.sizes().values().sum(), size].map(|bytes| durable_write(&rig.sandbox, bytes)));
+            floors.push(
+                [rig.replica.sizes().values().sum(), size]
+                    .map(|bytes| durable_write(&rig.sandbox, bytes)),
+            );
         }
         costs
     });
     let lines = |index: usize, what: &str, ratio| {
         let figure = |of: fn(&Cost) -> f64| medians(&costs, |costs| of(&costs[index]));
         [
-            Line::pair(format!("{what} of {}; folder", Bytes.show(size as f64)), Seconds, figure(|cost| cost.seconds))
-                .floor(median(floors.iter().map(|floors| floors[index])))
-                .ratio_at_most(ratio),
+            Line::pair(
+                format!("{what} of {}; folder", Bytes.show(size as f64)),
+                Seconds,
+                figure(|cost| cost.seconds),
+            )
+            .floor(median(floors.iter().map(|floors| floors[index])))
+            .ratio_at_most(ratio),
             Line::pair("… CPU", Seconds, figure(Cost::cpu)),
             Line::pair("… peak memory", Bytes, figure(Cost::peak)),
         ]
@@ -74,7 +88,9 @@ pub fn restart(effort: Effort) -> Vec<Line> {
     let line = |ending| {
         let bytes = Rig::both(Kind::Minio, size).map(|rig| uploaded_on_restart(rig, ending));
         let size = Bytes.show(size as f64);
-        let measure = format!("Bytes uploaded on restart after {ending}: {size}, one commit meanwhile, WAL gone");
+        let measure = format!(
+            "Bytes uploaded on restart after {ending}: {size}, one commit meanwhile, WAL gone"
+        );
         Line::pair(measure, Bytes, bytes).ratio_at_most(0.01)
     };
     [Signal::SIGTERM, Signal::SIGKILL].map(line).into()

@@ -81,7 +81,9 @@ pub fn run(Args { rows, quick, smoke }: Args) -> ExitCode {
     };
     let mut status = ExitCode::SUCCESS;
     println!("{}\n\n{}", machine(), table::HEADER);
-    for (name, row) in ROWS.iter().filter(|(name, _)| rows.is_empty() || rows.iter().any(|row| row == name)) {
+    for (name, row) in
+        ROWS.iter().filter(|(name, _)| rows.is_empty() || rows.iter().any(|row| row == name))
+    {
         let start = Instant::now();
         match catch_unwind(|| row(effort)) {
             Ok(lines) => lines.iter().for_each(|line| println!("{line}")),
@@ -101,5 +103,8 @@ fn machine() -> String {
     let cores = std::thread::available_parallelism().expect("a number of cores");
     let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
     let load = load.split(' ').next().unwrap_or_default();
-    format!("{cores} cores of {}; load average {load} at the start.", model.map_or("an unknown CPU", |(_, model)| model))
+    format!(
+        "{cores} cores of {}; load average {load} at the start.",
+        model.map_or("an unknown CPU", |(_, model)| model)
+    )
 }

@@ -10,7 +10,7 @@ use super::table::Unit::{Bytes, Seconds};
 use super::table::{Line, median};
 
 /// What still counts as linear, or as the same.
-const TOLERANCE: f64 = 1.25;
+pub const TOLERANCE: f64 = 1.25;
 /// A hash in the page table, and an entry in an LTX file's page index.
 const BYTES_FOR_A_PAGE: f64 = 32.0;
 const PAGE_BYTES: f64 = 4096.0;
@@ -28,18 +28,23 @@ pub fn tenfold(effort: Effort) -> Vec<Line> {
     let at = |run: &Run| format!("at {}", Bytes.show(run.size));
     let per_page = (large.size - small.size) / PAGE_BYTES * BYTES_FOR_A_PAGE;
     let mut lines = Vec::new();
-    for (index, what) in ["Snapshot", "Start, and compaction of a tenth of the rows", "Restore"].iter().enumerate() {
+    for (index, what) in
+        ["Snapshot", "Start, and compaction of a tenth of the rows", "Restore"].iter().enumerate()
+    {
         let (first, second) = (&small.costs[index], &large.costs[index]);
         lines.extend([
             Line::new(format!("{what}, {}; folder", at(&small)), Seconds, first.seconds),
-            Line::new(format!("… {}", at(&large)), Seconds, second.seconds).at_most(first.seconds * 10.0 * TOLERANCE),
+            Line::new(format!("… {}", at(&large)), Seconds, second.seconds)
+                .at_most(first.seconds * 10.0 * TOLERANCE),
             Line::new(format!("… peak memory {}", at(&small)), Bytes, first.peak()),
-            Line::new(format!("… peak memory {}", at(&large)), Bytes, second.peak()).at_most(first.peak() + per_page),
+            Line::new(format!("… peak memory {}", at(&large)), Bytes, second.peak())
+                .at_most(first.peak() + per_page),
         ]);
     }
     lines.extend([
         Line::new(format!("A warm sync, {}; folder", at(&small)), Seconds, small.warm_sync),
-        Line::new(format!("… {}", at(&large)), Seconds, large.warm_sync).at_most(small.warm_sync * TOLERANCE),
+        Line::new(format!("… {}", at(&large)), Seconds, large.warm_sync)
+            .at_most(small.warm_sync * TOLERANCE),
     ]);
     lines
 }
@@ -62,9 +67,14 @@ fn run(size: u64, syncs: usize) -> Run {
     let start = Instant::now();
     let replicator = rig.spawn("levels: [{interval: 1ms}]");
     let compacted = format!("-{newest:016x}.ltx");
-    wait_until("the compaction", || rig.replica.ltx_keys(1).iter().any(|key| key.ends_with(&compacted)));
-    let compaction =
-        Cost { seconds: start.elapsed().as_secs_f64(), usage: usage(replicator.pid()), traffic: Default::default() };
+    wait_until("the compaction", || {
+        rig.replica.ltx_keys(1).iter().any(|key| key.ends_with(&compacted))
+    });
+    let compaction = Cost {
+        seconds: start.elapsed().as_secs_f64(),
+        usage: usage(replicator.pid()),
+        traffic: Default::default(),
+    };
     drop(replicator);
 
     Run { size: size as f64, costs: [snapshot, compaction, rig.restore()], warm_sync }

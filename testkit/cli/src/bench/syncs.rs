@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use testkit::{Kind, Replicator, Request};
 
 use super::Effort;
-use super::rig::{Cost, MB, NO_COMPACTION, Rig, TOOLS, durable_write, interleaved, spin_until, timed};
+use super::rig::{
+    Cost, MB, NO_COMPACTION, Rig, TOOLS, durable_write, interleaved, spin_until, timed,
+};
 use super::table::Unit::{Bytes, Count, Seconds};
 use super::table::{Line, median, medians, percentile};
 
@@ -34,9 +36,13 @@ pub fn on_a_folder(effort: Effort) -> Vec<Line> {
     let file = median(rigs[0].replica.sizes().into_values().map(|bytes| bytes as f64));
     let floor = median((0..50).map(|_| durable_write(&rigs[0].sandbox, file as u64)));
     vec![
-        Line::pair("Commit, then `/sync` with `wait`; folder", Seconds, medians(&costs, |cost| cost.seconds))
-            .floor(floor)
-            .ratio_at_most(0.5),
+        Line::pair(
+            "Commit, then `/sync` with `wait`; folder",
+            Seconds,
+            medians(&costs, |cost| cost.seconds),
+        )
+        .floor(floor)
+        .ratio_at_most(0.5),
         Line::pair("… p99", Seconds, p99(&costs)),
         Line::pair("… CPU", Seconds, medians(&costs, Cost::cpu)),
     ]
@@ -48,11 +54,17 @@ pub fn on_s3(effort: Effort) -> Vec<Line> {
     let costs = warm_syncs(&mut rigs, effort.pick(5, 50, 200));
     let [bytes, _] = medians(&costs, Cost::bytes);
     let content = vec![1; bytes as usize];
-    let put = median((0..20).map(|number| timed(|| rigs[0].replica.put(&format!("floor/{number}"), &content))));
+    let put = median(
+        (0..20).map(|number| timed(|| rigs[0].replica.put(&format!("floor/{number}"), &content))),
+    );
     vec![
-        Line::pair("Commit, then `/sync` with `wait`; S3 at 20 ms", Seconds, medians(&costs, |cost| cost.seconds))
-            .floor(NEAR.as_secs_f64() + put)
-            .ratio_at_most(1.0),
+        Line::pair(
+            "Commit, then `/sync` with `wait`; S3 at 20 ms",
+            Seconds,
+            medians(&costs, |cost| cost.seconds),
+        )
+        .floor(NEAR.as_secs_f64() + put)
+        .ratio_at_most(1.0),
         Line::pair("… p99", Seconds, p99(&costs)),
         Line::pair("… requests", Count, medians(&costs, Cost::requests)).at_most(1.0),
         Line::pair("… bytes", Bytes, medians(&costs, Cost::bytes)),
@@ -73,17 +85,29 @@ pub fn idle_then_one(effort: Effort) -> Vec<Line> {
     sleep(Duration::from_secs(settle));
     sidecars.iter().flatten().for_each(|(_, rig)| drop(rig.proxy().take_traffic()));
     sleep(Duration::from_secs(quiet));
-    let requests = medians(&sidecars, |(_, rig)| rig.proxy().traffic().requests.len() as f64 * 60.0 / quiet as f64);
-    let costs = sidecars.each_mut().map(|side| side.iter_mut().map(|(sidecar, rig)| rig.sync(sidecar)).collect());
+    let requests = medians(&sidecars, |(_, rig)| {
+        rig.proxy().traffic().requests.len() as f64 * 60.0 / quiet as f64
+    });
+    let costs = sidecars
+        .each_mut()
+        .map(|side| side.iter_mut().map(|(sidecar, rig)| rig.sync(sidecar)).collect());
     sidecars.into_iter().flatten().for_each(|(sidecar, rig)| rig.finish(sidecar));
 
     let seconds = medians(&costs, |cost| cost.seconds);
-    let measure = format!("Commit, then `/sync` with `wait`, after {} s of quiet; S3 at 20 ms", settle + quiet);
+    let measure = format!(
+        "Commit, then `/sync` with `wait`, after {} s of quiet; S3 at 20 ms",
+        settle + quiet
+    );
     vec![
         Line::pair("Bucket requests a minute while idle", Count, requests).at_most(0.0),
         Line::pair(measure, Seconds, seconds).ratio_at_most(1.0),
         Line::pair("… PUTs", Count, medians(&costs, uploads)).at_most(1.0),
-        Line::pair("… whole round trips", Count, seconds.map(|time| (time / NEAR.as_secs_f64()).floor())).at_most(1.0),
+        Line::pair(
+            "… whole round trips",
+            Count,
+            seconds.map(|time| (time / NEAR.as_secs_f64()).floor()),
+        )
+        .at_most(1.0),
     ]
 }
 
@@ -92,7 +116,9 @@ pub fn unforced(effort: Effort) -> Vec<Line> {
     let replicators = rigs.each_ref().map(|rig| rig.start(NO_COMPACTION));
     let files = |rig: &Rig| {
         let level0 = fs::read_dir(rig.replica.folder().join("ltx/0")).expect("level 0").flatten();
-        level0.filter(|file| file.path().extension().is_some_and(|extension| extension == "ltx")).count()
+        level0
+            .filter(|file| file.path().extension().is_some_and(|extension| extension == "ltx"))
+            .count()
     };
 
     // Sparse: more than `sync-interval` apart, and out of step with any timer.
@@ -117,9 +143,14 @@ pub fn unforced(effort: Effort) -> Vec<Line> {
     let seconds = start.elapsed().as_secs();
     rigs.iter().zip(replicators).for_each(|(rig, replicator)| rig.finish(replicator));
     vec![
-        Line::pair("Commit to replica with no forced sync, sparse writes", Seconds, medians(&delays, |delay| *delay))
-            .ratio_at_most(0.1),
-        Line::pair(format!("… uploads in {seconds} s of steady writes"), Count, puts).at_most(seconds as f64 + 1.0),
+        Line::pair(
+            "Commit to replica with no forced sync, sparse writes",
+            Seconds,
+            medians(&delays, |delay| *delay),
+        )
+        .ratio_at_most(0.1),
+        Line::pair(format!("… uploads in {seconds} s of steady writes"), Count, puts)
+            .at_most(seconds as f64 + 1.0),
     ]
 }
 
@@ -142,10 +173,15 @@ pub fn first_after_start(effort: Effort) -> Vec<Line> {
     });
     let figure = |index: usize| medians(&samples, |sample| sample[index]);
     vec![
-        Line::pair("Start to first acknowledgement, new replica of 1 MB; S3 at 50 ms", Seconds, figure(0))
-            .ratio_at_most(0.6),
+        Line::pair(
+            "Start to first acknowledgement, new replica of 1 MB; S3 at 50 ms",
+            Seconds,
+            figure(0),
+        )
+        .ratio_at_most(0.6),
         Line::pair("… requests", Count, figure(1)),
-        Line::pair("The same on a restart, one commit later", Seconds, figure(2)).ratio_at_most(0.6),
+        Line::pair("The same on a restart, one commit later", Seconds, figure(2))
+            .ratio_at_most(0.6),
         Line::pair("… requests", Count, figure(3)),
     ]
 }

@@ -7,7 +7,9 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use testkit::{App, Backend, Cmd, Kind, PATIENCE, Proxy, Replicator, Sandbox, Tool, Traffic, Usage};
+use testkit::{
+    App, Backend, Cmd, Kind, PATIENCE, Proxy, Replicator, Sandbox, Tool, Traffic, Usage,
+};
 use testkit::{assert_same_bytes, sqlite};
 
 pub const TOOLS: [Tool; 2] = [Tool::Ours, Tool::Litestream];
@@ -68,17 +70,25 @@ impl Rig {
         let before = usage(replicator.pid());
         let seconds = timed(|| replicator.ack());
         let after = usage(replicator.pid());
-        Cost { seconds, usage: Usage { cpu: after.cpu - before.cpu, ..after }, traffic: self.take_traffic() }
+        Cost {
+            seconds,
+            usage: Usage { cpu: after.cpu - before.cpu, ..after },
+            traffic: self.take_traffic(),
+        }
     }
 
     /// `replicate -once`.
     pub fn upload(&self) -> Cost {
-        self.cost(self.sandbox.tool(self.tool, ["replicate", "-once", "app.db", &self.replica.url()]))
+        self.cost(
+            self.sandbox.tool(self.tool, ["replicate", "-once", "app.db", &self.replica.url()]),
+        )
     }
 
     /// A restore as a user would run it, checked afterwards.
     pub fn restore(&self) -> Cost {
-        let cost = self.cost(self.sandbox.tool(self.tool, ["restore", "-o", "restored.db", &self.replica.url()]));
+        let cost = self.cost(
+            self.sandbox.tool(self.tool, ["restore", "-o", "restored.db", &self.replica.url()]),
+        );
         check(self.tool, &self.app.path, &self.sandbox.path("restored.db"));
         cost
     }
@@ -152,8 +162,11 @@ pub fn check(tool: Tool, source: &Path, restored: &Path) {
     } else {
         // It writes to tables of its own at any time, so only the application's rows can be compared.
         let records = |db| sqlite::query(db, "SELECT * FROM records");
-        if !catch_unwind(AssertUnwindSafe(|| records(source) == records(restored))).unwrap_or(false) {
-            println!("| In the next measure, a restore by Litestream had the wrong rows | | | | | | |");
+        if !catch_unwind(AssertUnwindSafe(|| records(source) == records(restored))).unwrap_or(false)
+        {
+            println!(
+                "| In the next measure, a restore by Litestream had the wrong rows | | | | | | |"
+            );
         }
     }
     fs::remove_file(restored).expect("the restored file");
