@@ -1,6 +1,7 @@
 //! The number of a lease acquisition, which also names the lineage that starts at it.
 
 use std::fmt::{self, Display};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use sidecar::{Error, Result};
@@ -21,6 +22,16 @@ impl Fence {
     pub fn padded(self) -> String {
         format!("{:012}", self.0)
     }
+
+    pub fn from_padded(text: &str) -> Option<Self> {
+        text.parse().ok().filter(|fence: &Self| fence.padded() == text)
+    }
+
+    /// The fence that follows `highest`, where `None` is a datastore that nobody has written.
+    pub fn after(highest: Option<Self>) -> Result<Self> {
+        Self::try_from(highest.map_or(0, Self::get) + 1)
+            .map_err(|_| Error::refused("the datastore's fence is at its limit of 999999999999"))
+    }
 }
 
 impl TryFrom<u64> for Fence {
@@ -33,6 +44,14 @@ impl TryFrom<u64> for Fence {
                 "{value} is not a fence: it must be from 1 to 999999999999"
             ))),
         }
+    }
+}
+
+impl FromStr for Fence {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::try_from(text.parse::<u64>().map_err(Error::usage)?)
     }
 }
 

@@ -1,0 +1,151 @@
+//! A copy against a view: is it current, may its lineage go on, and may a restore discard it?
+
+use crate::Fence;
+use crate::copy::Local;
+use crate::view::View;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Currency {
+    NothingPublished,
+    Current,
+    Missing,
+    /// It holds another lineage, another service's, or none.
+    Foreign,
+    Behind,
+}
+
+impl Currency {
+    pub fn needs_restore(self) -> bool {
+        !matches!(self, Self::NothingPublished | Self::Current)
+    }
+}
+
+/// `holds_mark` is whether the copy's commit log passes through the current head's mark.
+pub fn currency(view: &View, local: &Local, holds_mark: bool) -> Currency {
+    let Some(head) = view.current() else { return Currency::NothingPublished };
+    let Some(file) = local.file else { return Currency::Missing };
+    if !holds_mark {
+        return Currency::Behind;
+    }
+    // With no mark to vouch for its content, a file that took the copy's name is not the copy.
+    let known_file = local.ties.covered.as_ref().and_then(|covered| covered.file);
+    if head.mark.cursor == 0 && known_file.is_some_and(|known| known != file) {
+        return Currency::Foreign;
+    }
+    if own_lineage(view, local).is_some_and(|own| own > head.fence) {
+        return Currency::Current;
+    }
+    match &local.position {
+        Some(at)
+            if at.lineage_fence == head.fence
+                && is_tied(view, local, &at.replica_root, head.fence) =>
+        {
+            if at.txid >= head.txid {
+                Currency::Current
+            } else {
+                Currency::Behind
+            }
+        }
+        _ => Currency::Foreign,
+    }
+}
+
+/// Whether a root string and a fence from beside the copy mean the view's lineage at that fence.
+///
+/// Two services can have one bucket, path and fence. The hash of the start tells them apart; where
+/// swamp left none, only the same spelling of the endpoint is believed.
+fn is_tied(view: &View, local: &Local, root: &str, fence: Fence) -> bool {
+    let lineage = view.lineages.get(&fence).filter(|lineage| view.is_ours(lineage));
+    lineage.is_some_and(|lineage| match local.ties.starts.get(&fence) {
+        Some(hash) => view.root.matches(root) && lineage.start_hash.as_ref() == Some(hash),
+        None => root == view.root.to_string(),
+    })
+}
+
+/// The lineage that this copy writes, if nobody has started a newer one.
+fn own_lineage(view: &View, local: &Local) -> Option<Fence> {
+    let writing = local.writing.as_ref()?;
+    let newest = view.newest_start().filter(|&newest| newest == writing.lineage_fence)?;
+    is_tied(view, local, &writing.replica_root, newest).then_some(newest)
+}
+
+/// The fence that a new lease must be above, besides those in the lease's own keys. It keeps a
+/// lineage from being started on a path that has a history, even if those keys are lost.
+pub fn fence_floor(view: &View, local: &Local, writer_fence: Option<Fence>) -> Option<Fence> {
+    let writing = local.writing.as_ref().filter(|writing| view.root.matches(&writing.replica_root));
+    let written = writing.map(|writing| writing.last_fence.max(writing.lineage_fence));
+    view.highest_fence().max(written).max(writer_fence)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Succession {
+    Continue(Fence),
+    /// Start a lineage at the writer's fence.
+    Restart,
+    /// The bucket already has a lineage at or above the writer's fence.
+    Outranked(Fence),
+}
+
+/// For the writer at `fence`, whose copy is current. A restore removes `lineage.json`, so no
+/// lineage goes on over uploads that its copy no longer holds.
+pub fn succession(view: &View, local: &Local, fence: Fence, broken: bool) -> Succession {
+    if let Some((&higher, _)) = view.lineages.range(fence..).next_back() {
+        return Succession::Outranked(higher);
+    }
+    let unbroken_tenure =
+        local.writing.as_ref().is_some_and(|it| it.last_fence.get() + 1 == fence.get());
+    match own_lineage(view, local) {
+        Some(own) if unbroken_tenure && !broken => Succession::Continue(own),
+        _ => Succession::Restart,
+    }
+}
+
+/// Whether the copy came from this very datastore, whose marker has the id `datastore`.
+pub fn is_from_here(view: &View, local: &Local, datastore: Option<&str>) -> bool {
+    let covered = local.ties.covered.as_ref();
+    let Some(at) = local.position.as_ref().or(covered.map(|covered| &covered.position)) else {
+        return false;
+    };
+    if view.lineages.get(&at.lineage_fence).is_some_and(|lineage| lineage.start.is_some()) {
+        return is_tied(view, local, &at.replica_root, at.lineage_fence);
+    }
+    let was_collected = view.current().is_some_and(|head| at.lineage_fence < head.fence);
+    was_collected
+        && view.root.matches(&at.replica_root)
+        && match (covered.map(|covered| covered.datastore.as_deref()), datastore) {
+            (Some(then), now) if then.or(now).is_some() => then == now,
+            _ => at.replica_root == view.root.to_string(),
+        }
+}
+
+/// What a restore learns of the copy that it is about to replace.
+#[derive(Clone, Debug)]
+pub struct Replaced {
+    /// It has no table.
+    pub empty: bool,
+    pub digest: String,
+    /// Its pages are those of the state that was restored.
+    pub equals_restored: bool,
+    /// It is a commit log, and the restored log has its last commit.
+    pub last_commit_restored: bool,
+    /// By [`is_from_here`].
+    pub from_here: bool,
+}
+
+/// Whether the copy may hold something that no head covers. Any doubt keeps it.
+pub fn must_keep(local: &Local, old: &Replaced) -> bool {
+    if old.empty || old.equals_restored {
+        return false;
+    }
+    let covered = local.ties.covered.as_ref();
+    let digest = covered.and_then(|covered| covered.digest.as_ref());
+    if digest == Some(&old.digest) {
+        return !old.from_here;
+    }
+    // A digest from before swamp moved the copy on says nothing of what has happened since.
+    let is_latest = covered.map(|covered| &covered.position) == local.position.as_ref();
+    (digest.is_some() && is_latest) || !old.last_commit_restored
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,102 @@
+//! Bringing the copy to the current head, for a reader and a writer alike.
+
+use lineage::Sight;
+use lineage::codes::CODE_STORAGE_UNREACHABLE;
+use lineage::copy::Local;
+use lineage::decide::{Currency, currency};
+use lineage::files::FileLock;
+use lineage::update::Update;
+use lineage::view::Known;
+use sidecar::{Error, Kind, Result};
+
+use super::Checkout;
+use super::wait::Waiter;
+
+/// How often a restore starts over because its lineage was collected, or its copy moved, under it.
+const ATTEMPTS_MAX: usize = 10;
+
+/// The copy, and then the datastore. In that order, a head is never older than the copy that it is
+/// compared with.
+pub(super) struct Seen {
+    pub local: Local,
+    pub sight: Sight,
+    pub known: Known,
+}
+
+impl Seen {
+    pub async fn new(checkout: &Checkout) -> Result<Self> {
+        checkout.copy.check_dir()?;
+        let local = checkout.copy.state();
+        let mut known = local.expectation();
+        let sight = checkout.datastore.sight(&mut known).await?;
+        Ok(Self { local, sight, known })
+    }
+
+    pub async fn refresh(&mut self, checkout: &Checkout) -> Result<()> {
+        self.local = checkout.copy.state();
+        self.sight.view = checkout.datastore.view(&mut self.known).await?;
+        checkout.datastore.vet(&self.sight.view).await
+    }
+
+    pub fn is_outdated(&self, checkout: &Checkout) -> bool {
+        checkout.copy.state() != self.local
+    }
+
+    pub async fn currency(&self, checkout: &Checkout) -> Result<Currency> {
+        let mark = self.sight.view.current().map(|head| head.mark.clone());
+        let holds_mark = match mark.filter(|mark| mark.cursor > 0 && self.local.file.is_some()) {
+            Some(mark) => checkout.copy.with_db(move |db| mark.is_held_by(db)).await?,
+            None => true,
+        };
+        Ok(currency(&self.sight.view, &self.local, holds_mark))
+    }
+}
+
+/// Restores the copy if it needs that, and tells whether it did. The caller holds `_turn`.
+pub(super) async fn catch_up(
+    checkout: &Checkout,
+    _turn: &FileLock,
+    seen: &mut Seen,
+    waiter: &mut Waiter<'_>,
+) -> Result<bool> {
+    let Checkout { datastore, copy, sidecars, events, .. } = checkout;
+    for _ in 0..ATTEMPTS_MAX {
+        if seen.is_outdated(checkout) {
+            waiter.unless_cancelled(seen.refresh(checkout)).await?;
+        }
+        if !seen.currency(checkout).await?.needs_restore() {
+            return Ok(false);
+        }
+        let _restoring = loop {
+            match copy.try_lock_restore()? {
+                Some(lock) => break lock,
+                None => waiter.pause_for_copy().await?,
+            }
+        };
+        let prepare = Update::prepare(datastore, copy, &seen.sight, events);
+        let update = match waiter.unless_cancelled(prepare).await {
+            Ok(update) => update,
+            Err(error) if error.kind == Kind::Unavailable => return Err(error),
+            Err(error) => {
+                let wanted = seen.sight.view.current().cloned();
+                waiter.unless_cancelled(seen.refresh(checkout)).await?;
+                if seen.sight.view.current() == wanted.as_ref() {
+                    return Err(error);
+                }
+                continue;
+            }
+        };
+        datastore.clock().reach("turn: restore prepared").await;
+        let _stopped = waiter.unless_cancelled(sidecars.stop_for_restore()).await?;
+        // swamp knows nothing of the turn's lock, and may have moved the copy meanwhile.
+        if !seen.is_outdated(checkout) {
+            update.install(&seen.local).await?;
+            seen.local = copy.state();
+            return Ok(true);
+        }
+    }
+    Err(Error::unavailable(format!(
+        "the head moved on {ATTEMPTS_MAX} times before it could be restored"
+    ))
+    .with_code(CODE_STORAGE_UNREACHABLE))
+}

@@ -1,0 +1,79 @@
+//! A read turn: no lease, no sidecar, and no write to the bucket.
+
+use lineage::Event;
+use lineage::codes::{CODE_CATCH_UP_UNREACHABLE, CODE_STORAGE_UNREACHABLE};
+use lineage::lease::Tenancy;
+use lineage::record::Head;
+use sidecar::{Error, Result};
+
+use super::catch_up::{Seen, catch_up};
+use super::wait::Waiter;
+use super::{Checkout, Options};
+
+/// A copy that holds every commit acknowledged before the read began.
+#[derive(Clone, Debug)]
+pub struct ReadTurn {
+    /// `None` if nothing is published. The database may then be missing.
+    pub head: Option<Head>,
+    pub restored: bool,
+}
+
+/// Brings the copy up to date. A current copy takes no lock, so it never waits for a writer.
+pub async fn read(checkout: &Checkout, options: &Options) -> Result<ReadTurn> {
+    bring_up_to_date(checkout, options).await.map_err(|error| {
+        let error = Error { message: format!("{error}; nothing was read"), ..error };
+        match error.has_code(CODE_STORAGE_UNREACHABLE) {
+            true => error.with_code(CODE_CATCH_UP_UNREACHABLE),
+            false => error,
+        }
+    })
+}
+
+async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<ReadTurn> {
+    let Checkout { copy, events, .. } = checkout;
+    let mut waiter = Waiter::new(checkout, options);
+    let mut seen = waiter.unless_cancelled(Seen::new(checkout)).await?;
+    let mut restored = false;
+    while seen.currency(checkout).await?.needs_restore() {
+        if seen.local.file.is_some() {
+            copy.with_db(|_| Ok(())).await?;
+        }
+        copy.prepare_dir()?;
+        if let Some(lock) = copy.try_lock_turn()? {
+            if !swamp_writes_here(checkout).await? {
+                restored = catch_up(checkout, &lock, &mut seen, &mut waiter).await?;
+                break;
+            }
+            // It has made the copy current, or is about to; a restore would pull it from under it.
+            if seen.local.file.is_some() {
+                events(Event::Warning("swamp is writing this copy, so it is read as it is".into()));
+                break;
+            }
+        }
+        // Whoever has the copy is bringing it up to date, and may then hold it for days.
+        waiter.pause_for_copy().await?;
+        if seen.is_outdated(checkout) {
+            waiter.unless_cancelled(seen.refresh(checkout)).await?;
+        }
+    }
+    let head = seen.sight.view.current().cloned();
+    if head.is_none() && seen.local.file.is_some() && seen.local.position.is_some() {
+        events(Event::Warning(format!(
+            "nothing is published in {}; the copy holds what it had from elsewhere",
+            checkout.datastore.root()
+        )));
+    }
+    Ok(ReadTurn { head, restored })
+}
+
+/// Whether a writer that does not take the turn's lock has this checkout.
+async fn swamp_writes_here(Checkout { datastore, machine, .. }: &Checkout) -> Result<bool> {
+    if !machine.has_writer_record() {
+        return Ok(false);
+    }
+    Ok(datastore.lease().await?.is_some_and(|lease| {
+        let held = lease.tenancy(&**machine, datastore.clock().now()) == Tenancy::Held;
+        let holder = lease.record.as_ref().map(|record| &record.holder);
+        machine.another_writes_here(lease.fence, holder, held)
+    }))
+}

@@ -1,0 +1,183 @@
+//! Waiting for the lease and for this copy, never holding one while the other is taken.
+
+use std::time::Duration;
+
+use lineage::codes::{CODE_BUSY, CODE_FENCED, CODE_STORAGE_UNREACHABLE};
+use lineage::decide::fence_floor;
+use lineage::files::{FileLock, LOCK_POLL};
+use lineage::lease::{self, Lease, Vacancy};
+use lineage::{Event, Fence, commit_log};
+use sidecar::{Error, Result};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::catch_up::Seen;
+use super::{Checkout, Options};
+
+/// The caller's token ended the turn before it began.
+pub const CODE_CANCELLED: &str = "turn_cancelled";
+
+const LEASE_POLL_FIRST: Duration = Duration::from_millis(250);
+const LEASE_POLL_MAX: Duration = Duration::from_secs(2);
+/// How long a release may add to an outage that has already been waited out once.
+const RELEASE_IN_OUTAGE: Duration = Duration::from_millis(1500);
+
+/// A turn's allowance of waiting.
+pub(super) struct Waiter<'a> {
+    checkout: &'a Checkout,
+    options: &'a Options,
+    left: Duration,
+}
+
+impl<'a> Waiter<'a> {
+    pub fn new(checkout: &'a Checkout, options: &'a Options) -> Self {
+        Self { checkout, options, left: options.lease_wait }
+    }
+
+    /// Runs work that may be dropped at any moment.
+    pub async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.options.cancel.cancelled() => {
+                Err(Error::failed("interrupted").with_code(CODE_CANCELLED))
+            }
+            result = work => result,
+        }
+    }
+
+    /// Sleeps while `holder` is in the way. False if the allowance is spent.
+    async fn pause(&mut self, holder: &str, pause: Duration) -> Result<bool> {
+        if self.left.is_zero() {
+            return Ok(false);
+        }
+        (self.checkout.events)(Event::Waiting(holder.into()));
+        let began = Instant::now();
+        self.unless_cancelled(async {
+            sleep(pause.min(self.left)).await;
+            Ok(())
+        })
+        .await?;
+        self.left = self.left.saturating_sub(began.elapsed());
+        Ok(true)
+    }
+
+    /// Sleeps one poll while another process has this copy.
+    pub async fn pause_for_copy(&mut self) -> Result<()> {
+        let copy = &self.checkout.copy;
+        let holder = match copy.turn_in_progress() {
+            Some(fence) => format!("the write that began at fence {fence}, or a command of its"),
+            None => "another command".into(),
+        };
+        if self.pause(&holder, LOCK_POLL).await? {
+            return Ok(());
+        }
+        Err(Error::unavailable(format!("{} is in use by {holder}", copy.db().display()))
+            .with_code(CODE_BUSY)
+            .with_hint("try again when it has ended"))
+    }
+}
+
+/// The lease, and the lock on this copy.
+pub(super) struct Hold {
+    pub lease: Lease,
+    pub lock: FileLock,
+}
+
+impl Hold {
+    /// Also returns the datastore as it stood after the lease was taken.
+    pub async fn take(waiter: &mut Waiter<'_>) -> Result<(Self, Seen)> {
+        let checkout = waiter.checkout;
+        let Checkout { datastore, copy, machine, .. } = checkout;
+        let look =
+            async { tokio::try_join!(biased; Seen::new(checkout), datastore.vacancy(&**machine)) };
+        let (mut seen, vacancy) = waiter.unless_cancelled(look).await?;
+        if seen.local.file.is_some() && !copy.shared_dir().exists() {
+            // Leave nothing beside a file that turns out to be no database.
+            copy.with_db(|_| Ok(())).await?;
+        }
+        copy.prepare_dir()?;
+        if seen.sight.view.current().is_none() {
+            seen.sight.marker = Some(datastore.set_up(seen.sight.marker.take()).await?);
+        }
+
+        let mut vacancy = Some(vacancy);
+        let mut poll = LEASE_POLL_FIRST;
+        loop {
+            let known = vacancy.take();
+            let Some(lock) = copy.try_lock_turn()? else {
+                let Err(in_use) = waiter.pause_for_copy().await else { continue };
+                return Err(match datastore.vacancy(&**machine).await {
+                    Ok(Vacancy::Taken(holder)) if in_use.has_code(CODE_BUSY) => {
+                        lease::busy(&holder)
+                    }
+                    _ => in_use,
+                });
+            };
+            let holder = match try_lease(waiter, &mut seen, known).await? {
+                Ok(lease) => return Ok((Self { lease, lock }, seen)),
+                Err(holder) => holder,
+            };
+            drop(lock);
+            // Up to half is taken off, so that rivals fall out of step.
+            let pause = poll - poll * u32::from(datastore.clock().random() as u8) / 512;
+            if !waiter.pause(&holder, pause).await? {
+                return Err(lease::busy(&holder));
+            }
+            poll = (poll * 2).min(LEASE_POLL_MAX);
+        }
+    }
+}
+
+/// The lease, or who has it.
+async fn try_lease(
+    waiter: &Waiter<'_>,
+    seen: &mut Seen,
+    vacancy: Option<Vacancy>,
+) -> Result<Result<Lease, String>> {
+    const RIVAL: &str = "a writer that asked at the same moment";
+    let Checkout { datastore, copy, machine, .. } = waiter.checkout;
+    seen.local = copy.state();
+    let writer_fence = match seen.local.file {
+        Some(_) => copy.with_db(commit_log::writer_fence).await?,
+        None => None,
+    };
+    let floor = fence_floor(&seen.sight.view, &seen.local, writer_fence);
+    // A floor above the highest fence may be the trace of a lease taken since we looked.
+    let vacancy = match vacancy {
+        Some(Vacancy::Free(highest)) if highest < floor => None,
+        other => other,
+    };
+    let vacancy = match vacancy {
+        Some(vacancy) => vacancy,
+        None => waiter.unless_cancelled(datastore.vacancy(&**machine)).await?,
+    };
+    let fence = match vacancy {
+        Vacancy::Free(highest) => Fence::after(highest.max(floor))?,
+        Vacancy::Taken(holder) => return Ok(Err(holder)),
+    };
+    let Some(lease) = Lease::take(datastore, &**machine, fence, waiter.options.lease_ttl).await?
+    else {
+        return Ok(Err(RIVAL.into()));
+    };
+    datastore.clock().reach("turn: fence created").await;
+    // Only what is read after our fence exists is sure to hold every acknowledged head.
+    match tokio::try_join!(biased; lease.check(), seen.refresh(waiter.checkout)) {
+        Ok(_) => Ok(Ok(lease)),
+        Err(error) if error.has_code(CODE_FENCED) => Ok(Err(RIVAL.into())),
+        Err(error) => Err(give_back(&lease, error).await),
+    }
+}
+
+/// Releases the lease of a turn that `error` has ended before it began.
+pub(super) async fn give_back(lease: &Lease, error: Error) -> Error {
+    // The lease of a process that has exited is free at once on its machine, and expires elsewhere.
+    let _ = release(lease, error.has_code(CODE_STORAGE_UNREACHABLE)).await;
+    error
+}
+
+pub(super) async fn release(lease: &Lease, in_outage: bool) -> Result<()> {
+    if !in_outage {
+        return lease.release().await;
+    }
+    let released = timeout(RELEASE_IN_OUTAGE, lease.release()).await;
+    released.unwrap_or_else(|_| Err(Error::unavailable("the bucket does not answer")))
+}

@@ -1,0 +1,270 @@
+//! A write turn: take the lease, make the copy current, settle the lineage, get a sidecar; then
+//! confirm as often as the caller likes, and release.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use lineage::codes::{CODE_FENCED, CODE_STORAGE_UNREACHABLE};
+use lineage::commit_log::{self, HighWaters, Mark};
+use lineage::decide::{Succession, succession};
+use lineage::publish::Publisher;
+use lineage::start::{Base, NewLineage};
+use lineage::view::Lineage;
+use lineage::{Event, Fence};
+use sidecar::replicator::CODE_PAGE_SIZE;
+use sidecar::{Error, Result, Txid};
+use tokio::sync::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::catch_up::{Seen, catch_up};
+use super::wait::{self, Hold, Waiter};
+use super::{Checkout, Options};
+use crate::sidecars::InUse;
+
+/// Dropping it without [`WriteTurn::release`] is a crash: the lease is left to expire.
+pub struct WriteTurn {
+    checkout: Checkout,
+    fence: Fence,
+    lineage: Fence,
+    restored: bool,
+    sidecar_pid: u32,
+    state: Mutex<State>,
+    hold: Hold,
+}
+
+struct State {
+    seen: Seen,
+    publisher: Publisher,
+    /// `None` while the lineage is being replaced.
+    sidecar: Option<Box<dyn InUse>>,
+    /// The fence in this checkout's writer record, and the record.
+    writer_record: (Fence, Box<dyn Send + Sync>),
+    collection: Option<AbortOnDropHandle<Result<()>>>,
+    acknowledged: bool,
+    in_outage: bool,
+}
+
+impl WriteTurn {
+    /// On success the caller may commit to the copy. On failure nothing was published.
+    pub async fn begin(checkout: Checkout, options: Options) -> Result<Self> {
+        let untouched = |error: Error| match error.message.ends_with("nothing was written") {
+            true => error,
+            false => Error { message: format!("{error}; nothing was written"), ..error },
+        };
+        let mut waiter = Waiter::new(&checkout, &options);
+        let (hold, seen) = Hold::take(&mut waiter).await.map_err(untouched)?;
+        let (state, restored) = match ready(&checkout, &hold, seen, &options, &mut waiter).await {
+            Ok(ready) => ready,
+            Err(error) => return Err(untouched(wait::give_back(&hold.lease, error).await)),
+        };
+        Ok(Self {
+            fence: state.writer_record.0,
+            lineage: state.publisher.lineage(),
+            restored,
+            sidecar_pid: state.sidecar.as_ref().map_or(0, |sidecar| sidecar.pid()),
+            state: Mutex::new(state),
+            hold,
+            checkout,
+        })
+    }
+
+    pub fn checkout(&self) -> &Checkout {
+        &self.checkout
+    }
+
+    /// The fence at which the turn began, which its commits carry.
+    pub fn fence(&self) -> Fence {
+        self.fence
+    }
+
+    /// The lineage on which the turn began.
+    pub fn lineage(&self) -> Fence {
+        self.lineage
+    }
+
+    pub fn restored(&self) -> bool {
+        self.restored
+    }
+
+    /// The sidecar with which the turn began.
+    pub fn sidecar_pid(&self) -> u32 {
+        self.sidecar_pid
+    }
+
+    /// The lock on the copy. A command that inherits it keeps restores away if we are killed.
+    pub fn lock_fd(&self) -> BorrowedFd<'_> {
+        self.hold.lock.file().as_fd()
+    }
+
+    /// Resolves when the lease is found lost, with the error to report. The caller must stop writing.
+    pub async fn lost(&self) -> Error {
+        let lost = self.hold.lease.lost().await;
+        self.state.lock().await.publisher.unconfirmed(lost)
+    }
+
+    /// Acknowledges every commit made before the call. An error says how far they got.
+    pub async fn confirm(&self) -> Result<Txid> {
+        let state = &mut *self.state.lock().await;
+        let confirmed = self.sync_and_publish(state).await;
+        state.in_outage = confirmed.as_ref().is_err_and(|it| it.has_code(CODE_STORAGE_UNREACHABLE));
+        let txid = confirmed.map_err(|error| state.publisher.unconfirmed(error))?;
+        state.acknowledged = true;
+
+        let fence = self.hold.lease.fence().await;
+        if state.writer_record.0 != fence {
+            state.writer_record = (fence, self.checkout.machine.record_writer(fence));
+        }
+        let lineage = state.publisher.lineage();
+        if state.collection.is_none() && !state.seen.sight.view.collection(lineage).is_empty() {
+            let (datastore, known) = (self.checkout.datastore.clone(), state.seen.known.clone());
+            let collect = async move { datastore.watched(datastore.collect(lineage, known)).await };
+            state.collection = Some(AbortOnDropHandle::new(tokio::spawn(collect)));
+        }
+        Ok(txid)
+    }
+
+    async fn sync_and_publish(&self, state: &mut State) -> Result<Txid> {
+        let (Checkout { datastore, copy, .. }, lease) = (&self.checkout, &self.hold.lease);
+        let mark = copy.with_db(Mark::read).await?;
+        // This check costs no time. It spares readers the head of a writer that is already fenced.
+        let (early, synced) = tokio::join!(biased; lease.check(), self.sync(state));
+        let txid = match (early, synced) {
+            (Err(error), Err(_)) => return Err(error),
+            (Err(error), _) if error.has_code(CODE_FENCED) => return Err(error),
+            (_, Err(error)) if error.has_code(CODE_PAGE_SIZE) => {
+                self.move_to_new_path(state).await?
+            }
+            (_, synced) => synced?,
+        };
+        datastore.clock().reach("turn: synced").await;
+        state.publisher.publish(lease, txid, mark).await?;
+        Ok(txid)
+    }
+
+    async fn sync(&self, state: &mut State) -> Result<Txid> {
+        let Checkout { datastore, sidecars, .. } = &self.checkout;
+        let sidecar = match &mut state.sidecar {
+            Some(sidecar) => sidecar,
+            none => none.insert(sidecars.acquire(state.publisher.lineage()).await?),
+        };
+        datastore.watched(sidecar.sync()).await
+    }
+
+    /// A replica has one page size, so a database that changes its own needs a new lineage.
+    async fn move_to_new_path(&self, state: &mut State) -> Result<Txid> {
+        state.sidecar = None;
+        let fence = self.hold.lease.advance().await?;
+        state.seen.refresh(&self.checkout).await?;
+        let lineage = start(&self.checkout, &state.seen, fence, Base::Image).await?;
+        state.publisher = publisher(&self.checkout, &state.seen, &lineage);
+        state.collection = None;
+        self.sync(state).await
+    }
+
+    /// Tidies up and lets the next writer in. It confirms nothing, and a failure is only a warning.
+    pub async fn release(self) {
+        let Self { checkout: Checkout { datastore, events, .. }, state, hold, .. } = self;
+        let State {
+            seen,
+            publisher,
+            sidecar,
+            collection,
+            acknowledged,
+            mut in_outage,
+            writer_record,
+        } = state.into_inner();
+        if let Some(collection) = collection.filter(|_| !in_outage)
+            && let Ok(Err(error)) = collection.await
+        {
+            in_outage = error.has_code(CODE_STORAGE_UNREACHABLE);
+            events(Event::Warning(format!("old lineages are left for a later write: {error}")));
+        }
+        drop(sidecar);
+        datastore.clock().reach("turn: releasing").await;
+        let prune = async {
+            let lineage = seen.sight.view.lineages.get(&publisher.lineage());
+            if let Some(lineage) = lineage.filter(|_| acknowledged && !in_outage) {
+                // Heads that stay are pruned sixteen writes later.
+                let _ = datastore.prune_heads(lineage, writer_record.0).await;
+            }
+        };
+        if let (Err(error), ()) = tokio::join!(biased; wait::release(&hold.lease, in_outage), prune)
+        {
+            events(Event::Warning(format!("the lease is left to expire: {error}")));
+        }
+    }
+}
+
+/// Everything between taking the lease and the caller's first commit.
+async fn ready(
+    checkout: &Checkout,
+    hold: &Hold,
+    mut seen: Seen,
+    options: &Options,
+    waiter: &mut Waiter<'_>,
+) -> Result<(State, bool)> {
+    let Checkout { datastore, copy, machine, sidecars, .. } = checkout;
+    let fence = hold.lease.fence().await;
+    let writer_record = (fence, machine.record_writer(fence));
+    let restored = catch_up(checkout, &hold.lock, &mut seen, waiter).await?;
+    if seen.local.file.is_none() {
+        let _stopped = waiter.unless_cancelled(sidecars.stop_for_restore()).await?;
+        copy.create().await?;
+        seen.local = copy.state();
+    }
+    datastore.clock().reach("turn: copy current").await;
+
+    let view = &seen.sight.view;
+    let newest = [view.newest_start(), view.current().map(|head| head.fence)];
+    let broken =
+        copy.verdict().is_some_and(|it| !it.ok && newest.contains(&Some(it.lineage_fence)))
+            && copy.passes_quick_check().await?;
+    let next = succession(view, &seen.local, fence, broken);
+    if let Succession::Continue(_) = next {
+        copy.extend_writing(fence)?;
+    }
+    if let Some(claim) = copy.with_db(commit_log::claim).await? {
+        claim.admit(options.owner.as_deref())?;
+    }
+    let lineage = match next {
+        Succession::Continue(lineage) => view.lineages[&lineage].clone(),
+        Succession::Restart => {
+            let base = if broken { Base::Image } else { Base::Parent };
+            waiter.unless_cancelled(start(checkout, &seen, fence, base)).await?
+        }
+        Succession::Outranked(higher) => {
+            let cause = format!("lineage {higher} was started over the lease at fence {fence}");
+            return Err(Error::unavailable(cause).with_code(CODE_FENCED));
+        }
+    };
+    let db_path = copy.db().to_owned();
+    copy.with_db(move |db| {
+        commit_log::raise_writer_fence(db, fence)?;
+        HighWaters::raise_waiting(db, &db_path)
+    })
+    .await?;
+    datastore.clock().reach("turn: lineage settled").await;
+
+    let sidecar = waiter.unless_cancelled(sidecars.acquire(lineage.fence)).await?;
+    copy.announce_turn(&hold.lock, fence)?;
+    let state = State {
+        publisher: publisher(checkout, &seen, &lineage),
+        seen,
+        sidecar: Some(sidecar),
+        writer_record,
+        collection: None,
+        acknowledged: false,
+        in_outage: false,
+    };
+    Ok((state, restored))
+}
+
+async fn start(checkout: &Checkout, seen: &Seen, fence: Fence, base: Base) -> Result<Lineage> {
+    let Checkout { datastore, copy, machine, sidecars, events } = checkout;
+    let _stopped = sidecars.stop_for_restore().await?;
+    let (view, holder) = (&seen.sight.view, machine.me().holder);
+    NewLineage { datastore, copy, view, events, fence, holder }.start(base).await
+}
+
+fn publisher(checkout: &Checkout, seen: &Seen, lineage: &Lineage) -> Publisher {
+    Publisher::new(&checkout.datastore, &checkout.copy, seen.sight.datastore_id(), lineage)
+}
