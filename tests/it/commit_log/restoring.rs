@@ -1,0 +1,168 @@
+//! What a restore does to a log: the mark, truncation, and the high waters of a history given up.
+
+use lineage::commit_log::{HighWaters, Mark};
+use rusqlite::Connection;
+use serde_json::json;
+
+use super::fixture::*;
+
+const RESTORE_FAILED: &str = "datastore_v3_restore_failed";
+
+#[tokio::test]
+async fn a_dropped_version_stays_spent_through_two_truncations_in_a_row() {
+    for schema in 6..=14 {
+        let log = Fixture::at(schema);
+        log.put("n", "one").await;
+        let first = log.mark();
+        log.put("n", "two").await;
+        let second = log.mark();
+        log.put("n", vec![3; 9000]).await;
+        log.delete("n").await;
+
+        assert_eq!(log.truncate(&second), Ok(2));
+        let names = json!([{ "name": "n", "live": [1, 2], "highWater": 3, "removed": [[3, 3]] }]);
+        assert_eq!(log.snapshot()["names"], names);
+        assert_eq!(log.get("n", 2).await, b"two");
+        assert_eq!(
+            log.query("SELECT (SELECT count(*) FROM chunk_refs), count(*) FROM released_chunks"),
+            ["0|1"]
+        );
+        if schema >= 8 {
+            assert_eq!(log.query("SELECT * FROM chunk_partitions"), [""; 0]);
+        }
+
+        assert_eq!(log.truncate(&first), Ok(1));
+        assert_eq!(log.mark(), first);
+        assert_eq!(log.truncate(&Mark::default()), Ok(1));
+        assert_eq!(log.query("SELECT * FROM partition_heads"), [""; 0]);
+        let names = json!([{ "name": "n", "live": [], "highWater": 3, "removed": [[1, 3]] }]);
+        assert_eq!((&log.snapshot()["seq"], &log.snapshot()["names"]), (&json!(0), &names));
+        log.assert_sound().await;
+
+        assert_eq!(log.put("n", "four").await, 4);
+        assert_eq!(log.query("SELECT cursor, seq FROM commits"), ["5|1"]);
+        log.assert_sound().await;
+    }
+}
+
+#[tokio::test]
+async fn a_snapshot_past_the_mark_that_retains_nothing_goes_back_to_a_multiple_of_1000() {
+    let log = Fixture::at(14);
+    let note = || {
+        vec![
+            json!({ "kind": "put", "intent": { "kind": "output.save" }, "key": "k", "inline": "" }),
+        ]
+    };
+    let mut marks = Vec::new();
+    for seq in 1..=2000 {
+        plant(&log.db, note());
+        marks.extend([999, 1500].contains(&seq).then(|| log.mark()));
+    }
+    let body = json!({ "v": 1, "partition": PARTITION, "seq": 2000, "highestFence": 1, "records": [], "names": [] });
+    log.sql(&format!("INSERT INTO partition_snapshots VALUES ('', '{PARTITION}', 2000, '{body}')"));
+
+    assert_eq!(log.truncate(&marks[1]), Ok(500));
+    assert_eq!(
+        log.query("SELECT s.seq, h.seq FROM partition_snapshots s, partition_heads h"),
+        ["1000|1500"]
+    );
+    log.assert_sound().await;
+    assert_eq!(log.truncate(&marks[0]), Ok(501));
+    assert_eq!(log.query("SELECT * FROM partition_snapshots"), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_log_that_cannot_be_cut_at_the_mark_is_refused_unchanged() {
+    let log = Fixture::at(13);
+    log.put("n", "one").await;
+    let older = log.mark();
+    log.put("n", "two").await;
+    let (mark, sibling) = (log.mark(), log.copy());
+    log.put("n", vec![3; 9000]).await;
+    sibling.put("n", "another three").await;
+    let refused = |log: &Fixture, mark: &Mark, code: &str, words: &str| {
+        let before = dump(&log.db);
+        let error = log.truncate(mark).unwrap_err();
+        assert!(error.has_code(code) && error.message.contains(words), "{error:?}");
+        assert_eq!(dump(&log.db), before);
+    };
+
+    refused(&log, &sibling.mark(), RESTORE_FAILED, "lacks the commit");
+    refused(&log, &Mark { cursor: 4, commit: None }, RESTORE_FAILED, "lacks the commit");
+    refused(&Fixture::at(13), &mark, RESTORE_FAILED, "lacks the commit");
+    refused(
+        &Fixture::made_by(|path| Connection::open(path).unwrap()),
+        &mark,
+        RESTORE_FAILED,
+        "lacks",
+    );
+
+    for (change, code, words) in [
+        ("PRAGMA user_version = 15", "datastore_v3_schema_newer", "schema 15"),
+        ("UPDATE commits SET body = json_set(body, '$.novel', 1)", RESTORE_FAILED, "novel"),
+        ("DELETE FROM chunk_refs", RESTORE_FAILED, "chunk_refs"),
+    ] {
+        let changed = log.copy();
+        changed.sql(change);
+        refused(&changed, &mark, code, words);
+        assert_eq!(changed.truncate(&log.mark()), Ok(0), "with nothing to drop, it is not touched");
+    }
+
+    log.compact(1).await;
+    refused(&log, &older, RESTORE_FAILED, "compacted past");
+    assert_eq!(log.copy().truncate(&mark), Ok(1), "the mark's own commit may be folded");
+    log.fill(1000).await;
+    refused(&log, &mark, RESTORE_FAILED, "compacted past");
+}
+
+#[tokio::test]
+async fn the_high_waters_of_a_history_given_up_are_raised_and_nothing_is_removed() {
+    let kept = Fixture::at(14);
+    kept.put("n", "one").await;
+    let (behind, first, second) = (kept.copy(), kept.copy(), kept.copy());
+    kept.put("n", "acknowledged two").await;
+    for name in ["n", "n", "fresh"] {
+        first.put(name, "lost").await;
+    }
+    // Its commits are all in `kept`, and only its snapshot knows more.
+    second.put("truncated", "lost").await;
+    second.truncate(&behind.mark()).unwrap();
+
+    assert_eq!(HighWaters::above(&behind.db, &kept.db), Ok(HighWaters::default()));
+    assert_eq!(HighWaters::raise_waiting(&kept.db, &kept.path), Ok(false));
+    let mark = kept.mark();
+    for lost in [&first, &second] {
+        HighWaters::above(&lost.db, &kept.db).unwrap().leave_beside(&kept.path).unwrap();
+    }
+    assert_eq!(HighWaters::raise_waiting(&kept.db, &kept.path), Ok(true));
+    assert_eq!(HighWaters::raise_waiting(&kept.db, &kept.path), Ok(false));
+
+    assert_eq!(kept.mark(), mark);
+    assert!(!kept.snapshot().to_string().contains("removed"));
+    kept.assert_sound().await;
+    for (name, next) in [("n", 4), ("fresh", 2), ("truncated", 2)] {
+        assert_eq!(kept.put(name, "x").await, next);
+    }
+    assert_eq!(kept.get("n", 2).await, b"acknowledged two");
+}
+
+#[tokio::test]
+async fn high_waters_wait_for_a_log_that_can_take_them() {
+    let lost = Fixture::at(15);
+    let mut ops = save_ops("n", 8, "x");
+    ops.push(json!({ "kind": "novel" }));
+    plant(&lost.db, ops);
+
+    let blank = Fixture::made_by(|path| Connection::open(path).unwrap());
+    let newer = Fixture::at(15);
+    for kept in [&blank, &newer] {
+        let before = dump(&kept.db);
+        HighWaters::above(&lost.db, &kept.db).unwrap().leave_beside(&kept.path).unwrap();
+        assert_eq!(HighWaters::raise_waiting(&kept.db, &kept.path), Ok(false));
+        assert_eq!(dump(&kept.db), before);
+    }
+    assert_eq!(blank.put("n", "x").await, 9);
+    newer.sql("PRAGMA user_version = 14");
+    assert_eq!(HighWaters::raise_waiting(&newer.db, &newer.path), Ok(true));
+    assert_eq!(newer.put("n", "x").await, 9);
+}
