@@ -47,6 +47,15 @@ pub(super) trait Layer: Send + Sync + 'static {
         attempt: Attempt<'_, T>,
     ) -> impl Future<Output = Result<T>> + Send;
 
+    /// The same for an operation that its caller does not want repeated.
+    fn around_once<T: Send + 'static>(
+        &self,
+        call: Call<'_>,
+        attempt: Attempt<'_, T>,
+    ) -> impl Future<Output = Result<T>> + Send {
+        self.around(call, attempt)
+    }
+
     /// Hears of content that was read or written.
     fn moved(&self, _operation: Operation, _bytes: usize) {}
 }
@@ -115,6 +124,16 @@ impl<L: Layer> Store for Layered<L> {
             async move { store.put(&key, content, how).await }
         };
         let written = self.run(Operation::Put, key, put).await?;
+        self.layer.moved(Operation::Put, content.len());
+        Ok(written)
+    }
+
+    async fn put_once(&self, key: &str, content: Bytes, how: Put) -> Result<Written> {
+        let put = || {
+            let (store, key, content) = (self.inner.clone(), key.to_owned(), content.clone());
+            async move { store.put_once(&key, content, how).await }.boxed()
+        };
+        let written = self.layer.around_once(Call { operation: Operation::Put, key }, &put).await?;
         self.layer.moved(Operation::Put, content.len());
         Ok(written)
     }

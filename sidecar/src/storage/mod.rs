@@ -120,6 +120,11 @@ pub trait Store: Send + Sync {
 
     async fn put(&self, key: &str, content: Bytes, how: Put) -> Result<Written>;
 
+    /// As [`Self::put`], with no second attempt: after a success, nothing of it can still land.
+    async fn put_once(&self, key: &str, content: Bytes, how: Put) -> Result<Written> {
+        self.put(key, content, how).await
+    }
+
     /// Writes an object of unknown length in bounded memory.
     async fn put_chunks(&self, key: &str, content: Chunks, how: Put) -> Result<Written>;
 

@@ -98,6 +98,14 @@ impl Layer for Retry {
             _ => self.run(attempt).await,
         }
     }
+
+    async fn around_once<T: Send + 'static>(
+        &self,
+        _: Call<'_>,
+        attempt: Attempt<'_, T>,
+    ) -> Result<T> {
+        self.within(Limits { attempts: 1, ..self.patience.limits() }, attempt).await
+    }
 }
 
 impl Retry {
@@ -110,7 +118,13 @@ impl Retry {
     where
         F: Future<Output = Result<T>>,
     {
-        let limits = self.patience.limits();
+        self.within(self.patience.limits(), attempt).await
+    }
+
+    async fn within<T, F>(&self, limits: Limits, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
         let began = Instant::now();
         let pulse = Pulse::default();
         let start = || PULSE.scope(pulse.clone(), attempt());
@@ -155,7 +169,7 @@ impl Retry {
             }
         };
         let seconds = began.elapsed().as_secs_f64();
-        let message = format!("{last} (gave up after {attempts} attempts in {seconds:.1} s)");
+        let message = format!("{last} (gave up at attempt {attempts}, after {seconds:.1} s)");
         Err(Error { message, ..last })
     }
 
