@@ -23,12 +23,16 @@ struct Cut {
 }
 
 impl Expiry<'_> {
+    /// Level 0 files, or once those are gone, the files that a snapshot replaces.
     pub fn files(self, now: Timestamp) -> Vec<FileId> {
         if !self.policy.delete {
             return Vec::new();
         }
-        let history = highest_due(self.floors(), now).into_iter().flat_map(|at| self.under(at));
-        self.raw_files(now).chain(history).collect()
+        let raw: Vec<_> = self.raw_files(now).collect();
+        if !raw.is_empty() {
+            return raw;
+        }
+        highest_due(self.floors(), now).into_iter().flat_map(|at| self.under(at)).collect()
     }
 
     pub fn due(self) -> Option<Timestamp> {

@@ -71,7 +71,11 @@ impl World {
                 let last = files[files.len() - 1];
                 let id = FileId { level: job.level, min: job.min, max: last.id.max };
                 assert!(self.catalog.get(id).is_none());
-                self.catalog.insert(FileInfo { id, size: files.iter().map(|f| f.size).sum(), ..last });
+                self.catalog.insert(FileInfo {
+                    id,
+                    size: files.iter().map(|f| f.size).sum(),
+                    ..last
+                });
             }
         }
     }

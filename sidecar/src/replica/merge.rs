@@ -10,7 +10,7 @@ use super::{FileInfo, Replica, Window};
 use crate::clock::blocking;
 use crate::ltx::{self, Batch, Checksum, Header, Record};
 use crate::storage::Chunks;
-use crate::{Context, Error, Pgno, Result};
+use crate::{Context, Error, Pgno, Result, Txid};
 
 /// Shared among the inputs, each of which has one chunk in hand and one under way.
 const CHUNKS_BYTES: u64 = 4 << 20;
@@ -24,6 +24,11 @@ impl Replica {
     ///
     /// Memory is about 8 MB, or 64 kB for each input if that is more, and the page index.
     pub async fn merge(&self, files: &[FileInfo]) -> Result<(Header, Chunks)> {
+        self.merge_from(files, files.first().map_or(Txid::FIRST, |file| file.id.min)).await
+    }
+
+    /// The same, named as starting at `min`, which may lie inside the first file.
+    pub async fn merge_from(&self, files: &[FileInfo], min: Txid) -> Result<(Header, Chunks)> {
         check_chain(files)?;
         let chunk_bytes =
             (CHUNKS_BYTES / files.len() as u64).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
@@ -33,7 +38,7 @@ impl Replica {
         let opened: Vec<_> = stream::iter(opening).buffered(OPENING_MAX).try_collect().await?;
         let (headers, inputs): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
 
-        let header = Header { min: headers[0].min, ..headers[headers.len() - 1] };
+        let header = Header { min, ..headers[headers.len() - 1] };
         if headers.iter().any(|other| other.page_size != header.page_size) {
             return Err(Error::damaged("input files have mismatched page sizes"));
         }

@@ -108,19 +108,28 @@ impl Chores<'_> {
         self.head = Some((head, newest));
         let keep_from = self.keep_from(newest);
         let choose = if order.leaving { maintain::last_chore } else { maintain::next_chore };
-        // Time stands still for the order, so that it ends however fast the uploads come.
-        let now = shared.clock.now();
-        let next = || {
+        // Time stands still for the order, so that it ends however fast the uploads come. It does
+        // not fall far behind, or new files would seem to come from a wrong clock.
+        let began = shared.clock.now();
+        let next = |policy: &Policy| {
+            let now = began.max(shared.clock.now() - SLEEP_MAX);
             let books = shared.books();
-            choose(books.catalog(), &order.policy, now, keep_from).filter(|_| books.whole)
+            choose(books.catalog(), policy, now, keep_from).filter(|_| books.whole)
         };
-        while next().is_some() {
+        let (mut policy, mut outcome) = (order.policy.clone(), Ok(()));
+        while next(&policy).is_some() {
             if !shared.books().ownership.is_fresh(shared.clock.uptime()) {
                 shared.ask(Want::PROOF).await?;
             }
-            let Some(chore) = next() else { break };
+            let Some(chore) = next(&policy) else { break };
+            let deletes = matches!(chore, Chore::Delete(_));
             if let Err(error) = perform(shared, chore).await {
                 match error.kind {
+                    // A store that forbids deletion still gets its compactions and snapshots.
+                    Kind::Failed if deletes => {
+                        (policy.delete, outcome) = (false, Err(error));
+                        continue;
+                    }
                     Kind::Damaged => drop(shared.ask(Want::REPAIR).await?),
                     Kind::NotFound => drop(shared.ask(Want::LISTING).await?),
                     _ => {}
@@ -128,7 +137,7 @@ impl Chores<'_> {
                 return Err(error);
             }
         }
-        Ok(())
+        outcome
     }
 }
 

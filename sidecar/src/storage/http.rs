@@ -14,9 +14,9 @@ use reqwest::{Certificate, Client, Url};
 use tokio::sync::OnceCell;
 use tokio::time::sleep;
 
-use super::failure;
 use super::patience::Pulse;
 use super::shared::Shared;
+use super::{failure, variable};
 use crate::clock::blocking;
 use crate::{Context, Error, Result};
 
@@ -115,8 +115,8 @@ fn build_client(secure: bool, skip_verify: bool) -> Result<Client> {
         .tls_danger_accept_invalid_certs(skip_verify);
     if !secure {
         builder = builder.tls_certs_only([]);
-    } else if let Some(path) = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty()) {
-        let action = || format!("cannot read AWS_CA_BUNDLE {}", path.display());
+    } else if let Some(path) = variable("AWS_CA_BUNDLE") {
+        let action = || format!("cannot read AWS_CA_BUNDLE {path}");
         let bundle = Certificate::from_pem_bundle(&std::fs::read(&path).during(action)?);
         builder = builder.tls_certs_merge(bundle.map_err(Error::failed).during(action)?);
     }

@@ -140,3 +140,8 @@ fn clip(content: &Bytes, range: &Range<u64>) -> Bytes {
     let end = range.end.min(content.len() as u64);
     content.slice(range.start.min(end) as usize..end as usize)
 }
+
+/// An environment variable that is set and not empty.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}

@@ -44,7 +44,7 @@ impl Folder {
 
     fn path(&self, key: &str) -> Result<PathBuf> {
         if key.split_terminator('/').any(|part| matches!(part, "" | "." | "..")) {
-            return Err(Error::refused(format!("{} is not a key in the folder", printable(key))));
+            return Err(Error::failed(format!("{} is not a key in the folder", printable(key))));
         }
         Ok(self.root.join(key))
     }

@@ -13,10 +13,10 @@ use http_body_util::BodyExt;
 use reqwest_middleware::{ClientBuilder, Middleware, Next};
 use tokio::sync::OnceCell;
 
-use crate::storage::failure;
 use crate::storage::http::Http;
 use crate::storage::location::endpoint_url;
 use crate::storage::shared::Shared;
+use crate::storage::{failure, variable};
 use crate::{Error, Result, printable};
 
 pub struct Service {
@@ -55,10 +55,6 @@ impl Service {
         let config = if anonymous { Ok(config.anonymous()) } else { sign_in(config).await };
         Ok(Client::new(config.map_err(|error| unauthenticated(&error))?))
     }
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 async fn sign_in(config: ClientConfig) -> Result<ClientConfig, AuthError> {

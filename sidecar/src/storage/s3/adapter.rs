@@ -1,5 +1,6 @@
 //! The AWS SDK's HTTP client, on top of ours.
 
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,8 +15,8 @@ use http::HeaderMap;
 use http_body_util::BodyExt;
 use tokio::sync::RwLock;
 
-use crate::storage::failure;
 use crate::storage::http::Http;
+use crate::storage::{failure, variable};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -43,6 +44,8 @@ impl Adapter {
         let (mut head, body) = request.try_into_http1x().map_err(Error::failed)?.into_parts();
         head.headers.extend(self.headers);
         let content = body.collect().await.map_err(Error::failed)?.to_bytes();
+        let logged =
+            variable("LITESTREAM_S3_DEBUG").map(|_| format!("{} {}", head.method, head.uri));
         let exchange = self.http.exchange(http::Request::from_parts(head, content));
         let reply = match self.limit {
             None => exchange.await?,
@@ -50,6 +53,9 @@ impl Adapter {
                 .await
                 .map_err(|_| failure::unreachable("the source of credentials did not answer"))??,
         };
+        if let Some(request) = logged {
+            let _ = writeln!(std::io::stderr(), "S3 {request}: {}", reply.status());
+        }
         reply.map(SdkBody::from).try_into().map_err(Error::failed)
     }
 }

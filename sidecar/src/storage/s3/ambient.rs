@@ -8,6 +8,7 @@ use aws_config::identity::IdentityCache;
 use aws_config::meta::region::RegionProviderChain;
 use aws_config::profile::ProfileFileRegionProvider;
 use aws_config::{BehaviorVersion, SdkConfig};
+use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider, future};
 use aws_types::service_config::ServiceConfigKey;
 use http::HeaderMap;
@@ -16,6 +17,7 @@ use tokio::sync::OnceCell;
 use super::adapter::Adapter;
 use crate::storage::patience::Pulse;
 use crate::storage::shared::Shared;
+use crate::storage::variable;
 
 pub const DEFAULT_REGION: &str = "us-east-1";
 /// A `credential_process` may be waiting for a person.
@@ -58,6 +60,15 @@ pub fn endpoint(config: &SdkConfig) -> Option<String> {
     let key = key.env("AWS_ENDPOINT_URL").profile("endpoint_url").build().ok()?;
     let for_s3 = config.service_config().and_then(|services| services.load_config(key));
     for_s3.or(config.endpoint_url().map(String::from)).filter(|endpoint| !endpoint.is_empty())
+}
+
+/// Keys from the `LITESTREAM_` variables, which stand in for the `AWS_` ones that are unset.
+pub fn litestream_keys() -> Option<Credentials> {
+    let either =
+        |name| variable(&format!("AWS_{name}")).or(variable(&format!("LITESTREAM_{name}")));
+    variable("LITESTREAM_ACCESS_KEY_ID").or(variable("LITESTREAM_SECRET_ACCESS_KEY"))?;
+    let (id, key) = (either("ACCESS_KEY_ID")?, either("SECRET_ACCESS_KEY")?);
+    Some(Credentials::new(id, key, variable("AWS_SESSION_TOKEN"), None, "environment"))
 }
 
 /// Keeps the time that a local helper takes from counting as the provider's silence.

@@ -120,14 +120,17 @@ impl Bucket {
         {
             config = config.region(Region::new(region));
         }
-        if let (Some(id), Some(Secret(key))) =
-            (&settings.access_key_id, &settings.secret_access_key)
-            && !(id.is_empty() || key.is_empty())
-        {
-            config = config.credentials_provider(Credentials::new(id, key, None, None, "config"));
+        if let Some(keys) = self.keys().or_else(ambient::litestream_keys) {
+            config = config.credentials_provider(keys);
         }
         let client = Client::from_conf(config.build());
         Ok(Connection { client, provider, customer_key: self.customer_key()? })
+    }
+
+    fn keys(&self) -> Option<Credentials> {
+        let id = self.settings.access_key_id.as_ref()?;
+        let Secret(key) = self.settings.secret_access_key.as_ref()?;
+        (!id.is_empty() && !key.is_empty()).then(|| Credentials::new(id, key, None, None, "config"))
     }
 
     fn customer_key(&self) -> Result<Option<CustomerKey>> {
