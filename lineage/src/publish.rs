@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use sidecar::clock::blocking;
 use sidecar::replica::FileId;
+use sidecar::restore::companion;
 use sidecar::storage::{Backend, Put};
 use sidecar::{Error, Kind, Result, Txid};
 use tokio::time::{Instant, sleep_until};
@@ -78,14 +79,13 @@ impl Publisher {
     /// Makes `txid` the head. `mark` was read before the sync that returned it.
     pub async fn publish(&mut self, lease: &Lease, txid: Txid, mark: Mark) -> Result<()> {
         let replica = self.datastore.replica(self.lineage);
-        let mut wal = self.copy.db().to_owned().into_os_string();
-        wal.push("-wal");
+        let wal = companion(self.copy.db(), "-wal");
         // Without the flush a power cut could undo commits that `copy.json` says the copy holds.
         let (writer_fence, header, flushed) = tokio::join!(
             biased;
             self.put_head(lease, txid, mark),
             replica.header(FileId::raw(txid)),
-            blocking(move || files::flush(wal.as_ref())),
+            blocking(move || files::flush(&wal)),
         );
         let writer_fence = writer_fence?;
         if !self.confirmed {
@@ -142,7 +142,7 @@ impl Publisher {
         let attempt = self.last.insert(attempt);
         let store = self.datastore.records();
         let put = async {
-            match store.put(&key, bytes.clone(), Put::OVERWRITE).await {
+            match store.put_once(&key, bytes.clone(), Put::OVERWRITE).await {
                 Err(Error { kind: Kind::Unavailable, .. }) => {
                     store.put(&key, bytes, Put::OVERWRITE).await.map(|_| true)
                 }

@@ -19,7 +19,7 @@ pub(crate) fn open(path: &Path) -> Result<Connection> {
     let connect = || -> Result<_> {
         let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         db.busy_timeout(BUSY_TIMEOUT)?;
-        is_empty(&db)?;
+        db.prepare("SELECT 1 FROM sqlite_schema")?;
         Ok(db)
     };
     connect().during(|| format!("open {}", path.display())).map_err(|error| match error.kind {
@@ -28,10 +28,6 @@ pub(crate) fn open(path: &Path) -> Result<Connection> {
             .with_hint("check --db, or move the file away to get a fresh copy"),
         _ => error,
     })
-}
-
-pub(crate) fn is_empty(db: &Connection) -> Result<bool> {
-    Ok(db.query_row("SELECT NOT EXISTS (SELECT 1 FROM sqlite_schema)", [], |row| row.get(0))?)
 }
 
 impl LocalCopy {
@@ -66,22 +62,12 @@ impl LocalCopy {
         }
     }
 
-    /// Saves the copy's present state in a new file beside it, durably.
-    pub(crate) fn keep(&self, db: &Connection, now: Timestamp) -> Result<PathBuf> {
-        let keep = || -> Result<_> {
-            let draft = tempfile::NamedTempFile::new_in(self.shared_dir())?.into_temp_path();
-            db.backup(rusqlite::MAIN_DB, &draft, None::<fn(_)>)?;
-            fs::set_permissions(&draft, fs::metadata(&self.db)?.permissions())?;
-            crate::files::flush(&draft)?;
-            let name = format!("{}{}", self.kept_prefix(), now.strftime("%Y%m%dT%H%M%SZ"));
-            let names = std::iter::once(name.clone()).chain((2..).map(|n| format!("{name}-{n}")));
-            let mut paths = names.map(|name| self.db.with_file_name(name));
-            let path = paths.find(|path| !path.exists()).expect("the names never end");
-            draft.persist_noclobber(&path).map_err(Error::failed)?;
-            crate::files::flush(self.folder())?;
-            Ok(path)
-        };
-        keep().during(|| format!("keep the unpublished state of {}", self.db.display()))
+    /// A free name beside the copy, for its present state.
+    pub(crate) fn path_to_keep(&self, now: Timestamp) -> PathBuf {
+        let name = format!("{}{}", self.kept_prefix(), now.strftime("%Y%m%dT%H%M%SZ"));
+        let names = std::iter::once(name.clone()).chain((2..).map(|n| format!("{name}-{n}")));
+        let mut paths = names.map(|name| self.db.with_file_name(name));
+        paths.find(|path| path.symlink_metadata().is_err()).expect("the names never end")
     }
 
     /// The earlier states that restores have set aside, oldest first.

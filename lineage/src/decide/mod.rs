@@ -123,7 +123,9 @@ pub fn is_from_here(view: &View, local: &Local, datastore: Option<&str>) -> bool
 pub struct Replaced {
     /// It has no table.
     pub empty: bool,
-    pub digest: String,
+    /// Nothing has changed it since a restore.
+    pub as_installed: bool,
+    pub digest: Option<String>,
     /// Its pages are those of the state that was restored.
     pub equals_restored: bool,
     /// It is a commit log, and the restored log has its last commit.
@@ -139,7 +141,7 @@ pub fn must_keep(local: &Local, old: &Replaced) -> bool {
     }
     let covered = local.ties.covered.as_ref();
     let digest = covered.and_then(|covered| covered.digest.as_ref());
-    if digest == Some(&old.digest) {
+    if old.as_installed || (digest.is_some() && digest == old.digest.as_ref()) {
         return !old.from_here;
     }
     // A digest from before swamp moved the copy on says nothing of what has happened since.

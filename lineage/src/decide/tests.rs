@@ -124,17 +124,19 @@ fn a_copy_is_kept_unless_a_head_is_known_to_cover_it() {
     let moved_on = Local { position: copy(7, 50, 7, DIRECT).position, ..ours.clone() };
     let changed = Replaced {
         empty: false,
-        digest: "changed".into(),
+        as_installed: false,
+        digest: Some("changed".into()),
         equals_restored: false,
         last_commit_restored: false,
         from_here: true,
     };
-    let untouched = Replaced { digest: "covered".into(), ..changed.clone() };
+    let untouched = Replaced { digest: Some("covered".into()), ..changed.clone() };
     let log = Replaced { last_commit_restored: true, ..changed.clone() };
     for (local, old, keep) in [
         (&ours, untouched.clone(), false),
         (&ours, Replaced { from_here: false, ..untouched }, true),
         (&ours, changed.clone(), true),
+        (&ours, Replaced { as_installed: true, digest: None, ..changed.clone() }, false),
         (&ours, Replaced { empty: true, ..changed.clone() }, false),
         (&ours, Replaced { equals_restored: true, ..changed.clone() }, false),
         (&ours, log.clone(), true),

@@ -18,13 +18,16 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use state::{LeaseState, Tenancy};
 
-use crate::codes::{CODE_BUSY, CODE_FENCED};
+use crate::codes::{CODE_BUSY, CODE_FENCED, CODE_STORAGE_UNREACHABLE};
 use crate::holder::Machine;
 use crate::record::{Heartbeat, LEASES, LeaseRecord, encode, stamp};
 use crate::{Datastore, Fence};
 
 /// How long a lease lasts unrenewed, unless its taker says otherwise.
 pub const TTL: Duration = Duration::from_secs(30);
+/// Who has the lease, when all we know is that our own try lost.
+pub const RIVAL: &str = "a writer that asked at the same moment";
+const RELEASE_IN_OUTAGE: Duration = Duration::from_millis(1500);
 /// The most keys of earlier leases that one release deletes.
 const PRUNE_KEYS_MAX: usize = 64;
 
@@ -197,8 +200,17 @@ impl Lease {
         Ok(fence)
     }
 
-    /// Lets the next writer in, and deletes the keys of leases before the last.
-    pub async fn release(&self) -> Result<()> {
+    /// Lets the next writer in. If the work ended in a `failure` that was an outage, it only tries
+    /// briefly: the lease of a process that has exited is free at once on its machine anyway.
+    pub async fn release(&self, failure: Option<&Error>) -> Result<()> {
+        if !failure.is_some_and(|error| error.has_code(CODE_STORAGE_UNREACHABLE)) {
+            return self.mark_and_prune().await;
+        }
+        let released = tokio::time::timeout(RELEASE_IN_OUTAGE, self.mark_and_prune()).await;
+        released.unwrap_or_else(|_| Err(Error::unavailable("the bucket does not answer")))
+    }
+
+    async fn mark_and_prune(&self) -> Result<()> {
         self.renewer.abort();
         let Tenure { datastore, keys, lost, renewed, .. } = &*self.tenure;
         if lost.borrow().is_some() {

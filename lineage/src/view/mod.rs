@@ -35,6 +35,12 @@ pub struct Lineage {
 }
 
 impl Lineage {
+    /// With none of its records read yet.
+    pub(crate) fn listed(fence: Fence, parts: BTreeSet<Part>) -> Self {
+        let (start, start_hash, head) = (None, None, None);
+        Self { fence, start, start_hash, head, confirmed: false, parts, invalid: Vec::new() }
+    }
+
     /// Its head, if it is started, confirmed and has one.
     pub fn published(&self) -> Option<&Head> {
         self.head.as_ref().filter(|_| self.start.is_some() && self.confirmed)

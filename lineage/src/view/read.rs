@@ -117,15 +117,7 @@ impl Datastore {
                 None => Ok((part, self.fetch(&part.key(fence)).await?)),
             }
         };
-        let lineage = Lineage {
-            fence,
-            start: None,
-            start_hash: None,
-            head: None,
-            confirmed: false,
-            parts,
-            invalid: Vec::new(),
-        };
+        let lineage = Lineage::listed(fence, parts);
         let heads: Vec<_> = lineage.writers().rev().take(HEADS_TRIED_MAX).map(Part::Head).collect();
         let mut wanted = vec![Part::Started, Part::Confirmed];
         wanted.retain(|part| lineage.parts.contains(part));

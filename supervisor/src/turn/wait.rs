@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use lineage::codes::{CODE_BUSY, CODE_FENCED, CODE_STORAGE_UNREACHABLE};
+use lineage::codes::{CODE_BUSY, CODE_FENCED};
 use lineage::decide::fence_floor;
 use lineage::files::{FileLock, LOCK_POLL};
-use lineage::lease::{self, Lease, Vacancy};
+use lineage::lease::{self, Lease, RIVAL, Vacancy};
 use lineage::{Event, Fence, commit_log};
 use sidecar::{Error, Result};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::catch_up::Seen;
 use super::{Checkout, Options};
@@ -18,8 +18,6 @@ pub const CODE_CANCELLED: &str = "turn_cancelled";
 
 const LEASE_POLL_FIRST: Duration = Duration::from_millis(250);
 const LEASE_POLL_MAX: Duration = Duration::from_secs(2);
-/// How long a release may add to an outage that has already been waited out once.
-const RELEASE_IN_OUTAGE: Duration = Duration::from_millis(1500);
 
 /// A turn's allowance of waiting.
 pub(super) struct Waiter<'a> {
@@ -133,7 +131,6 @@ async fn try_lease(
     seen: &mut Seen,
     vacancy: Option<Vacancy>,
 ) -> Result<Result<Lease, String>> {
-    const RIVAL: &str = "a writer that asked at the same moment";
     let Checkout { datastore, copy, machine, .. } = waiter.checkout;
     seen.local = copy.state();
     let writer_fence = match seen.local.file {
@@ -169,15 +166,7 @@ async fn try_lease(
 
 /// Releases the lease of a turn that `error` has ended before it began.
 pub(super) async fn give_back(lease: &Lease, error: Error) -> Error {
-    // The lease of a process that has exited is free at once on its machine, and expires elsewhere.
-    let _ = release(lease, error.has_code(CODE_STORAGE_UNREACHABLE)).await;
+    // A lease that stays expires by itself.
+    let _ = lease.release(Some(&error)).await;
     error
-}
-
-pub(super) async fn release(lease: &Lease, in_outage: bool) -> Result<()> {
-    if !in_outage {
-        return lease.release().await;
-    }
-    let released = timeout(RELEASE_IN_OUTAGE, lease.release()).await;
-    released.unwrap_or_else(|_| Err(Error::unavailable("the bucket does not answer")))
 }

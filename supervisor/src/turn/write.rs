@@ -3,7 +3,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use lineage::codes::{CODE_FENCED, CODE_STORAGE_UNREACHABLE};
+use futures::future::OptionFuture;
+use lineage::codes::CODE_FENCED;
 use lineage::commit_log::{self, HighWaters, Mark};
 use lineage::decide::{Succession, succession};
 use lineage::publish::Publisher;
@@ -40,7 +41,8 @@ struct State {
     writer_record: (Fence, Box<dyn Send + Sync>),
     collection: Option<AbortOnDropHandle<Result<()>>>,
     acknowledged: bool,
-    in_outage: bool,
+    /// Why the last confirmation failed.
+    failure: Option<Error>,
 }
 
 impl WriteTurn {
@@ -105,7 +107,7 @@ impl WriteTurn {
     pub async fn confirm(&self) -> Result<Txid> {
         let state = &mut *self.state.lock().await;
         let confirmed = self.sync_and_publish(state).await;
-        state.in_outage = confirmed.as_ref().is_err_and(|it| it.has_code(CODE_STORAGE_UNREACHABLE));
+        state.failure = confirmed.as_ref().err().cloned();
         let txid = confirmed.map_err(|error| state.publisher.unconfirmed(error))?;
         state.acknowledged = true;
 
@@ -163,32 +165,22 @@ impl WriteTurn {
     /// Tidies up and lets the next writer in. It confirms nothing, and a failure is only a warning.
     pub async fn release(self) {
         let Self { checkout: Checkout { datastore, events, .. }, state, hold, .. } = self;
-        let State {
-            seen,
-            publisher,
-            sidecar,
-            collection,
-            acknowledged,
-            mut in_outage,
-            writer_record,
-        } = state.into_inner();
-        if let Some(collection) = collection.filter(|_| !in_outage)
+        let mut state = state.into_inner();
+        if let Some(collection) = state.collection.filter(|_| state.failure.is_none())
             && let Ok(Err(error)) = collection.await
         {
-            in_outage = error.has_code(CODE_STORAGE_UNREACHABLE);
             events(Event::Warning(format!("old lineages are left for a later write: {error}")));
+            state.failure = Some(error);
         }
-        drop(sidecar);
+        drop(state.sidecar);
         datastore.clock().reach("turn: releasing").await;
-        let prune = async {
-            let lineage = seen.sight.view.lineages.get(&publisher.lineage());
-            if let Some(lineage) = lineage.filter(|_| acknowledged && !in_outage) {
-                // Heads that stay are pruned sixteen writes later.
-                let _ = datastore.prune_heads(lineage, writer_record.0).await;
-            }
-        };
-        if let (Err(error), ()) = tokio::join!(biased; wait::release(&hold.lease, in_outage), prune)
-        {
+        let lineage = state.seen.sight.view.lineages.get(&state.publisher.lineage());
+        let lineage = lineage.filter(|_| state.acknowledged && state.failure.is_none());
+        let fence = state.writer_record.0;
+        let prune = OptionFuture::from(lineage.map(|it| datastore.prune_heads(it, fence)));
+        // Heads that stay are pruned sixteen writes later.
+        let (released, _) = tokio::join!(biased; hold.lease.release(state.failure.as_ref()), prune);
+        if let Err(error) = released {
             events(Event::Warning(format!("the lease is left to expire: {error}")));
         }
     }
@@ -253,7 +245,7 @@ async fn ready(
         writer_record,
         collection: None,
         acknowledged: false,
-        in_outage: false,
+        failure: None,
     };
     Ok((state, restored))
 }
