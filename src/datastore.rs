@@ -12,6 +12,7 @@ use sidecar::config::parse_duration;
 use sidecar::storage::Location;
 use sidecar::{Error, Result, printable};
 use supervisor::identity::ThisMachine;
+use supervisor::sidecars::Detached;
 use supervisor::turn::{self, Checkout, Options, ReadTurn, WriteTurn};
 
 use crate::output;
@@ -68,10 +69,11 @@ impl DatastoreArgs {
         };
         let screen = Screen::default();
         let (for_events, for_uploads) = (screen.clone(), screen.clone());
-        let _ = (for_uploads, location);
+        let sidecars = Detached::new(copy.db(), location)?
+            .on_upload(move |done, total| for_uploads.bytes("Uploading", done, total));
         let checkout = Checkout {
             machine: Arc::new(ThisMachine::new(copy.db())),
-            sidecars: todo!(),
+            sidecars: Arc::new(sidecars),
             events: Arc::new(move |event| for_events.show(event)),
             datastore,
             copy,

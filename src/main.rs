@@ -6,6 +6,7 @@ mod datastore;
 mod logging;
 mod output;
 mod progress;
+mod signals;
 
 use std::process::ExitCode;
 

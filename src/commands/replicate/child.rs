@@ -9,7 +9,7 @@ use sidecar::{Context, Error, Result};
 use tokio::process::Command;
 use tracing::info;
 
-use super::signals::Signals;
+use crate::signals::Signals;
 
 pub struct CommandLine {
     program: String,

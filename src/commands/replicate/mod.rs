@@ -1,7 +1,6 @@
 //! `replicate`.
 
 mod child;
-mod signals;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -19,9 +18,9 @@ use sidecar::{Context, Error, Result};
 use tracing::{info, warn};
 
 use self::child::CommandLine;
-use self::signals::Signals;
 use crate::cli::{self, ConfigArgs, Dialect};
 use crate::logging;
+use crate::signals::Signals;
 
 /// How many databases are restored, or synced under `-once`, at a time.
 const DATABASES_AT_ONCE: usize = 8;

@@ -1,10 +1,10 @@
 //! A lease's questions about this machine, and the record of who writes this checkout.
 
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use lineage::Fence;
+use lineage::files::{read_json, write_json};
 use lineage::holder::{Holder, Machine, Process};
 use serde::{Deserialize, Serialize};
 
@@ -35,12 +35,6 @@ struct Checkout {
     fence: Option<Fence>,
 }
 
-impl Checkout {
-    fn read(path: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(path).ok()?).ok()
-    }
-}
-
 /// Deletes the record when dropped, unless another writer has replaced it.
 struct WriterRecord {
     path: PathBuf,
@@ -49,7 +43,7 @@ struct WriterRecord {
 
 impl Drop for WriterRecord {
     fn drop(&mut self) {
-        if Checkout::read(&self.path).as_ref() == Some(&self.written) {
+        if read_json::<Checkout>(&self.path).as_ref() == Some(&self.written) {
             // One that stays behind names a dead process and a released fence, and binds nobody.
             let _ = fs::remove_file(&self.path);
         }
@@ -79,7 +73,7 @@ impl ThisMachine {
 
     /// A record that came along with a copied folder names another `repoDir`.
     fn checkout(&self) -> Option<Checkout> {
-        Checkout::read(&self.record_path).filter(|record| record.repo_dir == self.repo_dir)
+        read_json::<Checkout>(&self.record_path).filter(|record| record.repo_dir == self.repo_dir)
     }
 
     fn judge(&self, pid: u32, process: Option<&Process>, ours: bool) -> Liveness {
@@ -111,13 +105,9 @@ impl Machine for ThisMachine {
         let repo_dir = self.repo_dir.clone();
         let written = Checkout { repo_dir, hostname, pid, process, fence: Some(fence) };
         let path = self.record_path.clone();
-        let write = || -> std::io::Result<()> {
-            let dir = path.parent().unwrap_or(&path);
-            fs::create_dir_all(dir)?;
-            let mut file = tempfile::NamedTempFile::new_in(dir)?;
-            file.write_all(&serde_json::to_vec(&written)?)?;
-            file.persist(&path)?;
-            Ok(())
+        let write = || -> sidecar::Result<()> {
+            fs::create_dir_all(path.parent().unwrap_or(&path))?;
+            write_json(&path, &written)
         };
         // The turn is safe without it: a takeover after a crash and a rename waits out the TTL.
         if let Err(error) = write() {
@@ -229,7 +219,7 @@ mod tests {
         let first = writer.record_writer(fence(8));
         let second = writer.record_writer(fence(9));
         drop(first);
-        assert_eq!(Checkout::read(&path).unwrap().repo_dir, repo.path().to_str().unwrap());
+        assert_eq!(read_json::<Checkout>(&path).unwrap().repo_dir, repo.path().to_str().unwrap());
 
         let sees = |others: &[u32], highest| {
             machine(&db, "new", 11, others).another_writes_here(fence(highest), None, false)

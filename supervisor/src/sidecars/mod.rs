@@ -1,8 +1,30 @@
 //! Getting a sidecar for a copy: start, reuse, wait, replace or refuse.
+//!
+//! A [`Site`] looks at a copy's locks and at its [`presence`] record, [`plan`] decides, and
+//! [`Detached`] acts.
+
+pub(crate) mod config;
+mod detached;
+pub(crate) mod environment;
+mod launch;
+pub mod plan;
+pub mod presence;
+mod private;
+mod shutdown;
+mod site;
+mod verified;
 
 use async_trait::async_trait;
 use lineage::Fence;
 use sidecar::{Result, Txid};
+
+pub use self::detached::Detached;
+pub use self::launch::IDLE_VAR;
+pub use self::private::{PRIVATE_ROOT_VAR, PrivateDir};
+pub use self::shutdown::{Shutdown, shutdown};
+pub(crate) use self::site::pause;
+pub use self::site::{Access, Occupant, Site};
+pub use self::verified::Verified;
 
 /// The sidecar of one copy, as a turn needs it. A simulation runs replicators in its own process.
 #[async_trait]

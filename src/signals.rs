@@ -1,4 +1,4 @@
-//! The signals that ask `replicate` to end.
+//! The signals that ask a command to end.
 
 use nix::sys::signal::Signal;
 use sidecar::{Error, Result};

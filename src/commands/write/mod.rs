@@ -1,0 +1,134 @@
+//! `write`: a turn around a command, or one held for a caller on standard input.
+
+mod child;
+mod stdio;
+
+use std::ffi::OsString;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus};
+
+use lineage::codes::CODE_UNCONFIRMED;
+use nix::sys::signal::Signal;
+use sidecar::{Error, Result, Txid};
+use supervisor::turn::{CODE_CANCELLED, WriteTurn};
+
+use crate::cli::{self, Dialect};
+use crate::datastore::{DatastoreArgs, Opened};
+use crate::signals::Signals;
+
+/// Take the datastore's lease, run a command, and replicate what it commits
+///
+/// The copy is brought up to date first, or created. Exit status 0 means that every commit is in the
+/// datastore and that other checkouts will read it; what a failing COMMAND committed is replicated
+/// too. The exit status is COMMAND's, unless the turn itself fails: 75 then means "try again".
+///
+/// COMMAND gets SWAMP_SIDECAR_DB, SWAMP_SIDECAR_REPLICA and SWAMP_SIDECAR_FENCE. A swamp-sidecar
+/// command that it runs on the same copy joins the turn.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  swamp-sidecar write --db app.db --replica s3://acme/team -- sqlite3 app.db 'insert into t values (1)'
+  swamp-sidecar write --db app.db --replica /mnt/shared/team --stdio")]
+pub struct Args {
+    #[command(flatten)]
+    datastore: DatastoreArgs,
+
+    /// Hold the turn until standard input ends, and confirm on request, in JSON lines
+    #[arg(long, conflicts_with = "command")]
+    stdio: bool,
+
+    /// The address under which this writer has claimed a swamp commit log
+    #[arg(long, value_name = "ADDRESS")]
+    owner: Option<String>,
+
+    /// What to run during the turn
+    #[arg(last = true, value_name = "COMMAND", required_unless_present = "stdio")]
+    command: Vec<OsString>,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let mut interruption = Interruption { signals: Signals::listen()?, received: None };
+    let outcome = match args.command.split_first() {
+        Some((program, arguments)) => {
+            let mut command = Command::new(program);
+            command.args(arguments);
+            around(&args, command, &mut interruption).await
+        }
+        None => stdio::hold(&args, &mut interruption).await,
+    };
+    match (outcome, interruption.received) {
+        (Err(error), Some(signal)) if error.has_code(CODE_CANCELLED) => {
+            cli::report(&error, Dialect::Own);
+            Ok(status_after(signal))
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+async fn around(
+    args: &Args,
+    mut command: Command,
+    interruption: &mut Interruption,
+) -> Result<ExitCode> {
+    let opened = args.open()?;
+    command.envs(opened.variables());
+    if opened.enclosing_turn().is_some() {
+        let cause = command.exec();
+        return Err(child::cannot_run(&command, cause));
+    }
+    let turn = interruption.begin(&opened).await?;
+    let outcome = child::run(command, &opened, &turn, interruption).await;
+    turn.release().await;
+    outcome
+}
+
+impl Args {
+    fn open(&self) -> Result<Opened> {
+        let mut opened = self.datastore.open()?;
+        opened.options.owner.clone_from(&self.owner);
+        Ok(opened)
+    }
+}
+
+/// Ctrl-C and SIGTERM, which must end a turn in good order.
+struct Interruption {
+    signals: Signals,
+    received: Option<Signal>,
+}
+
+impl Interruption {
+    async fn next(&mut self) -> Signal {
+        *self.received.insert(self.signals.next().await)
+    }
+
+    async fn begin(&mut self, opened: &Opened) -> Result<WriteTurn> {
+        let mut begin = std::pin::pin!(opened.begin_write());
+        tokio::select! {
+            biased;
+            _ = self.next() => opened.options.cancel.cancel(),
+            turn = &mut begin => return turn,
+        }
+        begin.await?.release().await;
+        Err(Error::failed("interrupted; nothing was written").with_code(CODE_CANCELLED))
+    }
+
+    /// A signal gives up on the confirmation. The commits stay in the copy for its next turn.
+    async fn confirm(&mut self, opened: &Opened, turn: &WriteTurn) -> Result<Txid> {
+        let confirm = async {
+            tokio::select! {
+                biased;
+                confirmed = turn.confirm() => confirmed,
+                _ = self.next() => Err(
+                    Error::unavailable("interrupted: the commits are saved locally, but unconfirmed")
+                        .with_code(CODE_UNCONFIRMED)
+                        .with_hint("run `write` on this copy again before another checkout writes")
+                ),
+            }
+        };
+        opened.shown(confirm).await
+    }
+}
+
+/// As a shell shows a command that the signal has ended.
+fn status_after(signal: Signal) -> ExitCode {
+    cli::child_status(ExitStatus::from_raw(signal as i32))
+}

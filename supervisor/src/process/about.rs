@@ -1,0 +1,24 @@
+//! What a sidecar says of itself, so that a caller can tell whether it is the one it would start.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub const ABOUT_ROUTE: &str = "/supervisor";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct About {
+    pub pid: u32,
+    pub build: String,
+    /// A hash of the environment variables that choose a service.
+    pub route: String,
+}
+
+/// Changes when a binary is replaced, with or without a new version number.
+pub fn build_of(program: &Path) -> Option<String> {
+    let file = fs::metadata(program).ok()?;
+    Some(format!("{} bytes, modified {}.{:09}", file.len(), file.mtime(), file.mtime_nsec()))
+}

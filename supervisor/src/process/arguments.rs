@@ -1,0 +1,107 @@
+//! The command line that swamp gives its supervisor.
+
+use std::ffi::OsString;
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use lineage::Fence;
+use sidecar::{Error, Result};
+
+/// The first argument of a supervisor, by which others recognise it.
+pub const MARKER: &str = "__swamp_v3_replication_supervisor";
+
+/// Ours alone. With it, standard input is `supervisor.lock`, already held, and the launcher reads
+/// the outcome of the start from standard output.
+const HAND_OVER: &str = "--hand-over";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Arguments {
+    pub db: PathBuf,
+    pub private_root: PathBuf,
+    pub lineage: Fence,
+    pub replica_path: String,
+    pub replica_type: Option<String>,
+    pub idle: Duration,
+    pub stop_wait: Duration,
+    pub tick: Duration,
+    pub verify_interval: Option<Duration>,
+    pub hand_over: bool,
+}
+
+impl Arguments {
+    /// Reads the pairs that follow the marker, and ignores keys that it does not know.
+    pub fn parse(words: &[String]) -> Result<Self> {
+        let optional =
+            |key: &str| words.windows(2).find(|pair| pair[0] == key).map(|pair| pair[1].clone());
+        let text = |key| optional(key).ok_or_else(|| Error::usage(format!("{key} is required")));
+        let number = |key| {
+            let wrong = |_| Error::usage(format!("{key} must be a positive integer"));
+            Ok::<_, Error>(text(key)?.parse::<NonZeroU64>().map_err(wrong)?.get())
+        };
+        let duration = |key| number(key).map(Duration::from_millis);
+        let verify = "--verify-interval-ms";
+        Ok(Self {
+            db: text("--db")?.into(),
+            private_root: text("--private-root")?.into(),
+            lineage: number("--lineage")?.try_into()?,
+            replica_path: text("--replica-path")?,
+            replica_type: optional("--replica-type"),
+            idle: duration("--idle-ms")?,
+            stop_wait: duration("--stop-wait-ms")?,
+            tick: duration("--tick-ms")?,
+            verify_interval: optional(verify).map(|_| duration(verify)).transpose()?,
+            hand_over: optional(HAND_OVER).is_some(),
+        })
+    }
+
+    /// The marker and the pairs, in the order that swamp's test of a command line depends on.
+    pub fn to_words(&self) -> Vec<OsString> {
+        let millis = |time: Duration| OsString::from(time.as_millis().to_string());
+        let pairs = [
+            ("--db", Some(self.db.clone().into())),
+            ("--private-root", Some(self.private_root.clone().into())),
+            ("--lineage", Some(self.lineage.to_string().into())),
+            ("--replica-path", Some(self.replica_path.clone().into())),
+            ("--replica-type", self.replica_type.clone().map(Into::into)),
+            ("--idle-ms", Some(millis(self.idle))),
+            ("--stop-wait-ms", Some(millis(self.stop_wait))),
+            ("--tick-ms", Some(millis(self.tick))),
+            ("--verify-interval-ms", self.verify_interval.map(millis)),
+            (HAND_OVER, self.hand_over.then(|| "stdio".into())),
+        ];
+        let given = pairs.into_iter().filter_map(|(key, value)| Some([key.into(), value?]));
+        std::iter::once(MARKER.into()).chain(given.flatten()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SWAMPS: &str = "--db /d/a.db --private-root /tmp/r --lineage 7 --replica-path p \
+        --replica-type gcs --idle-ms 300000 --stop-wait-ms 10000 --tick-ms 5000";
+
+    fn parse(line: &str) -> Result<Arguments> {
+        Arguments::parse(&line.split(' ').map(String::from).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn swamps_line_comes_back_as_it_was_less_unknown_keys() {
+        let arguments = parse(&format!("--new-flag {SWAMPS} --owner-pid 9")).unwrap();
+        let line = arguments.to_words().join(" ".as_ref());
+        assert_eq!(line.to_str().unwrap(), format!("{MARKER} {SWAMPS}"));
+    }
+
+    #[test]
+    fn a_bad_argument_is_named() {
+        for (from, to, named) in [
+            ("--db", "--bd", "--db is required"),
+            ("5000", "0", "--tick-ms must be"),
+            ("lineage 7", "lineage -7", "--lineage must be"),
+        ] {
+            let error = parse(&SWAMPS.replace(from, to)).unwrap_err();
+            assert!(error.kind == sidecar::Kind::Usage && error.message.starts_with(named));
+        }
+    }
+}

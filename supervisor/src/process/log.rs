@@ -1,0 +1,58 @@
+//! The sidecar's log: one file and its predecessor, each of a bounded size.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+const FILE_BYTES_MAX: u64 = 1 << 20;
+
+pub struct CappedLog {
+    path: PathBuf,
+    file: File,
+}
+
+impl CappedLog {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self { path: path.into(), file: Self::open_file(path)? })
+    }
+
+    /// For standard error, which gets nothing but the message of a panic.
+    pub fn open_file(path: &Path) -> io::Result<File> {
+        File::options().append(true).create(true).mode(0o600).open(path)
+    }
+}
+
+impl Write for CappedLog {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        if self.file.metadata()?.len() + line.len() as u64 > FILE_BYTES_MAX {
+            // Somebody may have deleted the file, which leaves nothing to keep.
+            let _ = fs::rename(&self.path, self.path.with_added_extension("1"));
+            *self = Self::open(&self.path)?;
+        }
+        self.file.write(line)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_lines_are_kept_in_two_bounded_files() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("sidecar.log");
+        let mut log = CappedLog::open(&path).unwrap();
+        for number in 0..3500 {
+            log.write_all(format!("{number:01023}\n").as_bytes()).unwrap();
+        }
+        let older = fs::read_to_string(dir.path().join("sidecar.log.1")).unwrap();
+        assert_eq!(older.len() as u64, FILE_BYTES_MAX);
+        let kept = older + &fs::read_to_string(&path).unwrap();
+        assert!(kept.lines().map(|line| line.parse::<u32>().unwrap()).eq(2048..3500));
+    }
+}

@@ -1,0 +1,148 @@
+//! The `litestream.yml` of a supervised sidecar, in the form that swamp writes and its tools read.
+
+use std::path::Path;
+
+use lineage::Fence;
+use serde_json::{Value, json};
+use sidecar::config::{Config, Database, Variables};
+use sidecar::storage::Location;
+use sidecar::{Error, Result};
+
+/// Where a lineage's replica lies beneath its datastore.
+pub fn replica_of(datastore: &Location, lineage: Fence) -> Location {
+    datastore.join(&below(lineage))
+}
+
+/// The inverse of [`replica_of`].
+pub fn datastore_of(replica: &Location, lineage: Fence) -> Result<Location> {
+    let path = replica_path(replica);
+    let above = path.strip_suffix(&below(lineage));
+    let Some(above) = above.filter(|above| above.is_empty() || above.ends_with('/')) else {
+        return Err(Error::failed(format!("{replica} is not the replica of lineage {lineage}")));
+    };
+    let mut datastore = replica.clone();
+    match &mut datastore {
+        Location::Folder(folder) => folder.path = Path::new(above).components().collect(),
+        Location::S3(s3) => (s3.prefix, s3.bare_root) = (above.trim_end_matches('/').into(), true),
+        Location::Gcs(gcs) => gcs.prefix = above.trim_end_matches('/').into(),
+    }
+    Ok(datastore)
+}
+
+fn below(lineage: Fence) -> String {
+    format!("_litestream/{}", lineage.padded())
+}
+
+/// swamp's `replicaPath`.
+pub fn replica_path(replica: &Location) -> String {
+    match replica {
+        Location::Folder(folder) => folder.path.display().to_string(),
+        Location::S3(s3) => s3.prefix.clone(),
+        Location::Gcs(gcs) => gcs.prefix.clone(),
+    }
+}
+
+/// It holds no credential.
+pub fn text(db: &Path, socket: &Path, replica: &Location) -> String {
+    let mut keys = vec![("path", json!(replica_path(replica)))];
+    match replica {
+        Location::Folder(_) => {}
+        Location::Gcs(gcs) => {
+            keys.extend([("bucket", json!(gcs.bucket)), ("endpoint", json!(gcs.endpoint))]);
+        }
+        Location::S3(s3) => keys.extend([
+            ("bucket", json!(s3.bucket)),
+            ("region", json!(s3.region)),
+            ("endpoint", json!(s3.endpoint)),
+            ("force-path-style", json!(s3.force_path_style.or(s3.endpoint.as_ref().map(|_| true)))),
+            ("skip-verify", json!(s3.skip_verify.then_some(true))),
+            ("sign-payload", json!(s3.sign_payload)),
+            ("require-content-md5", json!(s3.require_content_md5)),
+            ("storage-class", json!(s3.storage_class)),
+            ("part-size", json!(s3.part_size)),
+            ("concurrency", json!(s3.concurrency)),
+            ("sse-kms-key-id", json!(s3.sse_kms_key_id)),
+        ]),
+    }
+    let quoted = |path: &Path| Value::from(path.to_string_lossy());
+    let mut text = format!(
+        "socket:\n  enabled: true\n  path: {}\nlogging:\n  level: warn\n\
+         dbs:\n  - path: {}\n    replica:\n      type: {}\n",
+        quoted(socket),
+        quoted(db),
+        replica.backend().name(),
+    );
+    for (key, value) in keys.into_iter().filter(|(_, value)| !value.is_null()) {
+        text += &format!("      {key}: {value}\n");
+    }
+    text
+}
+
+/// The one database of the config at `path`.
+pub fn load(path: &Path) -> Result<Database> {
+    only_database(Config::load(path, Variables::Keep)?)
+}
+
+/// Whether the config at `path`, which swamp may have written, leads where `wanted` does.
+pub fn agrees(path: &Path, wanted: &str) -> bool {
+    let place = |database: Database| database.location.url();
+    let parsed = || Config::parse(wanted.as_bytes(), Variables::Keep).and_then(only_database);
+    std::fs::read(path).is_ok_and(|text| text == wanted.as_bytes())
+        || load(path).is_ok_and(|running| Ok(place(running)) == parsed().map(place))
+}
+
+fn only_database(config: Config) -> Result<Database> {
+    let database = config.entries.first().and_then(|entry| entry.database());
+    database.cloned().ok_or_else(|| Error::failed("the sidecar's config names no database"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config_for(url: &str) -> (Location, String) {
+        let datastore = Location::parse(url).unwrap();
+        let replica = replica_of(&datastore, 7.try_into().unwrap());
+        (datastore, text(Path::new("/data/commits.db"), Path::new("/p/ls.sock"), &replica))
+    }
+
+    #[test]
+    fn the_text_is_swamps() {
+        let expected = r#"socket:
+  enabled: true
+  path: "/p/ls.sock"
+logging:
+  level: warn
+dbs:
+  - path: "/data/commits.db"
+    replica:
+      type: s3
+      path: "team/ds/_litestream/000000000007"
+      bucket: "acme"
+      region: "us-east-1"
+      endpoint: "http://localhost:9000"
+      force-path-style: true
+"#;
+        let (_, text) =
+            config_for("s3://acme/team/ds?endpoint=http://localhost:9000&region=us-east-1");
+        assert_eq!(text, expected);
+    }
+
+    #[test]
+    fn a_sidecar_finds_its_datastore_again_in_the_config() {
+        for url in [
+            "/srv/d é \"$HOME\" #x: y",
+            "s3://acme",
+            "s3://acme/a/b?endpoint=http://localhost:1&forcePathStyle=false&partSize=6000000",
+            "gs://acme/ds?endpoint=http://localhost:2",
+        ] {
+            let (datastore, text) = config_for(url);
+            let config = Config::parse(text.as_bytes(), Variables::Keep).unwrap();
+            assert_eq!(config.warnings, [""; 0]);
+            let replica = only_database(config).unwrap().location;
+            let found = datastore_of(&replica, 7.try_into().unwrap()).unwrap();
+            assert_eq!(found.url(), datastore.url());
+            assert!(datastore_of(&replica, Fence::FIRST).is_err());
+        }
+    }
+}

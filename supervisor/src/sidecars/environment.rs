@@ -1,0 +1,124 @@
+//! The environment variables that a sidecar keeps.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use sha2::{Digest, Sha256};
+use sidecar::storage::{Backend, Location};
+
+use crate::identity::HOSTNAME_FILE_VAR;
+
+/// Carries an SSE-C key from a datastore's URL, which may reach neither a file nor argv.
+pub const CUSTOMER_KEY_VAR: &str = "SWAMP_SIDECAR_SSE_CUSTOMER_KEY";
+
+/// A name that ends in `*` stands for all that begin so.
+const ALWAYS: &[&str] = &["HOME", "PATH", HOSTNAME_FILE_VAR];
+const NETWORK: &[&str] = &[
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+    "http_proxy",
+    "https_proxy",
+    "all_proxy",
+    "no_proxy",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+];
+const S3: &[&str] = &["AWS_*", "LITESTREAM_ACCESS_KEY_ID", "LITESTREAM_SECRET_ACCESS_KEY"];
+const GCS: &[&str] = &["GOOGLE_APPLICATION_CREDENTIALS*", "STORAGE_EMULATOR_HOST", "CLOUDSDK_*"];
+
+/// Those that can choose the service behind a bucket's name. None is a secret.
+const ROUTE: &[&str] = &[
+    "AWS_ENDPOINT_URL*",
+    "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+    "AWS_PROFILE",
+    "AWS_CONFIG_FILE",
+    "STORAGE_EMULATOR_HOST",
+];
+/// Those that name a file, which the sidecar would look for in its own working directory.
+const PATHS: &[&str] = &[
+    HOSTNAME_FILE_VAR,
+    "SSL_CERT_FILE",
+    "AWS_CA_BUNDLE",
+    "AWS_CONFIG_FILE",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "CLOUDSDK_CONFIG",
+];
+
+fn is_among(patterns: &[&str], name: &str) -> bool {
+    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
+        Some(start) => name.starts_with(start),
+        None => name == *pattern,
+    })
+}
+
+pub struct Environment(pub BTreeMap<String, OsString>);
+
+impl Environment {
+    /// What a sidecar of `location` needs of this process's environment.
+    pub fn for_sidecar(location: &Location) -> Self {
+        let mut kept = Self::keep(location.backend(), std::env::vars_os());
+        if let Location::S3(s3) = location
+            && let Some(key) = &s3.sse_customer_key
+        {
+            kept.0.insert(CUSTOMER_KEY_VAR.into(), key.0.clone().into());
+        }
+        kept
+    }
+
+    fn keep(backend: Backend, all: impl Iterator<Item = (OsString, OsString)>) -> Self {
+        let wanted = match backend {
+            Backend::File => ALWAYS.to_vec(),
+            Backend::S3 => [ALWAYS, NETWORK, S3].concat(),
+            Backend::Gcs => [ALWAYS, NETWORK, GCS].concat(),
+        };
+        let keep = |(name, value): (OsString, OsString)| {
+            let name = name.into_string().ok().filter(|name| is_among(&wanted, name))?;
+            let is_path = is_among(PATHS, &name) && !value.as_encoded_bytes().starts_with(b"~");
+            let absolute = std::path::absolute(&value).ok().filter(|_| is_path);
+            Some((name, absolute.map_or(value, Into::into)))
+        };
+        Self(all.filter_map(keep).collect())
+    }
+
+    /// Equal for two environments that lead to the same service.
+    pub fn route(&self) -> String {
+        let route: Vec<_> = self.0.iter().filter(|(name, _)| is_among(ROUTE, name)).collect();
+        hex::encode(Sha256::digest(format!("{route:?}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn keep(backend: Backend, pairs: &[(&str, &str)]) -> Environment {
+        Environment::keep(backend, pairs.iter().map(|&(name, value)| (name.into(), value.into())))
+    }
+
+    #[test]
+    fn each_back_end_keeps_its_own_variables() {
+        let all = ["AWS_REGION", "CLOUDSDK_CORE", "GITHUB_TOKEN", "HOME", "HOMEBREW", "no_proxy"];
+        let kept =
+            |backend| keep(backend, &all.map(|name| (name, "x"))).0.into_keys().collect::<Vec<_>>();
+        assert_eq!(kept(Backend::File), ["HOME"]);
+        assert_eq!(kept(Backend::S3), ["AWS_REGION", "HOME", "no_proxy"]);
+        assert_eq!(kept(Backend::Gcs), ["CLOUDSDK_CORE", "HOME", "no_proxy"]);
+    }
+
+    #[test]
+    fn the_route_follows_endpoints_and_files_but_not_keys() {
+        let route = |pairs: &[(&str, &str)]| keep(Backend::S3, pairs).route();
+        assert_eq!(route(&[("AWS_SECRET_ACCESS_KEY", "a")]), route(&[]));
+        assert_ne!(route(&[("AWS_ENDPOINT_URL_S3", "http://localhost:1")]), route(&[]));
+        let absolute = std::env::current_dir().unwrap().join("aws.ini");
+        assert_eq!(
+            route(&[("AWS_CONFIG_FILE", "aws.ini")]),
+            route(&[("AWS_CONFIG_FILE", absolute.to_str().unwrap())])
+        );
+    }
+}

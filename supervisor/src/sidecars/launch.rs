@@ -1,0 +1,130 @@
+//! Starting a sidecar that outlives its caller.
+//!
+//! The caller takes `supervisor.lock` and hands it over as the sidecar's standard input, so the
+//! lock is never free in between and racing commands start one sidecar. The sidecar closes its
+//! standard output when it is ready, which is the event that the caller waits for.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use lineage::{Fence, files};
+use sidecar::control::wire::Failure;
+use sidecar::replicator::default_state_dir;
+use sidecar::storage::{Backend, Location};
+use sidecar::{Context, Error, Result};
+use tokio::io::AsyncReadExt;
+use tokio::process::Command;
+
+use super::environment::Environment;
+use super::{Site, config};
+use crate::process::{Arguments, CappedLog};
+
+/// How long a sidecar outlives the last command that used it, in milliseconds.
+pub const IDLE_VAR: &str = "SWAMP_SIDECAR_IDLE_MS";
+
+const IDLE_DEFAULT: Duration = Duration::from_mins(5);
+const STOP_WAIT: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_secs(5);
+const START_WAIT: Duration = Duration::from_secs(15);
+
+pub struct Launcher {
+    /// Looked up once: after an upgrade this is the new binary, and the running one has no path.
+    pub program: PathBuf,
+    pub environment: Environment,
+    idle: Duration,
+}
+
+impl Launcher {
+    pub fn new(datastore: &Location) -> Result<Self> {
+        let idle = match std::env::var(IDLE_VAR).ok().filter(|text| !text.is_empty()) {
+            None => IDLE_DEFAULT,
+            Some(text) => text
+                .parse::<NonZeroU64>()
+                .map(|millis| Duration::from_millis(millis.get()))
+                .map_err(|_| Error::usage(format!("{IDLE_VAR} must be a positive integer")))?,
+        };
+        let program = std::env::current_exe().during(|| "find this program")?;
+        Ok(Self { program, environment: Environment::for_sidecar(datastore), idle })
+    }
+
+    /// Returns once the sidecar holds its read lock and answers on its socket.
+    pub async fn launch(
+        &self,
+        site: &Site,
+        lock: File,
+        replica: &Location,
+        lineage: Fence,
+    ) -> Result<()> {
+        let (db, private) = (site.copy.db(), &site.private);
+        site.kill_orphan().await?;
+        files::remove(&site.presence_path())?;
+        claim_state_dir(site, lineage)?;
+        write_private(&private.config(), &config::text(db, &private.socket(), replica))?;
+
+        let replica_type = match replica.backend() {
+            Backend::Gcs => "gcs",
+            other => other.name(),
+        };
+        let arguments = Arguments {
+            db: db.into(),
+            private_root: private.root().into(),
+            lineage,
+            replica_path: config::replica_path(replica),
+            replica_type: Some(replica_type.into()),
+            idle: self.idle,
+            stop_wait: STOP_WAIT,
+            tick: TICK.min(self.idle),
+            verify_interval: None,
+            hand_over: true,
+        };
+        // The command owns our descriptor of the lock, and closes it at the end of this statement.
+        let mut child = Command::new(&self.program)
+            .args(arguments.to_words())
+            .env_clear()
+            .envs(&self.environment.0)
+            .current_dir(private.path())
+            .stdin(lock)
+            .stdout(Stdio::piped())
+            .stderr(CappedLog::open_file(&private.log())?)
+            .spawn()
+            .during(|| format!("run {}", self.program.display()))?;
+
+        let mut report = Vec::new();
+        let mut pipe = child.stdout.take().expect("standard output is a pipe");
+        let in_time = tokio::time::timeout(START_WAIT, pipe.read_to_end(&mut report)).await.is_ok();
+        if let Ok(outcome) = serde_json::from_slice::<Result<(), Failure>>(&report) {
+            return outcome.map_err(Error::from);
+        }
+        child.kill().await?;
+        let cause = if in_time { "it ended at once" } else { "it did not get ready in time" };
+        Err(Error::failed(cause).with_hint(format!("see {}", private.log().display())))
+    }
+}
+
+/// Litestream would upload the files that it staged for another lineage. Our own state stays: it
+/// is trusted only where its digest is the replica's.
+fn claim_state_dir(site: &Site, lineage: Fence) -> Result<()> {
+    if site.copy.state_lineage() != Some(lineage) {
+        let staged = default_state_dir(site.copy.db()).join("ltx");
+        if staged.exists() {
+            fs::remove_dir_all(&staged).during(|| format!("remove {}", staged.display()))?;
+        }
+        site.copy.set_state_lineage(lineage)?;
+    }
+    Ok(())
+}
+
+/// A temporary file has mode 0600.
+fn write_private(path: &Path, text: &str) -> Result<()> {
+    let write = || -> std::io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        file.write_all(text.as_bytes())?;
+        file.persist(path)?;
+        Ok(())
+    };
+    write().during(|| format!("write {}", path.display()))
+}

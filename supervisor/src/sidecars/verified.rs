@@ -1,0 +1,96 @@
+//! A running sidecar that is known to be ours, and what it answers.
+
+use std::path::Path;
+use std::time::Duration;
+
+use sidecar::control::CODE_NO_ANSWER;
+use sidecar::control::wire::DatabaseState;
+use sidecar::{Error, Result, Txid};
+use tokio::time::Instant;
+
+use super::PrivateDir;
+use super::plan::FROZEN_AFTER;
+use super::presence::{Presence, Proof};
+use crate::process::{ABOUT_ROUTE, About};
+
+const ANSWER_WAIT: Duration = Duration::from_secs(1);
+/// swamp's limit. Litestream's own requests have no deadline.
+const LITESTREAM_SYNC_WAIT: Duration = Duration::from_secs(60);
+/// Our sidecar gives up by itself when an upload stops making progress, however large it is.
+const OWN_SYNC_WAIT: Duration = Duration::from_hours(24);
+
+#[derive(Clone, Debug)]
+pub struct Verified {
+    pub presence: Presence,
+    pub proof: Proof,
+    /// Under the root that its own command line names.
+    pub private: PrivateDir,
+    /// How long it outlives its last use, by the same command line.
+    pub idle: Option<Duration>,
+}
+
+impl Verified {
+    pub fn pid(&self) -> u32 {
+        self.presence.supervisor_pid
+    }
+
+    /// False for swamp's supervisor, which runs Litestream as its child.
+    pub fn is_this_program(&self) -> bool {
+        self.presence.litestream_pid == Some(self.pid())
+    }
+
+    /// Whether it answers. swamp's pair has nothing to tell of itself.
+    pub async fn ask(&self) -> Result<Option<About>> {
+        let client = self.private.client(ANSWER_WAIT)?;
+        let (pid, about) = if self.is_this_program() {
+            let about: About = client.get(ABOUT_ROUTE).await?;
+            (about.pid, Some(about))
+        } else {
+            (client.info().await?.pid, None)
+        };
+        match self.presence.litestream_pid {
+            Some(recorded) if pid == recorded || pid == 0 => Ok(about),
+            _ => Err(Error::unavailable(format!("pid {pid} answers on the sidecar's socket"))),
+        }
+    }
+
+    /// Only this program answers it.
+    pub async fn state(&self) -> Result<DatabaseState> {
+        let mut states = self.private.client(ANSWER_WAIT)?.state().await?.into_iter();
+        states.next().ok_or_else(|| Error::failed("the sidecar replicates no database"))
+    }
+
+    async fn sync(&self, db: &Path) -> Result<Txid> {
+        let limit = if self.is_this_program() { OWN_SYNC_WAIT } else { LITESTREAM_SYNC_WAIT };
+        Ok(self.private.client(limit)?.sync(db).await?.txid)
+    }
+
+    /// Syncs, unless the sidecar falls silent first. `uploading` hears how far an upload has got.
+    pub async fn sync_watched(
+        &self,
+        db: &Path,
+        uploading: &(dyn Fn(u64, u64) + Sync),
+    ) -> Result<Txid> {
+        const LOOK_EVERY: Duration = Duration::from_millis(200);
+        let frozen = async {
+            let mut heard = Instant::now();
+            while heard.elapsed() < FROZEN_AFTER {
+                tokio::time::sleep(LOOK_EVERY).await;
+                let answer = match self.is_this_program() {
+                    true => self.state().await.map(|state| state.uploading),
+                    false => self.ask().await.map(|_| None),
+                };
+                if let Ok(upload) = answer {
+                    heard = Instant::now();
+                    upload.into_iter().for_each(|(done, total)| uploading(done, total));
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            synced = self.sync(db) => synced,
+            () = frozen => Err(Error::unavailable(format!("the sidecar (pid {}) is frozen", self.pid()))
+                .with_code(CODE_NO_ANSWER)),
+        }
+    }
+}
