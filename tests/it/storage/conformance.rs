@@ -1,0 +1,182 @@
+//! One suite for every back end, which also keeps the store in memory honest.
+
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use sidecar::clock::SystemClock;
+use sidecar::storage::{self, Entry, Memory, Patience, Put, SharedStore, Written};
+use sidecar::{Error, Kind as ErrorKind};
+
+use super::{WHOLE, chunks, locate, noise};
+use crate::support::*;
+
+#[tokio::test]
+async fn memory() {
+    for backend in [storage::Backend::File, storage::Backend::S3] {
+        let store: SharedStore = Memory::new(SystemClock::shared(), backend);
+        conforms(&store).await;
+        lists_and_deletes(&store, 1010).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn folder() {
+    served(Kind::Folder, 20).await;
+}
+
+#[tokio::test]
+async fn minio() {
+    served(Kind::Minio, 1010).await;
+}
+
+#[tokio::test]
+async fn ministack() {
+    served(Kind::Ministack, 20).await;
+}
+
+#[tokio::test]
+async fn gcs() {
+    served(Kind::Gcs, 1010).await;
+}
+
+async fn served(kind: Kind, objects: usize) {
+    let sandbox = Sandbox::new();
+    let place = sandbox.backend(kind);
+    let neighbour = place.with_prefix(&format!("{}2", place.prefix));
+    neighbour.put("other", "not ours");
+    let store = locate(&place).open(Patience::Long);
+    conforms(&store).await;
+    lists_and_deletes(&store, objects).await;
+    assert_eq!((place.keys().len(), neighbour.keys().len()), (0, 1));
+}
+
+/// Takes an empty store, and leaves it empty.
+pub async fn conforms(store: &SharedStore) {
+    assert_eq!(store.list("").await.unwrap(), []);
+    assert_eq!(store.children("").await.unwrap(), [""; 0]);
+    reads_ranges(store).await;
+    creates_only_once(store).await;
+    keeps_and_copies_stamps(store).await;
+    takes_any_key(store).await;
+    streams(store).await;
+    let keys = keys(store, "").await;
+    store.delete(&keys).await.unwrap();
+    assert_eq!(store.children("").await.unwrap(), [""; 0]);
+}
+
+async fn keys(store: &SharedStore, prefix: &str) -> Vec<String> {
+    store.list(prefix).await.unwrap().into_iter().map(|entry| entry.key).collect()
+}
+
+async fn put(store: &SharedStore, key: &str, content: &'static str) {
+    assert_eq!(store.put(key, content.into(), Put::OVERWRITE).await, Ok(Written::Stored));
+}
+
+async fn reads_ranges(store: &SharedStore) {
+    put(store, "range/digits", "0123456789").await;
+    put(store, "range/empty", "").await;
+    for (range, expected) in [
+        (WHOLE, "0123456789"),
+        (0..1, "0"),
+        (3..6, "345"),
+        (8..99, "89"),
+        (9..u64::MAX, "9"),
+        (4..4, ""),
+        (10..12, ""),
+        (50..u64::MAX, ""),
+    ] {
+        let found = store.get("range/digits", range.clone()).await;
+        assert_eq!(found, Ok(Some(expected.into())), "{range:?}");
+    }
+    assert_eq!(store.get("range/empty", WHOLE).await, Ok(Some("".into())));
+    for missing in ["range/none", "range", "none/none"] {
+        assert_eq!(store.get(missing, 0..5).await, Ok(None), "{missing}");
+        assert_eq!(store.stamp(missing).await, Ok(None), "{missing}");
+    }
+}
+
+async fn creates_only_once(store: &SharedStore) {
+    for round in 0..3 {
+        let key = format!("race/{round}");
+        let racers = (0..8).map(|racer| store.put(&key, vec![racer].into(), Put::CREATE));
+        let outcomes = try_join_all(racers).await.unwrap();
+        let winners: Vec<u8> = (0..8).filter(|&n| outcomes[n as usize] == Written::Stored).collect();
+        assert_eq!(store.get(&key, WHOLE).await.unwrap().unwrap(), winners);
+    }
+    put(store, "race/0", "replaced").await;
+    assert_eq!(store.put_once("race/0", "no".into(), Put::CREATE).await, Ok(Written::Exists));
+    assert_eq!(store.get("race/0", WHOLE).await, Ok(Some("replaced".into())));
+}
+
+async fn keeps_and_copies_stamps(store: &SharedStore) {
+    let stamp: Timestamp = "2021-02-03T04:05:06.7Z".parse().unwrap();
+    let recent = |time: Timestamp| time.duration_until(Timestamp::now()).abs() < PATIENCE.try_into().unwrap();
+    let how = Put { stamp: Some(stamp), ..Put::CREATE };
+    assert_eq!(store.put("stamp/a +é", "abc".into(), how).await, Ok(Written::Stored));
+    let source = store.list("stamp/").await.unwrap().remove(0);
+    assert_eq!(source.size, 3);
+    match store.backend() {
+        storage::Backend::S3 => assert!(recent(source.time)),
+        _ => assert_eq!(source.time, stamp),
+    }
+    put(store, "stamp/taken", "old").await;
+    assert!(recent(store.stamp("stamp/taken").await.unwrap().unwrap()));
+    for target in ["copies/new", "copies/new", "stamp/taken"] {
+        store.copy(&source, target).await.unwrap();
+    }
+    put(store, &source.key, "changed afterwards").await;
+    for target in ["copies/new", "stamp/taken"] {
+        assert_eq!(store.stamp(target).await, Ok(Some(stamp)));
+        assert_eq!(store.get(target, WHOLE).await, Ok(Some("abc".into())));
+    }
+    let missing = Entry { key: "stamp/none".into(), ..source };
+    assert_eq!(store.copy(&missing, "copies/x").await.unwrap_err().kind, ErrorKind::NotFound);
+}
+
+async fn takes_any_key(store: &SharedStore) {
+    let names = [".dot", "a b+c", "a-b", "a.tmp", "a/b/c", "a/d", "a0", "x%2F&=?#<é>:'"];
+    let expected = names.map(|name| format!("keys/{name}"));
+    for (key, name) in expected.iter().zip(names).rev() {
+        put(store, key, name).await;
+        assert_eq!(store.get(key, WHOLE).await, Ok(Some(name.into())));
+    }
+    assert_eq!(keys(store, "keys/").await, expected);
+    assert_eq!(keys(store, "keys/a/").await, expected[4..6]);
+    assert_eq!(store.children("keys/a/").await.unwrap(), ["b/", "d"]);
+    assert_eq!(store.children("keys/").await.unwrap()[2..6], ["a-b", "a.tmp", "a/", "a0"]);
+    store.delete(&expected[4..5]).await.unwrap();
+    store.delete(&expected[4..5]).await.unwrap();
+    assert_eq!(store.children("keys/a/").await.unwrap(), ["d"]);
+}
+
+async fn streams(store: &SharedStore) {
+    let stamp = Timestamp::from_second(1_700_000_000).unwrap();
+    let how = Put { stamp: Some(stamp), ..Put::CREATE };
+    let part = if store.backend() == storage::Backend::Gcs { 8 << 20 } else { 5 << 20 };
+    for length in [0, 1000, part, part + 12_345] {
+        let (key, content) = (format!("stream/{length}"), noise(length));
+        assert_eq!(store.put_chunks(&key, chunks(&content), how).await, Ok(Written::Stored));
+        if length != part {
+            let other = chunks(&noise(length + 1));
+            assert_eq!(store.put_chunks(&key, other, how).await, Ok(Written::Exists));
+        }
+        assert!(store.get(&key, WHOLE).await.unwrap().unwrap() == content, "{length} bytes");
+        assert_eq!(store.stamp(&key).await, Ok(Some(stamp)));
+    }
+    let cause = Error::damaged("the source broke");
+    let broken = chunks(&noise(part + 1)).chain(stream::iter([Err(cause.clone())])).boxed();
+    assert_eq!(store.put_chunks("broken/x", broken, how).await, Err(cause));
+    assert_eq!(store.list("broken/").await.unwrap(), []);
+}
+
+/// Beyond 1,000 objects, that takes several pages and several batches.
+pub async fn lists_and_deletes(store: &SharedStore, objects: usize) {
+    let mut all: Vec<String> = (0..objects).map(|number| format!("many/{number:04}")).collect();
+    let puts = stream::iter(&all).map(|key| store.put(key, "x".into(), Put::CREATE));
+    puts.buffer_unordered(8).try_collect::<Vec<_>>().await.unwrap();
+    assert_eq!(keys(store, "").await, all);
+    assert_eq!(store.children("many/").await.unwrap().len(), objects);
+    all.push("many/missing".into());
+    store.delete(&all).await.unwrap();
+    assert_eq!(store.list("").await.unwrap(), []);
+}

@@ -1,0 +1,107 @@
+//! Who we are and where we connect, as the binary finds them in its environment.
+
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use serde_json::json;
+use sidecar::storage::{self, Patience, Put, S3Location, Secret};
+
+use super::mock::Mock;
+use super::{WHOLE, locate, open_s3, s3_settings};
+use crate::support::*;
+
+#[tokio::test]
+async fn a_missing_bucket_is_never_a_missing_key() {
+    let sandbox = Sandbox::new();
+    for kind in [Kind::S3, Kind::Gcs] {
+        let mut place = sandbox.backend(kind);
+        place.bucket.push_str("-missing");
+        let store = locate(&place).open(Patience::Long);
+        for error in [
+            store.list("").await.unwrap_err(),
+            store.get("k", WHOLE).await.unwrap_err(),
+            store.stamp("k").await.unwrap_err(),
+            store.put("k", "x".into(), Put::CREATE).await.unwrap_err(),
+            store.delete(&["k".into()]).await.unwrap_err(),
+        ] {
+            assert!(error.has_code(storage::CODE_NO_BUCKET), "{kind:?}: {error}");
+            assert!(error.message.contains(&place.bucket));
+        }
+    }
+}
+
+#[tokio::test]
+async fn minio_rejects_wrong_keys() {
+    let sandbox = Sandbox::new();
+    let right = s3_settings(&sandbox.backend(Kind::Minio).url());
+    for wrong in [
+        S3Location { secret_access_key: Some(Secret("hunter2".into())), ..right.clone() },
+        S3Location { access_key_id: Some("nobody".into()), ..right },
+    ] {
+        let error = open_s3(wrong, Patience::Long).stamp("k").await.unwrap_err();
+        assert!(error.has_code(storage::CODE_CREDENTIALS) && !error.message.contains("hunter2"));
+    }
+}
+
+#[test]
+fn minio_takes_keys_and_endpoint_from_every_usual_source() {
+    let sandbox = Sandbox::new();
+    let place = sandbox.backend(Kind::Minio);
+    let keyless = |url: &str| {
+        let command = sandbox.sidecar(["ltx", url]).env("AWS_EC2_METADATA_DISABLED", "true");
+        command.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SECRET_ACCESS_KEY")
+    };
+    keyless(&place.url()).run().assert_code(1).assert_says("no AWS credentials");
+    keyless(&place.url())
+        .env("LITESTREAM_ACCESS_KEY_ID", ACCESS_KEY)
+        .env("LITESTREAM_SECRET_ACCESS_KEY", SECRET_KEY)
+        .env("LITESTREAM_S3_DEBUG", "all")
+        .ok()
+        .assert_says("list-type=2");
+
+    let keys = json!({"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY});
+    let config = format!(
+        "[profile helper]\ncredential_process = cat {}\n\
+         [profile sso]\nsso_start_url = http://127.0.0.1:1\nsso_region = us-east-1\n\
+         sso_account_id = 1\nsso_role_name = r\n",
+        sandbox.write_file("keys.json", keys.to_string()).display()
+    );
+    let config = sandbox.write_file("aws-config", config);
+    let profile = |name| keyless(&place.url()).env("AWS_CONFIG_FILE", &config).env("AWS_PROFILE", name);
+    profile("helper").ok();
+    profile("sso").run().assert_code(1).assert_says("cannot load AWS credentials");
+
+    let (proxy, via) = place.proxied();
+    let bare = format!("s3://{}/{}", place.bucket, place.prefix);
+    for name in ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"] {
+        // Were the variable ignored, the request for Amazon would go no further than this proxy.
+        let command = sandbox.sidecar(["ltx", &bare]).env("HTTPS_PROXY", "http://127.0.0.1:1");
+        command.on(&place).env(name, via.endpoint()).ok();
+        assert_eq!(proxy.take_traffic().count(Request::is_list), 1);
+    }
+}
+
+/// Two cryptography libraries are linked, and TLS must still know which to use.
+#[tokio::test(flavor = "multi_thread")]
+async fn gcs_signs_in_and_starts_tls() {
+    let sandbox = Sandbox::new();
+    let (mock, log) = Mock::scripted(|_, earlier| match earlier {
+        0 => {
+            let refusal = json!({"error": "invalid_grant", "error_description": "expired"});
+            (StatusCode::BAD_REQUEST, axum::Json(refusal)).into_response()
+        }
+        _ => axum::Json(json!({"access_token": "t", "token_type": "Bearer", "expires_in": 3600}))
+            .into_response(),
+    })
+    .await;
+    let account = json!({
+        "type": "authorized_user", "client_id": "c", "client_secret": "s", "refresh_token": "r",
+        "token_uri": mock.endpoint,
+    });
+    let account = sandbox.write_file("account.json", account.to_string());
+    let url = format!("gs://bkt/p?endpoint={}", mock.endpoint.replace("http", "https"));
+    let list = |file| sandbox.sidecar(["ltx", &url]).env("GOOGLE_APPLICATION_CREDENTIALS", file).run();
+    list(&account).assert_code(1).assert_says("cannot load Google credentials");
+    list(&account).assert_code(1).assert_says("does not speak TLS");
+    list(&sandbox.path("missing.json")).assert_code(1).assert_says("cannot load Google credentials");
+    assert_eq!(log.lock().unwrap().len(), 2);
+}

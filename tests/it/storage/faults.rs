@@ -1,0 +1,142 @@
+//! Outages, broken transfers and slow links.
+
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use axum::extract::Request as HttpRequest;
+use axum::response::IntoResponse;
+use futures::future::join_all;
+use futures::{StreamExt, stream};
+use sidecar::storage::{CODE_UNREACHABLE, Patience, Put, Written};
+use sidecar::{Error, Kind as ErrorKind};
+use tokio::time::sleep;
+
+use super::mock::{Mock, s3_ok};
+use super::{WHOLE, chunks, locate, noise, open_s3, s3_settings};
+use crate::support::*;
+
+#[tokio::test]
+async fn an_outage_ends_every_brief_operation_within_ten_seconds() {
+    let sandbox = Sandbox::new();
+    let places = [Kind::S3, Kind::Gcs].map(|kind| sandbox.backend(kind));
+    let outages = places.iter().flat_map(|place| [(place, true), (place, false)]);
+    join_all(outages.map(async |(place, refused)| {
+        let (proxy, via) = place.proxied();
+        let _hole = proxy.rule(When::any(), Fault::Swallow);
+        if refused {
+            proxy.down();
+        }
+        let (store, began) = (locate(&via).open(Patience::Brief), Instant::now());
+        let errors = tokio::join!(
+            async { store.list("").await.unwrap_err() },
+            async { store.stamp("k").await.unwrap_err() },
+            async { store.put("k", noise(1 << 20), Put::CREATE).await.unwrap_err() },
+            async { store.put_once("k", noise(1), Put::OVERWRITE).await.unwrap_err() },
+            async { store.put_chunks("k", chunks(&noise(9 << 20)), Put::CREATE).await.unwrap_err() },
+        );
+        for error in <[Error; 5]>::from(errors) {
+            assert!(error.kind == ErrorKind::Unavailable && error.has_code(CODE_UNREACHABLE));
+        }
+        assert!(began.elapsed() < Duration::from_secs(10), "{:?}", began.elapsed());
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn one_bad_exchange_is_retried_unless_the_caller_forbids_it() {
+    let sandbox = Sandbox::new();
+    join_all([Kind::S3, Kind::Gcs].map(async |kind| {
+        let (proxy, via) = sandbox.backend(kind).proxied();
+        let (store, content) = (locate(&via).open(Patience::Brief), noise(20_000));
+        for (fault, outcome) in [
+            (Fault::Swallow, Written::Stored),
+            (Fault::Status(503), Written::Stored),
+            (Fault::CutRequest, Written::Stored),
+            (Fault::DropReply, Written::Exists),
+        ] {
+            let (key, rule) = (format!("{fault:?}"), proxy.rule(When::upload().once(), fault));
+            assert_eq!(store.put(&key, content.clone(), Put::CREATE).await, Ok(outcome), "{key}");
+            let cut = proxy.rule(When::download().once(), Fault::CutReply);
+            assert!(store.get(&key, WHOLE).await.unwrap().unwrap() == content);
+            assert_eq!((rule.hits(), cut.hits()), (1, 1));
+        }
+        let _rule = proxy.rule(When::upload().once(), Fault::DropReply);
+        let doubt = store.put_once("head", content, Put::OVERWRITE).await.unwrap_err();
+        assert_eq!(doubt.kind, ErrorKind::Unavailable);
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn a_multipart_upload_retries_its_steps_and_is_aborted_when_it_fails() {
+    let sandbox = Sandbox::new();
+    let (proxy, via) = sandbox.backend(Kind::S3).proxied();
+    let (store, content) = (locate(&via).open(Patience::Long), noise(6 << 20));
+    let part = proxy.rule(When::upload().path("partNumber=2").once(), Fault::CutRequest);
+    let completion = proxy.rule(When::method("POST").path("uploadId").once(), Fault::DropReply);
+    // After the lost reply, Amazon answers as it did before, and others that the upload is gone.
+    let _ = store.put_chunks("a", chunks(&content), Put::CREATE).await.unwrap();
+    assert_eq!((part.hits(), completion.hits()), (1, 1));
+    assert!(store.get("a", WHOLE).await.unwrap().unwrap() == content);
+
+    let aborts = || proxy.traffic().count(|r| r.method == "DELETE" && r.status == Some(204));
+    proxy.take_traffic();
+    let denial = proxy.rule(When::upload().path("partNumber=2"), Fault::Status(403));
+    store.put_chunks("b", chunks(&content), Put::CREATE).await.unwrap_err();
+    drop(denial);
+    let hole = proxy.rule(When::upload().path("partNumber=2"), Fault::Swallow);
+    tokio::select! {
+        outcome = store.put_chunks("c", chunks(&content), Put::CREATE) => panic!("{outcome:?}"),
+        () = until(|| hole.hits() > 0) => {}
+    }
+    until(|| aborts() == 2).await;
+    assert_eq!(via.keys(), ["a"]);
+}
+
+async fn until(holds: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE);
+        sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// The upload vanishes into socket buffers at once, and so looks stalled from this side.
+#[tokio::test]
+async fn slow_transfers_outlast_the_deadline() {
+    const TRANSFER: Duration = Duration::from_secs(6);
+    let mock = Mock::start(async |request: HttpRequest| match request.method().as_str() {
+        "PUT" => {
+            sleep(TRANSFER).await;
+            s3_ok("")
+        }
+        "GET" => {
+            let drip = stream::iter(0..12).then(async |_| {
+                sleep(TRANSFER / 12).await;
+                Ok::<_, Error>("x")
+            });
+            Body::from_stream(drip).into_response()
+        }
+        _ => s3_ok(""),
+    })
+    .await;
+    let store = open_s3(s3_settings(&mock.s3_url()), Patience::Brief);
+    let outcomes = tokio::join!(store.put("k", noise(400_000), Put::CREATE), store.get("k", WHOLE));
+    assert_eq!(outcomes, (Ok(Written::Stored), Ok(Some("x".repeat(12).into()))));
+}
+
+#[tokio::test]
+async fn many_stores_share_one_connection_and_a_write_is_one_request() {
+    let sandbox = Sandbox::new();
+    for kind in [Kind::S3, Kind::Gcs] {
+        let (proxy, via) = sandbox.backend(kind).proxied();
+        let location = locate(&via);
+        let stores: Vec<_> =
+            (0..1000).map(|n| location.join(&n.to_string()).open(Patience::Long)).collect();
+        for store in stores.iter().step_by(100) {
+            assert_eq!(store.put("k", "x".into(), Put::CREATE).await, Ok(Written::Stored));
+        }
+        let traffic = proxy.traffic();
+        assert_eq!((traffic.requests.len(), traffic.connections), (10, 1));
+    }
+}
