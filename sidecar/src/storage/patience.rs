@@ -133,6 +133,7 @@ impl Retry {
         // What earlier attempts wasted, and how long the running ones have been silent.
         let (mut wasted, mut silent) = (Duration::ZERO, Duration::ZERO);
         let last = loop {
+            let ticked = Instant::now();
             tokio::select! {
                 biased;
                 Some(outcome) = running.next() => {
@@ -140,6 +141,7 @@ impl Retry {
                         Err(error) if error.kind == Kind::Unavailable => error,
                         definite => return definite,
                     };
+                    silent += ticked.elapsed().min(TICK);
                     if !running.is_empty() {
                         continue;
                     }

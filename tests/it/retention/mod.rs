@@ -174,7 +174,8 @@ fn compacted_expired_and_handed_back(kind: Kind) {
     assert_eq!(catalog.iter().filter(|file| file.id.is_image()).count(), 1);
     assert!(catalog.files(Level::RAW).all(|file| file.id.max.get() > compacted));
     let header = |number| scene.replica.header(catalog.last(level(number)).unwrap().id);
-    let digests = [0, 3].map(|number| scene.runtime.block_on(header(number)).unwrap().unwrap().digest);
+    let digests =
+        [0, 3].map(|number| scene.runtime.block_on(header(number)).unwrap().unwrap().digest);
     assert!(digests[0].is_some() && digests[0] == digests[1]);
     scene.assert_no_gaps();
     scene.both_restore_latest();
@@ -253,6 +254,8 @@ fn a_store_that_forbids_deletion_is_still_compacted() {
     scene.steps(&ours, 3);
     denial.wait_hit();
     let txid = scene.steps(&ours, 1);
-    wait_until("level 1", || scene.catalog().last(level(1)).is_some_and(|f| f.id.max.get() >= txid));
+    wait_until("level 1", || {
+        scene.catalog().last(level(1)).is_some_and(|f| f.id.max.get() >= txid)
+    });
     ours.wait_for_log("access denied");
 }

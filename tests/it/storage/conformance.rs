@@ -100,7 +100,8 @@ async fn creates_only_once(store: &SharedStore) {
         let key = format!("race/{round}");
         let racers = (0..8).map(|racer| store.put(&key, vec![racer].into(), Put::CREATE));
         let outcomes = try_join_all(racers).await.unwrap();
-        let winners: Vec<u8> = (0..8).filter(|&n| outcomes[n as usize] == Written::Stored).collect();
+        let winners: Vec<u8> =
+            (0..8).filter(|&n| outcomes[n as usize] == Written::Stored).collect();
         assert_eq!(store.get(&key, WHOLE).await.unwrap().unwrap(), winners);
     }
     put(store, "race/0", "replaced").await;
@@ -110,7 +111,9 @@ async fn creates_only_once(store: &SharedStore) {
 
 async fn keeps_and_copies_stamps(store: &SharedStore) {
     let stamp: Timestamp = "2021-02-03T04:05:06.7Z".parse().unwrap();
-    let recent = |time: Timestamp| time.duration_until(Timestamp::now()).abs() < PATIENCE.try_into().unwrap();
+    let recent = |time: Timestamp| {
+        time.duration_until(Timestamp::now()).abs() < PATIENCE.try_into().unwrap()
+    };
     let how = Put { stamp: Some(stamp), ..Put::CREATE };
     assert_eq!(store.put("stamp/a +é", "abc".into(), how).await, Ok(Written::Stored));
     let source = store.list("stamp/").await.unwrap().remove(0);

@@ -46,8 +46,12 @@ async fn minio_rejects_wrong_keys() {
 fn minio_takes_keys_and_endpoint_from_every_usual_source() {
     let sandbox = Sandbox::new();
     let place = sandbox.backend(Kind::Minio);
+    // Should a setting be ignored, the request for Amazon ends here.
+    let (dead_end, _) = place.proxied();
+    dead_end.down();
+    sandbox.set_env("HTTPS_PROXY", dead_end.endpoint());
     let keyless = |url: &str| {
-        let command = sandbox.sidecar(["ltx", url]).env("AWS_EC2_METADATA_DISABLED", "true");
+        let command = sandbox.sidecar(["ltx", url]);
         command.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SECRET_ACCESS_KEY")
     };
     keyless(&place.url()).run().assert_code(1).assert_says("no AWS credentials");
@@ -61,21 +65,20 @@ fn minio_takes_keys_and_endpoint_from_every_usual_source() {
     let keys = json!({"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY});
     let config = format!(
         "[profile helper]\ncredential_process = cat {}\n\
-         [profile sso]\nsso_start_url = http://127.0.0.1:1\nsso_region = us-east-1\n\
+         [profile sso]\nsso_start_url = unused\nsso_region = us-east-1\n\
          sso_account_id = 1\nsso_role_name = r\n",
         sandbox.write_file("keys.json", keys.to_string()).display()
     );
     let config = sandbox.write_file("aws-config", config);
-    let profile = |name| keyless(&place.url()).env("AWS_CONFIG_FILE", &config).env("AWS_PROFILE", name);
+    let profile =
+        |name| keyless(&place.url()).env("AWS_CONFIG_FILE", &config).env("AWS_PROFILE", name);
     profile("helper").ok();
     profile("sso").run().assert_code(1).assert_says("cannot load AWS credentials");
 
     let (proxy, via) = place.proxied();
     let bare = format!("s3://{}/{}", place.bucket, place.prefix);
     for name in ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"] {
-        // Were the variable ignored, the request for Amazon would go no further than this proxy.
-        let command = sandbox.sidecar(["ltx", &bare]).env("HTTPS_PROXY", "http://127.0.0.1:1");
-        command.on(&place).env(name, via.endpoint()).ok();
+        sandbox.sidecar(["ltx", &bare]).env(name, via.endpoint()).ok();
         assert_eq!(proxy.take_traffic().count(Request::is_list), 1);
     }
 }
@@ -99,9 +102,12 @@ async fn gcs_signs_in_and_starts_tls() {
     });
     let account = sandbox.write_file("account.json", account.to_string());
     let url = format!("gs://bkt/p?endpoint={}", mock.endpoint.replace("http", "https"));
-    let list = |file| sandbox.sidecar(["ltx", &url]).env("GOOGLE_APPLICATION_CREDENTIALS", file).run();
+    let list =
+        |file| sandbox.sidecar(["ltx", &url]).env("GOOGLE_APPLICATION_CREDENTIALS", file).run();
     list(&account).assert_code(1).assert_says("cannot load Google credentials");
     list(&account).assert_code(1).assert_says("does not speak TLS");
-    list(&sandbox.path("missing.json")).assert_code(1).assert_says("cannot load Google credentials");
+    list(&sandbox.path("missing.json"))
+        .assert_code(1)
+        .assert_says("cannot load Google credentials");
     assert_eq!(log.lock().unwrap().len(), 2);
 }

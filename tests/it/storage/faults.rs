@@ -32,7 +32,9 @@ async fn an_outage_ends_every_brief_operation_within_ten_seconds() {
             async { store.stamp("k").await.unwrap_err() },
             async { store.put("k", noise(1 << 20), Put::CREATE).await.unwrap_err() },
             async { store.put_once("k", noise(1), Put::OVERWRITE).await.unwrap_err() },
-            async { store.put_chunks("k", chunks(&noise(9 << 20)), Put::CREATE).await.unwrap_err() },
+            async {
+                store.put_chunks("k", chunks(&noise(9 << 20)), Put::CREATE).await.unwrap_err()
+            },
         );
         for error in <[Error; 5]>::from(errors) {
             assert!(error.kind == ErrorKind::Unavailable && error.has_code(CODE_UNREACHABLE));

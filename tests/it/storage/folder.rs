@@ -56,11 +56,15 @@ async fn the_temporary_file_of_a_dead_writer_goes_and_that_of_a_live_one_stays()
         feed.send(Ok("slow".into())).await.unwrap();
         let dead = sandbox.write_file("replica/a/.swamp-sidecar-dead.tmp", "half");
         assert_eq!(store.children("").await, Ok(vec![]));
-        assert_eq!(Folder::new(&root).put("a/y", "y".into(), Put::CREATE).await, Ok(Written::Stored));
+        assert_eq!(
+            Folder::new(&root).put("a/y", "y".into(), Put::CREATE).await,
+            Ok(Written::Stored)
+        );
         assert!(!dead.exists());
         drop(feed);
     };
-    let (written, ()) = tokio::join!(store.put_chunks("a/x", content.boxed(), Put::CREATE), meanwhile);
+    let (written, ()) =
+        tokio::join!(store.put_chunks("a/x", content.boxed(), Put::CREATE), meanwhile);
     assert_eq!(written, Ok(Written::Stored));
     assert_eq!(fs::read_dir(root.join("a")).unwrap().count(), 2);
 }

@@ -46,6 +46,7 @@ fn noise(length: usize) -> Bytes {
 
 /// In pieces that divide no part size.
 fn chunks(content: &Bytes) -> Chunks {
-    let pieces: Vec<_> = content.chunks(700_001).map(|piece| Ok(content.slice_ref(piece))).collect();
+    let pieces: Vec<_> =
+        content.chunks(700_001).map(|piece| Ok(content.slice_ref(piece))).collect();
     stream::iter(pieces).boxed()
 }

@@ -82,7 +82,9 @@ async fn a_web_page_is_no_empty_bucket_and_no_stored_object() {
     for page in ["", "<html><body>Welcome</body></html>"] {
         let (mock, _) = Mock::scripted(move |_, _| page.into_response()).await;
         let gcs = Location::parse(&format!("gs://bkt/p?endpoint={}", mock.endpoint)).unwrap();
-        for store in [open_s3(s3_settings(&mock.s3_url()), Patience::Long), gcs.open(Patience::Long)] {
+        for store in
+            [open_s3(s3_settings(&mock.s3_url()), Patience::Long), gcs.open(Patience::Long)]
+        {
             let listed = store.list("").await.unwrap_err();
             let put = store.put("k", "x".into(), Put::CREATE).await.unwrap_err();
             assert!([listed, put].iter().all(|error| error.message.contains("does not answer as")));
@@ -174,11 +176,15 @@ async fn encryption_and_storage_class_go_with_every_request_that_takes_them() {
             let sse = |name| seen.header(&format!("x-amz-server-side-encryption-{name}"));
             let md5 = if customer { "cLyPS3KoaSFGi/joRB3OUQ==" } else { "" };
             assert_eq!(sse("customer-key-md5"), md5, "{}", seen.target);
-            let creates = matches!(&*seen.method, "PUT" | "POST") && !seen.target.contains("uploadId");
+            let creates =
+                matches!(&*seen.method, "PUT" | "POST") && !seen.target.contains("uploadId");
             assert_eq!(seen.header("x-amz-storage-class") == "STANDARD_IA", creates);
             assert_eq!(sse("aws-kms-key-id") == "alias/k", creates && !customer);
             let source_key = seen.header("x-amz-copy-source-server-side-encryption-customer-key");
-            assert_eq!(source_key == key, customer && seen.header("x-amz-copy-source") == "bkt/p/a");
+            assert_eq!(
+                source_key == key,
+                customer && seen.header("x-amz-copy-source") == "bkt/p/a"
+            );
             if seen.method == "PUT" && !seen.body.is_empty() {
                 assert_eq!(seen.header("x-amz-content-sha256"), "UNSIGNED-PAYLOAD");
             }
@@ -193,7 +199,8 @@ async fn encryption_and_storage_class_go_with_every_request_that_takes_them() {
 
 #[tokio::test]
 async fn a_key_that_a_batch_deletion_keeps_is_an_error() {
-    let kept = "<DeleteResult><Error><Key>p/a</Key><Code>AccessDenied</Code></Error></DeleteResult>";
+    let kept =
+        "<DeleteResult><Error><Key>p/a</Key><Code>AccessDenied</Code></Error></DeleteResult>";
     let (mock, _) = Mock::scripted(move |_, _| s3_ok(kept)).await;
     let store = open_s3(s3_settings(&mock.s3_url()), Patience::Long);
     let error = store.delete(&["a".into(), "b".into()]).await.unwrap_err();
