@@ -142,10 +142,12 @@ impl Upload<'_> {
         match laborious(bytes, request.send()).await.map_err(|error| store.bucket.refusal(error)) {
             Ok(_) => Ok(Written::Stored),
             // An earlier attempt completed it, and its reply was lost; or a rival ended it.
-            Err(refusal) if refusal.code == "NoSuchUpload" => match store.head(self.key).await? {
-                Some(_) if how.create_only => Ok(Written::Exists),
-                _ => Err(Error::unavailable(refusal.error)),
-            },
+            Err(refusal) if refusal.code == "NoSuchUpload" || refusal.status == 409 => {
+                match store.head(self.key).await? {
+                    Some(_) if how.create_only => Ok(Written::Exists),
+                    _ => Err(Error::unavailable(refusal.error)),
+                }
+            }
             Err(refusal) => store.unwritten(refusal, condition.is_some()),
         }
     }
