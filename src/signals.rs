@@ -7,6 +7,7 @@ use tokio::signal::unix::{self, SignalKind};
 pub struct Signals {
     interrupt: unix::Signal,
     terminate: unix::Signal,
+    has_had_one: bool,
 }
 
 impl Signals {
@@ -15,14 +16,29 @@ impl Signals {
         Ok(Self {
             interrupt: unix::signal(SignalKind::interrupt())?,
             terminate: unix::signal(SignalKind::terminate())?,
+            has_had_one: false,
         })
     }
 
     pub async fn next(&mut self) -> Signal {
-        tokio::select! {
+        let signal = tokio::select! {
             _ = self.interrupt.recv() => Signal::SIGINT,
             _ = self.terminate.recv() => Signal::SIGTERM,
+        };
+        self.has_had_one = true;
+        signal
+    }
+
+    /// For work that a first signal would only ask for.
+    pub async fn unless_repeated(&mut self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let mut work = std::pin::pin!(work);
+        if !self.has_had_one {
+            tokio::select! {
+                outcome = &mut work => return outcome,
+                _ = self.next() => {}
+            }
         }
+        self.unless_interrupted(work).await
     }
 
     pub async fn unless_interrupted<T>(

@@ -12,7 +12,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, FromArgMatches};
 use sidecar::{Error, Result, printable};
 
-pub use self::config_args::{ConfigArgs, Source};
+pub use self::config_args::ConfigArgs;
 pub use self::exit::{child_status, missing_argument, report};
 use self::go_flags::{Request, Syntax};
 pub use self::socket_args::{SocketArgs, database_path};
@@ -81,9 +81,22 @@ fn dialect_of(command: &str, args: &[OsString]) -> Dialect {
     }
 }
 
-/// Every command and flag, for parsing, help, completions and man pages.
-pub fn definition() -> clap::Command {
+/// Every command and flag.
+fn definition() -> clap::Command {
     Cli::command().bin_name(PROGRAM)
+}
+
+/// The same, less the commands that only programs run.
+pub fn public_definition() -> clap::Command {
+    let all = definition();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    clap::Command::new(PROGRAM)
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(all.get_about().cloned().unwrap_or_default())
+        .long_about(all.get_long_about().cloned().unwrap_or_default())
+        .after_help(EXAMPLES)
+        .disable_help_subcommand(true)
+        .subcommands(shown)
 }
 
 /// The command to run, or the status to exit with after help or a mistake has been printed.
@@ -139,7 +152,7 @@ pub fn parse(mut args: Vec<OsString>) -> Result<(Command, Dialect), ExitCode> {
 }
 
 /// The help of a command, with flags spelled as its users type them.
-pub fn help(command: &mut clap::Command) -> String {
+fn help(command: &mut clap::Command) -> String {
     let mut text = command.render_long_help().to_string();
     if syntax_of(command.get_name()) == Some(Syntax::Go) {
         for long in command.get_arguments().filter_map(clap::Arg::get_long) {

@@ -1,5 +1,6 @@
 //! One file for each command. Its help is the doc comment of its `Args`.
 
+mod completions;
 mod data;
 mod databases;
 mod info;
@@ -7,6 +8,7 @@ mod lease;
 mod lineage;
 mod list;
 mod ltx;
+mod man;
 mod read;
 mod register;
 mod replicate;
@@ -49,6 +51,8 @@ pub enum Command {
     Verify(verify::Args),
     Shutdown(shutdown::Args),
     Data(data::Args),
+    Completions(completions::Args),
+    Man(man::Args),
     #[command(name = "__swamp_v3_replication_supervisor", hide = true)]
     Supervise(supervise::Args),
 }
@@ -77,6 +81,8 @@ impl Command {
             Self::Verify(args) => verify::run(args).await,
             Self::Shutdown(args) => shutdown::run(args).await,
             Self::Data(args) => data::run(args).await,
+            Self::Completions(args) => completions::run(args),
+            Self::Man(args) => man::run(args),
             Self::Supervise(args) => supervise::run(args).await,
         }
     }

@@ -41,6 +41,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let caches: Vec<_> = caches.iter().filter(|path| path.exists()).collect();
     if caches.is_empty() {
         say("No local state to reset for", &db)?;
+        if !state_dir.exists() {
+            say("Meta directory does not exist:", &state_dir)?;
+        }
     } else if args.dry_run {
         say("Dry run: local Litestream state would be reset for:", &db)?;
         caches.iter().try_for_each(|path| say("Would remove:", path))?;

@@ -60,7 +60,7 @@ impl Client {
 
     /// Posts to one of Litestream's routes, and gives the daemon this client's time limit.
     pub async fn act(&self, route: &str, request: Request) -> Result<Outcome> {
-        let timeout = self.timeout.as_secs_f64().ceil() as i64;
+        let timeout = Some(self.timeout.as_secs_f64().ceil() as i64);
         let patient = Self::new(&self.socket, self.timeout.saturating_add(REPLY_GRACE));
         patient.post(route, &Request { timeout, ..request }).await
     }

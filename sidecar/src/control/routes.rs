@@ -14,6 +14,7 @@ use serde_json::json;
 use super::LITESTREAM_VERSION;
 use super::wire::{DatabaseState, Databases, Failure, Info, Listed, Outcome, Request, number};
 use crate::daemon::{CODE_NOT_FOUND, CODE_NOT_OPEN, Change, Daemon, Snapshot};
+use crate::storage::Location;
 use crate::{Error, Result, config};
 
 /// The most that a request's body may hold.
@@ -98,7 +99,7 @@ impl<S: Sync> FromRequest<S> for Request {
 
 impl Request {
     fn limit(&self) -> Duration {
-        let seconds = u64::try_from(self.timeout).ok().filter(|&seconds| seconds > 0);
+        let seconds = self.timeout.filter(|&seconds| seconds > 0).map(i64::unsigned_abs);
         seconds.map_or(TIMEOUT_DEFAULT, Duration::from_secs)
     }
 }
@@ -217,8 +218,12 @@ async fn register(State(daemon): State<Daemon>, request: Request) -> Reply {
     if request.replica_url.is_empty() {
         return Err(bad(Error::usage("replica_url required")));
     }
-    let database = config::Database::from_url(request.path.clone(), &request.replica_url)
+    let mut database = config::Database::from_url(request.path.clone(), &request.replica_url)
         .map_err(|error| bad(error.during("invalid replica url")))?;
+    if let Location::S3(s3) = &mut database.location {
+        let fallback = std::env::var("LITESTREAM_S3_ENDPOINT").ok().filter(|it| !it.is_empty());
+        s3.endpoint = s3.endpoint.take().or(fallback);
+    }
     let status = if daemon.register(database).await? { "registered" } else { "already_registered" };
     Ok(reply(outcome(status, &request.path, None)))
 }

@@ -15,7 +15,7 @@ pub struct Request {
     pub path: PathBuf,
     pub wait: bool,
     /// In seconds. Anything below 1 means the default.
-    pub timeout: i64,
+    pub timeout: Option<i64>,
     pub replica_url: String,
 }
 

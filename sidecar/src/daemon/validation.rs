@@ -6,6 +6,7 @@ use tracing::{error, info, warn};
 
 use super::members::Member;
 use super::{Daemon, lock};
+use crate::restore::{self, Check, Verdict};
 use crate::{Error, Kind, Result};
 
 /// One database at a time, since each costs a whole restore.
@@ -52,5 +53,20 @@ async fn validate(daemon: &Daemon, member: &Member) {
 /// The error is `Kind::Damaged` exactly when the replica needs a repair.
 async fn verify(daemon: &Daemon, member: &Member) -> Result<()> {
     let recipe = member.recipe()?;
-    todo!("{} {}", recipe.replica.prefix, daemon.now())
+    let check = Check {
+        live: Some(member.path.clone()),
+        replicator: member.replicator(),
+        ..Check::new(&recipe.database.settings.state_dir)
+    };
+    match restore::verify(&recipe.replica, check, &daemon.0.clock).await {
+        Verdict::Sound(_) => Ok(()),
+        Verdict::Flawed(_, error) => {
+            warn!(db = %member.path.display(), %error, "the replica restores, around a damaged file");
+            Ok(())
+        }
+        Verdict::Broken(error) => Err(Error { kind: Kind::Damaged, ..error }),
+        Verdict::Differs(error) | Verdict::Unchecked(error) => {
+            Err(Error { kind: Kind::Failed, ..error })
+        }
+    }
 }

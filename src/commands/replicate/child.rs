@@ -46,7 +46,6 @@ impl CommandLine {
         let mut passed_on = Vec::new();
         let status = loop {
             let signal = tokio::select! {
-                // Ctrl-C reaches us and the child together, and counts once.
                 biased;
                 signal = signals.next() => signal,
                 status = child.wait() => break status.during(|| "cannot wait for exec process")?,

@@ -14,6 +14,8 @@ use sidecar::config::{Config, Database, Entry, expand_path, log_level};
 use sidecar::control::LITESTREAM_VERSION;
 use sidecar::daemon::{Daemon, Service};
 use sidecar::maintain::Policy;
+use sidecar::replica::CODE_EMPTY;
+use sidecar::restore::{self, Request};
 use sidecar::{Context, Error, Result};
 use tracing::{info, warn};
 
@@ -170,7 +172,13 @@ async fn restore_if_missing(database: &Database) -> Result<()> {
         info!(%path, "database exists, skipping restore");
         return Ok(());
     }
-    todo!()
+    let request = Request { state_dir: database.settings.state_dir.clone(), ..Request::new(db) };
+    match restore::to_file(&database.replica(), request, &SystemClock::shared()).await {
+        Ok(_) => info!(%path, "restore completed"),
+        Err(error) if error.has_code(CODE_EMPTY) => info!(%path, "no backup found, starting fresh"),
+        Err(error) => return Err(error.during(format!("restore {path}"))),
+    }
+    Ok(())
 }
 
 async fn serve(
@@ -187,7 +195,7 @@ async fn serve(
             Ok(None)
         }
     };
-    let closed = signals.unless_interrupted(service.close()).await;
+    let closed = signals.unless_repeated(service.close()).await;
     let Some(failure) = ended? else { return closed.map(|()| ExitCode::SUCCESS) };
     for error in closed.err().into_iter().chain([child::describe(failure)]) {
         cli::report(&error, Dialect::Litestream);

@@ -3,6 +3,7 @@
 mod daemon;
 mod differential;
 mod directory;
+mod help;
 mod process;
 mod socket;
 
