@@ -1,1 +1,47 @@
-//! The operator's view.
+//! What an operator needs to know of a copy, a datastore or all of this user's sidecars.
+//!
+//! [`CopyFacts`] and [`DatastoreFacts`] are gathered without changing anything, and [`health`]
+//! turns them into problems. Their serialised form is the output of `status --json`.
+
+mod copy;
+mod datastore;
+pub mod health;
+
+use futures::future::join_all;
+use lineage::Datastore;
+use serde::Serialize;
+use sidecar::Result;
+
+pub use self::copy::{CopyFacts, LastError, SidecarFacts};
+pub use self::datastore::{DatastoreFacts, LeaseFacts, LineageFacts, Role};
+pub use self::health::Problem;
+use crate::sidecars::{Occupant, PrivateDir, Site, config};
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub healthy: bool,
+    pub problems: Vec<Problem>,
+    pub copies: Vec<CopyFacts>,
+    pub datastore: Option<DatastoreFacts>,
+}
+
+impl Report {
+    /// A copy or a datastore that cannot be looked at is a problem, not an error.
+    pub async fn gather(sites: &[Site], datastore: Option<&Datastore>) -> Self {
+        let survey = async { Some(DatastoreFacts::gather(datastore?, sites.first()).await) };
+        let (copies, datastore) = tokio::join!(join_all(sites.iter().map(CopyFacts::gather)), survey);
+        let mut problems: Vec<_> = copies.iter().flat_map(health::of_copy).collect();
+        problems.extend(datastore.as_ref().and_then(health::of_datastore));
+        Self { healthy: problems.is_empty(), problems, copies, datastore }
+    }
+}
+
+/// The copies that have a sidecar, ours or swamp's, found by the configs in the private root.
+pub fn running_sites() -> Result<Vec<Site>> {
+    let configs = PrivateDir::configs(&PrivateDir::default_root())?;
+    let site = |path| Site::of(&config::load(path).ok()?.settings.db).ok();
+    let mut sites: Vec<_> = configs.iter().filter_map(|path| site(path.as_path())).collect();
+    sites.retain(|site| !matches!(site.look(), Ok(Occupant::Nobody)));
+    sites.sort_by(|a, b| a.copy.db().cmp(b.copy.db()));
+    Ok(sites)
+}

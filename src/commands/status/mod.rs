@@ -1,0 +1,76 @@
+//! `status`.
+
+mod text;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use sidecar::Result;
+use supervisor::sidecars::Site;
+use supervisor::status::{Report, running_sites};
+
+use super::status_table;
+use crate::cli::ConfigArgs;
+use crate::datastore::{DB_VAR, REPLICA_VAR, ReplicaArg};
+use crate::output;
+
+/// Show whether the data is safe, and what to do if it is not
+///
+/// It changes nothing. The exit status is 1 if there is a problem.
+///
+/// With none of --db, --replica and --all it prints Litestream's table if a Litestream config is
+/// given or exists. Otherwise it goes by SWAMP_SIDECAR_DB and SWAMP_SIDECAR_REPLICA, or shows all.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  swamp-sidecar status --db app.db
+  swamp-sidecar status --replica s3://acme/team --json
+  swamp-sidecar status -config /etc/litestream.yml")]
+pub struct Args {
+    /// A copy: its sidecar, its TXIDs and its last check
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["all", "config", "db_path"])]
+    db: Option<PathBuf>,
+
+    /// A datastore: its lease and its lineages
+    #[arg(long, value_name = "URL", conflicts_with = "config")]
+    replica: Option<String>,
+
+    /// Every sidecar of this user
+    #[arg(long, conflicts_with_all = ["config", "db_path"])]
+    all: bool,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    litestream: ConfigArgs,
+
+    /// One database of the Litestream config; with no config, the same as --db
+    db_path: Option<PathBuf>,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let Args { mut db, mut replica, all, json, litestream, db_path } = args;
+    if db.is_none() && replica.is_none() && !all {
+        if litestream.is_present() {
+            return status_table::print(&litestream, db_path.as_deref(), json).await;
+        }
+        if db_path.is_none() {
+            let inherited = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+            (db, replica) = (inherited(DB_VAR).map(Into::into), inherited(REPLICA_VAR));
+        }
+    }
+    let sites = match db.or(db_path) {
+        Some(db) => vec![Site::of(&db)?],
+        None if all || replica.is_none() => running_sites()?,
+        None => Vec::new(),
+    };
+    let datastore = replica.map(|replica| ReplicaArg { replica }.open()).transpose()?;
+    let report = Report::gather(&sites, datastore.as_ref()).await;
+    if json {
+        output::json(&report)?;
+    } else {
+        output::bytes(text::render(&report).as_bytes())?;
+    }
+    Ok(if report.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,202 @@
+//! The facts about one copy and its sidecar. None of them needs the network.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use lineage::Fence;
+use lineage::copy::{Local, Verdict};
+use serde::{Serialize, Serializer};
+use sidecar::clock::blocking;
+use sidecar::config::format_duration;
+use sidecar::control::wire::{DatabaseState, Databases, Listed};
+use sidecar::replicator::default_state_dir;
+use sidecar::restore::{Existing, companion, existing, local_digest};
+use sidecar::{Error, Result, Txid};
+
+use crate::sidecars::presence::{Owner, Presence};
+use crate::sidecars::{Occupant, Site, Verified};
+
+const ANSWER_WAIT: Duration = Duration::from_secs(2);
+/// Litestream syncs every second, and notes the time even when there was nothing to send.
+const LITESTREAM_LAG_MAX: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CopyFacts {
+    pub db: String,
+    pub exists: bool,
+    pub root: Option<String>,
+    pub lineage: Option<Fence>,
+    /// The newest state that the copy is known to hold.
+    #[serde(serialize_with = "hex")]
+    pub local_txid: Option<Txid>,
+    /// Whether it holds commits beyond that, which have no TXID until they are uploaded.
+    pub local_changes: bool,
+    #[serde(serialize_with = "hex")]
+    pub replicated_txid: Option<Txid>,
+    /// The head, as this copy last wrote or read it.
+    #[serde(serialize_with = "hex")]
+    pub published_txid: Option<Txid>,
+    /// Whether a command is using the sidecar, and has yet to publish.
+    pub in_use: bool,
+    pub lag_seconds: Option<f64>,
+    pub stall: Option<String>,
+    pub wal_bytes: u64,
+    pub last_error: Option<LastError>,
+    pub verification: Option<Verdict>,
+    pub kept_copies: Vec<String>,
+    pub sidecar: Option<SidecarFacts>,
+    /// Why some of the above could not be found out.
+    #[serde(skip)]
+    pub obstacle: Option<Error>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LastError {
+    pub at: Timestamp,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SidecarFacts {
+    pub pid: Option<u32>,
+    pub uid: Option<u32>,
+    pub hostname: Option<String>,
+    pub ours: bool,
+    /// Why it counts as ours, or does not.
+    pub why: String,
+    /// Set where the sidecar is swamp's supervisor.
+    pub litestream_pid: Option<u32>,
+    pub answers: bool,
+    pub uptime_seconds: Option<u64>,
+    pub idle_seconds_left: Option<u64>,
+    pub log: Option<String>,
+}
+
+pub(super) fn hex<S: Serializer>(txid: &Option<Txid>, to: S) -> Result<S::Ok, S::Error> {
+    txid.map(|txid| txid.to_string()).serialize(to)
+}
+
+impl CopyFacts {
+    pub async fn gather(site: &Site) -> Self {
+        let (copy, db) = (&site.copy, site.copy.db());
+        let text = |path: &PathBuf| path.display().to_string();
+        let mut facts = Self {
+            db: db.display().to_string(),
+            exists: db.exists(),
+            wal_bytes: companion(db, "-wal").metadata().map_or(0, |wal| wal.len()),
+            kept_copies: copy.kept_copies().iter().map(text).collect(),
+            ..Self::default()
+        };
+        facts.obstacle = facts.fill(site).await.err();
+        facts
+    }
+
+    /// The order matters: a turn that uploads while we look is either seen in use, or has published.
+    async fn fill(&mut self, site: &Site) -> Result<()> {
+        site.copy.check_dir()?;
+        let (before, occupant) = (site.copy.state(), site.look()?);
+        let mut on_disk = None;
+        match &occupant {
+            Occupant::Ours(sidecar) => self.ask(site, sidecar).await,
+            Occupant::NotOurs(owner, presence) => {
+                self.sidecar = Some(SidecarFacts::new(owner, presence.as_ref()));
+            }
+            Occupant::Nobody => on_disk = Some(compare_on_disk(site, before.clone()).await?),
+        }
+        self.in_use = site.is_in_use()? || site.copy.turn_in_progress().is_some();
+        let local = site.copy.state();
+        self.in_use |= local != before;
+        let Local { position, writing, .. } = local;
+
+        let written = writing.map(|it| (it.replica_root, it.lineage_fence));
+        let read = position.as_ref().map(|it| (it.replica_root.clone(), it.lineage_fence));
+        (self.root, self.lineage) = written.or(read).unzip();
+        let is_this_lineage = |fence| Some(fence) == self.lineage;
+        self.published_txid = position.filter(|it| is_this_lineage(it.lineage_fence)).map(|it| it.txid);
+        self.verification = site.copy.verdict().filter(|it| is_this_lineage(it.lineage_fence));
+        if let Some((uploaded, altered)) = on_disk {
+            (self.replicated_txid, self.local_changes) = (uploaded, altered);
+        }
+        self.replicated_txid = self.replicated_txid.max(self.published_txid);
+        self.local_txid = self.replicated_txid;
+        Ok(())
+    }
+
+    async fn ask(&mut self, site: &Site, sidecar: &Verified) {
+        let now = Timestamp::now();
+        let age = |time: Timestamp| Duration::try_from(now.duration_since(time)).unwrap_or_default();
+        let answers = async {
+            let client = sidecar.private.client(ANSWER_WAIT)?;
+            let uptime = client.info().await?.uptime_seconds;
+            if sidecar.is_this_program() {
+                let state = sidecar.state().await?;
+                self.lag_seconds = Some(state.behind_since.map_or(0., |it| age(it).as_secs_f64()));
+                self.note(state);
+            } else {
+                let list: Databases<Listed> = client.get("/list").await?;
+                let synced = list.databases.first().and_then(|db| db.last_sync_at);
+                let lag = synced.map_or(Duration::from_secs(uptime), age);
+                self.lag_seconds = Some(lag.as_secs_f64());
+                let whole = format_duration(Duration::from_secs(lag.as_secs()));
+                self.stall =
+                    (lag > LITESTREAM_LAG_MAX).then(|| format!("Litestream has not synced for {whole}"));
+            }
+            Ok::<_, Error>(uptime)
+        };
+        let uptime_seconds = answers.await.ok();
+        let unused = site.last_use().and_then(|time| time.elapsed().ok()).unwrap_or_default();
+        self.sidecar = Some(SidecarFacts {
+            answers: uptime_seconds.is_some(),
+            uptime_seconds,
+            idle_seconds_left: sidecar.idle.map(|idle| idle.saturating_sub(unused).as_secs()),
+            log: sidecar.is_this_program().then(|| sidecar.private.log().display().to_string()),
+            ..SidecarFacts::new(&Owner::Ours(sidecar.proof), Some(&sidecar.presence))
+        });
+    }
+
+    fn note(&mut self, state: DatabaseState) {
+        self.replicated_txid = Txid::new(state.txid);
+        self.local_changes = state.behind_since.is_some();
+        self.stall = state.stall.or((!state.running).then(|| "it was told to stop".into()));
+        let error = state.error.or(state.maintenance_error);
+        self.last_error = error.map(|(at, failure)| LastError { at, message: failure.error });
+    }
+}
+
+/// With no sidecar to ask: the TXID at which the copy was last uploaded, and whether it has changed.
+async fn compare_on_disk(site: &Site, local: Local) -> Result<(Option<Txid>, bool)> {
+    let db = site.copy.db().to_owned();
+    blocking(move || {
+        let covered = local.ties.covered.filter(|it| Some(&it.position) == local.position.as_ref());
+        let published_digest = covered.and_then(|covered| covered.digest);
+        match existing(&db, &default_state_dir(&db))? {
+            Existing::Missing | Existing::Restored(_) => Ok((None, false)),
+            Existing::Unreadable => Err(Error::damaged("it is not a readable SQLite database")),
+            Existing::Replicated(txid) => Ok((Some(txid), false)),
+            // The state directory is only a cache, and Litestream leaves no digest to compare with.
+            Existing::Altered => Ok((None, match published_digest {
+                Some(digest) => local_digest(&db)?.is_none_or(|own| own.to_string() != digest),
+                None => local.position.is_none(),
+            })),
+        }
+    })
+    .await
+}
+
+impl SidecarFacts {
+    fn new(owner: &Owner, presence: Option<&Presence>) -> Self {
+        let pid = presence.map(|it| it.supervisor_pid);
+        Self {
+            pid,
+            uid: presence.and_then(|it| it.uid),
+            hostname: presence.map(|it| it.hostname.clone()),
+            ours: matches!(owner, Owner::Ours(_)),
+            why: owner.to_string(),
+            litestream_pid: presence.and_then(|it| it.litestream_pid).filter(|&it| Some(it) != pid),
+            ..Self::default()
+        }
+    }
+}
