@@ -115,7 +115,8 @@ impl CopyFacts {
         let read = position.as_ref().map(|it| (it.replica_root.clone(), it.lineage_fence));
         (self.root, self.lineage) = written.or(read).unzip();
         let is_this_lineage = |fence| Some(fence) == self.lineage;
-        self.published_txid = position.filter(|it| is_this_lineage(it.lineage_fence)).map(|it| it.txid);
+        self.published_txid =
+            position.filter(|it| is_this_lineage(it.lineage_fence)).map(|it| it.txid);
         self.verification = site.copy.verdict().filter(|it| is_this_lineage(it.lineage_fence));
         if let Some((uploaded, altered)) = on_disk {
             (self.replicated_txid, self.local_changes) = (uploaded, altered);
@@ -127,7 +128,8 @@ impl CopyFacts {
 
     async fn ask(&mut self, site: &Site, sidecar: &Verified) {
         let now = Timestamp::now();
-        let age = |time: Timestamp| Duration::try_from(now.duration_since(time)).unwrap_or_default();
+        let age =
+            |time: Timestamp| Duration::try_from(now.duration_since(time)).unwrap_or_default();
         let answers = async {
             let client = sidecar.private.client(ANSWER_WAIT)?;
             let uptime = client.info().await?.uptime_seconds;
@@ -141,8 +143,8 @@ impl CopyFacts {
                 let lag = synced.map_or(Duration::from_secs(uptime), age);
                 self.lag_seconds = Some(lag.as_secs_f64());
                 let whole = format_duration(Duration::from_secs(lag.as_secs()));
-                self.stall =
-                    (lag > LITESTREAM_LAG_MAX).then(|| format!("Litestream has not synced for {whole}"));
+                self.stall = (lag > LITESTREAM_LAG_MAX)
+                    .then(|| format!("Litestream has not synced for {whole}"));
             }
             Ok::<_, Error>(uptime)
         };
@@ -177,10 +179,13 @@ async fn compare_on_disk(site: &Site, local: Local) -> Result<(Option<Txid>, boo
             Existing::Unreadable => Err(Error::damaged("it is not a readable SQLite database")),
             Existing::Replicated(txid) => Ok((Some(txid), false)),
             // The state directory is only a cache, and Litestream leaves no digest to compare with.
-            Existing::Altered => Ok((None, match published_digest {
-                Some(digest) => local_digest(&db)?.is_none_or(|own| own.to_string() != digest),
-                None => local.position.is_none(),
-            })),
+            Existing::Altered => Ok((
+                None,
+                match published_digest {
+                    Some(digest) => local_digest(&db)?.is_none_or(|own| own.to_string() != digest),
+                    None => local.position.is_none(),
+                },
+            )),
         }
     })
     .await

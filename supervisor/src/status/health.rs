@@ -48,7 +48,8 @@ pub fn of_copy(copy: &CopyFacts) -> Vec<Problem> {
 
 /// The first row that matches explains the ones below it.
 fn of_replication(copy: &CopyFacts) -> Option<Problem> {
-    let problem = |code, message: &str, hint: &str| Some(Problem::new(&copy.db, code, message, hint));
+    let problem =
+        |code, message: &str, hint: &str| Some(Problem::new(&copy.db, code, message, hint));
     if let Some(error) = &copy.obstacle {
         return Some(Problem::from_error(&copy.db, error, "check the path and its permissions"));
     }
@@ -57,7 +58,8 @@ fn of_replication(copy: &CopyFacts) -> Option<Problem> {
     }
     match &copy.sidecar {
         Some(sidecar) if !sidecar.ours => {
-            let message = format!("the sidecar is not ours, so writes are refused: {}", sidecar.why);
+            let message =
+                format!("the sidecar is not ours, so writes are refused: {}", sidecar.why);
             return problem(CODE_NOT_OURS, &message, "have its owner stop it, or use another copy");
         }
         Some(sidecar) if !sidecar.answers => {
@@ -73,7 +75,8 @@ fn of_replication(copy: &CopyFacts) -> Option<Problem> {
     // A running sidecar is about to upload what it has just noticed, or else reports a stall.
     let is_stranded = copy.local_changes && copy.sidecar.is_none();
     if (is_stranded || copy.replicated_txid > copy.published_txid) && !copy.in_use {
-        let message = "the copy has commits that no `write` has confirmed, so no other checkout sees them";
+        let message =
+            "the copy has commits that no `write` has confirmed, so no other checkout sees them";
         let hint = format!("{WRITE_AGAIN} before another checkout writes");
         return problem(CODE_UNPUBLISHED, message, &hint);
     }

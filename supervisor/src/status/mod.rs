@@ -29,7 +29,8 @@ impl Report {
     /// A copy or a datastore that cannot be looked at is a problem, not an error.
     pub async fn gather(sites: &[Site], datastore: Option<&Datastore>) -> Self {
         let survey = async { Some(DatastoreFacts::gather(datastore?, sites.first()).await) };
-        let (copies, datastore) = tokio::join!(join_all(sites.iter().map(CopyFacts::gather)), survey);
+        let (copies, datastore) =
+            tokio::join!(join_all(sites.iter().map(CopyFacts::gather)), survey);
         let mut problems: Vec<_> = copies.iter().flat_map(health::of_copy).collect();
         problems.extend(datastore.as_ref().and_then(health::of_datastore));
         Self { healthy: problems.is_empty(), problems, copies, datastore }
