@@ -1,12 +1,300 @@
 //! `restore`.
 
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use sidecar::Result;
+use serde_json::json;
+use sidecar::clock::SystemClock;
+use sidecar::config::{is_url, parse_duration};
+use sidecar::replica::{CODE_EMPTY, FileInfo, Replica, Target};
+use sidecar::restore::{self, Integrity, Request, companion, position_file};
+use sidecar::{Error, Result, Txid};
 
+use super::ltx::whole_seconds;
+use crate::cli::{ConfigArgs, Source, missing_argument};
+use crate::progress::Progress;
+use crate::signals::Signals;
+
+use crate::{logging, output};
+
+/// Restore a database from its replica
+///
+/// The database is built in a temporary file and verified before it takes the output's place, so a
+/// restore that fails changes nothing. If a file is damaged or disappears, other files are used
+/// where the replica has them.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Examples:
+  swamp-sidecar restore /path/to/db
+  swamp-sidecar restore -o app.db s3://bucket/app
+  swamp-sidecar restore -timestamp 2026-01-31T14:05:00Z -o before.db /path/to/db
+  swamp-sidecar restore -f -o read-replica.db s3://bucket/app")]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArgs,
 
-pub async fn run(_args: Args) -> Result<ExitCode> {
-    todo!()
+    /// Where the database goes [default: its path in the config]
+    #[arg(short = 'o', value_name = "PATH")]
+    output: Option<PathBuf>,
+
+    /// Restore exactly this TXID, given as 16 hex digits [default: the latest]
+    #[arg(long, value_name = "HEX", value_parser = txid)]
+    txid: Option<Target>,
+
+    /// Restore the last state captured before this time, and say which that is
+    #[arg(long, value_name = "RFC3339")]
+    timestamp: Option<String>,
+
+    /// Do nothing, successfully, if the output exists
+    #[arg(long)]
+    if_db_not_exists: bool,
+
+    /// Do nothing, successfully, if the replica has no files at all
+    #[arg(long)]
+    if_replica_exists: bool,
+
+    /// Overwrite the output. An older copy of the same database fetches only what it lacks
+    #[arg(long)]
+    force: bool,
+
+    /// SQLite's check of the result, before it is put in place: none, quick or full
+    #[arg(long, value_name = "MODE", default_value = "none")]
+    integrity_check: String,
+
+    /// Print the files of a full restore, and write nothing
+    #[arg(long)]
+    dry_run: bool,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Keep the output up to date for readers, until SIGINT or SIGTERM
+    #[arg(short = 'f')]
+    follow: bool,
+
+    /// How often -f looks for changes
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = parse_duration)]
+    follow_interval: Duration,
+
+    /// The most reads under way at once [default: 64 from a bucket, 8 from a folder]
+    #[arg(long, value_name = "N")]
+    parallelism: Option<usize>,
+
+    /// A database in the config, or a replica
+    #[arg(value_name = "DB_PATH|REPLICA_URL")]
+    source: Option<PathBuf>,
+}
+
+/// To Litestream, TXID zero means the latest.
+fn txid(text: &str) -> Result<Target> {
+    if text == "0000000000000000" {
+        Ok(Target::Latest)
+    } else {
+        text.parse::<Txid>().map(Target::Txid)
+    }
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    if args.json {
+        logging::to_stderr();
+    }
+    let source = args.source.as_deref().ok_or_else(|| {
+        let example = "restore -o /path/to/db s3://bucket/prefix";
+        missing_argument("database path or replica URL required", example)
+    })?;
+    let (target, integrity) = (args.target()?, args.integrity()?);
+    if let Some(url) = source.to_str().filter(|text| is_url(text) && args.output.is_none()) {
+        args.config.refuse_with_url()?;
+        let example = format!("restore -o /path/to/db {url}");
+        return Err(missing_argument("-o is required when restoring from a replica URL", &example));
+    }
+    let Source { replica, database } = args.config.resolve(source)?;
+    let settings = database.map(|database| database.settings);
+    let output = args.output.as_ref().or(settings.as_ref().map(|settings| &settings.db));
+    let output = output.expect("a URL needs -o");
+
+    if args.if_db_not_exists && output.exists() {
+        tracing::info!("database already exists, skipping");
+        return Ok(ExitCode::SUCCESS);
+    }
+    if args.dry_run {
+        let files = restore::plan(&replica, target).await?;
+        print_plan(&args, source, output, &replica, &files)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    args.check_output(output)?;
+
+    let progress = Progress::new("Restoring");
+    let mut request = Request {
+        target,
+        remember: args.follow,
+        parallelism: args.parallelism.filter(|&reads| reads > 0),
+        progress: Some(Arc::new(move |done, total| progress.bytes(done, total))),
+        ..Request::new(output)
+    };
+    // The database that the config names is about to be replicated again.
+    if let Some(settings) = &settings
+        && std::path::absolute(output)? == settings.db
+    {
+        (request.state_dir, request.remember) = (settings.state_dir.clone(), true);
+    }
+
+    let mut signals = Signals::listen()?;
+    let outcome = tokio::select! {
+        biased;
+        outcome = args.restore(&replica, request, integrity) => outcome,
+        _ = signals.next() => if args.follow { Ok(()) } else { Err(Error::failed("interrupted")) },
+    };
+    match outcome {
+        Err(error) if args.if_replica_exists && error.has_code(CODE_EMPTY) => {
+            tracing::info!("no matching backups found");
+        }
+        outcome => outcome?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn target(&self) -> Result<Target> {
+        let txid = self.txid.filter(|&target| target != Target::Latest);
+        let time = self.timestamp.as_deref().map(str::parse).transpose().map_err(|_| {
+            Error::usage(
+                "invalid -timestamp, must specify in ISO 8601 format (e.g. 2000-01-01T00:00:00Z)",
+            )
+        })?;
+        let conflicts = [
+            (self.follow && self.dry_run, "cannot use -dry-run with -f"),
+            (self.follow && txid.is_some(), "cannot use follow mode with -txid"),
+            (self.follow && time.is_some(), "cannot use follow mode with -timestamp"),
+            (txid.is_some() && time.is_some(), "cannot specify index & timestamp to restore"),
+        ];
+        match conflicts.into_iter().find(|conflict| conflict.0) {
+            Some((_, message)) => Err(Error::usage(message)),
+            None => Ok(txid.or(time.map(Target::Time)).unwrap_or_default()),
+        }
+    }
+
+    fn integrity(&self) -> Result<Option<Integrity>> {
+        match self.integrity_check.as_str() {
+            "none" => Ok(None),
+            "quick" => Ok(Some(Integrity::Quick)),
+            "full" => Ok(Some(Integrity::Full)),
+            other => Err(Error::usage(format!("invalid -integrity-check value: {other}"))),
+        }
+    }
+
+    fn check_output(&self, output: &Path) -> Result<()> {
+        let Ok(found) = fs::metadata(output) else { return Ok(()) };
+        let path = output.display();
+        let beside = ["-wal", "-shm", "-journal"].map(|suffix| companion(output, suffix));
+        let refusal = if found.is_dir() {
+            format!("cannot restore, output path is a directory: {path}")
+        } else if self.force || (self.follow && position_file(output).exists()) {
+            return Ok(());
+        } else if found.len() > 0 && self.follow {
+            format!(
+                "cannot resume follow mode: database exists but no -txid file found; \
+                 delete the database to re-restore: {path}"
+            )
+        } else if found.len() > 0 {
+            format!(
+                "cannot restore, output path already exists and is not empty: {path}. \
+                 Use -force to overwrite"
+            )
+        } else if let Some(other) = beside.iter().find(|other| other.exists()) {
+            format!(
+                "cannot restore, SQLite sidecar path already exists: {}. Use -force to overwrite",
+                other.display()
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::refused(refusal))
+    }
+
+    async fn restore(
+        &self,
+        replica: &Replica,
+        request: Request,
+        integrity: Option<Integrity>,
+    ) -> Result<()> {
+        let (clock, started) = (SystemClock::shared(), Instant::now());
+        if self.follow {
+            let interval = Some(self.follow_interval).filter(|interval| !interval.is_zero());
+            let interval = interval.unwrap_or(Duration::from_secs(1));
+            match restore::follow(replica, request, interval, integrity, &clock).await? {}
+        }
+        let (output, target) = (request.db.clone(), request.target);
+        let mut prepared = restore::prepare(replica, request, &clock).await?;
+        let backend = replica.store.backend().name();
+        if let Some(depth) = integrity {
+            prepared.check_integrity(depth).await?;
+            tracing::info!(replica = backend, "post-restore integrity check passed");
+        }
+        // The download may have been long.
+        self.check_output(&output)?;
+        let reached = prepared.reached();
+        prepared.overwrite().await?;
+
+        if let Target::Time(_) = target {
+            output::note(format!("Restored TXID {}, captured at {}", reached.txid, reached.time));
+        }
+        if self.json {
+            output::json(&json!({
+                "db_path": output.to_string_lossy(),
+                "replica": backend,
+                "txid": reached.txid.to_string(),
+                "duration_ms": started.elapsed().as_millis() as u64,
+                "integrity_check": self.integrity_check,
+            }))?;
+        }
+        Ok(())
+    }
+}
+
+fn print_plan(
+    args: &Args,
+    source: &Path,
+    output: &Path,
+    replica: &Replica,
+    files: &[FileInfo],
+) -> Result<()> {
+    let (source, output) = (source.to_string_lossy(), output.to_string_lossy());
+    let backend = replica.store.backend().name();
+    let (min, max) = (files[0].id.min, files[files.len() - 1].id.max);
+    if args.json {
+        let item = |&FileInfo { id, size, time }| {
+            json!({
+                "level": id.level.get(),
+                "name": id.name(),
+                "min_txid": id.min.to_string(),
+                "max_txid": id.max.to_string(),
+                "size": size,
+                "timestamp": whole_seconds(time),
+            })
+        };
+        return output::json(&json!({
+            "source": source,
+            "target_path": output,
+            "replica": backend,
+            "min_txid": min.to_string(),
+            "max_txid": max.to_string(),
+            "files": files.iter().map(item).collect::<Vec<_>>(),
+        }));
+    }
+    output::line(format!(
+        "Restore plan:\n  source: {}\n  target: {}\n  replica: {backend}\n  txid range: {min} - {max}\n\n\
+         Files to fetch:",
+        sidecar::printable(&source),
+        sidecar::printable(&output),
+    ))?;
+    let row = |&FileInfo { id, size, time }| {
+        let (level, min, max) = (id.level.to_string(), id.min.to_string(), id.max.to_string());
+        [level, id.name(), min, max, size.to_string(), whole_seconds(time)]
+    };
+    let columns = ["level", "file", "min_txid", "max_txid", "size", "timestamp"];
+    output::table(columns, files.iter().map(row))
 }

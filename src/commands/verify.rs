@@ -1,12 +1,272 @@
 //! `verify`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
-use sidecar::Result;
+use lineage::Datastore;
+use lineage::copy::LocalCopy;
+use lineage::decide::currency;
+use lineage::view::Known;
+use serde_json::json;
+use sidecar::clock::SystemClock;
+use sidecar::config::{Database, parse_duration};
+use sidecar::replica::{CODE_EMPTY, CODE_NO_SUCH_POINT, Replica, Target};
+use sidecar::restore::{self, Check, Report, Verdict};
+use sidecar::storage::Location;
+use sidecar::{Error, Kind, Result, printable};
 
+use crate::cli::{ConfigArgs, Source};
+use crate::datastore::{DB_VAR, REPLICA_VAR};
+use crate::output;
+use crate::progress::Progress;
+use crate::signals::Signals;
+
+/// The replica does not restore, or not to the right bytes.
+const CODE_BROKEN: &str = "replica_broken";
+/// The replica restores, but an older restore point may not.
+const CODE_FLAWED: &str = "replica_has_damaged_files";
+const CODE_DIFFERS: &str = "replica_differs";
+/// Stands in where the cause has no code of its own.
+const CODE_UNCHECKED: &str = "replica_unchecked";
+
+/// Prove that a replica restores to the right bytes
+///
+/// Restores to a temporary file, and checks the checksum of every file, the digest of the whole
+/// database, SQLite's integrity and, where the database is at hand, that the replica equals it. The
+/// database may be written meanwhile. Nothing is written to the replica.
+///
+/// With no arguments, it verifies every database in the config.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Examples:
+  swamp-sidecar verify s3://bucket/app
+  swamp-sidecar verify -config litestream.yml /path/to/db
+  swamp-sidecar verify --db commits.db --replica s3://bucket/datastore")]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArgs,
 
-pub async fn run(_args: Args) -> Result<ExitCode> {
-    todo!()
+    /// The database to compare with a REPLICA_URL, or a checkout's copy of a datastore
+    #[arg(long, value_name = "PATH")]
+    db: Option<PathBuf>,
+
+    /// A datastore, whose published head is verified
+    #[arg(long, value_name = "URL", conflicts_with_all = ["config", "source"])]
+    replica: Option<String>,
+
+    /// Read only the files that a restore needs
+    #[arg(long)]
+    quick: bool,
+
+    /// How long replication may take to bring the replica level with the database
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_duration)]
+    wait: Duration,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+
+    /// A database in the config, or a replica
+    #[arg(value_name = "DB_PATH|REPLICA_URL")]
+    source: Option<PathBuf>,
+}
+
+/// One replica to verify.
+struct Subject {
+    name: String,
+    replica: Replica,
+    target: Target,
+    live: Option<PathBuf>,
+    /// Why there is no `live`, if the user might expect one.
+    uncompared: Option<&'static str>,
+}
+
+impl From<Database> for Subject {
+    fn from(database: Database) -> Self {
+        let (replica, db) = (database.replica(), database.settings.db);
+        let name = db.display().to_string();
+        let live = Some(db).filter(|db| db.metadata().is_ok_and(|file| file.len() > 0));
+        let uncompared = live.is_none().then_some("the database does not exist");
+        Self { name, replica, target: Target::Latest, live, uncompared }
+    }
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let mut signals = Signals::listen()?;
+    tokio::select! {
+        biased;
+        outcome = args.verify_all() => outcome.map(|()| ExitCode::SUCCESS),
+        _ = signals.next() => Err(Error::failed("interrupted")),
+    }
+}
+
+impl Args {
+    async fn verify_all(&self) -> Result<()> {
+        let subjects = self.subjects().await?;
+        let (mut items, mut failures) = (Vec::new(), Vec::new());
+        for subject in &subjects {
+            let (verdict, report, failure) = explain(self.verify(subject).await);
+            if self.json {
+                items.push(item(subject, verdict, report, failure.as_ref()));
+            } else {
+                let details = report.map(|report| describe(&report, subject)).unwrap_or_default();
+                output::line(format!("{}: {verdict}{details}", printable(&subject.name)))?;
+            }
+            failures.extend(failure.map(|error| error.during(&subject.name)));
+        }
+        if self.json {
+            output::json(&items)?;
+        }
+        // The exit status is that of the last, and "try again" must not hide a broken replica.
+        failures.sort_by_key(|error| error.kind != Kind::Unavailable);
+        let last = failures.pop();
+        for error in failures {
+            output::note(format!("Error: {}", printable(&error.message)));
+        }
+        last.map_or(Ok(()), Err)
+    }
+
+    async fn verify(&self, subject: &Subject) -> Verdict {
+        // The database's own disk is the likeliest to have room for another copy of it.
+        let beside = subject.live.as_ref().and_then(|db| std::path::absolute(db).ok());
+        let scratch_dir = beside.and_then(|db| Some(db.parent()?.to_owned()));
+        let progress = Progress::new("Verifying");
+        let check = Check {
+            target: subject.target,
+            every_file: !self.quick,
+            live: subject.live.clone(),
+            patience: self.wait,
+            progress: Some(Arc::new(move |done, total| progress.bytes(done, total))),
+            ..Check::new(scratch_dir.unwrap_or_else(std::env::temp_dir))
+        };
+        match restore::verify(&subject.replica, check, &SystemClock::shared()).await {
+            Verdict::Unchecked(error)
+                if subject.target != Target::Latest
+                    && (error.has_code(CODE_NO_SUCH_POINT) || error.has_code(CODE_EMPTY)) =>
+            {
+                Verdict::Broken(error.during("the published head does not restore"))
+            }
+            verdict => verdict,
+        }
+    }
+
+    async fn subjects(&self) -> Result<Vec<Subject>> {
+        if let Some(source) = &self.source {
+            let Source { replica, database } = self.config.resolve(source)?;
+            return Ok(vec![match (database, self.db.clone()) {
+                (Some(_), Some(_)) => return Err(Error::usage("--db needs a replica URL")),
+                (Some(database), None) => database.into(),
+                (None, live) => {
+                    let name = sidecar::config::replica_at(&source.to_string_lossy())?.url();
+                    Subject { name, replica, target: Target::Latest, live, uncompared: None }
+                }
+            }]);
+        }
+        let inherited = |name| {
+            std::env::var_os(name).filter(|value| !value.is_empty() && self.config.config.is_none())
+        };
+        let url = inherited(REPLICA_VAR).map(|url| url.to_string_lossy().into_owned());
+        if let Some(url) = self.replica.clone().or(url) {
+            let db = self.db.clone().or(inherited(DB_VAR).map(PathBuf::from));
+            return Ok(vec![published_head(&url, db).await?]);
+        }
+        if self.db.is_some() || !self.config.is_present() {
+            return Err(Error::usage("nothing to verify")
+                .with_hint("give a replica URL, -config FILE, or --db PATH --replica URL"));
+        }
+        let databases = self.config.load()?.databases();
+        if databases.is_empty() {
+            return Err(Error::usage("nothing to verify: the config has no databases"));
+        }
+        Ok(databases.into_iter().map(Subject::from).collect())
+    }
+}
+
+async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
+    let datastore = Datastore::open(&Location::parse(url)?, SystemClock::shared())?;
+    let view = datastore.sight(&mut Known::default()).await?.view;
+    let head = view.current().ok_or_else(|| {
+        Error::not_found(format!("nothing has been published in {}", datastore.root()))
+            .with_code(CODE_EMPTY)
+    })?;
+    let replica = datastore.replica(head.fence);
+    let mut target = Target::Txid(head.txid);
+    // A commit log is cut back to the head's mark, so any later state serves as well.
+    if head.mark != Default::default() {
+        let catalog = replica.list().await?;
+        if catalog.newest() > Some(head.txid) && catalog.plan(target).is_err() {
+            target = Target::Latest;
+        }
+    }
+    let copy = db.map(|db| LocalCopy::locate(&db)).transpose()?;
+    let behind =
+        copy.as_ref().is_some_and(|copy| currency(&view, &copy.state(), true).needs_restore());
+    Ok(Subject {
+        name: format!("lineage {} of {}", head.fence, datastore.root()),
+        replica,
+        target,
+        live: copy.filter(|_| !behind).map(|copy| copy.db().into()),
+        uncompared: behind.then_some("the copy is not current"),
+    })
+}
+
+/// The verdict in a word, what was found right, and what was not.
+fn explain(verdict: Verdict) -> (&'static str, Option<Report>, Option<Error>) {
+    let found = |error: Error, code| Some(Error { kind: Kind::Damaged, ..error }.with_code(code));
+    match verdict {
+        Verdict::Sound(report) => ("ok", Some(report), None),
+        Verdict::Flawed(report, error) => {
+            let hint = "the newest state restores; older restore points may not";
+            ("flawed", Some(report), found(error.with_hint(hint), CODE_FLAWED))
+        }
+        Verdict::Broken(error) => ("broken", None, found(error, CODE_BROKEN)),
+        Verdict::Differs(error) => {
+            let hint = "if replication is running and has caught up, it lost a commit: \
+                        restart it to have every page compared";
+            ("differs", None, found(error.with_hint(hint), CODE_DIFFERS))
+        }
+        Verdict::Unchecked(error) => {
+            let code = error.code.clone().unwrap_or(CODE_UNCHECKED.into());
+            ("not checked", None, Some(error.with_code(code)))
+        }
+    }
+}
+
+fn describe(report: &Report, subject: &Subject) -> String {
+    let Report { txid, time, database_bytes, files, digest_checked, compared } = report;
+    let digest = if *digest_checked { "matches" } else { "none in the replica" };
+    let mut text = format!(
+        "\n  restored:   TXID {txid} of {time}, {database_bytes} bytes\
+         \n  checksums:  {files} right\
+         \n  digest:     {digest}\
+         \n  integrity:  ok"
+    );
+    if *compared {
+        text.push_str("\n  database:   equal");
+    } else if let Some(why) = subject.uncompared {
+        text.push_str(&format!("\n  database:   not compared: {why}"));
+    }
+    text
+}
+
+fn item(
+    subject: &Subject,
+    verdict: &str,
+    report: Option<Report>,
+    error: Option<&Error>,
+) -> serde_json::Value {
+    json!({
+        "name": subject.name,
+        "verdict": verdict,
+        "restored": report.map(|report| json!({
+            "txid": report.txid.to_string(),
+            "time": report.time,
+            "bytes": report.database_bytes,
+            "files": report.files,
+            "digestChecked": report.digest_checked,
+            "compared": report.compared,
+        })),
+        "error": error.map(|error| json!({ "code": error.code, "message": error.message })),
+    })
 }

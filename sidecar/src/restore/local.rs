@@ -11,7 +11,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
 use super::receipt::Receipt;
-use super::scratch::real_path;
+use super::scratch::follow_links;
 use crate::capture::View;
 use crate::digest::{Digest, PageHash};
 use crate::page_table::PageTable;
@@ -46,12 +46,12 @@ pub enum Existing {
 
 /// Looks at a copy, without the network.
 pub fn existing(db: &Path, state_dir: &Path) -> Result<Existing> {
-    Ok(Known::load(state_dir).judge(&Found::look(&real_path(db)?, None)?))
+    Ok(Known::load(state_dir).judge(&Found::look(&follow_links(db)?, None)?))
 }
 
 /// The digest of a copy, with its WAL applied. `None` if it is missing, empty or unreadable.
 pub fn local_digest(db: &Path) -> Result<Option<Digest>> {
-    Ok(Found::look(&real_path(db)?, None)?.state().map(|state| state.table.digest()))
+    Ok(Found::look(&follow_links(db)?, None)?.state().map(|state| state.table.digest()))
 }
 
 /// The path of a database's `-wal`, `-shm` or `-journal`.

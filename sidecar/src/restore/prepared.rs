@@ -11,7 +11,7 @@ use super::install::{Install, Manner};
 use super::local::{Existing, Found, Known, State};
 use super::point::{header_at, is_about_one_file};
 use super::receipt::Receipt;
-use super::scratch::{Scratch, parent, real_path};
+use super::scratch::{Scratch, follow_links, parent};
 use super::{Reached, Request, patiently};
 use crate::clock::{SharedClock, blocking};
 use crate::ltx::Header;
@@ -65,7 +65,7 @@ impl Prepared {
         manner: Manner,
         installed: Option<State>,
     ) -> Result<Self> {
-        request.db = real_path(&request.db)?;
+        request.db = follow_links(&request.db)?;
         assembler.progress = request.progress.clone();
         if let Some(requests) = request.parallelism {
             assembler.window.requests = requests.max(1);

@@ -87,7 +87,7 @@ pub(super) fn move_to_new(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// The absolute path of the file itself, beside which SQLite keeps its WAL. It need not exist.
-pub(super) fn real_path(db: &Path) -> Result<PathBuf> {
+pub(super) fn follow_links(db: &Path) -> Result<PathBuf> {
     const LINKS_MAX: usize = 40;
     let mut path = std::path::absolute(db).during(|| format!("locate {:?}", OsString::from(db)))?;
     for _ in 0..LINKS_MAX {

@@ -1,1 +1,51 @@
-//! restore
+//! Restoring, following and verifying, with real Litestream as the other party.
+
+mod command_line;
+mod cost;
+mod failures;
+mod follow;
+mod litestream;
+mod verify;
+
+use std::fs;
+use std::path::Path;
+
+use crate::support::*;
+
+/// Nothing is compacted or expired while a test runs.
+const NO_CHORES: &str = "levels:\n  - interval: 100000h\nsnapshot:\n  interval: 100000h\n  \
+                         retention: 200000h\nl0-retention: 100000h";
+
+/// Level 0 is merged and deleted within moments.
+const HASTY_CHORES: &str =
+    "levels:\n  - interval: 1s\nl0-retention: 1s\nl0-retention-check-interval: 200ms";
+
+fn hex(txid: u64) -> String {
+    format!("{txid:016x}")
+}
+
+/// Ships what the database has now, as one run of `replicate`.
+fn ship(sandbox: &Sandbox, tool: Tool, app: &App, replica: &Backend, flags: &[&str]) {
+    sandbox.tool(tool, ["replicate", "-once"]).args(flags).arg(&app.path).arg(replica.url()).ok();
+}
+
+/// `restore FLAGS… -o OUTPUT URL`.
+fn restore(sandbox: &Sandbox, replica: &Backend, output: &Path, flags: &[&str]) -> Cmd {
+    sandbox.sidecar(["restore"]).args(flags).arg("-o").arg(output).arg(replica.url()).on(replica)
+}
+
+fn flip_bit(replica: &Backend, key: &str) {
+    let mut file = replica.get(key).unwrap();
+    // In the checksum, since a bit of a compressed page can be one that changes nothing.
+    *file.last_mut().unwrap() ^= 4;
+    replica.put(key, file);
+}
+
+/// The names in the folder of `path`, sorted.
+fn beside(path: &Path) -> Vec<String> {
+    let entries = fs::read_dir(path.parent().unwrap()).unwrap();
+    let mut names: Vec<_> =
+        entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}

@@ -1,0 +1,124 @@
+//! `restore -f`.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rusqlite::{Connection, OpenFlags};
+
+use super::*;
+
+fn follower(sandbox: &Sandbox, replica: &Backend, output: &Path) -> Daemon {
+    restore(sandbox, replica, output, &["-f", "-follow-interval", "20ms"]).spawn()
+}
+
+#[track_caller]
+fn wait_for_txid(output: &Path, txid: u64) {
+    let noted = || fs::read_to_string(sqlite::companion(output, "-txid")).ok();
+    wait_until("the follower", || noted() >= Some(format!("{}\n", hex(txid))));
+}
+
+#[test]
+fn follower_restarted() {
+    let sandbox = Sandbox::new();
+    // Litestream's files have no digest to resume by.
+    for writer in [Tool::Ours, Tool::Litestream] {
+        let replica = sandbox.backend(Kind::S3);
+        let (proxy, counted) = replica.proxied();
+        let mut app = App::open(sandbox.fresh_path(".db"));
+        app.insert(900);
+        let settings = format!("    min-checkpoint-page-count: 100000\n{NO_CHORES}");
+        let replicator = sandbox.replicate(writer, &app.path, &replica, &settings);
+        replicator.ack();
+        let output = sandbox.fresh_path(".db");
+        for round in 0..3 {
+            app.commit();
+            let txid = replicator.ack();
+            let mut follower = follower(&sandbox, &counted, &output);
+            wait_for_txid(&output, txid);
+            app.commit();
+            wait_for_txid(&output, replicator.ack());
+            if round == 1 {
+                follower.kill();
+            } else {
+                follower.stop().assert_ok();
+            }
+            assert_same_rows(&app.path, &output);
+            let traffic = proxy.take_traffic();
+            let fetched = traffic.count(|request| request.target.contains("/0000000000000001-"));
+            assert_eq!(
+                fetched > 0,
+                round == 0,
+                "{writer:?} in round {round}: {:?}",
+                traffic.requests
+            );
+        }
+    }
+}
+
+#[test]
+fn follower_left_behind() {
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    let mut app = App::open(sandbox.path("app.db"));
+    app.step();
+    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    let output = sandbox.path("follower.db");
+    let follower = follower(&sandbox, &replica, &output);
+    wait_for_txid(&output, 2);
+
+    follower.signal(Signal::SIGSTOP);
+    for flags in [&[][..], &[], &["-force-snapshot"]] {
+        app.step();
+        ship(&sandbox, Tool::Ours, &app, &replica, flags);
+    }
+    let newest = [0, 9].map(|level| replica.ltx_keys(level).pop().unwrap());
+    replica.keys().iter().filter(|key| !newest.contains(key)).for_each(|key| replica.delete(key));
+    follower.signal(Signal::SIGCONT);
+    wait_for_txid(&output, 5);
+    assert_same_rows(&app.path, &output);
+
+    replica.delete(&newest[1]);
+    follower.wait_for_log("cannot follow the replica");
+}
+
+#[test]
+fn a_reader_of_a_follower_sees_whole_transactions() {
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    let app = App::open(sandbox.path("app.db"));
+    app.execute(
+        "CREATE TABLE ledger AS WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 300)
+         SELECT 1000 AS round, zeroblob(1000) FROM n",
+    );
+    let replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, NO_CHORES);
+    let first = replicator.ack();
+    let output = sandbox.path("follower.db");
+    let _follower = follower(&sandbox, &replica, &output);
+    wait_for_txid(&output, first);
+
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let reading = scope.spawn(|| {
+            let reader =
+                Connection::open_with_flags(&output, OpenFlags::SQLITE_OPEN_READ_ONLY).unwrap();
+            reader.busy_timeout(PATIENCE).unwrap();
+            let (mut seen, started) = (1000, std::time::Instant::now());
+            loop {
+                let last = done.load(Ordering::SeqCst) || started.elapsed() > PATIENCE;
+                let sql = "SELECT min(round), max(round) FROM ledger";
+                let (low, high): (i64, i64) =
+                    reader.query_row(sql, [], |row| row.try_into()).unwrap();
+                assert!(low == high && low >= seen, "{low} to {high} after {seen}");
+                seen = low;
+                if last {
+                    return seen;
+                }
+            }
+        });
+        for round in 0..20 {
+            app.execute(&format!("UPDATE ledger SET round = round + 1; CREATE TABLE t{round} (x)"));
+            wait_for_txid(&output, replicator.ack());
+        }
+        done.store(true, Ordering::SeqCst);
+        assert_eq!(reading.join().unwrap(), 1020);
+    });
+}
