@@ -5,8 +5,8 @@
 //! wait in a file beside the copy until a writer, who alone may change the log, raises it to them.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::{Path, PathBuf};
+
+use std::path::Path;
 
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
@@ -15,10 +15,11 @@ use sidecar::{Context, Kind, Result};
 use super::anchor::{self, Anchor};
 use super::format::{Partition, Version, snapshot};
 use super::is_commit_log;
-use super::local;
+use super::local::LocalFile;
 use super::log::{Log, NEWEST, Stopwatch, partition_of, unreadable};
 use super::rules::State;
 use super::schema::Schema;
+use crate::files;
 
 type Names = BTreeMap<String, Version>;
 
@@ -99,16 +100,15 @@ impl HighWaters {
         if self.0.is_empty() {
             return Ok(());
         }
-        let path = waiting_path(db_path)?;
-        let mut waiting = Self::read(&path)?.unwrap_or_default();
+        let file = waiting_file(db_path)?; let mut waiting = Self::read(&file)?.unwrap_or_default();
         self.partitions().for_each(|(of, names)| waiting.merge(of, names.clone()));
-        local::write_durably(&path, &serde_json::to_vec(&waiting).expect("plain JSON"))
+        file.replace_durably(&serde_json::to_vec(&waiting).expect("plain JSON"))
     }
 
-    fn read(path: &Path) -> Result<Option<Self>> {
-        let Some(bytes) = local::read(path)? else { return Ok(None) };
+    fn read(file: &LocalFile) -> Result<Option<Self>> {
+        let Some(bytes) = file.read()? else { return Ok(None) };
         serde_json::from_slice(&bytes).map(Some).map_err(|cause| {
-            unreadable(path.display(), cause).with_hint(
+            unreadable(file.path.display(), cause).with_hint(
                 "it lists version numbers that were never acknowledged; delete it to let them be used again",
             )
         })
@@ -119,8 +119,7 @@ impl HighWaters {
     /// Only the holder of the lease may call this. They go on waiting while the copy is not a log
     /// that we can change.
     pub fn raise_waiting(db: &Connection, db_path: &Path) -> Result<bool> {
-        let path = waiting_path(db_path)?;
-        let Some(waiting) = Self::read(&path)? else { return Ok(false) };
+        let file = waiting_file(db_path)?; let Some(waiting) = Self::read(&file)? else { return Ok(false) };
         if !is_commit_log(db)? {
             return Ok(false);
         }
@@ -136,15 +135,14 @@ impl HighWaters {
                 Ok(false)
             }
             Err(error) => Err(error.during("raise the high waters of the commit log")),
-            Ok(()) => fs::remove_file(&path)
-                .during(|| format!("remove {}", path.display()))
+            Ok(()) => files::remove(&file.path)
                 .map(|()| true),
         }
     }
 
     /// Raises a log in the transaction that creates it: the history given up may have been the first.
     pub(super) fn raise_in_new_log(db: &Connection, db_path: &Path) -> Result<()> {
-        Self::read(&waiting_path(db_path)?)?.unwrap_or_default().raise_in(&Log::of(db)?)
+        Self::read(&waiting_file(db_path)?)?.unwrap_or_default().raise_in(&Log::of(db)?)
     }
 
     /// Replay only ever raises a high water, so each goes into the snapshot at whatever seq that has.
@@ -166,8 +164,7 @@ impl HighWaters {
     }
 }
 
-fn waiting_path(db_path: &Path) -> Result<PathBuf> {
-    local::beside(db_path, "high-waters.json")
+fn waiting_file(db_path: &Path) -> Result<LocalFile> { LocalFile::beside(db_path, "high-waters.json")
 }
 
 fn raise(names: &mut Names, name: String, version: Version) {

@@ -1,40 +1,51 @@
-//! Our own files beside a copy, under names that swamp ignores.
+//! Our own files in the shared directory of a copy, under names that swamp ignores.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs;
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use sidecar::{Context, Result};
 
-pub fn beside(db_path: &Path, name: &str) -> Result<PathBuf> {
-    let db = db_path.file_name().unwrap_or_default().to_string_lossy();
-    Ok(db_path.with_file_name(format!(".{db}-replication")).join(name))
+use crate::copy::LocalCopy;
+use crate::files;
+
+pub struct LocalFile {
+    copy: LocalCopy,
+    pub path: PathBuf,
 }
 
-pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
-    match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).during(|| format!("read {}", path.display())),
+impl LocalFile {
+    pub fn beside(db_path: &Path, name: &str) -> Result<Self> {
+        let copy = LocalCopy::locate(db_path)?;
+        copy.check_dir()?;
+        Ok(Self { path: copy.shared_dir().join(name), copy })
     }
-}
 
-pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, bytes, false).during(|| format!("write {}", path.display()))
-}
-
-pub fn write_durably(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, bytes, true).during(|| format!("write {}", path.display()))
-}
-
-fn replace(path: &Path, bytes: &[u8], durably: bool) -> std::io::Result<()> {
-    let dir = path.parent().expect("the path is one from `beside`");
-    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    let mut file = tempfile::NamedTempFile::new_in(dir)?;
-    file.write_all(bytes)?;
-    if durably {
-        file.as_file().sync_all()?;
+    pub fn read(&self) -> Result<Option<Vec<u8>>> {
+        match fs::read(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            result => result.map(Some).during(|| format!("read {}", self.path.display())),
+        }
     }
-    file.persist(path)?;
-    if durably { File::open(dir)?.sync_all() } else { Ok(()) }
+
+    /// After a power cut the file may be the old one, or torn.
+    pub fn replace(&self, bytes: &[u8]) -> Result<()> {
+        self.replace_after(bytes, |_| Ok(()))
+    }
+
+    pub fn replace_durably(&self, bytes: &[u8]) -> Result<()> {
+        self.replace_after(bytes, fs::File::sync_all)?;
+        files::flush(self.copy.shared_dir())
+    }
+
+    fn replace_after(&self, bytes: &[u8], settle: fn(&fs::File) -> std::io::Result<()>) -> Result<()> {
+        self.copy.prepare_dir()?;
+        let replace = || -> std::io::Result<()> {
+            let mut file = tempfile::NamedTempFile::with_suffix_in(".tmp", self.copy.shared_dir())?;
+            file.write_all(bytes)?;
+            settle(file.as_file())?;
+            Ok(file.persist(&self.path).map(drop)?)
+        };
+        replace().during(|| format!("write {}", self.path.display()))
+    }
 }

@@ -4,13 +4,13 @@
 //! seek past it. So the versions are also kept in a file beside the copy, with the [`Anchor`] at
 //! which they held. The file is only a cache: without it, or after any doubt, they are rebuilt.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use sidecar::Result;
 
 use super::anchor::Anchor;
 use super::format::{Partition, Sha256};
-use super::local;
+use super::local::LocalFile;
 use super::log::{Detail, Log};
 use super::rules::State;
 
@@ -23,7 +23,7 @@ const LAG_MAX: u64 = 32;
 pub struct Tracker<'a> {
     pub log: &'a Log<'a>,
     pub partition: &'a Partition,
-    file: PathBuf,
+    file: LocalFile,
     known: Option<(Anchor, State)>,
     lag: u64,
 }
@@ -31,8 +31,8 @@ pub struct Tracker<'a> {
 impl<'a> Tracker<'a> {
     pub fn new(log: &'a Log<'a>, partition: &'a Partition, db_path: &Path) -> Result<Self> {
         let id = Sha256::of(format!("{}\0{}", partition.namespace, partition.key).as_bytes());
-        let file = local::beside(db_path, &format!("versions-1-{id}"))?;
-        let known = local::read(&file).ok().flatten().and_then(|bytes| {
+        let file = LocalFile::beside(db_path, &format!("versions-1-{id}"))?;
+        let known = file.read().ok().flatten().and_then(|bytes| {
             let (digest, json) = bytes.split_first_chunk()?;
             (Sha256(*digest) == Sha256::of(json)).then(|| serde_json::from_slice(json).ok())?
         });
@@ -73,7 +73,7 @@ impl<'a> Tracker<'a> {
         if self.log.number(size, []).is_ok_and(|bytes| bytes >= Some(CACHED_LOG_BYTES_MIN)) {
             let json = serde_json::to_vec(known).expect("plain JSON");
             if let Err(error) =
-                local::write(&self.file, &[&Sha256::of(&json).0[..], &json].concat())
+                self.file.replace( &[&Sha256::of(&json).0[..], &json].concat())
             {
                 tracing::debug!("the versions are not cached: {error}");
             }

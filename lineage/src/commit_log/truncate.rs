@@ -11,8 +11,9 @@ use super::log::{CODE_UNREADABLE, Detail, Log, NEWEST, SNAPSHOT_INTERVAL, partit
 use super::mark::unsigned;
 use super::rules::State;
 use super::{Mark, is_commit_log};
+use crate::codes::CODE_RESTORE_FAILED;
 
-const CODE_RESTORE_FAILED: &str = "datastore_v3_restore_failed";
+
 
 /// Checks that a restored database passes through `mark`, drops the commits past it, and counts them.
 ///

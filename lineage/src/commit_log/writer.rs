@@ -11,9 +11,10 @@ use super::log::{Log, SNAPSHOT_INTERVAL};
 use super::rules::{Mode, Records, State};
 use super::tracker::Tracker;
 use crate::Fence;
+use crate::codes::CODE_FENCED;
 use crate::holder::Holder;
 
-const CODE_WRITER_FENCED: &str = "datastore_v3_writer_fenced";
+
 
 /// Who commits, and under which lease.
 #[derive(Clone, Debug)]
@@ -35,7 +36,7 @@ impl Author {
                 "the lease at fence {} has passed to fence {raised}; this commit was not written",
                 self.fence
             ))
-            .with_code(CODE_WRITER_FENCED)
+            .with_code(CODE_FENCED)
             .with_hint("run the command again")),
             _ => Ok(()),
         }

@@ -69,6 +69,16 @@ impl Data {
         self.stopwatch.longest()
     }
 
+    /// Refuses a database of some other kind, before a turn would replicate it or replace it.
+    pub async fn check_kind(&self) -> Result<()> {
+        let data = self.clone();
+        match blocking(move || data.open(None).map(drop)).await {
+            Err(error) if error.has_code(CODE_NOT_A_LOG) => Err(error),
+            // Whatever else is wrong, the turn may mend it by a restore, or else explains it.
+            _ => Ok(()),
+        }
+    }
+
     /// Commits ops that the caller has built. A second call with the same `txn_id` writes nothing.
     pub async fn commit(&self, author: &Author, txn_id: &str, ops: Vec<Op>) -> Result<Appended> {
         let txn_id = txn_id.to_owned();
@@ -128,15 +138,17 @@ impl Data {
     ) -> Result<Option<T>> {
         let data = self.clone();
         blocking(move || {
-            let opened =
-                data.open(creator.as_ref()).during(|| format!("open {}", data.db.display()));
-            let Some(db) = opened? else { return Ok(None) };
+            let Some(db) = data.open(creator.as_ref())? else { return Ok(None) };
             work(&data, &Log { stopwatch: data.stopwatch.clone(), ..Log::of(&db)? }).map(Some)
         })
         .await
     }
 
     fn open(&self, creator: Option<&Author>) -> Result<Option<Connection>> {
+        self.connect(creator).during(|| format!("open {}", self.db.display()))
+    }
+
+    fn connect(&self, creator: Option<&Author>) -> Result<Option<Connection>> {
         let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         if creator.is_some() {
             flags |= OpenFlags::SQLITE_OPEN_CREATE;
