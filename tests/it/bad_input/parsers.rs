@@ -1,0 +1,202 @@
+//! What must hold of each parser on any bytes at all. The package in `fuzz/` includes this file.
+
+use std::io;
+
+use bytes::Bytes;
+use lineage::commit_log::Schema;
+use lineage::commit_log::format::{Commit, snapshot};
+use lineage::commit_log::rules::{Mode, State};
+use lineage::record::{self, Confirmation, Head, Heartbeat, LeaseRecord, Start};
+use lineage::{Marker, Root};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sidecar::capture::wal::{Frames, Index};
+use sidecar::config::{Config, Variables, format_duration, parse_duration};
+use sidecar::storage::Location;
+use sidecar::{PageCount, PageSize, Pgno, Txid, ltx};
+
+pub struct Parser {
+    pub name: &'static str,
+    /// Good inputs, from which bad ones are made.
+    pub samples: fn() -> Vec<Vec<u8>>,
+    /// Tells whether the input is accepted, and panics if a rule is broken.
+    pub check: fn(&[u8]) -> bool,
+}
+
+pub const PARSERS: [Parser; 8] = [
+    Parser { name: "ltx", samples: ltx_files, check: ltx_file },
+    Parser { name: "wal", samples: wals, check: wal },
+    Parser { name: "root", samples: || lines(include_str!("samples/roots")), check: root },
+    Parser { name: "record", samples: || lines(include_str!("samples/records")), check: record },
+    Parser { name: "url", samples: || lines(include_str!("samples/urls")), check: url },
+    Parser { name: "duration", samples: || lines("1h30m\n.5s\n2562047h47m16.8s"), check: duration },
+    Parser {
+        name: "config",
+        samples: || vec![include_str!("samples/config.yml").into()],
+        check: config,
+    },
+    Parser { name: "commit", samples: || lines(include_str!("samples/commits")), check: commit },
+];
+
+fn lines(text: &str) -> Vec<Vec<u8>> {
+    text.lines().map(Vec::from).collect()
+}
+
+fn small_pages() -> PageSize {
+    PageSize::new(512).unwrap()
+}
+
+fn ltx_files() -> Vec<Vec<u8>> {
+    let file = |txid, pages: &[u32]| {
+        let txid = Txid::new(txid).unwrap();
+        let header = ltx::Header {
+            page_size: small_pages(),
+            commit: PageCount(3),
+            min: txid,
+            max: txid,
+            time: Default::default(),
+            node: 7,
+            digest: Some(Default::default()),
+        };
+        let pages: Vec<_> = pages.iter().map(|&page| Pgno::new(page).unwrap()).collect();
+        let content: Vec<_> = (0..pages.len() * 512).map(|at| (at % 13) as u8).collect();
+        ltx::encode(&header, &pages, &content).unwrap().to_vec()
+    };
+    vec![file(1, &[1, 2, 3]), file(2, &[2]), file(3, &[])]
+}
+
+/// An accepted file has whole pages, in order, and none past the end of its database.
+fn ltx_file(input: &[u8]) -> bool {
+    let Ok((header, pages, content)) = ltx::decode(Bytes::copy_from_slice(input)) else {
+        return false;
+    };
+    assert_eq!(content.len(), pages.len() * header.page_size.get() as usize);
+    assert!(
+        pages.is_sorted_by(|a, b| a < b) && pages.iter().all(|&page| header.commit.holds(page))
+    );
+    assert_eq!(ltx::Header::parse(&header.to_bytes()), Ok(header));
+    true
+}
+
+/// The header of a real `-shm`, then its WAL.
+fn wals() -> Vec<Vec<u8>> {
+    let dir = tempfile::tempdir().unwrap();
+    let db = rusqlite::Connection::open(dir.path().join("db")).unwrap();
+    db.execute_batch("PRAGMA page_size = 512; PRAGMA journal_mode = WAL; CREATE TABLE t (x)")
+        .unwrap();
+    let read = |name| std::fs::read(dir.path().join(name)).unwrap();
+    vec![[&read("db-shm")[..Index::BYTES], &read("db-wal")].concat()]
+}
+
+/// A scan ends, stays inside the WAL, and accepts only the frames that end in the published commit.
+fn wal(input: &[u8]) -> bool {
+    let Some((header, frames)) = input.split_first_chunk() else { return false };
+    let Some(index) = Index::parse(header).or_else(|| Index::parse(&sealed(*header))) else {
+        return false;
+    };
+    let read_at = |into: &mut [u8], offset: u64| {
+        let rest = frames.get(offset as usize..).unwrap_or_default();
+        io::Read::read_exact(&mut &*rest, into)
+    };
+    let mut visited = Vec::new();
+    let scanned = index.scan(Frames(0), small_pages(), read_at, |frame| visited.push(frame));
+    assert!(visited.iter().zip(1..).all(|(frame, number)| frame.number == Frames(number)));
+    if scanned.is_ok() {
+        assert_eq!(visited.len(), index.committed.0 as usize);
+        assert!(visited.last().is_none_or(|last| last.commit == Some(index.pages)));
+    }
+    scanned.is_ok()
+}
+
+/// Gives a changed index header its checksum and its second copy, so that the scan is reached.
+fn sealed(mut header: [u8; Index::BYTES]) -> [u8; Index::BYTES] {
+    let mut sums = [0_u32; 2];
+    for (at, word) in header[..40].as_chunks().0.iter().enumerate() {
+        sums[at % 2] = sums[0].wrapping_add(sums[1]).wrapping_add(u32::from_ne_bytes(*word));
+    }
+    header[40..48].copy_from_slice(sums.map(u32::to_ne_bytes).as_flattened());
+    header.copy_within(..48, 48);
+    header
+}
+
+/// A root matches only what ends in its own bucket and prefix, and no string matches two datastores.
+fn root(input: &[u8]) -> bool {
+    let recorded = String::from_utf8_lossy(input);
+    let matches = |bucket: &str, prefix: &str| {
+        Root::S3 { endpoint: String::new(), bucket: bucket.into(), prefix: prefix.into() }
+            .matches(&recorded)
+    };
+    let (ours, nested) = (matches("acme", "ds"), matches("other", "acme:ds"));
+    assert!(!ours || recorded.starts_with("s3:") && recorded.ends_with(":acme:ds"));
+    assert!(!(ours && nested));
+    ours || nested
+}
+
+/// A record reads back as it is written, and a key is read only in the spelling that is written.
+fn record(input: &[u8]) -> bool {
+    fn read_as<T: DeserializeOwned + Serialize>(input: &[u8]) -> bool {
+        let rewrite =
+            |bytes: &[u8]| Some(serde_json::to_string(&record::decode::<T>(bytes)?).unwrap());
+        rewrite(input)
+            .inspect(|json| assert_eq!(rewrite(json.as_bytes()).as_ref(), Some(json)))
+            .is_some()
+    }
+    let key = String::from_utf8_lossy(input);
+    let part =
+        record::Part::of_key(&key).inspect(|(fence, part)| assert_eq!(part.key(*fence), key));
+    let kinds = [
+        read_as::<Start>,
+        read_as::<Head>,
+        read_as::<Confirmation>,
+        read_as::<LeaseRecord>,
+        read_as::<Heartbeat>,
+    ];
+    let is_record = kinds.map(|read| read(input)).contains(&true);
+    Marker::parse(Bytes::copy_from_slice(input)).is_ok() || is_record || part.is_some()
+}
+
+/// The URL that we hand on for a datastore names the same one.
+fn url(input: &[u8]) -> bool {
+    let Ok(text) = str::from_utf8(input) else { return false };
+    let replica = Location::parse_replica(text).and_then(|location| location.validate());
+    let datastore = Location::parse(text).map(|location| location.url());
+    if let Ok(url) = &datastore {
+        assert_eq!(Location::parse(url).map(|location| location.url()).as_ref(), Ok(url));
+    }
+    datastore.is_ok() || replica.is_ok()
+}
+
+fn duration(input: &[u8]) -> bool {
+    let parsed = parse_duration(&String::from_utf8_lossy(input));
+    parsed.inspect(|&it| assert_eq!(parse_duration(&format_duration(it)), Ok(it))).is_ok()
+}
+
+fn config(input: &[u8]) -> bool {
+    let parse = |variables| {
+        Config::parse(input, variables)
+            .inspect_err(|error| assert!(error.code.is_some() && !error.message.is_empty()))
+            .is_ok()
+    };
+    [Variables::Keep, Variables::Expand].map(parse).contains(&true)
+}
+
+/// A commit or a snapshot reads back as it is written, and so does any state that a commit leads to.
+fn commit(input: &[u8]) -> bool {
+    let read_state = |json: &str| {
+        let (state, records) = snapshot::parse(json).ok()?;
+        Some(State { records: Some(snapshot::parse_records(records).ok()?), ..state })
+    };
+    let text = String::from_utf8_lossy(input);
+    let (commit, mut state) = (Commit::parse(&text).ok(), read_state(&text));
+    if let Some(commit) = &commit {
+        let json = serde_json::to_string(commit).unwrap();
+        assert_eq!(serde_json::to_string(&Commit::parse(&json).unwrap()).unwrap(), json);
+        let before = State { seq: commit.seq - 1, ..State::empty(&commit.partition) };
+        state = before.apply(commit, Mode::Replay, Schema::NEWEST).ok().map(|(after, _)| after);
+    }
+    if let Some(state) = &state {
+        let reread = read_state(&snapshot::encode(state)).expect("a snapshot of ours is valid");
+        assert_eq!((&reread.names, &reread.records), (&state.names, &state.records));
+    }
+    commit.is_some() || state.is_some()
+}
