@@ -100,7 +100,8 @@ impl HighWaters {
         if self.0.is_empty() {
             return Ok(());
         }
-        let file = waiting_file(db_path)?; let mut waiting = Self::read(&file)?.unwrap_or_default();
+        let file = waiting_file(db_path)?;
+        let mut waiting = Self::read(&file)?.unwrap_or_default();
         self.partitions().for_each(|(of, names)| waiting.merge(of, names.clone()));
         file.replace_durably(&serde_json::to_vec(&waiting).expect("plain JSON"))
     }
@@ -119,7 +120,8 @@ impl HighWaters {
     /// Only the holder of the lease may call this. They go on waiting while the copy is not a log
     /// that we can change.
     pub fn raise_waiting(db: &Connection, db_path: &Path) -> Result<bool> {
-        let file = waiting_file(db_path)?; let Some(waiting) = Self::read(&file)? else { return Ok(false) };
+        let file = waiting_file(db_path)?;
+        let Some(waiting) = Self::read(&file)? else { return Ok(false) };
         if !is_commit_log(db)? {
             return Ok(false);
         }
@@ -135,8 +137,7 @@ impl HighWaters {
                 Ok(false)
             }
             Err(error) => Err(error.during("raise the high waters of the commit log")),
-            Ok(()) => files::remove(&file.path)
-                .map(|()| true),
+            Ok(()) => files::remove(&file.path).map(|()| true),
         }
     }
 
@@ -164,7 +165,8 @@ impl HighWaters {
     }
 }
 
-fn waiting_file(db_path: &Path) -> Result<LocalFile> { LocalFile::beside(db_path, "high-waters.json")
+fn waiting_file(db_path: &Path) -> Result<LocalFile> {
+    LocalFile::beside(db_path, "high-waters.json")
 }
 
 fn raise(names: &mut Names, name: String, version: Version) {

@@ -38,7 +38,11 @@ impl LocalFile {
         files::flush(self.copy.shared_dir())
     }
 
-    fn replace_after(&self, bytes: &[u8], settle: fn(&fs::File) -> std::io::Result<()>) -> Result<()> {
+    fn replace_after(
+        &self,
+        bytes: &[u8],
+        settle: fn(&fs::File) -> std::io::Result<()>,
+    ) -> Result<()> {
         self.copy.prepare_dir()?;
         let replace = || -> std::io::Result<()> {
             let mut file = tempfile::NamedTempFile::with_suffix_in(".tmp", self.copy.shared_dir())?;

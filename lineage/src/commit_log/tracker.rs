@@ -72,9 +72,7 @@ impl<'a> Tracker<'a> {
         let size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
         if self.log.number(size, []).is_ok_and(|bytes| bytes >= Some(CACHED_LOG_BYTES_MIN)) {
             let json = serde_json::to_vec(known).expect("plain JSON");
-            if let Err(error) =
-                self.file.replace( &[&Sha256::of(&json).0[..], &json].concat())
-            {
+            if let Err(error) = self.file.replace(&[&Sha256::of(&json).0[..], &json].concat()) {
                 tracing::debug!("the versions are not cached: {error}");
             }
         }

@@ -13,8 +13,6 @@ use super::rules::State;
 use super::{Mark, is_commit_log};
 use crate::codes::CODE_RESTORE_FAILED;
 
-
-
 /// Checks that a restored database passes through `mark`, drops the commits past it, and counts them.
 ///
 /// With none to drop it writes nothing, and neither the schema nor any commit's JSON matters.

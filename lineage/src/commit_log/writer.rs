@@ -14,8 +14,6 @@ use crate::Fence;
 use crate::codes::CODE_FENCED;
 use crate::holder::Holder;
 
-
-
 /// Who commits, and under which lease.
 #[derive(Clone, Debug)]
 pub struct Author {

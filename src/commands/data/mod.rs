@@ -44,7 +44,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             let (opened, data) = writer.open(scope).await?;
             let removed = write(&opened, async |by| data.gc(by, older_than).await).await?;
             let (versions, names) = (removed.versions, removed.names_emptied);
-            output::line(format!("Deleted {}, emptying {}", count(versions, "version"), count(names, "name")))?;
+            output::line(format!(
+                "Deleted {}, emptying {}",
+                count(versions, "version"),
+                count(names, "name")
+            ))?;
         }
         Action::Compact { keep, writer } => {
             let (opened, data) = writer.open(Scope::default()).await?;
@@ -128,7 +132,8 @@ fn ranges(versions: &[Version]) -> String {
 }
 
 fn report(audit: &Audit, json: bool) -> Result<()> {
-    let scope = format!("{} in {}", count(audit.commits, "commit"), count(audit.partitions, "partition"));
+    let scope =
+        format!("{} in {}", count(audit.commits, "commit"), count(audit.partitions, "partition"));
     if json {
         output::json(audit)?;
     } else if audit.findings.is_empty() {

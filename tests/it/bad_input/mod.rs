@@ -12,8 +12,25 @@ const MUTANTS_PER_SAMPLE: u64 = 1500;
 
 /// What tends to sit at the edge of a rule, in text and in binary.
 const TOKENS: [&[u8]; 20] = [
-    b"0", b"-1", b"9007199254740992", b"18446744073709551615", b"1e999", b"null", b"\"\"", b"[]",
-    b"/", b"..", b":", b"%", b"?", b"\n", b" ", b"\\u0000", b"\xc3\xa9", b"\0\0\0\0", b"\x7f\xff\xff\xff",
+    b"0",
+    b"-1",
+    b"9007199254740992",
+    b"18446744073709551615",
+    b"1e999",
+    b"null",
+    b"\"\"",
+    b"[]",
+    b"/",
+    b"..",
+    b":",
+    b"%",
+    b"?",
+    b"\n",
+    b" ",
+    b"\\u0000",
+    b"\xc3\xa9",
+    b"\0\0\0\0",
+    b"\x7f\xff\xff\xff",
     b"\xff\xff\xff\xff",
 ];
 

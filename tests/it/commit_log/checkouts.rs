@@ -74,7 +74,7 @@ impl Team {
 
 #[test]
 fn an_emptied_name_goes_on_above_its_old_versions_on_another_checkout() {
-    for kind in [Kind::File, Kind::S3] {
+    for kind in [Kind::Folder, Kind::S3] {
         let team = Team::on(kind);
         let large = "0123456789".repeat(1000);
         assert_eq!([team.put("a", "n", "one"), team.put("a", "n", &large)], [1, 2]);
@@ -89,20 +89,29 @@ fn an_emptied_name_goes_on_above_its_old_versions_on_another_checkout() {
         team.data("behind", "delete n --version 4");
         assert_eq!(team.data("behind", "compact --keep 0"), "Folded 7 commits\n");
         assert_eq!(team.head().1["mark"], json!({ "cursor": 7 }));
-        assert_eq!(team.data("a", "list --all"), "name  latest  versions  high_water\nn     -       -         4\n");
+        assert_eq!(
+            team.data("a", "list --all"),
+            "name  latest  versions  high_water\nn     -       -         4\n"
+        );
         assert_eq!([team.put("a", "n", "five"), team.put("b", "n --append", " and more")], [5, 5]);
 
         let before = team.datastore.listing();
         assert_eq!(team.data("new", "get n --version 5"), "five and more");
-        team.command("new", "data get n --version 4").run().assert_code(1).assert_says("data_not_found");
-        assert_eq!(team.data("new", "audit"), "Replayed 2 commits in 1 partition: no reused version, no damage\n");
+        team.command("new", "data get n --version 4")
+            .run()
+            .assert_code(1)
+            .assert_says("data_not_found");
+        assert_eq!(
+            team.data("new", "audit"),
+            "Replayed 2 commits in 1 partition: no reused version, no damage\n"
+        );
         assert_eq!(team.datastore.listing(), before, "readers leave the bucket untouched");
     }
 }
 
 #[test]
 fn a_version_dropped_by_one_truncation_or_by_two_in_a_row_is_not_used_again() {
-    let team = Team::on(Kind::File);
+    let team = Team::on(Kind::Folder);
     team.put("a", "n", "one");
     let mark = team.head().1["mark"].clone();
     assert_eq!((&mark["cursor"], &mark["commit"]["seq"]), (&json!(1), &json!(1)));
@@ -113,13 +122,16 @@ fn a_version_dropped_by_one_truncation_or_by_two_in_a_row_is_not_used_again() {
     team.publish_mark(&mark);
     assert_eq!(team.data("c", "get n"), "one");
     assert_eq!([team.put("c", "n", "three"), team.put("c", "other", "y")], [3, 2]);
-    assert_eq!(team.data("b", "list"), "name   latest  versions  high_water\nn      3       1,3       3\nother  2       2         2\n");
+    assert_eq!(
+        team.data("b", "list"),
+        "name   latest  versions  high_water\nn      3       1,3       3\nother  2       2         2\n"
+    );
     team.data("b", "audit");
 }
 
 #[test]
 fn versions_in_uploads_that_no_head_covers_are_not_used_again() {
-    let team = Team::on(Kind::File);
+    let team = Team::on(Kind::Folder);
     assert_eq!(team.upload_and_crash("first", "n"), 1, "before anything is published");
     assert_eq!(team.put("a", "n", "two"), 2);
 
@@ -139,7 +151,7 @@ fn versions_in_uploads_that_no_head_covers_are_not_used_again() {
 
 #[test]
 fn versions_in_a_replaced_copy_are_not_used_again_even_after_reads() {
-    let team = Team::on(Kind::File);
+    let team = Team::on(Kind::Folder);
     let n = format!("n --model {MODEL}");
     team.put("a", &n, "one");
     team.commit_locally("a", "n", 7);
@@ -158,11 +170,12 @@ fn versions_in_a_replaced_copy_are_not_used_again_even_after_reads() {
 
 #[test]
 fn commands_inside_one_write_share_its_turn_and_never_a_number() {
-    let team = Team::on(Kind::File);
+    let team = Team::on(Kind::Folder);
     let script = r#"for i in 1 2 3 4 5 6; do
         echo $i | "$0" data put n & echo $i | "$0" data put log --append >/dev/null &
     done; wait"#;
-    let output = team.command("a", "write").args(["--", "sh", "-c", script]).arg(Tool::Ours.path()).ok();
+    let output =
+        team.command("a", "write").args(["--", "sh", "-c", script]).arg(Tool::Ours.path()).ok();
     let sorted = |text: &str| {
         let mut lines: Vec<_> = text.lines().collect();
         lines.sort();
@@ -176,7 +189,7 @@ fn commands_inside_one_write_share_its_turn_and_never_a_number() {
 
 #[test]
 fn a_log_of_swamps_keeps_its_fence_and_its_claim_and_is_audited() {
-    let team = Team::on(Kind::File);
+    let team = Team::on(Kind::Folder);
     let db = fixture::create(&team.db("a"), 14);
     for ops in [save_ops("n", 1, "first"), delete_ops("n", 1), save_ops("n", 1, "second")] {
         plant(&db, ops);
@@ -186,9 +199,13 @@ fn a_log_of_swamps_keeps_its_fence_and_its_claim_and_is_audited() {
     assert_eq!(team.put("a", &n, "two"), 2);
     assert_eq!(fixture::query(&db, "SELECT fence FROM writer_fence"), ["41"]);
     team.command("b", "data compact").run().assert_code(1).assert_says("left to swamp");
-    team.command("b", "data audit").run().assert_code(1).assert_says("version 1 of \"n\" again, with different content");
+    team.command("b", "data audit")
+        .run()
+        .assert_code(1)
+        .assert_says("version 1 of \"n\" again, with different content");
 
-    let claim = "INSERT INTO datastore_owner VALUES (1, 'ws://serve:9090', '2026-11-02T09:30:00.000Z', 4)";
+    let claim =
+        "INSERT INTO datastore_owner VALUES (1, 'ws://serve:9090', '2026-11-02T09:30:00.000Z', 4)";
     team.sandbox.write_sql(team.db("a"), &team.datastore, claim).ok();
     for words in [format!("data put {n}"), "data gc --older-than 0s --owner ws://other".into()] {
         team.command("b", &words).run().assert_code(1).assert_says("datastore_claimed");
@@ -198,24 +215,24 @@ fn a_log_of_swamps_keeps_its_fence_and_its_claim_and_is_audited() {
 
 #[test]
 fn a_newer_schema_replicates_until_a_restore_would_have_to_truncate_it() {
-    let team = Team::on(Kind::File);
+    let team = Team::on(Kind::Folder);
     team.put("a", "n", "one");
     let older = team.head().1["mark"].clone();
     team.data("b", "list");
     team.put("a", "n", "two");
     team.sandbox.write_sql(team.db("a"), &team.datastore, "PRAGMA user_version = 15").ok();
     team.command("c", "read").ok();
-    assert_same_rows(team.db("a"), team.db("c"));
+    sqlite::assert_same_rows(team.db("a"), team.db("c"));
 
     team.publish_mark(&older);
-    let before = rows(team.db("b"));
+    let before = sqlite::rows(team.db("b"));
     team.command("b", "read").run().assert_code(1).assert_says("datastore_v3_schema_newer");
-    assert_rows(&before, team.db("b"));
+    sqlite::assert_rows(&before, team.db("b"));
 }
 
 #[test]
 fn bad_arguments_and_other_databases_are_refused_before_any_turn() {
-    let team = Team::on(Kind::File);
+    let team = Team::on(Kind::Folder);
     for (words, says) in [
         ("put a/b", "not a data name"),
         ("put n --model shell", "TYPE/ID"),
