@@ -56,7 +56,7 @@ fn ltx_files() -> Vec<Vec<u8>> {
             max: txid,
             time: Default::default(),
             node: 7,
-            digest: Some(Default::default()),
+            digest: (txid != Txid::FIRST).then(Default::default),
         };
         let pages: Vec<_> = pages.iter().map(|&page| Pgno::new(page).unwrap()).collect();
         let content: Vec<_> = (0..pages.len() * 512).map(|at| (at % 13) as u8).collect();
