@@ -106,6 +106,11 @@ impl HighWaters {
         file.replace_durably(&serde_json::to_vec(&waiting).expect("plain JSON"))
     }
 
+    /// For a copy that passes to another datastore, where those names mean nothing.
+    pub fn forget_waiting(db_path: &Path) -> Result<()> {
+        files::remove(&waiting_file(db_path)?.path)
+    }
+
     fn read(file: &LocalFile) -> Result<Option<Self>> {
         let Some(bytes) = file.read()? else { return Ok(None) };
         serde_json::from_slice(&bytes).map(Some).map_err(|cause| {
