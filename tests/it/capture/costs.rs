@@ -12,7 +12,7 @@ fn a_warm_sync_is_one_put() {
     let mut app = App::open(&db);
     app.commit();
     let sidecar =
-        sb.replicate(Tool::Ours, &db, &via, "      sync-interval: 1h\nlevels:\n  - interval: 24h");
+        sb.replicate(Tool::Ours, &db, &via, "      sync-interval: 1h\nlevels:\n  - interval: 876000h");
     sidecar.ack();
 
     proxy.take_traffic();
@@ -54,7 +54,7 @@ fn a_restart_uploads_only_what_changed() {
     App::open(&db).grow_to(5_000_000);
     let table = sb.path(".app.db-litestream/pages");
     // Nothing is compacted, so that the replica grows only by uploads.
-    let start = || sb.replicate(Tool::Ours, &db, &replica, "levels:\n  - interval: 240h");
+    let start = || sb.replicate(Tool::Ours, &db, &replica, "levels:\n  - interval: 876000h");
     let stored = || replica.sizes().values().sum::<u64>();
     let mut sidecar = start();
     sidecar.ack();
