@@ -12,7 +12,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, FromArgMatches};
 use sidecar::{Error, Result, printable};
 
-pub use self::config_args::ConfigArgs;
+pub use self::config_args::{ConfigArgs, Source};
 pub use self::exit::{child_status, missing_argument, report};
 use self::go_flags::{Request, Syntax};
 pub use self::socket_args::{SocketArgs, database_path};
