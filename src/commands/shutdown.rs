@@ -31,7 +31,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let db = printable(&site.copy.db().to_string_lossy());
     output::line(match outcome? {
         Shutdown::NotRunning => format!("No sidecar is running for {db}"),
-        Shutdown::Stopped { pid, txid } => {
+        Shutdown::Stopped { pid, txid: None } => {
+            format!("Stopped the sidecar of {db} (pid {pid}); another checkout has written since")
+        }
+        Shutdown::Stopped { pid, txid: Some(txid) } => {
             format!("Stopped the sidecar of {db} (pid {pid}) at TXID {txid}")
         }
     })?;

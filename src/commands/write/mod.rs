@@ -26,7 +26,7 @@ use crate::signals::Signals;
 /// command that it runs on the same copy joins the turn.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  swamp-sidecar write --db app.db --replica s3://acme/team -- sqlite3 app.db 'insert into t values (1)'
+  swamp-sidecar write --db app.db --replica s3://acme/team -- sqlite3 app.db 'delete from t'
   swamp-sidecar write --db app.db --replica /mnt/shared/team --stdio")]
 pub struct Args {
     #[command(flatten)]

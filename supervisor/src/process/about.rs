@@ -7,6 +7,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 pub const ABOUT_ROUTE: &str = "/supervisor";
+/// Asks the bucket, and answers `true` or `false`.
+pub const SUPERSEDED_ROUTE: &str = "/supervisor/superseded";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]

@@ -4,13 +4,15 @@
 //! restorable again. The published head may lie below that base, so the verdict still says
 //! "broken", and that has the next writer start a new lineage.
 
+use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use lineage::Fence;
 use lineage::copy::{SnapshotTxid, Verdict};
 use sidecar::clock::SharedClock;
 use sidecar::replica::{Replica, Target};
-use sidecar::replicator::Replicator;
+use sidecar::replicator::{Lineage, Replicator, Standing};
 use sidecar::restore::{self, Check};
 use sidecar::{Error, Result, Txid};
 use tokio::time::Instant;
@@ -26,6 +28,7 @@ const ERROR_CHARS_MAX: usize = 400;
 pub struct Checks {
     pub site: Site,
     pub lineage: Fence,
+    pub standing: Arc<dyn Lineage>,
     pub replica: Replica,
     pub replicator: Replicator,
     pub clock: SharedClock,
@@ -40,8 +43,31 @@ impl Checks {
         (position.lineage_fence == self.lineage).then_some(position.txid)
     }
 
-    pub async fn run_if_due(&mut self, idle: bool) {
-        let Some(head) = self.head() else { return };
+    /// A sync that was asked for assumes its caller's lease, so whoever has none asks this first.
+    pub async fn is_superseded(&self) -> bool {
+        self.standing.standing().await == Ok(Standing::Superseded)
+    }
+
+    /// Breaks if the lineage turns out to be superseded.
+    pub async fn run_if_due(&mut self, idle: bool) -> ControlFlow<()> {
+        let Some(head) = self.head().filter(|&head| self.is_due(head, idle)) else {
+            return ControlFlow::Continue(());
+        };
+        // It also holds the next check back if the verdict cannot be written.
+        self.attempt = Some((head, Instant::now()));
+        if self.is_superseded().await {
+            return ControlFlow::Break(());
+        }
+        match self.find_damage(head).await {
+            // The next lineage's writer has collected this one in the meantime.
+            Ok(Some(_)) if self.is_superseded().await => return ControlFlow::Break(()),
+            Ok(damage) => self.conclude(head, damage).await,
+            Err(error) => warn!(%error, "the replica could not be checked"),
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn is_due(&self, head: Txid, idle: bool) -> bool {
         let snapshot = self.replicator.state().snapshot;
         let last = self.site.copy.verdict().filter(|last| last.lineage_fence == self.lineage);
         let verdict = last.map(|last| Checked {
@@ -50,15 +76,10 @@ impl Checks {
             age: self.clock.now().duration_since(last.checked_at).unsigned_abs(),
         });
         let attempt = self.attempt.map(|(txid, at)| (txid, at.elapsed()));
-        if !is_due(&Seen { head, verdict, snapshot, attempt, idle }, self.interval) {
-            return;
-        }
-        // It also holds the next check back if the verdict cannot be written.
-        self.attempt = Some((head, Instant::now()));
-        let damage = match self.find_damage(head).await {
-            Ok(damage) => damage,
-            Err(error) => return warn!(%error, "the replica could not be checked"),
-        };
+        is_due(&Seen { head, verdict, snapshot, attempt, idle }, self.interval)
+    }
+
+    async fn conclude(&mut self, head: Txid, damage: Option<Error>) {
         // A base above the head has yet to be checked with a head that rests on it.
         let snapshot = self.replicator.state().snapshot.filter(|&base| base <= head);
         if self.record(head, snapshot, damage.as_ref()) {

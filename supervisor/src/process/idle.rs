@@ -13,21 +13,26 @@ use super::checks::Checks;
 use crate::sidecars::{Access, Site};
 
 /// Returns `use.lock`, held exclusively, so that no command can begin before the exit is over.
+/// `None` means that a check found the lineage superseded.
 pub async fn until_idle(
     checks: &mut Checks,
     arguments: &Arguments,
     policy: Option<Policy>,
-) -> Result<File> {
+) -> Result<Option<File>> {
     let site = checks.site.clone();
     let mut unused = Unused { last_use: site.last_use(), since: Instant::now() };
     loop {
         sleep(arguments.tick).await;
-        checks.run_if_due(false).await;
+        if checks.run_if_due(false).await.is_break() {
+            return Ok(None);
+        }
         if unused.time(&site) < arguments.idle || site.is_in_use()? {
             continue;
         }
         // This may take long, so a command that comes meanwhile is not kept waiting for it.
-        checks.run_if_due(true).await;
+        if checks.run_if_due(true).await.is_break() {
+            return Ok(None);
+        }
         if let Some(policy) = policy.clone()
             && let Err(error) = checks.replicator.maintain_before_exit(policy).await
         {
@@ -36,7 +41,7 @@ pub async fn until_idle(
         if let Some(alone) = site.try_use_lock(Access::Exclusive)?
             && unused.time(&site) >= arguments.idle
         {
-            return Ok(alone);
+            return Ok(Some(alone));
         }
     }
 }

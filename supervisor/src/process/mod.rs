@@ -15,6 +15,7 @@ mod schedule;
 use std::fs::File;
 use std::time::Duration;
 
+use axum::Json;
 use axum::routing::get;
 use lineage::copy::LocalCopy;
 use lineage::{Datastore, files};
@@ -28,7 +29,7 @@ use sidecar::{Error, Kind, Result};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info};
 
-pub use self::about::{ABOUT_ROUTE, About, build_of};
+pub use self::about::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE, build_of};
 pub use self::arguments::{Arguments, MARKER};
 use self::checks::Checks;
 pub use self::log::CappedLog;
@@ -40,6 +41,7 @@ use crate::sidecars::{PrivateDir, Site, config, pause};
 /// swamp's launcher holds the lock until its launch call has returned.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOOK_AT_FILES_EVERY: Duration = Duration::from_millis(500);
+const SUPERSEDED: &str = "its lineage is superseded";
 
 /// Runs the sidecar until it ends, or until `signalled` resolves. `log_to` is given the log file.
 pub async fn run(
@@ -136,17 +138,34 @@ impl Running {
         let datastore = Datastore::open(&location, clock.clone())?;
         let (replica, policy) =
             (datastore.replica(lineage), configured.settings.maintenance.clone());
-        let standing = Some(datastore.standing_of(lineage));
-        let replicator =
-            Replicator::start(configured.settings, replica.clone(), clock.clone(), standing);
+        let standing = datastore.standing_of(lineage);
+        let replicator = Replicator::start(
+            configured.settings,
+            replica.clone(),
+            clock.clone(),
+            Some(standing.clone()),
+        );
+        let checks = Checks {
+            site: site.clone(),
+            lineage,
+            standing,
+            replica,
+            replicator: replicator.clone(),
+            clock: clock.clone(),
+            interval: arguments.verify_interval.unwrap_or(schedule::INTERVAL_DEFAULT),
+            attempt: None,
+        };
 
         let about = About {
             pid: site.table.me().pid,
             build: build_of(&std::env::current_exe()?).unwrap_or_default(),
             route: Environment::for_sidecar(&location).route(),
         };
-        let routes = control::routes(Daemon::around(db, replicator.clone(), clock.clone()))
-            .route(ABOUT_ROUTE, get(axum::Json(about)));
+        let asked = checks.clone();
+        let superseded = move || async move { Json(asked.is_superseded().await) };
+        let routes = control::routes(Daemon::around(db, replicator.clone(), clock))
+            .route(ABOUT_ROUTE, get(Json(about)))
+            .route(SUPERSEDED_ROUTE, get(superseded));
         let server = Server::start(&site.private.socket(), 0o600, routes).await?;
         match replicator.attached().await {
             // A database that is busy or not yet there is attached to as soon as it can be.
@@ -157,8 +176,6 @@ impl Running {
                 info!(pid = site.table.me().pid, %lineage, datastore = %location, "sidecar started")
             }
         }
-        let interval = arguments.verify_interval.unwrap_or(schedule::INTERVAL_DEFAULT);
-        let checks = Checks { site, lineage, replica, replicator, clock, interval, attempt: None };
         Ok(Some(Self { checks, policy, server, tenure }))
     }
 
@@ -181,20 +198,29 @@ impl Running {
         };
         let (reason, may_write, _alone) = tokio::select! {
             biased;
-            () = superseded => ("its lineage is superseded", false, None),
+            () = superseded => (SUPERSEDED, false, None),
             () = signalled => ("it was signalled", true, None),
             () = uprooted => ("its files were deleted", tenure.is_intact(), None),
-            alone = idle::until_idle(&mut checks, arguments, policy) => ("it is idle", true, Some(alone?)),
+            idle = idle::until_idle(&mut checks, arguments, policy) => match idle? {
+                Some(alone) => ("it is idle", true, Some(alone)),
+                None => (SUPERSEDED, false, None),
+            },
         };
-        let mut outcome = Ok(());
-        if may_write {
-            let late = Error::unavailable("the time for it ran out");
-            let last = timeout(arguments.stop_wait, replicator.stop()).await.unwrap_or(Err(late));
-            outcome = last.map(drop).map_err(|error| error.during("the final sync failed"));
-        }
+        let outcome =
+            if may_write { final_sync(&replicator, arguments.stop_wait).await } else { Ok(()) };
         info!(reason, "sidecar stopped");
         server.close().await;
         drop(tenure);
         outcome
+    }
+}
+
+async fn final_sync(replicator: &Replicator, limit: Duration) -> Result<()> {
+    let late = Error::unavailable("the time for it ran out");
+    match timeout(limit, replicator.stop()).await.unwrap_or(Err(late)) {
+        Err(error) if !error.has_code(CODE_SUPERSEDED) => {
+            Err(error.during("the final sync failed"))
+        }
+        _ => Ok(()),
     }
 }

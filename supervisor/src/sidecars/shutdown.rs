@@ -13,19 +13,26 @@ const EXIT_WAIT: Duration = Duration::from_secs(15);
 
 pub enum Shutdown {
     NotRunning,
-    Stopped { pid: u32, txid: Txid },
+    /// No TXID means that its lineage was superseded, so that it had nowhere to sync to.
+    Stopped {
+        pid: u32,
+        txid: Option<Txid>,
+    },
 }
 
 /// Waits for the commands that use the sidecar. It is stopped even if its final sync fails.
 pub async fn shutdown(site: &Site, uploading: &(dyn Fn(u64, u64) + Sync)) -> Result<Shutdown> {
+    site.copy.check_dir()?;
     if let Occupant::Nobody = site.look()? {
         site.kill_orphan().await?;
         return Ok(Shutdown::NotRunning);
     }
-    site.copy.prepare_dir()?;
     let _alone = site.use_lock(Access::Exclusive).await?;
     let Some(sidecar) = site.find().await? else { return Ok(Shutdown::NotRunning) };
-    let synced = sidecar.sync_watched(site.copy.db(), uploading).await;
+    let synced = match sidecar.is_superseded().await {
+        true => Ok(None),
+        false => sidecar.sync_watched(site.copy.db(), uploading).await.map(Some),
+    };
     if synced.is_ok() {
         site.signal(&sidecar, Signal::SIGTERM)?;
         let since = Instant::now();

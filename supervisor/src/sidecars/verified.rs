@@ -11,9 +11,10 @@ use tokio::time::Instant;
 use super::PrivateDir;
 use super::plan::FROZEN_AFTER;
 use super::presence::{Presence, Proof};
-use crate::process::{ABOUT_ROUTE, About};
+use crate::process::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE};
 
 const ANSWER_WAIT: Duration = Duration::from_secs(1);
+const BUCKET_WAIT: Duration = Duration::from_secs(10);
 /// swamp's limit. Litestream's own requests have no deadline.
 const LITESTREAM_SYNC_WAIT: Duration = Duration::from_secs(60);
 /// Our sidecar gives up by itself when an upload stops making progress, however large it is.
@@ -58,6 +59,15 @@ impl Verified {
     pub async fn state(&self) -> Result<DatabaseState> {
         let mut states = self.private.client(ANSWER_WAIT)?.state().await?.into_iter();
         states.next().ok_or_else(|| Error::failed("the sidecar replicates no database"))
+    }
+
+    /// False if it cannot tell.
+    pub async fn is_superseded(&self) -> bool {
+        let ask = async {
+            self.ask().await?;
+            self.private.client(BUCKET_WAIT)?.get(SUPERSEDED_ROUTE).await
+        };
+        self.is_this_program() && ask.await == Ok(true)
     }
 
     async fn sync(&self, db: &Path) -> Result<Txid> {

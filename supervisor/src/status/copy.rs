@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use lineage::Fence;
+use lineage::codes::CODE_NOT_A_DATABASE;
 use lineage::copy::{Local, Verdict};
 use serde::{Serialize, Serializer};
 use sidecar::clock::blocking;
@@ -176,7 +177,9 @@ async fn compare_on_disk(site: &Site, local: Local) -> Result<(Option<Txid>, boo
         let published_digest = covered.and_then(|covered| covered.digest);
         match existing(&db, &default_state_dir(&db))? {
             Existing::Missing | Existing::Restored(_) => Ok((None, false)),
-            Existing::Unreadable => Err(Error::damaged("it is not a readable SQLite database")),
+            Existing::Unreadable => Err(Error::damaged("it is not a readable SQLite database")
+                .with_code(CODE_NOT_A_DATABASE)
+                .with_hint("check --db, or move the file away and `read` a fresh copy")),
             Existing::Replicated(txid) => Ok((Some(txid), false)),
             // The state directory is only a cache, and Litestream leaves no digest to compare with.
             Existing::Altered => Ok((

@@ -39,3 +39,24 @@ fn a_broken_replica_is_found_repaired_and_replaced_with_no_operator() {
     assert_eq!(a.published_rows(), 2);
     a.local("status").ok();
 }
+
+#[test]
+fn neither_a_check_nor_a_shutdown_takes_a_collected_lineage_for_a_broken_one() {
+    let sb = Sandbox::new();
+    let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
+    let b = Checkout::at(&sb, &a.store, "b/app.db");
+    b.insert().ok();
+    let stopped = a.local("shutdown").ok();
+    assert!(!stopped.stdout.contains("TXID"), "{stopped}");
+
+    let pid = b.pid();
+    a.insert().ok();
+    wait_until("the exit at its next check", || {
+        let _ = fs::remove_file(b.shared("replica-verify.json"));
+        !is_running(pid)
+    });
+    assert!(b.log().contains("superseded") && !b.log().contains("broken"), "{}", b.log());
+
+    let collected = |key: &String| !key.contains("000000000003/");
+    assert_eq!(a.store.at("_litestream").keys().into_iter().find(collected), None);
+}

@@ -75,6 +75,6 @@ fn a_failed_confirmation_can_be_repeated_and_a_signal_ends_the_session_in_good_o
     a.commit();
     session.stop().assert_code(143);
     assert_eq!(next(&mut session)["error"]["code"], "turn_cancelled");
-    assert!(a.is_released(2));
+    a.run("status").ok().assert_says("free; the last fence was");
     assert_eq!(a.published_rows(), 2);
 }
