@@ -146,6 +146,7 @@ fn an_idle_exit_and_a_shutdown_end_with_a_final_sync() {
 #[test]
 fn a_new_lineage_replaces_the_sidecar_and_a_superseded_one_exits_without_writing() {
     let sb = Sandbox::new();
+    sb.set_env("SWAMP_SIDECAR_IDLE_MS", "600000");
     let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
     let b = Checkout::at(&sb, &a.store, "b/app.db");
     b.insert().ok();
@@ -155,7 +156,7 @@ fn a_new_lineage_replaces_the_sidecar_and_a_superseded_one_exits_without_writing
     let (pid, before) = (b.pid(), a.store.at("_litestream/000000000002").keys());
     b.commit();
     wait_until("the superseded sidecar's exit", || !is_running(pid));
-    assert!(b.log().contains("superseded"));
+    assert!(b.log().contains("its lineage is superseded"));
     assert_eq!(a.store.at("_litestream/000000000002").keys(), before);
 }
 
