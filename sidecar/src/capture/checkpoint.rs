@@ -122,7 +122,7 @@ impl<'a, A: Access> Checkpointer<'a, A> {
     }
 
     fn spare(&mut self) -> Result<Link> {
-        self.spare.take().map_or_else(|| self.database.connect(), Ok)
+        self.spare.take().map_or_else(|| self.database.connect()?.without_cache(), Ok)
     }
 
     fn hand_over(&mut self) -> Result<Index> {

@@ -26,6 +26,14 @@ pub struct Link {
     pub held: Arc<Held>,
 }
 
+impl Link {
+    /// SQLite sets 20 pages aside for each connection, which is most of an idle database's memory.
+    pub fn without_cache(self) -> Result<Self> {
+        self.connection.execute_batch("PRAGMA cache_size = 2; PRAGMA shrink_memory")?;
+        Ok(self)
+    }
+}
+
 impl Database {
     pub fn sibling(&self, suffix: &str) -> PathBuf {
         let mut path = self.path.clone().into_os_string();

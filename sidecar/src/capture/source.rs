@@ -91,7 +91,7 @@ impl Source {
                     "SQLite cannot use WAL mode here, and stays in mode {mode}"
                 )));
             }
-            Self::on(db, database, Pin::begin(link)?)
+            Self::on(db, database, Pin::begin(link.without_cache()?)?)
         };
         attach().during(|| format!("open {}", db.display()))
     }

@@ -9,6 +9,8 @@ use crate::clock::Clock;
 use crate::replica::FileId;
 use crate::{Context, Error, Result, Txid};
 
+const NODE_FILE: &str = "node";
+
 pub struct Home {
     pub dir: PathBuf,
     /// It marks this copy's uploads, so that we know a killed predecessor's from a stranger's.
@@ -22,6 +24,12 @@ pub fn create_dir(dir: &Path) -> Result<()> {
         .mode(0o700)
         .create(dir)
         .during(|| format!("create {}", dir.display()))
+}
+
+/// The id that a copy's uploads carry, if it has ever been replicated.
+pub fn recorded_node(state_dir: &Path) -> Option<u64> {
+    let bytes = fs::read(state_dir.join(NODE_FILE)).ok()?.try_into().ok()?;
+    Some(u64::from_be_bytes(bytes)).filter(|&node| node != 0)
 }
 
 impl Home {
@@ -39,10 +47,8 @@ impl Home {
             ))
             .with_code(CODE_DATABASE_TAKEN),
         })?;
-        let file = dir.join("node");
-        let known =
-            fs::read(&file).ok().and_then(|bytes| bytes.try_into().ok()).map(u64::from_be_bytes);
-        let node = known.filter(|&node| node != 0).unwrap_or_else(|| {
+        let file = dir.join(NODE_FILE);
+        let node = recorded_node(&dir).unwrap_or_else(|| {
             // Litestream writes zero.
             let node = clock.random() as u64 | 1;
             if let Err(error) = fs::write(&file, node.to_be_bytes()) {

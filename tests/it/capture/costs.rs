@@ -11,8 +11,12 @@ fn a_warm_sync_is_one_put() {
     let (proxy, via) = replica.proxied();
     let mut app = App::open(&db);
     app.commit();
-    let sidecar =
-        sb.replicate(Tool::Ours, &db, &via, "      sync-interval: 1h\nlevels:\n  - interval: 876000h");
+    let sidecar = sb.replicate(
+        Tool::Ours,
+        &db,
+        &via,
+        "      sync-interval: 1h\nlevels:\n  - interval: 876000h",
+    );
     sidecar.ack();
 
     proxy.take_traffic();
