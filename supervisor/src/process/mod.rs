@@ -23,7 +23,7 @@ use sidecar::clock::SystemClock;
 use sidecar::control::{self, Server};
 use sidecar::daemon::Daemon;
 use sidecar::maintain::Policy;
-use sidecar::replicator::{CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
+use sidecar::replicator::{CODE_DATABASE_TAKEN, CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
 use sidecar::storage::{Location, Secret};
 use sidecar::{Error, Kind, Result};
 use tokio::time::{Instant, sleep, timeout};
@@ -40,6 +40,8 @@ use crate::sidecars::{PrivateDir, Site, config, pause};
 
 /// swamp's launcher holds the lock until its launch call has returned.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
+/// A killed sidecar does not let go of all its locks in the same instant.
+const PREDECESSOR_WAIT: Duration = Duration::from_secs(1);
 const LOOK_AT_FILES_EVERY: Duration = Duration::from_millis(500);
 const SUPERSEDED: &str = "its lineage is superseded";
 
@@ -167,15 +169,8 @@ impl Running {
             .route(ABOUT_ROUTE, get(Json(about)))
             .route(SUPERSEDED_ROUTE, get(superseded));
         let server = Server::start(&site.private.socket(), 0o600, routes).await?;
-        match replicator.attached().await {
-            // A database that is busy or not yet there is attached to as soon as it can be.
-            Err(error) if !matches!(error.kind, Kind::Unavailable | Kind::NotFound) => {
-                return Err(error);
-            }
-            _ => {
-                info!(pid = site.table.me().pid, %lineage, datastore = %location, "sidecar started")
-            }
-        }
+        attach(&replicator).await?;
+        info!(pid = site.table.me().pid, %lineage, datastore = %location, "sidecar started");
         Ok(Some(Self { checks, policy, server, tenure }))
     }
 
@@ -212,6 +207,26 @@ impl Running {
         server.close().await;
         drop(tenure);
         outcome
+    }
+}
+
+/// A database that is busy or not yet there is attached to later. One that a `replicate` has is not.
+async fn attach(replicator: &Replicator) -> Result<()> {
+    let since = Instant::now();
+    loop {
+        match replicator.attached().await {
+            Err(error) if !error.has_code(CODE_DATABASE_TAKEN) => {
+                let is_passing = matches!(error.kind, Kind::Unavailable | Kind::NotFound);
+                return if is_passing { Ok(()) } else { Err(error) };
+            }
+            Err(_) if since.elapsed() < PREDECESSOR_WAIT => pause(since).await,
+            Err(_) => {
+                return Err(Error::refused("another process replicates this database")
+                    .with_code(CODE_DATABASE_TAKEN)
+                    .with_hint("stop its `replicate`: a copy is replicated by its own sidecar"));
+            }
+            Ok(()) => return Ok(()),
+        }
     }
 }
 

@@ -169,3 +169,14 @@ fn a_sidecar_does_not_outlive_its_checkout() {
     fs::rename(a.db.parent().unwrap(), sb.path("moved away")).unwrap();
     wait_until("the exit", || !is_running(pid));
 }
+
+#[test]
+fn a_database_that_replicate_has_is_refused_before_the_command_runs() {
+    let sb = Sandbox::new();
+    let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
+    a.local("shutdown").ok();
+    let other = sb.replicate(Tool::Ours, &a.db, &sb.backend(Kind::Folder), "");
+    other.ack();
+    a.insert().run().assert_code(1).assert_says("another process replicates");
+    assert!(sqlite::query(&a.db, "select * from t").is_empty());
+}
