@@ -1,14 +1,19 @@
 //! From a listing to a verified state in a temporary file, by another route if one fails.
 
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Progress;
 use super::point::{self, header_at};
 use super::receipt::Route;
 use super::rounds::{onward, rounds};
 use super::scratch::Scratch;
-use crate::clock::SharedClock;
+use crate::clock::{SharedClock, blocking};
 use crate::ltx::Header;
 use crate::page_table::PageTable;
 use crate::replica::{
@@ -17,6 +22,8 @@ use crate::replica::{
 use crate::{Error, Kind, Pgno, Result, Txid};
 
 const ATTEMPTS_MAX: usize = 16;
+const WRITE_AHEAD_BYTES_MIN: u64 = 16 << 20;
+const WRITE_AHEAD_PAUSE: Duration = Duration::from_millis(25);
 
 /// An older state whose pages are at hand.
 pub(super) struct Base {
@@ -29,8 +36,8 @@ pub(super) struct Base {
 
 /// A state that has passed every check. Its file lacks the pages that the base supplies.
 pub(super) struct Assembly {
-    pub path: std::path::PathBuf,
-    pub file: Arc<std::fs::File>,
+    pub path: PathBuf,
+    pub file: Arc<File>,
     /// Of the last file.
     pub header: Header,
     pub table: PageTable,
@@ -50,19 +57,39 @@ pub(super) struct Assembler {
     pub clock: SharedClock,
     pub window: Window,
     pub progress: Option<Progress>,
+    /// Whether the file will be synced and renamed, and not merely read.
+    pub durable: bool,
     /// The latest listing.
     pub catalog: Catalog,
     pub received: AtomicU64,
 }
 
+/// Lists again if there is a gap. A listing is no snapshot: it can miss both a deleted file and the
+/// one that replaced it.
+pub(super) async fn list(replica: &Replica) -> Result<Catalog> {
+    let catalog = replica.list().await?;
+    match catalog.plan(Target::Latest) {
+        Err(error) if error.has_code(CODE_GAP) => replica.list().await,
+        _ => Ok(catalog),
+    }
+}
+
+/// Has the disk write while the rest is decoded, so that little is left for the final sync.
+fn write_ahead(path: PathBuf) -> AbortOnDropHandle<()> {
+    AbortOnDropHandle::new(tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(WRITE_AHEAD_PAUSE).await;
+            let path = path.clone();
+            // On a descriptor of its own, so that the final sync hears of a failure too.
+            let _ = blocking(move || File::open(path)?.sync_data()).await;
+        }
+    }))
+}
+
 impl Assembler {
     /// Lists the replica, and fails if that shows no way to the target.
     pub async fn start(replica: &Replica, clock: &SharedClock, target: Target) -> Result<Self> {
-        let mut catalog = replica.list().await?;
-        // A listing is no snapshot: it can miss both a deleted file and the one that replaced it.
-        if catalog.plan(Target::Latest).is_err_and(|error| error.has_code(CODE_GAP)) {
-            catalog = replica.list().await?;
-        }
+        let catalog = list(replica).await?;
         if !matches!(target, Target::Time(_)) || catalog.is_empty() {
             catalog.plan(target)?;
         }
@@ -71,6 +98,7 @@ impl Assembler {
             clock: clock.clone(),
             window: Window::wide(replica),
             progress: None,
+            durable: false,
             catalog,
             received: AtomicU64::new(0),
         })
@@ -99,7 +127,7 @@ impl Assembler {
                 return Err(error);
             }
             match (error.kind, file) {
-                (Kind::NotFound, _) => self.catalog = self.replica.list().await?,
+                (Kind::NotFound, _) => self.catalog = list(&self.replica).await?,
                 (Kind::Damaged, Some(id)) => {
                     tracing::warn!(%error, "avoiding a damaged file");
                     avoided.push((id, error));
@@ -175,6 +203,8 @@ impl Assembler {
 
         let (path, file) = scratch.file("db")?;
         let file = Arc::new(file);
+        let large = plan.iter().any(|file| file.size >= WRITE_AHEAD_BYTES_MIN);
+        let _writing = (self.durable && large).then(|| write_ahead(path.clone()));
         let older = base.map(|base| &base.table);
         let older_pages = older.map(PageTable::pages).unwrap_or_default();
         let mut overlay = Overlay::new(Some(file.clone()), &rounds.concat(), older_pages);

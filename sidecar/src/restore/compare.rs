@@ -12,6 +12,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
+use super::assemble::list;
 use super::draft::Draft;
 use super::local::State;
 use super::receipt::Receipt;
@@ -82,7 +83,7 @@ impl Live {
                 replicator.sync().await.map_err(unchecked)?;
                 syncs += 1;
             }
-            let files = replica.list().await?.plan_from(Some(header.max), Target::Latest)?;
+            let files = list(replica).await?.plan_from(Some(header.max), Target::Latest)?;
             let earlier = stored.clone();
             if !files.is_empty() {
                 header = roll_forward(replica, &files, &mut stored).await?;

@@ -16,7 +16,7 @@ use crate::ltx::batch_pages;
 use crate::page_table::PageTable;
 use crate::{Context, Error, PageSize, Pgno, Result, printable};
 
-/// The copy changed after a catch-up was built on it. It never leaves this module's callers.
+/// The copy changed after a catch-up was built on it. The restore then starts over.
 pub(super) const CODE_BASE_MOVED: &str = "copy_changed_during_restore";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -33,6 +33,7 @@ pub use draft::Integrity;
 pub use follow::{follow, position_file};
 pub use local::{Existing, companion, existing, local_digest};
 pub use prepared::{Installed, Keep, Prepared, prepare};
+pub use scratch::is_scratch;
 pub use seed::{Seeding, seed};
 pub use verify::{Check, Report, Verdict, verify};
 

@@ -7,8 +7,8 @@ use futures::future::try_join_all;
 use jiff::Timestamp;
 
 use crate::ltx::Header;
-use crate::replica::{Catalog, FileId, Level, Replica, Target};
-use crate::{Error, Result, Txid};
+use crate::replica::{Catalog, FileId, FileInfo, Level, Replica, Target};
+use crate::{Error, Kind, Result, Txid};
 
 /// Three rounds of this many reads search 4,000 files.
 const PROBES: usize = 16;
@@ -45,13 +45,21 @@ async fn last_before(
     let (mut found, mut open) = (None, &ends[..]);
     while !open.is_empty() {
         let spans: Vec<_> = open.chunks(open.len().div_ceil(PROBES)).collect();
-        let probes = spans.iter().map(|span| header_at(replica, catalog, span[0].id.max));
-        let headers = try_join_all(probes).await?;
-        let before = headers.iter().take_while(|header| header.time < time).count();
+        let probes = spans.iter().map(|span| captured(replica, catalog, &span[0]));
+        let times = try_join_all(probes).await?;
+        let before = times.iter().take_while(|&&captured| captured < time).count();
         let Some(span) = spans[..before].last() else { break };
         (found, open) = (Some(span[0].id.max), &span[1..]);
     }
     Ok(found)
+}
+
+/// A damaged file that the restore may not even need goes by its listed time, which is no earlier.
+async fn captured(replica: &Replica, catalog: &Catalog, file: &FileInfo) -> Result<Timestamp> {
+    match header_at(replica, catalog, file.id.max).await {
+        Err(error) if error.kind == Kind::Damaged => Ok(file.time),
+        header => Ok(header?.time),
+    }
 }
 
 /// The header of the first readable file that ends at a TXID.
@@ -67,7 +75,7 @@ pub(super) async fn header_at(replica: &Replica, catalog: &Catalog, txid: Txid) 
 }
 
 pub(super) fn is_about_one_file(error: &Error) -> bool {
-    matches!(error.kind, crate::Kind::Damaged | crate::Kind::NotFound)
+    matches!(error.kind, Kind::Damaged | Kind::NotFound)
 }
 
 async fn header(replica: &Replica, id: FileId) -> Result<Header> {

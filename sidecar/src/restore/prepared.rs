@@ -77,6 +77,7 @@ impl Prepared {
         })
         .await?;
 
+        assembler.durable = found.state().is_none();
         let base = base(&found, &known, &request, manner);
         let assembly = assembler.assemble(&scratch, request.target, base.as_ref()).await?;
         let draft = Draft::new(&assembly, found.state().map(|it| (it, known.receipt_of(it))))?;

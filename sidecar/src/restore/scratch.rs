@@ -50,10 +50,15 @@ impl Scratch {
     }
 }
 
+/// Whether a path lies in the temporary folder of a restore, and so is nobody's database.
+pub fn is_scratch(path: &Path) -> bool {
+    path.iter().any(|part| part.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
+}
+
 fn sweep(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let path = entry.path();
-        if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes())
+        if is_scratch(entry.file_name().as_ref())
             && path.join(MARKER).exists()
             && File::open(&path).is_ok_and(|dir| dir.try_lock().is_ok())
         {

@@ -19,8 +19,10 @@ fn observe(sandbox: &Sandbox, tool: Tool, line: &str) -> (Option<i32>, String, S
     // The usage text is each program's own.
     let stdout = run.stdout.lines().filter(|_| !run.stderr.contains("for flag")).filter_map(steady);
     let error = run.stderr.lines().find(|line| line.starts_with("Error: ")).unwrap_or_default();
+    // One of Litestream's messages has a no-break space.
+    let error = error.replace('\u{a0}', " ");
     let files = ["o", "full", "empty", "deep/er"].map(|name| fs::read(out.with_file_name(name)));
-    (run.code(), stdout.collect(), error.into(), files.into_iter().flatten().flatten().collect())
+    (run.code(), stdout.collect(), error, files.into_iter().flatten().flatten().collect())
 }
 
 #[test]

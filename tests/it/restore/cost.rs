@@ -42,7 +42,8 @@ fn two_checkouts_take_turns_on_20_mb_for_under_400_kb_each() {
     App::open(sandbox.path("a/db")).grow_to(20 << 20);
     sandbox.write_sql("a/db", &counted, "CREATE TABLE turns (n)").ok();
     sandbox.read_sql("b/db", &counted, "SELECT 1").ok();
-    sandbox.sidecar(["shutdown", "--db", "a/db"]).ok();
+    // An image is downloaded once to be verified. Lineages that are seeded from it inherit that.
+    wait_until("a verdict", || sandbox.path("a/.db-replication/replica-verify.json").exists());
     proxy.take_traffic();
 
     for (turn, copy) in ["b/db", "a/db"].into_iter().cycle().take(12).enumerate() {

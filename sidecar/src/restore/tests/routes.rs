@@ -86,6 +86,10 @@ async fn a_time_is_found_in_a_few_reads_of_the_headers() {
         assert_eq!(files.last().unwrap().id.max, txid((second - 1).min(300)));
         assert!(reads.swap(0, Ordering::Relaxed) <= 34);
     }
+    let unneeded = replica.key(world.files[19].id);
+    let _ = replica.store.put(&unneeded, "cut".into(), Put::OVERWRITE).await.unwrap();
+    assert_eq!(plan(&replica, Target::Time(History::time(4))).await.unwrap().len(), 3);
+
     let too_early = plan(&replica, Target::Time(History::time(1))).await.unwrap_err();
     assert!(too_early.has_code(CODE_NO_SUCH_POINT));
 }
