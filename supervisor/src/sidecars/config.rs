@@ -47,9 +47,9 @@ pub fn text(db: &Path, socket: &Path, replica: &Location) -> String {
     let mut keys = vec![("path", json!(replica_path(replica)))];
     match replica {
         Location::Folder(_) => {}
-        Location::Gcs(gcs) => {
-            keys.extend([("bucket", json!(gcs.bucket)), ("endpoint", json!(gcs.endpoint))]);
-        }
+        Location::Gcs(gcs) if gcs.endpoint.is_none() => keys.push(("bucket", json!(gcs.bucket))),
+        // The config has no key for the endpoint of a `gs` replica. Only its URL can carry one.
+        Location::Gcs(_) => keys = vec![("url", json!(replica.url()))],
         Location::S3(s3) => keys.extend([
             ("bucket", json!(s3.bucket)),
             ("region", json!(s3.region)),
@@ -134,7 +134,8 @@ dbs:
             "/srv/d é \"$HOME\" #x: y",
             "s3://acme",
             "s3://acme/a/b?endpoint=http://localhost:1&forcePathStyle=false&partSize=6000000",
-            "gs://acme/ds?endpoint=http://localhost:2",
+            "gs://acme/ds",
+            "gs://acme/d%20s?endpoint=http://localhost:2",
         ] {
             let (datastore, text) = config_for(url);
             let config = Config::parse(text.as_bytes(), Variables::Keep).unwrap();
