@@ -1,7 +1,9 @@
 //! Deleting what nobody needs any more: superseded lineages and old heads.
 
 use serde_json::json;
-use sidecar::Result;
+use sidecar::replica::{FileId, Level};
+use sidecar::storage::Backend;
+use sidecar::{Result, Txid};
 
 use crate::record::{Part, REPLICAS};
 use crate::view::rules::Fate;
@@ -51,8 +53,17 @@ impl Datastore {
     }
 
     async fn delete_replica(&self, lineage: Fence) -> Result<()> {
-        let files = self.ask(self.records().list(&self.replica(lineage).prefix)).await?;
-        self.delete(&files.into_iter().map(|file| file.key).collect::<Vec<_>>()).await
+        let replica = self.replica(lineage);
+        let files = self.ask(replica.store.list(&replica.prefix)).await?;
+        let mut keys: Vec<_> = files.into_iter().map(|file| file.key).collect();
+        if replica.store.backend() == Backend::File {
+            // No listing shows a killed upload's draft. It goes with any deletion in its directory.
+            let levels = Level::all();
+            keys.extend(
+                levels.map(|level| replica.key(FileId { level, ..FileId::raw(Txid::FIRST) })),
+            );
+        }
+        self.delete(&keys).await
     }
 
     /// Deletes old heads of a lineage, if that falls to the `writer` who has just published there.

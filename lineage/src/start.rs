@@ -6,11 +6,12 @@ use sidecar::{Error, Kind, Result};
 
 use crate::codes::CODE_FENCED;
 use crate::commit_log::{self, HighWaters};
-use crate::copy::database::open;
+use crate::copy::database::{is_empty, open};
 use crate::copy::{LocalCopy, Previous, SnapshotTxid, Verdict, Writing};
+use crate::decide::is_from_elsewhere;
 use crate::record::{FormatOne, Head, Part, Start, encode, stamp};
-use crate::view::{Lineage, View, start_hash};
-use crate::{Datastore, Event, Events, Fence};
+use crate::view::{Lineage, start_hash};
+use crate::{Datastore, Event, Events, Fence, Sight};
 
 /// What a new lineage's replica starts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +26,7 @@ pub enum Base {
 pub struct NewLineage<'a> {
     pub datastore: &'a Datastore,
     pub copy: &'a LocalCopy,
-    pub view: &'a View,
+    pub sight: &'a Sight,
     pub events: &'a Events,
     pub fence: Fence,
     pub holder: String,
@@ -34,8 +35,11 @@ pub struct NewLineage<'a> {
 impl NewLineage<'_> {
     /// `lineage.json` is written last, so a start that is cut short is never continued.
     pub async fn start(self, base: Base) -> Result<Lineage> {
-        let Self { datastore, copy, view, fence, .. } = self;
-        let parent = view.current();
+        let Self { datastore, copy, sight, fence, .. } = self;
+        let (view, parent, mut local) = (&sight.view, sight.view.current(), copy.state());
+        if is_from_elsewhere(view, &local, sight.datastore_id().as_deref()) {
+            HighWaters::forget_waiting(copy.db())?;
+        }
         let lineage = datastore
             .watched(async {
                 let follows = parent.map(|head| head.fence);
@@ -49,7 +53,6 @@ impl NewLineage<'_> {
             })
             .await?;
 
-        let mut local = copy.state();
         if parent.is_none() {
             // Whatever the copy came from, it now belongs to this datastore.
             copy.forget()?;
@@ -100,9 +103,10 @@ impl NewLineage<'_> {
 
     /// Uploads that no head covers are given up here, but a checkout may have shown their versions.
     async fn save_spent_versions(&self) -> Result<()> {
-        let Self { copy, view, events, .. } = *self;
+        let Self { copy, sight: Sight { view, .. }, events, .. } = *self;
         let current = view.current();
-        if current.is_some() && !copy.with_db(commit_log::is_commit_log).await? {
+        let is_plain = copy.with_db(|db| Ok(!is_empty(db)? && !commit_log::is_commit_log(db)?));
+        if is_plain.await? {
             return Ok(());
         }
         for lineage in view.ours().filter(|it| current.is_none_or(|head| it.fence >= head.fence)) {

@@ -11,7 +11,7 @@ use crate::codes::CODE_RESTORE_FAILED;
 use crate::commit_log::{self, HighWaters, Mark};
 use crate::copy::database::open;
 use crate::copy::{Covered, Local, LocalCopy, Position, Ties, Verdict};
-use crate::decide::{Replaced, is_from_here, must_keep};
+use crate::decide::{Replaced, is_from_elsewhere, is_from_here, must_keep};
 use crate::record::{FormatOne, Head};
 use crate::{Datastore, Event, Events, Fence, Sight};
 
@@ -22,6 +22,7 @@ pub struct Update<'a> {
     sight: &'a Sight,
     events: &'a Events,
     head: &'a Head,
+    /// Whether the copy is a commit log whose versions count here.
     copy_is_log: bool,
     prepared: Prepared,
 }
@@ -49,7 +50,13 @@ impl<'a> Update<'a> {
     /// Replaces the copy, which `local` describes, and sets it aside first if no head covers it.
     pub async fn install(mut self, local: &Local) -> Result<()> {
         let Self { datastore, copy, sight, events, head, .. } = self;
-        let from_here = is_from_here(&sight.view, local, sight.datastore_id().as_deref());
+        let id = sight.datastore_id();
+        let from_here = is_from_here(&sight.view, local, id.as_deref());
+        if is_from_elsewhere(&sight.view, local, id.as_deref()) {
+            // Its data names must not reach this datastore's log.
+            self.copy_is_log = false;
+            HighWaters::forget_waiting(copy.db())?;
+        }
         let keeping = must_keep(local, &self.examine_copy(from_here).await?);
         let (examined, reached) = (self.prepared.existing(), self.prepared.reached());
         let kept_path = copy.path_to_keep(datastore.clock().now());
@@ -81,7 +88,7 @@ impl<'a> Update<'a> {
             covered: Some(Covered {
                 position: position.clone(),
                 writer_fence: head.writer_fence,
-                datastore: sight.datastore_id(),
+                datastore: id,
                 digest: Some(reached.digest.to_string()),
                 file: copy.file(),
             }),

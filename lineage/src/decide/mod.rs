@@ -118,6 +118,18 @@ pub fn is_from_here(view: &View, local: &Local, datastore: Option<&str>) -> bool
         }
 }
 
+/// Whether the copy is known to be another datastore's. In doubt, neither this nor
+/// [`is_from_here`] holds.
+pub fn is_from_elsewhere(view: &View, local: &Local, datastore: Option<&str>) -> bool {
+    let covered = local.ties.covered.as_ref();
+    if let (Some(then), Some(now)) = (covered.and_then(|it| it.datastore.as_deref()), datastore) {
+        return then != now;
+    }
+    let position = local.position.as_ref().or(covered.map(|covered| &covered.position));
+    let written = local.writing.as_ref().map(|writing| &writing.replica_root);
+    written.or(position.map(|at| &at.replica_root)).is_some_and(|root| !view.root.matches(root))
+}
+
 /// What a restore learns of the copy that it is about to replace.
 #[derive(Clone, Debug)]
 pub struct Replaced {

@@ -119,6 +119,21 @@ fn a_copy_is_from_here_only_on_evidence() {
 }
 
 #[test]
+fn a_copy_is_from_elsewhere_only_on_evidence() {
+    let seven = view([published(7, 3, DIRECT)]);
+    for (local, expected) in [
+        (of_another_service(copy(7, 1, 7, DIRECT)), true),
+        (by_swamp(copy(7, 1, 7, ELSEWHERE)), true),
+        (by_swamp(copy(7, 1, 7, PROXIED)), false),
+        // The datastore was moved, marker and all.
+        (copy(7, 1, 7, ELSEWHERE), false),
+        (Local::default(), false),
+    ] {
+        assert_eq!(is_from_elsewhere(&seven, &local, Some("id")), expected, "{local:?}");
+    }
+}
+
+#[test]
 fn a_copy_is_kept_unless_a_head_is_known_to_cover_it() {
     let ours = copy(7, 42, 7, DIRECT);
     let moved_on = Local { position: copy(7, 50, 7, DIRECT).position, ..ours.clone() };

@@ -136,11 +136,6 @@ impl Datastore {
         Ok(reading)
     }
 
-    /// The head of the current lineage, with no check of the marker, the root or forks.
-    pub async fn current_head(&self) -> Result<Option<Head>> {
-        Ok(self.view(&mut Known::default()).await?.current().cloned())
-    }
-
     /// What a sidecar that replicates into `lineage` must know of this datastore.
     pub fn standing_of(&self, lineage: Fence) -> Arc<dyn replicator::Lineage> {
         Arc::new(Watcher { datastore: self.clone(), lineage, known: Mutex::default() })

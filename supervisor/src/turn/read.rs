@@ -57,9 +57,10 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
         }
     }
     let head = seen.sight.view.current().cloned();
-    if head.is_none() && seen.local.file.is_some() && seen.local.position.is_some() {
+    if head.is_none() && seen.local.file.is_some() {
+        copy.with_db(|_| Ok(())).await?;
         events(Event::Warning(format!(
-            "nothing is published in {}; the copy holds what it had from elsewhere",
+            "nothing is published in {}; the copy is read as it is",
             checkout.datastore.root()
         )));
     }

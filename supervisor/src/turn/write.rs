@@ -253,8 +253,8 @@ async fn ready(
 async fn start(checkout: &Checkout, seen: &Seen, fence: Fence, base: Base) -> Result<Lineage> {
     let Checkout { datastore, copy, machine, sidecars, events } = checkout;
     let _stopped = sidecars.stop_for_restore().await?;
-    let (view, holder) = (&seen.sight.view, machine.me().holder);
-    NewLineage { datastore, copy, view, events, fence, holder }.start(base).await
+    let (sight, holder) = (&seen.sight, machine.me().holder);
+    NewLineage { datastore, copy, sight, events, fence, holder }.start(base).await
 }
 
 fn publisher(checkout: &Checkout, seen: &Seen, lineage: &Lineage) -> Publisher {

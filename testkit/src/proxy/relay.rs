@@ -35,7 +35,7 @@ fn exchange(
     }
     let mut body = Vec::new();
     head.request_framing().copy(reader, &mut body, Chunks::Keep)?;
-    let request = Request::new(&head, body.len() as u64);
+    let request = Request::new(&head, &body);
     let rule = shared.admit(&request);
     let fault = rule.as_deref().map(|rule| (rule.fault, rule));
     sleep(shared.latency());

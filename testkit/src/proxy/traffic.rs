@@ -8,7 +8,7 @@ use crate::http::Head;
 #[derive(Clone)]
 pub struct Request {
     pub method: String,
-    /// The path and query, with percent escapes decoded.
+    /// The path and query, with percent escapes decoded. GCS's key is added if it is in the body.
     pub target: String,
     /// The first line and the headers.
     pub head: String,
@@ -19,9 +19,15 @@ pub struct Request {
 }
 
 impl Request {
-    pub(super) fn new(head: &Head, body_bytes: u64) -> Self {
-        let target =
+    pub(super) fn new(head: &Head, body: &[u8]) -> Self {
+        let mut target =
             percent_encoding::percent_decode_str(head.word(1)).decode_utf8_lossy().into_owned();
+        if target.contains("uploadType=multipart") {
+            let start = String::from_utf8_lossy(&body[..body.len().min(4096)]);
+            let name = start.split_once(r#""name":""#).and_then(|(_, rest)| rest.split('"').next());
+            target.extend(name.map(|name| format!("&name={name}")));
+        }
+        let body_bytes = body.len() as u64;
         let (method, head) = (head.word(0).to_owned(), head.0.clone());
         Self { method, target, head, arrived: Instant::now(), status: None, body_bytes }
     }

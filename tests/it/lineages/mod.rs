@@ -1,1 +1,128 @@
-//! lineages
+//! One datastore, one history: roots, the lease, lineages, and what a turn costs.
+
+mod copies;
+mod cost;
+mod forks;
+mod identity;
+mod lease;
+mod steps;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::support::*;
+
+/// One test for each kind of storage, in a module named after the function.
+macro_rules! on_every_backend {
+    ($test:ident) => {
+        mod $test {
+            use crate::support::Kind;
+
+            #[test]
+            fn folder() {
+                super::$test(Kind::Folder);
+            }
+
+            #[test]
+            fn s3() {
+                super::$test(Kind::S3);
+            }
+
+            #[test]
+            fn gcs() {
+                super::$test(Kind::Gcs);
+            }
+        }
+    };
+}
+use on_every_backend;
+
+const LIST_SQL: &str = "SELECT group_concat(x, ' ') FROM (SELECT x FROM t ORDER BY rowid)";
+
+fn db(checkout: &str) -> String {
+    format!("{checkout}/app.db")
+}
+
+fn add_sql(word: &str) -> String {
+    format!("CREATE TABLE IF NOT EXISTS t(x); INSERT INTO t VALUES('{word}')")
+}
+
+/// A write that appends `word` to the datastore's list.
+fn add(sb: &Sandbox, checkout: &str, datastore: &Backend, word: &str) -> Cmd {
+    sb.write_sql(db(checkout), datastore, &add_sql(word))
+}
+
+/// The list, as a read in `checkout` shows it.
+#[track_caller]
+fn words(sb: &Sandbox, checkout: &str, datastore: &Backend) -> String {
+    sb.read_sql(db(checkout), datastore, LIST_SQL).ok().stdout.trim().into()
+}
+
+/// Runs SQL on a file, outside any turn.
+#[track_caller]
+fn sql(sb: &Sandbox, file: impl AsRef<Path>, sql: &str) -> String {
+    let shell = sb.command("sqlite3").args(["-cmd", ".timeout 60000"]);
+    shell.arg(sb.path(file)).arg(sql).ok().stdout.trim().into()
+}
+
+/// `WORDS… --replica URL`.
+fn operate(sb: &Sandbox, words: &str, datastore: &Backend) -> Cmd {
+    sb.sidecar(words.split(' ')).args(["--replica", &datastore.url()]).on(datastore)
+}
+
+/// A `write --stdio` that is ready, and the fence that it holds.
+#[track_caller]
+fn hold(command: Cmd) -> (Daemon, u64) {
+    let mut turn = command.arg("--stdio").spawn();
+    let ready: Value = serde_json::from_str(&turn.next_line()).unwrap();
+    (turn, ready["fence"].as_u64().unwrap_or_else(|| panic!("not ready: {ready}")))
+}
+
+/// Every lineage that has a record or a replica file.
+fn lineages(datastore: &Backend) -> Vec<u64> {
+    let fence = |key: &String| {
+        let rest = key.strip_prefix("_control/lineage/").or(key.strip_prefix("_litestream/"))?;
+        rest[..12].parse::<u64>().ok()
+    };
+    BTreeSet::from_iter(datastore.keys().iter().filter_map(fence)).into_iter().collect()
+}
+
+fn record(lineage: u64, name: &str) -> String {
+    format!("_control/lineage/{lineage:012}/{name}.json")
+}
+
+fn replica(datastore: &Backend, lineage: u64) -> Backend {
+    datastore.at(&format!("_litestream/{lineage:012}"))
+}
+
+fn kept_copies(sb: &Sandbox, checkout: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir(sb.dir().join(checkout)).unwrap().map(|entry| entry.unwrap().path());
+    let is_kept = |name: &str| name.contains("app.db.kept-") && !name.ends_with(['l', 'm']);
+    let mut kept: Vec<_> = paths.filter(|path| is_kept(&path.to_string_lossy())).collect();
+    kept.sort();
+    kept
+}
+
+/// The lists in a checkout's kept copies.
+fn kept_words(sb: &Sandbox, checkout: &str) -> Vec<String> {
+    kept_copies(sb, checkout).iter().map(|path| sql(sb, path, LIST_SQL)).collect()
+}
+
+/// Readers and writers both fail with `code`, say each of `texts`, and leave the datastore alone.
+#[track_caller]
+fn assert_refused(sb: &Sandbox, datastore: &Backend, code: &str, texts: &[&str]) {
+    let before = datastore.listing();
+    for verb in ["read", "write"] {
+        let refused = sb.on_copy(verb, db("refused"), datastore).args(["--", "echo", "ran"]).run();
+        refused.assert_code(1).assert_says(&format!("Code: {code}"));
+        for text in texts {
+            refused.assert_says(text);
+        }
+        assert_eq!(refused.stdout, "");
+    }
+    assert_eq!(datastore.listing(), before);
+    assert_eq!(fs::read_dir(sb.dir().join("refused")).unwrap().count(), 0);
+}

@@ -1,0 +1,222 @@
+//! Copies that hold more, less or something else than the files beside them say.
+
+use std::os::unix::fs::PermissionsExt;
+
+use super::*;
+
+fn shut_down(sb: &Sandbox, checkout: &str) {
+    sb.sidecar(["shutdown", "--db", &db(checkout)]).ok();
+}
+
+fn delete_database(sb: &Sandbox, checkout: &str) {
+    for suffix in ["", "-wal", "-shm"] {
+        let _ = fs::remove_file(sb.path(db(checkout) + suffix));
+    }
+}
+
+#[test]
+fn a_checkouts_own_database_founds_an_empty_datastore_and_is_kept_beside_a_history() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    for checkout in ["a", "b"] {
+        sql(&sb, db(checkout), &add_sql(&format!("own-{checkout}")));
+    }
+    fs::set_permissions(sb.path(db("b")), fs::Permissions::from_mode(0o600)).unwrap();
+    add(&sb, "a", &datastore, "one").ok();
+    let second = add(&sb, "b", &datastore, "two").ok();
+    let kept = &kept_copies(&sb, "b")[0];
+    second.assert_says(&kept.to_string_lossy());
+    assert_eq!(kept.metadata().unwrap().permissions().mode() & 0o077, 0);
+    assert_eq!(kept_words(&sb, "b"), ["own-b"]);
+    assert_eq!(words(&sb, "c", &datastore), "own-a one two");
+
+    let notes = sb.write_file(db("d"), "These notes are no database, but somebody wants them.");
+    for verb in ["read", "write"] {
+        let refused = sb.on_copy(verb, &notes, &datastore).args(["--", "true"]).run();
+        refused.assert_code(1).assert_says("not_a_database");
+    }
+    assert_eq!(fs::read_dir(sb.dir().join("d")).unwrap().count(), 1);
+    assert!(fs::read_to_string(notes).unwrap().ends_with("wants them."));
+}
+
+#[test]
+fn one_copy_on_two_services_with_one_bucket_and_path_on_minio_and_ministack() {
+    let sb = Sandbox::new();
+    let (x, other) = (sb.backend(Kind::Minio), sb.backend(Kind::Ministack));
+    http::request(other.address(), "PUT", &format!("/{}", x.bucket), &[], b"").unwrap().ok();
+    let mut y = other.clone();
+    y.bucket = x.bucket.clone();
+    for word in ["x1", "x2", "x3"] {
+        add(&sb, "a", &x, word).ok();
+    }
+    add(&sb, "b", &y, "y1").ok();
+
+    // Both are at lineage 1, and the copy's TXID is the higher.
+    add(&sb, "a", &y, "y2").ok();
+    assert_eq!(kept_words(&sb, "a"), ["x1 x2 x3"]);
+    add(&sb, "a", &x, "x4").ok();
+    assert_eq!([words(&sb, "c", &x), words(&sb, "d", &y)], ["x1 x2 x3 x4", "y1 y2"]);
+}
+
+#[test]
+fn a_copy_outlives_its_datastore() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "old").ok();
+    assert_eq!(words(&sb, "b", &datastore), "old");
+    shut_down(&sb, "a");
+    datastore.clear();
+
+    // The same root and a higher lineage: only the marker tells that this is not its successor.
+    add(&sb, "c", &datastore, "new").ok();
+    add(&sb, "d", &datastore, "newer").ok();
+    assert_eq!(words(&sb, "b", &datastore), "new newer");
+    assert_eq!(kept_words(&sb, "b"), ["old"]);
+
+    shut_down(&sb, "d");
+    datastore.clear();
+    sb.on_copy("read", db("a"), &datastore).ok().assert_says("nothing is published");
+    add(&sb, "a", &datastore, "again").ok();
+    assert_eq!(words(&sb, "e", &datastore), "old again");
+}
+
+#[test]
+fn a_file_in_the_copys_place_does_not_replace_the_history() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    delete_database(&sb, "a");
+    add(&sb, "a", &datastore, "two").ok();
+
+    delete_database(&sb, "a");
+    sql(&sb, db("a"), &add_sql("stray"));
+    add(&sb, "a", &datastore, "three").ok();
+    assert_eq!(words(&sb, "b", &datastore), "one two three");
+    assert_eq!(kept_words(&sb, "a"), ["stray"]);
+}
+
+#[test]
+fn uploads_past_the_head_stay_invisible_and_are_not_built_on() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    sql(&sb, db("a"), &add_sql("unpublished"));
+    shut_down(&sb, "a");
+    let newest = sb.restore(Tool::Ours, &replica(&datastore, 1), &[]);
+    assert_eq!(sql(&sb, newest, LIST_SQL), "one unpublished");
+
+    delete_database(&sb, "a");
+    assert_eq!(words(&sb, "a", &datastore), "one");
+    add(&sb, "a", &datastore, "two").ok();
+    assert_eq!((words(&sb, "b", &datastore), lineages(&datastore)), ("one two".into(), vec![2]));
+}
+
+#[test]
+fn commits_under_a_head_that_the_successor_missed_are_kept() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    add(&sb, "a", &via, "one").ok();
+    let head = proxy.rule(When::upload().path("head-"), Fault::HoldBefore);
+    let mut zombie = add(&sb, "a", &via, "late").spawn();
+    head.wait_hit();
+    zombie.signal(Signal::SIGSTOP);
+    operate(&sb, "lease release", &datastore).ok();
+    let (mut successor, _) = hold(sb.on_copy("write", db("b"), &datastore));
+    head.release();
+    zombie.signal(Signal::SIGCONT);
+    zombie.wait().assert_code(75).assert_says("a later writer may not have seen them");
+
+    sql(&sb, db("b"), &add_sql("two"));
+    successor.close_stdin();
+    successor.wait().assert_ok();
+    assert_eq!(words(&sb, "a", &via), "one two");
+    assert_eq!(kept_words(&sb, "a"), ["one late"]);
+}
+
+#[test]
+fn a_reader_whose_lineage_is_collected_reads_its_successor() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    add(&sb, "0", &datastore, "0").ok();
+    let mut all = "0".to_owned();
+    for (number, part) in (1..).zip(["head-", "_litestream/", ".ltx"]) {
+        let rule = proxy.rule(When::method("GET").path(part), Fault::HoldBefore);
+        let mut reader = sb.read_sql(db(&format!("reader-{number}")), &via, LIST_SQL).spawn();
+        rule.wait_hit();
+        reader.signal(Signal::SIGSTOP);
+        add(&sb, &(number % 2).to_string(), &datastore, &number.to_string()).ok();
+        assert_eq!(lineages(&datastore), [number + 1]);
+        drop(rule);
+        reader.signal(Signal::SIGCONT);
+        all += &format!(" {number}");
+        assert_eq!(reader.wait().assert_ok().stdout.trim(), all);
+    }
+}
+
+#[test]
+fn a_slow_reader_never_installs_a_head_older_than_the_copy() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    add(&sb, "a", &datastore, "one").ok();
+    let rule = proxy.rule(When::download().path("head-"), Fault::HoldAfter);
+    let mut reader = sb.read_sql(db("b"), &via, LIST_SQL).spawn();
+    rule.wait_hit();
+    reader.signal(Signal::SIGSTOP);
+    add(&sb, "a", &datastore, "two").ok();
+    assert_eq!(words(&sb, "b", &datastore), "one two");
+    drop(rule);
+    reader.signal(Signal::SIGCONT);
+    assert_eq!(reader.wait().assert_ok().stdout.trim(), "one two");
+}
+
+#[test]
+fn a_plain_database_is_restored_exactly_or_not_at_all() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    assert_eq!(words(&sb, "b", &datastore), "one");
+    add(&sb, "a", &datastore, "two").ok();
+    shut_down(&sb, "a");
+    let files = replica(&datastore, 1);
+    files.delete(files.ltx_keys(0).last().unwrap());
+
+    for verb in ["read", "write"] {
+        let failed = sb.on_copy(verb, db("b"), &datastore).args(["--", "echo", "ran"]).run();
+        assert_eq!(failed.assert_code(1).assert_says("datastore_v3_restore_failed").stdout, "");
+    }
+    assert_eq!(sql(&sb, db("b"), LIST_SQL), "one");
+
+    // The checkout that still has the state mends the datastore by writing.
+    add(&sb, "a", &datastore, "three").ok();
+    assert_eq!(words(&sb, "b", &datastore), "one two three");
+}
+
+#[test]
+fn a_new_page_size_or_a_broken_replica_starts_a_lineage_from_an_image() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    shut_down(&sb, "a");
+    sql(&sb, db("a"), "PRAGMA journal_mode = DELETE; PRAGMA page_size = 512; VACUUM");
+    add(&sb, "a", &datastore, "two").ok();
+    assert_eq!((words(&sb, "b", &datastore), lineages(&datastore)), ("one two".into(), vec![3]));
+    assert_eq!(sql(&sb, db("b"), "PRAGMA page_size"), "512");
+
+    shut_down(&sb, "a");
+    let files = replica(&datastore, 3);
+    let image = &files.ltx_keys(9)[0];
+    let mut bytes = files.get(image).unwrap();
+    bytes[150] ^= 1;
+    files.put(image, bytes);
+    let verdict =
+        r#"{"lineageFence":3,"txid":2,"checkedAt":"2026-10-28T12:00:00.000Z","ok":false}"#;
+    sb.write_file("a/.app.db-replication/replica-verify.json", verdict);
+    add(&sb, "a", &datastore, "three").ok();
+    assert_eq!(
+        (words(&sb, "c", &datastore), lineages(&datastore)),
+        ("one two three".into(), vec![4])
+    );
+}

@@ -1,0 +1,83 @@
+//! What a turn moves, and how often it waits for the bucket.
+
+use std::time::Duration;
+
+use super::*;
+
+#[test]
+fn taking_turns_moves_the_change_and_not_the_database() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    App::open(sb.path(db("founder"))).grow_to(20_000_000);
+    add(&sb, "founder", &datastore, "0").ok();
+    for checkout in ["a", "b", "reader"] {
+        sb.on_copy("read", db(checkout), &via).ok();
+    }
+    assert!(proxy.take_traffic().bytes_down > 3 * 5_000_000);
+
+    let mut all = "0".to_owned();
+    for (turn, checkout) in (1..=6).zip(["a", "b"].iter().cycle()) {
+        add(&sb, checkout, &via, &turn.to_string()).ok();
+        let traffic = proxy.take_traffic();
+        assert!(traffic.bytes() <= 400_000, "turn {turn}: {traffic:#?}");
+        all += &format!(" {turn}");
+        if turn % 2 == 0 {
+            assert_eq!(words(&sb, "reader", &via), all);
+            let traffic = proxy.take_traffic();
+            assert!(traffic.bytes() <= 400_000, "the read after turn {turn}: {traffic:#?}");
+        }
+    }
+    let verdict = fs::read(sb.path("b/.app.db-replication/replica-verify.json")).unwrap();
+    let verdict: Value = serde_json::from_slice(&verdict).unwrap();
+    assert_eq!((&verdict["lineageFence"], &verdict["ok"]), (&7.into(), &true.into()));
+
+    // Every ancestor is gone, and the lineage stands on its own.
+    assert_eq!(lineages(&datastore), [7]);
+    let head = datastore.get_json(&record(7, "head-000000000007"));
+    let txid = ["-txid", head["txid"].as_str().unwrap()];
+    let restored = sb.restore(Tool::Litestream, &replica(&datastore, 7), &txid);
+    assert_same_rows(sb.path(db("b")), restored);
+}
+
+const LATENCY: Duration = Duration::from_millis(250);
+
+/// How many round trips the requests took. A request that arrives within the latency of another
+/// cannot have waited for its answer, so this leaves out the time that a busy machine adds.
+fn round_trips(traffic: &Traffic) -> usize {
+    let mut rounds: Vec<Vec<&Request>> = Vec::new();
+    for request in &traffic.requests {
+        match rounds.last_mut() {
+            Some(round) if request.arrived < round[0].arrived + LATENCY => round.push(request),
+            _ => rounds.push(vec![request]),
+        }
+    }
+    let late_connections = traffic.connections.saturating_sub(rounds[0].len());
+    rounds.len() + 2 * (1 + late_connections)
+}
+
+#[test]
+fn a_warm_turn_takes_few_round_trips() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    add(&sb, "a", &via, "cold").ok();
+    proxy.set_latency(LATENCY);
+
+    // The sidecar's own chores only ever add, so one run within bounds is proof.
+    let assert_within = |limit: usize, requests: usize, command: &dyn Fn() -> Cmd| {
+        let mut runs = Vec::new();
+        for _ in 0..5 {
+            proxy.take_traffic();
+            command().ok();
+            let traffic = proxy.take_traffic();
+            if round_trips(&traffic) <= limit && traffic.requests.len() <= requests {
+                return;
+            }
+            runs.push((round_trips(&traffic), traffic));
+        }
+        panic!("over {limit} round trips or {requests} requests: {runs:#?}");
+    };
+    assert_within(12, 18, &|| add(&sb, "a", &via, "warm"));
+    assert_within(5, 5, &|| sb.on_copy("read", db("a"), &via));
+}
