@@ -10,7 +10,7 @@ if [[ -z ${TESTKIT_ENDPOINT:-} ]]; then
   exec "$TESTKIT_BIN" with-s3 -- "$repository/scripts/repro_endpoint.sh"
 fi
 
-cd "$TESTKIT_DIR"
+cd "${TESTKIT_DIR:?}"
 proxied="s3://$TESTKIT_BUCKET/team?endpoint=$TESTKIT_PROXY_ENDPOINT"
 direct="s3://$TESTKIT_BUCKET/team?endpoint=$TESTKIT_ENDPOINT"
 

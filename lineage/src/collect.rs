@@ -58,10 +58,8 @@ impl Datastore {
         let mut keys: Vec<_> = files.into_iter().map(|file| file.key).collect();
         if replica.store.backend() == Backend::File {
             // No listing shows a killed upload's draft. It goes with any deletion in its directory.
-            let levels = Level::all();
-            keys.extend(
-                levels.map(|level| replica.key(FileId { level, ..FileId::raw(Txid::FIRST) })),
-            );
+            let first_at = |level| FileId { level, ..FileId::raw(Txid::FIRST) };
+            keys.extend(Level::all().map(|level| replica.key(first_at(level))));
         }
         self.delete(&keys).await
     }

@@ -104,6 +104,7 @@ fn uploads_past_the_head_stay_invisible_and_are_not_built_on() {
     shut_down(&sb, "a");
     let newest = sb.restore(Tool::Ours, &replica(&datastore, 1), &[]);
     assert_eq!(sql(&sb, newest, LIST_SQL), "one unpublished");
+    replica(&datastore, 1).put("ltx/2/.swamp-sidecar-killed.tmp", "half an upload");
 
     delete_database(&sb, "a");
     assert_eq!(words(&sb, "a", &datastore), "one");
@@ -122,7 +123,7 @@ fn commits_under_a_head_that_the_successor_missed_are_kept() {
     head.wait_hit();
     zombie.signal(Signal::SIGSTOP);
     operate(&sb, "lease release", &datastore).ok();
-    let (mut successor, _) = hold(sb.on_copy("write", db("b"), &datastore));
+    let mut successor = hold(sb.on_copy("write", db("b"), &datastore));
     head.release();
     zombie.signal(Signal::SIGCONT);
     zombie.wait().assert_code(75).assert_says("a later writer may not have seen them");
@@ -219,4 +220,17 @@ fn a_new_page_size_or_a_broken_replica_starts_a_lineage_from_an_image() {
         (words(&sb, "c", &datastore), lineages(&datastore)),
         ("one two three".into(), vec![4])
     );
+}
+
+#[test]
+fn a_store_that_refuses_to_copy_gets_an_image() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    let copying = When::matching(|request| request.header("x-amz-copy-source").is_some());
+    let refusal = proxy.rule(copying, Fault::Status(403));
+    add(&sb, "a", &via, "one").ok();
+    add(&sb, "b", &via, "two").ok();
+    assert!(refusal.hits() > 0);
+    assert_eq!((words(&sb, "c", &datastore), lineages(&datastore)), ("one two".into(), vec![2]));
 }

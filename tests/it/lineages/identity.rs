@@ -56,11 +56,11 @@ fn every_spelling_is_one_datastore(kind: Kind) {
     };
 
     let mut expected = Vec::new();
-    for spelling in 0..spellings.len() {
+    for (spelling, spelled) in spellings.iter().enumerate() {
         let checkout = spelling.to_string();
         run("write", &checkout, spelling, &add_sql(&checkout));
         expected.push(checkout);
-        assert_eq!(lineages(&datastore), [spelling as u64 + 1], "{:?}", spellings[spelling]);
+        assert_eq!(lineages(&datastore), [spelling as u64 + 1], "{spelled:?}");
     }
     let last = spellings.len() as u64;
     let (bucket, prefix) = (&datastore.bucket, &datastore.prefix);

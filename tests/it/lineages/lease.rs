@@ -112,20 +112,35 @@ fn old_heads_and_lease_keys_are_pruned_and_fences_outlive_them() {
     );
 }
 
-#[test]
-fn a_head_that_lands_late_takes_back_nothing() {
-    let sb = Sandbox::new();
-    let datastore = sb.backend(Kind::S3);
-    let (proxy, via) = datastore.proxied();
-    let (mut turn, _) = hold(sb.on_copy("write", db("a"), &via));
-    let late = proxy.rule(When::upload().path("head-").once(), Fault::HoldBefore);
+fn confirm_twice(sb: &Sandbox, mut turn: Daemon) {
     for word in ["one", "two"] {
-        sql(&sb, db("a"), &add_sql(word));
+        sql(sb, db("a"), &add_sql(word));
         turn.send_line(r#"{"op":"confirm"}"#);
         assert!(turn.next_line().contains("txid"));
     }
     turn.close_stdin();
     turn.wait().assert_ok();
+}
+
+#[test]
+fn a_head_on_gcs_is_written_at_most_once_a_second() {
+    let sb = Sandbox::new();
+    let (proxy, via) = sb.backend(Kind::Gcs).proxied();
+    confirm_twice(&sb, hold(sb.on_copy("write", db("a"), &via)));
+    let mut heads = proxy.traffic().requests;
+    heads.retain(|request| request.is_upload() && request.target.contains("head-"));
+    let [first, second] = &heads[..] else { panic!("{heads:#?}") };
+    assert!((second.arrived - first.arrived).as_millis() >= 1200);
+}
+
+#[test]
+fn a_head_that_lands_late_takes_back_nothing() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    let turn = hold(sb.on_copy("write", db("a"), &via));
+    let late = proxy.rule(When::upload().path("head-").once(), Fault::HoldBefore);
+    confirm_twice(&sb, turn);
 
     late.release();
     let is_unanswered = |it: &Request| it.target.contains("head-") && it.status.is_none();

@@ -73,12 +73,13 @@ fn operate(sb: &Sandbox, words: &str, datastore: &Backend) -> Cmd {
     sb.sidecar(words.split(' ')).args(["--replica", &datastore.url()]).on(datastore)
 }
 
-/// A `write --stdio` that is ready, and the fence that it holds.
+/// A `write --stdio` that is ready.
 #[track_caller]
-fn hold(command: Cmd) -> (Daemon, u64) {
+fn hold(command: Cmd) -> Daemon {
     let mut turn = command.arg("--stdio").spawn();
     let ready: Value = serde_json::from_str(&turn.next_line()).unwrap();
-    (turn, ready["fence"].as_u64().unwrap_or_else(|| panic!("not ready: {ready}")))
+    assert_eq!(ready["ready"], true, "{ready}");
+    turn
 }
 
 /// Every lineage that has a record or a replica file.
