@@ -180,7 +180,9 @@ fn s3_host(host: &str) -> S3Location {
     let hosted = |bucket: &str, region| {
         at(bucket, Some(format!("https://{}", &host[bucket.len() + 1..])), region)
     };
-    let before = |suffix, separator| host.strip_suffix(suffix)?.rsplit_once(separator);
+    let before = |suffix, separator| {
+        host.strip_suffix(suffix)?.rsplit_once(separator).filter(|(_, region)| !region.is_empty())
+    };
     if let Some(bucket) = host.strip_suffix(".s3.amazonaws.com") {
         at(bucket, None, None)
     } else if let Some((bucket, region)) = before(".amazonaws.com", ".s3.") {
