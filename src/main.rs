@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod datastore;
+mod interruption;
 mod logging;
 mod output;
 mod progress;

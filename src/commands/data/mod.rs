@@ -2,16 +2,19 @@
 
 mod arguments;
 
+use std::fmt::Display;
 use std::io::Read;
 use std::process::ExitCode;
 
-use lineage::commit_log::{Audit, Author, Data, Listed, PutOptions, Version};
+use lineage::commit_log::{Audit, Author, Data, Listed, PutOptions, Removed, Version};
 use sidecar::clock::blocking;
 use sidecar::{Context, Error, Result};
+use supervisor::turn::CODE_CANCELLED;
 
 pub use self::arguments::Args;
 use self::arguments::{Action, Scope, Writer};
 use crate::datastore::{DatastoreArgs, Opened};
+use crate::interruption::Interruption;
 use crate::output;
 
 const CODE_AUDIT_FAILED: &str = "commit_log_audit_failed";
@@ -24,42 +27,47 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             let (opened, data) = writer.open(scope).await?;
             // A slow pipe must not keep the lease from other writers.
             let content = blocking(read_input).await?.into();
-            let put = async |author: &_| data.put(author, &name, content, &options).await;
-            output::line(write(&opened, put).await?)?;
+            write(&opened, async |author| data.put(author, &name, content, &options).await).await
         }
         Action::Get { name, version, scope, datastore } => {
-            output::bytes(&read(datastore, scope).await?.get(&name, version).await?)?;
+            let content = read(datastore, scope).await?.get(&name, version).await?;
+            output::bytes(&content).map(|()| ExitCode::SUCCESS)
         }
         Action::List { all, json, scope, datastore } => {
             let mut names = read(datastore, scope).await?.list().await?;
             names.retain(|name| all || !name.versions.is_empty());
-            if json { output::json(&names)? } else { print_names(names)? }
+            let printed = if json { output::json(&names) } else { print_names(names) };
+            printed.map(|()| ExitCode::SUCCESS)
         }
         Action::Delete { name, version, scope, writer } => {
             let (opened, data) = writer.open(scope).await?;
-            let removed = write(&opened, async |by| data.delete(by, &name, version).await).await?;
-            output::line(format!("Deleted {}", count(removed.versions, "version")))?;
+            write(&opened, async |author| {
+                let removed = data.delete(author, &name, version).await?;
+                Ok(format!("Deleted {}", count(removed.versions, "version")))
+            })
+            .await
         }
         Action::Gc { older_than, scope, writer } => {
             let (opened, data) = writer.open(scope).await?;
-            let removed = write(&opened, async |by| data.gc(by, older_than).await).await?;
-            let (versions, names) = (removed.versions, removed.names_emptied);
-            output::line(format!(
-                "Deleted {}, emptying {}",
-                count(versions, "version"),
-                count(names, "name")
-            ))?;
+            write(&opened, async |author| {
+                let Removed { versions, names_emptied } = data.gc(author, older_than).await?;
+                let (versions, names) = (count(versions, "version"), count(names_emptied, "name"));
+                Ok(format!("Deleted {versions}, emptying {names}"))
+            })
+            .await
         }
         Action::Compact { keep, writer } => {
             let (opened, data) = writer.open(Scope::default()).await?;
-            let folded = write(&opened, async |by| data.compact(by, keep).await).await?;
-            output::line(format!("Folded {}", count(folded, "commit")))?;
+            write(&opened, async |author| {
+                Ok(format!("Folded {}", count(data.compact(author, keep).await?, "commit")))
+            })
+            .await
         }
         Action::Audit { json, datastore } => {
-            report(&read(datastore, Scope::default()).await?.audit().await?, json)?;
+            let audit = read(datastore, Scope::default()).await?.audit().await?;
+            report(&audit, json).map(|()| ExitCode::SUCCESS)
         }
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 impl Writer {
@@ -84,28 +92,39 @@ async fn read(datastore: DatastoreArgs, scope: Scope) -> Result<Data> {
     opened.read().await.map(|_| data)
 }
 
-/// Runs `work` in a write turn, and gives its result only once that is acknowledged.
+/// Runs `work` in a write turn, and prints its result only once that is acknowledged.
 /// Inside a `write`, that turn does the acknowledging.
-async fn write<T>(opened: &Opened, work: impl AsyncFnOnce(&Author) -> Result<T>) -> Result<T> {
+async fn write<T: Display>(
+    opened: &Opened,
+    work: impl AsyncFnOnce(&Author) -> Result<T>,
+) -> Result<ExitCode> {
     let author = |fence| Author::new(fence, opened.checkout.machine.me());
+    let print = |result| output::line(result).map(|()| ExitCode::SUCCESS);
     if let Some(fence) = opened.enclosing_turn() {
-        return work(&author(fence)).await;
+        return print(work(&author(fence)).await?);
     }
-    let turn = opened.begin_write().await?;
-    let author = author(turn.fence());
+    let mut interruption = Interruption::listen()?;
     let outcome = async {
-        let done = tokio::select! {
+        let turn = interruption.begin(opened).await?;
+        let author = author(turn.fence());
+        let outcome = tokio::select! {
             biased;
-            done = work(&author) => done,
-            lost = turn.lost() => return Err(lost),
+            done = work(&author) => {
+                // Work that fails may have committed a part, as a long `gc` does.
+                let confirmed = interruption.confirm(opened, &turn).await;
+                done.and_then(|result| confirmed.map(|_| result))
+            }
+            lost = turn.lost() => Err(lost),
+            _ = interruption.next() => Err(
+                Error::failed("interrupted; any commits so far are saved locally, but unconfirmed")
+                    .with_code(CODE_CANCELLED)
+            ),
         };
-        // Work that fails may have committed a part, as a long `gc` does.
-        let confirmed = opened.shown(turn.confirm()).await;
-        done.and_then(|value| confirmed.map(|_| value))
+        turn.release().await;
+        print(outcome?)
     };
     let outcome = outcome.await;
-    turn.release().await;
-    outcome
+    interruption.conclude(outcome)
 }
 
 fn read_input() -> Result<Vec<u8>> {

@@ -4,17 +4,13 @@ mod child;
 mod stdio;
 
 use std::ffi::OsString;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitCode, ExitStatus};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 
-use lineage::codes::CODE_UNCONFIRMED;
-use nix::sys::signal::Signal;
-use sidecar::{Error, Result, Txid};
-use supervisor::turn::{CODE_CANCELLED, WriteTurn};
+use sidecar::Result;
 
-use crate::cli::{self, Dialect};
 use crate::datastore::{DatastoreArgs, Opened};
-use crate::signals::Signals;
+use crate::interruption::Interruption;
 
 /// Take the datastore's lease, run a command, and replicate what it commits
 ///
@@ -46,7 +42,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let mut interruption = Interruption { signals: Signals::listen()?, received: None };
+    let mut interruption = Interruption::listen()?;
     let outcome = match args.command.split_first() {
         Some((program, arguments)) => {
             let mut command = Command::new(program);
@@ -55,13 +51,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         }
         None => stdio::hold(&args, &mut interruption).await,
     };
-    match (outcome, interruption.received) {
-        (Err(error), Some(signal)) if error.has_code(CODE_CANCELLED) => {
-            cli::report(&error, Dialect::Own);
-            Ok(status_after(signal))
-        }
-        (outcome, _) => outcome,
-    }
+    interruption.conclude(outcome)
 }
 
 async fn around(
@@ -87,48 +77,4 @@ impl Args {
         opened.options.owner.clone_from(&self.owner);
         Ok(opened)
     }
-}
-
-/// Ctrl-C and SIGTERM, which must end a turn in good order.
-struct Interruption {
-    signals: Signals,
-    received: Option<Signal>,
-}
-
-impl Interruption {
-    async fn next(&mut self) -> Signal {
-        *self.received.insert(self.signals.next().await)
-    }
-
-    async fn begin(&mut self, opened: &Opened) -> Result<WriteTurn> {
-        let mut begin = std::pin::pin!(opened.begin_write());
-        tokio::select! {
-            biased;
-            _ = self.next() => opened.options.cancel.cancel(),
-            turn = &mut begin => return turn,
-        }
-        begin.await?.release().await;
-        Err(Error::failed("interrupted; nothing was written").with_code(CODE_CANCELLED))
-    }
-
-    /// A signal gives up on the confirmation. The commits stay in the copy for its next turn.
-    async fn confirm(&mut self, opened: &Opened, turn: &WriteTurn) -> Result<Txid> {
-        let confirm = async {
-            tokio::select! {
-                biased;
-                confirmed = turn.confirm() => confirmed,
-                _ = self.next() => Err(
-                    Error::unavailable("interrupted: the commits are saved locally, but unconfirmed")
-                        .with_code(CODE_UNCONFIRMED)
-                        .with_hint("run `write` on this copy again before another checkout writes")
-                ),
-            }
-        };
-        opened.shown(confirm).await
-    }
-}
-
-/// As a shell shows a command that the signal has ended.
-fn status_after(signal: Signal) -> ExitCode {
-    cli::child_status(ExitStatus::from_raw(signal as i32))
 }

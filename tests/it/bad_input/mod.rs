@@ -50,6 +50,7 @@ fn mutate(input: &mut Vec<u8>, random: &mut Rng) {
 
 #[test]
 fn every_parser_reads_a_mutant_consistently_or_refuses_it() {
+    let mut failures = Vec::new();
     for Parser { name, samples, check } in PARSERS {
         let mut refused = 0;
         for sample in samples() {
@@ -57,13 +58,17 @@ fn every_parser_reads_a_mutant_consistently_or_refuses_it() {
             for seed in 0..MUTANTS_PER_SAMPLE {
                 let (mut random, mut mutant) = (Rng::with_seed(seed), sample.clone());
                 (0..random.u8(1..4)).for_each(|_| mutate(&mut mutant, &mut random));
-                let accepted = catch_unwind(|| check(&mutant))
-                    .unwrap_or_else(|_| panic!("{name}, seed {seed}: {}", mutant.escape_ascii()));
-                refused += u64::from(!accepted);
+                match catch_unwind(|| check(&mutant)) {
+                    Ok(accepted) => refused += u64::from(!accepted),
+                    Err(_) => {
+                        failures.push(format!("{name}, seed {seed}: {}", mutant.escape_ascii()))
+                    }
+                }
             }
         }
         assert!(refused > 0, "{name} accepts anything");
     }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
 #[test]

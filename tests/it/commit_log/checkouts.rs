@@ -150,6 +150,13 @@ fn versions_in_uploads_that_no_head_covers_are_not_used_again() {
 }
 
 #[test]
+fn the_first_version_is_not_used_again_when_its_upload_follows_a_blank_head() {
+    let team = Team::on(Kind::Folder);
+    team.data("a", "gc --older-than 1d");
+    assert_eq!([team.upload_and_crash("a", "n"), team.put("b", "n", "two")], [1, 2]);
+}
+
+#[test]
 fn versions_in_a_replaced_copy_are_not_used_again_even_after_reads() {
     let team = Team::on(Kind::Folder);
     let n = format!("n --model {MODEL}");
@@ -166,6 +173,20 @@ fn versions_in_a_replaced_copy_are_not_used_again_even_after_reads() {
     team.command("a", "write").args(["--", "true"]).ok();
     assert_eq!(team.put("b", &n, "after the writer that was told"), 21);
     team.data("b", "audit");
+}
+
+#[test]
+fn an_interrupted_put_prints_no_number_and_gives_the_lease_back() {
+    let team = Team::on(Kind::S3);
+    let (proxy, proxied) = team.datastore.proxied();
+    let upload = proxy.rule(When::upload().path("_blobs/"), Fault::Swallow);
+    let mut put = team.sandbox.on_copy("data put n", team.db("a"), &proxied).spawn();
+    put.send_line(&"x".repeat(9000));
+    put.close_stdin();
+    upload.wait_hit();
+    let output = put.stop();
+    assert_eq!(output.assert_code(143).assert_says("interrupted").stdout, "");
+    assert!(team.datastore.get("_control/writer/released-000000000001").is_some());
 }
 
 #[test]

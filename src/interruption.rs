@@ -1,0 +1,72 @@
+//! The steps of a write turn that a signal may cut short.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus};
+
+use lineage::codes::CODE_UNCONFIRMED;
+use nix::sys::signal::Signal;
+use sidecar::{Error, Result, Txid};
+use supervisor::turn::{CODE_CANCELLED, WriteTurn};
+
+use crate::cli::{self, Dialect};
+use crate::datastore::Opened;
+use crate::signals::Signals;
+
+/// Ctrl-C and SIGTERM, which must end a turn in good order.
+pub struct Interruption {
+    signals: Signals,
+    pub received: Option<Signal>,
+}
+
+impl Interruption {
+    pub fn listen() -> Result<Self> {
+        Ok(Self { signals: Signals::listen()?, received: None })
+    }
+
+    /// A turn that a signal has cancelled ends with that signal's status.
+    pub fn conclude(self, outcome: Result<ExitCode>) -> Result<ExitCode> {
+        match (outcome, self.received) {
+            (Err(error), Some(signal)) if error.has_code(CODE_CANCELLED) => {
+                cli::report(&error, Dialect::Own);
+                Ok(status_after(signal))
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    pub async fn next(&mut self) -> Signal {
+        *self.received.insert(self.signals.next().await)
+    }
+
+    pub async fn begin(&mut self, opened: &Opened) -> Result<WriteTurn> {
+        let mut begin = std::pin::pin!(opened.begin_write());
+        tokio::select! {
+            biased;
+            _ = self.next() => opened.options.cancel.cancel(),
+            turn = &mut begin => return turn,
+        }
+        begin.await?.release().await;
+        Err(Error::failed("interrupted; nothing was written").with_code(CODE_CANCELLED))
+    }
+
+    /// A signal gives up on the confirmation. The commits stay in the copy for its next turn.
+    pub async fn confirm(&mut self, opened: &Opened, turn: &WriteTurn) -> Result<Txid> {
+        let confirm = async {
+            tokio::select! {
+                biased;
+                confirmed = turn.confirm() => confirmed,
+                _ = self.next() => Err(
+                    Error::unavailable("interrupted: the commits are saved locally, but unconfirmed")
+                        .with_code(CODE_UNCONFIRMED)
+                        .with_hint("run `write` on this copy again before another checkout writes")
+                ),
+            }
+        };
+        opened.shown(confirm).await
+    }
+}
+
+/// As a shell shows a command that the signal has ended.
+fn status_after(signal: Signal) -> ExitCode {
+    cli::child_status(ExitStatus::from_raw(signal as i32))
+}
