@@ -163,6 +163,12 @@ impl Sandbox {
         )
     }
 
+    /// Whether a live process has that id, and a command line that names this sandbox.
+    /// A pid from a file may be forged, or have passed to a stranger.
+    pub fn owns(&self, pid: u32) -> bool {
+        ps(pid, "command=").contains(&*self.group.dir().to_string_lossy())
+    }
+
     /// Starts `replicate` for one database, and waits for its socket.
     ///
     /// `settings` is YAML for the top level of the config. Lines before the first unindented one go
@@ -225,12 +231,10 @@ impl Sandbox {
 impl Drop for Sandbox {
     /// Sidecars leave the process group, so they are found through their presence files.
     fn drop(&mut self) {
-        let root = self.group.dir().display().to_string();
         for entry in WalkDir::new(self.group.dir()).into_iter().flatten() {
             let (name, path) = (entry.file_name().to_string_lossy(), entry.path());
             if name == "presence.json" {
-                // A test may have forged the file, so the command line must name this sandbox too.
-                let pid = supervisor_pid(path).filter(|pid| ps(*pid, "command=").contains(&root));
+                let pid = supervisor_pid(path).filter(|pid| self.owns(*pid));
                 pid.into_iter().for_each(|pid| signal(pid, Signal::SIGKILL));
             } else if name.ends_with(".log") && std::thread::panicking() {
                 eprintln!("--- {}\n{}", path.display(), tail(&text(path)));

@@ -49,7 +49,7 @@ fn long_reader() {
     let grown = scene.wal_bytes();
     assert!(grown > 4 * 200 * 4096, "the reader pins the WAL, yet it has only {grown} bytes");
     scene.assert_equal();
-    assert_warns(&replicator, &["reader"]);
+    assert_warns(&replicator, "long read transaction");
     assert_eq!(reader.number("SELECT count(*) FROM records"), seen);
 
     reader.execute("COMMIT");

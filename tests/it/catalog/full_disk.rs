@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::scene::*;
 use crate::support::*;
 
-const NO_SPACE: &[&str] = &["No space left", "disk is full"];
+const NO_SPACE: &str = "No space left";
 
 /// Runs the calling test again in a mount namespace of its own, where `test` gets a tmpfs.
 fn with_small_disk(test: impl FnOnce(&Path)) {
@@ -62,7 +62,7 @@ fn replica_disk_full_on_tmpfs() {
             assert!(replicator.try_ack(2).is_err(), "no acknowledgement while the disk is full");
         }
         assert_warns(&replicator, NO_SPACE);
-        assert_shows_stall(&replicator, NO_SPACE[0]);
+        assert_shows_stall(&replicator, NO_SPACE);
         assert_eq!(scene.replica.ltx_keys(0), files);
         sqlite::assert_rows(&acknowledged, scene.restore());
 
@@ -83,7 +83,7 @@ fn datastore_disk_full_on_tmpfs() {
         write("create table t(x); insert into t values('before')").ok();
         let filler = fill(disk);
         let refused = write("insert into t values('refused')").run();
-        assert!(!refused.assert_says(NO_SPACE[0]).status.success(), "{refused}");
+        assert!(!refused.assert_says(NO_SPACE).status.success(), "{refused}");
         fs::remove_file(filler).unwrap();
         write("insert into t values('after')").ok();
         assert_eq!(
@@ -134,10 +134,7 @@ fn restore_onto_a_full_disk_on_tmpfs() {
             .arg(&output)
             .arg(scene.replica.url())
             .run();
-        assert!(
-            NO_SPACE.iter().any(|words| restore.assert_code(1).stderr.contains(words)),
-            "{restore}"
-        );
+        restore.assert_code(1).assert_says(NO_SPACE);
         sqlite::assert_rows(&before, &output);
         let files = walkdir::WalkDir::new(disk)
             .into_iter()

@@ -38,7 +38,7 @@ fn file_replaced_while_running() {
             assert!(recovers(&replicator) > before);
             scene.assert_equal();
         }
-        assert_warns(&replicator, &["replaced"]);
+        assert_warns(&replicator, "replaced");
     }
 }
 
@@ -64,19 +64,19 @@ fn file_deleted_while_running() {
 fn file_replaced_while_stopped() {
     for (unrelated, old_wal) in [(false, false), (false, true), (true, false), (true, true)] {
         let mut scene = Scene::new(Kind::Folder);
-        let mut replicator = scene.start("");
-        scene.steps(&replicator, 2);
-        let other = if unrelated {
-            sqlite::image(&Scene::new(Kind::Folder).app.path)
-        } else {
-            sqlite::image(&scene.app.path)
+        let mut other = match unrelated {
+            true => sqlite::image(&Scene::new(Kind::Folder).app.path),
+            false => sqlite::image(&scene.app.path),
         };
-        let before = scene.steps(&replicator, 3);
-        replicator.stop().assert_ok();
-        // A WAL of one commit, so that most of what the application reads comes from the other file.
-        scene.app.checkpoint("TRUNCATE");
+        // The WAL that the sidecar last saw holds page 1 alone. All else comes from the file.
+        scene.app.update(40);
+        assert!(scene.app.checkpoint("TRUNCATE"));
         scene.app.execute("PRAGMA user_version = 1");
+        let mut replicator = scene.start("");
+        let before = replicator.ack();
+        replicator.kill();
         let wal = fs::read(scene.wal()).unwrap();
+        other.resize(other.len().max(scene.app.size() as usize), 0);
 
         let Scene { app, replica, sandbox } = scene;
         drop(app);
@@ -87,16 +87,10 @@ fn file_replaced_while_stopped() {
         // A foreign WAL can leave the tables damaged. The replica has what SQLite reads, even so.
         let connection = rusqlite::Connection::open(&db).unwrap();
         connection.busy_timeout(PATIENCE).unwrap();
-        connection.execute_batch("PRAGMA writable_schema = ON").unwrap();
         let replicator = sandbox.replicate(Tool::Ours, &db, &replica, "");
         connection.execute_batch("PRAGMA user_version = 2").unwrap();
-        match replicator.try_ack(60) {
-            Ok(txid) => {
-                assert!(txid > before);
-                assert_same_bytes(&db, sandbox.restore(Tool::Ours, &replica, &[]));
-            }
-            Err(refusal) => assert!(old_wal && refusal.contains("malformed"), "{refusal}"),
-        }
+        assert!(replicator.ack() > before);
+        assert_same_bytes(&db, sandbox.restore(Tool::Ours, &replica, &[]));
     }
 }
 
@@ -212,7 +206,7 @@ fn empty_database_over_a_good_replica() {
 
             let hasty = format!("{QUICK_CLEANUP}\nsnapshot: {{interval: 500ms, retention: 500ms}}");
             let replicator = scene.sandbox.spawn_replicate(Tool::Ours, DB, &scene.replica, &hasty);
-            assert_warns(&replicator, &["restore"]);
+            assert_warns(&replicator, "restore");
             assert!(replicator.try_ack(5).is_err());
             // Long enough for every file to have expired.
             std::thread::sleep(Duration::from_secs(2));
@@ -273,7 +267,7 @@ fn two_databases_one_replica_path() {
                     }
                     Err(_) => {
                         refused[side] = true;
-                        assert_warns(replicator, &["another writer"]);
+                        assert_warns(replicator, "another writer");
                     }
                 }
             }
@@ -289,9 +283,9 @@ fn two_sidecars_one_database() {
         let mut writer = ledger::start(&scene.app.path, Duration::from_millis(2));
         let mut first = scene.start(QUICK_CLEANUP);
         first.ack();
-        let mut second =
-            scene.sandbox.spawn_replicate(Tool::Ours, DB, &scene.replica, QUICK_CLEANUP);
-        assert_warns(&second, &["another"]);
+        let second = scene.start(QUICK_CLEANUP);
+        assert_warns(&second, "another sidecar");
+        assert_shows_stall(&second, "another sidecar");
         for _ in 0..3 {
             let committed = writer.advance(100);
             first.ack();
@@ -299,10 +293,6 @@ fn two_sidecars_one_database() {
         }
         first.signal(ending);
         first.wait();
-        if !second.is_running() {
-            assert!(!second.wait().status.success());
-            second = scene.start(QUICK_CLEANUP);
-        }
         writer.advance(100);
         writer.stop();
         recovers(&second);

@@ -30,7 +30,7 @@ fn outage() {
         std::thread::sleep((Duration::from_millis(100) * round).saturating_sub(start.elapsed()));
     }
     assert!(local_peak < 30_000_000u64, "local use grew to {local_peak} bytes");
-    assert_warns(&replicator, &["connect"]);
+    assert_warns(&replicator, "connect");
     assert_shows_stall(&replicator, "connect");
     assert_eq!(scene.replica.keys(), files);
 
@@ -76,7 +76,7 @@ fn request_never_answered() {
         scene.assert_equal();
         assert_eq!(rule.hits(), 1);
         if what == "upload" {
-            assert_warns(&replicator, &["no progress", "timed out"]);
+            assert_warns(&replicator, "timed out");
         }
     });
 }
@@ -95,7 +95,7 @@ const FAULTS: [Fault; 7] = [
 fn broken_transfer_or_throttling_of_a_sync() {
     side_by_side(BUCKETS, |kind| {
         let (mut scene, proxy) = Scene::proxied(kind);
-        let replicator = scene.start("levels: [{interval: 24h}]");
+        let replicator = scene.start("levels: [{interval: 876000h}]");
         scene.steps(&replicator, 1);
         for fault in FAULTS {
             let rule = proxy.rule(When::upload().times(2), fault);

@@ -7,9 +7,9 @@ use super::scene::*;
 use crate::support::*;
 
 /// A loss is noticed within half of `l0-retention`, or 30 s if that is less. Nothing is compacted.
-const NOTICES_IN_A_SECOND: &str = "l0-retention: 2s\nlevels: [{interval: 24h}]";
+const NOTICES_IN_A_SECOND: &str = "l0-retention: 2s\nlevels: [{interval: 876000h}]";
 const SECOND: Duration = Duration::from_secs(1);
-const LOSS: &[&str] = &["lost", "missing", "cannot be restored", "no longer"];
+const LOSS: &str = "the replica has lost files";
 
 #[test]
 fn emptied_while_running() {

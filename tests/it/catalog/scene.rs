@@ -106,16 +106,12 @@ pub fn recovers(replicator: &Replicator) -> u64 {
     wait_for("acknowledgements to resume", || replicator.try_ack(30).ok())
 }
 
-/// Waits for a warning or an error that has one of `words`.
+/// Waits for a warning or an error that has `words`.
 #[track_caller]
-pub fn assert_warns(daemon: &Daemon, words: &[&str]) {
+pub fn assert_warns(daemon: &Daemon, words: &str) {
     let is_loud = |line: &&str| line.contains("level=WARN") || line.contains("level=ERROR");
-    wait_until(&format!("a warning with one of {words:?}"), || {
-        daemon
-            .log()
-            .lines()
-            .filter(is_loud)
-            .any(|line| words.iter().any(|word| line.contains(word)))
+    wait_until(&format!("a warning with {words:?}"), || {
+        daemon.log().lines().filter(is_loud).any(|line| line.contains(words))
     });
 }
 
@@ -124,13 +120,17 @@ pub fn listed(replicator: &Replicator) -> serde_json::Value {
     replicator.control.get("/list").ok().json()["databases"][0].clone()
 }
 
-/// Status does not call it healthy, and gives `cause`.
+/// Status does not call it healthy, and gives the lag and `cause`.
 #[track_caller]
 pub fn assert_shows_stall(replicator: &Replicator, cause: &str) {
     wait_until(&format!("{cause:?} in the list of databases"), || {
         listed(replicator).to_string().contains(cause)
     });
-    assert_ne!(listed(replicator)["status"], "replicating");
+    let listed = listed(replicator);
+    assert!(
+        listed["status"] == "stalled" && listed["stall"].to_string().contains("lag"),
+        "{listed}"
+    );
 }
 
 /// Runs cases that mostly wait side by side. A failure names its case.

@@ -14,7 +14,8 @@ use testkit::{assert_same_bytes, sqlite};
 
 pub const TOOLS: [Tool; 2] = [Tool::Ours, Tool::Litestream];
 pub const MB: u64 = 1_000_000;
-pub const NO_COMPACTION: &str = "levels: [{interval: 24h}]";
+/// Compaction falls due at whole multiples of its interval, so a shorter one could strike in mid-run.
+pub const NO_COMPACTION: &str = "levels: [{interval: 876000h}]";
 
 /// Litestream's replica does not survive the application's checkpoints, so neither side has them.
 const PRAGMAS: &str = "PRAGMA wal_autocheckpoint = 0; PRAGMA cache_size = -200000";

@@ -1,10 +1,11 @@
 //! `replicate` under a writer that never pauses, with compaction and retention due all the time.
 
 use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use testkit::{Kind, Sandbox, Signal, Tool, assert_same_bytes, ledger};
+use testkit::{Kind, Sandbox, Signal, Tool, assert_same_bytes, ledger, wait_until};
 
 use super::{BadNetwork, Tally, count, pause_up_to};
 
@@ -27,10 +28,14 @@ pub fn run(kills: usize, mut random: fastrand::Rng, tally: &Tally) {
         let _network = BadNetwork::start(&proxy, &mut random, tally);
         let mut replicator = sandbox.spawn_replicate(Tool::Ours, &db, &replica, SETTINGS);
         let (control, pid) = (replicator.control.clone(), replicator.pid());
-        let killer = &mut random;
+        let (killer, is_up) = (&mut random, &AtomicBool::new(false));
         thread::scope(|scope| {
             let killer = scope.spawn(move || {
-                pause_up_to(600, killer);
+                // A third of the kills fall in the start; the others follow an acknowledgement.
+                if killer.u8(..3) > 0 {
+                    wait_until("an acknowledgement", || is_up.load(Ordering::Relaxed));
+                }
+                pause_up_to(300, killer);
                 if killer.u8(..4) == 0 {
                     testkit::signal(pid, Signal::SIGSTOP);
                     count(&tally.freezes);
@@ -44,6 +49,7 @@ pub fn run(kills: usize, mut random: fastrand::Rng, tally: &Tally) {
                 let committed = writer.commits();
                 if control.try_ack(&db, 5).is_ok() {
                     acknowledged = Some(committed);
+                    is_up.store(true, Ordering::Relaxed);
                     count(&tally.acknowledgements);
                 }
                 thread::sleep(Duration::from_millis(20));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use testkit::{Backend, Daemon, Kind, Sandbox, Signal, is_running, signal};
+use testkit::{Backend, Daemon, Kind, Sandbox, Signal, signal, wait_until};
 
 use super::{BadNetwork, Tally, count, pause_up_to};
 
@@ -27,8 +27,6 @@ struct Race<'a> {
 
 pub fn run(kills: usize, mut random: fastrand::Rng, tally: &Tally) {
     let sandbox = &Sandbox::new();
-    // A sidecar that left by itself would free its pid, which is signalled here.
-    sandbox.set_env("SWAMP_SIDECAR_IDLE_MS", "3600000");
     let direct = sandbox.backend(Kind::Minio);
     let (proxy, datastore) = direct.proxied();
     sandbox
@@ -46,16 +44,21 @@ pub fn run(kills: usize, mut random: fastrand::Rng, tally: &Tally) {
     for kill in (1..=kills).take_while(|_| !tally.has_failed()) {
         let _network = BadNetwork::start(&proxy, &mut random, tally);
         // Some turns end in peace, or there would be little to lose.
-        for _ in 0..random.u8(..30) {
+        let goal = race.acknowledged.len() + random.usize(..3);
+        wait_until("turns to succeed between the faults", || {
             race.keep_going();
-            pause_up_to(50, &mut random);
-        }
+            race.acknowledged.len() >= goal
+        });
+        pause_up_to(200, &mut random);
         if random.u8(..5) == 0 {
             let frozen = race.victim(&mut random);
             signal(frozen, Signal::SIGSTOP);
             count(&tally.freezes);
             pause_up_to(4000, &mut random);
-            signal(frozen, Signal::SIGCONT);
+            // A frozen sidecar may have been replaced by now.
+            if sandbox.owns(frozen) {
+                signal(frozen, Signal::SIGCONT);
+            }
         }
         signal(race.victim(&mut random), Signal::SIGKILL);
         count(&tally.kills);
@@ -118,7 +121,7 @@ impl Race<'_> {
             let write = self.turns[checkout].as_ref().map(|turn| turn.command.pid());
             let pid =
                 if random.bool() { write } else { self.sandbox.sidecar_pid(CHECKOUTS[checkout]) };
-            if let Some(pid) = pid.filter(|pid| is_running(*pid)) {
+            if let Some(pid) = pid.filter(|pid| self.sandbox.owns(*pid)) {
                 return pid;
             }
         }
