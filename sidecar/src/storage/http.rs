@@ -12,7 +12,7 @@ use http::{Request, Response};
 use http_body::{Frame, SizeHint};
 use reqwest::{Certificate, Client, Url};
 use tokio::sync::OnceCell;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::patience::Pulse;
 use super::shared::Shared;
@@ -23,6 +23,8 @@ use crate::{Context, Error, Result};
 /// How long an unused connection is kept, if the provider keeps it too.
 const WARM: Duration = Duration::from_mins(15);
 const FRAME_BYTES: usize = 64 << 10;
+/// What a connection takes within this time only fills buffers, as it would for a black hole.
+const FIRST_GULP: Duration = Duration::from_millis(250);
 /// The most that the buffers between us and the provider are taken to hold.
 const BUFFERED_BYTES_MAX: u64 = 4 << 20;
 /// The slowest rate at which those buffers are taken to drain.
@@ -81,7 +83,7 @@ impl Http {
         let mut request = client.request(head.method, url.clone()).headers(head.headers);
         if !content.is_empty() {
             let pulses = [pulse.clone(), sending.clone()];
-            request = request.body(reqwest::Body::wrap(Outgoing { content, pulses }));
+            request = request.body(reqwest::Body::wrap(Outgoing { content, pulses, began: None }));
         }
         let mut reply = tokio::select! {
             biased;
@@ -161,6 +163,7 @@ async fn vouch(
 struct Outgoing {
     content: Bytes,
     pulses: [Pulse; 2],
+    began: Option<Instant>,
 }
 
 impl http_body::Body for Outgoing {
@@ -171,7 +174,9 @@ impl http_body::Body for Outgoing {
         mut self: Pin<&mut Self>,
         _: &mut TaskContext<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        self.pulses.iter().for_each(Pulse::beat);
+        if self.began.get_or_insert_with(Instant::now).elapsed() > FIRST_GULP {
+            self.pulses.iter().for_each(Pulse::beat);
+        }
         let length = self.content.len().min(FRAME_BYTES);
         Poll::Ready((length > 0).then(|| Ok(Frame::data(self.content.split_to(length)))))
     }

@@ -224,6 +224,18 @@ fn a_running_sidecar_compacts_past_a_damaged_file_and_a_lost_one() {
 }
 
 #[test]
+fn litestream_compacts_across_the_hole_that_a_new_base_leaves() {
+    let mut scene = Scene::new(Kind::Folder);
+    let before = scene.life(2);
+    std::fs::remove_dir_all(scene.sandbox.path(".app.db-litestream")).unwrap();
+    scene.app.step();
+    scene.life(1);
+    assert_eq!(scene.catalog().files(Level::SNAPSHOT).count(), 2);
+    scene.both_restore(before);
+    scene.litestream_continues();
+}
+
+#[test]
 fn we_compact_and_expire_what_litestream_left() {
     let mut scene = Scene::new(Kind::Folder);
     let mut litestream = scene.replicate(Tool::Litestream, HASTY);

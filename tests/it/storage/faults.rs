@@ -1,5 +1,6 @@
 //! Outages, broken transfers and slow links.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
@@ -42,6 +43,17 @@ async fn an_outage_ends_every_brief_operation_within_ten_seconds() {
         assert!(began.elapsed() < Duration::from_secs(10), "{:?}", began.elapsed());
     }))
     .await;
+}
+
+/// A command meets an outage twice: in the step that fails, and when it lets go of the lease.
+#[tokio::test]
+async fn two_writes_into_a_black_hole_end_within_ten_seconds() {
+    let mock = Mock::start(|_| std::future::pending()).await;
+    let (store, began) = (open_s3(s3_settings(&mock.s3_url()), Patience::Brief), Instant::now());
+    for length in [100_000, 100] {
+        store.put("k", noise(length), Put::CREATE).await.unwrap_err();
+    }
+    assert!(began.elapsed() < Duration::from_secs(10), "{:?}", began.elapsed());
 }
 
 #[tokio::test]
@@ -107,8 +119,10 @@ async fn until(holds: impl Fn() -> bool) {
 #[tokio::test]
 async fn slow_transfers_outlast_the_deadline() {
     const TRANSFER: Duration = Duration::from_secs(6);
+    static UPLOADS: AtomicUsize = AtomicUsize::new(0);
     let mock = Mock::start(async |request: HttpRequest| match request.method().as_str() {
         "PUT" => {
+            UPLOADS.fetch_add(1, Ordering::Relaxed);
             sleep(TRANSFER).await;
             s3_ok("")
         }
@@ -125,6 +139,7 @@ async fn slow_transfers_outlast_the_deadline() {
     let store = open_s3(s3_settings(&mock.s3_url()), Patience::Brief);
     let outcomes = tokio::join!(store.put("k", noise(400_000), Put::CREATE), store.get("k", WHOLE));
     assert_eq!(outcomes, (Ok(Written::Stored), Ok(Some("x".repeat(12).into()))));
+    assert_eq!(UPLOADS.load(Ordering::Relaxed), 1);
 }
 
 #[tokio::test]
