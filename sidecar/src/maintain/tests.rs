@@ -143,16 +143,16 @@ fn a_month_keeps_every_promised_point_in_a_bounded_number_of_files() {
     let (mut most, mut next_check) = (0, world.now);
     while world.now < History::time(30 * DAY) {
         world.commit();
-        let busy = world.now.as_second() as u64 % DAY < 2 * HOUR;
-        world.run(if busy { chance.u64(1..20) } else { chance.u64(1..600) });
+        let busy = world.now.as_second() as u64 % DAY < HOUR;
+        world.run(if busy { chance.u64(1..40) } else { chance.u64(1..1200) });
         most = most.max(world.catalog.len());
         if world.now >= next_check {
             world.check_promises();
             next_check = later(world.now, Duration::from_secs(chance.u64(..6 * HOUR)));
         }
     }
-    // Two days of history, each of about 500 level 1, 230 level 2 and 24 level 3 files.
-    assert!((1000..1700).contains(&most), "{most} files");
+    // Two days of history, each of about 240 level 1, 130 level 2 and 24 level 3 files.
+    assert!((600..950).contains(&most), "{most} files");
     assert!((30..=31).contains(&world.images), "{} images", world.images);
     world.run(3 * DAY);
     assert_eq!((world.due(), world.catalog.len()), (None, 5));

@@ -140,6 +140,8 @@ impl Scene {
     /// Until what it wrote has reached level 3.
     fn litestream_continues(&mut self) {
         let settings = format!("{HASTY}\nverify-compaction: true\nvalidation: {{interval: 1s}}");
+        let raw: Vec<_> = self.catalog().files(Level::RAW).map(|file| file.id).collect();
+        let has_hole = raw.windows(2).any(|pair| pair[0].max.next() != pair[1].min);
         let mut litestream = self.replicate(Tool::Litestream, &settings);
         // It attaches on a timer, and on GCS each of its compactions takes a single file.
         wait_until("Litestream to attach", || litestream.try_ack(30).is_ok());
@@ -148,7 +150,9 @@ impl Scene {
         wait_until("Litestream's level 3", || reached() >= Some(txid));
         let log = litestream.log();
         litestream.stop();
-        assert!(!log.contains("level=ERROR") && !log.contains("level=WARN"), "{log}");
+        // Its validation rightly mentions files that level 0 has lost, until their neighbours expire.
+        let mut lines = log.lines().filter(|line| !(has_hole && line.contains("level=0 type=gap")));
+        assert!(lines.all(|line| line.contains(" level=INFO ")), "{log}");
         self.assert_no_gaps();
         self.both_restore_latest();
     }
@@ -227,10 +231,18 @@ fn a_running_sidecar_compacts_past_a_damaged_file_and_a_lost_one() {
 fn litestream_compacts_across_the_hole_that_a_new_base_leaves() {
     let mut scene = Scene::new(Kind::Folder);
     let before = scene.life(2);
+    scene.maintain(None);
+    let lost = scene.life(3) - 1;
+    scene.place.delete(&scene.replica.key(FileId::raw(Txid::new(lost).unwrap())));
     std::fs::remove_dir_all(scene.sandbox.path(".app.db-litestream")).unwrap();
     scene.app.step();
-    scene.life(1);
-    assert_eq!(scene.catalog().files(Level::SNAPSHOT).count(), 2);
+
+    let mut ours = scene.replicate(Tool::Ours, NEVER);
+    ours.ack();
+    let end = |number| scene.catalog().last(level(number)).unwrap().id.max.get();
+    assert!(end(9) > lost + 1);
+    wait_until("the bridge", || end(1) == end(9));
+    ours.stop().assert_ok();
     scene.both_restore(before);
     scene.litestream_continues();
 }
