@@ -1,7 +1,7 @@
 //! `status` as Litestream prints it: a row for each database of a config.
 //!
 //! A row says `ok` only on evidence. A running `replicate` is asked over its socket; without one,
-//! the database is compared with what was last uploaded.
+//! the database is compared with the newest file in its replica.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -17,7 +17,6 @@ use sidecar::control::{CODE_NO_ANSWER, Client};
 use sidecar::daemon::LAG_TOLERANCE;
 use sidecar::digest::Digest;
 use sidecar::replica::{Level, Replica};
-use sidecar::replicator::Saved;
 use sidecar::storage::Patience;
 use sidecar::{Result, Txid, printable};
 use tokio::time::Instant;
@@ -110,16 +109,11 @@ fn as_told(state: &DatabaseState) -> Finding {
 
 /// The database is safe if it equals the last upload, or if uploads are seen to go on.
 async fn compare(Database { settings, location, .. }: &Database) -> Result<Finding> {
-    let (db, state_dir) = (settings.db.clone(), settings.state_dir.clone());
-    if !state_dir.exists() {
+    if !settings.state_dir.exists() {
         return Ok(Finding::plain("not initialized", None));
     }
-    let read = move || (View::open(&db).and_then(|view| view.table()), Saved::load(&state_dir));
-    let (table, saved) = blocking(read).await;
-    let digest = table?.digest();
-    if let Some(saved) = saved.filter(|saved| saved.table.digest() == digest) {
-        return Ok(Finding::plain("ok", Some(saved.txid)));
-    }
+    let db = settings.db.clone();
+    let digest = blocking(move || View::open(&db)?.table()).await?.digest();
     let replica = Replica::new(location.open(Patience::Brief), "");
     let deadline = Instant::now() + (settings.sync_interval + LAG_TOLERANCE).min(WATCH_TIME_MAX);
     let first = newest(&replica).await?;

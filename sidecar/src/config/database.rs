@@ -86,7 +86,12 @@ impl Directory {
         let relative = path.strip_prefix(&self.dir).ok()?.to_str()?;
         let is_companion = ["-wal", "-shm", "-journal"].iter().any(|end| relative.ends_with(end));
         let is_reached = self.recursive || !relative.contains('/');
-        if relative.is_empty() || is_companion || !is_reached {
+        // A state folder or a restore in progress may hold a copy of a database.
+        let is_ours = relative.split('/').rev().skip(1).any(|folder| {
+            folder.starts_with(".swamp-sidecar-")
+                || (folder.starts_with('.') && folder.ends_with("-litestream"))
+        });
+        if relative.is_empty() || is_companion || is_ours || !is_reached {
             return None;
         }
         if !self.pattern.matches(path.file_name()?.to_str()?) {

@@ -159,7 +159,14 @@ impl Config {
         if variables == Variables::Expand {
             text = environment::expand(&text, environment::lookup, &warnings)?.into();
         }
-        let config = top::read(&yaml::parse(&text)?, &warnings)?;
+        let config =
+            yaml::parse(&text, &warnings).and_then(|document| top::read(&document, &warnings));
+        let config =
+            config.map_err(|error| match text.lines().position(|it| it.contains('\u{a0}')) {
+                // Text from a web page has them, and they look like what YAML wants.
+                Some(index) => error.with_hint(format!("line {} has a no-break space", index + 1)),
+                None => error,
+            })?;
         Ok(Self { warnings: warnings.into_lines(), ..config })
     }
 

@@ -19,8 +19,8 @@ x-fast: &fast
   busy-timeout: 5s
 dbs:
   - path: sqlite:///data/x/../données.db
-    busy-timeout: 2s
     <<: *fast
+    busy-timeout: 2s
     snapshot: {interval: 1h}
     replicas:
       - url: s3://bucket/app?region=us-east-2&endpoint=http://127.0.0.1:1
@@ -68,7 +68,13 @@ fn every_part_of_a_config_arrives() {
     assert_eq!(tenant.location.to_string(), "gs://b/all/eu/a.db");
     assert_eq!(tenant.settings.state_dir, Path::new("/state/eu/a.db-litestream"));
     assert!(tenant.settings.allow_bury && !settings.allow_bury);
-    for stranger in ["/tenants/a.txt", "/tenants", "/tenants-2/a.db", "/tenants/../a.db"] {
+    for stranger in [
+        "/tenants/a.txt",
+        "/tenants",
+        "/tenants-2/a.db",
+        "/tenants/.a.db-litestream/b.db",
+        "/tenants/../a.db",
+    ] {
         assert!(config.database(stranger.as_ref()).is_err(), "{stranger}");
     }
 }
@@ -102,15 +108,17 @@ dbs:
       sync_interval: 1s
       retention: 72h
       region: eu
+      <<: {path: /s}
 ",
     );
     assert_eq!(
         config.unwrap().warnings,
         [
             "line 1: snapshot: snapshot.retention (24h0m0s) is below snapshot.interval (48h0m0s); \
-             history is kept for the interval, since the newest snapshot always stays",
+             history expires only when a new snapshot is written, so more is kept",
             r#"line 3: unknown key "loging" is ignored; the nearest known key is "logging""#,
             "line 6: monitor-interval: read as 5ns; a number with no unit counts nanoseconds",
+            "line 8: path: the `<<` on line 12 overrides it",
             r#"line 9: unknown key "sync_interval" is ignored; the nearest known key is "sync-interval""#,
             "line 10: retention: has no effect on a replica; set snapshot.retention at the top level",
             "line 11: region: has no effect on a file replica",
@@ -143,6 +151,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         let error = parse(&text).unwrap_err();
         assert!(error.message.contains(words), "{text}: {error}");
     }
+    let pasted = parse("dbs:\n- path:\u{a0}/a\n  replica: {path: /r}").unwrap_err();
+    assert_eq!(pasted.hint.unwrap(), "line 2 has a no-break space");
     assert!(parse(b"dbs:\n- path: /caf\xe9").unwrap_err().message.contains("line 2"));
 }
 

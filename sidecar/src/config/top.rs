@@ -123,7 +123,7 @@ fn policy(top: &Section, dbs: &[Section]) -> Result<Policy> {
             [policy.snapshot_retention, policy.snapshot_interval].map(format_duration);
         let reason = format!(
             "snapshot.retention ({retention}) is below snapshot.interval ({interval}); \
-             history is kept for the interval, since the newest snapshot always stays"
+             history expires only when a new snapshot is written, so more is kept"
         );
         top.warn("snapshot", reason);
     }

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
+use super::section::Warnings;
 use crate::{Error, Result};
 
 const DEPTH_MAX: usize = 32;
@@ -42,7 +43,7 @@ fn mistake(line: usize, what: impl std::fmt::Display) -> Error {
     Error::usage(format!("yaml: line {line}: {what}"))
 }
 
-pub fn parse(text: &str) -> Result<Node> {
+pub fn parse(text: &str, warnings: &Warnings) -> Result<Node> {
     let mut open: Vec<Open> = Vec::new();
     let mut anchors: BTreeMap<usize, (Node, usize)> = BTreeMap::new();
     let mut document = Node::Null;
@@ -61,7 +62,7 @@ pub fn parse(text: &str) -> Result<Node> {
             Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
                 let Some(Open { line, anchor, values_before, items }) = open.pop() else { break };
                 let is_map = matches!(event, Event::MappingEnd { .. });
-                let node = if is_map { map(&items)? } else { Node::List(items.into()) };
+                let node = if is_map { map(&items, warnings)? } else { Node::List(items.into()) };
                 (Field { line, node }, anchor, values_before)
             }
             Event::Scalar { value, style, anchor_id, .. } => {
@@ -96,8 +97,9 @@ pub fn parse(text: &str) -> Result<Node> {
     Ok(document)
 }
 
-/// Keys and values in turn. A later key beats an earlier one, and both beat what `<<` merges.
-fn map(items: &[Field]) -> Result<Node> {
+/// Keys and values in turn. What comes later wins, and that goes for `<<` too. YAML says otherwise,
+/// but Litestream reads it so, and a config must go on naming the replica that it has named.
+fn map(items: &[Field], warnings: &Warnings) -> Result<Node> {
     let mut map = Map::new();
     for [key, value] in items.as_chunks().0 {
         let Node::Scalar(name) = &key.node else {
@@ -111,12 +113,17 @@ fn map(items: &[Field]) -> Result<Node> {
             Node::List(sources) => sources,
             _ => std::slice::from_ref(value),
         };
-        for source in sources {
+        let mut merged = Map::new();
+        for source in sources.iter().rev() {
             let Node::Map(source) = &source.node else {
                 return Err(mistake(key.line, "`<<` takes a map or a list of maps"));
             };
-            for (name, field) in source.iter() {
-                map.entry(name.clone()).or_insert_with(|| field.clone());
+            merged.extend(Map::clone(source));
+        }
+        for (name, field) in merged {
+            if let Some(lost) = map.insert(name.clone(), field) {
+                let by = key.line;
+                warnings.add(lost.line, format!("{name}: the `<<` on line {by} overrides it"));
             }
         }
     }

@@ -87,11 +87,16 @@ impl Watch {
         let scan = move || changed.iter().flat_map(|path| directory.scan(path)).collect::<Vec<_>>();
         for database in blocking(scan).await {
             let path = database.settings.db.clone();
-            if self.known.insert(path.clone())
-                && let Err(error) = self.daemon.add(database)
-            {
-                error!(path = %path.display(), %error, "cannot replicate database");
+            if self.known.contains(&path) {
+                continue;
             }
+            match self.daemon.add(database) {
+                // It is held under another name, which may go away.
+                Ok(false) => continue,
+                Ok(true) => {}
+                Err(error) => error!(path = %path.display(), %error, "cannot replicate database"),
+            }
+            self.known.insert(path);
         }
     }
 

@@ -152,7 +152,7 @@ impl Identity {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Members(BTreeMap<PathBuf, Arc<Member>>);
 
 impl Members {

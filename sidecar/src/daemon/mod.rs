@@ -114,22 +114,22 @@ impl Daemon {
     /// Starts all the databases or none, and names those that were here already.
     fn add_all(&self, databases: Vec<Database>) -> Result<Vec<PathBuf>> {
         let mut members = lock(&self.0.members);
-        let mut grown = members.clone();
         let (mut added, mut repeated) = (Vec::new(), Vec::new());
         for database in databases {
             let path = database.settings.db.clone();
-            if grown.find(&path).is_some() {
+            if members.find(&path).is_some() {
                 repeated.push(path);
                 continue;
             }
             let recipe = Recipe::new(database, &self.0.limits);
-            grown.admit(&recipe)?;
-            added.push(grown.insert(Member::new(&path, Some(recipe))));
+            members
+                .admit(&recipe)
+                .inspect_err(|_| added.iter().for_each(|it| members.remove(it)))?;
+            added.push(members.insert(Member::new(&path, Some(recipe))));
         }
         for member in added {
             member.launch(&self.0.clock)?;
         }
-        *members = grown;
         Ok(repeated)
     }
 

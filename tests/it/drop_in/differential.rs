@@ -21,12 +21,13 @@ fn steady(text: &str) -> String {
         .replace("txid\":2", "txid\":1")
 }
 
-/// The status and both streams, less the program's name, usage text, hints and log lines.
+/// The status and both streams, less the program's name, usage text, advice and log lines.
 fn observe(sandbox: &Sandbox, tool: Tool, line: &str) -> String {
     let output = sandbox.tool(tool, line.split_whitespace()).run();
     let is_usage = output.stdout.to_lowercase().contains("usage:");
     let stdout = if is_usage { "usage".into() } else { steady(&output.stdout) };
-    let stderr: Vec<_> = output.stderr.lines().filter(|it| !it.starts_with("Hint: ")).collect();
+    let is_advice = |line: &str| line.starts_with("Hint: ") || line.contains(".yml: line ");
+    let stderr: Vec<_> = output.stderr.lines().filter(|line| !is_advice(line)).collect();
     format!("$ {line}\n{:?}\n{stdout}--- stderr\n{}", output.code(), stderr.join("\n"))
         .replace(&*sandbox.dir().to_string_lossy(), "")
         .replace("swamp-sidecar", "litestream")
@@ -54,6 +55,7 @@ databases -config missing.yml --config litestream.yml -json=T
 databases -no-expand-env
 databases -config missing.yml
 databases -config empty.yml -json
+databases -config merged.yml
 databases -json false
 databases -json=maybe
 databases -config
@@ -101,6 +103,9 @@ fn offline_commands_answer_as_litestream_does() {
         sandbox.set_env("NAME", "données");
         let dbs = "dbs:\n  - {path: a.db, replica: {path: r}}\n  - path: ${NAME}.db\n    replica: {path: s}";
         configure(&sandbox, dbs);
+        let merged = "x-a: &a {path: a, replica: {path: r}}\nx-b: &b {path: b}\ndbs:\n\
+            - {<<: [*b, *a]}\n- {<<: *a, path: c}\n- {path: d, <<: *a}";
+        sandbox.write_file("merged.yml", merged);
         sandbox.write_file("empty.yml", "dbs:\n");
         sandbox.write_file("dir.yml", "dbs: [{dir: ., pattern: '*.none', replica: {path: r}}]");
         let lines = OFFLINE.replace("ROOT", &sandbox.dir().to_string_lossy());
