@@ -105,7 +105,7 @@ sync -socket missing.sock
 verify -nope
 write --db a.db
 write --db a.db --replica s3:/bucket -- true
-read --db notes.txt --replica folder
+write --db notes.txt --replica folder -- true
 data frobnicate
 completions tcsh";
 
