@@ -1,6 +1,7 @@
 //! `dir` entries.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use super::{configure, listed, serve};
 use crate::support::*;
@@ -9,7 +10,7 @@ use crate::support::*;
 fn a_watched_directory_follows_databases_as_they_come_and_go() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::Folder);
-    let mut first = App::open(sandbox.path("d/first.db"));
+    let first = App::open(sandbox.path("d/first.db"));
     sandbox.write_file("d/notes.db", "not a database, whatever its name");
     App::open(sandbox.path("d/other.sqlite")).step();
     let entry = "dir: d, pattern: '*.db', recursive: true, watch: true, meta-dir: state";
@@ -18,6 +19,7 @@ fn a_watched_directory_follows_databases_as_they_come_and_go() {
     let mut daemon = serve(&sandbox, Tool::Ours, &control);
     assert_eq!(listed(&sandbox, &control), ["d/first.db"]);
 
+    fs::set_permissions(sandbox.path("d/first.db"), fs::Permissions::from_mode(0o600)).unwrap();
     App::open(sandbox.path("d/eu/new.db")).step();
     let expect = |paths: &[&str]| wait_until("the list", || listed(&sandbox, &control) == paths);
     expect(&["d/eu/new.db", "d/first.db"]);
@@ -25,12 +27,11 @@ fn a_watched_directory_follows_databases_as_they_come_and_go() {
     sandbox.assert_restores("d/eu/new.db", &replica.at("eu/new.db"));
     assert!(sandbox.path("state/eu/new.db-litestream").is_dir());
 
-    // Scans have looked at the first database since it was opened. Had one dropped the read lock,
-    // the application could now empty the WAL.
-    first.step();
-    control.ack(&sandbox.path("d/first.db"));
-    first.execute("PRAGMA busy_timeout = 0");
-    assert!(!first.checkpoint("TRUNCATE"));
+    // That scan looked into the first database too. Had it dropped the daemon's lock, the
+    // application would take itself for the last user, and delete the WAL.
+    drop(first);
+    assert!(sandbox.path("d/first.db-wal").exists());
+    let mut first = App::open(sandbox.path("d/first.db"));
 
     fs::rename(sandbox.path("d/eu"), sandbox.path("gone")).unwrap();
     expect(&["d/first.db"]);
