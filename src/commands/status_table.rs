@@ -15,8 +15,9 @@ use sidecar::config::{Config, Database, expand_path, real_path};
 use sidecar::control::wire::DatabaseState;
 use sidecar::control::{CODE_NO_ANSWER, Client};
 use sidecar::daemon::LAG_TOLERANCE;
-use sidecar::digest::Digest;
+use sidecar::ltx::Header;
 use sidecar::replica::{Level, Replica};
+use sidecar::replicator::recorded_node;
 use sidecar::storage::Patience;
 use sidecar::{Result, Txid, printable};
 use tokio::time::Instant;
@@ -107,7 +108,7 @@ fn as_told(state: &DatabaseState) -> Finding {
     }
 }
 
-/// The database is safe if it equals the last upload, or if uploads are seen to go on.
+/// The database is safe if it equals the last upload, or if its own uploads are seen to go on.
 async fn compare(Database { settings, location, .. }: &Database) -> Result<Finding> {
     if !settings.state_dir.exists() {
         return Ok(Finding::plain("not initialized", None));
@@ -116,11 +117,13 @@ async fn compare(Database { settings, location, .. }: &Database) -> Result<Findi
     let digest = blocking(move || View::open(&db)?.table()).await?.digest();
     let replica = Replica::new(location.open(Patience::Brief), "");
     let deadline = Instant::now() + (settings.sync_interval + LAG_TOLERANCE).min(WATCH_TIME_MAX);
+    let node = recorded_node(&settings.state_dir);
     let first = newest(&replica).await?;
     let mut latest = first;
     loop {
-        let txid = latest.map(|newest| newest.txid);
-        let is_moving = txid > first.map(|newest| newest.txid);
+        let txid = latest.map(|newest| newest.max);
+        let is_ours = latest.is_some_and(|newest| Some(newest.node) == node);
+        let is_moving = is_ours && txid > first.map(|newest| newest.max);
         if is_moving || latest.is_some_and(|newest| newest.digest == Some(digest)) {
             return Ok(Finding::plain("ok", txid));
         }
@@ -130,7 +133,8 @@ async fn compare(Database { settings, location, .. }: &Database) -> Result<Findi
         }
         if Instant::now() >= deadline {
             let since = latest.map_or("never".into(), |newest| format!("{:.0}", newest.time));
-            let reason = format!("the replica lacks commits, and no upload came (last: {since})");
+            let by = if is_ours || latest.is_none() { "" } else { ", by another writer" };
+            let reason = format!("the replica lacks commits (last upload: {since}{by})");
             return Ok(Finding::plain("error", txid).because(reason));
         }
         tokio::time::sleep(LOOK_INTERVAL).await;
@@ -138,18 +142,10 @@ async fn compare(Database { settings, location, .. }: &Database) -> Result<Findi
     }
 }
 
-#[derive(Clone, Copy)]
-struct Upload {
-    txid: Txid,
-    time: jiff::Timestamp,
-    digest: Option<Digest>,
-}
-
-async fn newest(replica: &Replica) -> Result<Option<Upload>> {
+async fn newest(replica: &Replica) -> Result<Option<Header>> {
     let catalog = replica.list().await?;
     let Some(file) = catalog.last(Level::RAW) else { return Ok(None) };
-    let header = replica.header(file.id).await?;
-    Ok(header.map(|header| Upload { txid: header.max, time: header.time, digest: header.digest }))
+    replica.header(file.id).await
 }
 
 fn row(db: &Path, Finding { status, txid, reason }: Finding) -> ([String; 4], Option<String>) {

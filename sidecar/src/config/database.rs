@@ -11,7 +11,7 @@ use crate::maintain::Policy;
 use crate::replica::Replica;
 use crate::replicator::{Settings, default_state_dir};
 use crate::storage::{Location, Patience};
-use crate::{Error, Result, capture};
+use crate::{Error, Result, capture, restore};
 
 #[derive(Clone, Debug)]
 pub enum Entry {
@@ -86,11 +86,8 @@ impl Directory {
         let relative = path.strip_prefix(&self.dir).ok()?.to_str()?;
         let is_companion = ["-wal", "-shm", "-journal"].iter().any(|end| relative.ends_with(end));
         let is_reached = self.recursive || !relative.contains('/');
-        // A state folder or a restore in progress may hold a copy of a database.
-        let is_ours = relative.split('/').rev().skip(1).any(|folder| {
-            folder.starts_with(".swamp-sidecar-")
-                || (folder.starts_with('.') && folder.ends_with("-litestream"))
-        });
+        // A restore or a validation in progress holds a copy of a database.
+        let is_ours = restore::is_scratch(relative.as_ref());
         if relative.is_empty() || is_companion || is_ours || !is_reached {
             return None;
         }

@@ -72,7 +72,7 @@ fn every_part_of_a_config_arrives() {
         "/tenants/a.txt",
         "/tenants",
         "/tenants-2/a.db",
-        "/tenants/.a.db-litestream/b.db",
+        "/tenants/.swamp-sidecar-restore-x/b.db",
         "/tenants/../a.db",
     ] {
         assert!(config.database(stranger.as_ref()).is_err(), "{stranger}");

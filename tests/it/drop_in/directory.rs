@@ -30,7 +30,7 @@ fn a_watched_directory_follows_databases_as_they_come_and_go() {
     // That scan looked into the first database too. Had it dropped the daemon's lock, the
     // application would take itself for the last user, and delete the WAL.
     drop(first);
-    assert!(sandbox.path("d/first.db-wal").exists());
+    assert!(fs::metadata(sandbox.path("d/first.db-wal")).is_ok_and(|wal| wal.len() > 0));
     let mut first = App::open(sandbox.path("d/first.db"));
 
     fs::rename(sandbox.path("d/eu"), sandbox.path("gone")).unwrap();
