@@ -9,7 +9,7 @@ use std::ops::Range;
 use crate::replica::{Catalog, FileInfo};
 
 /// A merge usually moves no more than this each way.
-const MERGE_BYTES: u64 = 96 << 10;
+const MERGE_BYTES: u64 = 80 << 10;
 const NEVER_MERGED: usize = 4;
 /// From this many files on, a long run of small ones is merged.
 const FILES_FEW: usize = 12;
@@ -17,7 +17,7 @@ const LONG_RUN: usize = 6;
 /// From this many on, any run of small ones is.
 const FILES_MANY: usize = 24;
 /// From this many on, the cheapest run that brings them back to [`FILES_MANY`] is, at any size.
-const FILES_MAX: usize = 32;
+const FILES_MAX: usize = 40;
 
 /// Files from before a new snapshot come along while there are fewer than this.
 const HISTORY_FILES: usize = 8;
@@ -68,7 +68,7 @@ mod tests {
     #[test]
     fn a_few_files_and_large_files_are_left_alone() {
         assert_eq!(run_to_merge(&[10_000; 11]), None);
-        assert_eq!(run_to_merge(&[90_000; 31]), None);
+        assert_eq!(run_to_merge(&[70_000; 39]), None);
         let sizes = [[5_000_000].as_slice(), &[10_000; 11]].concat();
         assert_eq!(run_to_merge(&sizes), Some(1..8));
     }
