@@ -85,15 +85,21 @@ fn file(place: &str, dialect: Dialect) -> Result<Location> {
         return Err(Error::usage("a file:// URL holds an absolute path")
             .with_hint("give a relative folder as a plain path"));
     }
+    let decode = |path: &str| {
+        PathBuf::from(OsStr::from_bytes(&percent_decode_str(path).collect::<Vec<u8>>()))
+    };
+    if dialect == Dialect::Datastore {
+        // As in a plain path, `..` is the system's to resolve: it may follow a symlink.
+        return Ok(Location::folder(
+            decode(&format!("/{place}")).components().collect::<PathBuf>(),
+        ));
+    }
     let path = format!("/{}", clean(place));
     let litestreams = utf8_percent_encode(&path, ESCAPED_BY_LITESTREAM).to_string();
-    if dialect == Dialect::Litestream
-        && litestreams.contains('%')
-        && Path::new(&litestreams).is_dir()
-    {
+    if litestreams.contains('%') && Path::new(&litestreams).is_dir() {
         return Ok(Location::folder(litestreams));
     }
-    Ok(Location::folder(OsStr::from_bytes(&percent_decode_str(&path).collect::<Vec<u8>>())))
+    Ok(Location::folder(decode(&path)))
 }
 
 /// The host, and the decoded and cleaned path.
