@@ -136,8 +136,8 @@ pub(super) struct Shared {
     pub replica: Defaults,
 }
 
-pub(super) fn read(db: &Section, index: usize, shared: &Shared) -> Result<Entry> {
-    let mistake = |text| db.mistake(format!("database config #{}: {text}", index + 1));
+pub(super) fn read(db: &Section, number: usize, shared: &Shared) -> Result<Entry> {
+    let mistake = |text| db.mistake(format!("database config #{number}: {text}"));
     let (path, dir) = (db.path("path")?, db.path("dir")?);
     let (meta_path, meta_dir) = (db.path("meta-path")?, db.path("meta-dir")?);
     let pattern = db.value("pattern", pattern)?;

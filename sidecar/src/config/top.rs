@@ -1,8 +1,9 @@
 //! The top level of the config.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::database::{self, Shared};
+use super::database::{self, Entry, Shared};
 use super::replica::Defaults;
 use super::section::{Section, Warnings};
 use super::yaml::Node;
@@ -25,7 +26,6 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
     // Compaction always checks that its inputs join up.
     top.flag("verify-compaction")?;
     let validation_interval = top.section("validation")?.duration("interval")?;
-    let entry = |(index, db)| database::read(db, index, &shared);
     Ok(Config {
         addr: top.value("addr", address)?,
         mcp_addr: top.text("mcp-addr")?,
@@ -35,9 +35,26 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
         heartbeat: heartbeat(&top)?,
         final_sync: final_sync(&top)?,
         logging: logging(&top.section("logging")?)?,
-        entries: dbs.iter().enumerate().map(entry).collect::<Result<_>>()?,
+        entries: entries(&dbs, &shared)?,
         warnings: Vec::new(),
     })
+}
+
+fn entries(dbs: &[Section], shared: &Shared) -> Result<Vec<Entry>> {
+    let mut numbers = BTreeMap::new();
+    let read = |(db, number): (&Section, usize)| {
+        let entry = database::read(db, number, shared)?;
+        if let Some(path) = entry.database().map(|database| &database.settings.db)
+            && let Some(first) = numbers.insert(path.clone(), number)
+        {
+            return Err(db.mistake(format!(
+                "database config #{number}: duplicate path {path:?} (already used by database \
+                 config #{first}); each database can be listed only once"
+            )));
+        }
+        Ok(entry)
+    };
+    dbs.iter().zip(1..).map(read).collect()
 }
 
 fn address(text: &str) -> Result<String> {

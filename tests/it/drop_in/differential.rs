@@ -131,6 +131,7 @@ fn a_bad_config_is_refused_in_litestreams_words() {
             "dbs: [{path: a, replica: {url: 'file:///b', path: x}}]",
             "dbs: [{path: a, replica: {type: tape}}]",
             "dbs: [{path: a, replica: {type: file}}]",
+            "dbs: [{path: a, replica: {path: b}}, {path: ./a, replica: {path: c}}]",
             "levels: [{interval: 0s}]",
             "snapshot: {interval: 0s}",
             "snapshot: {retention: 0}",

@@ -2,9 +2,27 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 
 use super::{configure, listed, serve};
 use crate::support::*;
+
+/// Whether another process has SQLite's shared lock on a database that this one has closed.
+fn is_locked(db: &Path) -> bool {
+    const SHARED_BYTES_START: i64 = 0x4000_0002;
+    let mut lock = libc::flock {
+        l_type: libc::F_WRLCK as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: SHARED_BYTES_START,
+        l_len: 1,
+        l_pid: 0,
+    };
+    fcntl(fs::File::open(db).unwrap(), FcntlArg::F_GETLK(&mut lock)).unwrap();
+    lock.l_pid != 0
+}
 
 #[test]
 fn a_watched_directory_follows_databases_as_they_come_and_go() {
@@ -27,10 +45,9 @@ fn a_watched_directory_follows_databases_as_they_come_and_go() {
     sandbox.assert_restores("d/eu/new.db", &replica.at("eu/new.db"));
     assert!(sandbox.path("state/eu/new.db-litestream").is_dir());
 
-    // That scan looked into the first database too. Had it dropped the daemon's lock, the
-    // application would take itself for the last user, and delete the WAL.
+    // That scan looked into the first database too, which must not cost the daemon its lock.
     drop(first);
-    assert!(fs::metadata(sandbox.path("d/first.db-wal")).is_ok_and(|wal| wal.len() > 0));
+    assert!(is_locked(&sandbox.path("d/first.db")));
     let mut first = App::open(sandbox.path("d/first.db"));
 
     fs::rename(sandbox.path("d/eu"), sandbox.path("gone")).unwrap();
