@@ -15,8 +15,10 @@ use crate::{PageSize, Result};
 const WRITE_LOCK_FACTOR: u32 = 4;
 /// Backfills with writers running, each over the frames that came during the one before.
 const ROUNDS_BEFORE_WRITE_LOCK: u32 = 3;
-/// How long to wait for the write lock. A longer transaction is left alone until next time.
-const WRITE_LOCK_WAIT: Duration = Duration::from_millis(50);
+/// How long to try for the write lock, for each time that the WAL holds the frames that warrant it.
+const WRITE_LOCK_WAIT: Duration = Duration::from_millis(25);
+const WRITE_LOCK_WAIT_MAX: Duration = Duration::from_millis(500);
+const WRITE_LOCK_POLL: Duration = Duration::from_micros(50);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Thresholds {
@@ -39,14 +41,25 @@ impl Thresholds {
         wal_bytes >= Frames(self.truncate_frames.max(1)).end(size)
     }
 
+    fn write_lock_frames(&self) -> u32 {
+        self.frames.saturating_mul(WRITE_LOCK_FACTOR).min(self.truncate_frames).max(1)
+    }
+
     fn warrants_write_lock(&self, index: &Index) -> bool {
-        index.committed.0 >= self.frames.saturating_mul(WRITE_LOCK_FACTOR).min(self.truncate_frames)
+        index.committed.0 >= self.write_lock_frames()
+    }
+
+    /// Trying holds up nobody, and matters more the longer the WAL is.
+    fn write_lock_wait(&self, index: &Index) -> Duration {
+        WRITE_LOCK_WAIT
+            .saturating_mul(index.committed.0 / self.write_lock_frames())
+            .min(WRITE_LOCK_WAIT_MAX)
     }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outcome {
-    /// A reader in the application, or its own checkpoint, stopped ours short.
+    /// A reader in the application stopped it short.
     pub blocked: bool,
     /// The WAL file is still past the truncate threshold.
     pub oversized: bool,
@@ -80,16 +93,18 @@ impl<'a, A: Access> Checkpointer<'a, A> {
             if index.unbackfilled() == 0 {
                 break;
             }
-            let before = index.backfilled;
-            self.checkpoint("PASSIVE")?;
+            let before = index;
+            let ran = self.checkpoint("PASSIVE")?;
             index = self.hand_over()?;
-            outcome.blocked = index.unbackfilled() > 0 && index.backfilled == before;
+            outcome.blocked =
+                ran && index.salts == before.salts && index.backfilled == before.backfilled;
             if outcome.blocked || !limits.warrants_write_lock(&index) {
                 break;
             }
         }
-        if index.unbackfilled() > 0 && !outcome.blocked && limits.warrants_write_lock(&index) {
-            index = self.finish_under_write_lock()?.unwrap_or(index);
+        // Even with nothing to backfill: a transaction that began before the backfill ended appends.
+        if !outcome.blocked && limits.warrants_write_lock(&index) {
+            index = self.finish_under_write_lock(limits.write_lock_wait(&index))?.unwrap_or(index);
         }
         let oversized = |source: &mut Source| {
             Ok(limits.is_oversized(source.wal_file_bytes()?, source.page_size()))
@@ -105,14 +120,18 @@ impl<'a, A: Access> Checkpointer<'a, A> {
         Ok(outcome)
     }
 
-    fn finish_under_write_lock(&mut self) -> Result<Option<Index>> {
+    fn finish_under_write_lock(&mut self, wait: Duration) -> Result<Option<Index>> {
         let writer = self.database.connect()?;
-        writer.connection.busy_timeout(WRITE_LOCK_WAIT.min(self.database.busy_timeout))?;
-        match writer.connection.execute_batch("BEGIN IMMEDIATE") {
-            Err(error) if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy) => {
-                return Ok(None);
+        // SQLite's own waits grow too long to hit the gap between two transactions.
+        writer.connection.busy_timeout(Duration::ZERO)?;
+        let mut tries = wait.as_micros() / WRITE_LOCK_POLL.as_micros();
+        while let Err(error) = writer.connection.execute_batch("BEGIN IMMEDIATE") {
+            if error.sqlite_error_code() != Some(rusqlite::ErrorCode::DatabaseBusy) {
+                return Err(error.into());
             }
-            begun => begun?,
+            let Some(left) = tries.checked_sub(1) else { return Ok(None) };
+            tries = left;
+            std::thread::sleep(WRITE_LOCK_POLL);
         }
         self.hand_over()?;
         self.checkpoint("PASSIVE")?;
@@ -133,16 +152,16 @@ impl<'a, A: Access> Checkpointer<'a, A> {
         Ok(index)
     }
 
-    /// A checkpoint that finds the database busy reports so in its row, and the index shows the rest.
-    fn checkpoint(&mut self, mode: &str) -> Result<()> {
+    /// False if the database was busy, as with the application's own checkpoint. The index shows the rest.
+    fn checkpoint(&mut self, mode: &str) -> Result<bool> {
         let link = self.spare()?;
         let mut checkpoint = link.connection.prepare(&format!("PRAGMA wal_checkpoint({mode})"))?;
         // TRUNCATE would wait for readers with writers locked out.
         link.connection.busy_timeout(Duration::ZERO)?;
-        checkpoint.query_row([], |_| Ok(()))?;
+        let busy: bool = checkpoint.query_row([], |row| row.get(0))?;
         drop(checkpoint);
         link.connection.busy_timeout(self.database.busy_timeout)?;
         self.spare = Some(link);
-        Ok(())
+        Ok(!busy)
     }
 }

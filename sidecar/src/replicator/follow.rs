@@ -174,13 +174,19 @@ pub async fn checkpoint_if_due(shared: &Arc<Shared>, index: Index) {
         };
         tally.add(started.elapsed(), result.is_ok());
     });
-    if outcome.blocked && outcome.oversized && !log.warned {
+    // One commit may fill the WAL, but then the next checkpoint restarts it.
+    let growing = outcome.oversized
+        && (outcome.blocked
+            || (log.unfinished.is_some() && index.committed.0 >= limits.truncate_frames));
+    if growing && !log.warned {
+        let cause =
+            if outcome.blocked { "a long read transaction" } else { "a writer that never pauses" };
         tracing::warn!(
             frames = index.committed.0,
-            "the WAL keeps growing: a long read transaction blocks checkpoints"
+            "the WAL keeps growing: {cause} keeps it from restarting"
         );
     }
-    log.warned = outcome.oversized && (log.warned || outcome.blocked);
+    log.warned = outcome.oversized && (log.warned || growing);
     log.unfinished =
         (outcome.blocked || outcome.oversized).then(|| (Instant::now(), index.committed, outcome));
     if !outcome.blocked {

@@ -10,12 +10,20 @@ use crate::replica::FileId;
 use crate::{Context, Error, Result, Txid};
 
 const NODE_FILE: &str = "node";
+const OVERTAKEN_FILE: &str = "overtaken";
 
 pub struct Home {
     pub dir: PathBuf,
     /// It marks this copy's uploads, so that we know a killed predecessor's from a stranger's.
     pub node: u64,
-    _lock: File,
+    lock: File,
+}
+
+/// Closing is not enough: a child that is being spawned shares the descriptor until its `exec`.
+impl Drop for Home {
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
+    }
 }
 
 pub fn create_dir(dir: &Path) -> Result<()> {
@@ -30,6 +38,11 @@ pub fn create_dir(dir: &Path) -> Result<()> {
 pub fn recorded_node(state_dir: &Path) -> Option<u64> {
     let bytes = fs::read(state_dir.join(NODE_FILE)).ok()?.try_into().ok()?;
     Some(u64::from_be_bytes(bytes)).filter(|&node| node != 0)
+}
+
+/// The copy has been restored, or has a replica that it may write. Usually there is no mark.
+pub fn clear_overtaken(state_dir: &Path) {
+    let _ = fs::remove_file(state_dir.join(OVERTAKEN_FILE));
 }
 
 impl Home {
@@ -47,16 +60,33 @@ impl Home {
             ))
             .with_code(CODE_DATABASE_TAKEN),
         })?;
-        let file = dir.join(NODE_FILE);
-        let node = recorded_node(&dir).unwrap_or_else(|| {
-            // Litestream writes zero.
-            let node = clock.random() as u64 | 1;
-            if let Err(error) = fs::write(&file, node.to_be_bytes()) {
-                tracing::warn!(%error, path = %file.display(), "cannot save local state");
-            }
-            node
-        });
-        Ok(Self { dir, node, _lock: lock })
+        // Litestream writes zero.
+        let node = recorded_node(&dir).unwrap_or_else(|| clock.random() as u64 | 1);
+        let home = Self { dir, node, lock };
+        home.record_node();
+        Ok(home)
+    }
+
+    pub fn record_node(&self) {
+        if recorded_node(&self.dir) != Some(self.node) {
+            self.note(NODE_FILE, &self.node.to_be_bytes());
+        }
+    }
+
+    /// Without this mark, two writers that are each restarted when refused would bury each other in turn.
+    pub fn mark_overtaken(&self) {
+        self.note(OVERTAKEN_FILE, &[]);
+    }
+
+    pub fn was_overtaken(&self) -> bool {
+        self.dir.join(OVERTAKEN_FILE).exists()
+    }
+
+    fn note(&self, name: &str, content: &[u8]) {
+        let path = self.dir.join(name);
+        if let Err(error) = fs::write(&path, content) {
+            tracing::warn!(%error, path = %path.display(), "cannot save local state");
+        }
     }
 
     /// Whether Litestream has replicated this database as far as `txid`.

@@ -10,6 +10,7 @@ mod books;
 mod chores;
 mod follow;
 mod home;
+mod listing;
 mod ownership;
 mod round;
 mod saved;
@@ -18,6 +19,8 @@ mod settings;
 mod shared;
 mod ship;
 mod state;
+#[cfg(test)]
+mod tests;
 mod tie;
 mod upload;
 
@@ -103,6 +106,9 @@ impl Replicator {
                 if reason.kind == Kind::Refused {
                     tracing::error!(error = %reason, hint = reason.hint, "replication has stopped");
                 }
+                if let Some(home) = shared.home().filter(|_| reason.has_code(CODE_OTHER_WRITER)) {
+                    home.mark_overtaken();
+                }
                 let closing = shared.clone();
                 blocking(move || closing.close()).await;
                 ended.0.end(reason);
@@ -171,11 +177,14 @@ impl Replicator {
     }
 }
 
-/// Even a panic must not leave callers waiting, or a state that looks healthy.
+/// Even a panic must not leave callers waiting, the WAL pinned, or a state that looks healthy.
 struct EndOnDrop<'a>(&'a Shared);
 
 impl Drop for EndOnDrop<'_> {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.close();
+        }
         self.0.end(Error::failed("the replicator ended unexpectedly"));
     }
 }

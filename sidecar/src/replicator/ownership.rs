@@ -61,7 +61,7 @@ pub fn other_writer(txid: Txid) -> Error {
         "another writer has put TXID {txid} in the replica; commits since the last acknowledgement are only in the local database"
     ))
     .with_code(CODE_OTHER_WRITER)
-    .with_hint("give each database a replica path of its own, or stop the other writer and then restart this one")
+    .with_hint("give each database a replica path of its own; to take this one back, stop the other writer, then `restore` or pass -allow-bury")
 }
 
 #[cfg(test)]

@@ -1,9 +1,10 @@
 //! One round: bring the replica up to the database as it is now, and prove it.
 //!
 //! What a TXID holds is settled by the one create-only write that claims it. That is a level 0
-//! file with the pages that differ from the table. Where there is no table and nothing whole to
-//! build on, it is a base: a level 9 file, followed by a level 0 file for Litestream's sake.
-//! A replica that has lost files is mended by a snapshot of the TXID just claimed.
+//! file with the pages that differ from the table, or with all of them where there is no table.
+//! Only an empty history starts with a level 9 file, followed by a level 0 file for Litestream's
+//! sake. A replica that has lost files is mended by a snapshot of the TXID just claimed: a level 9
+//! file at a TXID of its own would not collide with another writer's level 0, and so claim nothing.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use super::shared::{Attached, Shared};
 use super::ship::{Reached, Want};
 use super::tie::Tie;
 use super::upload::{Change, Image, Upload};
-use super::{CODE_PAGE_SIZE, chores};
+use super::{CODE_PAGE_SIZE, chores, home};
 use crate::capture::Dirty;
 use crate::page_table::PageTable;
 use crate::replica::{FileId, Level};
@@ -128,7 +129,9 @@ impl Shipper {
         }
 
         let Found { image, step, attaches } = self.capture(tie).await?;
-        self.checked = Some(attaches);
+        if self.checked.replace(attaches).is_none() {
+            home::clear_overtaken(&self.shared.settings.state_dir);
+        }
         // A view holds back checkpoints, so it is kept over the network only for a snapshot.
         let shape = (image.view.page_size(), image.view.pages());
         let image = (want.image || self.needs_mending()).then_some(image);
@@ -183,9 +186,9 @@ impl Shipper {
     }
 
     async fn capture(&mut self, tie: Tie) -> Result<Found> {
-        let next = match self.table {
-            None if !self.shared.books().whole => self.base(),
-            _ => FileId::raw(Txid::after(self.position)),
+        let next = match self.position {
+            Some(txid) => FileId::raw(txid.next()),
+            None => FileId { level: Level::SNAPSHOT, ..FileId::raw(Txid::FIRST) },
         };
         let against = Against {
             tie,
@@ -199,12 +202,6 @@ impl Shipper {
         let found = self.shared.off_thread(move |shared| against.compare(shared)).await?;
         self.dirty = Dirty::default();
         Ok(found)
-    }
-
-    /// A base skips a TXID, which a killed predecessor's level 0 file may still be on its way to.
-    fn base(&self) -> FileId {
-        let max = self.position.map_or(Txid::FIRST, |txid| txid.next().next());
-        FileId { level: Level::SNAPSHOT, min: Txid::FIRST, max }
     }
 }
 
@@ -236,7 +233,7 @@ impl Against {
             self.tie.refuse_to_bury(&image.view, table, &shared.settings.db)?;
         }
         let step = match table {
-            None if is_same && self.next.level == Level::RAW => Step::Recognise(change),
+            None if is_same => Step::Recognise(change),
             Some(_) if is_same && !self.forced => Step::Nothing,
             _ => Step::Send(Upload::new(self.next.level, self.next.max, &image, change)?),
         };

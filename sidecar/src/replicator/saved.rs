@@ -14,7 +14,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
-use super::home::create_dir;
+use super::home::{clear_overtaken, create_dir};
 use crate::digest::{Digest, PageHash};
 use crate::page_table::PageTable;
 use crate::{Context, PageCount, PageSize, Pgno, Result, Txid};
@@ -75,6 +75,7 @@ impl Saved {
 
     /// A restore leaves this behind, so that the next replicator ships only what differs.
     pub fn store(&self, state_dir: &Path) -> Result<()> {
+        clear_overtaken(state_dir);
         rewrite(state_dir, self.txid, &self.table).map(drop)
     }
 }

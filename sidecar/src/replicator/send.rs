@@ -1,4 +1,4 @@
-//! Claiming a TXID, and keeping the catalog true.
+//! Claiming a TXID, and recording that it is ours.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,32 +6,26 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::listing::Listing;
 use super::ownership::other_writer;
 use super::round::Shipper;
 use super::saved;
-use super::shared::Shared;
 use super::ship::Want;
 use super::upload::{Change, Upload};
 use crate::capture::Dirty;
 use crate::page_table::PageTable;
-use crate::replica::{Catalog, Created, FileId, Level, Target};
+use crate::replica::{Created, Level};
 use crate::{Context, Error, Kind, PageCount, PageSize, Result};
 
 /// How long a streamed upload of unknown outcome may hold back checkpoints.
 const STREAM_PATIENCE: Duration = Duration::from_secs(30);
 
-/// A listing, and the uptime at which it was sent.
-pub struct Listing {
-    pub sent: Duration,
-    pub files: Catalog,
-}
-
-impl Listing {
-    pub async fn take(shared: &Shared) -> Result<Self> {
-        let sent = shared.clock.uptime();
-        shared.books().begin_listing();
-        Ok(Self { sent, files: shared.replica.list().await.during(|| "list the replica")? })
-    }
+/// Who has the name of an upload.
+pub enum Claim {
+    /// The upload itself, from an attempt whose reply was lost.
+    Same,
+    /// A file that we must go on from. The upload has been abandoned and `tie` cleared.
+    Adopted,
 }
 
 impl Shipper {
@@ -69,21 +63,9 @@ impl Shipper {
             futures::join!(upload.create(&shared, shared.progress.clone()), beside);
         let stored = match created.during(|| format!("upload {id}"))? {
             Created::Stored(file) => Some(file),
-            Created::Exists => match shared.replica.header(id).await? {
-                Some(header) if upload.is(&header) => None,
-                Some(header)
-                    if header.node == upload.header.node && Some(id.max) <= self.adoptable =>
-                {
-                    self.abandon();
-                    self.tie = None;
-                    return Ok(());
-                }
-                Some(_) => return Err(other_writer(id.max)),
-                None => {
-                    return Err(Error::unavailable(format!(
-                        "{id} can be neither created nor read"
-                    )));
-                }
+            Created::Exists => match self.read_claim(&upload).await? {
+                Claim::Same => None,
+                Claim::Adopted => return Ok(()),
             },
         };
         clock.reach("upload: stored, not yet recorded").await;
@@ -98,7 +80,7 @@ impl Shipper {
             listing = Some(Listing::take(&shared).await?);
         }
         if let Some(listing) = &listing {
-            self.check_not_overtaken(id, &listing.files).await?;
+            self.check_not_overtaken(&upload, stored.is_some(), &listing.files).await?;
         }
 
         self.unsettled = None;
@@ -119,74 +101,25 @@ impl Shipper {
         Ok(())
     }
 
-    /// Our file must be the newest, and the only one that ends at its TXID.
-    async fn check_not_overtaken(&self, ours: FileId, listed: &Catalog) -> Result<()> {
-        let Some(theirs) = listed
-            .iter()
-            .map(|file| file.id)
-            .filter(|&id| id != ours && id.max >= ours.max)
-            .max_by_key(|id| id.max)
-        else {
-            return Ok(());
-        };
-        // Where their compacted file spans our TXID, we wrote into a freed name and must not stay there.
-        let spans = |id: FileId| {
-            ![Level::RAW, Level::SNAPSHOT].contains(&id.level)
-                && (id.min..=id.max).contains(&ours.max)
-        };
-        if ours.level == Level::RAW
-            && listed.iter().any(|file| spans(file.id))
-            && listed.last(Level::RAW).is_some_and(|newest| newest.id != ours)
-            && let Err(error) = self.shared.replica.delete(&[ours]).await
-        {
-            tracing::warn!(%error, "cannot take back {ours}");
-        }
-        Err(other_writer(theirs.max))
-    }
-
-    /// Renews the proof and the catalog. It clears `tie` if there is an upload to adopt.
-    pub(super) async fn list(&mut self) -> Result<()> {
-        let mut listing = Listing::take(&self.shared).await?;
-        self.list_first = false;
-        if let Some((upload, _)) = &self.unsettled {
-            let id = upload.id();
-            if listing.files.newest() > Some(id.max) {
-                return self.check_not_overtaken(id, &listing.files).await;
+    /// Reads back the header of the file that has an upload's name.
+    pub(super) async fn read_claim(&mut self, upload: &Upload) -> Result<Claim> {
+        let id = upload.id();
+        match self.shared.replica.header(id).await {
+            Ok(Some(header)) if upload.is(&header) => return Ok(Claim::Same),
+            Ok(Some(header))
+                if header.node == upload.header.node && Some(id.max) <= self.adoptable => {}
+            Ok(Some(_)) => return Err(other_writer(id.max)),
+            Ok(None) => {
+                return Err(Error::unavailable(format!("{id} can be neither created nor read")));
             }
-            // Whose it is comes out when it is sent again.
-            listing.files.remove(id);
-        }
-        match listing.files.newest().filter(|&newest| Some(newest) > self.position) {
-            Some(newest) if Some(newest) > self.adoptable => return Err(other_writer(newest)),
-            Some(_) => {
-                self.abandon();
-                self.tie = None;
+            // The name is spent, and nothing says what it holds.
+            Err(error) if error.kind == Kind::Damaged => {
+                (self.position, self.table) = (Some(id.max), None)
             }
-            None => self.accept(listing),
+            Err(error) => return Err(error),
         }
-        Ok(())
-    }
-
-    /// Takes a listing that shows nothing above our position as the truth.
-    pub(super) fn accept(&mut self, Listing { sent, mut files }: Listing) {
-        let mut books = self.shared.books();
-        books.end_listing(&mut files);
-        let resized = files
-            .iter()
-            .find(|file| books.catalog().get(file.id).is_some_and(|known| known.size != file.size));
-        if let Some(file) = resized {
-            tracing::warn!("{} has changed size in the replica", file.id);
-            self.damaged = true;
-        }
-        let plan = self.position.map(|txid| files.plan(Target::Txid(txid)));
-        if let Some(Err(error)) = &plan {
-            tracing::warn!(%error, "the replica has lost files; writing a new snapshot");
-        }
-        books.whole = matches!(plan, Some(Ok(_)));
-        books.ownership.listed(sent);
-        books.replace(files);
-        drop(books);
-        self.announce();
+        self.abandon();
+        Ok(Claim::Adopted)
     }
 
     /// Moves the table to the state at `position`, in memory and on disk.
@@ -212,26 +145,29 @@ impl Shipper {
 
     pub(super) async fn save(&mut self) {
         let Some((txid, table)) = self.position.zip(self.table.clone()) else { return };
-        let written = self
-            .shared
-            .off_thread(move |shared| saved::rewrite(&shared.settings.state_dir, txid, &table))
-            .await;
+        let written = self.shared.off_thread(move |shared| {
+            let room = saved::rewrite(&shared.settings.state_dir, txid, &table)?;
+            // The directory may have been deleted under us.
+            shared.home().inspect(|home| home.record_node());
+            Result::<_>::Ok(room)
+        });
+        let written = written.await;
         self.room =
             written.inspect_err(|error| tracing::warn!(%error, "cannot save local state")).ok();
     }
 
-    fn announce(&self) {
+    pub(super) fn announce(&self) {
         let snapshot = self.shared.books().catalog().last(Level::SNAPSHOT).map(|file| file.id.max);
         self.shared.update(|state| (state.txid, state.snapshot) = (self.position, snapshot));
         self.shared.catalogued.notify_one();
     }
 
-    /// Lets go of an unsettled upload. If it lands after all, its name is taken and we adopt it.
-    fn abandon(&mut self) {
-        if let Some((upload, _)) = self.unsettled.take() {
-            self.adoptable = self.adoptable.max(Some(upload.header.max));
-            self.dirty = Dirty::all();
-        }
+    /// Lets go of any unsettled upload, and looks at the replica afresh. If the upload lands after
+    /// all, its name is taken and we adopt it.
+    pub(super) fn abandon(&mut self) {
+        self.adoptable =
+            self.adoptable.max(self.unsettled.take().map(|(upload, _)| upload.header.max));
+        self.tie = None;
     }
 
     /// A streamed upload pins the WAL, which must stay bounded through a long outage. Without

@@ -236,6 +236,10 @@ impl Shared {
         self.live.try_lock().ok()?.source.as_ref()?.glance()
     }
 
+    pub fn home(&self) -> Option<Arc<Home>> {
+        lock(&self.live).home.clone()
+    }
+
     pub fn close(&self) {
         let mut live = lock(&self.live);
         live.closed = true;

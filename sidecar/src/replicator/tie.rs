@@ -6,9 +6,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::listing::Listing;
 use super::ownership::other_writer;
 use super::round::Shipper;
-use super::send::Listing;
 use super::{CODE_WOULD_BURY, Saved};
 use crate::capture::{Dirty, View};
 use crate::digest::Digest;
@@ -24,6 +24,8 @@ pub struct Tie {
     pub digest: Option<Digest>,
     /// The replica has a history, and nothing shows that this database wrote it.
     stranger: bool,
+    /// And this copy's last sidecar stopped because that history's writer had taken over.
+    overtaken: bool,
 }
 
 impl Shipper {
@@ -60,8 +62,9 @@ impl Shipper {
         }
 
         // A TXID that was published or acknowledged is never used again, even if its file is gone.
-        let acknowledged = known.as_ref().map(|known| known.txid).filter(|_| is_ours);
+        let acknowledged = known.as_ref().map(|known| known.txid).filter(|_| newest.is_some());
         let position = newest.max(head).max(acknowledged).max(self.position);
+        let shape = header.map(|header| (header.page_size, header.commit));
         let header = header.filter(|_| position == newest);
         let table = match known.zip(header) {
             Some((known, header)) => self.bring_to(header, known, files).await?,
@@ -71,15 +74,20 @@ impl Shipper {
         let has_same_history =
             is_ours || left_by_litestream || table.as_ref().is_some_and(|(_, rolled)| !rolled);
         let stranger = newest.is_some() && !has_same_history;
-        let shape = header.map(|header| (header.page_size, header.commit));
+        let overtaken = stranger && home.was_overtaken();
 
         shared.off_thread(move |_| home.drop_litestream_files()).await?;
-        self.tie = Some(Tie { shape, digest: header.and_then(|header| header.digest), stranger });
+        self.tie = Some(Tie {
+            shape,
+            digest: header.and_then(|header| header.digest),
+            stranger,
+            overtaken,
+        });
         self.damaged |= position == newest && newest.is_some() && header.is_none();
         self.position = position;
         self.adoptable = self.adoptable.max(Some(Txid::after(position)));
         self.table = table.map(|(table, _)| Arc::new(table));
-        (self.dirty, self.room, self.list_first) = (Dirty::all(), None, false);
+        (self.dirty, self.room) = (Dirty::all(), None);
         self.accept(listing);
         self.save().await;
         Ok(())
@@ -136,7 +144,9 @@ impl Tie {
         let replica =
             table.map(PageTable::pages).or(self.shape.map(|(_, pages)| pages)).unwrap_or_default();
         let local = view.pages();
-        let why = if (self.stranger || local < replica) && !view.has_rows()? {
+        let why = if self.overtaken {
+            "has fallen behind another writer".to_owned()
+        } else if (self.stranger || local < replica) && !view.has_rows()? {
             "has no rows".to_owned()
         } else if self.stranger && local.0 < replica.0.div_ceil(2) {
             format!("has {} pages to the replica's {}", local.0, replica.0)

@@ -112,10 +112,7 @@ fn the_wal_restarts_under_a_writer_that_never_pauses_while_the_store_is_down() {
         app.update(5);
         true
     });
-    // The WAL's header counts its restarts. Reading it is safe: that file carries no locks.
-    let restarts = || fs::read(sqlite::companion(&db, "-wal")).unwrap()[15];
-    let before = restarts();
-    wait_until("five restarts of the WAL", || restarts().wrapping_sub(before) >= 5);
+    await_wal_restarts(&db, 5);
     writer.stop();
 
     proxy.up();
@@ -127,4 +124,33 @@ fn the_wal_restarts_under_a_writer_that_never_pauses_while_the_store_is_down() {
 #[test]
 fn the_bundled_sqlite_has_the_wal_reset_fix() {
     assert!(rusqlite::version_number() >= 3_051_003, "{}", rusqlite::version());
+}
+
+#[test]
+fn the_wal_restarts_under_long_transactions_back_to_back() {
+    let sb = Sandbox::new();
+    let (db, replica) = (sb.path("app.db"), sb.backend(Kind::Folder));
+    let mut app = App::open(&db);
+    app.execute("PRAGMA wal_autocheckpoint = 0");
+    app.insert(100);
+    let sidecar = sb.replicate(Tool::Ours, &db, &replica, "    min-checkpoint-page-count: 10");
+    sidecar.ack();
+
+    // Each transaction outlasts the checkpoint of the one before.
+    let mut writer = Writer::start(Duration::ZERO, move || {
+        app.execute("BEGIN IMMEDIATE; UPDATE records SET key = hex(randomblob(8))");
+        std::thread::sleep(Duration::from_millis(60));
+        app.execute("COMMIT");
+        true
+    });
+    await_wal_restarts(&db, 3);
+    writer.stop();
+    assert_txid_is(&sb, Tool::Ours, &replica, sidecar.ack(), &sqlite::image(&db));
+}
+
+/// The WAL's header counts its restarts. Reading it is safe: that file carries no locks.
+fn await_wal_restarts(db: &std::path::Path, count: u8) {
+    let restarts = || fs::read(sqlite::companion(db, "-wal")).unwrap()[15];
+    let before = restarts();
+    wait_until("restarts of the WAL", || restarts().wrapping_sub(before) >= count);
 }
