@@ -182,12 +182,26 @@ fn a_plain_database_is_restored_exactly_or_not_at_all() {
     add(&sb, "a", &datastore, "two").ok();
     shut_down(&sb, "a");
     let files = replica(&datastore, 1);
+    let assert_unrestorable = || {
+        for (verb, checkout) in [("read", "b"), ("write", "b"), ("read", "new")] {
+            let failed =
+                sb.on_copy(verb, db(checkout), &datastore).args(["--", "echo", "ran"]).run();
+            failed.assert_code(1).assert_says("datastore_v3_restore_failed");
+            assert_eq!(failed.stdout, "");
+        }
+    };
+    // Only an earlier state is left, and then only a later one.
     files.delete(files.ltx_keys(0).last().unwrap());
-
-    for verb in ["read", "write"] {
-        let failed = sb.on_copy(verb, db("b"), &datastore).args(["--", "echo", "ran"]).run();
-        assert_eq!(failed.assert_code(1).assert_says("datastore_v3_restore_failed").stdout, "");
+    files.ltx_keys(1).iter().for_each(|key| files.delete(key));
+    assert_unrestorable();
+    for word in ["much", "later"] {
+        sql(&sb, db("other"), &add_sql(word));
+        sb.sidecar(["replicate", "-once", "-force-snapshot", &db("other"), &files.url()]).ok();
     }
+    let latest = files.ltx_keys(9).pop().unwrap();
+    files.keys().iter().filter(|key| **key != latest).for_each(|key| files.delete(key));
+    assert_eq!(sql(&sb, sb.restore(Tool::Ours, &files, &[]), LIST_SQL), "much later");
+    assert_unrestorable();
     assert_eq!(sql(&sb, db("b"), LIST_SQL), "one");
 
     // The checkout that still has the state mends the datastore by writing.
