@@ -107,6 +107,21 @@ async fn a_multipart_upload_retries_its_steps_and_is_aborted_when_it_fails() {
     assert_eq!(via.keys(), ["a"]);
 }
 
+#[tokio::test]
+async fn a_lost_reply_to_a_gcs_chunk_never_leaves_a_wrong_object() {
+    let sandbox = Sandbox::new();
+    let (proxy, via) = sandbox.backend(Kind::Gcs).proxied();
+    let (store, content) = (locate(&via).open(Patience::Long), noise(9 << 20));
+    for (chunk, second_try) in [(0, Written::Stored), (1, Written::Exists)] {
+        let key = chunk.to_string();
+        let _rule = proxy.rule(When::method("PUT").skip(chunk).once(), Fault::DropReply);
+        let doubt = store.put_chunks(&key, chunks(&content), Put::CREATE).await.unwrap_err();
+        assert_eq!(doubt.kind, ErrorKind::Unavailable);
+        assert_eq!(store.put_chunks(&key, chunks(&content), Put::CREATE).await, Ok(second_try));
+        assert!(store.get(&key, WHOLE).await.unwrap().unwrap() == content);
+    }
+}
+
 async fn until(holds: impl Fn() -> bool) {
     let began = Instant::now();
     while !holds() {

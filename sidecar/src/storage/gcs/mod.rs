@@ -108,9 +108,10 @@ impl Gcs {
         }
     }
 
-    async fn delete_one(&self, key: &str) -> Result<()> {
+    async fn delete_one(&self, key: &str, if_generation_match: Option<i64>) -> Result<()> {
         let (bucket, object) = (self.bucket.clone(), self.full(key));
-        let request = DeleteObjectRequest { bucket, object, ..Default::default() };
+        let request =
+            DeleteObjectRequest { bucket, object, if_generation_match, ..Default::default() };
         let reply = self.service.client().await?.delete_object(&request).await;
         self.found(reply.map_err(Refusal::from)).await.map(drop)
     }
@@ -181,7 +182,7 @@ impl Store for Gcs {
 
     async fn delete(&self, keys: &[String]) -> Result<()> {
         let keys = stream::iter(keys).map(Ok);
-        keys.try_for_each_concurrent(DELETIONS_AT_ONCE, |key| self.delete_one(key)).await
+        keys.try_for_each_concurrent(DELETIONS_AT_ONCE, |key| self.delete_one(key, None)).await
     }
 }
 

@@ -19,6 +19,8 @@ use crate::storage::shared::Shared;
 use crate::storage::{failure, variable};
 use crate::{Error, Result, printable};
 
+const EMULATOR: &str = "STORAGE_EMULATOR_HOST";
+
 pub struct Service {
     endpoint: Option<String>,
     client: OnceCell<Client>,
@@ -35,8 +37,14 @@ impl Service {
         self.client.get_or_try_init(|| Box::pin(self.connect())).await
     }
 
+    /// An emulator gets no token, which also keeps a token from travelling in the clear.
+    pub fn is_emulator(&self) -> bool {
+        let endpoint = self.endpoint.as_deref().and_then(|spelled| endpoint_url(spelled).ok());
+        variable(EMULATOR).is_some() || endpoint.is_some_and(|url| url.scheme() == "http")
+    }
+
     async fn connect(&self) -> Result<Client> {
-        let emulator = variable("STORAGE_EMULATOR_HOST")
+        let emulator = variable(EMULATOR)
             .map(|host| if host.contains("://") { host } else { format!("http://{host}") });
         let endpoint = self.endpoint.as_ref().or(emulator.as_ref());
         let endpoint = endpoint.map(|spelled| endpoint_url(spelled)).transpose()?;
@@ -50,9 +58,8 @@ impl Service {
             let base = url.as_str().trim_end_matches('/');
             config.storage_endpoint = base.trim_end_matches("/storage/v1").into();
         }
-        // A token never travels in the clear.
-        let anonymous = emulator.is_some() || endpoint.is_some_and(|url| url.scheme() == "http");
-        let config = if anonymous { Ok(config.anonymous()) } else { sign_in(config).await };
+        let config =
+            if self.is_emulator() { Ok(config.anonymous()) } else { sign_in(config).await };
         Ok(Client::new(config.map_err(|error| unauthenticated(&error))?))
     }
 }

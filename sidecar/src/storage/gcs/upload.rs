@@ -1,6 +1,6 @@
 //! Uploads to GCS: in one request, or in chunks through a resumable session.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
@@ -14,9 +14,9 @@ use gcloud_storage::http::resumable_upload_client::{
 
 use super::Gcs;
 use super::service::{Refusal, not_gcs};
+use crate::Result;
 use crate::storage::objects::{self, CONTENT_TYPE};
 use crate::storage::{Chunks, Put, Store, Written, failure};
-use crate::{Error, Result};
 
 /// Every chunk but the last must be a multiple of 256 KiB.
 const CHUNK_BYTES: usize = 8 << 20;
@@ -51,17 +51,28 @@ impl Gcs {
         if how.create_only && self.retry.run(|| self.stamp(key)).await?.is_some() {
             return Ok(Written::Exists);
         }
-        let Some(session) = self.retry.run(|| self.begin(key, how)).await? else {
+        let Some(client) = self.retry.run(|| self.begin(key, how)).await? else {
             return Ok(Written::Exists);
         };
-        let kept = AtomicU64::new(0);
+        let session = Session {
+            client,
+            how,
+            appends_blindly: self.service.is_emulator(),
+            kept: AtomicU64::new(0),
+            unanswered: AtomicBool::new(false),
+        };
         let mut start = 0;
         loop {
-            let sent = self.retry.run(|| send(&session, &chunk, start, &kept, how));
+            let sent = self.retry.run(|| session.send(&chunk, start));
             match futures::try_join!(sent, chunks.try_next())? {
-                (Some(written), _) => return Ok(written),
-                (None, None) => return Err(not_gcs("the last chunk did not end the upload")),
-                (None, Some(next)) => (start, chunk) = (start + CHUNK_BYTES as u64, next),
+                (Sent::Last(written), _) => return Ok(written),
+                (Sent::Lost(why), _) => return Err(failure::unreachable(why)),
+                (Sent::Garbled { generation }, _) => {
+                    self.retry.run(|| self.delete_one(key, Some(generation))).await?;
+                    return Err(failure::unreachable("an upload ended at the wrong size"));
+                }
+                (Sent::Kept, None) => return Err(not_gcs("the last chunk did not end the upload")),
+                (Sent::Kept, Some(next)) => (start, chunk) = (start + CHUNK_BYTES as u64, next),
             }
         }
     }
@@ -94,40 +105,69 @@ impl Gcs {
     }
 }
 
-/// Sends what the server has not yet `kept` of the chunk at `start`. It may keep less than it was
-/// sent, and it ignores bytes that it already has. `None` asks for the next chunk.
-async fn send(
-    session: &ResumableUploadClient,
-    chunk: &Bytes,
-    start: u64,
-    kept: &AtomicU64,
+struct Session {
+    client: ResumableUploadClient,
     how: Put,
-) -> Result<Option<Written>> {
-    let end = start + chunk.len() as u64;
-    let total = (chunk.len() < CHUNK_BYTES).then_some(end);
-    loop {
-        let from = kept.load(Ordering::Relaxed).clamp(start, end);
-        if from == end && total.is_none() {
-            return Ok(None);
-        }
-        let rest = chunk.slice((from - start) as usize..);
-        let range = ChunkSize::new(from, end - 1, total);
-        match session.upload_multiple_chunk(rest, &range).await.map_err(Refusal::from) {
-            Ok(UploadStatus::Ok(object)) if total == Some(object.size as u64) => {
-                return Ok(Some(Written::Stored));
+    /// GCS ignores bytes that it already has. An emulator stores them twice.
+    appends_blindly: bool,
+    /// How many bytes the server has confirmed. It may keep less than it was sent.
+    kept: AtomicU64,
+    /// Whether it may have more than that.
+    unanswered: AtomicBool,
+}
+
+/// The outcomes of a chunk that sending it again would not change.
+enum Sent {
+    Kept,
+    Last(Written),
+    /// The upload has to start over.
+    Lost(&'static str),
+    /// The server made an object of something other than our content.
+    Garbled {
+        generation: i64,
+    },
+}
+
+impl Session {
+    /// Sends what the server has not yet kept of the chunk at `start`.
+    async fn send(&self, chunk: &Bytes, start: u64) -> Result<Sent> {
+        let end = start + chunk.len() as u64;
+        let total = (chunk.len() < CHUNK_BYTES).then_some(end);
+        loop {
+            let from = self.kept.load(Ordering::Relaxed).clamp(start, end);
+            if from == end && total.is_none() {
+                return Ok(Sent::Kept);
             }
-            Ok(UploadStatus::Ok(_)) => return Err(not_gcs("an upload ended at the wrong size")),
-            Ok(UploadStatus::ResumeIncomplete(has)) if (from..end).contains(&has.last_byte) => {
-                kept.fetch_max(has.last_byte + 1, Ordering::Relaxed);
+            if self.unanswered.swap(true, Ordering::Relaxed) && self.appends_blindly {
+                return Ok(Sent::Lost("a chunk of the upload got no answer"));
             }
-            Ok(_) => return Err(failure::unreachable("the provider kept nothing of a chunk")),
-            Err(refusal) if refusal.status == 412 && how.create_only => {
-                return Ok(Some(Written::Exists));
+            let rest = chunk.slice((from - start) as usize..);
+            let range = ChunkSize::new(from, end - 1, total);
+            let reply =
+                self.client.upload_multiple_chunk(rest, &range).await.map_err(Refusal::from);
+            // A gateway's error says nothing of what the server behind it did.
+            if !reply.as_ref().is_err_and(|refusal| matches!(refusal.status, 0 | 502 | 504)) {
+                self.unanswered.store(false, Ordering::Relaxed);
             }
-            Err(refusal) if matches!(refusal.status, 404 | 410) => {
-                return Err(Error::unavailable("the provider dropped the upload session"));
+            match reply {
+                Ok(UploadStatus::Ok(object)) if total == Some(object.size as u64) => {
+                    return Ok(Sent::Last(Written::Stored));
+                }
+                Ok(UploadStatus::Ok(Object { generation, .. })) => {
+                    return Ok(Sent::Garbled { generation });
+                }
+                Ok(UploadStatus::ResumeIncomplete(has)) if (from..end).contains(&has.last_byte) => {
+                    self.kept.fetch_max(has.last_byte + 1, Ordering::Relaxed);
+                }
+                Ok(_) => return Err(failure::unreachable("the provider kept nothing of a chunk")),
+                Err(refusal) if refusal.status == 412 && self.how.create_only => {
+                    return Ok(Sent::Last(Written::Exists));
+                }
+                Err(refusal) if matches!(refusal.status, 404 | 410) => {
+                    return Ok(Sent::Lost("the provider dropped the upload session"));
+                }
+                Err(refusal) => return Err(refusal.error),
             }
-            Err(refusal) => return Err(refusal.error),
         }
     }
 }
