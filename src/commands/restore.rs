@@ -142,13 +142,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         (request.state_dir, request.remember) = (settings.state_dir.clone(), true);
     }
 
-    let mut signals = Signals::listen()?;
-    let outcome = tokio::select! {
-        biased;
-        outcome = args.restore(&replica, request, integrity) => outcome,
-        _ = signals.next() => if args.follow { Ok(()) } else { Err(Error::failed("interrupted")) },
-    };
-    match outcome {
+    match args.restore(&replica, request, integrity).await {
         Err(error) if args.if_replica_exists && error.has_code(CODE_EMPTY) => {
             tracing::info!("no matching backups found");
         }
@@ -222,22 +216,35 @@ impl Args {
         integrity: Option<Integrity>,
     ) -> Result<()> {
         let (clock, started) = (SystemClock::shared(), Instant::now());
+        let mut signals = Signals::listen()?;
         if self.follow {
             let interval = Some(self.follow_interval).filter(|interval| !interval.is_zero());
             let interval = interval.unwrap_or(Duration::from_secs(1));
-            match restore::follow(replica, request, interval, integrity, &clock).await? {}
+            let stop = async {
+                signals.next().await;
+            };
+            return restore::follow(replica, request, interval, integrity, &clock, stop).await;
         }
         let (output, target) = (request.db.clone(), request.target);
-        let mut prepared = restore::prepare(replica, request, &clock).await?;
         let backend = replica.store.backend().name();
-        if let Some(depth) = integrity {
-            prepared.check_integrity(depth).await?;
-            tracing::info!(replica = backend, "post-restore integrity check passed");
-        }
+        let prepare = async {
+            let mut prepared = restore::prepare(replica, request, &clock).await?;
+            if let Some(depth) = integrity {
+                prepared.check_integrity(depth).await?;
+                tracing::info!(replica = backend, "post-restore integrity check passed");
+            }
+            Result::<_>::Ok(prepared)
+        };
+        let prepared = tokio::select! {
+            biased;
+            prepared = prepare => prepared?,
+            _ = signals.next() => return Err(Error::failed("interrupted")),
+        };
         // The download may have been long.
         self.check_output(&output)?;
         let reached = prepared.reached();
-        prepared.overwrite().await?;
+        // A failure must mean that nothing has changed, so one signal does not cut this short.
+        signals.unless_repeated(prepared.overwrite()).await?;
 
         if let Target::Time(_) = target {
             output::note(format!("Restored TXID {}, captured at {}", reached.txid, reached.time));

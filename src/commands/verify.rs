@@ -234,13 +234,19 @@ fn explain(verdict: Verdict) -> (&'static str, Option<Report>, Option<Error>) {
 }
 
 fn describe(report: &Report, subject: &Subject) -> String {
-    let Report { txid, time, database_bytes, files, digest_checked, compared } = report;
+    let Report { txid, time, database_bytes, files, digest_checked, integrity_checked, compared } =
+        report;
     let digest = if *digest_checked { "matches" } else { "none in the replica" };
+    let integrity = if *integrity_checked {
+        "ok"
+    } else {
+        "not checked: it needs the application's collations or functions"
+    };
     let mut text = format!(
         "\n  restored:   TXID {txid} of {time}, {database_bytes} bytes\
          \n  checksums:  {files} right\
          \n  digest:     {digest}\
-         \n  integrity:  ok"
+         \n  integrity:  {integrity}"
     );
     if *compared {
         text.push_str("\n  database:   equal");
@@ -265,6 +271,7 @@ fn item(
             "bytes": report.database_bytes,
             "files": report.files,
             "digestChecked": report.digest_checked,
+            "integrityChecked": report.integrity_checked,
             "compared": report.compared,
         })),
         "error": error.map(|error| json!({ "code": error.code, "message": error.message })),

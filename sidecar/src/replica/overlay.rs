@@ -58,9 +58,8 @@ impl Overlay {
                 header.commit.0
             )));
         }
-        let mut table = PageTable::new(header.page_size);
-        table.resize(header.commit);
-        self.table = Some(table);
+        // No checksum has proved the size yet, so the table grows only as pages arrive.
+        self.table = Some(PageTable::new(header.page_size));
         self.supplied = vec![false; header.commit.0 as usize];
         self.headers = vec![header];
         Ok(())
@@ -103,12 +102,14 @@ impl Overlay {
     pub fn complete(&self, older: Option<&PageTable>) -> Result<PageTable> {
         let mut table = self.table.clone().ok_or_else(|| Error::failed("no file was read"))?;
         let older = older.filter(|older| older.page_size() == table.page_size());
-        for page in table.pages().pages(table.page_size()).filter(|&page| !self.has(page)) {
+        let size = self.headers[0].commit;
+        for page in size.pages(table.page_size()).filter(|&page| !self.has(page)) {
             let hash = older.and_then(|older| older.get(page)).ok_or_else(|| {
                 Error::damaged(format!("no file of the replica supplies page {page}"))
             })?;
             table.set(page, hash);
         }
+        table.resize(size);
         self.headers[0].check_digest(table.digest())?;
         Ok(table)
     }
@@ -221,5 +222,23 @@ pub(crate) async fn check_files(
             damaged.push((files[at].id, fault.error));
         }
         files = &files[at + 1..];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::replica::fixture::History;
+
+    #[tokio::test]
+    async fn a_flipped_bit_in_the_size_does_not_size_the_table() {
+        let mut history = History::new(512);
+        let file = history.push(vec![7; 512]).await;
+        let header = history.replica.header(file.id).await.unwrap().unwrap();
+        let large = FileInfo { size: 2 << 30, ..file };
+        let mut overlay = Overlay::new(None, &[large], PageCount(0));
+        overlay.aim_at(Header { commit: PageCount((1 << 24) + 1), ..header }).unwrap();
+        assert_eq!(overlay.table.as_ref().unwrap().pages(), PageCount(0));
+        assert_eq!(overlay.complete(None).unwrap_err().kind, Kind::Damaged);
     }
 }

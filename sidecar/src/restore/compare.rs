@@ -12,8 +12,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
+use super::CODE_DATABASE_DAMAGED;
 use super::assemble::list;
 use super::draft::Draft;
+use super::integrity::{Finding, Integrity, examine};
 use super::local::State;
 use super::receipt::Receipt;
 use super::verify::{Check, Verdict};
@@ -134,6 +136,23 @@ impl Live {
         };
         Ok(pages.filter(differs).collect())
     }
+}
+
+/// What SQLite's check finds wrong with the live database, if anything.
+pub(super) async fn live_damage(check: &Check) -> Option<Error> {
+    let db = check.live.clone()?;
+    blocking(move || {
+        // It keeps this process's descriptors open, and the check's connection from being the last.
+        let _view = View::open(&db).ok()?;
+        let Ok(Finding::Damaged(error)) = examine(&db, Integrity::Full) else { return None };
+        let error = unchecked(error).during(format!("{} itself is damaged", db.display()));
+        Some(
+            error
+                .with_code(CODE_DATABASE_DAMAGED)
+                .with_hint("mend it, or restore a sound state from the replica"),
+        )
+    })
+    .await
 }
 
 fn unchecked(error: Error) -> Error {

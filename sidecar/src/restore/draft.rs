@@ -14,16 +14,10 @@ use crate::capture::View;
 use crate::digest::PageHash;
 use crate::ltx::batch_pages;
 use crate::page_table::PageTable;
-use crate::{Context, Error, PageSize, Pgno, Result, printable};
+use crate::{Context, Error, PageSize, Pgno, Result};
 
 /// The copy changed after a catch-up was built on it. The restore then starts over.
 pub(super) const CODE_BASE_MOVED: &str = "copy_changed_during_restore";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Integrity {
-    Quick,
-    Full,
-}
 
 pub(super) struct Draft {
     /// A read transaction. While it lasts, what the caller commits stays in the WAL, and the file
@@ -122,25 +116,6 @@ impl Draft {
             return Err(Error::failed("the restored database is still in use"));
         }
         Ok(())
-    }
-
-    /// Runs SQLite's own check on the filled file.
-    pub fn check_integrity(&self, depth: Integrity) -> Result<()> {
-        let pragma = match depth {
-            Integrity::Quick => "PRAGMA quick_check(5)",
-            Integrity::Full => "PRAGMA integrity_check(5)",
-        };
-        let run = || {
-            let connection = connect(&self.path)?;
-            let mut statement = connection.prepare(pragma)?;
-            let findings: Vec<String> =
-                statement.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
-            match findings.join("; ").replace('\n', " ") {
-                verdict if verdict == "ok" => Ok(()),
-                findings => Err(Error::damaged(printable(&findings))),
-            }
-        };
-        run().during(|| "integrity check failed")
     }
 }
 

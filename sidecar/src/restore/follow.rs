@@ -1,16 +1,16 @@
 //! Keeping a database for readers equal to a replica.
 
-use std::convert::Infallible;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::time::Duration;
 
+use super::Request;
 use super::assemble::Assembler;
-use super::draft::Integrity;
 use super::install::Manner;
+use super::integrity::Integrity;
 use super::local::{State, companion};
 use super::prepared::Prepared;
-use super::{Reached, Request};
 use crate::clock::{SharedClock, blocking};
 use crate::replica::{FileId, Replica, Target};
 use crate::{Context, Error, Kind, Result, Txid};
@@ -23,30 +23,58 @@ pub fn position_file(db: &Path) -> PathBuf {
     companion(db, "-txid")
 }
 
-/// Restores the latest state to `request.db`, then each later one. It returns only on an error that
-/// waiting cannot mend, or when the first restore fails.
+/// Restores the latest state to `request.db`, then each later one, until `stop`. It fails only on
+/// an error that waiting cannot mend, or when the first restore fails.
+///
+/// An install is never cut short: read-only connections could not finish its journal.
 pub async fn follow(
     replica: &Replica,
     request: Request,
     interval: Duration,
     integrity: Option<Integrity>,
     clock: &SharedClock,
-) -> Result<Infallible> {
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let mut stop = pin!(stop);
     let noted = fs::read_to_string(position_file(&request.db)).ok();
     let hint = noted.and_then(|text| text.trim().parse().ok());
     let request = Request { hint, target: Target::Latest, ..request };
-    let assembler = Assembler::start(replica, clock, Target::Latest).await?;
-    let (reached, state) = apply(assembler, request.clone(), None, integrity).await?;
-    tracing::info!(txid = %reached.txid, "following the replica");
+    let first = async {
+        let assembler = Assembler::start(replica, clock, Target::Latest).await?;
+        let mut prepared = Prepared::new(assembler, request.clone(), Manner::Follow, None).await?;
+        if let Some(depth) = integrity {
+            prepared.check_integrity(depth).await?;
+        }
+        Result::<_>::Ok(prepared)
+    };
+    let prepared = tokio::select! {
+        biased;
+        () = &mut stop => return Ok(()),
+        prepared = first => prepared?,
+    };
+    let (request, txid) = (Request { progress: None, ..request }, prepared.reached().txid);
+    let mut follower = Follower { replica, clock, request, txid, state: None };
+    follower.install(prepared).await?;
+    tracing::info!(%txid, "following the replica");
 
-    let request = Request { progress: None, ..request };
-    let mut follower = Follower { replica, clock, request, txid: reached.txid, state: Some(state) };
     let mut trouble: Option<Error> = None;
     let mut polls = 0;
     loop {
-        tokio::time::sleep(interval).await;
         polls = (polls + 1) % POLLS_PER_LISTING;
-        match follower.poll(polls == 0 || trouble.is_some()).await {
+        let poll = async {
+            tokio::time::sleep(interval).await;
+            follower.poll(polls == 0 || trouble.is_some()).await
+        };
+        let polled = tokio::select! {
+            biased;
+            () = &mut stop => return Ok(()),
+            polled = poll => polled,
+        };
+        let outcome = match polled {
+            Ok(Some(prepared)) => follower.install(prepared).await,
+            other => other.map(drop),
+        };
+        match outcome {
             Ok(()) if trouble.take().is_some() => tracing::info!("following the replica again"),
             Ok(()) => {}
             Err(error) if matches!(error.kind, Kind::Usage | Kind::Refused | Kind::Failed) => {
@@ -71,16 +99,29 @@ struct Follower<'a> {
 }
 
 impl Follower<'_> {
-    async fn poll(&mut self, list: bool) -> Result<()> {
+    /// The next state to install, if there is one.
+    async fn poll(&mut self, list: bool) -> Result<Option<Prepared>> {
         if !list && self.replica.header(FileId::raw(self.txid.next())).await?.is_none() {
-            return Ok(());
+            return Ok(None);
         }
         let assembler = Assembler::start(self.replica, self.clock, Target::Latest).await?;
         if assembler.catalog.newest() == Some(self.txid) {
-            return Ok(());
+            return Ok(None);
         }
         let request = Request { hint: Some(self.txid), ..self.request.clone() };
-        let (reached, state) = apply(assembler, request, self.state.take(), None).await?;
+        Prepared::new(assembler, request, Manner::Follow, self.state.take()).await.map(Some)
+    }
+
+    async fn install(&mut self, prepared: Prepared) -> Result<()> {
+        let (reached, position) = (prepared.reached(), position_file(&self.request.db));
+        let (_, state) = prepared.put_in_place(Manner::Follow, None).await?;
+        blocking(move || {
+            let draft = companion(&position, ".tmp");
+            fs::write(&draft, format!("{}\n", reached.txid))
+                .and_then(|()| fs::rename(&draft, &position))
+                .during(|| format!("write {}", position.display()))
+        })
+        .await?;
         if reached.txid < self.txid {
             tracing::warn!(from = %self.txid, to = %reached.txid, "the replica went back");
         }
@@ -88,27 +129,4 @@ impl Follower<'_> {
         (self.txid, self.state) = (reached.txid, Some(state));
         Ok(())
     }
-}
-
-async fn apply(
-    assembler: Assembler,
-    request: Request,
-    installed: Option<State>,
-    integrity: Option<Integrity>,
-) -> Result<(Reached, State)> {
-    let position = position_file(&request.db);
-    let mut prepared = Prepared::new(assembler, request, Manner::Follow, installed).await?;
-    if let Some(depth) = integrity {
-        prepared.check_integrity(depth).await?;
-    }
-    let reached = prepared.reached();
-    let (_, state) = prepared.put_in_place(Manner::Follow, None).await?;
-    blocking(move || {
-        let draft = companion(&position, ".tmp");
-        fs::write(&draft, format!("{}\n", reached.txid))
-            .and_then(|()| fs::rename(&draft, &position))
-            .during(|| format!("write {}", position.display()))
-    })
-    .await?;
-    Ok((reached, state))
 }

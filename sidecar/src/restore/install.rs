@@ -60,7 +60,16 @@ impl Install<'_> {
             Found::Nothing => self.rename(false),
             Found::EmptyFile if self.manner == Manner::Careful => self.back_up(None),
             Found::EmptyFile | Found::Unreadable => self.rename(true),
-            Found::Database(local) if overwrite && !local.state.is_wal() => self.rename(true),
+            Found::Database(local) if overwrite && !local.is_wal => {
+                // A writer would lose its journal. A file that we cannot write is replaced anyway.
+                let replaced =
+                    match local.connection.execute_batch("BEGIN IMMEDIATE").map_err(Error::from) {
+                        Err(error) if error.kind == Kind::Unavailable => return Err(error),
+                        _ => self.rename(true),
+                    };
+                *found = Found::Nothing;
+                replaced
+            }
             Found::Database(local) => {
                 let kept = self.keep.map(|_| self.copy_aside(local)).transpose()?;
                 if !self.lock_out_others(local)? {
@@ -109,7 +118,7 @@ impl Install<'_> {
     /// False if the database is in WAL mode and others are connected.
     fn lock_out_others(&self, local: &Local) -> Result<bool> {
         let connection = &local.connection;
-        if !local.state.is_wal() {
+        if !local.is_wal {
             let follows = self.manner == Manner::Follow;
             connection.busy_timeout(if follows { FOLLOWER_LOCK_WAIT } else { Duration::ZERO })?;
             connection.execute_batch("BEGIN EXCLUSIVE")?;
@@ -131,7 +140,7 @@ impl Install<'_> {
             return Err(changed());
         }
         let (old, draft) = (&local.state, &mut *self.draft);
-        if !old.is_wal() {
+        if !local.is_wal {
             draft.state.succeed(old);
         }
         let new = &draft.state.table;
@@ -140,7 +149,7 @@ impl Install<'_> {
         if pages.iter().any(|page| draft.absent.binary_search(page).is_ok()) {
             return Err(base_moved());
         }
-        if old.is_wal() && !empty_wal(&local.connection)? {
+        if local.is_wal && !empty_wal(&local.connection)? {
             return Err(changed());
         }
         local.connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
@@ -149,8 +158,12 @@ impl Install<'_> {
         if unchanged {
             return Ok(());
         }
-        journal::commit(self.scratch, self.draft, &pages, self.db)?;
-        journal::apply(self.draft, &pages, self.db, file)
+        if local.is_wal {
+            // SQLite does not sync the truncation. Frames that came back after a power cut would
+            // be laid over the new state.
+            fs::File::open(companion(self.db, "-wal"))?.sync_all().during(|| "sync the WAL")?;
+        }
+        journal::replace(self.scratch, self.draft, &pages, self.db, file)
     }
 
     fn back_up(&mut self, old: Option<(&Local, Option<PathBuf>)>) -> Result<()> {

@@ -22,7 +22,29 @@ const SECTOR_BYTES: u32 = 512;
 /// A record's checksum is the sum of every byte this far apart, counted from the page's end.
 const CHECKSUM_STRIDE: usize = 200;
 
-/// Makes the new state certain. The caller holds the exclusive lock, and any WAL is empty.
+/// Gives `db`, open as `file`, the draft's version of these ascending pages, and its size. The
+/// caller holds the exclusive lock, and any WAL is empty.
+pub(super) fn replace(
+    scratch: &Scratch,
+    draft: &Draft,
+    pages: &[Pgno],
+    db: &Path,
+    file: &File,
+) -> Result<()> {
+    let (size, length) = (draft.page_size(), file.metadata()?.len());
+    let (present, added) =
+        pages.split_at(pages.partition_point(|&page| size.offset_of(page) < length));
+    // SQLite ignores what lies past the size in the header. So the file grows first, while a full
+    // disk can still leave the old state, and not a journal that nobody has the room to finish.
+    write(draft, added, file).and_then(|()| commit(scratch, draft, pages, db)).inspect_err(
+        |_| {
+            let _ = file.set_len(length);
+        },
+    )?;
+    apply(draft, present, db, file)
+}
+
+/// Makes the new state certain.
 pub(super) fn commit(scratch: &Scratch, draft: &Draft, pages: &[Pgno], db: &Path) -> Result<()> {
     let size = draft.page_size();
     let (path, mut file) = scratch.file("journal")?;
@@ -56,12 +78,10 @@ pub(super) fn commit(scratch: &Scratch, draft: &Draft, pages: &[Pgno], db: &Path
 }
 
 /// Does what the journal says, so that no reader has to.
-pub(super) fn apply(draft: &Draft, pages: &[Pgno], db: &Path, file: &File) -> Result<()> {
+fn apply(draft: &Draft, pages: &[Pgno], db: &Path, file: &File) -> Result<()> {
     let size = draft.page_size();
     let apply = || {
-        for batch in pages.chunks(batch_pages(size)) {
-            write_pages(file, size, batch, &draft.read(batch)?)?;
-        }
+        write(draft, pages, file)?;
         file.set_len(draft.state.table.pages().bytes(size))?;
         file.sync_data()?;
         fs::remove_file(companion(db, "-journal"))?;
@@ -69,4 +89,11 @@ pub(super) fn apply(draft: &Draft, pages: &[Pgno], db: &Path, file: &File) -> Re
         sync_parent(db)
     };
     apply().during(|| "the restore is in the database's journal, and ends when it is next opened")
+}
+
+fn write(draft: &Draft, pages: &[Pgno], file: &File) -> Result<()> {
+    let size = draft.page_size();
+    pages
+        .chunks(batch_pages(size))
+        .try_for_each(|batch| write_pages(file, size, batch, &draft.read(batch)?))
 }

@@ -73,10 +73,6 @@ impl State {
         Ok(Self { table: view.table()?, first_page: view.read(&[Pgno::FIRST])? })
     }
 
-    pub fn is_wal(&self) -> bool {
-        self.first_page[JOURNAL_MODE.start] != ROLLBACK_MODE
-    }
-
     /// The hash of page 1 without the fields that installing a database changes.
     pub fn first_page_content(&self) -> PageHash {
         let mut page = self.first_page.clone();
@@ -164,6 +160,8 @@ pub(super) struct Local {
     pub db: PathBuf,
     pub connection: Connection,
     pub state: State,
+    /// As SQLite has it: a `-wal` with content counts, whatever the header says.
+    pub is_wal: bool,
     inode: u64,
     version: i64,
 }
@@ -176,14 +174,17 @@ impl Local {
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_wal)?;
         let version = data_version(&connection)?;
         let view = View::open(db)?;
+        let is_wal = connection
+            .pragma_query_value(None, "journal_mode", |row| row.get::<_, String>(0))?
+            == "wal";
         let state = match installed {
             // In rollback mode every commit changes page 1.
-            Some(state) if !state.is_wal() && view.read(&[Pgno::FIRST])? == state.first_page => {
+            Some(state) if !is_wal && view.read(&[Pgno::FIRST])? == state.first_page => {
                 state.clone()
             }
             _ => State::of(&view)?,
         };
-        Ok(Self { db: db.into(), connection, state, inode, version })
+        Ok(Self { db: db.into(), connection, state, is_wal, inode, version })
     }
 
     pub fn is_unchanged(&self) -> Result<bool> {

@@ -10,6 +10,7 @@ mod compare;
 mod draft;
 mod follow;
 mod install;
+mod integrity;
 mod journal;
 mod local;
 mod point;
@@ -29,8 +30,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-pub use draft::Integrity;
 pub use follow::{follow, position_file};
+pub use integrity::Integrity;
 pub use local::{Existing, companion, existing, local_digest};
 pub use prepared::{Installed, Keep, Prepared, prepare};
 pub use scratch::is_scratch;
@@ -45,6 +46,8 @@ use crate::{Kind, Result, Txid};
 
 /// A file that the state needs is damaged, and no other can stand in for it.
 pub const CODE_DAMAGED: &str = "replica_damaged";
+/// The live database fails SQLite's check, so no replica can be judged by it or mended from it.
+pub const CODE_DATABASE_DAMAGED: &str = "database_damaged";
 /// Another connection kept the copy locked.
 pub const CODE_COPY_BUSY: &str = "copy_busy";
 

@@ -6,14 +6,16 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::assemble::{Assembler, Assembly, Base};
-use super::draft::{CODE_BASE_MOVED, Draft, Integrity};
+use super::draft::{CODE_BASE_MOVED, Draft};
 use super::install::{Install, Manner};
+use super::integrity::{Finding, Integrity, examine};
 use super::local::{Existing, Found, Known, State};
 use super::point::{header_at, is_about_one_file};
 use super::receipt::Receipt;
 use super::scratch::{Scratch, follow_links, parent};
 use super::{Reached, Request, patiently};
 use crate::clock::{SharedClock, blocking};
+use crate::digest::Digest;
 use crate::ltx::Header;
 use crate::replica::{Replica, Target};
 use crate::replicator::Saved;
@@ -24,7 +26,8 @@ use crate::{Context, Result};
 pub struct Keep {
     /// A free name on the copy's file system.
     pub path: PathBuf,
-    /// Asked about the copy as it is at the moment when it is replaced.
+    /// Asked about the copy as it is at the moment when it is replaced. One that was altered after
+    /// [`prepare`] looked at it is kept unasked, since the caller cannot have judged that.
     pub when: Arc<dyn Fn(Existing) -> bool + Send + Sync>,
 }
 
@@ -47,6 +50,8 @@ pub struct Prepared {
 /// What the threads that do file work share with [`Prepared`].
 struct Work {
     found: Found,
+    /// The fingerprint of the copy when the restore began.
+    first_seen: Option<Digest>,
     known: Known,
     draft: Draft,
 }
@@ -92,7 +97,8 @@ impl Prepared {
         }
         let existing = known.judge(&found);
         assembler.clock.reach("restore: prepared").await;
-        let work = Arc::new(Mutex::new(Work { found, known, draft }));
+        let first_seen = found.state().map(State::fingerprint);
+        let work = Arc::new(Mutex::new(Work { found, first_seen, known, draft }));
         Ok(Self { request, assembler, assembly, existing, work, scratch: Arc::new(scratch) })
     }
 
@@ -130,7 +136,10 @@ impl Prepared {
         let db = self.request.db.clone();
         self.run(move |work, _| {
             work.draft.fill(&db)?;
-            work.draft.check_integrity(depth)
+            match examine(&work.draft.path, depth)? {
+                Finding::Sound => Ok(()),
+                Finding::Damaged(error) | Finding::Unknown(error) => Err(error),
+            }
         })
         .await
     }
@@ -152,12 +161,15 @@ impl Prepared {
         keep: Option<Keep>,
     ) -> Result<(Installed, State)> {
         let db = self.request.db.clone();
-        let installing = self.run(move |Work { found, known, draft }, scratch| {
+        let installing = self.run(move |Work { found, first_seen, known, draft }, scratch| {
             draft.take_back()?;
             found.refresh(&db)?;
             let existing = known.judge(found);
-            let keep =
-                keep.as_ref().filter(|keep| existing != Existing::Missing && (keep.when)(existing));
+            let is_unjudged = existing == Existing::Altered
+                && found.state().map(State::fingerprint) != *first_seen;
+            let keep = keep.as_ref().filter(|keep| {
+                is_unjudged || (existing != Existing::Missing && (keep.when)(existing))
+            });
             let keep = keep.map(|keep| keep.path.as_path());
             let install = Install { db: &db, scratch, draft, manner, keep };
             install.over(found).during(|| format!("install {}", db.display()))?;

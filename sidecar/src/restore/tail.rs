@@ -22,6 +22,8 @@ const FILES_MAX: usize = 40;
 /// Files from before a new snapshot come along while there are fewer than this.
 const HISTORY_FILES: usize = 8;
 const HISTORY_BYTES: u64 = 1 << 20;
+// They must never be merged with later ones, which would lay them over a snapshot that mends them.
+const _: () = assert!(HISTORY_FILES < FILES_FEW);
 
 /// The files after the plan's image, preceded by a few that the image makes needless for a full
 /// restore, but not for a copy that is just behind it.

@@ -8,8 +8,9 @@ use jiff::Timestamp;
 
 use super::Progress;
 use super::assemble::Assembler;
-use super::compare::Live;
-use super::draft::{Draft, Integrity};
+use super::compare::{Live, live_damage};
+use super::draft::Draft;
+use super::integrity::{Finding, Integrity, examine};
 use super::scratch::Scratch;
 use crate::clock::{SharedClock, blocking};
 use crate::replica::{CODE_EMPTY, Replica, Target, Window, check_files};
@@ -56,6 +57,8 @@ pub struct Report {
     pub files: usize,
     /// False where Litestream wrote the last file, which then has no digest.
     pub digest_checked: bool,
+    /// False where SQLite would need the application's own collations or functions.
+    pub integrity_checked: bool,
     /// Whether the replica was compared with a live database.
     pub compared: bool,
 }
@@ -70,7 +73,7 @@ pub enum Verdict {
     /// The live database has changes that the replica lacks. Without its replicator, a commit that
     /// was lost cannot be told from one that is not yet shipped.
     Differs(Error),
-    /// The check could not run, which says nothing of the replica.
+    /// The check could not run, or the live database is damaged. That says nothing of the replica.
     Unchecked(Error),
 }
 
@@ -110,19 +113,26 @@ async fn run(
         return Err(damage.clone());
     }
     let draft = Draft::new(&assembly, None)?;
-    let (checked, draft) = blocking(move || (draft.check_integrity(Integrity::Full), draft)).await;
-    let integrity = match checked {
-        Err(error) if error.kind == Kind::Damaged => return Err(error),
-        // SQLite cannot check a database that needs the application's own collations or functions.
-        other => other,
+    let path = draft.path.clone();
+    let finding = blocking(move || examine(&path, Integrity::Full)).await?;
+    // `Broken` has the replica mended from the live database. Damage there would survive that, or
+    // replace a sound state.
+    let shared_damage = match &finding {
+        Finding::Damaged(error) => Some(live_damage(check).await.ok_or_else(|| error.clone())?),
+        _ => None,
     };
 
     let header = assembly.header;
     let compared = live.is_some();
+    let integrity_checked = matches!(finding, Finding::Sound);
     if let Some(live) = live
         && let Some(verdict) = live.compare(replica, header, draft, check).await?
     {
-        return Ok(verdict);
+        let damage = if integrity_checked { live_damage(check).await } else { None };
+        return Ok(damage.map_or(verdict, Verdict::Unchecked));
+    }
+    if let Some(error) = shared_damage {
+        return Ok(Verdict::Unchecked(error));
     }
     drop(scratch);
 
@@ -136,10 +146,11 @@ async fn run(
         database_bytes: header.commit.bytes(header.page_size),
         files: planned.len() + others.len() - damaged.len(),
         digest_checked: header.digest.is_some(),
+        integrity_checked,
         compared,
     };
     Ok(match &damaged[..] {
-        [] => integrity.map(|()| Verdict::Sound(report))?,
+        [] => Verdict::Sound(report),
         [(_, only)] => Verdict::Flawed(report, only.clone()),
         [(_, first), more @ ..] => {
             let message = format!("{first}; {} more files are damaged", more.len());

@@ -176,3 +176,23 @@ fn damaged_file() {
         replica.put(key, sound);
     }
 }
+
+#[test]
+fn a_signal_during_the_install_does_not_make_a_failure_of_a_change() {
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    let mut app = App::open(sandbox.path("app.db"));
+    app.step();
+    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    let output = sandbox.path("other.db");
+    let writer = App::open(&output);
+    writer.execute("BEGIN IMMEDIATE");
+
+    let flags = ["-force", "-integrity-check", "quick"];
+    let mut restoring = restore(&sandbox, &replica, &output, &flags).spawn();
+    restoring.wait_for_log("integrity check passed");
+    restoring.signal(Signal::SIGINT);
+    writer.execute("COMMIT");
+    restoring.wait().assert_ok();
+    assert_same_rows(&app.path, &output);
+}

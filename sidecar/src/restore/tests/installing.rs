@@ -5,6 +5,16 @@ use super::super::draft::Draft;
 use super::super::scratch::Scratch;
 use super::*;
 
+/// The latest state, and all of its pages.
+async fn draft_of(world: &World) -> (Scratch, Draft, Vec<crate::Pgno>) {
+    let scratch = Scratch::create(world.dir.path()).unwrap();
+    let mut assembler =
+        Assembler::start(&world.history.replica, &world.clock, Target::Latest).await.unwrap();
+    let assembly = assembler.assemble(&scratch, Target::Latest, None).await.unwrap();
+    let pages = assembly.header.commit.pages(assembly.header.page_size).collect();
+    (scratch, Draft::new(&assembly, None).unwrap(), pages)
+}
+
 #[tokio::test]
 async fn an_open_connection_sees_the_old_state_and_then_the_new() {
     let mut world = World::new(100).await;
@@ -51,12 +61,7 @@ async fn a_crash_while_pages_are_written_ends_in_the_new_state() {
         torn[5000..9000].fill(0xee);
         std::fs::write(world.copy(), torn).unwrap();
 
-        let scratch = Scratch::create(world.dir.path()).unwrap();
-        let mut assembler =
-            Assembler::start(&world.history.replica, &world.clock, Target::Latest).await.unwrap();
-        let assembly = assembler.assemble(&scratch, Target::Latest, None).await.unwrap();
-        let pages: Vec<_> = assembly.header.commit.pages(assembly.header.page_size).collect();
-        let draft = Draft::new(&assembly, None).unwrap();
+        let (scratch, draft, pages) = draft_of(&world).await;
         journal::commit(&scratch, &draft, &pages, &world.copy()).unwrap();
 
         assert_eq!(rows(&Connection::open(world.copy()).unwrap()), 100);
@@ -129,4 +134,87 @@ async fn the_folder_of_a_killed_restore_is_swept_and_that_of_a_running_one_is_no
     assert_eq!((abandoned.exists(), world.leftovers()), (false, 1));
     world.install(running).await.unwrap();
     world.assert_current();
+}
+
+#[tokio::test]
+async fn a_wal_beside_a_file_in_rollback_mode_is_not_laid_over_the_new_state() {
+    for force in [false, true] {
+        let mut world = World::new(50).await;
+        world.app.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
+        world.steps(1).await;
+        // A backup in rollback mode was put back, and a WAL without page 1 was left beside it.
+        let mut backup = world.history.states[0].clone();
+        backup[18..20].fill(1);
+        std::fs::write(world.copy(), backup).unwrap();
+        std::fs::copy(world.path("source.db-wal"), world.path("copy.db-wal")).unwrap();
+        world.commit("UPDATE t SET v = randomblob(990)").await;
+
+        let prepared = world.prepare(Target::Latest).await.unwrap();
+        if force {
+            prepared.overwrite().await.unwrap();
+        } else {
+            assert!(world.install(prepared).await.unwrap().kept);
+        }
+        assert!(bytes(&world.copy()) == world.latest(), "force: {force}");
+    }
+}
+
+#[tokio::test]
+async fn a_commit_after_the_copy_was_judged_is_kept_whatever_the_judgement() {
+    for late_commit in [false, true] {
+        let world = World::new(50).await;
+        world.restore().await;
+        execute(&world.copy(), "DELETE FROM t WHERE id > 40");
+        let prepared = world.prepare(Target::Latest).await.unwrap();
+        late_commit.then(|| execute(&world.copy(), "DELETE FROM t WHERE id > 30"));
+        let keep = Keep { path: world.path("kept.db"), when: Arc::new(|_| false) };
+        assert_eq!(prepared.install(keep).await.unwrap().kept, late_commit);
+        world.assert_current();
+        late_commit
+            .then(|| assert_eq!(rows(&Connection::open(world.path("kept.db")).unwrap()), 30));
+    }
+}
+
+#[tokio::test]
+async fn a_file_that_cannot_grow_keeps_its_old_state() {
+    let (world, old) = (World::new(100).await, World::new(20).await);
+    std::fs::write(world.copy(), old.latest()).unwrap();
+    let (scratch, draft, pages) = draft_of(&world).await;
+    let unwritable = std::fs::File::open(world.copy()).unwrap();
+    journal::replace(&scratch, &draft, &pages, &world.copy(), &unwritable).unwrap_err();
+    assert!(bytes(&world.copy()) == old.latest());
+
+    // What a crash leaves after the file has grown.
+    std::fs::write(world.copy(), [old.latest(), &world.latest()[old.latest().len()..]].concat())
+        .unwrap();
+    assert!(bytes(&world.copy()) == old.latest());
+    world.restore().await;
+    assert!(std::fs::read(world.copy()).unwrap() == world.latest());
+}
+
+#[tokio::test(start_paused = true)]
+async fn overwriting_waits_for_a_writer_in_rollback_mode() {
+    let world = World::new(50).await;
+    let writer = Connection::open(world.copy()).unwrap();
+    writer.execute_batch("CREATE TABLE t (x); BEGIN; INSERT INTO t VALUES (1)").unwrap();
+    let overwrite = || to_file(&world.history.replica, Request::new(world.copy()), &world.clock);
+    assert!(overwrite().await.unwrap_err().has_code(CODE_COPY_BUSY));
+    writer.execute_batch("COMMIT").unwrap();
+    assert_eq!(rows(&Connection::open(world.copy()).unwrap()), 1);
+    overwrite().await.unwrap();
+    assert!(bytes(&world.copy()) == world.latest());
+}
+
+#[tokio::test]
+async fn a_follower_that_is_stopped_finishes_its_install() {
+    let world = World::new(50).await;
+    let stop = async {
+        while !world.copy().exists() {
+            tokio::task::yield_now().await;
+        }
+    };
+    let (request, interval) = (Request::new(world.copy()), Duration::from_secs(1));
+    follow(&world.history.replica, request, interval, None, &world.clock, stop).await.unwrap();
+    assert!(position_file(&world.copy()).exists());
+    assert_eq!(world.leftovers(), 0);
 }

@@ -4,6 +4,7 @@ mod catching_up;
 mod installing;
 mod routes;
 mod seeding;
+mod verifying;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
