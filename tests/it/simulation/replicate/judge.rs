@@ -1,0 +1,154 @@
+//! What a plain replica owes the databases that are replicated to it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crate::simulation::bucket::{Judge, Objects};
+use crate::simulation::history::{Commit, History};
+use crate::simulation::litestream::Files;
+use crate::simulation::process::Process;
+use crate::simulation::world::{Breach, Promise, World, lock, seconds};
+
+pub const PREFIX: &str = "app/";
+/// A lost file can do its harm this much later, when a late deletion takes what stood in for it.
+const LOSS_ECHO: Duration = seconds(180);
+
+#[derive(Default)]
+pub struct Ledger {
+    /// Each state that the replica's newest TXID has had, and until when.
+    latest: Vec<(Commit, Option<Duration>)>,
+    /// By host.
+    pub acknowledged: BTreeMap<usize, Commit>,
+    newest: u64,
+    /// The host and pid that wrote the newest TXID.
+    author: Option<(usize, u32)>,
+    /// The sidecars on top of whose files another host has written.
+    displaced: BTreeSet<u32>,
+    /// When files were last lost, and the highest TXID that may be missing for it.
+    loss: Option<(Duration, u64)>,
+    broken_since: Option<Duration>,
+}
+
+pub struct Court {
+    world: Arc<World>,
+    pub ledger: Mutex<Ledger>,
+}
+
+impl Court {
+    pub fn new(world: &Arc<World>) -> Arc<Self> {
+        let ledger = Ledger { latest: vec![(Commit::NONE, None)], ..Ledger::default() };
+        Arc::new(Self { world: world.clone(), ledger: Mutex::new(ledger) })
+    }
+
+    /// How long a sidecar may go on believing that the replica is as it last saw it.
+    fn trust(&self) -> Duration {
+        self.world.policy.l0_retention
+    }
+
+    pub fn has_lost_files(&self) -> bool {
+        lock(&self.ledger).loss.is_some()
+    }
+
+    pub fn latest(&self) -> Option<Commit> {
+        lock(&self.ledger).latest.last().filter(|it| it.1.is_none()).map(|it| it.0)
+    }
+
+    /// The states that have been the replica's newest at some moment from `since` on.
+    pub fn latest_since(&self, since: Duration) -> Vec<Commit> {
+        let latest = &lock(&self.ledger).latest;
+        latest.iter().filter(|it| it.1.is_none_or(|until| until >= since)).map(|it| it.0).collect()
+    }
+
+    /// A sync that `by` was asked for at `asked` has succeeded.
+    pub fn acknowledge(&self, by: &Process, commit: Commit, asked: Duration) -> Result<(), Breach> {
+        let states = self.latest_since(asked.saturating_sub(self.trust()));
+        let (history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
+        ledger.acknowledged.insert(by.host.number, commit);
+        if ledger.broken_since.is_some_and(|since| since + self.trust() > asked) {
+            return Ok(());
+        }
+        if ledger.broken_since.is_some() || !states.iter().any(|&it| history.includes(it, commit)) {
+            let what = format!("{by} acknowledges {commit}, which the replica does not restore");
+            return Err(Breach(Promise::Restorable, what));
+        }
+        let latest = ledger.latest.last().expect("there is a first state").0;
+        ledger.check(&history, latest)
+    }
+
+    fn look(&self, files: &Files, by: Option<&Process>) -> Result<(), Breach> {
+        let now = self.world.elapsed();
+        let (mut history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
+        match by {
+            None => ledger.loss = Some((now, ledger.newest.max(ledger.excused()))),
+            Some(by) if files.newest() > ledger.newest => ledger.written_by(by)?,
+            Some(_) => {}
+        }
+        ledger.newest = files.newest();
+
+        let found = ledger.restore(&mut history, files);
+        if let Some((_, until)) = ledger.latest.last_mut() {
+            until.get_or_insert(now);
+        }
+        match found {
+            Ok(commit) => {
+                if ledger.broken_since.take().is_some() {
+                    self.world.count("a replica that lost files is mended");
+                }
+                ledger.latest.push((commit, None));
+                files.check_continuable(ledger.excused())
+            }
+            Err(_) if ledger.broken_since.is_some() => Ok(()),
+            Err(_) if ledger.loss.is_some_and(|(at, _)| now < at + LOSS_ECHO) => {
+                ledger.broken_since = Some(now);
+                Ok(())
+            }
+            Err(breach) => Err(breach),
+        }
+    }
+}
+
+impl Ledger {
+    fn excused(&self) -> u64 {
+        self.loss.map_or(0, |(_, txid)| txid)
+    }
+
+    fn written_by(&mut self, by: &Process) -> Result<(), Breach> {
+        if self.displaced.contains(&by.pid()) {
+            let what = format!("{by} goes on above the files of another writer");
+            return Err(Breach(Promise::OneHistory, what));
+        }
+        let earlier = self.author.replace((by.host.number, by.pid()));
+        self.displaced.extend(earlier.filter(|it| it.0 != by.host.number).map(|it| it.1));
+        Ok(())
+    }
+
+    fn restore(&self, history: &mut History, files: &Files) -> Result<Commit, Breach> {
+        let commit = match files.newest() {
+            0 => Commit::NONE,
+            newest => {
+                let image = files.restore(newest).map_err(|why| Breach(Promise::Restorable, why));
+                history.identify_image(image?)?
+            }
+        };
+        self.check(history, commit).map(|()| commit)
+    }
+
+    /// A writer that takes a replica over buries its predecessor's commits, but never its own.
+    fn check(&self, history: &History, latest: Commit) -> Result<(), Breach> {
+        match self.acknowledged.get(&self.author.map_or(0, |(host, _)| host)) {
+            Some(&commit) if !history.includes(latest, commit) => {
+                let what = format!("{commit} is acknowledged, but the replica restores {latest}");
+                Err(Breach(Promise::Restorable, what))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Judge for Court {
+    fn changed(&self, objects: &Objects, _: &str, by: Option<&Process>) {
+        let none = Files::default();
+        self.world.require(self.look(objects.replicas.get(PREFIX).unwrap_or(&none), by));
+    }
+}

@@ -1,0 +1,220 @@
+//! One database under `replicate`, with restarts, restores, and one hazard a seed.
+
+mod judge;
+mod server;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use sidecar::clock::SharedClock;
+use sidecar::replica::CODE_EMPTY;
+use sidecar::replicator::default_state_dir;
+use sidecar::restore::{self, Request};
+use sidecar::storage::Backend;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+
+use self::judge::{Court, PREFIX};
+use self::server::{Order, Server};
+use super::bucket::Bucket;
+use super::history::{observe, unreadable};
+use super::litestream::Files;
+use super::network::LATE_MAX_MS;
+use super::process::{Host, PAUSE_MAX_MS, Process, Role};
+use super::workload::tidy;
+use super::world::{Breach, Promise, World, lock, seconds};
+
+const STEPS: usize = 70;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Hazard {
+    Nothing,
+    SecondWriter,
+    LostFiles,
+    LostState,
+}
+
+#[derive(Clone)]
+struct Scene {
+    world: Arc<World>,
+    bucket: Arc<Bucket>,
+    court: Arc<Court>,
+    hazard: Hazard,
+}
+
+struct Run {
+    scene: Scene,
+    first: Server,
+    second: Option<Server>,
+    restoring: Option<JoinHandle<Option<bool>>>,
+}
+
+/// Returns the replica as it ends.
+pub async fn run(world: &Arc<World>) -> Result<Files, Breach> {
+    use Hazard::{LostFiles, LostState, Nothing, SecondWriter};
+    let hazard =
+        world.pick(&[Nothing, SecondWriter, SecondWriter, LostFiles, LostFiles, LostState]);
+    let backend = world.pick(&[Backend::S3, Backend::Gcs, Backend::File]);
+    world.note(format_args!("replicate to {backend:?}; hazard: {hazard:?}"));
+    let court = Court::new(world);
+    let bucket = Bucket::new(world, backend, court.clone());
+    let scene = Scene { world: world.clone(), bucket, court, hazard };
+    let mut run = Run { first: Server::new(&scene, 0), scene, second: None, restoring: None };
+    for _ in 0..STEPS {
+        run.step().await?;
+        sleep(world.millis(1..world.pick(&[10, 100, 2000, 2000, 12_000]))).await;
+    }
+    run.converge().await
+}
+
+impl Run {
+    async fn step(&mut self) -> Result<(), Breach> {
+        let Scene { world, hazard, .. } = self.scene.clone();
+        let server = self.second.as_mut().filter(|_| world.one_in(2)).unwrap_or(&mut self.first);
+        if world.one_in(2) {
+            server.start().await;
+        }
+        match world.below(32) {
+            0..8 => drop(server.commit()?),
+            8..16 => {
+                server.commit()?;
+                server.order(Order::Sync);
+            }
+            16 | 17 => server.order(Order::Sync),
+            18..21 => tidy(&world, server.app())?,
+            21 => server.close_app(),
+            22 => server.order(world.pick(&[Order::Snapshot, Order::Stop])),
+            23 => server.kill().await,
+            24 => server.running().into_iter().for_each(|process| process.pause("a signal")),
+            25 => server.host.jump_clock(&world),
+            26 => hold_a_reader(&world, &server.db)?,
+            27..30 if self.restoring.as_ref().is_none_or(JoinHandle::is_finished) => {
+                self.restoring = Some(restore(&self.scene, world.dir.join("restored.db")));
+            }
+            30 | 31 => match hazard {
+                Hazard::SecondWriter => self.add_second_writer().await?,
+                Hazard::LostFiles => self.lose_files().await,
+                Hazard::LostState => {
+                    world.note(format_args!("the state directory is deleted"));
+                    drop(std::fs::remove_dir_all(default_state_dir(&server.db)));
+                }
+                Hazard::Nothing => {}
+            },
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A failover that leaves the first machine running, or another database on the same path.
+    async fn add_second_writer(&mut self) -> Result<(), Breach> {
+        if self.second.is_none() {
+            let mut second = Server::new(&self.scene, 1);
+            let restored = restore(&self.scene, second.db.clone()).await;
+            if matches!(restored, Ok(Some(true))) {
+                second.commit()?;
+                second.start().await;
+                self.second = Some(second);
+            }
+        }
+        Ok(())
+    }
+
+    async fn lose_files(&self) {
+        let Scene { world, bucket, .. } = &self.scene;
+        let mut keys: Vec<_> = (bucket.objects().replicas.values())
+            .flat_map(|files| files.0.values().map(|file| file.key.clone()))
+            .collect();
+        world.shuffle(&mut keys);
+        keys.truncate(world.pick(&[1, 1, 3, usize::MAX]));
+        for key in keys {
+            world.note(format_args!("the bucket loses a file"));
+            bucket.remove(&key, None).await;
+        }
+    }
+
+    /// Unasked, the replica comes to hold the database's very bytes, and a restore gives them.
+    async fn converge(mut self) -> Result<Files, Breach> {
+        let Scene { world, bucket, court, .. } = &self.scene.clone();
+        let stuck = |what: &str| Err(Breach(Promise::Progress, format!("with no faults, {what}")));
+        world.calm_down();
+        if let Some(second) = &mut self.second {
+            second.kill().await;
+        }
+        sleep(Duration::from_millis(PAUSE_MAX_MS + LATE_MAX_MS)).await;
+        let mut tip = self.first.commit()?;
+        // A sidecar that finds a rival's files stops, and is started again.
+        for _ in 0..2 {
+            self.first.start().await;
+            tip = self.first.commit()?;
+            sleep(seconds(40)).await;
+        }
+        if court.latest() != Some(tip) {
+            return stuck("the replica does not catch up");
+        }
+        let restored = world.dir.join("restored.db");
+        let is_idle = self.restoring.as_ref().is_none_or(JoinHandle::is_finished);
+        if !is_idle || !matches!(restore(&self.scene, restored.clone()).await, Ok(Some(true))) {
+            return stuck("a restore fails");
+        }
+        self.first.kill().await;
+        let files = bucket.objects().replicas[PREFIX].clone();
+        let bytes = self.first.bytes()?;
+        if files.restore(files.newest()).map(|image| image.concat()).as_ref() != Ok(&bytes)
+            || std::fs::read(restored).ok() != Some(bytes)
+        {
+            return Err(Breach(Promise::RightBytes, "the bytes are not the database's".into()));
+        }
+        Ok(files)
+    }
+}
+
+/// A long read transaction, which blocks checkpoints.
+fn hold_a_reader(world: &World, db: &Path) -> Result<(), Breach> {
+    if db.exists() {
+        let reader = observe(db).map_err(unreadable)?;
+        reader.execute_batch("BEGIN; PRAGMA schema_version").map_err(unreadable)?;
+        let span = world.millis(100..30_000);
+        world.note(format_args!("a read transaction stays open for {span:?}"));
+        tokio::spawn(async move {
+            sleep(span).await;
+            drop(reader);
+        });
+    }
+    Ok(())
+}
+
+/// `restore -force`, which catches up on what an earlier one left. The result is whether it worked.
+fn restore(scene: &Scene, to: PathBuf) -> JoinHandle<Option<bool>> {
+    let scene = scene.clone();
+    let process = Process::new(&scene.world, &Host::new(2), Role::Reader);
+    process.clone().run(async move {
+        let checked = checked_restore(&scene, &process, &to).await;
+        scene.world.require(checked) == Some(true)
+    })
+}
+
+async fn checked_restore(scene: &Scene, process: &Arc<Process>, to: &Path) -> Result<bool, Breach> {
+    let Scene { world, court, .. } = scene;
+    let identify = || lock(&world.history).identify_file(to);
+    let (began, before, clock) = (world.elapsed(), identify()?, process.clone() as SharedClock);
+    let restored = restore::to_file(&scene.replica(process), Request::new(to), &clock).await;
+    let after = identify()?;
+    world.note(format_args!("{process} restores {after}: {}", restored.is_ok()));
+    let what = match restored {
+        // Nothing shows that the newest files are lost, so any state that was committed will do.
+        Ok(_) if court.has_lost_files() || court.latest_since(began).contains(&after) => {
+            world.count("a restore");
+            return Ok(true);
+        }
+        Ok(_) => format!("a restore gives {after}, which was not the newest state"),
+        Err(error) if after != before => format!("a failed restore changed the database: {error}"),
+        Err(error) => {
+            if !court.has_lost_files() && !error.has_code(CODE_EMPTY) {
+                world.excuse(process, &error);
+            }
+            return Ok(false);
+        }
+    };
+    Err(Breach(Promise::RightBytes, what))
+}

@@ -1,0 +1,194 @@
+//! `write` and `read`, each as a process that takes a real turn.
+
+use std::sync::Arc;
+
+use lineage::codes::CODE_FENCED;
+use lineage::commit_log::Author;
+use rusqlite::Connection;
+use rusqlite::config::DbConfig;
+use sidecar::Error;
+use supervisor::turn::{self, Options, WriteTurn};
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+
+use super::site::Site;
+use crate::simulation::history::{Commit, unreadable};
+use crate::simulation::process::{Process, Role};
+use crate::simulation::workload::{Log, commit_sql, tidy};
+use crate::simulation::world::{Breach, Promise, lock, seconds};
+
+/// A breach, or else what the command tells its user.
+type Told = Result<sidecar::Result<()>, Breach>;
+
+/// The result is `None` if the process died.
+pub fn start(site: &Arc<Site>, role: Role) -> JoinHandle<Option<sidecar::Result<()>>> {
+    let (site, user) = (site.clone(), site.enter());
+    let process = Process::new(&site.world, &site.host, role);
+    site.world.note(format_args!("{process} starts on {site}"));
+    let command = Command { site: site.clone(), process: process.clone() };
+    let life = process.run(async move {
+        if role == Role::Writer { command.write().await } else { command.read().await }
+    });
+    tokio::spawn(async move {
+        let (world, _user) = (&site.world, user);
+        let told = life.await.ok()?;
+        // Wherever it ended, the copy is a state that somebody committed.
+        world.require(site.tip().and_then(|tip| site.check_nothing_discarded(tip)));
+        Some(world.require(told?)?.inspect_err(|error| world.excuse(&process, error)))
+    })
+}
+
+struct Command {
+    site: Arc<Site>,
+    process: Arc<Process>,
+}
+
+impl Command {
+    fn options(&self) -> Options {
+        let world = &self.site.world;
+        let lease_wait = seconds(if world.is_calm() { 30 } else { world.pick(&[1, 3, 20]) });
+        Options { lease_wait, lease_ttl: seconds(6), ..Options::default() }
+    }
+
+    async fn read(&self) -> Told {
+        let Self { site, process } = self;
+        let (acknowledged, before) = (site.court.acknowledged(), site.tip()?);
+        let alone = (Arc::strong_count(&site.users) == 2).then(|| *lock(&site.uses));
+        let checkout = site.checkout(process);
+        let turn = match turn::read(&checkout, &self.options()).await {
+            Ok(turn) => turn,
+            Err(error) if alone == Some(*lock(&site.uses)) && site.tip()? != before => {
+                let what = format!("{process} changed {site}, and then failed: {error}");
+                return Err(Breach(Promise::RightBytes, what));
+            }
+            Err(error) => return Ok(Err(error)),
+        };
+        let tip = site.tip_from(acknowledged, process)?;
+        site.world.count("a read");
+        self.count_restore(turn.restored, before, tip);
+
+        let rows = lock(&site.world.history).state(tip).rows.clone();
+        if let Some((row, content)) = rows.iter().next_back().filter(|_| site.is_log) {
+            let log = Log::new(process, site.copy.db(), checkout.datastore.store().clone());
+            match log.get(row).await {
+                Ok(found) if found == *content => {}
+                Ok(_) => return Err(Breach(Promise::VersionsOnce, format!("{row} has changed"))),
+                Err(error) => return Ok(Err(error)),
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn count_restore(&self, restored: bool, before: Commit, after: Commit) {
+        let world = &self.site.world;
+        if !restored {
+            return;
+        }
+        let is_catch_up = before != Commit::NONE && !*lock(&self.process.fetched_an_image);
+        world.count(if is_catch_up { "a copy catches up" } else { "a copy is restored in full" });
+        let published = lock(&self.site.court.ledger).published;
+        if published.needs_truncation && published.commit == after {
+            world.count("a restore drops commits past the mark");
+        }
+    }
+
+    async fn write(&self) -> Told {
+        let Self { site, process } = self;
+        let world = &site.world;
+        let (acknowledged, before) = (site.court.acknowledged(), site.tip()?);
+        let turn = match WriteTurn::begin(site.checkout(process), self.options()).await {
+            Ok(turn) => turn,
+            Err(error) => return Ok(Err(error)),
+        };
+        world.note(format_args!(
+            "{process} has fence {}, lineage {}",
+            turn.fence(),
+            turn.lineage()
+        ));
+        self.count_restore(turn.restored(), before, site.tip_from(acknowledged, process)?);
+
+        // More than one round is `write --stdio`, whose caller may go on after a failure.
+        let mut told = Ok(());
+        for _ in 0..world.pick(&[1, 1, 1, 2, 3]) {
+            for _ in 0..world.pick(&[0, 1, 1, 2]) {
+                self.work(&turn).await?;
+            }
+            if world.one_in(6) {
+                sleep(world.millis(1..20_000)).await;
+            }
+            told = self.confirm(&turn).await?;
+            if told.as_ref().is_err_and(|error| error.has_code(CODE_FENCED)) {
+                world.count("a writer is fenced");
+                break;
+            }
+        }
+        turn.release().await;
+        Ok(told)
+    }
+
+    /// Sometimes the caller goes on committing while it waits.
+    async fn confirm(&self, turn: &WriteTurn) -> Result<Result<(), Error>, Breach> {
+        let Self { site, process } = self;
+        let commit = site.tip()?;
+        let confirm = async {
+            let confirmed = turn.confirm().await;
+            if let Ok(txid) = confirmed {
+                site.world.note(format_args!("{process} acknowledges {commit} at TXID {txid}"));
+                site.world.count("a turn is acknowledged");
+                site.world.require(site.court.acknowledge(commit));
+            }
+            confirmed.map(drop)
+        };
+        let meanwhile = async {
+            for _ in 0..site.world.pick(&[0, 0, 0, 0, 1, 2]) {
+                sleep(site.world.millis(1..4)).await;
+                self.work(turn).await?;
+            }
+            Ok(())
+        };
+        let (confirmed, worked) = tokio::join!(biased; confirm, meanwhile);
+        worked.map(|()| confirmed)
+    }
+
+    async fn work(&self, turn: &WriteTurn) -> Result<(), Breach> {
+        let Self { site, process } = self;
+        let checkout = turn.checkout();
+        let commit = if site.is_log {
+            let log = Log::new(process, site.copy.db(), checkout.datastore.store().clone());
+            log.step(&Author::new(turn.fence(), checkout.machine.me())).await?
+        } else {
+            if site.world.one_in(25) {
+                self.change_page_size().await;
+            }
+            Some(run_sql(site)?)
+        };
+        commit.map_or(Ok(()), |commit| site.committed(commit, true))
+    }
+
+    /// It needs the database to itself, and does nothing if a reader has it open.
+    async fn change_page_size(&self) {
+        let Self { site, .. } = self;
+        site.kill_sidecar("the page size changes").await;
+        let size = site.world.pick(&[512, 1024, 4096]);
+        let db = Connection::open(site.copy.db()).expect("the copy opens");
+        let changed = db.busy_timeout(seconds(0)).and_then(|()| {
+            db.execute_batch(&format!(
+                "PRAGMA journal_mode = DELETE; PRAGMA page_size = {size}; VACUUM;
+                 PRAGMA journal_mode = WAL"
+            ))
+        });
+        site.world.note(format_args!("the page size becomes {size}: {}", changed.is_ok()));
+    }
+}
+
+/// One commit by a program that may exit without closing the database.
+pub fn run_sql(site: &Site) -> Result<Commit, Breach> {
+    let db = Connection::open(site.copy.db()).map_err(unreadable)?;
+    let unclean = site.world.one_in(2);
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, unclean).map_err(unreadable)?;
+    let commit = commit_sql(&site.world, &db)?;
+    if site.world.one_in(5) {
+        tidy(&site.world, &db)?;
+    }
+    Ok(commit)
+}

@@ -1,0 +1,165 @@
+//! What a datastore owes its writers, judged from the bucket's records alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use serde_json::Value;
+
+use crate::simulation::bucket::{Judge, Objects};
+use crate::simulation::history::{Commit, History};
+use crate::simulation::litestream::Files;
+use crate::simulation::process::Process;
+use crate::simulation::world::{Breach, Promise, World, lock};
+
+const LINEAGES: &str = "_control/lineage/";
+const FENCES: &str = "_control/writer/fence-";
+
+/// What a checkout that arrived now would restore.
+#[derive(Clone, Copy, Default)]
+pub struct Published {
+    pub commit: Commit,
+    /// The head's TXID holds later commits than its mark, which a restore must drop.
+    pub needs_truncation: bool,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    /// Every acknowledged commit is this one or an ancestor.
+    pub acknowledged: Commit,
+    pub published: Published,
+    pub ever_published: BTreeSet<Commit>,
+    /// The highest fence, and the pid that took it.
+    holder: Option<(String, u32)>,
+}
+
+pub struct Court {
+    world: Arc<World>,
+    pub ledger: Mutex<Ledger>,
+}
+
+/// The current lineage's replica, and its head's TXID and cursor.
+pub fn current(objects: &Objects) -> Option<(String, u64, u64)> {
+    objects.records.iter().rev().find_map(|(key, head)| {
+        let (lineage, _) = key.strip_prefix(LINEAGES)?.split_once("/head-")?;
+        let has = |part| objects.records.contains_key(&format!("{LINEAGES}{lineage}/{part}.json"));
+        (has("started") && has("confirmed")).then(|| {
+            let head: Value = serde_json::from_slice(head).expect("a head is JSON");
+            let txid = u64::from_str_radix(head["txid"].as_str().expect("a TXID"), 16);
+            let cursor = head["mark"]["cursor"].as_u64().expect("a cursor");
+            (format!("_litestream/{lineage}/"), txid.expect("hex digits"), cursor)
+        })
+    })
+}
+
+impl Court {
+    pub fn new(world: &Arc<World>) -> Arc<Self> {
+        Arc::new(Self { world: world.clone(), ledger: Mutex::default() })
+    }
+
+    pub fn acknowledged(&self) -> Commit {
+        lock(&self.ledger).acknowledged
+    }
+
+    pub fn acknowledge(&self, commit: Commit) -> Result<(), Breach> {
+        let (history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
+        let earlier = ledger.acknowledged;
+        if history.includes(commit, earlier) {
+            ledger.acknowledged = commit;
+        } else if !history.includes(earlier, commit) {
+            let what = format!("{commit} and {earlier} are both acknowledged, on two branches");
+            return Err(Breach(Promise::OneHistory, what));
+        }
+        check_versions(&history, ledger.acknowledged)?;
+        ledger.check(&history)
+    }
+
+    fn look(&self, objects: &Objects) -> Result<(), Breach> {
+        let (mut history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
+        ledger.published = match current(objects) {
+            Some((replica, txid, cursor)) => {
+                let none = Files::default();
+                let files = objects.replicas.get(&replica).unwrap_or(&none);
+                restore_head(&mut history, files, txid, cursor).map_err(
+                    |Breach(promise, what)| Breach(promise, format!("{replica}: {what}")),
+                )?
+            }
+            None => Published::default(),
+        };
+        let commit = ledger.published.commit;
+        ledger.ever_published.extend(history.line(commit));
+        ledger.check(&history)
+    }
+
+    fn count_takeover(&self, objects: &Objects, fence: &str, pid: u32) {
+        let holder = &mut lock(&self.ledger).holder;
+        if let Some((earlier, other)) = holder {
+            if earlier.as_str() >= fence {
+                return;
+            }
+            if *other == pid {
+                self.world.count("a writer moves to the next fence");
+            } else if !objects.records.contains_key(&format!("_control/writer/released-{earlier}"))
+            {
+                self.world.count("a lease is taken over");
+            }
+        }
+        *holder = Some((fence.to_owned(), pid));
+    }
+}
+
+impl Ledger {
+    fn check(&self, history: &History) -> Result<(), Breach> {
+        let (published, acknowledged) = (self.published.commit, self.acknowledged);
+        if history.includes(published, acknowledged) {
+            return Ok(());
+        }
+        let what = format!("{acknowledged} is acknowledged, but the head restores {published}");
+        Err(Breach(Promise::Restorable, what))
+    }
+}
+
+fn restore_head(
+    history: &mut History,
+    files: &Files,
+    txid: u64,
+    cursor: u64,
+) -> Result<Published, Breach> {
+    let lost = |why| Breach(Promise::Restorable, format!("the head cannot be restored: {why}"));
+    let synced = history.identify_image(files.restore(txid).map_err(lost)?)?;
+    let commit = history.line(synced).find(|&it| history.state(it).cursor <= cursor);
+    let commit = commit.filter(|&it| history.state(it).cursor == cursor);
+    let commit = commit.ok_or_else(|| lost(format!("{synced} lacks its mark, {cursor}")))?;
+
+    files.check_continuable(0)?;
+    let latest = files.restore(files.newest()).map_err(|why| Breach(Promise::GoBack, why))?;
+    history.identify_image(latest)?;
+    Ok(Published { commit, needs_truncation: commit != synced })
+}
+
+/// Along the acknowledged history, a name's version numbers only rise.
+fn check_versions(history: &History, acknowledged: Commit) -> Result<(), Breach> {
+    let mut later = BTreeMap::new();
+    for commit in history.line(acknowledged) {
+        let Some((name, version, _)) = &history.state(commit).put else { continue };
+        if let Some((_, again)) = later.insert(name, (version, commit)).filter(|it| it.0 <= version)
+        {
+            let what = format!("{commit} wrote version {version} of {name}, and {again} no higher");
+            return Err(Breach(Promise::VersionsOnce, what));
+        }
+    }
+    Ok(())
+}
+
+impl Judge for Court {
+    fn changed(&self, objects: &Objects, key: &str, by: Option<&Process>) {
+        let exists = objects.records.contains_key(key);
+        if let Some((fence, by)) = key.strip_prefix(FENCES).filter(|_| exists).zip(by) {
+            self.count_takeover(objects, fence, by.pid());
+        } else if key.ends_with("/started.json") && !exists {
+            self.world.count("a lineage is collected");
+        }
+        if key.starts_with(LINEAGES) || key.ends_with(".ltx") {
+            self.world.require(self.look(objects));
+        }
+    }
+}

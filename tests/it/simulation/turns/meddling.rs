@@ -1,0 +1,126 @@
+//! What people and other programs do to a copy, outside any turn.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use lineage::Fence;
+use lineage::commit_log::{Author, writer_fence};
+use sidecar::replicator::default_state_dir;
+use sidecar::restore::companion;
+use sidecar::storage::Backend;
+use tokio::time::sleep;
+
+use super::commands::run_sql;
+use super::site::Site;
+use crate::simulation::history::{Commit, observe, unreadable};
+use crate::simulation::process::{Process, Role};
+use crate::simulation::workload::Log;
+use crate::simulation::world::{Breach, Promise, lock};
+
+/// A commit with no lease, at any moment, even in the middle of a restore.
+pub async fn commit_behind_our_back(site: &Arc<Site>) -> Result<(), Breach> {
+    let _user = site.enter();
+    if site.tip()? == Commit::NONE {
+        return Ok(());
+    }
+    site.world.note(format_args!("somebody commits to {site}"));
+    site.world.count("a copy is altered behind our back");
+    if !site.is_log {
+        return site.committed(run_sql(site)?, false);
+    }
+    let process = Process::new(&site.world, &site.host, Role::Writer);
+    let fence = writer_fence(&observe(site.copy.db()).map_err(unreadable)?).expect("a fence");
+    let author = Author { fence: fence.unwrap_or(Fence::FIRST), host: "h".into(), pid: 1 };
+    // With no network to wait for, the fence that it read is still the log's when it commits.
+    let log = Log::new(&process, site.copy.db(), site.bucket.door(&process));
+    match futures::FutureExt::now_or_never(log.step(&author)).transpose()?.flatten() {
+        Some(commit) => site.committed(commit, false),
+        None => Ok(()),
+    }
+}
+
+/// A connection sees one state throughout a transaction, and the copy's present state after it.
+pub async fn keep_open(site: Arc<Site>) -> Result<(), Breach> {
+    let (world, _user) = (&site.world, site.enter());
+    if !site.copy.db().exists() {
+        return Ok(());
+    }
+    let db = observe(site.copy.db()).map_err(unreadable)?;
+    let in_transaction = world.one_in(2);
+    db.execute_batch(if in_transaction { "BEGIN" } else { "" }).map_err(unreadable)?;
+    let first = lock(&world.history).identify(&db)?;
+    world.note(format_args!("somebody opens {site} at {first}; transaction: {in_transaction}"));
+    let position = site.copy.position();
+    sleep(world.millis(100..40_000)).await;
+
+    if in_transaction {
+        let second = lock(&world.history).identify(&db)?;
+        if second != first {
+            let what = format!("one transaction on {site} sees {first} and then {second}");
+            return Err(Breach(Promise::RightBytes, what));
+        }
+        db.execute_batch("COMMIT").map_err(unreadable)?;
+    }
+    let seen = lock(&world.history).identify(&db)?;
+    let tip = site.tip()?;
+    world.note(format_args!("somebody closes {site} at {seen}"));
+    if seen != tip {
+        let what = format!("an open connection sees {seen}, while {site} is at {tip}");
+        return Err(Breach(Promise::RightBytes, what));
+    }
+    if seen != first && site.copy.writing().is_none() && site.copy.position() != position {
+        world.count("a restore runs under an open connection");
+    }
+    Ok(())
+}
+
+/// Deletes or replaces files while no command runs. A sidecar may.
+pub fn damage_files(site: &Site) -> Result<(), Breach> {
+    let (world, db) = (&site.world, site.copy.db());
+    if Arc::strong_count(&site.users) > 1 || !db.exists() {
+        return Ok(());
+    }
+    let backup = db.with_file_name("backup.db");
+    let what = match world.below(5) {
+        0 => {
+            remove_database(db);
+            "a copy is deleted"
+        }
+        1 => {
+            drop(fs::remove_dir_all(default_state_dir(db)));
+            *lock(&site.lost_its_state) = true;
+            world.count("a state directory is deleted");
+            world.note(format_args!("the state directory of {site} is deleted"));
+            return Ok(());
+        }
+        _ if backup.exists() => {
+            remove_database(db);
+            fs::rename(&backup, db).expect("the backup moves");
+            "a copy is replaced by its backup"
+        }
+        _ => {
+            let saved = observe(db).and_then(|db| db.backup("main", &backup, None::<fn(_)>));
+            return saved.map_err(unreadable);
+        }
+    };
+    world.count(what);
+    world.note(format_args!("{what}: {site}"));
+    *lock(&site.expected) = Default::default();
+    Ok(())
+}
+
+fn remove_database(db: &Path) {
+    for suffix in ["", "-wal", "-shm"] {
+        drop(fs::remove_file(companion(db, suffix)));
+    }
+}
+
+pub fn respell_endpoint(site: &Site) {
+    if site.backend == Backend::S3 {
+        let endpoint = site.world.pick(&super::site::ENDPOINTS);
+        site.world.note(format_args!("{site} now uses the endpoint {endpoint:?}"));
+        site.world.count("an endpoint is spelled anew");
+        *lock(&site.endpoint) = endpoint;
+    }
+}

@@ -1,0 +1,125 @@
+//! Checkouts that take turns on one datastore.
+
+mod commands;
+mod judge;
+mod meddling;
+mod sidecars;
+mod site;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lineage::codes::CODE_BUSY;
+use sidecar::storage::Backend;
+use tokio::time::sleep;
+
+use self::judge::Court;
+use self::site::{Scene, Site};
+use super::bucket::Bucket;
+use super::litestream::Files;
+use super::network::LATE_MAX_MS;
+use super::process::{Host, Role};
+use super::world::{Breach, Promise, World, lock, seconds};
+
+const STEPS: usize = 22;
+
+/// Returns the replica that is current at the end.
+pub async fn run(world: &Arc<World>, is_log: bool) -> Result<Files, Breach> {
+    let backend = world.pick(&[Backend::S3, Backend::S3, Backend::Gcs, Backend::File]);
+    let court = Court::new(world);
+    let bucket = Bucket::new(world, backend, court.clone());
+    let scene = Scene { world: world.clone(), bucket, court, backend, is_log };
+    let hosts = [Host::new(0), Host::new(1)];
+    let sites: Vec<_> = (0..world.pick(&[2, 2, 3]))
+        .map(|number| Site::new(&scene, number, world.pick(&hosts)))
+        .collect();
+    world.note(format_args!("{} copies on {backend:?}; commit log: {is_log}", sites.len()));
+
+    let mut site = world.pick(&sites);
+    for _ in 0..STEPS {
+        if world.one_in(2) {
+            site = world.pick(&sites);
+        }
+        step(&site).await?;
+        sleep(world.millis(1..world.pick(&[100, 2000, 2000, 10_000, 30_000]))).await;
+    }
+    converge(&scene, &sites).await
+}
+
+async fn step(site: &Arc<Site>) -> Result<(), Breach> {
+    let world = &site.world;
+    match world.below(24) {
+        0..11 => drop(commands::start(site, Role::Writer)),
+        11..15 => drop(commands::start(site, Role::Reader)),
+        15 => meddling::commit_behind_our_back(site).await?,
+        16 | 17 => meddling::damage_files(site)?,
+        18 => {
+            let site = site.clone();
+            tokio::spawn(
+                async move { site.world.require(meddling::keep_open(site.clone()).await) },
+            );
+        }
+        19 | 20 => match site.running_sidecar() {
+            Some(sidecar) if world.one_in(3) => sidecar.process.pause("a signal"),
+            Some(_) => {
+                world.count("a sidecar is killed");
+                site.kill_sidecar("a signal").await;
+            }
+            None => {}
+        },
+        21 => site.host.jump_clock(world),
+        22 => site.host.rename(world),
+        _ => meddling::respell_endpoint(site),
+    }
+    Ok(())
+}
+
+/// With no operator, every checkout can write again, all agree, and nothing is left over.
+async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
+    let Scene { world, bucket, court, .. } = scene;
+    let stuck = |what: String| Breach(Promise::Progress, format!("with no faults, {what}"));
+    world.calm_down();
+    let is_quiet = || sites.iter().all(|site| Arc::strong_count(&site.users) == 1);
+    wait_until(is_quiet).await.ok_or_else(|| stuck("a command never ends".into()))?;
+    sleep(Duration::from_millis(LATE_MAX_MS)).await;
+
+    let turns = (sites.iter().map(|site| (site, Role::Writer)))
+        .chain(sites.iter().map(|site| (site, Role::Reader)));
+    for (site, role) in turns {
+        let mut told = commands::start(site, role).await.ok().flatten();
+        if matches!(&told, Some(Err(error)) if error.has_code(CODE_BUSY)) {
+            // A dead holder's lease lasts as much longer as its clock was ahead of ours.
+            sleep(seconds(2 * 3600)).await;
+            told = commands::start(site, role).await.ok().flatten();
+        }
+        if !matches!(told, Some(Ok(()))) {
+            return Err(stuck(format!("a {role:?} on {site} ends in {told:?}")));
+        }
+        let tip = site.tip()?;
+        let published = lock(&court.ledger).published.commit;
+        if !lock(&world.history).includes(tip, published) {
+            return Err(stuck(format!("{site} lacks {published}")));
+        }
+    }
+
+    let has_no_sidecar = || sites.iter().all(|site| site.running_sidecar().is_none());
+    wait_until(has_no_sidecar).await.ok_or_else(|| stuck("a sidecar never exits".into()))?;
+    let objects = bucket.objects();
+    let (current, ..) = judge::current(&objects).expect("a write was acknowledged");
+    let lineages = objects.records.keys().filter(|key| key.ends_with("/started.json")).count();
+    if lineages != 1 || objects.replicas.len() != 1 {
+        let replicas: Vec<_> = objects.replicas.keys().collect();
+        return Err(stuck(format!("{lineages} lineages stay, and the replicas {replicas:?}")));
+    }
+    Ok(objects.replicas[&current].clone())
+}
+
+async fn wait_until(condition: impl Fn() -> bool) -> Option<()> {
+    for _ in 0..120 {
+        if condition() {
+            return Some(());
+        }
+        sleep(seconds(5)).await;
+    }
+    None
+}

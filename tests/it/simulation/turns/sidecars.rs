@@ -1,0 +1,204 @@
+//! A copy's sidecar, as a replicator in this process. The product's own table says when to replace it.
+
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use lineage::copy::Verdict;
+use lineage::{Datastore, Fence};
+use sidecar::clock::Clock;
+use sidecar::replicator::{CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
+use sidecar::{Error, Kind, Result, Txid};
+use supervisor::sidecars::plan::{Answer, Observation, Plan, plan};
+use supervisor::sidecars::{InUse, Sidecars};
+use tokio::sync::OwnedRwLockReadGuard;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::site::Site;
+use crate::simulation::process::{Process, Role};
+use crate::simulation::world::{Promise, lock, seconds};
+
+pub struct Sidecar {
+    pub process: Arc<Process>,
+    lineage: Fence,
+    root: String,
+    /// It goes when the process does.
+    replicator: Mutex<Option<Replicator>>,
+    marked: Mutex<bool>,
+}
+
+/// The sidecars of a site, for a command that reaches the bucket by `endpoint`.
+#[derive(Clone)]
+pub struct Launcher {
+    pub site: Arc<Site>,
+    pub endpoint: &'static str,
+}
+
+impl Site {
+    pub fn running_sidecar(&self) -> Option<Arc<Sidecar>> {
+        lock(&self.sidecar).clone().filter(|sidecar| !sidecar.process.is_dead())
+    }
+
+    /// Returns once its locks are free.
+    pub async fn kill_sidecar(&self, why: &str) {
+        if let Some(sidecar) = self.running_sidecar() {
+            sidecar.process.kill(why);
+        }
+        sleep(self.world.millis(1..5)).await;
+    }
+}
+
+impl Launcher {
+    async fn hold(&self, lineage: Fence) -> Arc<Sidecar> {
+        let since = Instant::now();
+        loop {
+            let Some(sidecar) = self.site.running_sidecar() else {
+                self.site.kill_sidecar("it is replaced").await;
+                return self.launch(lineage).await;
+            };
+            let is_frozen = !sidecar.process.pause_left().is_zero();
+            let seen = Observation::Ours {
+                lineage: sidecar.lineage,
+                marked: *lock(&sidecar.marked),
+                same_config: sidecar.root == self.site.root(self.endpoint).to_string(),
+                answer: if is_frozen { Answer::Silent } else { Answer::Ready },
+            };
+            match plan(seen, lineage, since.elapsed()) {
+                Plan::Reuse => return sidecar,
+                Plan::Replace(reason) => sidecar.process.kill(format_args!("{reason:?}")),
+                _ => sleep(seconds(1)).await,
+            }
+        }
+    }
+
+    async fn launch(&self, lineage: Fence) -> Arc<Sidecar> {
+        let site = &self.site;
+        let process = Process::new(&site.world, &site.host, Role::Sidecar);
+        site.world.note(format_args!("{process} starts on {site}, for lineage {lineage}"));
+        let datastore: Datastore = site.datastore(&process, self.endpoint);
+        let replicator = Replicator::start(
+            site.world.settings(site.copy.db()),
+            datastore.replica(lineage),
+            process.clone(),
+            Some(datastore.standing_of(lineage)),
+        );
+        let sidecar = Arc::new(Sidecar {
+            process: process.clone(),
+            lineage,
+            root: datastore.root().to_string(),
+            replicator: Mutex::new(Some(replicator.clone())),
+            marked: Mutex::default(),
+        });
+        *lock(&site.sidecar) = Some(sidecar.clone());
+        let life = process.run(serve(site.clone(), sidecar.clone(), replicator.clone()));
+        let ending = sidecar.clone();
+        tokio::spawn(async move {
+            drop(life.await);
+            lock(&ending.replicator).take();
+        });
+        if let Err(error) = replicator.attached().await {
+            site.world.excuse(&process, &error);
+        }
+        sidecar
+    }
+}
+
+async fn serve(site: Arc<Site>, sidecar: Arc<Sidecar>, replicator: Replicator) {
+    let (world, process) = (&site.world, &sidecar.process);
+    let halted = async {
+        let reason = replicator.halted().await;
+        world.note(format_args!("{process} halts: {:?}", reason.code));
+        if reason.has_code(CODE_SUPERSEDED) {
+            return world.count("a superseded sidecar exits");
+        }
+        if reason.has_code(CODE_OTHER_WRITER) {
+            condemn(&site, &sidecar, &reason);
+        }
+        std::future::pending().await
+    };
+    let idle = async {
+        let patience = seconds(world.pick(&[3, 15, 50]));
+        loop {
+            sleep(patience).await;
+            if site.use_lock.try_write().is_err() {
+                continue;
+            }
+            drop(replicator.maintain_before_exit(world.policy.clone()).await);
+            if let Ok(_alone) = site.use_lock.try_write() {
+                world.note(format_args!("{process} is idle"));
+                drop(timeout(seconds(10), replicator.stop()).await);
+                world.count("a sidecar exits idle");
+                return process.kill("it was idle");
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        () = halted => {}
+        () = idle => {}
+    }
+}
+
+/// Only this copy writes its lineage, and it knows its own uploads unless its state was deleted.
+fn condemn(site: &Site, sidecar: &Sidecar, reason: &Error) {
+    if !*lock(&site.lost_its_state) {
+        site.world.fail(Promise::OneHistory, format!("{}: {reason}", sidecar.process));
+    }
+    let verdict = Verdict {
+        lineage_fence: sidecar.lineage,
+        txid: Txid::FIRST,
+        checked_at: sidecar.process.now(),
+        ok: false,
+        snapshot_txid: None,
+        error: None,
+    };
+    site.copy.set_verdict(&verdict).expect("the verdict is written");
+}
+
+#[async_trait]
+impl Sidecars for Launcher {
+    async fn acquire(&self, lineage: Fence) -> Result<Box<dyn InUse>> {
+        let _share = self.site.use_lock.clone().read_owned().await;
+        let sidecar = Mutex::new(self.hold(lineage).await);
+        Ok(Box::new(Use { launcher: self.clone(), sidecar, _share }))
+    }
+
+    async fn stop_for_restore(&self) -> Result<Box<dyn Send + Sync>> {
+        let alone = self.site.use_lock.clone().write_owned().await;
+        self.site.kill_sidecar("a restore or a new lineage").await;
+        Ok(Box::new(alone))
+    }
+}
+
+struct Use {
+    launcher: Launcher,
+    sidecar: Mutex<Arc<Sidecar>>,
+    _share: OwnedRwLockReadGuard<()>,
+}
+
+impl Sidecar {
+    /// `None` if it is dead, or dies.
+    async fn sync(&self) -> Option<Result<Txid>> {
+        sleep(self.process.world.millis(1..10)).await;
+        let replicator = lock(&self.replicator).clone()?;
+        let synced = self.process.while_alive(replicator.sync()).await?;
+        *lock(&self.marked) = synced.as_ref().is_err_and(|error| error.kind != Kind::Refused);
+        Some(synced.map(|synced| synced.txid))
+    }
+}
+
+#[async_trait]
+impl InUse for Use {
+    fn pid(&self) -> u32 {
+        lock(&self.sidecar).process.pid()
+    }
+
+    async fn sync(&self) -> Result<Txid> {
+        let first = lock(&self.sidecar).clone();
+        if let Some(synced) = first.sync().await {
+            return synced;
+        }
+        let second = self.launcher.hold(first.lineage).await;
+        *lock(&self.sidecar) = second.clone();
+        second.sync().await.unwrap_or_else(|| Err(Error::unavailable("the sidecar has died")))
+    }
+}
