@@ -40,12 +40,19 @@ pub struct State {
     pub put: Option<(String, u64, Timestamp)>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Restored {
+    pub commit: Commit,
+    /// The cursor up to which a commit log is compacted, or 0.
+    pub folded: u64,
+}
+
 pub struct History {
     states: Vec<State>,
     by_label: BTreeMap<String, Commit>,
     /// As the application created it.
     schema: Option<String>,
-    images: BTreeMap<Image, Result<Commit, Breach>>,
+    images: BTreeMap<Image, Result<Restored, Breach>>,
     scratch: PathBuf,
 }
 
@@ -92,7 +99,7 @@ impl History {
         })
     }
 
-    pub fn identify_image(&mut self, image: Image) -> Result<Commit, Breach> {
+    pub fn identify_image(&mut self, image: Image) -> Result<Restored, Breach> {
         if let Some(known) = self.images.get(&image) {
             return known.clone();
         }
@@ -106,7 +113,13 @@ impl History {
             )
             .map_err(unreadable)?
             {
-                verdict if verdict == "ok" => self.identify(&db),
+                verdict if verdict == "ok" => {
+                    let point = db.query_row("SELECT point FROM compaction", [], |row| row.get(0));
+                    Ok(Restored {
+                        commit: self.identify(&db)?,
+                        folded: point.map_or(0, i64::unsigned_abs),
+                    })
+                }
                 finding => Err(Breach(Promise::RightBytes, finding)),
             });
         self.images.entry(image).or_insert(found).clone()

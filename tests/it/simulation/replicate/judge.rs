@@ -128,7 +128,7 @@ impl Ledger {
             0 => Commit::NONE,
             newest => {
                 let image = files.restore(newest).map_err(|why| Breach(Promise::Restorable, why));
-                history.identify_image(image?)?
+                history.identify_image(image?)?.commit
             }
         };
         self.check(history, commit).map(|()| commit)

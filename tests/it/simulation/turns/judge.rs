@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value;
 
 use crate::simulation::bucket::{Judge, Objects};
-use crate::simulation::history::{Commit, History};
+use crate::simulation::history::{Commit, History, Restored};
 use crate::simulation::litestream::Files;
 use crate::simulation::process::Process;
 use crate::simulation::world::{Breach, Promise, World, lock};
@@ -125,7 +125,11 @@ fn restore_head(
     cursor: u64,
 ) -> Result<Published, Breach> {
     let lost = |why| Breach(Promise::Restorable, format!("the head cannot be restored: {why}"));
-    let synced = history.identify_image(files.restore(txid).map_err(lost)?)?;
+    let Restored { commit: synced, folded } =
+        history.identify_image(files.restore(txid).map_err(lost)?)?;
+    if folded > cursor {
+        return Err(lost(format!("the log is compacted to {folded}, past its mark, {cursor}")));
+    }
     let commit = history.line(synced).find(|&it| history.state(it).cursor <= cursor);
     let commit = commit.filter(|&it| history.state(it).cursor == cursor);
     let commit = commit.ok_or_else(|| lost(format!("{synced} lacks its mark, {cursor}")))?;
