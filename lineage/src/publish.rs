@@ -13,7 +13,7 @@ use sidecar::{Error, Kind, Result, Txid};
 use tokio::time::{Instant, sleep_until};
 
 use crate::codes::{CODE_FENCED, CODE_UNCONFIRMED};
-use crate::commit_log::Mark;
+use crate::commit_log::{Mark, Since};
 use crate::copy::{Covered, LocalCopy, Position};
 use crate::lease::Lease;
 use crate::record::{Confirmation, FormatOne, Head, Part, encode, stamp};
@@ -76,8 +76,15 @@ impl Publisher {
         self.lineage
     }
 
-    /// Makes `txid` the head. `mark` was read before the sync that returned it.
-    pub async fn publish(&mut self, lease: &Lease, txid: Txid, mark: Mark) -> Result<()> {
+    /// Makes `txid` the head. `mark` was read before the sync that returned it, and `since`
+    /// after it.
+    pub async fn publish(
+        &mut self,
+        lease: &Lease,
+        txid: Txid,
+        mark: Mark,
+        since: Since,
+    ) -> Result<()> {
         let replica = self.datastore.replica(self.lineage);
         let wal = companion(self.copy.db(), "-wal");
         // Without the flush a power cut could undo commits that `copy.json` says the copy holds.
@@ -104,11 +111,13 @@ impl Publisher {
         // Not before the check: a successor that missed this head does not cover these commits.
         let mut ties = self.copy.state().ties;
         ties.starts = self.start_hash.iter().map(|hash| (self.lineage, hash.clone())).collect();
+        // The TXID may hold commits past the mark, which the head does not cover.
+        let header = header.ok().flatten().filter(|_| since == Since::Nothing);
         ties.covered = Some(Covered {
             position,
             writer_fence,
             datastore: self.datastore_id.clone(),
-            digest: header.ok().flatten().and_then(|header| Some(header.digest?.to_string())),
+            digest: header.and_then(|header| Some(header.digest?.to_string())),
             file: self.copy.file(),
         });
         self.copy.set_ties(&ties)?;

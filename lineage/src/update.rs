@@ -106,27 +106,32 @@ impl<'a> Update<'a> {
                 blocking(move || restore::local_digest(&db)).await?
             }
         };
-        let mut last_commit_restored = false;
+        let (mut last_commit_restored, mut ends_at_mark) = (false, true);
         if self.copy_is_log {
             let restored = self.prepared.database().await?;
             let compare = self.copy.with_db(move |old| {
                 let restored = open(&restored)?;
                 HighWaters::above(old, &restored)?.leave_beside(&db)?;
                 let mark = Mark::read(old)?;
-                Ok(mark.commit.is_some() && mark.is_held_by(&restored)?)
+                Ok((mark.commit.is_some() && mark.is_held_by(&restored)?, mark.cursor))
             });
             match compare.await {
                 Err(error) if error.kind == Kind::Damaged => (self.events)(Event::Warning(
                     format!("the data versions of the copy being replaced cannot be read: {error}"),
                 )),
-                compared => last_commit_restored = compared?,
+                compared => {
+                    let (is_restored, cursor) = compared?;
+                    (last_commit_restored, ends_at_mark) =
+                        (is_restored, cursor == self.head.mark.cursor);
+                }
             }
         }
         Ok(Replaced {
             empty: existing == Existing::Missing,
             as_installed: matches!(existing, Existing::Restored(_)),
             digest: digest.map(|digest| digest.to_string()),
-            equals_restored: digest == Some(self.prepared.reached().digest),
+            // The digest is that of the TXID, before the commits past the mark were dropped.
+            equals_restored: ends_at_mark && digest == Some(self.prepared.reached().digest),
             last_commit_restored,
             from_here,
         })

@@ -29,6 +29,16 @@ pub struct MarkedCommit {
     pub txn_id: String,
 }
 
+/// What a log holds past a mark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Since {
+    Nothing,
+    /// A restore drops them.
+    Commits,
+    /// Commits that a restore cannot drop, so it would refuse the mark.
+    Compaction,
+}
+
 #[derive(Deserialize)]
 struct UncheckedMark {
     cursor: u64,
@@ -94,6 +104,25 @@ impl Mark {
         let MarkedCommit { namespace, partition, seq, txn_id } = commit;
         let values = (self.cursor as i64, namespace, partition, *seq as i64, txn_id);
         db.query_row(sql, values, |row| row.get(0)).during(|| "look for a mark in the commit log")
+    }
+
+    /// What has happened to `db` since this mark was read from it.
+    pub fn since(&self, db: &Connection) -> Result<Since> {
+        if Self::read(db)?.cursor == self.cursor {
+            return Ok(Since::Nothing);
+        }
+        // The two cases in which `truncate` finds the log compacted past a mark.
+        let sql = "SELECT point > ?1 OR EXISTS (
+                       SELECT 1 FROM commits CROSS JOIN partition_snapshots AS snapshot
+                           USING (namespace, partition)
+                       JOIN compacted_partitions USING (namespace, partition)
+                       WHERE cursor > ?1 AND snapshot.seq >= commits.seq)
+                   FROM compaction";
+        let folded = has_tables(db, &["partition_snapshots", "compacted_partitions"])?
+            && db
+                .query_row(sql, [self.cursor as i64], |row| row.get(0))
+                .during(|| "look past a mark in the commit log")?;
+        Ok(if folded { Since::Compaction } else { Since::Commits })
     }
 }
 

@@ -26,7 +26,9 @@ pub use audit::{Audit, Finding};
 pub use data::{Data, Listed, PutOptions, Removed, check_namespace};
 pub use format::{Model, Version};
 pub use high_water::HighWaters;
-pub use mark::{Claim, Mark, MarkedCommit, claim, is_commit_log, raise_writer_fence, writer_fence};
+pub use mark::{
+    Claim, Mark, MarkedCommit, Since, claim, is_commit_log, raise_writer_fence, writer_fence,
+};
 pub use schema::Schema;
 pub use truncate::truncate;
 pub use writer::{Appended, Author};

@@ -85,7 +85,7 @@ pub struct Covered {
     pub writer_fence: Fence,
     /// The id in the format marker.
     pub datastore: Option<String>,
-    /// `None` if the sidecar was Litestream, which computes none.
+    /// `None` if the sidecar was Litestream, which computes none, or the copy went past the mark.
     pub digest: Option<String>,
     pub file: Option<FileId>,
 }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use futures::future::OptionFuture;
 use lineage::codes::CODE_FENCED;
-use lineage::commit_log::{self, HighWaters, Mark};
+use lineage::commit_log::{self, HighWaters, Mark, Since};
 use lineage::decide::{Succession, succession};
 use lineage::publish::Publisher;
 use lineage::start::{Base, NewLineage};
@@ -126,20 +126,30 @@ impl WriteTurn {
 
     async fn sync_and_publish(&self, state: &mut State) -> Result<Txid> {
         let (Checkout { datastore, copy, .. }, lease) = (&self.checkout, &self.hold.lease);
-        let mark = copy.with_db(Mark::read).await?;
-        // This check costs no time. It spares readers the head of a writer that is already fenced.
-        let (early, synced) = tokio::join!(biased; lease.check(), self.sync(state));
-        let txid = match (early, synced) {
-            (Err(error), Err(_)) => return Err(error),
-            (Err(error), _) if error.has_code(CODE_FENCED) => return Err(error),
-            (_, Err(error)) if error.has_code(CODE_PAGE_SIZE) => {
-                self.move_to_new_path(state).await?
+        loop {
+            let mark = copy.with_db(Mark::read).await?;
+            let txid = self.sync_unless_fenced(state).await?;
+            datastore.clock().reach("turn: synced").await;
+            let read = mark.clone();
+            match copy.with_db(move |db| read.since(db)).await? {
+                // Nobody could restore that head, so it takes a later mark.
+                Since::Compaction => {}
+                since => {
+                    return state.publisher.publish(lease, txid, mark, since).await.map(|()| txid);
+                }
             }
-            (_, synced) => synced?,
-        };
-        datastore.clock().reach("turn: synced").await;
-        state.publisher.publish(lease, txid, mark).await?;
-        Ok(txid)
+        }
+    }
+
+    async fn sync_unless_fenced(&self, state: &mut State) -> Result<Txid> {
+        // This check costs no time. It spares readers the head of a writer that is already fenced.
+        let (early, synced) = tokio::join!(biased; self.hold.lease.check(), self.sync(state));
+        match (early, synced) {
+            (Err(error), Err(_)) => Err(error),
+            (Err(error), _) if error.has_code(CODE_FENCED) => Err(error),
+            (_, Err(error)) if error.has_code(CODE_PAGE_SIZE) => self.move_to_new_path(state).await,
+            (_, synced) => synced,
+        }
     }
 
     async fn sync(&self, state: &mut State) -> Result<Txid> {

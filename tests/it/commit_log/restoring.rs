@@ -1,6 +1,6 @@
 //! What a restore does to a log: the mark, truncation, and the high waters of a history given up.
 
-use lineage::commit_log::{HighWaters, Mark};
+use lineage::commit_log::{HighWaters, Mark, Since};
 use rusqlite::Connection;
 use serde_json::json;
 
@@ -113,6 +113,28 @@ async fn a_log_that_cannot_be_cut_at_the_mark_is_refused_unchanged() {
     assert_eq!(log.copy().truncate(&mark), Ok(1), "the mark's own commit may be folded");
     log.fill(1000).await;
     refused(&log, &mark, RESTORE_FAILED, "compacted past");
+}
+
+#[tokio::test]
+async fn a_writer_learns_when_a_restore_would_refuse_its_mark() {
+    let log = Fixture::at(13);
+    let since = |mark: &Mark| {
+        let since = mark.since(&log.db).unwrap();
+        assert_eq!(since == Since::Compaction, log.copy().truncate(mark).is_err());
+        since
+    };
+    log.put("n", "one").await;
+    let first = log.mark();
+    assert_eq!(since(&first), Since::Nothing);
+    log.put("n", "two").await;
+    let second = log.mark();
+    assert_eq!(since(&first), Since::Commits);
+    log.compact(0).await;
+    assert_eq!([since(&first), since(&second)], [Since::Compaction, Since::Nothing]);
+    log.put("n", "three").await;
+    assert_eq!(since(&second), Since::Commits);
+    log.fill(1000).await;
+    assert_eq!(since(&second), Since::Compaction, "the snapshot at seq 1000 is past it");
 }
 
 #[tokio::test]
