@@ -62,6 +62,7 @@ const MUST_REACH: &[&str] = &[
     "a copy is altered behind our back",
     "a copy is deleted",
     "a copy is replaced by its backup",
+    "a log is wound back in place",
     "a copy with unpublished commits is kept",
     "a restore runs under an open connection",
     "a restore drops commits past the mark",

@@ -27,8 +27,9 @@ fn schedule(process: &Process, call: &Call<'_>) -> Option<Fault> {
     if process.is_dead() {
         return Some(Fault::Hang);
     }
-    // A copy is a rare request, and a successor has much to spoil while it waits.
-    let boost = if call.operation == Operation::Copy { 10 } else { 1 };
+    // These requests are few, and a successor has much to spoil while they wait.
+    let publishes = call.operation == Operation::Put && call.key.contains("/head-");
+    let boost = if publishes || call.operation == Operation::Copy { 20 } else { 1 };
     if world.strikes(world.weather.request_pauses * boost) {
         process.pause(call.key);
         if world.one_in(2) {

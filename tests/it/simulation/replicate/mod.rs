@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use self::judge::{Court, PREFIX};
 use self::server::{Order, Server};
 use super::bucket::Bucket;
-use super::history::{observe, unreadable};
+use super::history::{Commit, observe, unreadable};
 use super::litestream::Files;
 use super::network::LATE_MAX_MS;
 use super::process::{Host, PAUSE_MAX_MS, Process, Role};
@@ -106,7 +106,7 @@ impl Run {
         Ok(())
     }
 
-    /// A failover that leaves the first machine running, or another database on the same path.
+    /// A failover that leaves the first machine running.
     async fn add_second_writer(&mut self) -> Result<(), Breach> {
         if self.second.is_none() {
             let mut second = Server::new(&self.scene, 1);
@@ -142,11 +142,11 @@ impl Run {
             second.kill().await;
         }
         sleep(Duration::from_millis(PAUSE_MAX_MS + LATE_MAX_MS)).await;
-        let mut tip = self.first.commit()?;
+        let mut tip = Commit::NONE;
         // A sidecar that finds a rival's files stops, and is started again.
         for _ in 0..2 {
-            self.first.start().await;
             tip = self.first.commit()?;
+            self.first.start().await;
             sleep(seconds(40)).await;
         }
         if court.latest() != Some(tip) {

@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use rusqlite::Connection;
 use sidecar::replica::Replica;
-use sidecar::replicator::{CODE_OTHER_WRITER, Replicator};
+use sidecar::replicator::{CODE_OTHER_WRITER, Replicator, Settings};
 use sidecar::storage::Patience;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
@@ -133,10 +135,9 @@ impl Server {
 async fn serve(
     scene: Scene,
     process: Arc<Process>,
-    settings: sidecar::replicator::Settings,
+    settings: Settings,
     mut inbox: mpsc::UnboundedReceiver<(Order, Commit)>,
 ) {
-    use futures::StreamExt;
     let (scene, process) = (&scene, &process);
     let replicator = &Replicator::start(settings, scene.replica(process), process.clone(), None);
     let obey = async |order, commit| {
@@ -157,7 +158,7 @@ async fn serve(
         }
         order
     };
-    let mut running = futures::stream::FuturesUnordered::new();
+    let mut running = FuturesUnordered::new();
     loop {
         tokio::select! {
             biased;

@@ -84,6 +84,7 @@ impl Command {
         if !restored {
             return;
         }
+        *lock(&self.site.restores) += 1;
         let is_catch_up = before != Commit::NONE && !*lock(&self.process.fetched_an_image);
         world.count(if is_catch_up { "a copy catches up" } else { "a copy is restored in full" });
         let published = lock(&self.site.court.ledger).published;

@@ -1,7 +1,7 @@
 //! What people and other programs do to a copy, outside any turn.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use lineage::Fence;
@@ -51,7 +51,7 @@ pub async fn keep_open(site: Arc<Site>) -> Result<(), Breach> {
     db.execute_batch(if in_transaction { "BEGIN" } else { "" }).map_err(unreadable)?;
     let first = lock(&world.history).identify(&db)?;
     world.note(format_args!("somebody opens {site} at {first}; transaction: {in_transaction}"));
-    let position = site.copy.position();
+    let restores = *lock(&site.restores);
     sleep(world.millis(100..40_000)).await;
 
     if in_transaction {
@@ -69,39 +69,54 @@ pub async fn keep_open(site: Arc<Site>) -> Result<(), Breach> {
         let what = format!("an open connection sees {seen}, while {site} is at {tip}");
         return Err(Breach(Promise::RightBytes, what));
     }
-    if seen != first && site.copy.writing().is_none() && site.copy.position() != position {
+    if seen != first && *lock(&site.restores) > restores {
         world.count("a restore runs under an open connection");
     }
     Ok(())
 }
 
+fn backup_of(site: &Site) -> PathBuf {
+    site.copy.db().with_file_name("backup.db")
+}
+
+/// The first state that is asked for stays, so that it is old when it comes back.
+pub fn back_up(site: &Site) -> Result<(), Breach> {
+    let backup = backup_of(site);
+    if backup.exists() || !site.copy.db().exists() {
+        return Ok(());
+    }
+    let db = observe(site.copy.db());
+    db.and_then(|db| db.backup("main", &backup, None::<fn(_)>)).map_err(unreadable)
+}
+
 /// Deletes or replaces files while no command runs. A sidecar may.
 pub fn damage_files(site: &Site) -> Result<(), Breach> {
-    let (world, db) = (&site.world, site.copy.db());
+    let (world, db, backup) = (&site.world, site.copy.db(), backup_of(site));
     if Arc::strong_count(&site.users) > 1 || !db.exists() {
         return Ok(());
     }
-    let backup = db.with_file_name("backup.db");
     let what = match world.below(5) {
         0 => {
-            remove_database(db);
-            "a copy is deleted"
-        }
-        1 => {
             drop(fs::remove_dir_all(default_state_dir(db)));
             *lock(&site.lost_its_state) = true;
             world.count("a state directory is deleted");
             world.note(format_args!("the state directory of {site} is deleted"));
             return Ok(());
         }
-        _ if backup.exists() => {
+        // In any other database this is just a commit, which a write is right to publish.
+        1 | 2 if backup.exists() && site.is_log => {
+            let mut copy = observe(db).map_err(unreadable)?;
+            copy.restore("main", &backup, None::<fn(_)>).map_err(unreadable)?;
+            "a log is wound back in place"
+        }
+        1..4 if backup.exists() => {
             remove_database(db);
             fs::rename(&backup, db).expect("the backup moves");
             "a copy is replaced by its backup"
         }
         _ => {
-            let saved = observe(db).and_then(|db| db.backup("main", &backup, None::<fn(_)>));
-            return saved.map_err(unreadable);
+            remove_database(db);
+            "a copy is deleted"
         }
     };
     world.count(what);

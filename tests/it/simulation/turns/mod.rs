@@ -48,12 +48,15 @@ pub async fn run(world: &Arc<World>, is_log: bool) -> Result<Files, Breach> {
 
 async fn step(site: &Arc<Site>) -> Result<(), Breach> {
     let world = &site.world;
-    match world.below(24) {
+    if world.one_in(4) {
+        meddling::back_up(site)?;
+    }
+    match world.below(25) {
         0..11 => drop(commands::start(site, Role::Writer)),
         11..15 => drop(commands::start(site, Role::Reader)),
         15 => meddling::commit_behind_our_back(site).await?,
         16 | 17 => meddling::damage_files(site)?,
-        18 => {
+        18 | 23 => {
             let site = site.clone();
             tokio::spawn(
                 async move { site.world.require(meddling::keep_open(site.clone()).await) },

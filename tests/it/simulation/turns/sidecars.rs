@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
+use lineage::Fence;
 use lineage::copy::Verdict;
-use lineage::{Datastore, Fence};
 use sidecar::clock::Clock;
 use sidecar::replicator::{CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
 use sidecar::{Error, Kind, Result, Txid};
@@ -74,7 +74,7 @@ impl Launcher {
         let site = &self.site;
         let process = Process::new(&site.world, &site.host, Role::Sidecar);
         site.world.note(format_args!("{process} starts on {site}, for lineage {lineage}"));
-        let datastore: Datastore = site.datastore(&process, self.endpoint);
+        let datastore = site.datastore(&process, self.endpoint);
         let replicator = Replicator::start(
             site.world.settings(site.copy.db()),
             datastore.replica(lineage),

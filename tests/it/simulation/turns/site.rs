@@ -46,6 +46,7 @@ pub struct Site {
     pub users: Arc<()>,
     /// How many have begun to.
     pub uses: Mutex<u64>,
+    pub restores: Mutex<u64>,
 }
 
 #[derive(Default)]
@@ -85,6 +86,7 @@ impl Site {
             expected: Mutex::default(),
             users: Arc::default(),
             uses: Mutex::default(),
+            restores: Mutex::default(),
         })
     }
 
