@@ -130,8 +130,8 @@ impl Files {
         let newest = self.newest();
         let last_raw = self.level(0).last().map(|name| name.max);
         let base = self.level(SNAPSHOT).last().map_or(0, |name| name.max);
-        // A base is two files, and its level 0 file comes second.
-        let awaits_raw = base == newest && (base == 1 || last_raw.is_some() || excused > 0);
+        // A replica's first base is two files, and the one of level 0 comes second.
+        let awaits_raw = (base, newest) == (1, 1);
         if last_raw != Some(newest) && !awaits_raw && newest > excused {
             return breach(format!("level 0 ends at {last_raw:?}, below TXID {newest}"));
         }

@@ -89,11 +89,8 @@ fn the_promises_hold_in_every_seed() {
     for (what, times) in reached.iter().filter(|_| count > 1) {
         println!("{times:>9}  {what}");
     }
-    for (seed, what) in &failures {
-        println!("seed {seed}: {what}");
-    }
     println!("{} of {count} seeds failed", failures.len());
-    assert!(failures.is_empty(), "`scripts/simulate --seed {}` shows how", failures[0].0);
+    assert!(failures.is_empty(), "`scripts/simulate --seed {}` shows how", failures[0]);
 
     if count >= SEEDS.count() {
         let points = reached.keys().filter_map(|what| what.strip_prefix("reached "));

@@ -81,8 +81,8 @@ async fn live(world: &std::sync::Arc<World>) -> Option<Files> {
     }
 }
 
-/// What the seeds reached between them, and a line for each that failed.
-pub fn run_seeds(seeds: Range<u64>, trace: fn() -> Trace) -> (Counts, Vec<(u64, String)>) {
+/// What the seeds reached between them, and those that failed. It says why as it goes.
+pub fn run_seeds(seeds: Range<u64>, trace: fn() -> Trace) -> (Counts, Vec<u64>) {
     let (seeds, results) = (Mutex::new(seeds), Mutex::new((Counts::new(), Vec::new())));
     let next = || lock(&seeds).next();
     std::thread::scope(|scope| {
@@ -92,7 +92,10 @@ pub fn run_seeds(seeds: Range<u64>, trace: fn() -> Trace) -> (Counts, Vec<(u64, 
                     let Outcome { end, counts, .. } = run_seed(seed, trace());
                     let (reached, failures) = &mut *lock(&results);
                     counts.into_iter().for_each(|(what, n)| *reached.entry(what).or_default() += n);
-                    failures.extend(end.err().map(|what| (seed, what)));
+                    if let Err(what) = end {
+                        println!("seed {seed}: {what}");
+                        failures.push(seed);
+                    }
                 }
             });
         }
