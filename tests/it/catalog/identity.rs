@@ -29,14 +29,25 @@ fn file_replaced_while_running() {
         scene.steps(&replicator, 2);
         let older = save_a_copy(&scene);
         let before = scene.steps(&replicator, 3);
-        let mut scene = scene.while_closed(|sandbox| {
+        let acknowledged = sqlite::rows(&scene.app.path);
+        scene.while_closed(|sandbox| {
             remove_companions(&sandbox.path(DB));
             sandbox.command(how).arg(&older).arg(DB).ok();
         });
         for _ in 0..3 {
             scene.app.step();
-            assert!(recovers(&replicator) > before);
-            scene.assert_equal();
+            // `cp` empties the file first. A sidecar that looks just then refuses it for good.
+            let refused = || how == "cp" && replicator.log().contains("would bury");
+            let outcome = wait_for("an acknowledgement or a refusal", || {
+                replicator.try_ack(30).ok().map(Some).or(refused().then_some(None))
+            });
+            match outcome {
+                Some(txid) => {
+                    assert!(txid > before);
+                    scene.assert_equal();
+                }
+                None => sqlite::assert_rows(&acknowledged, scene.restore()),
+            }
         }
         assert_warns(&replicator, "replaced");
     }
@@ -48,7 +59,7 @@ fn file_deleted_while_running() {
     let replicator = scene.start("");
     scene.steps(&replicator, 2);
     let saved = save_a_copy(&scene);
-    let mut scene = scene.while_closed(|sandbox| {
+    scene.while_closed(|sandbox| {
         remove_companions(&sandbox.path(DB));
         fs::remove_file(sandbox.path(DB)).unwrap();
         assert!(replicator.try_ack(5).is_err(), "there is no database to acknowledge");
@@ -107,7 +118,7 @@ fn whole_disk_rolled_back() {
         let (files, rows) = (scene.replica.listing(), sqlite::rows(&scene.app.path));
         replicator.kill();
 
-        let mut scene = scene.while_closed(|sandbox| {
+        scene.while_closed(|sandbox| {
             sandbox.command("sh").args(["-c", "rm -r app && mv saved app"]).ok();
         });
         let replicator = scene.start("");
@@ -201,8 +212,7 @@ fn empty_database_over_a_good_replica() {
             scene.steps(&replicator, 3);
             replicator.stop().assert_ok();
             let (files, rows) = (scene.replica.listing(), sqlite::rows(&scene.app.path));
-            let scene =
-                scene.while_closed(|sandbox| drop(sandbox.command("sh").args(["-c", loss]).ok()));
+            scene.while_closed(|sandbox| drop(sandbox.command("sh").args(["-c", loss]).ok()));
 
             let hasty = format!("{QUICK_CLEANUP}\nsnapshot: {{interval: 500ms, retention: 500ms}}");
             let replicator = scene.sandbox.spawn_replicate(Tool::Ours, DB, &scene.replica, &hasty);

@@ -76,11 +76,10 @@ impl Scene {
     }
 
     /// Closes the application's connection while `work` runs.
-    pub fn while_closed(self, work: impl FnOnce(&Sandbox)) -> Self {
-        let path = self.app.path.clone();
-        drop(self.app);
+    pub fn while_closed(&mut self, work: impl FnOnce(&Sandbox)) {
+        self.app.connection = rusqlite::Connection::open_in_memory().unwrap();
         work(&self.sandbox);
-        Self { app: App::open(path), ..self }
+        self.app = App::open(&self.app.path);
     }
 
     /// Keeps stepping until retention has removed the level 0 file of `txid`.
