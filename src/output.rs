@@ -35,7 +35,20 @@ pub fn note(text: impl Display) {
 
 /// Prints JSON indented by two spaces.
 pub fn json(value: &impl Serialize) -> Result<()> {
-    line(serde_json::to_string_pretty(value).map_err(Error::failed)?)
+    line(printable_json(&serde_json::to_string_pretty(value).map_err(Error::failed)?))
+}
+
+/// The same JSON, with the characters escaped that JSON allows in a string and a terminal obeys.
+pub fn printable_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c > '~' && printable(c.encode_utf8(&mut [0; 4])).starts_with('\\') {
+            safe.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
 }
 
 /// Prints left-aligned columns two spaces apart, with every cell escaped.
@@ -68,6 +81,14 @@ fn align<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn json_keeps_its_value_and_cannot_steer_the_terminal() {
+        let text = "é\x1b\x7f\\\u{9b}2J\u{202e}😀";
+        let safe = printable_json(&serde_json::to_string_pretty(&[text]).unwrap());
+        assert_eq!(safe, "[\n  \"é\\u001b\\u007f\\\\\\u009b2J\\u202e😀\"\n]");
+        assert_eq!(serde_json::from_str::<[String; 1]>(&safe).unwrap(), [text]);
+    }
 
     #[test]
     fn columns_align_by_characters_and_cells_cannot_forge_a_row() {

@@ -9,6 +9,8 @@ use sidecar::printable;
 use tracing::Level;
 use tracing::field::{Field, Visit};
 
+use crate::output::printable_json;
+
 #[derive(Default)]
 pub struct Fields {
     pub message: String,
@@ -89,7 +91,7 @@ impl Record {
                     let key = if line.get(&key).is_some() { format!("{key}_") } else { key };
                     line[key] = value;
                 }
-                line.to_string()
+                printable_json(&line.to_string())
             }
         }
     }

@@ -92,7 +92,7 @@ async fn converse(
 
 /// A caller that has stopped listening still gets its commits confirmed and its lease released.
 fn say(line: Value) {
-    let _ = output::line(line);
+    let _ = output::line(output::printable_json(&line.to_string()));
 }
 
 fn failure(error: &Error) -> Value {
