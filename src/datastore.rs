@@ -118,7 +118,18 @@ impl Opened {
     }
 
     pub async fn begin_write(&self) -> Result<WriteTurn> {
-        self.shown(WriteTurn::begin(self.checkout.clone(), self.options.clone())).await
+        let root = self.checkout.datastore.root();
+        let elsewhere = self.checkout.copy.position().filter(|it| !root.matches(&it.replica_root));
+        let begin = WriteTurn::begin(self.checkout.clone(), self.options.clone());
+        let turn = self.shown(begin).await?;
+        // Moving a copy to an empty datastore is allowed, and looks just like a typo in --replica.
+        if let Some(last) = elsewhere.filter(|_| !turn.restored()) {
+            self.screen.show(Event::Warning(format!(
+                "this copy was last used with {}; it now starts a separate datastore, {root}",
+                last.replica_root
+            )));
+        }
+        Ok(turn)
     }
 
     /// Inside a `write` on this copy it does nothing, and returns `None`.
@@ -126,7 +137,15 @@ impl Opened {
         if self.enclosing_turn().is_some() {
             return Ok(None);
         }
-        self.shown(turn::read(&self.checkout, &self.options)).await.map(Some)
+        let Checkout { datastore, copy, .. } = &self.checkout;
+        let turn = self.shown(turn::read(&self.checkout, &self.options)).await?;
+        if turn.head.is_none() && copy.state().file.is_none() {
+            self.screen.show(Event::Warning(format!(
+                "nothing is published in {}, and there is no copy",
+                datastore.root()
+            )));
+        }
+        Ok(Some(turn))
     }
 
     /// Runs a step of a turn, such as a confirmation, and then erases its progress line.

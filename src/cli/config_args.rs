@@ -41,7 +41,10 @@ impl ConfigArgs {
     pub fn load_quietly(&self) -> Result<Config> {
         let path = self.given().unwrap_or_else(|| config::DEFAULT_PATH.into());
         let variables = if self.no_expand_env { Variables::Keep } else { Variables::Expand };
-        let config = Config::load(&path, variables)?;
+        let config = Config::load(&path, variables).map_err(|error| match self.is_present() {
+            true => error,
+            false => error.with_hint("name one with -config PATH"),
+        })?;
         logging::configure(&config.logging);
         Ok(config)
     }
@@ -69,7 +72,13 @@ impl ConfigArgs {
             let store = config::replica_at(url)?.open(sidecar::storage::Patience::Long);
             return Ok(Source { replica: Replica::new(store, ""), database: None });
         }
-        let database = self.load()?.database(argument)?;
+        let config = self.load().map_err(|error| match self.is_present() {
+            true => error,
+            false => error.with_hint(
+                "name one with -config PATH, or give the replica as a URL, such as file:///folder",
+            ),
+        })?;
+        let database = config.database(argument)?;
         Ok(Source { replica: database.replica(), database: Some(database) })
     }
 }

@@ -8,7 +8,7 @@ mod socket_args;
 use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
 
-use clap::error::{ContextKind, ErrorKind};
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches};
 use sidecar::{Error, Result, printable};
 
@@ -145,10 +145,26 @@ pub fn parse(mut args: Vec<OsString>) -> Result<(Command, Dialect), ExitCode> {
             None => fail(Error::usage(first_paragraph(&error))),
         }),
         Err(error) => {
+            let error = suggest_dashes(&name, error);
             let _ = error.print();
             Err(if error.use_stderr() { ExitCode::from(exit::USAGE) } else { ExitCode::SUCCESS })
         }
     }
+}
+
+/// A stray word after `write` or `read` is most likely the start of COMMAND, or a flag in Go's style.
+fn suggest_dashes(command: &str, mut error: clap::Error) -> clap::Error {
+    if matches!((command, error.kind()), ("write" | "read", ErrorKind::UnknownArgument))
+        && let Some(word) = error.get(ContextKind::InvalidArg).map(ToString::to_string)
+        && !word.starts_with("--")
+    {
+        let tip = match word.starts_with('-') {
+            true => format!("the flags of '{command}' take two dashes, as in '--db'"),
+            false => format!("put -- before the command to run: '-- {word}'"),
+        };
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 /// The help of a command, with flags spelled as its users type them.

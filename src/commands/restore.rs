@@ -146,6 +146,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Err(error) if args.if_replica_exists && error.has_code(CODE_EMPTY) => {
             tracing::info!("no matching backups found");
         }
+        Err(error) if error.has_code(CODE_EMPTY) => {
+            return Err(error.with_hint("check the URL; `read` fetches what `write` has stored"));
+        }
         outcome => outcome?,
     }
     Ok(ExitCode::SUCCESS)

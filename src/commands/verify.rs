@@ -226,6 +226,10 @@ fn explain(verdict: Verdict) -> (&'static str, Option<Report>, Option<Error>) {
                         restart it to have every page compared";
             ("differs", None, found(error.with_hint(hint), CODE_DIFFERS))
         }
+        Verdict::Unchecked(error) if error.has_code(CODE_EMPTY) => {
+            let hint = "check the URL; what `write` has stored is verified with --replica URL";
+            ("not checked", None, Some(error.with_hint(hint)))
+        }
         Verdict::Unchecked(error) => {
             let code = error.code.clone().unwrap_or(CODE_UNCHECKED.into());
             ("not checked", None, Some(error.with_code(code)))

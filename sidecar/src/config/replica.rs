@@ -58,7 +58,8 @@ pub fn is_url(text: &str) -> bool {
 /// The place that a replica URL names.
 pub fn replica_at(url: &str) -> Result<Location> {
     if !url.contains("://") {
-        return Err(Error::usage(format!("replica url scheme required: {url}")));
+        return Err(Error::usage(format!("replica url scheme required: {url}"))
+            .with_hint("use s3://bucket/prefix, gs://bucket/prefix or file:///folder"));
     }
     Location::parse_replica(url)
 }

@@ -37,17 +37,7 @@ const PREFACE: &str = "\
 # Commands
 
 This page is the output of `--help`. After changing a command, write it anew with
-`UPDATE_SNAPSHOTS=1 cargo test --test it drop_in::help`.
-
-| Exit status | Litestream's commands | The others |
-|---|---|---|
-| 0 | done | done |
-| 1 | any failure | refused or failed |
-| 2 | | wrong arguments or settings |
-| 75 | | try again: the bucket is unreachable, the lease is busy, or a commit is saved but unconfirmed |
-| 141 | the reader of the output has gone | the same |
-
-A command that runs another (`replicate -exec`, `write`, `read`) passes its status on.
+`UPDATE_SNAPSHOTS=1 cargo test --test it drop_in::help`. [Errors](errors.md) has the exit statuses.
 
 Litestream's commands take Go's flags: `-flag value`, `--flag value` or either with `=`, all before the
 first argument. A boolean takes a value only after `=`. `status` and `verify` take those spellings anywhere.
@@ -104,8 +94,12 @@ info -socket missing.sock
 sync -socket missing.sock
 verify -nope
 write --db a.db
+write -db a.db
+write --db a.db --replica folder sqlite3 a.db
 write --db a.db --replica s3:/bucket -- true
 write --db notes.txt --replica folder -- true
+read --db notes.txt --replica folder
+replicate a.db folder
 data frobnicate
 completions tcsh";
 
