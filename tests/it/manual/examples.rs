@@ -1,0 +1,135 @@
+//! Runs the manual's `sh` and `console` blocks and checks its `yaml` blocks, with a folder in place
+//! of each bucket. The blocks of one page share a sandbox.
+
+use super::pages::{Block, Page};
+use super::{confine, read, repository, sandbox_with_product, shell};
+use crate::support::*;
+
+/// What every page may take for granted: a database, its replica and a config for the two.
+const COMMON: &str = r#"
+    mkdir -p etc run/app var/lib/app/tenants
+    sqlite3 app.db 'create table t(x unique); insert into t values (0)'
+    cat >litestream.yml <<YAML
+socket: {enabled: true, path: $PWD/run/app/litestream.sock}
+dbs: [{path: $PWD/app.db, replica: {url: "s3://bucket/app"}}]
+YAML
+    cp litestream.yml etc
+    swamp-sidecar replicate -once -config litestream.yml"#;
+
+/// Lineage 5 is current, and lineage 2 is kept beside it.
+const TWO_LINEAGES: &str = r#"
+    for checkout in a b b b c; do
+        [[ $checkout != c ]] || echo '{}' >acme/team/_control/lineage/000000000002/kept.json
+        swamp-sidecar write --db $checkout.db --replica s3://acme/team -- \
+            sqlite3 $checkout.db 'create table if not exists t(x); insert into t values (1)'
+    done"#;
+
+/// What else a page's examples speak of.
+fn setting(page: &str) -> &'static str {
+    match page {
+        "docs/configuration.md" => {
+            "mv app.db var/lib/app; sed s,/app.db,/var/lib/app/app.db, litestream.yml >served.yml"
+        }
+        "docs/lineages.md" => TWO_LINEAGES,
+        "docs/operations.md" => "sqlite3 app.db '.backup app.db.kept-20261028T120000Z'",
+        "docs/restore.md" => "swamp-sidecar write --db commits.db --replica s3://acme/team -- true",
+        _ => "",
+    }
+}
+
+struct Step {
+    command: String,
+    /// What it prints, if the page shows that.
+    output: Option<String>,
+}
+
+fn steps(block: &Block) -> Vec<Step> {
+    let mut steps = Vec::new();
+    for line in block.text.replace("\\\n", "").lines().filter(|line| !line.is_empty()) {
+        match (block.language.as_str(), line.strip_prefix("$ ")) {
+            ("sh", _) => steps.push(Step { command: line.into(), output: None }),
+            ("console", Some(command)) => {
+                steps.push(Step { command: command.into(), output: Some(String::new()) });
+            }
+            ("console", None) => {
+                let output = steps.last_mut().and_then(|step| step.output.as_mut());
+                output.expect("a command before its output").extend([line, "\n"]);
+            }
+            _ => {}
+        }
+    }
+    steps
+}
+
+/// Returns how many commands it ran.
+fn run_block(sandbox: &Sandbox, block: &Block) -> usize {
+    let (mut exports, mut daemons, mut ran) = (String::new(), Vec::new(), 0);
+    for Step { command, output } in steps(block) {
+        let command = confine(&command, sandbox);
+        let words: Vec<_> = command.split_whitespace().collect();
+        let start = || shell(sandbox, &format!("{exports}exec {command}")).spawn();
+        match words[..] {
+            ["export", ..] => exports += &format!("{command}\n"),
+            // These would build the project, or change the machine.
+            ["cargo" | "systemctl", ..] => continue,
+            [script, ..] if script.starts_with("scripts/") || script.starts_with(".ci/") => {
+                assert!(repository().join(script).is_file(), "there is no {script}");
+                continue;
+            }
+            ["swamp-sidecar", "replicate", ..] if !words.contains(&"-once") => {
+                let daemon = start();
+                daemon.wait_for_log("replicating to");
+                daemons.push(daemon);
+            }
+            ["swamp-sidecar", "restore", "-f", "-o", follower, ..] => {
+                daemons.push(start());
+                wait_until("the follower", || sandbox.path(format!("{follower}-txid")).exists());
+            }
+            _ => {
+                let result = shell(sandbox, &format!("{exports}{command}")).ok();
+                if let Some(expected) = output {
+                    assert_eq!(result.stdout.clone() + &result.stderr, expected, "{result}");
+                }
+            }
+        }
+        ran += 1;
+    }
+    for mut daemon in daemons {
+        daemon.stop().assert_ok();
+    }
+    ran
+}
+
+#[test]
+fn every_shell_example_works() {
+    for page in Page::all() {
+        let name = page.path.to_str().unwrap();
+        let unfenced = page.prose.iter().find(|line| line.starts_with("    swamp-sidecar "));
+        assert_eq!(unfenced, None, "{name} has an example outside a sh block");
+        if page.blocks.iter().all(|block| steps(block).is_empty()) {
+            continue;
+        }
+        let sandbox = sandbox_with_product();
+        shell(&sandbox, &confine(&format!("{COMMON}\n{}", setting(name)), &sandbox)).ok();
+        let _served = sandbox.path("served.yml").exists().then(|| {
+            let daemon = sandbox.sidecar(["replicate", "-config", "served.yml"]).spawn();
+            let control = Control::new(sandbox.path("run/app/litestream.sock"));
+            wait_until("the control socket", || control.answers());
+            daemon
+        });
+        let ran: usize = page.blocks.iter().map(|block| run_block(&sandbox, block)).sum();
+        assert!(ran > 0 || name != "README.md", "nothing in the README was run");
+    }
+}
+
+#[test]
+fn every_config_is_accepted_without_a_warning() {
+    let blocks = Page::all().into_iter().flat_map(|page| page.blocks);
+    let configs = blocks.filter(|block| block.language == "yaml").map(|block| block.text);
+    for config in configs.chain([read("packaging/litestream.yml")]) {
+        let sandbox = Sandbox::new();
+        sandbox.write_file("config.yml", confine(&config, &sandbox));
+        let listed = sandbox.sidecar(["databases", "-config", "config.yml"]).ok();
+        assert!(listed.stdout.contains("app.db") && listed.stderr.is_empty(), "{listed}");
+    }
+}
