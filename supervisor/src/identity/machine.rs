@@ -139,7 +139,8 @@ impl Machine for ThisMachine {
             && match self.judge(record.pid, record.process.as_ref(), true) {
                 Liveness::Alive => !is_me,
                 Liveness::Gone => false,
-                Liveness::Unknown => !has_my_names,
+                // A reboot or a killed container leaves a record that nobody can ever judge.
+                Liveness::Unknown => held && !has_my_names,
             }
     }
 

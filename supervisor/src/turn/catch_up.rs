@@ -43,12 +43,17 @@ impl Seen {
     }
 
     pub async fn currency(&self, checkout: &Checkout) -> Result<Currency> {
-        let mark = self.sight.view.current().map(|head| head.mark.clone());
-        let holds_mark = match mark.filter(|mark| mark.cursor > 0 && self.local.file.is_some()) {
-            Some(mark) => checkout.copy.with_db(move |db| mark.is_held_by(db)).await?,
-            None => true,
-        };
+        let holds_mark = self.holds_mark(checkout).await?.unwrap_or(true);
         Ok(currency(&self.sight.view, &self.local, holds_mark))
+    }
+
+    /// Whether the copy has the head's last commit. `None` with no copy, or no commit to look for.
+    pub async fn holds_mark(&self, checkout: &Checkout) -> Result<Option<bool>> {
+        let mark = self.sight.view.current().map(|head| head.mark.clone());
+        match mark.filter(|mark| mark.cursor > 0 && self.local.file.is_some()) {
+            Some(mark) => checkout.copy.with_db(move |db| mark.is_held_by(db)).await.map(Some),
+            None => Ok(None),
+        }
     }
 }
 

@@ -39,19 +39,20 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
             copy.with_db(|_| Ok(())).await?;
         }
         copy.prepare_dir()?;
-        if let Some(lock) = copy.try_lock_turn()? {
-            if !swamp_writes_here(checkout).await? {
+        // Whoever has the copy is bringing it up to date, and may then hold it for days.
+        match copy.try_lock_turn()? {
+            None => waiter.pause_for_copy().await?,
+            Some(lock) if !swamp_writes_here(checkout).await? => {
                 restored = catch_up(checkout, &lock, &mut seen, &mut waiter).await?;
                 break;
             }
-            // It has made the copy current, or is about to; a restore would pull it from under it.
-            if seen.local.file.is_some() {
-                events(Event::Warning("swamp is writing this copy, so it is read as it is".into()));
-                break;
+            // A restore would pull the copy from under swamp, and the mark proves that none is needed.
+            Some(_) if seen.holds_mark(checkout).await? == Some(true) => break,
+            Some(lock) => {
+                drop(lock);
+                waiter.pause_for_writer().await?;
             }
         }
-        // Whoever has the copy is bringing it up to date, and may then hold it for days.
-        waiter.pause_for_copy().await?;
         if seen.is_outdated(checkout) {
             waiter.unless_cancelled(seen.refresh(checkout)).await?;
         }

@@ -60,17 +60,28 @@ impl<'a> Waiter<'a> {
 
     /// Sleeps one poll while another process has this copy.
     pub async fn pause_for_copy(&mut self) -> Result<()> {
-        let copy = &self.checkout.copy;
-        let holder = match copy.turn_in_progress() {
+        let holder = match self.checkout.copy.turn_in_progress() {
             Some(fence) => format!("the write that began at fence {fence}, or a command of its"),
             None => "another command".into(),
         };
-        if self.pause(&holder, LOCK_POLL).await? {
+        self.pause_while_used(&holder, LOCK_POLL).await
+    }
+
+    /// The same for a writer that is known only by its record and its lease.
+    pub async fn pause_for_writer(&mut self) -> Result<()> {
+        self.pause_while_used("the writer that took the last lease", LEASE_POLL_FIRST).await
+    }
+
+    async fn pause_while_used(&mut self, holder: &str, poll: Duration) -> Result<()> {
+        if self.pause(holder, poll).await? {
             return Ok(());
         }
-        Err(Error::unavailable(format!("{} is in use by {holder}", copy.db().display()))
-            .with_code(CODE_BUSY)
-            .with_hint("try again when it has ended"))
+        Err(Error::unavailable(format!(
+            "{} is in use by {holder}",
+            self.checkout.copy.db().display()
+        ))
+        .with_code(CODE_BUSY)
+        .with_hint("try again when it has ended"))
     }
 }
 
