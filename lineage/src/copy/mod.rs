@@ -153,6 +153,11 @@ impl LocalCopy {
         Ok(lock.file().write_all_at(fence.to_string().as_bytes(), 0)?)
     }
 
+    /// From here on they wait for a turn of their own.
+    pub fn withdraw_turn(&self, lock: &FileLock) -> Result<()> {
+        Ok(lock.file().set_len(0)?)
+    }
+
     /// The fence at which the write turn that now holds this copy began.
     pub fn turn_in_progress(&self) -> Option<Fence> {
         let path = self.shared_dir.join(TURN_LOCK);

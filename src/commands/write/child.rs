@@ -30,7 +30,10 @@ pub async fn run(
         Ok(child) => Ok(attend(child, turn, interruption).await?),
         Err(error) => Err(error),
     };
+    // The command may have left jobs in the background.
+    let closed = turn.close_to_commands();
     let txid = interruption.confirm(opened, turn).await?;
+    closed?;
     let status = status?;
     if io::stderr().is_terminal() {
         output::note(format!("Confirmed at TXID {txid}"));

@@ -97,6 +97,12 @@ impl WriteTurn {
         self.hold.lock.file().as_fd()
     }
 
+    /// Stops commands from joining the turn. It comes before the last confirmation, which would not
+    /// cover what they commit.
+    pub fn close_to_commands(&self) -> Result<()> {
+        self.checkout.copy.withdraw_turn(&self.hold.lock)
+    }
+
     /// Resolves when the lease is found lost, with the error to report. The caller must stop writing.
     pub async fn lost(&self) -> Error {
         let lost = self.hold.lease.lost().await;
