@@ -165,7 +165,7 @@ impl Publisher {
     }
 
     /// The error of a confirmation that failed for `cause`, with what did and did not land.
-    pub fn unconfirmed(&self, cause: Error) -> Error {
+    pub fn unconfirmed(&mut self, cause: Error) -> Error {
         let (state, hint) = match self.landed {
             Landed::Locally => (
                 "are not published",
@@ -177,6 +177,10 @@ impl Publisher {
                 "look before you repeat them",
             ),
         };
+        // The next error also speaks of the commits that are made from now on.
+        if self.landed == Landed::Unchecked {
+            self.landed = Landed::Perhaps;
+        }
         let code = if cause.has_code(CODE_FENCED) { CODE_FENCED } else { CODE_UNCONFIRMED };
         let db = self.copy.db().display();
         let hint = cause.hint.as_ref().map_or(hint.into(), |first| format!("{first}; {hint}"));
