@@ -19,6 +19,10 @@ impl Datastore {
     pub async fn collect(&self, published: Fence, mut known: Known) -> Result<()> {
         let listing = self.ask(self.records().children(REPLICAS));
         let (view, replicas) = tokio::try_join!(biased; self.view(&mut known), listing)?;
+        if view.current().is_none_or(|head| head.fence < published) {
+            // Its records have been damaged since, and readers depend on what is below it.
+            return Ok(());
+        }
         for (lineage, fate) in view.collection(published) {
             match fate {
                 Fate::MarkKept => self.mark_kept(lineage.fence).await?,

@@ -2,6 +2,7 @@
 
 use crate::Fence;
 use crate::copy::Local;
+use crate::record::Part;
 use crate::view::View;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,13 +24,14 @@ impl Currency {
 /// `holds_mark` is whether the copy's commit log passes through the current head's mark.
 pub fn currency(view: &View, local: &Local, holds_mark: bool) -> Currency {
     let Some(head) = view.current() else { return Currency::NothingPublished };
-    let Some(file) = local.file else { return Currency::Missing };
+    if local.file.is_none() {
+        return Currency::Missing;
+    }
     if !holds_mark {
         return Currency::Behind;
     }
     // With no mark to vouch for its content, a file that took the copy's name is not the copy.
-    let known_file = local.ties.covered.as_ref().and_then(|covered| covered.file);
-    if head.mark.cursor == 0 && known_file.is_some_and(|known| known != file) {
+    if head.mark.cursor == 0 && is_another_file(local) {
         return Currency::Foreign;
     }
     if own_lineage(view, local).is_some_and(|own| own > head.fence) {
@@ -48,6 +50,12 @@ pub fn currency(view: &View, local: &Local, holds_mark: bool) -> Currency {
         }
         _ => Currency::Foreign,
     }
+}
+
+/// Whether the database is not the file that the records beside it were written for.
+fn is_another_file(local: &Local) -> bool {
+    let known = local.ties.covered.as_ref().and_then(|covered| covered.file);
+    known.is_some() && known != local.file
 }
 
 /// Whether a root string and a fence from beside the copy mean the view's lineage at that fence.
@@ -94,8 +102,12 @@ pub fn succession(view: &View, local: &Local, fence: Fence, broken: bool) -> Suc
     }
     let unbroken_tenure =
         local.writing.as_ref().is_some_and(|it| it.last_fence.get() + 1 == fence.get());
-    match own_lineage(view, local) {
-        Some(own) if unbroken_tenure && !broken => Succession::Continue(own),
+    // A confirmation is written once, so no head would ever count beside an invalid one.
+    let can_publish = |own: &Fence| !view.lineages[own].invalid.contains(&Part::Confirmed);
+    // The checkout that this one was copied from may still have a sidecar on that path.
+    let is_alone = !is_another_file(local);
+    match own_lineage(view, local).filter(can_publish) {
+        Some(own) if unbroken_tenure && is_alone && !broken => Succession::Continue(own),
         _ => Succession::Restart,
     }
 }

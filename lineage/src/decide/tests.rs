@@ -91,6 +91,8 @@ fn the_succession_table() {
         (good(), 10, true, Restart),
         (Local { writing: None, ..good() }, 10, false, Restart),
         (of_another_service(good()), 10, false, Restart),
+        (Local { file: Some(FileId { inode: 2, ..FILE }), ..good() }, 10, false, Restart),
+        (by_swamp(copy(7, 42, 9, DIRECT)), 10, false, Continue(fence(7))),
         (copy(3, 42, 9, DIRECT), 10, false, Restart),
         (good(), 7, false, Outranked(fence(7))),
     ] {

@@ -35,6 +35,16 @@ impl Known {
     }
 }
 
+/// Whether a listing may be believed. `vanished` is the highest lineage that lost a record under it.
+///
+/// A folder is not listed in one step: the walk can miss both a lineage that is being collected and
+/// its successor. It then finds no lineage, or only a kept one, and only a second look proves that.
+fn is_settled(view: &View, vanished: Option<Fence>, seen_twice: bool) -> bool {
+    let current = view.current().map(|head| &view.lineages[&head.fence]);
+    let is_whole = vanished.is_none_or(|lost| current.is_some_and(|current| lost < current.fence));
+    is_whole && (seen_twice || current.is_some_and(|current| !current.is_kept()))
+}
+
 /// One lineage as read.
 struct Reading {
     lineage: Lineage,
@@ -49,16 +59,8 @@ impl Datastore {
         let mut earlier = None;
         for listing in 1..=LISTINGS_MAX {
             let (view, vanished) = self.view_once(known).await?;
-            let settled = match view.current() {
-                Some(head) => vanished.is_none_or(|lineage| lineage < head.fence),
-                // A folder is not listed in one step: the walk can miss both a lineage that is
-                // being collected and its successor. Only a second look proves that there is none.
-                None => {
-                    vanished.is_none()
-                        && (earlier.as_ref() == Some(&view.lineages) || listing == LISTINGS_MAX)
-                }
-            };
-            if settled {
+            let seen_twice = earlier.as_ref() == Some(&view.lineages) || listing == LISTINGS_MAX;
+            if is_settled(&view, vanished, seen_twice) {
                 return Ok(view);
             }
             earlier = Some(view.lineages);
@@ -193,5 +195,29 @@ impl replicator::Lineage for Watcher {
         let view = self.datastore.view(&mut known).await?;
         *lock() = known;
         Ok(view.standing_of(self.lineage))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::view::rules::tests::{DIRECT, fence, kept, published, view};
+
+    #[test]
+    fn a_listing_that_may_have_missed_the_current_lineage_is_repeated() {
+        let three = || published(3, 0, DIRECT);
+        for (lineages, vanished, at_once, at_last) in [
+            (vec![three()], None, true, true),
+            (vec![three()], Some(2), true, true),
+            (vec![three()], Some(3), false, false),
+            (vec![], None, false, true),
+            (vec![], Some(3), false, false),
+            (vec![kept(three())], None, false, true),
+            (vec![kept(three()), published(5, 0, DIRECT)], None, true, true),
+        ] {
+            let view = view(lineages);
+            let settled = [false, true].map(|twice| is_settled(&view, vanished.map(fence), twice));
+            assert_eq!(settled, [at_once, at_last], "{view:?} {vanished:?}");
+        }
     }
 }

@@ -248,3 +248,18 @@ fn a_store_that_refuses_to_copy_gets_an_image() {
     assert!(refusal.hits() > 0);
     assert_eq!((words(&sb, "c", &datastore), lineages(&datastore)), ("one two".into(), vec![2]));
 }
+
+#[test]
+fn a_lineage_whose_confirmation_is_torn_is_not_continued() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    datastore.put(&record(1, "kept"), "{}");
+    add(&sb, "b", &datastore, "two").ok();
+    // As a writer leaves it that dies between creating the file and filling it.
+    datastore.put(&record(2, "confirmed"), "");
+    datastore.delete(&record(1, "kept"));
+
+    add(&sb, "b", &datastore, "three").ok();
+    assert_eq!(words(&sb, "c", &datastore), "one two three");
+}

@@ -149,3 +149,67 @@ fn a_head_that_lands_late_takes_back_nothing() {
     add(&sb, "a", &via, "three").ok();
     assert_eq!(lineages(&datastore), [1]);
 }
+
+#[test]
+fn a_read_is_never_stale_for_the_record_of_a_writer_that_cannot_be_judged() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    add(&sb, "b", &datastore, "two").ok();
+
+    // The machine went down after a writer had taken the lease, and before its restore.
+    let writer = json!({
+        "repoDir": sb.path("a").canonicalize().unwrap(), "holder": "ann@box", "hostname": "box",
+        "pid": 1, "process": {"host": "box", "bootId": "boot-id:earlier"},
+        "fence": 3, "nonce": "n", "ttlMs": 600_000, "acquiredAt": Timestamp::now().to_string(),
+    });
+    sb.write_file("a/.app.db-replication/writer.checkout.json", writer.to_string());
+    datastore.put("_control/writer/fence-000000000003", writer.to_string());
+    let waited = sb.read_sql(db("a"), &datastore, LIST_SQL).env("SWAMP_LOCK_TIMEOUT_MS", "1").run();
+    assert_eq!(waited.assert_code(75).assert_says("datastore_v3_writer_busy").stdout, "");
+
+    operate(&sb, "lease release", &datastore).ok();
+    assert_eq!(words(&sb, "a", &datastore), "one two");
+}
+
+#[test]
+fn a_job_that_outlives_its_command_does_not_join_the_ending_turn() {
+    let sb = Sandbox::new();
+    let (proxy, via) = sb.backend(Kind::S3).proxied();
+    let head = proxy.rule(When::upload().path("head-"), Fault::HoldBefore);
+    let mut ending = add(&sb, "a", &via, "one").spawn();
+    head.wait_hit();
+    ending.signal(Signal::SIGSTOP);
+    let job = || add(&sb, "a", &via, "late").env("SWAMP_SIDECAR_FENCE", "1");
+    job().env("SWAMP_LOCK_TIMEOUT_MS", "0").run().assert_code(75);
+
+    head.release();
+    ending.signal(Signal::SIGCONT);
+    ending.wait().assert_ok();
+    job().ok();
+    assert_eq!(words(&sb, "b", &via), "one late");
+}
+
+#[test]
+fn commits_after_a_failed_check_are_not_said_to_be_published() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    let command = sb.on_copy("write", db("a"), &via).env("SWAMP_SIDECAR_LEASE_TTL_MS", "600000");
+    let mut turn = hold(command);
+    let mut confirm = |word| {
+        sql(&sb, db("a"), &add_sql(word));
+        turn.send_line(r#"{"op":"confirm"}"#);
+        turn.next_line()
+    };
+    let checks = When::matching(|request| request.target.contains("_control/writer/"));
+    let refusal = proxy.rule(checks, Fault::Status(403));
+    let first = confirm("one");
+    assert!(first.contains("were published"), "{first}");
+    drop(refusal);
+
+    operate(&sb, "lease release", &datastore).ok();
+    let second = confirm("two");
+    assert!(second.contains("may or may not be published"), "{second}");
+    assert_eq!(words(&sb, "b", &datastore), "one");
+}

@@ -61,7 +61,7 @@ pub(crate) fn without(mut lineage: Lineage, part: Part) -> Lineage {
     lineage
 }
 
-fn kept(mut lineage: Lineage) -> Lineage {
+pub(crate) fn kept(mut lineage: Lineage) -> Lineage {
     lineage.parts.insert(Part::Kept);
     lineage
 }
