@@ -31,7 +31,7 @@ fn setting(page: &str) -> &'static str {
             "mv app.db var/lib/app; sed s,/app.db,/var/lib/app/app.db, litestream.yml >served.yml"
         }
         "docs/lineages.md" => TWO_LINEAGES,
-        "docs/operations.md" => "sqlite3 app.db '.backup app.db.kept-20261028T120000Z'",
+        "docs/operations.md" => r#"sqlite3 app.db "vacuum into 'app.db.kept-20261028T120000Z'""#,
         "docs/restore.md" => "swamp-sidecar write --db commits.db --replica s3://acme/team -- true",
         _ => "",
     }
@@ -61,6 +61,10 @@ fn steps(block: &Block) -> Vec<Step> {
     steps
 }
 
+fn is_ci() -> bool {
+    std::env::var_os("CI").is_some()
+}
+
 /// Returns how many commands it ran.
 fn run_block(sandbox: &Sandbox, block: &Block) -> usize {
     let (mut exports, mut daemons, mut ran) = (String::new(), Vec::new(), 0);
@@ -72,6 +76,10 @@ fn run_block(sandbox: &Sandbox, block: &Block) -> usize {
             ["export", ..] => exports += &format!("{command}\n"),
             // These would build the project, or change the machine.
             ["cargo" | "systemctl", ..] => continue,
+            // The project does not ask for it, and CI must have it.
+            ["curl", ..] if !is_ci() && !shell(sandbox, "type curl").run().status.success() => {
+                continue;
+            }
             [script, ..] if script.starts_with("scripts/") || script.starts_with(".ci/") => {
                 assert!(repository().join(script).is_file(), "there is no {script}");
                 continue;
