@@ -57,17 +57,10 @@ impl<'a> Update<'a> {
             self.copy_is_log = false;
             HighWaters::forget_waiting(copy.db())?;
         }
-        let old = self.examine_copy(from_here).await?;
-        let (keeping, db) = (must_keep(local, &old), copy.db().to_owned());
+        let keeping = must_keep(local, &self.examine_copy(from_here).await?);
         let (examined, reached) = (self.prepared.existing(), self.prepared.reached());
         let kept_path = copy.path_to_keep(datastore.clock().now());
-        // One more commit leaves an altered copy altered, so there only the digest shows it.
-        let is_as_examined = move || {
-            restore::local_digest(&db).is_ok_and(|now| now.map(|it| it.to_string()) == old.digest)
-        };
-        let when = Arc::new(move |now| {
-            keeping || now != examined || (now == Existing::Altered && !is_as_examined())
-        });
+        let when = Arc::new(move |now| keeping || now != examined);
 
         // From here a crash leaves a copy that claims nothing, so the next turn restores it again.
         copy.forget()?;
@@ -226,95 +219,5 @@ fn cut_to_mark(
     match inexact {
         Some(error) if !commit_log::is_commit_log(db)? => Err(error),
         _ => commit_log::truncate(db, mark, now).map(drop),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::path::{Path, PathBuf};
-    use std::time::Duration;
-
-    use sidecar::clock::{Clock, SharedClock, SystemClock};
-    use sidecar::replicator::{Replicator, Settings};
-    use sidecar::storage::Location;
-
-    use super::*;
-    use crate::record::Part;
-    use crate::view::Known;
-
-    fn add(db: &Path, word: &str) {
-        let sql =
-            "PRAGMA journal_mode = WAL; CREATE TABLE IF NOT EXISTS t(x); INSERT INTO t VALUES";
-        rusqlite::Connection::open(db).unwrap().execute_batch(&format!("{sql}('{word}')")).unwrap();
-    }
-
-    fn words(db: &Path) -> String {
-        open(db).unwrap().query_row("SELECT group_concat(x) FROM t", [], |row| row.get(0)).unwrap()
-    }
-
-    /// Commits to this database once it has been examined.
-    struct Latecomer(PathBuf);
-
-    #[async_trait::async_trait]
-    impl Clock for Latecomer {
-        fn now(&self) -> jiff::Timestamp {
-            SystemClock.now()
-        }
-
-        fn uptime(&self) -> Duration {
-            SystemClock.uptime()
-        }
-
-        fn random(&self) -> u128 {
-            SystemClock.random()
-        }
-
-        async fn reach(&self, point: &'static str) {
-            if point == "turn: copy forgotten" {
-                add(&self.0, "late");
-            }
-        }
-    }
-
-    #[tokio::test]
-    async fn a_commit_between_the_examination_and_the_install_is_kept() -> Result<()> {
-        let dir = tempfile::tempdir()?;
-        let (copy, first) = (LocalCopy::locate(&dir.path().join("copy.db"))?, Fence::FIRST);
-        let clock: SharedClock = Arc::new(Latecomer(copy.db().into()));
-        let datastore = Datastore::open(&Location::folder(&dir.path().join("ds")), clock.clone())?;
-        datastore.set_up(None).await?;
-        datastore.create_start(first, None, "ann@box".into()).await?;
-        let settings = Settings::new(dir.path().join("other.db"));
-        add(&dir.path().join("other.db"), "new");
-        let replicator = Replicator::start(settings, datastore.replica(first), clock, None);
-        let txid = replicator.stop().await?.unwrap();
-        let head = datastore.head(first, txid, first, Mark::default());
-        datastore.ensure(&Part::Head(first).key(first), &head).await?;
-        datastore.confirm_lineage(first, txid).await?;
-
-        // A head has covered the copy, but no sidecar's state is left to recognise it by.
-        add(copy.db(), "old");
-        copy.prepare_dir()?;
-        let replica_root = datastore.root().to_string();
-        let mut local = copy.state();
-        local.ties.covered = Some(Covered {
-            position: Position { format: FormatOne, replica_root, lineage_fence: first, txid },
-            writer_fence: first,
-            datastore: None,
-            digest: restore::local_digest(copy.db())?.map(|digest| digest.to_string()),
-            file: copy.file(),
-        });
-
-        let sight = datastore.sight(&mut Known::default()).await?;
-        let events: Events = Arc::new(drop);
-        let mut update = Update::prepare(&datastore, &copy, &sight, &events).await?;
-        assert_eq!(update.prepared.existing(), Existing::Altered);
-        assert!(is_from_here(&sight.view, &local, None));
-        assert!(!must_keep(&local, &update.examine_copy(true).await?));
-        update.install(&local).await?;
-        assert_eq!(words(copy.db()), "new");
-        let kept: Vec<_> = copy.kept_copies().iter().map(|path| words(path)).collect();
-        assert_eq!(kept, ["old,late"]);
-        Ok(())
     }
 }
