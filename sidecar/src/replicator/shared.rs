@@ -203,6 +203,13 @@ impl Shared {
             (Some(source), Some(home)) => (source, home),
             (source, home) => {
                 self.update(|state| state.attached = false);
+                // Attaching writes a first page, and `cp` empties the file that it is about to fill.
+                if live.attaches > 0
+                    && self.settings.db.metadata().is_ok_and(|file| file.len() == 0)
+                {
+                    let cause = format!("{} has become an empty file", self.settings.db.display());
+                    return Err(Error::not_found(cause).with_code(CODE_NO_DATABASE));
+                }
                 let attached = Source::attach(&self.settings.db, self.settings.busy_timeout)
                     .map_err(|error| match error.kind {
                         Kind::NotFound => error.with_code(CODE_NO_DATABASE),

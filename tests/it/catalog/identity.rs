@@ -29,25 +29,14 @@ fn file_replaced_while_running() {
         scene.steps(&replicator, 2);
         let older = save_a_copy(&scene);
         let before = scene.steps(&replicator, 3);
-        let acknowledged = sqlite::rows(&scene.app.path);
         scene.while_closed(|sandbox| {
             remove_companions(&sandbox.path(DB));
             sandbox.command(how).arg(&older).arg(DB).ok();
         });
         for _ in 0..3 {
             scene.app.step();
-            // `cp` empties the file first. A sidecar that looks just then refuses it for good.
-            let refused = || how == "cp" && replicator.log().contains("would bury");
-            let outcome = wait_for("an acknowledgement or a refusal", || {
-                replicator.try_ack(30).ok().map(Some).or(refused().then_some(None))
-            });
-            match outcome {
-                Some(txid) => {
-                    assert!(txid > before);
-                    scene.assert_equal();
-                }
-                None => sqlite::assert_rows(&acknowledged, scene.restore()),
-            }
+            assert!(wait_for("an acknowledgement", || replicator.try_ack(30).ok()) > before);
+            scene.assert_equal();
         }
         assert_warns(&replicator, "replaced");
     }
