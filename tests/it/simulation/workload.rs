@@ -106,7 +106,7 @@ impl<'a> Log<'a> {
     async fn put(&self, author: &Author) -> sidecar::Result<Result<Option<Commit>, Breach>> {
         let world = &self.process.world;
         let name = world.pick(&["a", "b"]);
-        let length = if world.one_in(6) { INLINE_BYTES_MAX / 8 + 1 } else { 1 };
+        let length = if world.one_in(3) { INLINE_BYTES_MAX / 8 + 1 } else { 1 };
         let content = format!("{:08x}", world.random() as u32).repeat(length);
         let stored = as_stored(content.as_bytes());
         let version = self.data.put(author, name, content.into(), &PutOptions::default()).await?;

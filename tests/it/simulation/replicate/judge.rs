@@ -65,15 +65,21 @@ impl Court {
         let states = self.latest_since(asked.saturating_sub(self.trust()));
         let (history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
         ledger.acknowledged.insert(by.host.number, commit);
-        if ledger.broken_since.is_some_and(|since| since + self.trust() > asked) {
-            return Ok(());
-        }
-        if ledger.broken_since.is_some() || !states.iter().any(|&it| history.includes(it, commit)) {
-            let what = format!("{by} acknowledges {commit}, which the replica does not restore");
-            return Err(Breach(Promise::Restorable, what));
-        }
         let latest = ledger.latest.last().expect("there is a first state").0;
-        ledger.check(&history, latest)
+        if let Some((lost, _)) = ledger.loss.filter(|_| ledger.check(&history, latest).is_err()) {
+            // The newest files went before anybody had been told that they were there.
+            ledger.broken_since.get_or_insert(lost);
+        }
+        let was_stored = states.iter().any(|&it| history.includes(it, commit));
+        match ledger.broken_since {
+            Some(since) if since + self.trust() > asked => Ok(()),
+            None if was_stored => ledger.check(&history, latest),
+            _ => {
+                let what =
+                    format!("{by} acknowledges {commit}, which the replica does not restore");
+                Err(Breach(Promise::Restorable, what))
+            }
+        }
     }
 
     fn look(&self, files: &Files, by: Option<&Process>) -> Result<(), Breach> {
