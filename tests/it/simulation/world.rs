@@ -55,6 +55,10 @@ impl Display for Promise {
 #[derive(Clone, Debug)]
 pub struct Breach(pub Promise, pub String);
 
+pub fn stuck(what: &str) -> Breach {
+    Breach(Promise::Progress, format!("with no faults, {what}"))
+}
+
 pub enum Trace {
     Off,
     Kept(Vec<String>),

@@ -23,7 +23,7 @@ use super::litestream::Files;
 use super::network::LATE_MAX_MS;
 use super::process::{Host, PAUSE_MAX_MS, Process, Role};
 use super::workload::tidy;
-use super::world::{Breach, Promise, World, lock, seconds};
+use super::world::{Breach, Promise, World, lock, seconds, stuck};
 
 const STEPS: usize = 70;
 
@@ -136,7 +136,6 @@ impl Run {
     /// Unasked, the replica comes to hold the database's very bytes, and a restore gives them.
     async fn converge(mut self) -> Result<Files, Breach> {
         let Scene { world, bucket, court, .. } = &self.scene.clone();
-        let stuck = |what: &str| Err(Breach(Promise::Progress, format!("with no faults, {what}")));
         world.calm_down();
         if let Some(second) = &mut self.second {
             second.kill().await;
@@ -150,12 +149,12 @@ impl Run {
             sleep(seconds(40)).await;
         }
         if court.latest() != Some(tip) {
-            return stuck("the replica does not catch up");
+            return Err(stuck("the replica does not catch up"));
         }
         let restored = world.dir.join("restored.db");
         let is_idle = self.restoring.as_ref().is_none_or(JoinHandle::is_finished);
         if !is_idle || !matches!(restore(&self.scene, restored.clone()).await, Ok(Some(true))) {
-            return stuck("a restore fails");
+            return Err(stuck("a restore fails"));
         }
         self.first.kill().await;
         let files = bucket.objects().replicas[PREFIX].clone();

@@ -158,7 +158,7 @@ impl Command {
             let log = Log::new(process, site.copy.db(), checkout.datastore.store().clone());
             log.step(&Author::new(turn.fence(), checkout.machine.me())).await?
         } else {
-            if site.world.one_in(25) {
+            if site.world.strikes(40) {
                 self.change_page_size().await;
             }
             Some(run_sql(site)?)

@@ -19,7 +19,7 @@ use super::bucket::Bucket;
 use super::litestream::Files;
 use super::network::LATE_MAX_MS;
 use super::process::{Host, Role};
-use super::world::{Breach, Promise, World, lock, seconds};
+use super::world::{Breach, World, lock, seconds, stuck};
 
 const STEPS: usize = 22;
 
@@ -79,50 +79,58 @@ async fn step(site: &Arc<Site>) -> Result<(), Breach> {
 
 /// With no operator, every checkout can write again, all agree, and nothing is left over.
 async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
-    let Scene { world, bucket, court, .. } = scene;
-    let stuck = |what: String| Breach(Promise::Progress, format!("with no faults, {what}"));
+    let Scene { world, bucket, .. } = scene;
+    let all_exit = || sites.iter().all(|site| site.running_sidecar().is_none());
     world.calm_down();
-    let is_quiet = || sites.iter().all(|site| Arc::strong_count(&site.users) == 1);
-    wait_until(is_quiet).await.ok_or_else(|| stuck("a command never ends".into()))?;
+    let all_end = || sites.iter().all(|site| Arc::strong_count(&site.users) == 1);
+    wait_until(all_end, "a command never ends").await?;
     sleep(Duration::from_millis(LATE_MAX_MS)).await;
 
-    let turns = (sites.iter().map(|site| (site, Role::Writer)))
-        .chain(sites.iter().map(|site| (site, Role::Reader)));
-    for (site, role) in turns {
-        let mut told = commands::start(site, role).await.ok().flatten();
-        if matches!(&told, Some(Err(error)) if error.has_code(CODE_BUSY)) {
-            // A dead holder's lease lasts as much longer as its clock was ahead of ours.
-            sleep(seconds(2 * 3600)).await;
-            told = commands::start(site, role).await.ok().flatten();
-        }
-        if !matches!(told, Some(Ok(()))) {
-            return Err(stuck(format!("a {role:?} on {site} ends in {told:?}")));
-        }
-        let tip = site.tip()?;
-        let published = lock(&court.ledger).published.commit;
-        if !lock(&world.history).includes(tip, published) {
-            return Err(stuck(format!("{site} lacks {published}")));
-        }
+    for site in &sites[1..] {
+        succeed(site, Role::Writer).await?;
     }
+    // What a superseded sidecar stores after its lineage is collected goes at the next hand-over.
+    wait_until(all_exit, "a sidecar never exits").await?;
+    succeed(&sites[0], Role::Writer).await?;
+    for site in sites {
+        succeed(site, Role::Reader).await?;
+    }
+    wait_until(all_exit, "a sidecar never exits").await?;
 
-    let has_no_sidecar = || sites.iter().all(|site| site.running_sidecar().is_none());
-    wait_until(has_no_sidecar).await.ok_or_else(|| stuck("a sidecar never exits".into()))?;
     let objects = bucket.objects();
     let (current, ..) = judge::current(&objects).expect("a write was acknowledged");
     let lineages = objects.records.keys().filter(|key| key.ends_with("/started.json")).count();
     if lineages != 1 || objects.replicas.len() != 1 {
         let replicas: Vec<_> = objects.replicas.keys().collect();
-        return Err(stuck(format!("{lineages} lineages stay, and the replicas {replicas:?}")));
+        return Err(stuck(&format!("{lineages} lineages stay, and the replicas {replicas:?}")));
     }
     Ok(objects.replicas[&current].clone())
 }
 
-async fn wait_until(condition: impl Fn() -> bool) -> Option<()> {
+async fn succeed(site: &Arc<Site>, role: Role) -> Result<(), Breach> {
+    let mut told = commands::start(site, role).await.ok().flatten();
+    if matches!(&told, Some(Err(error)) if error.has_code(CODE_BUSY)) {
+        // A dead holder's lease lasts as much longer as its clock was ahead of ours.
+        sleep(seconds(2 * 3600)).await;
+        told = commands::start(site, role).await.ok().flatten();
+    }
+    if !matches!(told, Some(Ok(()))) {
+        return Err(stuck(&format!("a {role:?} on {site} ends in {told:?}")));
+    }
+    let tip = site.tip()?;
+    let published = lock(&site.court.ledger).published.commit;
+    match lock(&site.world.history).includes(tip, published) {
+        true => Ok(()),
+        false => Err(stuck(&format!("{site} lacks {published}"))),
+    }
+}
+
+async fn wait_until(condition: impl Fn() -> bool, otherwise: &str) -> Result<(), Breach> {
     for _ in 0..120 {
         if condition() {
-            return Some(());
+            return Ok(());
         }
         sleep(seconds(5)).await;
     }
-    None
+    Err(stuck(otherwise))
 }
