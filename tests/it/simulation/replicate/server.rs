@@ -27,13 +27,16 @@ pub enum Order {
     Stop,
 }
 
+/// An order, and the last commit before it.
+type Asked = (Order, Commit);
+
 pub struct Server {
     scene: Scene,
     pub host: Arc<Host>,
     pub db: PathBuf,
     app: Option<Connection>,
     tip: Commit,
-    sidecar: Option<(Arc<Process>, mpsc::UnboundedSender<(Order, Commit)>)>,
+    sidecar: Option<(Arc<Process>, mpsc::UnboundedSender<Asked>)>,
 }
 
 impl Scene {
@@ -136,7 +139,7 @@ async fn serve(
     scene: Scene,
     process: Arc<Process>,
     settings: Settings,
-    mut inbox: mpsc::UnboundedReceiver<(Order, Commit)>,
+    mut inbox: mpsc::UnboundedReceiver<Asked>,
 ) {
     let (scene, process) = (&scene, &process);
     let replicator = &Replicator::start(settings, scene.replica(process), process.clone(), None);
