@@ -1,5 +1,6 @@
 //! The command line: arguments, output and exit statuses.
 
+mod allocator;
 mod cli;
 mod commands;
 mod datastore;
@@ -12,9 +13,10 @@ mod signals;
 use std::process::ExitCode;
 
 /// Enough for every core to hash and for slow disks to overlap, however many databases there are.
-const BLOCKING_THREADS_MAX: usize = 64;
+const BLOCKING_THREADS_MAX: usize = 24;
 
 fn main() -> ExitCode {
+    allocator::tune();
     let (command, dialect) = match cli::parse(std::env::args_os().skip(1).collect()) {
         Ok(parsed) => parsed,
         Err(status) => return status,

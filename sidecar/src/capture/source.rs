@@ -60,6 +60,13 @@ struct FileStamp {
 }
 
 impl Glance {
+    /// Whether no more than `frames` were appended since, and nothing else happened.
+    pub fn is_near(&self, earlier: &Self, frames: u32) -> bool {
+        let (now, then) = (&self.index, &earlier.index);
+        (self.file, now.salts) == (earlier.file, then.salts)
+            && now.committed.since(then.committed) <= frames
+    }
+
     /// Whether the database file changed although no checkpoint ran, as under `cp` onto it.
     fn shows_overwrite_since(&self, earlier: &Self) -> bool {
         let (now, then) = (&self.index, &earlier.index);

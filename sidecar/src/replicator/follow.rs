@@ -6,14 +6,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::time::{Instant, sleep};
 
-use super::shared::Shared;
+use super::shared::{Attached, Shared};
 use crate::Error;
 use crate::capture::wal::{Frames, Index};
 use crate::capture::{Access, Checkpointer, Glance, Outcome, Thresholds, Watch};
 
 const AFTER_EVENT: Duration = Duration::from_millis(1);
+const BACKOFF: u32 = 4;
+/// Noting this many frames takes less time than waking a thread does.
+const FRAMES_IN_PLACE_MAX: u32 = 128;
 /// The event of a second commit may have been spent on the first.
 const AFTER_CHANGE: Duration = Duration::from_millis(250);
 /// Commits closer together than this make a database busy.
@@ -31,7 +35,7 @@ pub async fn run(shared: &Arc<Shared>) -> Error {
             Found::Busy => BUSY_POLL,
             Found::Change => AFTER_CHANGE,
             Found::Nothing if woken => AFTER_EVENT,
-            Found::Nothing => pause.saturating_mul(2),
+            Found::Nothing => pause.saturating_mul(BACKOFF),
         }
         .min(interval);
         woken = tokio::select! {
@@ -41,6 +45,8 @@ pub async fn run(shared: &Arc<Shared>) -> Error {
         };
         if woken {
             sleep(AFTER_EVENT).await;
+            // The look that follows covers the events of the rest of the transaction.
+            shared.wake.notified().now_or_never();
         }
     }
 }
@@ -71,11 +77,17 @@ impl Follower<'_> {
     async fn look(&mut self) -> Found {
         let shared = self.shared;
         let mut found = Found::Nothing;
-        if self.seen.is_none() || shared.glance() != self.seen {
+        let now = shared.glance();
+        if now.is_none() || now != self.seen {
             let before = self.seen.take();
-            let captured = shared
-                .capture(|now| Ok((*now.source.captured(), now.source.has_changes(), now.attaches)))
-                .await;
+            let report = |now: Attached<'_>| {
+                Ok((*now.source.captured(), now.source.has_changes(), now.attaches))
+            };
+            let is_small = now
+                .zip(before)
+                .is_some_and(|(now, before)| now.is_near(&before, FRAMES_IN_PLACE_MAX));
+            let captured =
+                if is_small { shared.capture_here(report) } else { shared.capture(report).await };
             let (glance, has_changes, attaches) = match captured {
                 Ok(captured) => captured,
                 Err(error) => {

@@ -38,6 +38,10 @@ pub fn parts(content: Chunks, size: usize) -> Chunks {
         let Some((mut content, mut rest)) = state else { return Ok(None) };
         let mut part = BytesMut::new();
         while part.len() + rest.len() < size {
+            // Growing by doubling would leave as much again behind in the allocator.
+            if part.len() + rest.len() > size / 16 {
+                part.reserve(size - part.len());
+            }
             part.extend_from_slice(&rest);
             match content.try_next().await? {
                 Some(chunk) => rest = chunk,

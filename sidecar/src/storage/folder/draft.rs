@@ -4,7 +4,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Seek, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, fchown};
 use std::path::Path;
 
@@ -49,6 +49,14 @@ impl Draft {
 
     pub fn append(&mut self, content: &[u8]) -> io::Result<()> {
         self.0.as_file_mut().write_all(content)
+    }
+
+    /// Appends a piece of a large file, and has the disk start on it while the next is made.
+    pub fn append_early(&mut self, content: &[u8]) -> io::Result<()> {
+        let start = self.0.as_file_mut().stream_position()?;
+        self.append(content)?;
+        start_writeback(self.0.as_file(), start);
+        Ok(())
     }
 
     /// Two fsyncs: the content before it gets its name, and then the name.
@@ -131,3 +139,13 @@ pub fn sweep(directory: &Path) {
         }
     }
 }
+
+/// Linux starts writing out the pages that it is told will not be needed. It is only advice.
+#[cfg(target_os = "linux")]
+fn start_writeback(file: &File, from: u64) {
+    use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+    posix_fadvise(file, from.cast_signed(), 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).ok();
+}
+
+#[cfg(not(target_os = "linux"))]
+fn start_writeback(_file: &File, _from: u64) {}

@@ -178,7 +178,8 @@ impl Store for Folder {
         let mut next = content.try_next().await?;
         while let Some(chunk) = next {
             // The next chunk is made while this one is written.
-            let write = self.at("write", key, move |_, _| draft.append(&chunk).map(|()| draft));
+            let write =
+                self.at("write", key, move |_, _| draft.append_early(&chunk).map(|()| draft));
             (draft, next) = futures::try_join!(write, content.try_next())?;
         }
         self.at("write", key, move |_, path| draft.publish(path, how)).await
