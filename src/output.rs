@@ -6,6 +6,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use jiff::Timestamp;
 use serde::Serialize;
 use sidecar::{Error, Result, printable};
 
@@ -49,6 +50,11 @@ pub fn printable_json(json: &str) -> String {
         }
     }
     safe
+}
+
+/// RFC 3339 in UTC, with no fraction of a second.
+pub fn whole_seconds(time: Timestamp) -> String {
+    format!("{time:.0}")
 }
 
 /// Prints left-aligned columns two spaces apart, with every cell escaped.

@@ -13,6 +13,7 @@ pub mod digest;
 mod error;
 pub mod ltx;
 pub mod maintain;
+mod mutex;
 pub mod page_table;
 pub mod replica;
 pub mod replicator;

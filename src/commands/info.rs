@@ -8,7 +8,7 @@ use sidecar::control::wire::Info;
 use sidecar::{Result, printable};
 
 use crate::cli::SocketArgs;
-use crate::output;
+use crate::output::{self, whole_seconds};
 
 /// Show the pid, uptime and number of databases of a running `replicate`
 #[derive(clap::Args)]
@@ -28,7 +28,7 @@ pub async fn run(Args { socket }: Args) -> Result<ExitCode> {
     for (label, value) in [
         ("PID:", info.pid.to_string()),
         ("Uptime:", format_duration(Duration::from_secs(info.uptime_seconds))),
-        ("Started at:", format!("{:.0}", info.started_at)),
+        ("Started at:", whole_seconds(info.started_at)),
         ("Databases:", info.database_count.to_string()),
     ] {
         output::line(format!("  {label:12}{value}"))?;

@@ -6,7 +6,7 @@ use sidecar::control::wire::{Databases, Listed};
 use sidecar::{Result, printable};
 
 use crate::cli::SocketArgs;
-use crate::output;
+use crate::output::{self, whole_seconds};
 
 /// List the databases of a running `replicate`, and when each was last in sync
 ///
@@ -26,7 +26,7 @@ pub async fn run(Args { socket }: Args) -> Result<ExitCode> {
         output::line("No databases configured")?;
     } else {
         for Listed { path, status, last_sync_at, stall } in listed.databases {
-            let time = last_sync_at.map_or("never".into(), |time| format!("{time:.0}"));
+            let time = last_sync_at.map_or("never".into(), whole_seconds);
             let stall = stall.map(|cause| format!(" {cause}")).unwrap_or_default();
             output::line(printable(&format!("{path} [{status}] (last sync: {time}){stall}")))?;
         }

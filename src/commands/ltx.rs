@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use jiff::Timestamp;
 use serde_json::json;
 use sidecar::Result;
 use sidecar::replica::{FileInfo, Level};
 
 use crate::cli::{ConfigArgs, missing_argument};
-use crate::output;
+use crate::output::{self, whole_seconds};
 
 /// List the files of a replica
 ///
@@ -81,8 +80,4 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         output::table(columns, files.into_iter().map(row))?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-pub(super) fn whole_seconds(time: Timestamp) -> String {
-    format!("{time:.0}")
 }

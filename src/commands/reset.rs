@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use sidecar::replicator::{Saved, default_state_dir};
+use sidecar::replicator::{Saved, default_state_dir, litestream_cache};
 use sidecar::{Context, Error, Result, printable};
 
 use crate::cli::{ConfigArgs, database_path};
@@ -36,8 +36,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     if !db.exists() {
         return Err(Error::not_found(format!("database does not exist: {}", db.display())));
     }
-    // `ltx` is Litestream's own cache.
-    let caches = [state_dir.join("ltx"), Saved::path(&state_dir)];
+    let caches = [litestream_cache(&state_dir), Saved::path(&state_dir)];
     let caches: Vec<_> = caches.iter().filter(|path| path.exists()).collect();
     if caches.is_empty() {
         say("No local state to reset for", &db)?;

@@ -13,8 +13,8 @@ use sidecar::replica::{CODE_EMPTY, FileInfo, Replica, Target};
 use sidecar::restore::{self, Integrity, Request, companion, position_file};
 use sidecar::{Error, Result, Txid};
 
-use super::ltx::whole_seconds;
 use crate::cli::{ConfigArgs, Source, missing_argument};
+use crate::output::whole_seconds;
 use crate::progress::Progress;
 use crate::signals::Signals;
 

@@ -18,12 +18,13 @@ use sidecar::daemon::LAG_TOLERANCE;
 use sidecar::ltx::Header;
 use sidecar::replica::{Level, Replica};
 use sidecar::replicator::recorded_node;
+use sidecar::restore::companion;
 use sidecar::storage::Patience;
 use sidecar::{Result, Txid, printable};
 use tokio::time::Instant;
 
 use crate::cli::ConfigArgs;
-use crate::output;
+use crate::output::{self, whole_seconds};
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(3);
 const DATABASES_AT_ONCE: usize = 16;
@@ -132,7 +133,7 @@ async fn compare(Database { settings, location, .. }: &Database) -> Result<Findi
             return Ok(Finding::plain("unknown", txid).because(reason));
         }
         if Instant::now() >= deadline {
-            let since = latest.map_or("never".into(), |newest| format!("{:.0}", newest.time));
+            let since = latest.map_or("never".into(), |newest| whole_seconds(newest.time));
             let by = if is_ours || latest.is_none() { "" } else { ", by another writer" };
             let reason = format!("the replica lacks commits (last upload: {since}{by})");
             return Ok(Finding::plain("error", txid).because(reason));
@@ -149,8 +150,7 @@ async fn newest(replica: &Replica) -> Result<Option<Header>> {
 }
 
 fn row(db: &Path, Finding { status, txid, reason }: Finding) -> ([String; 4], Option<String>) {
-    let mut wal = real_path(db).into_os_string();
-    wal.push("-wal");
+    let wal = companion(&real_path(db), "-wal");
     let wal_bytes = std::fs::metadata(wal).map_or(0, |file| file.len());
     let wal_size = if db.exists() { si_bytes(wal_bytes) } else { "-".into() };
     let txid = txid.map_or("-".into(), |txid| txid.to_string());

@@ -8,8 +8,9 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use crate::mutex::lock;
 use crate::{Context, Result};
 
 const MAGIC: &[u8; 16] = b"SQLite format 3\0";
@@ -52,7 +53,7 @@ pub struct Held {
 }
 
 fn registry() -> MutexGuard<'static, BTreeMap<Inode, Entry>> {
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&OPEN)
 }
 
 impl Held {

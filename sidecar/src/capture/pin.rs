@@ -1,7 +1,7 @@
 //! Our SQLite connections, and the read transaction that pins a state.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use rusqlite::config::DbConfig;
@@ -9,6 +9,7 @@ use rusqlite::{Connection, OpenFlags};
 
 use super::descriptors::Held;
 use crate::Result;
+use crate::mutex::lock;
 
 /// What every connection to one database needs.
 #[derive(Clone)]
@@ -68,7 +69,7 @@ impl Pin {
     }
 
     pub fn link(&self) -> MutexGuard<'_, Link> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// Gives the connection back, unless a view still needs the transaction.

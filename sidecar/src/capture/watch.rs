@@ -4,10 +4,12 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use notify::{Config, Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
+
+use crate::mutex::lock;
 
 static SLEEPERS: Mutex<BTreeMap<PathBuf, Arc<Notify>>> = Mutex::new(BTreeMap::new());
 
@@ -20,10 +22,6 @@ static WATCHER: LazyLock<notify::Result<Mutex<RecommendedWatcher>>> = LazyLock::
     RecommendedWatcher::new(wake, Config::default().with_event_kinds(EventKindMask::CORE))
         .map(Mutex::new)
 });
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Notifies of writes to one file until it is dropped.
 pub struct Watch(PathBuf);

@@ -12,9 +12,10 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use super::{Daemon, lock};
+use super::Daemon;
 use crate::clock::blocking;
 use crate::config::{Directory, real_path};
+use crate::mutex::lock;
 use crate::{Error, Result};
 
 /// Lets a new database get its header, and a burst of events end.

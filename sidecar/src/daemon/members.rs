@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use tracing::{info, warn};
 
-use super::{Change, Snapshot, Validation, final_sync, lock};
+use super::{Change, Snapshot, Validation, final_sync};
 use crate::clock::SharedClock;
 use crate::config::{Database, FinalSync, format_duration, real_path};
+use crate::mutex::lock;
 use crate::replica::Replica;
 use crate::replicator::{Replicator, State};
 use crate::storage::Limits;

@@ -13,7 +13,7 @@ mod snapshot;
 mod validation;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -25,6 +25,7 @@ pub use self::service::Service;
 pub use self::snapshot::{LAG_TOLERANCE, Snapshot, Validation};
 use crate::clock::SharedClock;
 use crate::config::{Database, FinalSync};
+use crate::mutex::lock;
 use crate::replicator::{Replicator, Synced};
 use crate::storage::Limits;
 use crate::{Error, Result, Txid};
@@ -51,10 +52,6 @@ pub struct Change {
     /// False if things already were that way.
     pub made: bool,
     pub txid: Option<Txid>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Daemon {

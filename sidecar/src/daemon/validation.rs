@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use tracing::{error, info, warn};
 
+use super::Daemon;
 use super::members::Member;
-use super::{Daemon, lock};
+use crate::mutex::lock;
 use crate::restore::{self, Check, Verdict};
 use crate::{Error, Kind, Result};
 

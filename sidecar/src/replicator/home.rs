@@ -40,6 +40,11 @@ pub fn recorded_node(state_dir: &Path) -> Option<u64> {
     Some(u64::from_be_bytes(bytes)).filter(|&node| node != 0)
 }
 
+/// Where Litestream keeps a copy of its recent uploads.
+pub fn litestream_cache(state_dir: &Path) -> PathBuf {
+    state_dir.join("ltx")
+}
+
 /// The copy has been restored, or has a replica that it may write. Usually there is no mark.
 pub fn clear_overtaken(state_dir: &Path) {
     let _ = fs::remove_file(state_dir.join(OVERTAKEN_FILE));
@@ -91,12 +96,12 @@ impl Home {
 
     /// Whether Litestream has replicated this database as far as `txid`.
     pub fn litestream_reached(&self, txid: Txid) -> bool {
-        self.dir.join("ltx/0").join(FileId::raw(txid).name()).exists()
+        litestream_cache(&self.dir).join("0").join(FileId::raw(txid).name()).exists()
     }
 
     /// On its return Litestream would upload these files over ours.
     pub fn drop_litestream_files(&self) -> Result<()> {
-        let files = self.dir.join("ltx");
+        let files = litestream_cache(&self.dir);
         if files.exists() {
             fs::remove_dir_all(&files)
                 .during(|| format!("remove Litestream's local files in {}", files.display()))?;

@@ -30,7 +30,7 @@ use async_trait::async_trait;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-pub use home::recorded_node;
+pub use home::{litestream_cache, recorded_node};
 pub use saved::Saved;
 pub use settings::{Settings, default_state_dir};
 pub use state::{State, Tally};

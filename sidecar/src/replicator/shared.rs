@@ -1,7 +1,7 @@
 //! What the replicator's loops and its handle have in common.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::{Notify, SetOnce, mpsc, oneshot};
 
@@ -13,6 +13,7 @@ use super::ship::{Reached, Request, Want};
 use super::{CODE_SUPERSEDED, Lineage, Settings, Standing, State};
 use crate::capture::{Access, Glance, Source};
 use crate::clock::{SharedClock, blocking};
+use crate::mutex::lock;
 use crate::replica::Replica;
 use crate::{Error, Kind, Result, Txid};
 
@@ -58,10 +59,6 @@ pub struct Attached<'a> {
     pub home: &'a Arc<Home>,
     /// It rises whenever continuity was lost.
     pub attaches: u64,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn stopped() -> Error {

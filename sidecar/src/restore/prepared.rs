@@ -18,7 +18,7 @@ use crate::clock::{SharedClock, blocking};
 use crate::digest::Digest;
 use crate::ltx::Header;
 use crate::replica::{Replica, Target};
-use crate::replicator::Saved;
+use crate::replicator::{Saved, litestream_cache};
 use crate::{Context, Result};
 
 /// Whether the old copy is to be kept, and where.
@@ -207,7 +207,7 @@ impl Prepared {
             return Ok(());
         }
         // Litestream would take its own files here for the position of the restored database.
-        let _ = fs::remove_dir_all(state_dir.join("ltx"));
+        let _ = fs::remove_dir_all(litestream_cache(state_dir));
         Saved { txid: assembly.header.max, table: assembly.table.clone() }.store(state_dir)
     }
 

@@ -4,12 +4,13 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use indicatif::DecimalBytes;
-use jiff::Timestamp;
 use sidecar::config::format_duration;
 use sidecar::{Txid, printable};
 use supervisor::status::{
     CopyFacts, DatastoreFacts, LeaseFacts, LineageFacts, Report, Role, SidecarFacts,
 };
+
+use crate::output::whole_seconds;
 
 /// Every line is escaped as it is added, since much of it comes from a bucket.
 #[derive(Default)]
@@ -70,11 +71,12 @@ fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts
     screen.field("published", or_dash(copy.published_txid));
     screen.field("lag", or_dash(copy.lag_seconds.map(|lag| format!("{lag:.1}s"))));
     screen.field("WAL", DecimalBytes(copy.wal_bytes));
-    let error = copy.last_error.as_ref().map(|it| format!("{}: {}", time(it.at), it.message));
+    let error =
+        copy.last_error.as_ref().map(|it| format!("{}: {}", whole_seconds(it.at), it.message));
     screen.field("last error", error.as_deref().unwrap_or("none"));
     let verified = copy.verification.as_ref().map(|it| {
         let finding = if it.ok { "sound" } else { "BROKEN" };
-        format!("{}: {finding} at {}", time(it.checked_at), it.txid)
+        format!("{}: {finding} at {}", whole_seconds(it.checked_at), it.txid)
     });
     screen.field("verified", verified.as_deref().unwrap_or("not yet"));
     for kept in &copy.kept_copies {
@@ -136,7 +138,7 @@ fn lease(lease: &LeaseFacts) -> String {
         (Some(holder), Some(pid)) => format!("{holder} (pid {pid})"),
         _ => "an unknown writer".into(),
     };
-    let (fence, renewed) = (lease.fence, or_dash(lease.renewed_at.map(time)));
+    let (fence, renewed) = (lease.fence, or_dash(lease.renewed_at.map(whole_seconds)));
     match lease.state {
         "released" => format!("free; the last fence was {fence}"),
         "held" => format!("held by {holder} at fence {fence}, renewed {renewed}"),
@@ -175,8 +177,4 @@ fn details(lineage: &LineageFacts, root: &str, is_forked: bool) -> Vec<String> {
 
 fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
-}
-
-fn time(time: Timestamp) -> String {
-    format!("{time:.0}")
 }
