@@ -49,12 +49,28 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
     decode(&bytes)
 }
 
-/// Replaces a file in one step. After a power cut it may be the old one, or unreadable.
+/// By [`replace`].
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    replace(path, &encode(value))
+}
+
+/// Replaces a file in one step, with mode 0600. After a power cut it may be the old one, or torn.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace_after(path, bytes, |_| Ok(()))
+}
+
+/// The same, but the new file survives a power cut.
+pub(crate) fn replace_durably(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace_after(path, bytes, File::sync_all)?;
+    flush(path.parent().unwrap_or(path))
+}
+
+fn replace_after(path: &Path, bytes: &[u8], settle: fn(&File) -> io::Result<()>) -> Result<()> {
     let write = || -> io::Result<()> {
         let mut builder = tempfile::Builder::new();
         let mut file = builder.suffix(".tmp").tempfile_in(path.parent().unwrap_or(path))?;
-        file.write_all(&encode(value))?;
+        file.write_all(bytes)?;
+        settle(file.as_file())?;
         file.persist(path)?;
         Ok(())
     };

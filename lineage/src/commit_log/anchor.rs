@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sidecar::Result;
 
 use super::format::Sha256;
-use super::mark::unsigned;
+use super::log::unsigned;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Anchor {

@@ -10,8 +10,7 @@ use serde::Serialize;
 use sidecar::{Kind, Result, printable};
 
 use super::format::{Commit, Op, Partition, Sha256, Version};
-use super::log::{Detail, Log, NEWEST, partition_of, unreadable};
-use super::mark::unsigned;
+use super::log::{Detail, Log, NEWEST, partition_of, unreadable, unsigned};
 use super::rules::{Mode, Records, Reuse, State};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]

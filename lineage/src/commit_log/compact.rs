@@ -10,8 +10,7 @@ use sidecar::clock::Clock;
 use sidecar::{Error, Result};
 
 use super::format::{Action, Commit, Metadata, Op, Partition};
-use super::log::{Log, Stored, partition_of};
-use super::mark::unsigned;
+use super::log::{Log, Stored, partition_of, unsigned};
 use super::writer::Author;
 
 const CODE_LEFT_TO_SWAMP: &str = "commit_log_compaction_left_to_swamp";

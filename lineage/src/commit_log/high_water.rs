@@ -5,7 +5,6 @@
 //! wait in a file beside the copy until a writer, who alone may change the log, raises it to them.
 
 use std::collections::BTreeMap;
-
 use std::path::Path;
 
 use rusqlite::Connection;

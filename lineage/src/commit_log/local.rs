@@ -1,7 +1,7 @@
 //! Our own files in the shared directory of a copy, under names that swamp ignores.
 
 use std::fs;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use sidecar::{Context, Result};
@@ -30,26 +30,12 @@ impl LocalFile {
 
     /// After a power cut the file may be the old one, or torn.
     pub fn replace(&self, bytes: &[u8]) -> Result<()> {
-        self.replace_after(bytes, |_| Ok(()))
+        self.copy.prepare_dir()?;
+        files::replace(&self.path, bytes)
     }
 
     pub fn replace_durably(&self, bytes: &[u8]) -> Result<()> {
-        self.replace_after(bytes, fs::File::sync_all)?;
-        files::flush(self.copy.shared_dir())
-    }
-
-    fn replace_after(
-        &self,
-        bytes: &[u8],
-        settle: fn(&fs::File) -> std::io::Result<()>,
-    ) -> Result<()> {
         self.copy.prepare_dir()?;
-        let replace = || -> std::io::Result<()> {
-            let mut file = tempfile::NamedTempFile::with_suffix_in(".tmp", self.copy.shared_dir())?;
-            file.write_all(bytes)?;
-            settle(file.as_file())?;
-            Ok(file.persist(&self.path).map(drop)?)
-        };
-        replace().during(|| format!("write {}", self.path.display()))
+        files::replace_durably(&self.path, bytes)
     }
 }

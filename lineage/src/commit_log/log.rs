@@ -12,7 +12,6 @@ use rusqlite::{Connection, OptionalExtension, Params, Row, Transaction, Transact
 use sidecar::{Error, Result, printable};
 
 use super::format::{Commit, Partition, snapshot};
-use super::mark::unsigned;
 use super::rules::{Mode, State};
 use super::schema::Schema;
 
@@ -85,6 +84,11 @@ pub fn unreadable(what: impl Display, cause: impl Display) -> Error {
     Error::damaged(format!("{what}: {}", printable(&cause.to_string())))
         .with_code(CODE_UNREADABLE)
         .with_hint("`swamp-sidecar data audit` lists what is damaged or not understood in the log")
+}
+
+pub fn unsigned(row: &Row, column: usize) -> rusqlite::Result<u64> {
+    let value: i64 = row.get(column)?;
+    u64::try_from(value).map_err(|_| rusqlite::Error::IntegralValueOutOfRange(column, value))
 }
 
 /// From the first two columns.

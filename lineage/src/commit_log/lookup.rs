@@ -5,8 +5,7 @@ use serde_json::value::RawValue;
 use sidecar::Result;
 
 use super::format::{Content, Metadata, Op, Partition};
-use super::log::{Log, unreadable};
-use super::mark::unsigned;
+use super::log::{Log, unreadable, unsigned};
 
 const BASE_PAGE_ROWS: i64 = 2000;
 

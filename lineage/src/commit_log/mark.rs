@@ -4,6 +4,7 @@ use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 use sidecar::{Context, Error, Result, printable};
 
+use super::log::unsigned;
 use crate::Fence;
 
 const CODE_CLAIMED: &str = "datastore_claimed";
@@ -124,11 +125,6 @@ impl Mark {
                 .during(|| "look past a mark in the commit log")?;
         Ok(if folded { Since::Compaction } else { Since::Commits })
     }
-}
-
-pub(super) fn unsigned(row: &rusqlite::Row, column: usize) -> rusqlite::Result<u64> {
-    let value: i64 = row.get(column)?;
-    u64::try_from(value).map_err(|_| rusqlite::Error::IntegralValueOutOfRange(column, value))
 }
 
 fn has_tables(db: &Connection, tables: &[&str]) -> Result<bool> {

@@ -7,8 +7,7 @@ use rusqlite::Connection;
 use sidecar::{Error, Result};
 
 use super::format::{Partition, snapshot};
-use super::log::{CODE_UNREADABLE, Detail, Log, NEWEST, SNAPSHOT_INTERVAL, partition_of};
-use super::mark::unsigned;
+use super::log::{CODE_UNREADABLE, Detail, Log, NEWEST, SNAPSHOT_INTERVAL, partition_of, unsigned};
 use super::rules::State;
 use super::{Mark, is_commit_log};
 use crate::codes::CODE_RESTORE_FAILED;

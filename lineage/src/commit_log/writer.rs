@@ -13,6 +13,7 @@ use super::tracker::Tracker;
 use crate::Fence;
 use crate::codes::CODE_FENCED;
 use crate::holder::Holder;
+use crate::record::stamp;
 
 /// Who commits, and under which lease.
 #[derive(Clone, Debug)]
@@ -107,7 +108,7 @@ impl<'a> Appender<'a> {
                 commit.seq as i64,
                 &commit.txn_id,
                 fence.get() as i64,
-                format!("{:.3}", commit.at),
+                stamp(commit.at),
                 serde_json::to_string(&commit).expect("plain JSON"),
             ),
         )?;

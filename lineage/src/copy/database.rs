@@ -44,6 +44,11 @@ impl LocalCopy {
         blocking(move || work(&open(&path)?)).await
     }
 
+    /// Refuses a file that is no SQLite database. It must exist.
+    pub async fn check_is_database(&self) -> Result<()> {
+        self.with_db(|_| Ok(())).await
+    }
+
     /// Creates an empty database. What the files beside it said of its predecessor no longer holds.
     pub async fn create(&self) -> Result<()> {
         self.forget()?;

@@ -12,7 +12,7 @@ use sidecar::{Context, Error, Result};
 
 use self::records::StateLineage;
 pub use self::records::{
-    Covered, FileId, Local, Position, Previous, SnapshotTxid, Ties, Verdict, Writing,
+    Covered, FileIdentity, Local, Position, Previous, SnapshotTxid, Ties, Verdict, Writing,
 };
 use crate::Fence;
 use crate::files::{self, FileLock, read_json, write_json};
@@ -83,8 +83,8 @@ impl LocalCopy {
     }
 
     /// `None` if the database is missing or has no bytes.
-    pub fn file(&self) -> Option<FileId> {
-        fs::metadata(&self.db).ok().filter(|file| file.len() > 0).as_ref().map(FileId::from)
+    pub fn file(&self) -> Option<FileIdentity> {
+        fs::metadata(&self.db).ok().filter(|file| file.len() > 0).as_ref().map(FileIdentity::from)
     }
 
     pub fn position(&self) -> Option<Position> {

@@ -87,17 +87,17 @@ pub struct Covered {
     pub datastore: Option<String>,
     /// `None` if the sidecar was Litestream, which computes none, or the copy went past the mark.
     pub digest: Option<String>,
-    pub file: Option<FileId>,
+    pub file: Option<FileIdentity>,
 }
 
 /// Tells a file from one that has taken its name. Inodes are reused at once; birth times are not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FileId {
+pub struct FileIdentity {
     pub inode: u64,
     pub born: Option<SystemTime>,
 }
 
-impl From<&Metadata> for FileId {
+impl From<&Metadata> for FileIdentity {
     fn from(file: &Metadata) -> Self {
         Self { inode: file.ino(), born: file.created().ok() }
     }
@@ -107,7 +107,7 @@ impl From<&Metadata> for FileId {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Local {
     /// `None` if the database is missing or has no bytes.
-    pub file: Option<FileId>,
+    pub file: Option<FileIdentity>,
     pub position: Option<Position>,
     pub writing: Option<Writing>,
     pub ties: Ties,

@@ -4,11 +4,11 @@ use sidecar::Txid;
 use super::Currency::*;
 use super::Succession::*;
 use super::*;
-use crate::copy::{Covered, FileId, Position, Ties, Writing};
+use crate::copy::{Covered, FileIdentity, Position, Ties, Writing};
 use crate::record::{FormatOne, Part};
 use crate::view::rules::tests::*;
 
-const FILE: FileId = FileId { inode: 1, born: None };
+const FILE: FileIdentity = FileIdentity { inode: 1, born: None };
 
 /// A copy that wrote `lineage` last at fence `last`, and was acknowledged at `txid`.
 fn copy(lineage: u64, txid: u64, last: u64, root: &str) -> Local {
@@ -58,7 +58,7 @@ fn the_currency_table() {
         (by_swamp(good()), Current),
         (copy(7, 41, 7, DIRECT), Behind),
         (Local { file: None, ..good() }, Missing),
-        (Local { file: Some(FileId { inode: 2, ..FILE }), ..good() }, Foreign),
+        (Local { file: Some(FileIdentity { inode: 2, ..FILE }), ..good() }, Foreign),
         (Local { position: None, ..good() }, Foreign),
         (copy(3, 99, 3, DIRECT), Foreign),
         (copy(9, 99, 9, DIRECT), Foreign),
@@ -91,7 +91,7 @@ fn the_succession_table() {
         (good(), 10, true, Restart),
         (Local { writing: None, ..good() }, 10, false, Restart),
         (of_another_service(good()), 10, false, Restart),
-        (Local { file: Some(FileId { inode: 2, ..FILE }), ..good() }, 10, false, Restart),
+        (Local { file: Some(FileIdentity { inode: 2, ..FILE }), ..good() }, 10, false, Restart),
         (by_swamp(copy(7, 42, 9, DIRECT)), 10, false, Continue(fence(7))),
         (copy(3, 42, 9, DIRECT), 10, false, Restart),
         (good(), 7, false, Outranked(fence(7))),

@@ -5,9 +5,8 @@
 //! standard output when it is ready, which is the event that the caller waits for.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::num::NonZeroU64;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -24,7 +23,7 @@ use super::{Site, config};
 use crate::process::{Arguments, CappedLog};
 
 /// How long a sidecar outlives the last command that used it, in milliseconds.
-pub const IDLE_VAR: &str = "SWAMP_SIDECAR_IDLE_MS";
+const IDLE_VAR: &str = "SWAMP_SIDECAR_IDLE_MS";
 
 const IDLE_DEFAULT: Duration = Duration::from_mins(5);
 const STOP_WAIT: Duration = Duration::from_secs(10);
@@ -63,7 +62,7 @@ impl Launcher {
         site.kill_orphan().await?;
         files::remove(&site.presence_path())?;
         claim_state_dir(site, lineage)?;
-        write_private(&private.config(), &config::text(db, &private.socket(), replica))?;
+        files::replace(&private.config(), config::text(db, &private.socket(), replica).as_bytes())?;
 
         let replica_type = match replica.backend() {
             Backend::Gcs => "gcs",
@@ -116,15 +115,4 @@ fn claim_state_dir(site: &Site, lineage: Fence) -> Result<()> {
         site.copy.set_state_lineage(lineage)?;
     }
     Ok(())
-}
-
-/// A temporary file has mode 0600.
-fn write_private(path: &Path, text: &str) -> Result<()> {
-    let write = || -> std::io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        file.write_all(text.as_bytes())?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().during(|| format!("write {}", path.display()))
 }

@@ -19,8 +19,7 @@ use lineage::Fence;
 use sidecar::{Result, Txid};
 
 pub use self::detached::Detached;
-pub use self::launch::IDLE_VAR;
-pub use self::private::{PRIVATE_ROOT_VAR, PrivateDir};
+pub use self::private::PrivateDir;
 pub use self::shutdown::{Shutdown, shutdown};
 pub(crate) use self::site::pause;
 pub use self::site::{Access, Occupant, Site};

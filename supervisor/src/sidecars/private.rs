@@ -13,7 +13,7 @@ use sidecar::control::{CODE_NOT_LISTENING, Client};
 use sidecar::{Context, Error, Result};
 
 /// Replaces `/tmp/swamp-<uid>`.
-pub const PRIVATE_ROOT_VAR: &str = "SWAMP_SIDECAR_PRIVATE_ROOT";
+const PRIVATE_ROOT_VAR: &str = "SWAMP_SIDECAR_PRIVATE_ROOT";
 /// Nobody else may even look inside.
 const UNTRUSTED_MODE: u32 = 0o077;
 const CONFIG: &str = "litestream.yml";

@@ -36,7 +36,7 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
     let mut restored = false;
     while seen.currency(checkout).await?.needs_restore() {
         if seen.local.file.is_some() {
-            copy.with_db(|_| Ok(())).await?;
+            copy.check_is_database().await?;
         }
         copy.prepare_dir()?;
         // Whoever has the copy is bringing it up to date, and may then hold it for days.
@@ -59,7 +59,7 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
     }
     let head = seen.sight.view.current().cloned();
     if head.is_none() && seen.local.file.is_some() {
-        copy.with_db(|_| Ok(())).await?;
+        copy.check_is_database().await?;
         events(Event::Warning(format!(
             "nothing is published in {}; the copy is read as it is",
             checkout.datastore.root()

@@ -1,4 +1,4 @@
-//! Waiting for the lease and for this copy, never holding one while the other is taken.
+//! Waiting for the lease and for this copy, never holding one while waiting for the other.
 
 use std::time::Duration;
 
@@ -101,7 +101,7 @@ impl Hold {
         let (mut seen, vacancy) = waiter.unless_cancelled(look).await?;
         if seen.local.file.is_some() && !copy.shared_dir().exists() {
             // Leave nothing beside a file that turns out to be no database.
-            copy.with_db(|_| Ok(())).await?;
+            copy.check_is_database().await?;
         }
         copy.prepare_dir()?;
         if seen.sight.view.current().is_none() {

@@ -13,6 +13,7 @@ use crate::commit_log::format::{
 };
 use crate::commit_log::log::unreadable;
 use crate::commit_log::rules::{CODE_EXPECT_FAILED, Refusal, State};
+use crate::record::stamp;
 
 const CODE_VERSIONS_EXHAUSTED: &str = "data_versions_exhausted";
 
@@ -206,7 +207,7 @@ impl Data {
             "streaming": false,
             "tags": { "type": "resource" },
             "ownerDefinition": { "ownerType": "manual", "ownerRef": self.model.id() },
-            "createdAt": format!("{:.3}", self.clock.now()),
+            "createdAt": stamp(self.clock.now()),
             "size": size,
         }));
         // JSON is YAML, and needs no rules for which strings to quote.

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{Blob, Content, Metadata, Model, Partition, Sha256, Version, is_segment};
+use crate::record::serialize_time;
 
 const OPS_MAX: usize = 10_000;
 
@@ -28,13 +29,9 @@ pub struct Commit {
     principal: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fence: Option<u64>,
-    #[serde(serialize_with = "milliseconds")]
+    #[serde(serialize_with = "serialize_time")]
     pub at: Timestamp,
     pub ops: Vec<Op>,
-}
-
-fn milliseconds<S: Serializer>(at: &Timestamp, to: S) -> Result<S::Ok, S::Error> {
-    to.collect_str(&format_args!("{at:.3}"))
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

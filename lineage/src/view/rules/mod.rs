@@ -161,7 +161,7 @@ impl View {
             .with_code(CODE_FORKED)
             .with_hint(
                 "look at each with `swamp-sidecar lineage export N`, then go on from one with \
-                     `swamp-sidecar lineage choose N`",
+                 `swamp-sidecar lineage choose N`",
             ),
         )
     }
