@@ -70,8 +70,11 @@ pub fn describe(failure: ExitStatus) -> Error {
 fn shell_operator(text: &str) -> Option<char> {
     let mut quote = None;
     let mut characters = text.chars();
+    let mut between_words = true;
     while let Some(character) = characters.next() {
+        let starts_word = std::mem::replace(&mut between_words, character.is_whitespace());
         match (quote, character) {
+            (None, '#') if starts_word => return Some(character),
             (None | Some('"'), '\\') => drop(characters.next()),
             (None, '\'' | '"') => quote = Some(character),
             (None, '|' | ';' | '&' | '<' | '>') => return Some(character),
@@ -88,9 +91,9 @@ mod tests {
 
     #[test]
     fn words_are_split_as_a_shell_would_and_its_operators_are_refused() {
-        let line = CommandLine::parse(r#"sh -c 'a | "b' "c\"; d" \& $HOME"#).unwrap();
-        assert_eq!(line.arguments, ["-c", "a | \"b", "c\"; d", "&", "$HOME"]);
-        for text in ["a | b", "a; b", "a 'x'>log", "a 'open", " "] {
+        let line = CommandLine::parse(r#"sh -c 'a | "b' "c\"; d" \& $HOME a#b"#).unwrap();
+        assert_eq!(line.arguments, ["-c", "a | \"b", "c\"; d", "&", "$HOME", "a#b"]);
+        for text in ["a | b", "a; b", "a #b c", "a 'x'>log", "a 'open", " "] {
             assert!(CommandLine::parse(text).is_err(), "{text}");
         }
     }
