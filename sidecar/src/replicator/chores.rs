@@ -52,15 +52,16 @@ pub async fn run(shared: &Arc<Shared>, mut orders: Orders) -> Error {
                 }
             }
         };
-        let result = chores.carry_out(&order).await;
+        let result = chores.carry_out(&order, reply.is_none()).await;
         let now = shared.clock.now();
         shared.update(|state| {
             state.maintenance_error = result.clone().err().map(|error| (now, error))
         });
         match &result {
-            Ok(()) => {
+            Ok(wait) => {
                 retry_pause = RETRY_PAUSE_MIN;
-                rest = (shared.lineage.is_some() && reply.is_none()).then_some(HEAD_PAUSE);
+                rest =
+                    (shared.lineage.is_some() && reply.is_none()).then_some(HEAD_PAUSE).or(*wait);
             }
             Err(error) if error.kind == Kind::Refused => return error.clone(),
             Err(error) => {
@@ -70,7 +71,7 @@ pub async fn run(shared: &Arc<Shared>, mut orders: Orders) -> Error {
             }
         }
         if let Some(reply) = reply {
-            let _ = reply.send(result);
+            let _ = reply.send(result.map(drop));
         }
     }
 }
@@ -98,7 +99,17 @@ impl Chores<'_> {
         due.map(|due| due.duration_since(now).try_into().unwrap_or(Duration::ZERO))
     }
 
-    async fn carry_out(&mut self, order: &Order) -> Result<()> {
+    /// A lineage has a lease, and so no second writer.
+    fn wait_before(&self, chore: &Chore) -> Option<Duration> {
+        let (Chore::Delete(files), None) = (chore, &self.shared.lineage) else { return None };
+        let freed = files.iter().filter(|id| id.level == Level::RAW).map(|id| id.max).max()?;
+        let wait =
+            self.shared.books().ownership.wait_before_freeing(freed, self.shared.clock.uptime());
+        Some(wait).filter(|wait| !wait.is_zero())
+    }
+
+    /// Gives how long the rest must wait, if it `may_wait` and must.
+    async fn carry_out(&mut self, order: &Order, may_wait: bool) -> Result<Option<Duration>> {
         let shared = self.shared;
         if shared.update(|state| state.txid.is_none()) {
             shared.ask(Want::PROOF).await?;
@@ -116,12 +127,16 @@ impl Chores<'_> {
             let books = shared.books();
             choose(books.catalog(), policy, now, keep_from).filter(|_| books.whole)
         };
-        let (mut policy, mut outcome) = (order.policy.clone(), Ok(()));
+        let (mut policy, mut outcome) = (order.policy.clone(), Ok(None));
         while next(&policy).is_some() {
             if !shared.books().ownership.is_fresh(shared.clock.uptime()) {
                 shared.ask(Want::PROOF).await?;
             }
             let Some(chore) = next(&policy) else { break };
+            if let Some(wait) = self.wait_before(&chore).filter(|_| may_wait) {
+                (policy.delete, outcome) = (false, Ok(Some(wait)));
+                continue;
+            }
             let deletes = matches!(chore, Chore::Delete(_));
             if let Err(error) = perform(shared, chore).await {
                 match error.kind {

@@ -4,6 +4,7 @@
 //! names, and a create at a freed name succeeds. So a proof goes stale, and a listing renews it.
 //! All times are uptimes, which count suspend, taken when the request was sent.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::CODE_OTHER_WRITER;
@@ -16,6 +17,8 @@ pub struct Ownership {
     life: Duration,
     proved: Option<Duration>,
     listed: Option<Duration>,
+    /// When each recent TXID was first seen, oldest first.
+    sightings: VecDeque<(Txid, Duration)>,
 }
 
 impl Ownership {
@@ -26,7 +29,7 @@ impl Ownership {
         } else {
             PROOF_LIFE_MAX.min(l0_retention / 2)
         };
-        Self { life, proved: None, listed: None }
+        Self { life, proved: None, listed: None, sightings: VecDeque::new() }
     }
 
     pub fn is_young(&self, then: Option<Duration>, now: Duration) -> bool {
@@ -44,6 +47,22 @@ impl Ownership {
 
     pub fn listed(&mut self, sent: Duration) {
         (self.listed, self.proved) = (Some(sent), Some(sent));
+    }
+
+    pub fn saw(&mut self, newest: Txid, now: Duration) {
+        if self.sightings.back().is_none_or(|&(last, _)| last < newest) {
+            self.sightings.push_back((newest, now));
+        }
+        while self.sightings.get(1).is_some_and(|&(_, at)| !self.is_young(Some(at), now)) {
+            self.sightings.pop_front();
+        }
+    }
+
+    /// How long another writer's proof may still rest on this TXID's name being taken. A file's
+    /// age by the wall clock does not settle that: ours may be ahead of the one that dated it.
+    pub fn wait_before_freeing(&self, txid: Txid, now: Duration) -> Duration {
+        let seen = self.sightings.iter().find(|&&(newest, _)| newest >= txid);
+        self.life.saturating_sub(seen.map_or(Duration::ZERO, |&(_, at)| now.saturating_sub(at)))
     }
 
     /// Whether a create that was answered at `now` is a proof.
@@ -81,6 +100,17 @@ mod tests {
         assert!(ownership.is_fresh(at(49)) && ownership.listing_is_due(at(30)));
         assert!(!ownership.created(at(21), at(50)), "a reply that came after a long pause");
         assert!(!ownership.is_fresh(at(50)));
+    }
+
+    #[test]
+    fn a_name_is_freed_only_when_it_has_been_seen_for_the_life_of_a_proof() {
+        let txid = |value| Txid::new(value).unwrap();
+        let mut ownership = Ownership::new(at(300));
+        for (newest, now) in [(5, 100), (6, 110), (7, 145)] {
+            ownership.saw(txid(newest), at(now));
+        }
+        let waits = [4, 6, 7, 8].map(|value| ownership.wait_before_freeing(txid(value), at(150)));
+        assert_eq!(waits, [0, 0, 25, 30].map(at));
     }
 
     #[test]

@@ -215,11 +215,10 @@ impl Against {
             })?;
         let time = shared.clock.now();
         let table = self.table.as_deref();
-        if self.checked != Some(attaches) {
-            let replica = table.map(|table| (table.page_size(), table.pages())).or(self.tie.shape);
-            if let Some((size, _)) = replica.filter(|&(size, _)| size != view.page_size()) {
-                return Err(other_page_size(view.page_size(), size));
-            }
+        // Every time, since an adopted upload may be from before the database changed its page size.
+        let replica = table.map(PageTable::page_size).or(self.tie.shape.map(|(size, _)| size));
+        if let Some(size) = replica.filter(|&size| size != view.page_size()) {
+            return Err(other_page_size(view.page_size(), size));
         }
 
         let (change, digest) = Change::find(&view, &self.dirty, table, &shared.progress)?;

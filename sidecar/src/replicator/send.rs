@@ -76,7 +76,8 @@ impl Shipper {
             Some(listing) => shared.books().ownership.is_young(Some(listing.sent), clock.uptime()),
             None => shared.books().ownership.created(sent, clock.uptime()),
         };
-        if !proved || stored.is_none() {
+        let listed_after = !proved || stored.is_none();
+        if listed_after {
             listing = Some(Listing::take(&shared).await?);
         }
         if let Some(listing) = &listing {
@@ -85,7 +86,8 @@ impl Shipper {
 
         self.unsettled = None;
         self.position = Some(id.max);
-        if let Some(file) = stored {
+        // A listing from after the reply has the last word: the file may be lost again by then.
+        if let Some(file) = stored.filter(|_| !listed_after) {
             shared.books().stored(file);
         }
         if id.level == Level::SNAPSHOT {
@@ -157,6 +159,9 @@ impl Shipper {
     }
 
     pub(super) fn announce(&self) {
+        if let Some(newest) = self.position {
+            self.shared.books().ownership.saw(newest, self.shared.clock.uptime());
+        }
         let snapshot = self.shared.books().catalog().last(Level::SNAPSHOT).map(|file| file.id.max);
         self.shared.update(|state| (state.txid, state.snapshot) = (self.position, snapshot));
         self.shared.catalogued.notify_one();

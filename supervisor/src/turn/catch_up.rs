@@ -83,11 +83,7 @@ pub(super) async fn catch_up(
             Ok(update) => update,
             Err(error) if error.kind == Kind::Unavailable => return Err(error),
             Err(error) => {
-                let wanted = seen.sight.view.current().cloned();
-                waiter.unless_cancelled(seen.refresh(checkout)).await?;
-                if seen.sight.view.current() == wanted.as_ref() {
-                    return Err(error);
-                }
+                unless_head_moved(error, checkout, seen, waiter).await?;
                 continue;
             }
         };
@@ -95,13 +91,33 @@ pub(super) async fn catch_up(
         let _stopped = waiter.unless_cancelled(sidecars.stop_for_restore()).await?;
         // swamp knows nothing of the turn's lock, and may have moved the copy meanwhile.
         if !seen.is_outdated(checkout) {
-            update.install(&seen.local).await?;
-            seen.local = copy.state();
-            return Ok(true);
+            match update.install(&seen.local).await {
+                Ok(()) => {
+                    seen.local = copy.state();
+                    return Ok(true);
+                }
+                // An install downloads again if the copy has changed, and the head may have expired.
+                Err(error) if error.kind == Kind::NotFound => {
+                    unless_head_moved(error, checkout, seen, waiter).await?;
+                }
+                Err(error) => return Err(error),
+            }
         }
     }
     Err(Error::unavailable(format!(
         "the head moved on {ATTEMPTS_MAX} times before it could be restored"
     ))
     .with_code(CODE_STORAGE_UNREACHABLE))
+}
+
+/// A failed restore is worth another try only towards a newer head.
+async fn unless_head_moved(
+    error: Error,
+    checkout: &Checkout,
+    seen: &mut Seen,
+    waiter: &mut Waiter<'_>,
+) -> Result<()> {
+    let wanted = seen.sight.view.current().cloned();
+    waiter.unless_cancelled(seen.refresh(checkout)).await?;
+    if seen.sight.view.current() == wanted.as_ref() { Err(error) } else { Ok(()) }
 }
