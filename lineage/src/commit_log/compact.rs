@@ -1,9 +1,9 @@
-//! Folding the oldest commits into the base tables, a short transaction at a time.
+//! Folding the oldest commits into the base tables, a batch in each transaction.
 //!
 //! A partition's snapshot moves past its folded commits before the first of them goes, and that is
 //! what keeps its high waters. It moves once, not with each batch, or the work would be quadratic.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 use sidecar::clock::Clock;
@@ -19,6 +19,13 @@ const RELEASED_CHUNK_GRACE: SignedDuration = SignedDuration::from_hours(24);
 /// A day longer than swamp retries a commit.
 const TXN_ID_LIFE: SignedDuration = SignedDuration::from_hours(8 * 24);
 const PRUNED_ROWS_MAX: i64 = 2000;
+/// A commit's rows go to some ten scattered pages, by name and by txnId, and each transaction
+/// writes and replicates its pages anew. So the larger the tables, the more commits must share one:
+/// a batch is this fraction of the database.
+const BATCHES_IN_A_DATABASE: u64 = 50;
+const BATCH_BYTES_MAX: u64 = 16 << 20;
+/// Holds the pages of a batch, which would otherwise spill into the WAL again and again.
+const CACHE_KIB: i64 = 96 << 10;
 
 /// Folds all but the newest `keep` commits of the whole log, and counts them.
 pub fn compact(log: &Log, author: &Author, keep: u64, clock: &dyn Clock) -> Result<u64> {
@@ -39,9 +46,13 @@ pub fn compact(log: &Log, author: &Author, keep: u64, clock: &dyn Clock) -> Resu
         |row| Ok((partition_of(row)?, unsigned(row, 2)?)),
     )?);
 
+    log.db.pragma_update(None, "cache_size", -CACHE_KIB)?;
+    let size =
+        log.number("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size", [])?;
+    let batch_bytes = (size.unwrap_or(0) / BATCHES_IN_A_DATABASE).min(BATCH_BYTES_MAX);
     let mut folded = 0;
     loop {
-        let batch = log.page("WHERE cursor <= ?1 ORDER BY cursor", [target])?;
+        let batch = oldest(log, target, batch_bytes)?;
         if batch.is_empty() {
             break;
         }
@@ -57,17 +68,71 @@ pub fn compact(log: &Log, author: &Author, keep: u64, clock: &dyn Clock) -> Resu
                 .try_for_each(|(of, seq, body)| log.advance_snapshot(of, *seq, body))?;
             // Another command inside the same turn may have folded some of them meanwhile.
             let point = log.point()?;
-            for (stored, commit) in batch.iter().zip(&commits).filter(|(row, _)| row.cursor > point)
-            {
-                Fold { log, of: &stored.partition, cursor: stored.cursor as i64, now: clock.now() }
-                    .commit(commit)?;
-                folded += 1;
-            }
-            Ok(())
+            let done = batch.partition_point(|stored| stored.cursor <= point);
+            folded += (batch.len() - done) as u64;
+            fold(log, &batch[done..], &commits[done..], clock.now())
         })?;
     }
     while log.write(|| author.check(log).and_then(|()| prune(log, clock.now())))? > 0 {}
     Ok(folded)
+}
+
+/// The next batch of the commits up to cursor `target`.
+fn oldest(log: &Log, target: i64, enough_bytes: u64) -> Result<Vec<Stored>> {
+    let (mut batch, mut bytes) = (Vec::<Stored>::new(), 0);
+    while bytes <= enough_bytes {
+        let after = batch.last().map_or(0, |last| last.cursor as i64);
+        let page =
+            log.page("WHERE cursor > ?1 AND cursor <= ?2 ORDER BY cursor", [after, target])?;
+        if page.is_empty() {
+            break;
+        }
+        bytes += page.iter().map(|stored| stored.body.len() as u64).sum::<u64>();
+        batch.extend(page);
+    }
+    Ok(batch)
+}
+
+/// Folds the log's oldest commits, and moves the point to the last of them.
+///
+/// Each table is visited in the order of its keys. The sorts are stable, so the ops on one record
+/// or one name keep their order.
+fn fold(log: &Log, batch: &[Stored], commits: &[Commit], now: Timestamp) -> Result<()> {
+    let folds = batch.iter().zip(commits).map(|(stored, commit)| Fold {
+        log,
+        of: &stored.partition,
+        cursor: stored.cursor as i64,
+        commit,
+        now,
+    });
+    let folds: Vec<_> = folds.collect();
+    let Some(last) = folds.last() else { return Ok(()) };
+
+    let mut records: Vec<_> = folds.iter().flat_map(Fold::records).collect();
+    records.sort_by_key(|&(_, key, _)| key);
+    records.into_iter().try_for_each(|(fold, key, op)| fold.set_record(key, op))?;
+
+    let mut versions: Vec<_> = folds.iter().flat_map(Fold::versions).collect();
+    versions.sort_by_key(|&(_, name, _)| name);
+    versions.into_iter().try_for_each(|(fold, _, op)| match op {
+        Op::DataVersion { metadata, .. } => fold.add_version(metadata),
+        tombstone => fold.remove_versions(tombstone),
+    })?;
+
+    // After the records, so that no chunk which they keep passes through a count of 0.
+    let mut by_txn_id: Vec<_> = folds.iter().collect();
+    by_txn_id.sort_by_key(|fold| &fold.commit.txn_id);
+    by_txn_id.into_iter().try_for_each(Fold::retire)?;
+
+    let mut seen = BTreeSet::new();
+    for fold in folds.iter().rev().filter(|fold| seen.insert(fold.of)) {
+        fold.run("REPLACE INTO compacted_partitions VALUES (?1, ?2, ?3)", &[&fold.seq()])?;
+    }
+    last.run(
+        "REPLACE INTO compaction_point_commit VALUES (1, ?1, ?2, ?3)",
+        &[&last.commit.txn_id],
+    )?;
+    log.execute("UPDATE compaction SET point = ?1", [last.cursor]).map(drop)
 }
 
 /// Forgets some of what has been kept long enough, and counts the rows.
@@ -101,34 +166,41 @@ struct Fold<'a> {
     log: &'a Log<'a>,
     of: &'a Partition,
     cursor: i64,
+    commit: &'a Commit,
     now: Timestamp,
 }
 
 impl Fold<'_> {
-    fn commit(&self, commit: &Commit) -> Result<()> {
-        let mut last_ops = BTreeMap::new();
-        for op in &commit.ops {
-            match op {
-                Op::Put { key, .. } => drop(last_ops.insert(key, op)),
-                Op::Tombstone { key, .. } => {
-                    last_ops.insert(key, op);
-                    self.remove_versions(op)?;
-                }
-                Op::DataVersion { metadata, .. } => self.add_version(metadata)?,
-                Op::Lease { .. } => {}
-            }
-        }
-        // The commit's own references go last, so no chunk that it keeps passes through a count of 0.
-        last_ops.into_iter().try_for_each(|(key, op)| self.set_record(key, op))?;
-        self.log.release_chunks(self.of, &commit.chunks(), self.now)?;
+    fn seq(&self) -> i64 {
+        self.commit.seq as i64
+    }
 
-        let (seq, txn_id) = (commit.seq as i64, &commit.txn_id);
-        self.run("REPLACE INTO compacted_partitions VALUES (?1, ?2, ?3)", &[&seq])?;
-        self.run("REPLACE INTO compacted_txns VALUES (?1, ?2, ?3, ?4)", &[txn_id, &seq])?;
-        let at = commit.at.as_millisecond();
+    /// The last op on each record, with its key.
+    fn records(&self) -> impl Iterator<Item = (&Self, &str, &Op)> {
+        let mut seen = BTreeSet::new();
+        self.commit.ops.iter().rev().filter_map(move |op| match op {
+            Op::Put { key, .. } | Op::Tombstone { key, .. } => {
+                seen.insert(key).then_some((self, key.as_str(), op))
+            }
+            Op::DataVersion { .. } | Op::Lease { .. } => None,
+        })
+    }
+
+    /// The ops that may add or remove a version, with its name.
+    fn versions(&self) -> impl Iterator<Item = (&Self, &str, &Op)> {
+        self.commit.ops.iter().filter_map(move |op| match op {
+            Op::DataVersion { metadata, .. } => Some((self, metadata.name.as_str(), op)),
+            Op::Tombstone { .. } => Some((self, op.data_intent()?.name.as_str(), op)),
+            Op::Put { .. } | Op::Lease { .. } => None,
+        })
+    }
+
+    /// Lets go of the commit and its chunks, and remembers its txnId.
+    fn retire(&self) -> Result<()> {
+        self.log.release_chunks(self.of, &self.commit.chunks(), self.now)?;
+        let (txn_id, at) = (&self.commit.txn_id, self.commit.at.as_millisecond());
+        self.run("REPLACE INTO compacted_txns VALUES (?1, ?2, ?3, ?4)", &[txn_id, &self.seq()])?;
         self.run("REPLACE INTO compacted_txn_times VALUES (?1, ?2, ?3, ?4)", &[txn_id, &at])?;
-        self.run("REPLACE INTO compaction_point_commit VALUES (1, ?1, ?2, ?3)", &[txn_id])?;
-        self.log.execute("UPDATE compaction SET point = ?1", [self.cursor])?;
         self.log.execute("DELETE FROM commits WHERE cursor = ?1", [self.cursor]).map(drop)
     }
 

@@ -1,5 +1,6 @@
 //! Folding commits into the base.
 
+use lineage::commit_log::PutOptions;
 use serde_json::json;
 
 use super::fixture::*;
@@ -80,6 +81,34 @@ async fn a_rename_and_an_expiry_hide_live_versions_from_the_catalog() {
         log.data.get("old", None).await.unwrap_err().message,
         "\"old\" was renamed to \"new\""
     );
+    log.assert_sound().await;
+}
+
+#[tokio::test]
+async fn a_batch_leaves_what_its_commits_leave_one_by_one() {
+    let log = Fixture::at(13);
+    let other = log.data.clone().of("team", MODEL.parse().unwrap()).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..80 {
+        let data = [&log.data, &other][random.usize(..2)];
+        let name = ["a", "b", "c"][random.usize(..3)];
+        // Few contents, so that the blobs among them are shared.
+        let content = vec![random.u8(..3); [5, 9000][random.usize(..2)]];
+        let is_live = data.get(name, None).await.is_ok();
+        if is_live && random.u8(..4) == 0 {
+            data.delete(&author(1), name, None).await.unwrap();
+        } else {
+            let options = PutOptions { append: is_live && random.bool(), ..Default::default() };
+            data.put(&author(1), name, content.into(), &options).await.unwrap();
+        }
+    }
+
+    let stepwise = log.copy();
+    for keep in (5..80).rev() {
+        assert_eq!(stepwise.compact(keep).await, 1);
+    }
+    assert_eq!(log.compact(5).await, 75);
+    assert_eq!(dump(&log.db), dump(&stepwise.db));
     log.assert_sound().await;
 }
 
