@@ -12,7 +12,7 @@ use crate::cli::{self, Dialect};
 use crate::datastore::Opened;
 use crate::signals::Signals;
 
-/// Ctrl-C and SIGTERM, which must end a turn in good order.
+/// Ctrl-C, SIGTERM and SIGHUP, which must end a turn in good order.
 pub struct Interruption {
     signals: Signals,
     pub received: Option<Signal>,
@@ -20,7 +20,7 @@ pub struct Interruption {
 
 impl Interruption {
     pub fn listen() -> Result<Self> {
-        Ok(Self { signals: Signals::listen()?, received: None })
+        Ok(Self { signals: Signals::listen()?.and_hangup()?, received: None })
     }
 
     /// A turn that a signal has cancelled ends with that signal's status.

@@ -7,6 +7,7 @@ use tokio::signal::unix::{self, SignalKind};
 pub struct Signals {
     interrupt: unix::Signal,
     terminate: unix::Signal,
+    hangup: Option<unix::Signal>,
     has_had_one: bool,
 }
 
@@ -16,15 +17,25 @@ impl Signals {
         Ok(Self {
             interrupt: unix::signal(SignalKind::interrupt())?,
             terminate: unix::signal(SignalKind::terminate())?,
+            hangup: None,
             has_had_one: false,
         })
+    }
+
+    /// Nor does the loss of the terminal. Under `nohup` it stays ignored, for children too.
+    pub fn and_hangup(self) -> Result<Self> {
+        let hangup = (!hangup_is_ignored()).then(|| unix::signal(SignalKind::hangup()));
+        Ok(Self { hangup: hangup.transpose()?, ..self })
     }
 
     pub async fn next(&mut self) -> Signal {
         let signal = tokio::select! {
             _ = self.interrupt.recv() => Signal::SIGINT,
             _ = self.terminate.recv() => Signal::SIGTERM,
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => Signal::SIGHUP,
         };
+        // The shell and the kernel each send one, and that is not the user asking twice.
+        self.hangup.take_if(|_| signal == Signal::SIGHUP);
         self.has_had_one = true;
         signal
     }
@@ -52,5 +63,15 @@ impl Signals {
                 "interrupted by {signal}; a restore or an upload was left unfinished"
             ))),
         }
+    }
+}
+
+#[expect(unsafe_code, reason = "no safe binding reads a signal's action")]
+fn hangup_is_ignored() -> bool {
+    use nix::libc::{SIG_IGN, SIGHUP, sigaction};
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: sigaction = std::mem::zeroed();
+        sigaction(SIGHUP, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == SIG_IGN
     }
 }

@@ -48,17 +48,30 @@ fn a_nested_command_joins_the_turn_and_a_background_one_does_not_keep_it() {
     assert_eq!(a.published_rows(), 2);
 }
 
-#[test]
-fn a_signal_stops_the_command_confirms_and_releases_the_lease() {
+#[tokio::test]
+async fn a_signal_stops_the_command_confirms_and_releases_the_lease() {
+    // The suite may run under nohup. Children inherit an ignored signal, but not a handled one.
+    let _handled = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup()).unwrap();
     let sb = Sandbox::new();
     let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
-    for (fence, which, status) in [(2, Signal::SIGTERM, 143), (3, Signal::SIGINT, 130)] {
+    let signals = [(Signal::SIGTERM, 143), (Signal::SIGINT, 130), (Signal::SIGHUP, 143)];
+    for (fence, (which, status)) in (2..).zip(signals) {
         let (mut write, command) = waiting(&a);
         write.signal(which);
         write.wait().assert_code(status);
         assert!(a.is_released(fence) && !is_running(command));
     }
-    assert_eq!(a.published_rows(), 2);
+    assert_eq!(a.published_rows(), 3);
+}
+
+#[test]
+fn under_nohup_a_hangup_ends_neither_the_turn_nor_the_command() {
+    let sb = Sandbox::new();
+    let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
+    let write = sb.command("nohup").arg(Tool::Ours.path()).args(["write", "--db"]).arg(&a.db);
+    let script = format!("kill -HUP $PPID $$; {INSERT}");
+    write.args(["--replica", &a.store.url(), "--", "sh", "-c", &script]).ok();
+    assert_eq!(a.published_rows(), 1);
 }
 
 #[test]
