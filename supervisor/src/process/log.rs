@@ -26,8 +26,9 @@ impl CappedLog {
 impl Write for CappedLog {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         if self.file.metadata()?.len() + line.len() as u64 > FILE_BYTES_MAX {
-            // Somebody may have deleted the file, which leaves nothing to keep.
-            let _ = fs::rename(&self.path, self.path.with_added_extension("1"));
+            // Copied, because standard error is this file too. If it was deleted, nothing is kept.
+            let _ = fs::copy(&self.path, self.path.with_added_extension("1"));
+            self.file.set_len(0)?;
             *self = Self::open(&self.path)?;
         }
         self.file.write(line)
@@ -47,8 +48,10 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("sidecar.log");
         let mut log = CappedLog::open(&path).unwrap();
+        let mut stderr = CappedLog::open_file(&path).unwrap();
         for number in 0..3500 {
-            log.write_all(format!("{number:01023}\n").as_bytes()).unwrap();
+            let to: &mut dyn Write = if number < 3499 { &mut log } else { &mut stderr };
+            to.write_all(format!("{number:01023}\n").as_bytes()).unwrap();
         }
         let older = fs::read_to_string(dir.path().join("sidecar.log.1")).unwrap();
         assert_eq!(older.len() as u64, FILE_BYTES_MAX);
