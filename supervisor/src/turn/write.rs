@@ -4,7 +4,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use futures::future::OptionFuture;
-use lineage::codes::CODE_FENCED;
+use lineage::codes::{CODE_FENCED, CODE_STORAGE_UNREACHABLE};
 use lineage::commit_log::{self, HighWaters, Mark, Since};
 use lineage::decide::{Succession, succession};
 use lineage::publish::Publisher;
@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::catch_up::{Seen, catch_up};
 use super::wait::{self, Hold, Waiter};
-use super::{Checkout, Options};
+use super::{CODE_CANCELLED, Checkout, Options};
 use crate::sidecars::InUse;
 
 /// Dropping it without [`WriteTurn::release`] is a crash: the lease is left to expire.
@@ -56,7 +56,10 @@ impl WriteTurn {
         let (hold, seen) = Hold::take(&mut waiter).await.map_err(untouched)?;
         let (state, restored) = match ready(&checkout, &hold, seen, &options, &mut waiter).await {
             Ok(ready) => ready,
-            Err(error) => return Err(untouched(wait::give_back(&hold.lease, error).await)),
+            Err(error) => {
+                let error = blame_lost_lease(&hold, error).await;
+                return Err(untouched(wait::give_back(&hold.lease, error).await));
+            }
         };
         Ok(Self {
             fence: state.writer_record.0,
@@ -154,6 +157,7 @@ impl WriteTurn {
             (Err(error), Err(_)) => Err(error),
             (Err(error), _) if error.has_code(CODE_FENCED) => Err(error),
             (_, Err(error)) if error.has_code(CODE_PAGE_SIZE) => self.move_to_new_path(state).await,
+            (_, Err(error)) => Err(blame_lost_lease(&self.hold, error).await),
             (_, synced) => synced,
         }
     }
@@ -200,6 +204,15 @@ impl WriteTurn {
             events(Event::Warning(format!("the lease is left to expire: {error}")));
         }
     }
+}
+
+/// A later writer makes many things fail: our sidecar exits, or cannot start. If the lease is lost,
+/// that is the cause to report, and it says to try again.
+async fn blame_lost_lease(hold: &Hold, error: Error) -> Error {
+    if error.has_code(CODE_STORAGE_UNREACHABLE) || error.has_code(CODE_CANCELLED) {
+        return error;
+    }
+    hold.lease.check().await.err().filter(|lost| lost.has_code(CODE_FENCED)).unwrap_or(error)
 }
 
 /// Everything between taking the lease and the caller's first commit.
