@@ -69,7 +69,9 @@ impl ConfigArgs {
         let argument = argument.as_ref();
         if let Some(url) = argument.to_str().filter(|text| config::is_url(text)) {
             self.refuse_with_url()?;
-            let store = config::replica_at(url)?.open(sidecar::storage::Patience::Long);
+            let location = config::replica_at(url)?;
+            location.validate()?;
+            let store = location.open(sidecar::storage::Patience::Long);
             return Ok(Source { replica: Replica::new(store, ""), database: None });
         }
         let config = self.load().map_err(|error| match self.is_present() {
