@@ -125,6 +125,6 @@ impl Datastore {
     }
 
     pub(crate) fn new_uuid(&self) -> String {
-        uuid::Builder::from_random_bytes(self.clock.random().to_be_bytes()).into_uuid().to_string()
+        self.clock.uuid()
     }
 }

@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
+use sidecar::capture::companion;
 use sidecar::clock::blocking;
 use sidecar::replica::FileId;
-use sidecar::restore::companion;
 use sidecar::storage::{Backend, Put};
 use sidecar::{Error, Kind, Result, Txid};
 use tokio::time::{Instant, sleep_until};

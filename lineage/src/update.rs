@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sidecar::clock::blocking;
 use sidecar::replica::{CODE_NO_SUCH_POINT, FileId, Target};
-use sidecar::restore::{self, Existing, Integrity, Keep, Prepared, Request};
+use sidecar::restore::{self, Existing, Keep, Prepared, Request};
 use sidecar::{Error, Kind, Result, Txid};
 
 use crate::codes::CODE_RESTORE_FAILED;
@@ -194,7 +194,7 @@ impl Datastore {
         };
         // Litestream's files have no digest, and it is known to lose pages.
         if inexact.is_some() || !header.is_ok_and(|it| it.is_some_and(|it| it.digest.is_some())) {
-            prepared.check_integrity(Integrity::Full).await?;
+            prepared.refuse_damage().await?;
         }
         if !is_plain {
             let (path, mark, now) = (prepared.database().await?, head.mark.clone(), clock.now());

@@ -24,6 +24,10 @@ pub trait Clock: Send + Sync {
 
     fn random(&self) -> u128;
 
+    fn uuid(&self) -> String {
+        uuid::Builder::from_random_bytes(self.random().to_be_bytes()).into_uuid().to_string()
+    }
+
     /// Marks a named moment, at which a simulation may pause or crash the caller.
     async fn reach(&self, _point: &'static str) {}
 }
@@ -55,6 +59,9 @@ impl Clock for SystemClock {
         uuid::Uuid::new_v4().as_u128()
     }
 }
+
+/// Hashing and coding this many bytes of pages costs about as much as waking a thread for it.
+pub(crate) const IN_PLACE_BYTES_MAX: usize = 256 << 10;
 
 /// Runs file or CPU work off the runtime's threads. The work starts when the future is first polled.
 ///

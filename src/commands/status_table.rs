@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use serde_json::json;
-use sidecar::capture::View;
+use sidecar::capture::{View, companion};
 use sidecar::clock::blocking;
 use sidecar::config::{Config, Database, expand_path, real_path};
 use sidecar::control::wire::DatabaseState;
@@ -18,7 +18,6 @@ use sidecar::daemon::LAG_TOLERANCE;
 use sidecar::ltx::Header;
 use sidecar::replica::{Level, Replica};
 use sidecar::replicator::recorded_node;
-use sidecar::restore::companion;
 use sidecar::storage::Patience;
 use sidecar::{Result, Txid, printable};
 use tokio::time::Instant;

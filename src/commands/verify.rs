@@ -16,6 +16,7 @@ use sidecar::replica::{CODE_EMPTY, CODE_NO_SUCH_POINT, Replica, Target};
 use sidecar::restore::{self, Check, Report, Verdict};
 use sidecar::storage::Location;
 use sidecar::{Error, Kind, Result, printable};
+use supervisor::status::health::CODE_BROKEN;
 
 use crate::cli::{ConfigArgs, Source};
 use crate::datastore::{DB_VAR, REPLICA_VAR};
@@ -24,7 +25,6 @@ use crate::progress::Progress;
 use crate::signals::Signals;
 
 /// The replica does not restore, or not to the right bytes.
-const CODE_BROKEN: &str = "replica_broken";
 /// The replica restores, but an older restore point may not.
 const CODE_FLAWED: &str = "replica_has_damaged_files";
 const CODE_DIFFERS: &str = "replica_differs";

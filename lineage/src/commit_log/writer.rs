@@ -64,8 +64,7 @@ impl<'a> Appender<'a> {
 
     /// Commits the ops that `build` makes of the current state. Call it inside a write transaction.
     pub fn append(&mut self, build: impl FnOnce(&State) -> Result<Vec<Op>>) -> Result<Appended> {
-        let txn_id = uuid::Builder::from_random_bytes(self.clock.random().to_be_bytes());
-        self.append_as(txn_id.into_uuid().to_string(), build)
+        self.append_as(self.clock.uuid(), build)
     }
 
     pub fn append_as(

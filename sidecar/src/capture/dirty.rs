@@ -22,6 +22,16 @@ impl Dirty {
         self.written.is_empty() && self.smallest.is_none()
     }
 
+    /// At least the number of [`Self::suspects`].
+    pub fn count(&self, before: PageCount, now: PageCount) -> u64 {
+        self.written.len() as u64 + u64::from(now.0 - self.stable(before, now).0)
+    }
+
+    /// The size up to which only written pages are suspect.
+    fn stable(&self, before: PageCount, now: PageCount) -> PageCount {
+        self.smallest.unwrap_or(now).min(before).min(now)
+    }
+
     pub fn wrote(&mut self, page: Pgno) {
         if self.smallest.is_none_or(|smallest| smallest.holds(page)) {
             self.written.insert(page);
@@ -41,13 +51,15 @@ impl Dirty {
     }
 
     /// The pages to compare, ascending, for a database that went from `before` to `now`.
-    pub fn suspects(&self, before: PageCount, now: PageCount, size: PageSize) -> Vec<Pgno> {
-        let stable = self.smallest.unwrap_or(now).min(before).min(now);
-        let written = self.written.iter().copied().take_while(|&page| stable.holds(page));
-        written
-            .filter(|&page| page != size.lock_page())
-            .chain(now.pages_above(stable, size))
-            .collect()
+    pub fn suspects(
+        &self,
+        before: PageCount,
+        now: PageCount,
+        size: PageSize,
+    ) -> impl Iterator<Item = Pgno> {
+        let stable = self.stable(before, now);
+        let written = self.written.iter().copied().take_while(move |&page| stable.holds(page));
+        written.filter(move |&page| page != size.lock_page()).chain(now.pages_above(stable, size))
     }
 }
 
@@ -61,7 +73,7 @@ mod tests {
         sizes.iter().for_each(|&pages| dirty.had_size(PageCount(pages)));
         let pages =
             dirty.suspects(PageCount(before), PageCount(now), PageSize::new(page_size).unwrap());
-        pages.into_iter().map(Pgno::get).collect()
+        pages.map(Pgno::get).collect()
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Our SQLite connections, and the read transaction that pins a state.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -10,6 +10,13 @@ use rusqlite::{Connection, OpenFlags};
 use super::descriptors::Held;
 use crate::Result;
 use crate::mutex::lock;
+
+/// The path of a database's `-wal`, `-shm` or `-journal`.
+pub fn companion(db: &Path, suffix: &str) -> PathBuf {
+    let mut path = db.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
 
 /// What every connection to one database needs.
 #[derive(Clone)]
@@ -37,9 +44,7 @@ impl Link {
 
 impl Database {
     pub fn sibling(&self, suffix: &str) -> PathBuf {
-        let mut path = self.path.clone().into_os_string();
-        path.push(suffix);
-        path.into()
+        companion(&self.path, suffix)
     }
 
     /// Never creates the file. Closing the result leaves `-wal` alone, since by then that name may

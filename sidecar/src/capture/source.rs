@@ -231,6 +231,15 @@ impl Source {
         !self.dirty.is_empty()
     }
 
+    /// About how much has changed since [`Self::take_changes`], captured or not. `None` unless
+    /// frames were appended to the WAL and nothing else happened.
+    pub fn bytes_to_compare(&self) -> Option<u64> {
+        let now = self.glance().filter(|now| now.is_near(&self.last, u32::MAX))?;
+        let uncaptured = now.index.committed.since(self.last.index.committed);
+        let pages = u64::from(uncaptured) + self.dirty.count(self.pages, self.pages);
+        Some(pages * u64::from(self.page_size.get()))
+    }
+
     /// The pages written since this was last called.
     pub fn take_changes(&mut self) -> Dirty {
         std::mem::take(&mut self.dirty)

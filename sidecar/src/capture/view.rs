@@ -22,6 +22,8 @@ const HASH_BATCH_BYTES: usize = 256 << 10;
 /// Less than this is not worth a thread.
 const HASH_THREAD_BYTES: usize = 4 << 20;
 const HASH_THREADS_MAX: usize = 4;
+/// The threads share this many pages at a time, so that no second table is held.
+const HASH_STRETCH_PAGES: usize = 32 << 10;
 
 /// One committed state of a database, pinned by a read transaction while writers go on.
 ///
@@ -102,16 +104,32 @@ impl View {
 
     /// Hashes every page.
     pub fn table(&self) -> Result<PageTable> {
-        let pages: Vec<Pgno> = self.pages.pages(self.page_size).collect();
-        let hashes = self.hashes(&pages, &AtomicU64::new(0))?;
         let mut table = PageTable::new(self.page_size);
         table.resize(self.pages);
-        pages.into_iter().zip(hashes).for_each(|(page, hash)| table.set(page, hash));
+        let pages = self.pages.pages(self.page_size);
+        self.hash_each(pages, &AtomicU64::new(0), |page, hash| table.set(page, hash))?;
         Ok(table)
     }
 
-    /// The hashes of the given ascending pages, on several threads if they are many. `read` counts bytes.
-    pub(crate) fn hashes(&self, pages: &[Pgno], read: &AtomicU64) -> Result<Vec<PageHash>> {
+    /// Visits ascending pages with their hashes. `read` counts bytes.
+    pub(crate) fn hash_each(
+        &self,
+        mut pages: impl Iterator<Item = Pgno>,
+        read: &AtomicU64,
+        mut visit: impl FnMut(Pgno, PageHash),
+    ) -> Result<()> {
+        loop {
+            let stretch: Vec<_> = pages.by_ref().take(HASH_STRETCH_PAGES).collect();
+            if stretch.is_empty() {
+                return Ok(());
+            }
+            let hashes = self.hashes(&stretch, read)?;
+            stretch.into_iter().zip(hashes).for_each(|(page, hash)| visit(page, hash));
+        }
+    }
+
+    /// On several threads, if the pages are many.
+    fn hashes(&self, pages: &[Pgno], read: &AtomicU64) -> Result<Vec<PageHash>> {
         let mut hashes = vec![PageHash::default(); pages.len()];
         let worthwhile = pages.len() * self.page_size.bytes() / HASH_THREAD_BYTES;
         if worthwhile < 2 {

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use super::section::Section;
 use super::{expand_path, scalars};
-use crate::storage::{GcsLocation, Location, S3Location, Secret};
+use crate::storage::{GcsLocation, Location, OTHER_BACK_ENDS, S3Location, Secret};
 use crate::{Context, Error, Result};
 
-const OTHER_BACK_ENDS: [&str; 6] = ["abs", "sftp", "webdav", "webdavs", "nats", "oss"];
 const OTHER_BACK_ENDS_KEYS: [&str; 25] = [
     "account-name",
     "account-key",

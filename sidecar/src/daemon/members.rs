@@ -12,7 +12,7 @@ use crate::clock::SharedClock;
 use crate::config::{Database, FinalSync, format_duration, real_path};
 use crate::mutex::lock;
 use crate::replica::Replica;
-use crate::replicator::{Replicator, State};
+use crate::replicator::{Budget, Replicator, State};
 use crate::storage::Limits;
 use crate::{Error, Result};
 
@@ -24,7 +24,8 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    pub fn new(database: Database, limits: &Limits) -> Self {
+    pub fn new(mut database: Database, limits: &Limits, budget: &Budget) -> Self {
+        database.settings.budget = budget.clone();
         let mut replica = database.replica();
         replica.store = limits.apply(replica.store);
         Self { url: database.location.url(), database, replica }

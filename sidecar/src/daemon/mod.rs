@@ -26,7 +26,7 @@ pub use self::snapshot::{LAG_TOLERANCE, Snapshot, Validation};
 use crate::clock::SharedClock;
 use crate::config::{Database, FinalSync};
 use crate::mutex::lock;
-use crate::replicator::{Replicator, Synced};
+use crate::replicator::{Budget, Replicator, Synced};
 use crate::storage::Limits;
 use crate::{Error, Result, Txid};
 
@@ -43,6 +43,7 @@ struct Shared {
     uptime_at_start: Duration,
     final_sync: FinalSync,
     limits: Limits,
+    budget: Budget,
     members: Mutex<Members>,
 }
 
@@ -57,8 +58,16 @@ pub struct Change {
 impl Daemon {
     pub fn new(clock: SharedClock, final_sync: FinalSync) -> Self {
         let (started_at, uptime_at_start) = (clock.now(), clock.uptime());
-        let (limits, members) = Default::default();
-        Self(Arc::new(Shared { clock, started_at, uptime_at_start, final_sync, limits, members }))
+        let (limits, budget, members) = Default::default();
+        Self(Arc::new(Shared {
+            clock,
+            started_at,
+            uptime_at_start,
+            final_sync,
+            limits,
+            budget,
+            members,
+        }))
     }
 
     /// Serves a replicator that the caller started, and that only the caller may stop.
@@ -118,7 +127,7 @@ impl Daemon {
                 repeated.push(path);
                 continue;
             }
-            let recipe = Recipe::new(database, &self.0.limits);
+            let recipe = Recipe::new(database, &self.0.limits, &self.0.budget);
             members
                 .admit(&recipe)
                 .inspect_err(|_| added.iter().for_each(|it| members.remove(it)))?;

@@ -148,6 +148,7 @@ pub fn encode(header: &Header, pages: &[Pgno], content: &[u8]) -> Result<Bytes> 
     writer.index(&batch)?;
     writer.crc = batch.crc;
     batch.bytes.put_slice(&writer.finish()?);
+    batch.bytes.shrink_to_fit();
     Ok(batch.bytes.into())
 }
 

@@ -1,7 +1,11 @@
 //! Writing one compacted file.
 
 use crate::replica::{Created, FileId, FileInfo, Level, Replica};
+use crate::storage::Pace;
 use crate::{Context, Error, Kind, Result, Txid};
+
+/// Nobody waits for a compaction, so it saves memory unless it is too large to keep up that way.
+const FRUGAL_BYTES_MAX: u64 = 64 << 20;
 
 /// One file for a level, starting at `min`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,10 +45,15 @@ pub async fn compact(replica: &Replica, job: &Compaction) -> Result<FileInfo> {
     outcome.during(|| format!("compact level {}", job.level))
 }
 
+pub(super) fn total_size(files: &[FileInfo]) -> u64 {
+    files.iter().map(|file| file.size).fold(0, u64::saturating_add)
+}
+
 async fn write(replica: &Replica, job: &Compaction, files: &[FileInfo]) -> Result<FileInfo> {
     let (header, content) = replica.merge_from(files, job.min).await?;
     let id = FileId::of(job.level, &header);
-    match replica.create_chunks(job.level, &header, content).await? {
+    let pace = if total_size(files) <= FRUGAL_BYTES_MAX { Pace::Frugal } else { Pace::Fast };
+    match replica.create_chunks(job.level, &header, content, pace).await? {
         Created::Stored(file) => Ok(file),
         // An attempt whose reply was lost. Only a listing knows its size.
         Created::Exists => (replica.list().await?.get(id).copied())

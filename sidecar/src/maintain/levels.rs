@@ -13,8 +13,8 @@ use super::{
 use crate::Txid;
 use crate::replica::{Catalog, FileInfo, Level};
 
-/// Bounds the memory of a merge.
-const INPUTS_MAX: usize = 256;
+/// The inputs of a merge share its memory, so more of them would mean smaller and slower reads.
+const INPUTS_MAX: usize = 64;
 /// A backlog of level 0 is worked off in stretches of the interval, or of this if it is longer.
 const STRETCH_MIN: Duration = Duration::from_secs(30);
 

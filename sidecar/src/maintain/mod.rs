@@ -69,6 +69,15 @@ pub enum Chore {
     Delete(Vec<FileId>),
 }
 
+impl Chore {
+    pub fn bytes_to_merge(&self) -> u64 {
+        match self {
+            Self::Compact(compaction) => compaction.sources().next().map_or(0, compact::total_size),
+            Self::Snapshot | Self::Delete(_) => 0,
+        }
+    }
+}
+
 /// The most pressing of what is due at `now`.
 pub fn next_chore(
     catalog: &Catalog,

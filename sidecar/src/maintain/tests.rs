@@ -65,7 +65,7 @@ impl World {
             }
             Chore::Compact(job) => {
                 let files = job.sources().next().unwrap();
-                assert!(files[0].id.min <= job.min && files.len() <= 256);
+                assert!(files[0].id.min <= job.min && files.len() <= 64);
                 assert!(files.windows(2).all(|pair| pair[1].id.continues(Some(pair[0].id.max))));
                 self.images += usize::from(files[0].id.is_image());
                 let last = files[files.len() - 1];

@@ -7,7 +7,7 @@ use crate::clock::SystemClock;
 use crate::digest::PageHash;
 use crate::ltx::{self, Header};
 use crate::page_table::PageTable;
-use crate::storage::{Backend, Memory};
+use crate::storage::{Backend, Memory, Pace};
 use crate::{PageCount, PageSize, Pgno, Txid};
 
 pub fn txid(value: u64) -> Txid {
@@ -71,7 +71,12 @@ impl History {
         let files =
             catalog.files(Level::RAW).filter(|file| (min..=max).contains(&file.id.max.get()));
         let (header, file) = self.replica.merge(&files.copied().collect::<Vec<_>>()).await.unwrap();
-        stored(self.replica.create_chunks(Level::new(level).unwrap(), &header, file).await.unwrap())
+        stored(
+            self.replica
+                .create_chunks(Level::new(level).unwrap(), &header, file, Pace::Fast)
+                .await
+                .unwrap(),
+        )
     }
 
     /// Flips a bit of a file's checksum.

@@ -7,16 +7,17 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::fetch::Fetch;
 use super::{FileInfo, Replica, Window};
-use crate::clock::blocking;
+use crate::clock::{IN_PLACE_BYTES_MAX, blocking};
 use crate::ltx::{self, Batch, Checksum, Header, Record};
-use crate::storage::Chunks;
+use crate::storage::{Chunks, Limits};
 use crate::{Context, Error, Pgno, Result, Txid};
 
 /// Shared among the inputs, each of which has one chunk in hand and one under way.
 const CHUNKS_BYTES: u64 = 4 << 20;
 const CHUNK_BYTES_MIN: u64 = 32 << 10;
 const CHUNK_BYTES_MAX: u64 = 1 << 20;
-const OPENING_MAX: usize = 16;
+/// Each leaves a connection behind, with its buffers.
+const READS_MAX: usize = 12;
 
 impl Replica {
     /// The one file that does what `files`, in order, do. The stream ends in an error, before the
@@ -33,9 +34,11 @@ impl Replica {
         let chunk_bytes =
             (CHUNKS_BYTES / files.len() as u64).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
         let window = Window { chunk_bytes, bytes: chunk_bytes, requests: 1 };
+        let source =
+            Self::new(Limits::of_requests(READS_MAX).apply(self.store.clone()), &self.prefix);
         let opening: Vec<_> =
-            files.iter().map(|&file| Input::open(Fetch::new(self, [file], window))).collect();
-        let opened: Vec<_> = stream::iter(opening).buffered(OPENING_MAX).try_collect().await?;
+            files.iter().map(|&file| Input::open(Fetch::new(&source, [file], window))).collect();
+        let opened: Vec<_> = stream::iter(opening).buffered(READS_MAX).try_collect().await?;
         let (headers, inputs): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
 
         let header = Header { min, ..headers[headers.len() - 1] };
@@ -118,7 +121,9 @@ impl Input {
     /// Takes in the next piece. Its pages are expanded only for the checksum, and are not kept.
     async fn read(&mut self) -> Result<Option<Header>> {
         let Some((id, piece)) = self.fetch.piece().await? else { return Ok(None) };
-        let (decoded, piece) = blocking(move || (piece.decode().map(|(_, sum)| sum), piece)).await;
+        let is_light = piece.records.len() * piece.header.page_size.bytes() <= IN_PLACE_BYTES_MAX;
+        let decode = move || (piece.decode().map(|(_, sum)| sum), piece);
+        let (decoded, piece) = if is_light { decode() } else { blocking(decode).await };
         decoded.and_then(|decoded| self.checksum.add(decoded)).during(|| id)?;
         self.records = piece.records.into();
         Ok(Some(piece.header))

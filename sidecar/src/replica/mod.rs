@@ -25,7 +25,7 @@ pub(crate) use overlay::{Overlay, check_files};
 pub use plan::{CODE_EMPTY, CODE_GAP, CODE_NO_SUCH_POINT, Target};
 
 use crate::ltx::Header;
-use crate::storage::{Chunks, Put, SharedStore, Written};
+use crate::storage::{Chunks, Pace, Put, SharedStore, Written};
 use crate::{Context, Result};
 
 #[derive(Clone)]
@@ -80,6 +80,7 @@ impl Replica {
         level: Level,
         header: &Header,
         file: Chunks,
+        pace: Pace,
     ) -> Result<Created> {
         let size = Arc::new(AtomicU64::new(0));
         let count = size.clone();
@@ -87,7 +88,8 @@ impl Replica {
             count.fetch_add(chunk.len() as u64, Ordering::Relaxed);
         });
         let key = self.key(FileId::of(level, header));
-        let written = self.store.put_chunks(&key, file.boxed(), create_only(header)).await?;
+        let written =
+            self.store.put_chunks(&key, file.boxed(), Put { pace, ..create_only(header) }).await?;
         Ok(created(written, level, header, size.load(Ordering::Relaxed)))
     }
 
@@ -98,7 +100,7 @@ impl Replica {
 }
 
 fn create_only(header: &Header) -> Put {
-    Put { create_only: true, stamp: Some(header.stamp()) }
+    Put { stamp: Some(header.stamp()), ..Put::CREATE }
 }
 
 fn created(written: Written, level: Level, header: &Header, size: u64) -> Created {

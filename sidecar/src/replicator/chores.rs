@@ -128,7 +128,9 @@ impl Chores<'_> {
             choose(books.catalog(), policy, now, keep_from).filter(|_| books.whole)
         };
         let (mut policy, mut outcome) = (order.policy.clone(), Ok(None));
-        while next(&policy).is_some() {
+        while let Some(chore) = next(&policy) {
+            // First, since the wait may outlast a proof.
+            let _share = shared.settings.budget.merge(chore.bytes_to_merge()).await;
             if !shared.books().ownership.is_fresh(shared.clock.uptime()) {
                 shared.ask(Want::PROOF).await?;
             }
@@ -160,9 +162,10 @@ async fn perform(shared: &Arc<Shared>, chore: Chore) -> Result<()> {
     match chore {
         Chore::Snapshot => snapshot(shared).await.map(drop),
         Chore::Compact(compaction) => {
+            let began = shared.clock.uptime();
             let file = maintain::compact(&shared.replica, &compaction).await?;
             shared.clock.reach("compaction: stored, not yet recorded").await;
-            shared.books().stored(file);
+            record(shared, file, began).await?;
             tracing::info!(level = file.id.level.get(), min_txid = %file.id.min, max_txid = %file.id.max, size = file.size, "compaction complete");
             Ok(())
         }
@@ -182,6 +185,16 @@ async fn perform(shared: &Arc<Shared>, chore: Chore) -> Result<()> {
     }
 }
 
+/// Adds a file whose upload `began` then to the catalog. An old reply is not believed: the file may
+/// be lost again, and the entry would hide that from a listing under way.
+async fn record(shared: &Shared, file: FileInfo, began: Duration) -> Result<()> {
+    if !shared.books().ownership.is_young(Some(began), shared.clock.uptime()) {
+        return shared.ask(Want::LISTING).await.map(drop);
+    }
+    shared.books().stored(file);
+    Ok(())
+}
+
 /// Syncs, then makes sure of a level 9 file at the TXID reached.
 pub async fn snapshot(shared: &Arc<Shared>) -> Result<Txid> {
     let reached = shared.ask(Want::IMAGE).await?;
@@ -191,33 +204,35 @@ pub async fn snapshot(shared: &Arc<Shared>) -> Result<Txid> {
         .ending_at(reached.txid)
         .any(|file| file.id.level == Level::SNAPSHOT);
     if let Some(image) = reached.image.filter(|_| !exists) {
-        write_snapshot(shared, reached.txid, &image).await?;
+        let began = shared.clock.uptime();
+        let file = write_snapshot(shared, reached.txid, &image).await?;
+        drop(image);
+        record(shared, file, began).await?;
+        announce_snapshot(shared, file);
     }
     // The view held back checkpoints.
     shared.wake.notify_one();
     Ok(reached.txid)
 }
 
-pub async fn write_snapshot(shared: &Arc<Shared>, txid: Txid, image: &Image) -> Result<()> {
-    let image = image.clone();
-    let upload = shared.off_thread(move |_| Upload::snapshot(txid, &image)).await?;
-    let id = upload.id();
-    let file =
-        match upload.create(shared, Arc::default()).await.during(|| format!("upload {id}"))? {
-            Created::Stored(file) => file,
-            Created::Exists => {
-                let gone = || Error::unavailable(format!("{id} can be neither created nor read"));
-                if shared.replica.header(id).await?.ok_or_else(gone)?.digest != upload.header.digest
-                {
-                    return Err(other_writer(txid));
-                }
-                let listed: Option<FileInfo> = shared.replica.list().await?.get(id).copied();
-                listed.ok_or_else(gone)?
-            }
-        };
-    shared.books().stored(file);
-    shared.update(|state| state.snapshot = state.snapshot.max(Some(txid)));
+pub fn announce_snapshot(shared: &Shared, file: FileInfo) {
+    shared.update(|state| state.snapshot = state.snapshot.max(Some(file.id.max)));
     shared.catalogued.notify_one();
-    tracing::info!(%txid, size = file.size, "snapshot complete");
-    Ok(())
+    tracing::info!(txid = %file.id.max, size = file.size, "snapshot complete");
+}
+
+pub async fn write_snapshot(shared: &Arc<Shared>, txid: Txid, image: &Image) -> Result<FileInfo> {
+    let image = image.clone();
+    let upload = shared.off_thread(move |shared| Upload::snapshot(txid, &image, shared)).await?;
+    let id = upload.id();
+    match upload.create(shared, Arc::default()).await.during(|| format!("upload {id}"))? {
+        Created::Stored(file) => Ok(file),
+        Created::Exists => {
+            let gone = || Error::unavailable(format!("{id} can be neither created nor read"));
+            if shared.replica.header(id).await?.ok_or_else(gone)?.digest != upload.header.digest {
+                return Err(other_writer(txid));
+            }
+            shared.replica.list().await?.get(id).copied().ok_or_else(gone)
+        }
+    }
 }

@@ -7,7 +7,9 @@
 //! - `chores` compacts, snapshots and expires.
 
 mod books;
+mod budget;
 mod chores;
+mod compare;
 mod follow;
 mod home;
 mod listing;
@@ -30,6 +32,8 @@ use async_trait::async_trait;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
+pub use budget::Budget;
+pub(crate) use home::create_dir;
 pub use home::{litestream_cache, recorded_node};
 pub use saved::Saved;
 pub use settings::{Settings, default_state_dir};

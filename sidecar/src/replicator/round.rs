@@ -10,16 +10,17 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::compare::{Against, Found, Step};
 use super::saved::Room;
-use super::shared::{Attached, Shared};
+use super::shared::Shared;
 use super::ship::{Reached, Want};
 use super::tie::Tie;
-use super::upload::{Change, Image, Upload};
-use super::{CODE_PAGE_SIZE, chores, home};
+use super::upload::{Image, Upload};
+use super::{chores, home};
 use crate::capture::Dirty;
 use crate::page_table::PageTable;
 use crate::replica::{FileId, Level};
-use crate::{Error, PageSize, Result, Txid};
+use crate::{Result, Txid};
 
 pub struct Shipper {
     pub(super) shared: Arc<Shared>,
@@ -29,7 +30,7 @@ pub struct Shipper {
     /// The highest TXID that has been used.
     pub(super) position: Option<Txid>,
     /// The replica's state at `position`.
-    pub(super) table: Option<Arc<PageTable>>,
+    pub(super) table: Option<PageTable>,
     /// The pages that may differ from the table, apart from those that the source has yet to hand over.
     pub(super) dirty: Dirty,
     /// An upload whose outcome is unknown, and when it was first tried.
@@ -44,31 +45,6 @@ pub struct Shipper {
     pub(super) streamed: bool,
     /// The attach whose database has been checked against the replica.
     checked: Option<u64>,
-}
-
-/// What a capture found.
-struct Found {
-    image: Image,
-    step: Step,
-    attaches: u64,
-}
-
-enum Step {
-    Nothing,
-    /// The replica's newest file has the database's digest, so this is its table.
-    Recognise(Change),
-    Send(Upload),
-}
-
-/// What a capture is compared with.
-struct Against {
-    tie: Tie,
-    table: Option<Arc<PageTable>>,
-    dirty: Dirty,
-    checked: Option<u64>,
-    next: FileId,
-    /// A new level 0 file is needed even if no page has changed.
-    forced: bool,
 }
 
 impl Shipper {
@@ -133,10 +109,9 @@ impl Shipper {
             home::clear_overtaken(&self.shared.settings.state_dir);
         }
         // A view holds back checkpoints, so it is kept over the network only for a snapshot.
-        let shape = (image.view.page_size(), image.view.pages());
         let image = (want.image || self.needs_mending()).then_some(image);
         if let Step::Recognise(change) = &step {
-            self.advance(change, shape).await;
+            self.advance(change).await;
         }
         if let Step::Send(upload) = step {
             self.send(Arc::new(upload), want).await?;
@@ -178,7 +153,9 @@ impl Shipper {
         // A lineage that has been collected looks like a replica that has lost its files.
         self.shared.head().await?;
         self.streamed = true;
-        chores::write_snapshot(&self.shared, txid, image).await?;
+        let file = chores::write_snapshot(&self.shared, txid, image).await?;
+        self.shared.books().stored(file);
+        chores::announce_snapshot(&self.shared, file);
         self.shared.books().whole = true;
         self.damaged = false;
         tracing::warn!(%txid, "the replica has been mended with a new snapshot");
@@ -199,51 +176,8 @@ impl Shipper {
             next,
             forced: !self.has_level0() || (self.needs_mending() && self.has_snapshot()),
         };
-        let found = self.shared.off_thread(move |shared| against.compare(shared)).await?;
+        let found = against.capture(&self.shared).await?;
         self.dirty = Dirty::default();
         Ok(found)
     }
-}
-
-impl Against {
-    fn compare(mut self, shared: &Shared) -> Result<Found> {
-        let (view, node, attaches) =
-            shared.capture_here(|Attached { source, home, attaches }| {
-                self.dirty.absorb(source.take_changes());
-                shared.update(|state| state.unshipped_since = None);
-                Ok((source.view(), home.node, attaches))
-            })?;
-        let time = shared.clock.now();
-        let table = self.table.as_deref();
-        // Every time, since an adopted upload may be from before the database changed its page size.
-        let replica = table.map(PageTable::page_size).or(self.tie.shape.map(|(size, _)| size));
-        if let Some(size) = replica.filter(|&size| size != view.page_size()) {
-            return Err(other_page_size(view.page_size(), size));
-        }
-
-        let (change, digest) = Change::find(&view, &self.dirty, table, &shared.progress)?;
-        let image = Image { view, digest, node, time };
-        let is_same = table.map(PageTable::digest).or(self.tie.digest) == Some(digest);
-        if self.checked != Some(attaches)
-            && !is_same
-            && !shared.settings.allow_bury
-            && shared.lineage.is_none()
-        {
-            self.tie.refuse_to_bury(&image.view, table, &shared.settings.db)?;
-        }
-        let step = match table {
-            None if is_same => Step::Recognise(change),
-            Some(_) if is_same && !self.forced => Step::Nothing,
-            _ => Step::Send(Upload::new(self.next.level, self.next.max, &image, change)?),
-        };
-        Ok(Found { image, step, attaches })
-    }
-}
-
-fn other_page_size(local: PageSize, replica: PageSize) -> Error {
-    Error::refused(format!(
-        "the database has pages of {local} bytes and the replica has pages of {replica}; one history cannot hold both, and nothing was uploaded"
-    ))
-    .with_code(CODE_PAGE_SIZE)
-    .with_hint("replicate to a new path")
 }

@@ -13,9 +13,8 @@ use super::saved;
 use super::ship::Want;
 use super::upload::{Change, Upload};
 use crate::capture::Dirty;
-use crate::page_table::PageTable;
 use crate::replica::{Created, Level};
-use crate::{Context, Error, Kind, PageCount, PageSize, Result};
+use crate::{Context, Error, Kind, Result};
 
 /// How long a streamed upload of unknown outcome may hold back checkpoints.
 const STREAM_PATIENCE: Duration = Duration::from_secs(30);
@@ -96,7 +95,7 @@ impl Shipper {
             tracing::info!(txid = %id.max, size = stored.map(|file| file.size), "snapshot complete");
         }
         tracing::debug!(txid = %id.max, pages = upload.change.pages.len(), "ltx file uploaded");
-        self.advance(&upload.change, (upload.header.page_size, upload.header.commit)).await;
+        self.advance(&upload.change).await;
         if let Some(listing) = listing {
             self.accept(listing);
         }
@@ -125,14 +124,8 @@ impl Shipper {
     }
 
     /// Moves the table to the state at `position`, in memory and on disk.
-    pub(super) async fn advance(
-        &mut self,
-        change: &Change,
-        (page_size, size): (PageSize, PageCount),
-    ) {
-        let table =
-            Arc::make_mut(self.table.get_or_insert_with(|| Arc::new(PageTable::new(page_size))));
-        change.apply(table, size);
+    pub(super) async fn advance(&mut self, change: &Change) {
+        let table = self.table.insert(change.table.clone());
         let dir = &self.shared.settings.state_dir;
         self.room = self
             .room

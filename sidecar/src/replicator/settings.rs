@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::Budget;
 use crate::maintain;
 
 #[derive(Clone, Debug)]
@@ -26,6 +27,8 @@ pub struct Settings {
     pub allow_bury: bool,
     /// Wake on file events. A simulation turns it off.
     pub watch: bool,
+    /// A daemon gives the same one to all its databases.
+    pub budget: Budget,
 }
 
 impl Settings {
@@ -43,6 +46,7 @@ impl Settings {
             maintenance: Some(maintain::Policy::default()),
             allow_bury: false,
             watch: true,
+            budget: Budget::default(),
         }
     }
 

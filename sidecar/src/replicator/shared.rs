@@ -240,6 +240,11 @@ impl Shared {
         self.live.try_lock().ok()?.source.as_ref()?.glance()
     }
 
+    /// How much a capture would now read, if that can be told without waiting.
+    pub fn bytes_to_compare(&self) -> Option<u64> {
+        self.live.try_lock().ok()?.source.as_ref()?.bytes_to_compare()
+    }
+
     pub fn home(&self) -> Option<Arc<Home>> {
         lock(&self.live).home.clone()
     }

@@ -4,7 +4,6 @@
 //! newest file, at once or after the files in between have been applied to it.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use super::listing::Listing;
 use super::ownership::other_writer;
@@ -32,17 +31,16 @@ impl Shipper {
     pub async fn tie(&mut self) -> Result<()> {
         let shared = self.shared.clone();
         let home = shared.capture(|now| Ok(now.home.clone())).await?;
-        let known = match self.position.zip(self.table.as_deref()) {
+        let known = match self.position.zip(self.table.as_ref()) {
             Some((txid, table)) => Some(Saved { txid, table: table.clone() }),
             None => shared.off_thread(|shared| Saved::load(&shared.settings.state_dir)).await,
         };
         // The newest file is most likely the one that we wrote last, so its header is asked for at once.
-        let guess = async {
-            match &known {
-                Some(known) => shared.replica.header(FileId::raw(known.txid)).await.ok().flatten(),
-                None => None,
-            }
-        };
+        // Even a poor guess opens the second connection, which a listing beside an upload will need.
+        // Under a lineage, reading the head does that.
+        let poor = shared.lineage.is_none().then_some(Txid::FIRST);
+        let likeliest = known.as_ref().map(|known| known.txid).or(poor).map(FileId::raw);
+        let guess = async { shared.replica.header(likeliest?).await.ok().flatten() };
         let (listing, head, guess) = futures::join!(Listing::take(&shared), shared.head(), guess);
         let (head, listing) = (head?, listing?);
         let files = &listing.files;
@@ -86,7 +84,7 @@ impl Shipper {
         self.damaged |= position == newest && newest.is_some() && header.is_none();
         self.position = position;
         self.adoptable = self.adoptable.max(Some(Txid::after(position)));
-        self.table = table.map(|(table, _)| Arc::new(table));
+        self.table = table.map(|(table, _)| table);
         (self.dirty, self.room) = (Dirty::all(), None);
         self.accept(listing);
         self.save().await;

@@ -7,13 +7,15 @@ use bytes::Bytes;
 use futures::stream;
 use jiff::Timestamp;
 
+use super::budget::Share;
 use super::shared::Shared;
 use crate::capture::{Dirty, View};
-use crate::digest::{Digest, PageHash};
+use crate::digest::PageHash;
 use crate::ltx::{self, Batch, Header};
 use crate::page_table::PageTable;
 use crate::replica::{Created, FileId, Level};
-use crate::{Error, PageCount, Pgno, Result, Txid};
+use crate::storage::Pace;
+use crate::{Error, Pgno, Result, Txid};
 
 /// Up to this many bytes of pages are encoded at once and sent from memory. More are streamed.
 const IN_MEMORY_BYTES_MAX: usize = 4 << 20;
@@ -22,66 +24,48 @@ const IN_MEMORY_BYTES_MAX: usize = 4 << 20;
 #[derive(Clone)]
 pub struct Image {
     pub view: View,
-    pub digest: Digest,
+    pub table: PageTable,
     pub node: u64,
     /// Taken after the capture, so that no commit in the view is younger.
     pub time: Timestamp,
 }
 
-/// The pages of a view that differ from a table.
-#[derive(Default)]
+/// A state of the database as its table, and the pages in which it differs from an earlier one.
 pub struct Change {
     pub pages: Vec<Pgno>,
-    hashes: Vec<PageHash>,
+    pub table: PageTable,
 }
 
 impl Change {
-    /// Also gives the digest of the whole view. With no table, every page differs.
+    /// With no earlier table, every page differs.
     pub fn find(
         view: &View,
         dirty: &Dirty,
-        table: Option<&PageTable>,
+        earlier: Option<&PageTable>,
         progress: &AtomicU64,
-    ) -> Result<(Self, Digest)> {
-        let before = table.map_or(PageCount(0), PageTable::pages);
-        let shipped = |page| table.and_then(|table| table.get(page));
-        let mut pages = dirty.suspects(before, view.pages(), view.page_size());
-        let mut hashes = view.hashes(&pages, progress)?;
-        let mut digest = table.map(PageTable::digest).unwrap_or_default();
-        let mut kept = 0;
-        for at in 0..pages.len() {
-            let (page, hash) = (pages[at], hashes[at]);
-            if shipped(page) != Some(hash) {
-                digest.remove(shipped(page).unwrap_or_default());
-                digest.add(hash);
-                (pages[kept], hashes[kept]) = (page, hash);
-                kept += 1;
+    ) -> Result<Self> {
+        let mut table = earlier.cloned().unwrap_or_else(|| PageTable::new(view.page_size()));
+        let suspects = dirty.suspects(table.pages(), view.pages(), view.page_size());
+        table.resize(view.pages());
+        let mut pages = Vec::new();
+        view.hash_each(suspects, progress, |page, hash| {
+            if earlier.and_then(|earlier| earlier.get(page)) != Some(hash) {
+                table.set(page, hash);
+                pages.push(page);
             }
-        }
-        pages.truncate(kept);
-        hashes.truncate(kept);
-        for dropped in before.pages_above(view.pages(), view.page_size()) {
-            digest.remove(shipped(dropped).unwrap_or_default());
-        }
-        Ok((Self { pages, hashes }, digest))
-    }
-
-    pub fn apply(&self, table: &mut PageTable, size: PageCount) {
-        table.resize(size);
-        self.pages.iter().zip(&self.hashes).for_each(|(&page, &hash)| table.set(page, hash));
+        })?;
+        Ok(Self { pages, table })
     }
 
     /// Reads some of the pages again. The header already promises their hashes.
     fn read(&self, view: &View, part: std::ops::Range<usize>) -> Result<Vec<u8>> {
-        let pages = &self.pages[part.clone()];
+        let pages = &self.pages[part];
         let content = view.read(pages)?;
-        // A snapshot has no hashes here: the writer checks its sum against the digest.
-        let promised = pages.iter().zip(self.hashes.get(part).unwrap_or_default());
-        match promised
-            .zip(content.chunks(view.page_size().bytes()))
-            .find(|&((&page, &hash), content)| PageHash::of(page, content) != hash)
+        let mut found = pages.iter().zip(content.chunks(view.page_size().bytes()));
+        match found
+            .find(|&(&page, content)| self.table.get(page) != Some(PageHash::of(page, content)))
         {
-            Some(((page, _), _)) => {
+            Some((page, _)) => {
                 Err(Error::damaged(format!("page {page} changed under a read transaction")))
             }
             None => Ok(content),
@@ -98,12 +82,18 @@ pub struct Upload {
 }
 
 enum Body {
-    Encoded(Bytes),
+    Encoded { file: Bytes, _share: Option<Share> },
     Streamed(View),
 }
 
 impl Upload {
-    pub fn new(level: Level, txid: Txid, image: &Image, change: Change) -> Result<Self> {
+    pub fn new(
+        level: Level,
+        txid: Txid,
+        image: &Image,
+        change: Change,
+        shared: &Shared,
+    ) -> Result<Self> {
         let view = &image.view;
         let header = Header {
             page_size: view.page_size(),
@@ -112,14 +102,15 @@ impl Upload {
             max: txid,
             time: image.time,
             node: image.node,
-            digest: Some(image.digest),
+            digest: Some(image.table.digest()),
         };
-        let body = if change.pages.len() * view.page_size().bytes() <= IN_MEMORY_BYTES_MAX {
-            Body::Encoded(ltx::encode(
-                &header,
-                &change.pages,
-                &change.read(view, 0..change.pages.len())?,
-            )?)
+        let bytes = change.pages.len() * view.page_size().bytes();
+        // Without create-only writes a stream cannot be given up, and would pin the WAL in an outage.
+        let needs_share = level == Level::SNAPSHOT && shared.replica.store.has_create_only();
+        let share = needs_share.then(|| shared.settings.budget.image(bytes)).flatten();
+        let body = if bytes <= IN_MEMORY_BYTES_MAX && (!needs_share || share.is_some()) {
+            let content = change.read(view, 0..change.pages.len())?;
+            Body::Encoded { file: ltx::encode(&header, &change.pages, &content)?, _share: share }
         } else {
             Body::Streamed(view.clone())
         };
@@ -127,9 +118,15 @@ impl Upload {
     }
 
     /// Every page of a state that the replica already has under `txid`.
-    pub fn snapshot(txid: Txid, image: &Image) -> Result<Self> {
+    pub fn snapshot(txid: Txid, image: &Image, shared: &Shared) -> Result<Self> {
         let pages = image.view.pages().pages(image.view.page_size()).collect();
-        Self::new(Level::SNAPSHOT, txid, image, Change { pages, hashes: Vec::new() })
+        Self::new(
+            Level::SNAPSHOT,
+            txid,
+            image,
+            Change { pages, table: image.table.clone() },
+            shared,
+        )
     }
 
     pub fn id(&self) -> FileId {
@@ -153,7 +150,7 @@ impl Upload {
     /// One attempt. `progress` counts the bytes of pages read.
     pub async fn create(&self, shared: &Shared, progress: Arc<AtomicU64>) -> Result<Created> {
         let view = match &self.body {
-            Body::Encoded(file) => {
+            Body::Encoded { file, .. } => {
                 return shared.replica.create(self.level, &self.header, file.clone()).await;
             }
             Body::Streamed(view) => view.clone(),
@@ -169,9 +166,7 @@ impl Upload {
                 Batch::encode(view.page_size(), &change.pages[part], &content)
             })
         });
-        shared
-            .replica
-            .create_chunks(self.level, &self.header, ltx::stream(self.header, stream::iter(jobs)))
-            .await
+        let file = ltx::stream(self.header, stream::iter(jobs));
+        shared.replica.create_chunks(self.level, &self.header, file, Pace::Fast).await
     }
 }

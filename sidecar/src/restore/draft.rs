@@ -8,9 +8,9 @@ use std::sync::Arc;
 use rusqlite::Connection;
 
 use super::assemble::Assembly;
-use super::local::{State, companion, connect};
+use super::local::{State, connect};
 use super::receipt::{ORIGINALS_BYTES_MAX, Receipt};
-use crate::capture::View;
+use crate::capture::{View, companion};
 use crate::digest::PageHash;
 use crate::ltx::batch_pages;
 use crate::page_table::PageTable;

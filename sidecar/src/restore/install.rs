@@ -19,9 +19,9 @@ use rusqlite::config::DbConfig;
 
 use super::draft::{Draft, base_moved, copy_pages, empty_wal, write_pages};
 use super::journal;
-use super::local::{Found, Local, companion, connect};
+use super::local::{Found, Local, connect};
 use super::scratch::{Scratch, move_to_new, remove_if_present, sync_parent};
-use crate::capture::View;
+use crate::capture::{View, companion};
 use crate::{Context, Error, Kind, Pgno, Result};
 
 /// Long enough for readers to finish while new ones are held back.

@@ -11,8 +11,8 @@ use std::path::Path;
 use bytes::BufMut;
 
 use super::draft::{Draft, write_pages};
-use super::local::companion;
 use super::scratch::{Scratch, sync_parent};
+use crate::capture::companion;
 use crate::ltx::batch_pages;
 use crate::{Context, Pgno, Result};
 

@@ -12,7 +12,7 @@ use rusqlite::{Connection, OpenFlags};
 
 use super::receipt::Receipt;
 use super::scratch::follow_links;
-use crate::capture::View;
+use crate::capture::{View, companion};
 use crate::digest::{Digest, PageHash};
 use crate::page_table::PageTable;
 use crate::replicator::Saved;
@@ -52,13 +52,6 @@ pub fn existing(db: &Path, state_dir: &Path) -> Result<Existing> {
 /// The digest of a copy, with its WAL applied. `None` if it is missing, empty or unreadable.
 pub fn local_digest(db: &Path) -> Result<Option<Digest>> {
     Ok(Found::look(&follow_links(db)?, None)?.state().map(|state| state.table.digest()))
-}
-
-/// The path of a database's `-wal`, `-shm` or `-journal`.
-pub fn companion(db: &Path, suffix: &str) -> PathBuf {
-    let mut path = db.as_os_str().to_owned();
-    path.push(suffix);
-    path.into()
 }
 
 /// One state of a database file.

@@ -32,7 +32,7 @@ use jiff::Timestamp;
 
 pub use follow::{follow, position_file};
 pub use integrity::Integrity;
-pub use local::{Existing, companion, existing, local_digest};
+pub use local::{Existing, existing, local_digest};
 pub use prepared::{Installed, Keep, Prepared, prepare};
 pub use scratch::is_scratch;
 pub use seed::{Seeding, seed};

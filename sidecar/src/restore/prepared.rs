@@ -132,14 +132,29 @@ impl Prepared {
         .await
     }
 
+    /// Fails unless SQLite finds the state sound.
     pub async fn check_integrity(&mut self, depth: Integrity) -> Result<()> {
+        match self.examine(depth).await? {
+            Finding::Sound => Ok(()),
+            Finding::Damaged(error) | Finding::Unknown(error) => Err(error),
+        }
+    }
+
+    /// Fails if SQLite finds damage. It passes a schema that only the application can check.
+    pub async fn refuse_damage(&mut self) -> Result<()> {
+        match self.examine(Integrity::Full).await? {
+            Finding::Sound => {}
+            Finding::Unknown(error) => tracing::warn!(%error, "restoring without that check"),
+            Finding::Damaged(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    async fn examine(&mut self, depth: Integrity) -> Result<Finding> {
         let db = self.request.db.clone();
         self.run(move |work, _| {
             work.draft.fill(&db)?;
-            match examine(&work.draft.path, depth)? {
-                Finding::Sound => Ok(()),
-                Finding::Damaged(error) | Finding::Unknown(error) => Err(error),
-            }
+            examine(&work.draft.path, depth)
         })
         .await
     }

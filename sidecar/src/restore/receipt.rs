@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use bytes::{Buf, BufMut};
@@ -12,6 +12,7 @@ use crate::digest::{Digest, PageHash};
 use crate::ltx::Header;
 use crate::page_table::PageTable;
 use crate::replica::{FileInfo, Replica};
+use crate::replicator::create_dir;
 use crate::{Context, Pgno, Result};
 
 const FILE: &str = "restored";
@@ -78,9 +79,9 @@ impl Receipt {
         }
         file.put_u128(XxHash3_128::oneshot(&file));
 
+        create_dir(state_dir)?;
         let path = state_dir.join(FILE);
         let write = || {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
             let mut options = fs::OpenOptions::new();
             options
                 .write(true)

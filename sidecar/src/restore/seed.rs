@@ -12,6 +12,7 @@ use crate::ltx::{self, Header};
 use crate::replica::{Catalog, Created, FileId, FileInfo, Level, Replica, Target};
 use crate::replicator::Saved;
 use crate::storage::Entry;
+use crate::storage::Pace;
 use crate::{Error, Kind, Result, Txid};
 
 /// The highest level that is compacted into by default, so nothing compacts these files again.
@@ -166,7 +167,7 @@ impl Step<'_> {
             Self::Merge(files) => {
                 let (header, file) = parent.merge(files).await?;
                 // The replica was empty, so a file that exists is this one, from an earlier attempt.
-                child.create_chunks(SETTLED, &header, file).await.map(drop)
+                child.create_chunks(SETTLED, &header, file, Pace::Fast).await.map(drop)
             }
         }
     }

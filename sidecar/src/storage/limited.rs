@@ -23,12 +23,16 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        let [streams, requests] = [STREAMS_MAX, REQUESTS_MAX].map(Semaphore::new).map(Arc::new);
-        Self { streams, requests }
+        Self::of_requests(REQUESTS_MAX)
     }
 }
 
 impl Limits {
+    pub fn of_requests(most: usize) -> Self {
+        let [streams, requests] = [STREAMS_MAX, most].map(Semaphore::new).map(Arc::new);
+        Self { streams, requests }
+    }
+
     pub fn apply(&self, store: SharedStore) -> SharedStore {
         wrap(store, self.clone())
     }

@@ -39,6 +39,9 @@ pub use self::memory::Memory;
 pub use self::patience::{Patience, retrying};
 use crate::Result;
 
+/// Litestream's replica types that we lack.
+pub(crate) const OTHER_BACK_ENDS: [&str; 6] = ["abs", "sftp", "webdav", "webdavs", "nats", "oss"];
+
 pub type SharedStore = Arc<dyn Store>;
 
 /// The content of a large object. An error from it abandons the upload.
@@ -77,11 +80,21 @@ pub struct Put {
     pub create_only: bool,
     /// Kept as the file's mtime, or as the object's `litestream-timestamp` metadata.
     pub stamp: Option<Timestamp>,
+    pub pace: Pace,
+}
+
+/// How a large object goes to S3, whose parts are held in memory until they are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// Several parts at once.
+    Fast,
+    /// One part at a time.
+    Frugal,
 }
 
 impl Put {
-    pub const CREATE: Self = Self { create_only: true, stamp: None };
-    pub const OVERWRITE: Self = Self { create_only: false, stamp: None };
+    pub const CREATE: Self = Self { create_only: true, stamp: None, pace: Pace::Fast };
+    pub const OVERWRITE: Self = Self { create_only: false, ..Self::CREATE };
 }
 
 /// The known outcomes of a write. After an error the outcome is unknown: it may still land.

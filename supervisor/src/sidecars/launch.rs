@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use lineage::{Fence, files};
 use sidecar::control::wire::Failure;
-use sidecar::replicator::default_state_dir;
+use sidecar::replicator::{default_state_dir, litestream_cache};
 use sidecar::storage::{Backend, Location};
 use sidecar::{Context, Error, Result};
 use tokio::io::AsyncReadExt;
@@ -108,7 +108,7 @@ impl Launcher {
 /// is trusted only where its digest is the replica's.
 fn claim_state_dir(site: &Site, lineage: Fence) -> Result<()> {
     if site.copy.state_lineage() != Some(lineage) {
-        let staged = default_state_dir(site.copy.db()).join("ltx");
+        let staged = litestream_cache(&default_state_dir(site.copy.db()));
         if staged.exists() {
             fs::remove_dir_all(&staged).during(|| format!("remove {}", staged.display()))?;
         }

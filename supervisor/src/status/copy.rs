@@ -8,11 +8,12 @@ use lineage::Fence;
 use lineage::codes::CODE_NOT_A_DATABASE;
 use lineage::copy::{Local, Verdict};
 use serde::{Serialize, Serializer};
+use sidecar::capture::companion;
 use sidecar::clock::blocking;
 use sidecar::config::format_duration;
 use sidecar::control::wire::{DatabaseState, Databases, Listed};
 use sidecar::replicator::default_state_dir;
-use sidecar::restore::{Existing, companion, existing, local_digest};
+use sidecar::restore::{Existing, existing, local_digest};
 use sidecar::{Error, Result, Txid};
 
 use crate::sidecars::presence::{Owner, Presence};

@@ -1,6 +1,7 @@
 //! What a sync and a restart cost, in requests and bytes.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use crate::support::*;
 
@@ -29,6 +30,33 @@ fn a_warm_sync_is_one_put() {
         (traffic.requests.len(), traffic.count(Request::is_upload), traffic.connections),
         (5, 5, 0)
     );
+    sb.assert_restores(&db, &replica);
+}
+
+#[test]
+fn a_sync_under_a_stale_proof_lists_beside_its_put_and_opens_no_connection() {
+    let sb = Sandbox::new();
+    let (db, replica) = (sb.path("app.db"), sb.backend(Kind::S3));
+    let (proxy, via) = replica.proxied();
+    proxy.set_latency(Duration::from_millis(100));
+    let mut app = App::open(&db);
+    app.commit();
+    let settings = "      sync-interval: 1h\nlevels:\n  - interval: 876000h\nl0-retention: 4s";
+    let sidecar = sb.replicate(Tool::Ours, &db, &via, settings);
+    sidecar.ack();
+    let quiet = Instant::now();
+    wait_until("the proof to lapse", || quiet.elapsed() > Duration::from_secs(2));
+
+    proxy.take_traffic();
+    let listing = proxy.rule(When::method("GET"), Fault::HoldBefore);
+    app.commit();
+    std::thread::scope(|scope| {
+        scope.spawn(|| sidecar.ack());
+        let both = || listing.hits() == 1 && proxy.traffic().count(Request::is_upload) == 1;
+        wait_until("an upload beside the listing", both);
+        drop(listing);
+    });
+    assert_eq!(proxy.traffic().connections, 0);
     sb.assert_restores(&db, &replica);
 }
 

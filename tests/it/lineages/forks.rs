@@ -6,9 +6,9 @@ use super::*;
 
 /// What an older swamp leaves when it finds no lineage under its own spelling: Litestream's files,
 /// and a start that is not chained.
-fn plant_legacy(sb: &Sandbox, datastore: &Backend, fence: u64, endpoint: &str, word: &str) {
+fn plant_legacy(sb: &Sandbox, datastore: &Backend, fence: u64, endpoint: &str, content: &str) {
     let file = sb.fresh_path(".db");
-    sql(sb, &file, &format!("PRAGMA journal_mode = WAL; {}", add_sql(word)));
+    sql(sb, &file, &format!("PRAGMA journal_mode = WAL; {content}"));
     let mut litestream = sb.replicate(Tool::Litestream, &file, &replica(datastore, fence), "");
     let txid = wait_for("Litestream's first upload", || litestream.try_ack(30).ok());
     litestream.kill();
@@ -28,9 +28,19 @@ fn plant_legacy(sb: &Sandbox, datastore: &Backend, fence: u64, endpoint: &str, w
 
 fn forked(sb: &Sandbox) -> Backend {
     let datastore = sb.backend(Kind::S3);
-    plant_legacy(sb, &datastore, 2, "http://proxy", "left");
-    plant_legacy(sb, &datastore, 5, "http://direct", "right");
+    plant_legacy(sb, &datastore, 2, "http://proxy", &add_sql("left"));
+    plant_legacy(sb, &datastore, 5, "http://direct", &add_sql("right"));
     datastore
+}
+
+#[test]
+fn a_head_by_litestream_is_read_though_only_the_application_could_check_it() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    // The sqlite3 shell has this collation, and the library does not.
+    let index = "CREATE TABLE files (name); CREATE INDEX by_name ON files (name COLLATE uint)";
+    plant_legacy(&sb, &datastore, 2, "http://direct", &format!("{index}; {}", add_sql("old")));
+    assert_eq!(words(&sb, "a", &datastore), "old");
 }
 
 #[test]

@@ -125,12 +125,10 @@ fn litestream_restores_what_a_seed_leaves() {
     }
 }
 
-/// They reach what the first seeds do not: a fast clock that would free a name under a second
-/// writer, a base of another page size that is adopted, a base that is lost during a pause, and a
-/// head that expires while it is being installed.
+/// They reach what the first seeds do not, such as a head that expires while it is being installed.
 #[test]
 fn the_promises_hold_in_rare_seeds() {
-    for seed in [4314, 5485, 8010, 8281] {
+    for seed in [4203, 4314, 5485, 8010, 8281] {
         assert_eq!(run_seeds(seed..seed + 1, || Trace::Off).1, [0; 0]);
     }
 }

@@ -108,6 +108,22 @@ async fn a_multipart_upload_retries_its_steps_and_is_aborted_when_it_fails() {
 }
 
 #[tokio::test]
+async fn a_frugal_upload_holds_one_part_at_a_time() {
+    const DELAY: Duration = Duration::from_millis(500);
+    let sandbox = Sandbox::new();
+    let (proxy, via) = sandbox.backend(Kind::S3).proxied();
+    let (store, content) = (locate(&via).open(Patience::Long), noise(6 << 20));
+    let _slow = proxy.rule(When::upload().path("partNumber=1"), Fault::Delay(DELAY));
+    let how = Put { pace: sidecar::storage::Pace::Frugal, ..Put::CREATE };
+    assert_eq!(store.put_chunks("a", chunks(&content), how).await, Ok(Written::Stored));
+
+    let mut parts = proxy.traffic().requests;
+    parts.retain(|request| request.target.contains("partNumber"));
+    assert!(parts.len() == 2 && parts[1].arrived >= parts[0].arrived + DELAY, "{parts:?}");
+    assert!(store.get("a", WHOLE).await.unwrap().unwrap() == content);
+}
+
+#[tokio::test]
 async fn a_lost_reply_to_a_gcs_chunk_never_leaves_a_wrong_object() {
     let sandbox = Sandbox::new();
     let (proxy, via) = sandbox.backend(Kind::Gcs).proxied();

@@ -22,6 +22,8 @@ use crate::clock::blocking;
 use crate::{Error, Result, printable};
 
 const COPY_CHUNK_BYTES: u64 = 4 << 20;
+/// A stream that ends within this is written in one go.
+const WHOLE_BYTES_MAX: usize = 256 << 10;
 
 /// The folder is created by the first write. Until then the store is empty.
 #[derive(Clone)]
@@ -174,8 +176,15 @@ impl Store for Folder {
     }
 
     async fn put_chunks(&self, key: &str, mut content: Chunks, how: Put) -> Result<Written> {
+        let mut start = Vec::new();
+        while start.len() < WHOLE_BYTES_MAX {
+            let Some(chunk) = content.try_next().await? else {
+                return self.put(key, start.into(), how).await;
+            };
+            start.extend_from_slice(&chunk);
+        }
         let mut draft = self.at("write", key, Self::draft).await?;
-        let mut next = content.try_next().await?;
+        let mut next = Some(Bytes::from(start));
         while let Some(chunk) = next {
             // The next chunk is made while this one is written.
             let write =

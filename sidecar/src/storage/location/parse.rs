@@ -8,6 +8,7 @@ use std::str::FromStr;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
 use super::{GcsLocation, Location, S3Location, Secret, clean, endpoint_url, is_local};
+use crate::storage::OTHER_BACK_ENDS;
 use crate::{Error, Result, printable};
 
 const FORMS: &str = "use s3://bucket/prefix, gs://bucket/prefix, file:///folder or a folder's path";
@@ -47,7 +48,7 @@ fn parse(text: &str, dialect: Dialect) -> Result<Location> {
         "file" => file(place, dialect),
         "s3" => s3(place, query, dialect).map(|s3| Location::S3(Box::new(s3))),
         "gs" => gcs(place, query, dialect).map(Location::Gcs),
-        known @ ("abs" | "sftp" | "webdav" | "webdavs" | "nats" | "oss") => {
+        known if OTHER_BACK_ENDS.contains(&known) => {
             Err(Error::usage(format!("replica type \"{known}\" is not supported")).with_hint(FORMS))
         }
         other => {

@@ -13,7 +13,7 @@ use super::refusal::not_s3;
 use super::{S3, copying, new_object, object, send_content, uncopied};
 use crate::storage::http::laborious;
 use crate::storage::objects::{self, CONTENT_TYPE, Metadata};
-use crate::storage::{Chunks, Entry, Put, Written, failure};
+use crate::storage::{Chunks, Entry, Pace, Put, Written, failure};
 use crate::{Error, Result};
 
 const PARTS_MAX: i32 = 10_000;
@@ -44,7 +44,7 @@ impl S3 {
                     let part = part?;
                     self.retry.run(|| upload.send(number, part.clone())).await
                 })
-                .buffer_unordered(upload.parts_at_once())
+                .buffer_unordered(if how.pace == Pace::Frugal { 1 } else { upload.parts_at_once() })
                 .try_collect()
                 .await?;
             self.retry.run(|| upload.complete(sent.clone(), bytes, how)).await

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use lineage::Fence;
 use lineage::commit_log::{Author, writer_fence};
+use sidecar::capture::companion;
 use sidecar::replicator::default_state_dir;
-use sidecar::restore::companion;
 use sidecar::storage::Backend;
 use tokio::time::sleep;
 

@@ -1,0 +1,57 @@
+//! The memory that the replicators of one process share.
+//!
+//! A thousand databases start together, and their compactions fall due in the same instant.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::task::AbortOnDropHandle;
+
+const IMAGES_BYTES: usize = 2 << 20;
+const MERGES_BYTES: usize = 2 << 20;
+/// A merge streams, so the larger ones all count the same. Four run at once.
+const MERGE_BYTES_MAX: u64 = 512 << 10;
+/// Work that lasts longer stops counting, or a few huge or unreachable replicas would starve the rest.
+const SHARE_LIFE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub struct Budget {
+    images: Arc<Semaphore>,
+    merges: Arc<Semaphore>,
+}
+
+/// A part of the budget, until it is dropped or lapses.
+pub(super) struct Share {
+    _holder: AbortOnDropHandle<()>,
+}
+
+impl Share {
+    fn of(permit: OwnedSemaphorePermit) -> Self {
+        let holder = tokio::spawn(async move {
+            tokio::time::sleep(SHARE_LIFE).await;
+            drop(permit);
+        });
+        Self { _holder: AbortOnDropHandle::new(holder) }
+    }
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        let [images, merges] = [IMAGES_BYTES, MERGES_BYTES].map(Semaphore::new).map(Arc::new);
+        Self { images, merges }
+    }
+}
+
+impl Budget {
+    /// Room for an encoded image of a whole database. It never waits: without room, stream.
+    pub(super) fn image(&self, bytes: usize) -> Option<Share> {
+        self.images.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok().map(Share::of)
+    }
+
+    /// Waits for room to merge files of this total size.
+    pub(super) async fn merge(&self, bytes: u64) -> Share {
+        let share = self.merges.clone().acquire_many_owned(bytes.min(MERGE_BYTES_MAX) as u32);
+        Share::of(share.await.expect("it is never closed"))
+    }
+}
