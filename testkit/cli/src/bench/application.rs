@@ -7,16 +7,15 @@ use rusqlite::{Connection, ErrorCode};
 use testkit::{Attempt, Kind, Tool, Writer, sqlite};
 
 use super::Effort;
-use super::rig::{MB, Rig, TOOLS, interleaved, usage};
+use super::rig::{MB, Rig, TOOLS, begin_load, interleaved, usage};
 use super::table::Unit::{Bytes, Seconds, Share};
 use super::table::{Line, percentile};
 
-/// Long enough, in a full run, to include a compaction.
 pub fn memory_under_load(effort: Effort) -> Vec<Line> {
     let mut rigs = Rig::both(Kind::Minio, effort.pick(1, 20, 20) * MB);
     let replicators = rigs.each_ref().map(|rig| rig.start(""));
-    let start = Instant::now();
-    for commit in 1..=effort.pick(50, 500, 1750) {
+    let (span, start) = (begin_load(effort), Instant::now());
+    for commit in 1..=50 * span.as_secs() as u32 {
         for (rig, replicator) in rigs.iter_mut().zip(&replicators) {
             rig.app.commit();
             if commit % 10 == 0 {

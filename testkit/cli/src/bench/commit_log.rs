@@ -15,7 +15,7 @@ use super::Effort;
 use super::growth::TOLERANCE;
 use super::rig::{check, interleaved};
 use super::table::Unit::Seconds;
-use super::table::{Line, medians, percentile};
+use super::table::{Line, median, medians, percentile};
 
 const DB: &str = "a/commits.db";
 const VERSIONS_OF_A_NAME: usize = 100;
@@ -32,8 +32,9 @@ struct Log {
 pub fn at_scale(effort: Effort) -> Vec<Line> {
     let versions = effort.pick(1000, 20_000, 100_000);
     let runtime = Runtime::new().expect("a runtime");
-    let [full, tenth, empty] =
-        [versions, versions / 10, 0].map(|versions| Log::new(versions, &runtime));
+    let [full, empty] = [versions, 0].map(|versions| Log::new(versions, &runtime));
+    // Each command can be timed once on a log, and one short run is mostly noise.
+    let tenths = [versions / 10; 5].map(|versions| Log::new(versions, &runtime));
 
     let puts =
         interleaved(effort.pick(2, 15, 50), |side| [&full, &empty][side].time("put", &["name-0"]));
@@ -48,14 +49,15 @@ pub fn at_scale(effort: Effort) -> Vec<Line> {
 
     let longest = full.longest_transactions(&runtime);
     for ((command, flags), longest) in COMMANDS.into_iter().zip(longest) {
-        let [small, large] = [&tenth, &full].map(|log| log.time(command, flags));
+        let small = median(tenths.iter().map(|log| log.time(command, flags)));
+        let large = full.time(command, flags);
         lines.extend([
             Line::new(format!("`data {command}` of {} versions", versions / 10), Seconds, small),
             Line::new(format!("… of {versions}"), Seconds, large).at_most(small * 10.0 * TOLERANCE),
             Line::new("… its longest transaction", Seconds, longest.as_secs_f64()),
         ]);
     }
-    for Log { datastore, sandbox } in [full, tenth, empty] {
+    for Log { datastore, sandbox } in tenths.into_iter().chain([full, empty]) {
         sandbox.on_copy("data audit", "reader/commits.db", &datastore).ok();
         check(Tool::Ours, &sandbox.path(DB), &sandbox.path("reader/commits.db"));
     }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use testkit::{App, Control, Kind, Sandbox, Tool, Usage, sqlite, wait_until};
 
 use super::Effort;
-use super::rig::{TOOLS, check, filled, usage};
-use super::table::Line;
+use super::rig::{TOOLS, begin_load, check, filled, interleaved, usage};
 use super::table::Unit::{Bytes, Count, Share};
+use super::table::{Line, medians};
 
 const COMMITS_A_SECOND: u32 = 100;
 /// So many of the databases are restored and compared.
@@ -20,14 +20,13 @@ struct Phase {
 }
 
 pub fn databases(effort: Effort) -> Vec<Line> {
-    let span = Duration::from_secs(effort.pick(1, 5, 10));
     let mut lines = Vec::new();
-    for &count in effort.pick(&[5][..], &[200], &[200, 1000]) {
-        let runs = TOOLS.map(|tool| idle_then_busy(tool, count, span));
+    for &(count, rounds) in effort.pick(&[(5, 1)][..], &[(200, 1)], &[(200, 3), (1000, 1)]) {
+        let runs = interleaved(rounds, |side| idle_then_busy(TOOLS[side], count, effort));
         for (index, state) in
             ["idle".into(), format!("{COMMITS_A_SECOND} commits a second")].iter().enumerate()
         {
-            let figure = |of: fn(&Phase) -> f64| runs.each_ref().map(|phases| of(&phases[index]));
+            let figure = |of: fn(&Phase) -> f64| medians(&runs, |phases| of(&phases[index]));
             lines.extend([
                 Line::pair(
                     format!("{count} databases, {state}: CPU"),
@@ -44,7 +43,7 @@ pub fn databases(effort: Effort) -> Vec<Line> {
     lines
 }
 
-fn idle_then_busy(tool: Tool, count: usize, span: Duration) -> [Phase; 2] {
+fn idle_then_busy(tool: Tool, count: usize, effort: Effort) -> [Phase; 2] {
     let sandbox = Sandbox::new();
     let replicas = sandbox.backend(Kind::Folder);
     let image = sqlite::image(filled(&sandbox.path("template.db"), 100_000).path);
@@ -62,7 +61,8 @@ fn idle_then_busy(tool: Tool, count: usize, span: Duration) -> [Phase; 2] {
             .for_each(|db| wait_until("an acknowledgement", || control.try_ack(db, 60).is_ok()));
     };
     acknowledge_all();
-    sleep(span / 3);
+    let rest = Duration::from_secs(effort.pick(1, 5, 10));
+    sleep(rest / 3);
 
     let phase = |work: &dyn Fn()| {
         let (before, start) = (usage(daemon.pid()), Instant::now());
@@ -70,7 +70,8 @@ fn idle_then_busy(tool: Tool, count: usize, span: Duration) -> [Phase; 2] {
         let usage = usage(daemon.pid());
         Phase { share_of_a_core: (usage.cpu - before.cpu).div_duration_f64(start.elapsed()), usage }
     };
-    let idle = phase(&|| sleep(span));
+    let idle = phase(&|| sleep(rest));
+    let span = begin_load(effort);
     let busy = phase(&|| {
         let start = Instant::now();
         for (db, commit) in dbs.iter().cycle().zip(1..=COMMITS_A_SECOND * span.as_secs() as u32) {

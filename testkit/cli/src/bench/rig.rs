@@ -5,15 +5,18 @@ use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use testkit::{
     App, Backend, Cmd, Kind, PATIENCE, Proxy, Replicator, Sandbox, Tool, Traffic, Usage,
 };
 use testkit::{assert_same_bytes, sqlite};
 
+use super::Effort;
+
 pub const TOOLS: [Tool; 2] = [Tool::Ours, Tool::Litestream];
 pub const MB: u64 = 1_000_000;
+pub const FAR: Duration = Duration::from_millis(50);
 /// Compaction falls due at whole multiples of its interval, so a shorter one could strike in mid-run.
 pub const NO_COMPACTION: &str = "levels: [{interval: 876000h}]";
 
@@ -182,6 +185,16 @@ pub fn interleaved<T>(rounds: usize, mut sample: impl FnMut(usize) -> T) -> [Vec
     samples
 }
 
+/// How long a load lasts. Both programs compact at whole multiples of 30 s, so a full run waits for
+/// one to pass and ends after the next: it holds one compaction, of nearly all that it wrote.
+pub fn begin_load(effort: Effort) -> Duration {
+    if let Effort::Full = effort {
+        let now = UNIX_EPOCH.elapsed().expect("a clock that is set").as_millis() as u64;
+        sleep(Duration::from_millis(30_000 - (now - 3000) % 30_000));
+    }
+    Duration::from_secs(effort.pick(1, 10, 30))
+}
+
 pub fn timed<T>(work: impl FnOnce() -> T) -> f64 {
     let start = Instant::now();
     work();
@@ -204,10 +217,12 @@ pub fn usage(pid: u32) -> Usage {
 
 /// The floor on a folder: the time to put `bytes` durably into a new file.
 pub fn durable_write(sandbox: &Sandbox, bytes: u64) -> f64 {
-    let (path, content) = (sandbox.fresh_path(".floor"), vec![1; bytes as usize]);
+    let (path, content) = (sandbox.fresh_path(".floor"), vec![1; bytes.min(MB) as usize]);
     let seconds = timed(|| {
         let mut file = File::create(&path)?;
-        file.write_all(&content)?;
+        for written in (0..bytes).step_by(content.len()) {
+            file.write_all(&content[..(bytes - written).min(MB) as usize])?;
+        }
         file.sync_all()?;
         File::open(sandbox.dir())?.sync_all()
     });

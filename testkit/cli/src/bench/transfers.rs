@@ -1,16 +1,12 @@
 //! Whole databases going up and coming down.
 
-use std::time::Duration;
-
 use rusqlite::Connection;
 use testkit::{Kind, Signal, sqlite};
 
 use super::Effort;
-use super::rig::{Cost, MB, NO_COMPACTION, Rig, TOOLS, durable_write, interleaved};
+use super::rig::{Cost, FAR, MB, NO_COMPACTION, Rig, TOOLS, durable_write, interleaved};
 use super::table::Unit::{Bytes, Count, Seconds};
 use super::table::{Line, median, medians};
-
-const FAR: Duration = Duration::from_millis(50);
 
 fn restores_from_afar(measure: String, rigs: &[Rig; 2], rounds: usize, ratio: f64) -> Vec<Line> {
     rigs.iter().for_each(|rig| rig.proxy().set_latency(FAR));
