@@ -123,8 +123,4 @@ impl Datastore {
             false => self.ask(self.records.delete(keys)).await,
         }
     }
-
-    pub(crate) fn new_uuid(&self) -> String {
-        self.clock.uuid()
-    }
 }

@@ -101,7 +101,7 @@ impl Datastore {
     pub async fn set_up(&self, found: Option<Marker>) -> Result<Marker> {
         self.require_create_only()?;
         let fresh =
-            json!({"format": FORMAT, "writtenBy": WRITTEN_BY.to_owned() + &self.new_uuid()});
+            json!({"format": FORMAT, "writtenBy": WRITTEN_BY.to_owned() + &self.clock().uuid()});
         let created = found.is_none() && self.create(MARKER_KEY, &fresh).await?;
         let marker = match found {
             Some(marker) => marker,

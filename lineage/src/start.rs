@@ -127,7 +127,7 @@ impl NewLineage<'_> {
         let newest = datastore.restorable(lineage.fence).await?;
         let published = lineage.published().map(|head| head.txid);
         let Some(newest) = newest.filter(|_| newest > published) else { return Ok(()) };
-        let target = sidecar::replica::Target::Txid(newest);
+        let target = sidecar::restore::Target::Txid(newest);
         let request = restore::Request { target, ..copy.request(events) };
         let replica = datastore.replica(lineage.fence);
         let mut tail = restore::prepare(&replica, request, datastore.clock()).await?;

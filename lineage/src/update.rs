@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use sidecar::clock::blocking;
-use sidecar::replica::{CODE_NO_SUCH_POINT, FileId, Target};
-use sidecar::restore::{self, Existing, Keep, Prepared, Request};
+use sidecar::replica::{CODE_NO_SUCH_POINT, FileId};
+use sidecar::restore::{self, Existing, Keep, Prepared, Request, Target};
 use sidecar::{Error, Kind, Result, Txid};
 
 use crate::codes::CODE_RESTORE_FAILED;

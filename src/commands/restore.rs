@@ -10,8 +10,8 @@ use serde_json::json;
 use sidecar::capture::companion;
 use sidecar::clock::SystemClock;
 use sidecar::config::{is_url, parse_duration};
-use sidecar::replica::{CODE_EMPTY, FileInfo, Replica, Target};
-use sidecar::restore::{self, Integrity, Request, position_file};
+use sidecar::replica::{CODE_EMPTY, FileInfo, Replica};
+use sidecar::restore::{self, Integrity, Request, Target, position_file};
 use sidecar::{Error, Result, Txid};
 
 use crate::cli::{ConfigArgs, Source, missing_argument};

@@ -12,8 +12,8 @@ use lineage::view::Known;
 use serde_json::json;
 use sidecar::clock::SystemClock;
 use sidecar::config::{Database, parse_duration};
-use sidecar::replica::{CODE_EMPTY, CODE_NO_SUCH_POINT, Replica, Target};
-use sidecar::restore::{self, Check, Report, Verdict};
+use sidecar::replica::{CODE_EMPTY, CODE_NO_SUCH_POINT, Replica};
+use sidecar::restore::{self, Check, Report, Target, Verdict};
 use sidecar::storage::Location;
 use sidecar::{Error, Kind, Result, printable};
 use supervisor::status::health::CODE_BROKEN;
@@ -24,7 +24,6 @@ use crate::output;
 use crate::progress::Progress;
 use crate::signals::Signals;
 
-/// The replica does not restore, or not to the right bytes.
 /// The replica restores, but an older restore point may not.
 const CODE_FLAWED: &str = "replica_has_damaged_files";
 const CODE_DIFFERS: &str = "replica_differs";
@@ -195,7 +194,7 @@ async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
     // A commit log is cut back to the head's mark, so any later state serves as well.
     if head.mark != Default::default() {
         let catalog = replica.list().await?;
-        if catalog.newest() > Some(head.txid) && catalog.plan(target).is_err() {
+        if catalog.newest() > Some(head.txid) && catalog.plan(head.txid).is_err() {
             target = Target::Latest;
         }
     }

@@ -150,7 +150,7 @@ impl Lease {
         let record = LeaseRecord {
             holder: machine.me(),
             fence,
-            nonce: datastore.new_uuid(),
+            nonce: datastore.clock().uuid(),
             ttl_ms: ttl.as_millis() as u64,
             acquired_at: datastore.clock().now(),
         };
@@ -190,7 +190,7 @@ impl Lease {
         let mut record = record.write().await;
         self.tenure.check(record.fence).await?;
         let fence = Fence::after(Some(record.fence))?;
-        let (nonce, acquired_at) = (datastore.new_uuid(), datastore.clock().now());
+        let (nonce, acquired_at) = (datastore.clock().uuid(), datastore.clock().now());
         let next = LeaseRecord { fence, nonce, acquired_at, ..record.clone() };
         if !datastore.create(&Key::Fence.at(fence), &next).await? {
             return Err(self.tenure.lose(record.fence, "another writer took it"));

@@ -28,12 +28,12 @@ static SLEEPERS: Mutex<BTreeMap<PathBuf, Arc<Notify>>> = Mutex::new(BTreeMap::ne
 static CALLERS: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
 
 static WATCHER: LazyLock<notify::Result<Mutex<RecommendedWatcher>>> = LazyLock::new(|| {
-    let mut pace = Pace::default();
+    let mut rhythm = Rhythm::default();
     let wake = move |event: notify::Result<Event>| {
         for path in event.into_iter().flat_map(|event| event.paths) {
-            if let Some(rest) = pace.rest_before(&path, Instant::now()) {
+            if let Some(rest) = rhythm.rest_before(&path, Instant::now()) {
                 drop(CALLERS.1.wait_timeout_while(lock(&CALLERS.0), rest, |callers| *callers == 0));
-                pace.rested(rest, Instant::now());
+                rhythm.rested(rest, Instant::now());
             }
             lock(&SLEEPERS).get(&path).inspect(|sleeper| sleeper.notify_one());
         }
@@ -43,13 +43,13 @@ static WATCHER: LazyLock<notify::Result<Mutex<RecommendedWatcher>>> = LazyLock::
 });
 
 #[derive(Default)]
-struct Pace {
+struct Rhythm {
     /// The last event's file, and when it was passed on.
     last: Option<(PathBuf, Instant)>,
     working_until: Option<Instant>,
 }
 
-impl Pace {
+impl Rhythm {
     fn rest_before(&mut self, file: &Path, now: Instant) -> Option<Duration> {
         let last = self.last.replace((file.to_owned(), now));
         let crowded = last.is_some_and(|(last, at)| last != file && now - at < CROWD_GAP);
@@ -98,13 +98,13 @@ mod tests {
 
     #[test]
     fn only_a_crowd_of_files_gets_the_long_rest() {
-        let (mut pace, start) = (Pace::default(), Instant::now());
+        let (mut rhythm, start) = (Rhythm::default(), Instant::now());
         let events =
             [("a", 0), ("a", 5), ("b", 500), ("c", 510), ("a", 571), ("b", 590), ("c", 900)];
         let rests = events.map(|(file, millis)| {
             let now = start + Duration::from_millis(millis);
-            let rest = pace.rest_before(Path::new(file), now);
-            rest.inspect(|&rest| pace.rested(rest, now + rest)).map(|rest| rest.as_millis())
+            let rest = rhythm.rest_before(Path::new(file), now);
+            rest.inspect(|&rest| rhythm.rested(rest, now + rest)).map(|rest| rest.as_millis())
         });
         assert_eq!(rests, [Some(1), Some(1), Some(1), Some(60), None, Some(60), Some(1)]);
     }

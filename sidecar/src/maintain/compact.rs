@@ -1,6 +1,6 @@
 //! Writing one compacted file.
 
-use crate::replica::{Created, FileId, FileInfo, Level, Replica};
+use crate::replica::{Created, FileId, FileInfo, Level, Replica, total_size};
 use crate::storage::Pace;
 use crate::{Context, Error, Kind, Result, Txid};
 
@@ -43,10 +43,6 @@ pub async fn compact(replica: &Replica, job: &Compaction) -> Result<FileInfo> {
         }
     }
     outcome.during(|| format!("compact level {}", job.level))
-}
-
-pub(super) fn total_size(files: &[FileInfo]) -> u64 {
-    files.iter().map(|file| file.size).fold(0, u64::saturating_add)
 }
 
 async fn write(replica: &Replica, job: &Compaction, files: &[FileInfo]) -> Result<FileInfo> {

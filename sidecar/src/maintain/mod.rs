@@ -19,7 +19,7 @@ use jiff::Timestamp;
 pub use self::compact::{Compaction, compact};
 use self::expire::Expiry;
 use crate::Txid;
-use crate::replica::{Catalog, FileId, FileInfo, Level};
+use crate::replica::{Catalog, FileId, FileInfo, Level, total_size};
 
 /// The size of a file with no pages, such as the one that follows a base.
 const EMPTY_FILE_BYTES: u64 = 131;
@@ -72,7 +72,7 @@ pub enum Chore {
 impl Chore {
     pub fn bytes_to_merge(&self) -> u64 {
         match self {
-            Self::Compact(compaction) => compaction.sources().next().map_or(0, compact::total_size),
+            Self::Compact(compaction) => compaction.sources().next().map_or(0, total_size),
             Self::Snapshot | Self::Delete(_) => 0,
         }
     }

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
-use crate::replica::Target;
 use crate::replica::fixture::{History, txid};
 
 const HOUR: u64 = 3600;
@@ -127,7 +126,7 @@ impl World {
                 assert!(points.contains(&at), "TXID {at} of {time} is lost at {}", self.now);
             }
         }
-        self.catalog.plan(self.head.map_or(Target::Latest, Target::Txid)).unwrap();
+        self.catalog.plan(self.head.or(self.catalog.newest()).unwrap()).unwrap();
         assert_eq!(self.ranges(0).last(), Some(&(self.newest(), self.newest())));
         for number in 1..=8 {
             let ranges = self.ranges(number);

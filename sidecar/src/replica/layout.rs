@@ -97,6 +97,10 @@ pub struct FileInfo {
     pub time: Timestamp,
 }
 
+pub fn total_size(files: &[FileInfo]) -> u64 {
+    files.iter().map(|file| file.size).fold(0, u64::saturating_add)
+}
+
 pub(super) fn key(backend: Backend, id: FileId) -> String {
     match backend {
         Backend::S3 => format!("{:04x}/{}", id.level.0, id.name()),

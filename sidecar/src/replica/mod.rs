@@ -19,10 +19,10 @@ use futures::{StreamExt, TryStreamExt};
 
 pub use catalog::Catalog;
 pub(crate) use fetch::{Fault, Window};
-pub use layout::{CODE_OTHER_LAYOUT, FileId, FileInfo, Level};
+pub use layout::{CODE_OTHER_LAYOUT, FileId, FileInfo, Level, total_size};
 pub use overlay::roll_forward;
 pub(crate) use overlay::{Overlay, check_files};
-pub use plan::{CODE_EMPTY, CODE_GAP, CODE_NO_SUCH_POINT, Target};
+pub use plan::{CODE_EMPTY, CODE_GAP, CODE_NO_SUCH_POINT};
 
 use crate::ltx::Header;
 use crate::storage::{Chunks, Pace, Put, SharedStore, Written};

@@ -20,41 +20,27 @@ const NO_MATCH: &str = "no matching backup files available";
 /// What one more request costs, in bytes.
 const REQUEST_COST: u64 = 2048;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Target {
-    /// The highest TXID at any level, and never an older one in its place.
-    #[default]
-    Latest,
-    Txid(Txid),
-    /// The last state from strictly before this time.
-    Time(Timestamp),
-}
-
 impl Catalog {
-    /// The files that build the target from nothing, in the order in which they apply.
-    pub fn plan(&self, target: Target) -> Result<Vec<FileInfo>> {
-        self.plan_from(None, target)
+    /// The files that build the state at `goal` from nothing, in the order in which they apply.
+    pub fn plan(&self, goal: Txid) -> Result<Vec<FileInfo>> {
+        self.plan_from(None, goal)
     }
 
-    /// The cheapest files that lead from the state at `position` to the target: none if it is there
+    /// The cheapest files that lead from the state at `position` to `goal`: none if it is there
     /// already, and a plan from nothing if it lies beyond.
-    pub fn plan_from(&self, position: Option<Txid>, target: Target) -> Result<Vec<FileInfo>> {
-        let goal = self.resolve(target)?;
+    pub fn plan_from(&self, position: Option<Txid>, goal: Txid) -> Result<Vec<FileInfo>> {
+        self.latest()?;
         if position == Some(goal) {
             return Ok(Vec::new());
         }
-        let usable = self.iter().filter(|file| match target {
-            Target::Time(time) if file.id.level == Level::SNAPSHOT => file.time < time,
-            _ => file.id.max <= goal,
-        });
+        let usable = self.iter().filter(|file| file.id.max <= goal);
         let route = match position.filter(|&position| position < goal) {
             Some(position) => Routes::explore(Some(position), usable).to(goal),
             None => {
                 // A snapshot is read from the live database, so it mends whatever the files before
                 // it lost. If the newest leads nowhere, no older one does.
-                let snapshot = (usable.clone()).rfind(|file| {
-                    file.id.level == Level::SNAPSHOT && file.id.is_image() && file.id.max <= goal
-                });
+                let snapshot = (usable.clone())
+                    .rfind(|file| file.id.level == Level::SNAPSHOT && file.id.is_image());
                 let base = snapshot.map(|file| file.id.max);
                 let later = usable.filter(|file| Some(file.id.max) > base);
                 Routes::explore(None, later.chain(snapshot)).to(goal)
@@ -68,19 +54,11 @@ impl Catalog {
         Routes::explore(None, self.iter()).last_steps.into_keys().collect()
     }
 
-    /// The TXID that a target means, going by the listed times.
-    pub fn resolve(&self, target: Target) -> Result<Txid> {
-        let newest = self.newest().ok_or_else(|| {
+    /// [`Self::newest`], for a caller that cannot do with an empty replica.
+    pub fn latest(&self) -> Result<Txid> {
+        self.newest().ok_or_else(|| {
             Error::not_found(format!("{NO_MATCH}: the replica is empty")).with_code(CODE_EMPTY)
-        })?;
-        match target {
-            Target::Latest => Ok(newest),
-            Target::Txid(txid) => Ok(txid),
-            Target::Time(time) => {
-                let before = self.iter().filter(|file| file.time < time);
-                self.last_before(time, before.map(|file| file.id.max).max())
-            }
-        }
+        })
     }
 
     /// Accepts `found`, the last TXID from before `time`, unless lost files may hide a later one.

@@ -31,24 +31,24 @@ fn a_plan_starts_at_the_newest_snapshot_and_a_catch_up_avoids_it() {
         (0, 7, 7, 8),
         (1, 6, 7, 10),
     ]);
-    assert_eq!(route(files.plan(Target::Latest)), [(9, 1, 4), (0, 5, 5), (1, 6, 7)]);
-    assert_eq!(route(files.plan_from(Some(txid(3)), Target::Latest)), [(1, 2, 5), (1, 6, 7)]);
-    assert_eq!(route(files.plan_from(Some(txid(6)), Target::Latest)), [(0, 7, 7)]);
-    assert_eq!(route(files.plan_from(Some(txid(7)), Target::Latest)), []);
-    assert_eq!(route(files.plan_from(Some(txid(7)), Target::Txid(txid(1)))), [(9, 1, 1)]);
-    assert_eq!(route(files.plan(Target::Time(History::time(6)))), [(9, 1, 4), (0, 5, 5)]);
+    assert_eq!(route(files.plan(txid(7))), [(9, 1, 4), (0, 5, 5), (1, 6, 7)]);
+    assert_eq!(route(files.plan_from(Some(txid(3)), txid(7))), [(1, 2, 5), (1, 6, 7)]);
+    assert_eq!(route(files.plan_from(Some(txid(6)), txid(7))), [(0, 7, 7)]);
+    assert_eq!(route(files.plan_from(Some(txid(7)), txid(7))), []);
+    assert_eq!(route(files.plan_from(Some(txid(7)), txid(1))), [(9, 1, 1)]);
+    assert_eq!(route(files.plan(txid(5))), [(9, 1, 4), (0, 5, 5)]);
 }
 
 #[test]
 fn a_failed_plan_says_what_is_missing_and_what_is_near() {
     let files = catalog(&[(9, 1, 2, 1), (1, 3, 6, 1), (0, 9, 9, 1)]);
-    let gap = files.plan(Target::Latest).unwrap_err();
+    let gap = files.plan(txid(9)).unwrap_err();
     assert!(gap.has_code(CODE_GAP));
     assert!(gap.message.starts_with("non-contiguous ltx files: have up to 0000000000000006 but"));
     assert!(gap.message.contains("0000000000000007-0000000000000008 are missing"));
-    assert!(files.plan(Target::Time(History::time(8))).unwrap_err().has_code(CODE_GAP));
+    assert!(files.last_before(History::time(8), Some(txid(6))).unwrap_err().has_code(CODE_GAP));
 
-    let merged = files.plan(Target::Txid(txid(4))).unwrap_err();
+    let merged = files.plan(txid(4)).unwrap_err();
     assert!(merged.has_code(CODE_NO_SUCH_POINT));
     assert!(merged.message.starts_with("no matching backup files available"));
     assert_eq!(
@@ -56,8 +56,8 @@ fn a_failed_plan_says_what_is_missing_and_what_is_near() {
         "the nearest restorable points are TXID 0000000000000002 (1970-01-01T00:00:02Z) \
          and TXID 0000000000000006 (1970-01-01T00:00:06Z)"
     );
-    assert!(catalog(&[(0, 9, 9, 1)]).plan(Target::Latest).unwrap_err().has_code(CODE_GAP));
-    assert!(catalog(&[]).plan(Target::Latest).unwrap_err().has_code(CODE_EMPTY));
+    assert!(catalog(&[(0, 9, 9, 1)]).plan(txid(9)).unwrap_err().has_code(CODE_GAP));
+    assert!(catalog(&[]).plan(txid(1)).unwrap_err().has_code(CODE_EMPTY));
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn no_route_is_cheaper_than_the_plan() {
             (rng.u8(..4), min, min + rng.u64(..4), rng.u64(..30))
         };
         let files = catalog(&(0..12).map(random).collect::<Vec<_>>());
-        let plan = files.plan_from(Some(txid(1)), Target::Txid(txid(8))).ok();
+        let plan = files.plan_from(Some(txid(1)), txid(8)).ok();
         if let Some(plan) = &plan {
             merge::check_chain(plan).unwrap();
         }

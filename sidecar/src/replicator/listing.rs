@@ -7,7 +7,7 @@ use super::round::Shipper;
 use super::send::Claim;
 use super::shared::Shared;
 use super::upload::Upload;
-use crate::replica::{Catalog, FileId, Level, Target};
+use crate::replica::{Catalog, FileId, Level};
 use crate::{Context, Result};
 
 /// A listing, and the uptime at which it was sent.
@@ -94,7 +94,7 @@ impl Shipper {
             tracing::warn!("{} has changed size in the replica", file.id);
             self.damaged = true;
         }
-        let plan = self.position.map(|txid| files.plan(Target::Txid(txid)));
+        let plan = self.position.map(|txid| files.plan(txid));
         if let Some(Err(error)) = &plan {
             tracing::warn!(%error, "the replica has lost files; writing a new snapshot");
         }

@@ -13,7 +13,7 @@ use crate::capture::{Dirty, View};
 use crate::digest::Digest;
 use crate::ltx::Header;
 use crate::page_table::PageTable;
-use crate::replica::{Catalog, FileId, Target, roll_forward};
+use crate::replica::{Catalog, FileId, roll_forward, total_size};
 use crate::{Error, Kind, PageCount, PageSize, Result, Txid};
 
 /// What the replica's newest file said when we met it.
@@ -116,9 +116,8 @@ impl Shipper {
         if newest.digest == Some(known.table.digest()) {
             return Ok(Some((known.table, false)));
         }
-        let onward = files.plan_from(Some(known.txid), Target::Latest).unwrap_or_default();
-        let cheaper_than_an_image = onward.iter().map(|file| file.size).sum::<u64>()
-            <= newest.commit.bytes(newest.page_size);
+        let onward = files.plan_from(Some(known.txid), newest.max).unwrap_or_default();
+        let cheaper_than_an_image = total_size(&onward) <= newest.commit.bytes(newest.page_size);
         if newest.digest.is_none()
             || newest.page_size != known.table.page_size()
             || onward.is_empty()

@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Progress;
 use super::point::{self, header_at};
 use super::receipt::Route;
 use super::rounds::{onward, rounds};
 use super::scratch::Scratch;
+use super::{Progress, Target};
 use crate::clock::{SharedClock, blocking};
 use crate::ltx::Header;
 use crate::page_table::PageTable;
 use crate::replica::{
-    CODE_GAP, Catalog, Fault, FileId, FileInfo, Overlay, Replica, Target, Window,
+    CODE_GAP, Catalog, Fault, FileId, FileInfo, Overlay, Replica, Window, total_size,
 };
 use crate::{Error, Kind, Pgno, Result, Txid};
 
@@ -68,7 +68,7 @@ pub(super) struct Assembler {
 /// one that replaced it.
 pub(super) async fn list(replica: &Replica) -> Result<Catalog> {
     let catalog = replica.list().await?;
-    match catalog.plan(Target::Latest) {
+    match catalog.latest().and_then(|latest| catalog.plan(latest)) {
         Err(error) if error.has_code(CODE_GAP) => replica.list().await,
         _ => Ok(catalog),
     }
@@ -90,8 +90,11 @@ impl Assembler {
     /// Lists the replica, and fails if that shows no way to the target.
     pub async fn start(replica: &Replica, clock: &SharedClock, target: Target) -> Result<Self> {
         let catalog = list(replica).await?;
-        if !matches!(target, Target::Time(_)) || catalog.is_empty() {
-            catalog.plan(target)?;
+        let latest = catalog.latest()?;
+        match target {
+            Target::Latest => drop(catalog.plan(latest)?),
+            Target::Txid(txid) => drop(catalog.plan(txid)?),
+            Target::Time(_) => {}
         }
         Ok(Self {
             replica: replica.clone(),
@@ -153,7 +156,7 @@ impl Assembler {
         avoided: &[(FileId, Error)],
     ) -> Result<(Catalog, Vec<FileInfo>, Route)> {
         let mut usable = self.catalog.clone();
-        let goal = Target::Txid(point::resolve(&self.replica, &mut usable, target).await?);
+        let goal = point::resolve(&self.replica, &mut usable, target).await?;
         let route = Route::of(&self.replica, &usable.plan(goal)?);
         for (id, _) in avoided {
             usable.remove(*id);
@@ -177,7 +180,7 @@ impl Assembler {
         avoided: &[(FileId, Error)],
     ) -> Result<Vec<FileId>> {
         let (mut usable, plan, _) = self.plan(target, avoided).await?;
-        let goal = Target::Txid(plan[plan.len() - 1].id.max);
+        let goal = plan[plan.len() - 1].id.max;
         let replaceable = plan.into_iter().filter(|&file| {
             usable.remove(file.id);
             usable.plan(goal).inspect_err(|_| usable.insert(file)).is_ok()
@@ -245,7 +248,7 @@ impl Assembler {
 
     async fn fetch(&self, overlay: &mut Overlay, files: &[FileInfo]) -> Result<(), Fault> {
         let before = self.received.load(Ordering::Relaxed);
-        let total = files.iter().map(|file| file.size).fold(before, u64::saturating_add);
+        let total = before.saturating_add(total_size(files));
         let report = |bytes| {
             self.received.store(before + bytes, Ordering::Relaxed);
             if let Some(progress) = &self.progress {

@@ -23,7 +23,7 @@ use crate::capture::View;
 use crate::clock::{SharedClock, blocking};
 use crate::digest::PageHash;
 use crate::ltx::{Header, batch_pages};
-use crate::replica::{Replica, Target, roll_forward};
+use crate::replica::{Replica, roll_forward};
 use crate::replicator::default_state_dir;
 use crate::{Context, Error, Kind, Pgno, Result};
 
@@ -85,7 +85,8 @@ impl Live {
                 replicator.sync().await.map_err(unchecked)?;
                 syncs += 1;
             }
-            let files = list(replica).await?.plan_from(Some(header.max), Target::Latest)?;
+            let catalog = list(replica).await?;
+            let files = catalog.plan_from(Some(header.max), catalog.latest()?)?;
             let earlier = stored.clone();
             if !files.is_empty() {
                 header = roll_forward(replica, &files, &mut stored).await?;

@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::time::Duration;
 
-use super::Request;
 use super::assemble::Assembler;
 use super::install::Manner;
 use super::integrity::Integrity;
 use super::local::State;
 use super::prepared::Prepared;
+use super::{Request, Target};
 use crate::capture::companion;
 use crate::clock::{SharedClock, blocking};
-use crate::replica::{FileId, Replica, Target};
+use crate::replica::{FileId, Replica};
 use crate::{Context, Error, Kind, Result, Txid};
 
 /// Between listings, a poll only asks for the next level 0 file.

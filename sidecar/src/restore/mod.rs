@@ -33,6 +33,7 @@ use jiff::Timestamp;
 pub use follow::{follow, position_file};
 pub use integrity::Integrity;
 pub use local::{Existing, existing, local_digest};
+pub use point::Target;
 pub use prepared::{Installed, Keep, Prepared, prepare};
 pub use scratch::is_scratch;
 pub use seed::{Seeding, seed};
@@ -40,7 +41,7 @@ pub use verify::{Check, Report, Verdict, verify};
 
 use crate::clock::{SharedClock, blocking};
 use crate::digest::Digest;
-use crate::replica::{FileInfo, Replica, Target};
+use crate::replica::{FileInfo, Replica};
 use crate::replicator::default_state_dir;
 use crate::{Kind, Result, Txid};
 
@@ -112,7 +113,7 @@ pub async fn to_file(replica: &Replica, request: Request, clock: &SharedClock) -
 pub async fn plan(replica: &Replica, target: Target) -> Result<Vec<FileInfo>> {
     let mut catalog = replica.list().await?;
     let goal = point::resolve(replica, &mut catalog, target).await?;
-    catalog.plan(Target::Txid(goal))
+    catalog.plan(goal)
 }
 
 /// Runs file work off the runtime, again and again while SQLite reports a lock in its way.

@@ -1,17 +1,27 @@
-//! Which TXID a time means.
+//! Which TXID a target means.
 //!
-//! The files' own headers decide. S3 lists the time of the upload, and a folder that was copied has
-//! the time of the copy.
+//! For a time, the files' own headers decide. S3 lists the time of the upload, and a folder that
+//! was copied has the time of the copy.
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
 
 use crate::ltx::Header;
-use crate::replica::{Catalog, FileId, FileInfo, Level, Replica, Target};
+use crate::replica::{Catalog, FileId, FileInfo, Level, Replica};
 use crate::{Error, Kind, Result, Txid};
 
 /// Three rounds of this many reads search 4,000 files.
 const PROBES: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Target {
+    /// The highest TXID at any level, and never an older one in its place.
+    #[default]
+    Latest,
+    Txid(Txid),
+    /// The last state from strictly before this time.
+    Time(Timestamp),
+}
 
 /// The TXID of the target. Files that would overshoot a time are taken out of the catalog.
 pub(super) async fn resolve(
@@ -19,8 +29,11 @@ pub(super) async fn resolve(
     catalog: &mut Catalog,
     target: Target,
 ) -> Result<Txid> {
-    let (Target::Time(time), false) = (target, catalog.is_empty()) else {
-        return catalog.resolve(target);
+    let latest = catalog.latest()?;
+    let time = match target {
+        Target::Latest => return Ok(latest),
+        Target::Txid(txid) => return Ok(txid),
+        Target::Time(time) => time,
     };
     let found = last_before(replica, catalog, time).await?;
     let goal = catalog.last_before(time, found)?;

@@ -13,11 +13,11 @@ use super::local::{Existing, Found, Known, State};
 use super::point::{header_at, is_about_one_file};
 use super::receipt::Receipt;
 use super::scratch::{Scratch, follow_links, parent};
-use super::{Reached, Request, patiently};
+use super::{Reached, Request, Target, patiently};
 use crate::clock::{SharedClock, blocking};
 use crate::digest::Digest;
 use crate::ltx::Header;
-use crate::replica::{Replica, Target};
+use crate::replica::Replica;
 use crate::replicator::{Saved, litestream_cache};
 use crate::{Context, Result};
 

@@ -5,7 +5,7 @@
 //! never gives a wrong result, and wastes little.
 
 use crate::Txid;
-use crate::replica::{Catalog, FileInfo, Target};
+use crate::replica::{Catalog, FileInfo};
 
 /// The search for a copy of unknown age starts with this much, and doubles.
 const FIRST_GUESS_BYTES: u64 = 64 << 10;
@@ -52,6 +52,6 @@ pub(super) fn rounds(
 
 /// The files from `hint` to `goal`, if there is a way that takes no image.
 pub(super) fn onward(catalog: &Catalog, hint: Option<Txid>, goal: Txid) -> Option<Vec<FileInfo>> {
-    let files = catalog.plan_from(Some(hint?), Target::Txid(goal)).ok()?;
+    let files = catalog.plan_from(Some(hint?), goal).ok()?;
     files.iter().all(|file| !file.id.is_image()).then_some(files)
 }

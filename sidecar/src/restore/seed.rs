@@ -9,10 +9,9 @@ use super::receipt::{Receipt, Route};
 use super::tail;
 use crate::clock::{SharedClock, blocking};
 use crate::ltx::{self, Header};
-use crate::replica::{Catalog, Created, FileId, FileInfo, Level, Replica, Target};
+use crate::replica::{Catalog, Created, FileId, FileInfo, Level, Replica, total_size};
 use crate::replicator::Saved;
-use crate::storage::Entry;
-use crate::storage::Pace;
+use crate::storage::{Entry, Pace};
 use crate::{Error, Kind, Result, Txid};
 
 /// The highest level that is compacted into by default, so nothing compacts these files again.
@@ -112,7 +111,7 @@ impl Source {
         txid: Txid,
         receipt: Option<Receipt>,
     ) -> Result<Self> {
-        let plan = catalog.plan(Target::Txid(txid))?;
+        let plan = catalog.plan(txid)?;
         let header = match receipt.filter(|receipt| receipt.route == Route::of(parent, &plan)) {
             Some(receipt) if receipt.sound => receipt.header,
             Some(_) => return Err(Error::damaged("the old replica has a damaged file")),
@@ -121,7 +120,7 @@ impl Source {
         if header.digest.is_none() {
             return Err(Error::refused("nothing proves what the old replica holds"));
         }
-        let bytes = plan.iter().map(|file| file.size).fold(0, u64::saturating_add);
+        let bytes = total_size(&plan);
         if bytes > 2 * header.commit.bytes(header.page_size) + BULK_ALLOWANCE_BYTES {
             return Err(Error::refused("the old replica is much larger than the database"));
         }

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::Progress;
 use super::assemble::Assembler;
 use super::compare::{Live, live_damage};
 use super::draft::Draft;
 use super::integrity::{Finding, Integrity, examine};
 use super::scratch::Scratch;
+use super::{Progress, Target};
 use crate::clock::{SharedClock, blocking};
-use crate::replica::{CODE_EMPTY, Replica, Target, Window, check_files};
+use crate::replica::{CODE_EMPTY, Replica, Window, check_files};
 use crate::replicator::Replicator;
 use crate::{Error, Kind, Result, Txid};
 

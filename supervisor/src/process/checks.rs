@@ -11,7 +11,7 @@ use std::time::Duration;
 use lineage::Fence;
 use lineage::copy::{SnapshotTxid, Verdict};
 use sidecar::clock::SharedClock;
-use sidecar::replica::{Replica, Target};
+use sidecar::replica::Replica;
 use sidecar::replicator::{Lineage, Replicator, Standing};
 use sidecar::restore::{self, Check};
 use sidecar::{Error, Result, Txid};
@@ -105,7 +105,7 @@ impl Checks {
             restore::Verdict::Sound(report) if report.txid == head => Ok(None),
             // Readers restore the head, not the newest state. A head that has moved may have expired.
             restore::Verdict::Sound(_) | restore::Verdict::Flawed(..) => {
-                let plan = self.replica.list().await?.plan(Target::Txid(head));
+                let plan = self.replica.list().await?.plan(head);
                 Ok(plan.err().filter(|_| self.head() == Some(head)))
             }
         }

@@ -18,7 +18,7 @@ use super::*;
 use crate::capture::View;
 use crate::clock::SystemClock;
 use crate::page_table::PageTable;
-use crate::replica::{FileId, Target, roll_forward};
+use crate::replica::{FileId, roll_forward};
 use crate::storage::{Backend, Fault, Memory, Operation, SharedStore, faulty};
 
 /// A database, and its own way to the store.
@@ -76,7 +76,7 @@ impl Site {
 
     async fn assert_is_at(&self, txid: Txid) {
         let expected = View::open(&self.db).unwrap().table().unwrap();
-        let plan = self.replica.list().await.unwrap().plan(Target::Txid(txid)).unwrap();
+        let plan = self.replica.list().await.unwrap().plan(txid).unwrap();
         let mut found = PageTable::new(expected.page_size());
         roll_forward(&self.replica, &plan, &mut found).await.unwrap();
         assert_eq!(found, expected);
