@@ -20,6 +20,7 @@ mod operate;
 pub mod publish;
 pub mod record;
 mod root;
+mod spent;
 pub mod start;
 mod survey;
 pub mod update;

@@ -3,19 +3,20 @@
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::Arc;
 
+use sidecar::clock::blocking;
 use sidecar::replicator::{Replicator, Settings};
 use sidecar::restore::{self, Request, Seeding};
-use sidecar::{Error, Result, Txid};
+use sidecar::{Error, Kind, Result, Txid};
 
 use crate::codes::CODE_WRONG_LINEAGE;
+use crate::copy::database::open;
 use crate::holder::Machine;
 use crate::lease::{self, Lease, Vacancy};
 use crate::record::{Head, Part};
 use crate::update::progress;
 use crate::view::{Known, Lineage, View};
-use crate::{Datastore, Events, Fence};
+use crate::{Datastore, Events, Fence, spent};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chosen {
@@ -38,13 +39,16 @@ impl Datastore {
     }
 
     async fn export_head(&self, head: &Head, path: &Path, events: &Events) -> Result<()> {
-        let progress = Some(progress(events));
-        let request = Request { remember: false, progress, ..Request::new(path) };
-        self.restore_head(head, request, false).await?.overwrite().await
+        self.restore_head(head, export_request(path, events), false).await?.overwrite().await
     }
 
     /// Makes the history go on from `lineage`, under this root, and keeps every other.
-    pub async fn choose(&self, lineage: Fence, machine: &dyn Machine) -> Result<Chosen> {
+    pub async fn choose(
+        &self,
+        lineage: Fence,
+        machine: &dyn Machine,
+        events: &Events,
+    ) -> Result<Chosen> {
         let view = self.unvetted_sight(&mut Known::default()).await?.view;
         find(&view, lineage)?.published().ok_or_else(|| unpublished(lineage))?;
         let fence = match self.vacancy(machine).await? {
@@ -53,7 +57,7 @@ impl Datastore {
         };
         let lease = Lease::take(self, machine, fence, lease::TTL).await?;
         let lease = lease.ok_or_else(|| lease::busy(lease::RIVAL))?;
-        let chosen = self.watched(self.choose_under(&lease, lineage, machine)).await;
+        let chosen = self.watched(self.choose_under(&lease, lineage, machine, events)).await;
         // A lease that stays expires by itself.
         let _ = lease.release(chosen.as_ref().err()).await;
         chosen.map_err(|error| match error.hint {
@@ -67,19 +71,19 @@ impl Datastore {
         lease: &Lease,
         lineage: Fence,
         machine: &dyn Machine,
+        events: &Events,
     ) -> Result<Chosen> {
         lease.check().await?;
         let view = self.view(&mut Known::default()).await?;
         let chosen = find(&view, lineage)?;
         let head = chosen.published().ok_or_else(|| unpublished(lineage))?;
-        let stays = view.current() == Some(head) && view.refusal().is_none();
-        let fence = lease.fence().await;
-        let txid = if stays { None } else { Some(self.duplicate(head, fence).await?) };
-
-        // Before the new lineage counts, or the next writer would collect the others.
         let others = (view.lineages.values())
             .filter(|it| it.published().is_some() && (it.fence != lineage || !view.is_ours(it)));
         let kept: Vec<_> = others.map(|other| other.fence).collect();
+        let fence = lease.fence().await;
+        let txid = self.go_on_from(&view, head, fence, events).await?;
+
+        // Before the new lineage counts, or the next writer would collect the others.
         for &other in &kept {
             self.mark_kept(other).await?;
         }
@@ -95,21 +99,67 @@ impl Datastore {
         Ok(Chosen { current: fence, kept })
     }
 
-    /// Proves that `head` restores, and gives the replica at `fence` that state.
-    async fn duplicate(&self, head: &Head, fence: Fence) -> Result<Txid> {
+    /// Proves that `head` restores, and gives the replica at `fence` that state, with every data
+    /// version number spent that another lineage has. `None` if the head can stay as it is.
+    async fn go_on_from(
+        &self,
+        view: &View,
+        head: &Head,
+        fence: Fence,
+        events: &Events,
+    ) -> Result<Option<Txid>> {
+        let is_current = view.current() == Some(head) && view.refusal().is_none();
+        let mut heads = view.lineages.values().filter_map(Lineage::published);
+        let has_rival_log = heads.any(|other| other != head && other.mark.cursor > 0);
+        if is_current && !has_rival_log {
+            return Ok(None);
+        }
         let dir = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir()?;
-        let (db, quiet): (_, Events) = (dir.path().join("chosen.db"), Arc::new(drop));
-        self.export_head(head, &db, &quiet).await?;
+        let db = dir.path().join("chosen.db");
+        self.export_head(head, &db, events).await?;
+        let is_log = has_rival_log || head.mark.cursor > 0;
+        let raised = is_log && self.raise_above_all(view, head, &db, events).await?;
+        if is_current && !raised {
+            return Ok(None);
+        }
+
         let (from, to, clock) = (self.replica(head.fence), self.replica(fence), self.clock());
-        if let Seeding::Seeded { txid, .. } =
-            restore::seed(&from, head.txid, &to, dir.path(), clock).await?
+        if !raised
+            && let Seeding::Seeded { txid, .. } =
+                restore::seed(&from, head.txid, &to, dir.path(), clock).await?
         {
-            return Ok(txid);
+            return Ok(Some(txid));
         }
         let settings =
             Settings { maintenance: None, watch: false, allow_bury: true, ..Settings::new(db) };
-        let uploaded = Replicator::start(settings, to, clock.clone(), None).stop().await?;
-        uploaded.ok_or_else(|| Error::failed("the restored database vanished before its upload"))
+        match Replicator::start(settings, to, clock.clone(), None).stop().await? {
+            None => Err(Error::failed("the restored database vanished before its upload")),
+            uploaded => Ok(uploaded),
+        }
+    }
+
+    /// Raises the export of `head` to the high waters of every lineage, and tells whether any rose.
+    async fn raise_above_all(
+        &self,
+        view: &View,
+        head: &Head,
+        db: &Path,
+        events: &Events,
+    ) -> Result<bool> {
+        let mut raised = false;
+        for &lineage in view.lineages.keys() {
+            let covered = (lineage == head.fence).then_some(head.txid);
+            let spent = self.spent_in(lineage, covered, export_request(db, events), events).await?;
+            let db = db.to_owned();
+            match blocking(move || spent.raise(&open(&db)?)).await {
+                // A log that we cannot change can still be chosen.
+                Err(error) if matches!(error.kind, Kind::Refused | Kind::Damaged) => {
+                    events(spent::warning(lineage, &error));
+                }
+                changed => raised |= changed?,
+            }
+        }
+        Ok(raised)
     }
 
     /// Deletes a lineage that was kept. No turn touches those, so it needs no lease.
@@ -126,6 +176,10 @@ impl Datastore {
             error.with_hint("it may be partly deleted; run the same command again")
         })
     }
+}
+
+fn export_request(path: &Path, events: &Events) -> Request {
+    Request { remember: false, progress: Some(progress(events)), ..Request::new(path) }
 }
 
 fn find(view: &View, lineage: Fence) -> Result<&Lineage> {

@@ -1,17 +1,17 @@
 //! Starting a lineage, on the parent's files where they can be trusted.
 
+use sidecar::clock::blocking;
 use sidecar::replicator::default_state_dir;
 use sidecar::restore::{self, Seeding};
-use sidecar::{Error, Kind, Result};
+use sidecar::{Error, Result};
 
 use crate::codes::CODE_FENCED;
 use crate::commit_log::{self, HighWaters};
-use crate::copy::database::{is_empty, open};
 use crate::copy::{LocalCopy, Previous, SnapshotTxid, Verdict, Writing};
 use crate::decide::is_from_elsewhere;
 use crate::record::{FormatOne, Head, Part, Start, encode, stamp};
 use crate::view::{Lineage, start_hash};
-use crate::{Datastore, Event, Events, Fence, Sight};
+use crate::{Datastore, Events, Fence, Sight};
 
 /// What a new lineage's replica starts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,36 +103,19 @@ impl NewLineage<'_> {
 
     /// Uploads that no head covers are given up here, but a checkout may have shown their versions.
     async fn save_spent_versions(&self) -> Result<()> {
-        let Self { copy, sight: Sight { view, .. }, events, .. } = *self;
+        let Self { datastore, copy, sight: Sight { view, .. }, events, .. } = *self;
         let current = view.current();
-        let is_plain = copy.with_db(|db| Ok(!is_empty(db)? && !commit_log::is_commit_log(db)?));
-        if is_plain.await? {
+        if copy.with_db(commit_log::is_other_database).await? {
             return Ok(());
         }
         for lineage in view.ours().filter(|it| current.is_none_or(|head| it.fence >= head.fence)) {
-            match self.save_versions_past_head(lineage).await {
-                Err(error) if error.kind != Kind::Unavailable => events(Event::Warning(format!(
-                    "the unpublished uploads of lineage {} cannot be read, so their data version \
-                     numbers may be used again: {error}",
-                    lineage.fence
-                ))),
-                saved => saved?,
-            }
+            let published = lineage.published().map(|head| head.txid);
+            let spent =
+                datastore.spent_in(lineage.fence, published, copy.request(events), events).await?;
+            let db = copy.db().to_owned();
+            blocking(move || spent.leave_beside(&db)).await?;
         }
         Ok(())
-    }
-
-    async fn save_versions_past_head(&self, lineage: &Lineage) -> Result<()> {
-        let Self { datastore, copy, events, .. } = *self;
-        let newest = datastore.restorable(lineage.fence).await?;
-        let published = lineage.published().map(|head| head.txid);
-        let Some(newest) = newest.filter(|_| newest > published) else { return Ok(()) };
-        let target = sidecar::restore::Target::Txid(newest);
-        let request = restore::Request { target, ..copy.request(events) };
-        let replica = datastore.replica(lineage.fence);
-        let mut tail = restore::prepare(&replica, request, datastore.clock()).await?;
-        let (path, db) = (tail.database().await?, copy.db().to_owned());
-        copy.with_db(move |kept| HighWaters::above(&open(&path)?, kept)?.leave_beside(&db)).await
     }
 }
 

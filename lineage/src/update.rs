@@ -36,14 +36,15 @@ impl<'a> Update<'a> {
         events: &'a Events,
     ) -> Result<Self> {
         let head = sight.view.current().expect("only a published head is restored");
-        let copy_is_log = match copy.file() {
-            Some(_) => Some(copy.with_db(commit_log::is_commit_log).await?),
-            None => None,
+        let kind =
+            |db: &_| Ok((commit_log::is_commit_log(db)?, commit_log::is_other_database(db)?));
+        let (copy_is_log, copy_is_plain) = match copy.file() {
+            Some(_) => copy.with_db(kind).await?,
+            None => (false, false),
         };
         // Opening the result would turn a catch-up into a copy of the whole database.
-        let stays_plain = copy_is_log == Some(false) && head.mark.cursor == 0;
+        let stays_plain = copy_is_plain && head.mark.cursor == 0;
         let prepared = datastore.restore_head(head, copy.request(events), stays_plain).await?;
-        let copy_is_log = copy_is_log == Some(true);
         Ok(Self { datastore, copy, sight, events, head, copy_is_log, prepared })
     }
 

@@ -99,10 +99,14 @@ impl From<std::io::Error> for Error {
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
+        use rusqlite::Error::{IntegralValueOutOfRange, InvalidColumnType, Utf8Error};
         use rusqlite::ErrorCode::{DatabaseBusy, DatabaseCorrupt, DatabaseLocked, NotADatabase};
-        let kind = match error.sqlite_error_code() {
-            Some(DatabaseBusy | DatabaseLocked) => Kind::Unavailable,
-            Some(DatabaseCorrupt | NotADatabase) => Kind::Damaged,
+        let kind = match (error.sqlite_error_code(), &error) {
+            (Some(DatabaseBusy | DatabaseLocked), _) => Kind::Unavailable,
+            (Some(DatabaseCorrupt | NotADatabase), _)
+            | (_, IntegralValueOutOfRange(..) | InvalidColumnType(..) | Utf8Error(..)) => {
+                Kind::Damaged
+            }
             _ => Kind::Failed,
         };
         Self::new(kind, error)

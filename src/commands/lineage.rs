@@ -75,11 +75,14 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn on_screen() -> Events {
+    let screen = Screen::default();
+    Arc::new(move |event| screen.show(event))
+}
+
 async fn export(Target { lineage, replica }: Target, output: Option<PathBuf>) -> Result<String> {
     let path = output.unwrap_or_else(|| format!("lineage-{lineage}.db").into());
-    let screen = Screen::default();
-    let events: Events = Arc::new(move |event| screen.show(event));
-    let txid = replica.open()?.export(lineage, &path, &events).await?;
+    let txid = replica.open()?.export(lineage, &path, &on_screen()).await?;
     Ok(printable(&format!("Exported lineage {lineage} at TXID {txid} to {}", path.display())))
 }
 
@@ -94,7 +97,7 @@ async fn choose(Target { lineage, replica }: Target) -> Result<String> {
     let datastore = Datastore::open(&location, SystemClock::shared())?;
     // No checkout is involved, so there is no record of a writer to find.
     let machine = ThisMachine::new(Path::new("/"));
-    let Chosen { current, kept } = datastore.choose(lineage, &machine).await?;
+    let Chosen { current, kept } = datastore.choose(lineage, &machine, &on_screen()).await?;
     let mut report = match current == lineage {
         true => format!("Lineage {lineage} goes on"),
         false => format!("Lineage {lineage} goes on as lineage {current}"),

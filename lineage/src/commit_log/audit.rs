@@ -10,7 +10,7 @@ use serde::Serialize;
 use sidecar::{Kind, Result, printable};
 
 use super::format::{Commit, Op, Partition, Sha256, Version};
-use super::log::{Detail, Log, NEWEST, partition_of, unreadable, unsigned};
+use super::log::{Detail, Log, NEWEST, partition_of, placed, unreadable, unsigned};
 use super::rules::{Mode, Records, Reuse, State};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -86,18 +86,22 @@ impl<'a> Auditor<'a> {
         let mut all_read = true;
         for partition in log.rows(sql, [], partition_of)? {
             auditor.audit.partitions += 1;
-            all_read &= auditor.attempt(|auditor| auditor.partition(&partition))?;
+            all_read &= auditor.attempt(&partition, |auditor| auditor.partition(&partition))?;
         }
-        auditor.attempt(Self::point)?;
+        auditor.attempt("the table compaction", Self::point)?;
         if all_read {
-            auditor.attempt(Self::chunk_counts)?;
+            auditor.attempt("the table chunk_refs", Self::chunk_counts)?;
         }
         Ok(auditor.audit)
     }
 
     /// Makes a finding of the damage that ends a check, and tells whether the check got through.
-    fn attempt(&mut self, check: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
-        match check(self) {
+    fn attempt(
+        &mut self,
+        what: impl Display,
+        check: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<bool> {
+        match check(self).map_err(|error| placed(error, what)) {
             Err(error) if error.kind == Kind::Damaged => {
                 self.audit.findings.push(Finding::Damage { message: error.message });
                 Ok(false)
@@ -114,8 +118,9 @@ impl<'a> Auditor<'a> {
         let log = self.log;
         let mut state = self.base(of)?;
         let mut snapshot = None;
-        let readable =
-            self.attempt(|_| log.snapshot(of, Detail::Records).map(|found| snapshot = found))?;
+        let readable = self.attempt(format!("the snapshot of {of}"), |_| {
+            log.snapshot(of, Detail::Records).map(|found| snapshot = found)
+        })?;
         let snapshot_seq = snapshot.as_ref().map_or(0, |snapshot| snapshot.seq);
         if readable && snapshot_seq < state.seq {
             self.damage(

@@ -3,6 +3,7 @@
 //! A restore gives up the copy that it replaces, and a new lineage gives up the uploads past the
 //! head. Nobody acknowledged their versions, but a checkout may have shown them. Their high waters
 //! wait in a file beside the copy until a writer, who alone may change the log, raises it to them.
+//! An operator who chooses a lineage gives up the others, and holds the lease to raise it at once.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,11 +14,11 @@ use sidecar::{Context, Kind, Result};
 
 use super::anchor::{self, Anchor};
 use super::format::{Partition, Version, snapshot};
-use super::is_commit_log;
 use super::local::LocalFile;
 use super::log::{Log, NEWEST, Stopwatch, partition_of, unreadable};
 use super::rules::State;
-use super::schema::Schema;
+use super::schema::{self, Schema};
+use super::{is_commit_log, is_other_database};
 use crate::files;
 
 type Names = BTreeMap<String, Version>;
@@ -38,7 +39,7 @@ impl HighWaters {
         let known = Schema::of(other).is_ok() && kept.is_none_or(|db| Schema::of(db).is_ok());
         match Self::compare(other, kept) {
             // Replication goes on whatever a later swamp makes of these tables.
-            Err(error) if !known && error.kind == Kind::Failed => {
+            Err(error) if !known && matches!(error.kind, Kind::Failed | Kind::Damaged) => {
                 tracing::warn!("cannot read the data versions of this schema: {error}");
                 Ok(Self::default())
             }
@@ -136,13 +137,30 @@ impl HighWaters {
         db.pragma_update(None, "synchronous", synchronous)?;
         match raised {
             // These are the errors of the log's content, which must not stop its replication.
-            Err(error) if error.code.is_some() => {
+            Err(error) if error.code.is_some() || error.kind == Kind::Damaged => {
                 tracing::warn!("unacknowledged version numbers may be used again: {error}");
                 Ok(false)
             }
             Err(error) => Err(error.during("raise the high waters of the commit log")),
             Ok(()) => files::remove(&file.path).map(|()| true),
         }
+    }
+
+    pub(super) fn are_waiting(db_path: &Path) -> Result<bool> {
+        Ok(waiting_file(db_path)?.path.try_exists()?)
+    }
+
+    /// Raises a database that nobody else has open, making a log of a blank one, and tells whether
+    /// that changed it.
+    pub fn raise(&self, db: &Connection) -> Result<bool> {
+        if self.0.is_empty() || is_other_database(db)? {
+            return Ok(false);
+        }
+        if schema::is_blank(db)? {
+            schema::create(db)?;
+        }
+        let log = Log::of(db)?;
+        log.write(|| self.raise_in(&log)).map(|()| true)
     }
 
     /// Raises a log in the transaction that creates it: the history given up may have been the first.

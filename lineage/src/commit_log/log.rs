@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use rusqlite::{Connection, OptionalExtension, Params, Row, Transaction, TransactionBehavior};
-use sidecar::{Error, Result, printable};
+use rusqlite::{
+    CachedStatement, Connection, OptionalExtension, Params, Row, Transaction, TransactionBehavior,
+};
+use sidecar::{Error, Kind, Result, printable};
 
 use super::format::{Commit, Partition, snapshot};
 use super::rules::{Mode, State};
@@ -86,6 +88,14 @@ pub fn unreadable(what: impl Display, cause: impl Display) -> Error {
         .with_hint("`swamp-sidecar data audit` lists what is damaged or not understood in the log")
 }
 
+/// Says where SQLite met damage. What our own checks find already says so.
+pub fn placed(error: Error, what: impl Display) -> Error {
+    match error {
+        Error { kind: Kind::Damaged, code: None, message, .. } => unreadable(what, message),
+        error => error,
+    }
+}
+
 pub fn unsigned(row: &Row, column: usize) -> rusqlite::Result<u64> {
     let value: i64 = row.get(column)?;
     u64::try_from(value).map_err(|_| rusqlite::Error::IntegralValueOutOfRange(column, value))
@@ -118,8 +128,19 @@ impl<'db> Log<'db> {
         })
     }
 
+    /// Our SQL is fixed, so a plain `SQLITE_ERROR` means that a table or a column is missing.
+    fn prepare(&self, sql: &str) -> Result<CachedStatement<'db>> {
+        self.db.prepare_cached(sql).map_err(|error| match error {
+            rusqlite::Error::SqlInputError { msg, .. } => Error::damaged(msg),
+            _ if error.sqlite_error_code() == Some(rusqlite::ErrorCode::Unknown) => {
+                Error::damaged(error)
+            }
+            _ => error.into(),
+        })
+    }
+
     pub fn execute(&self, sql: &str, values: impl Params) -> Result<usize> {
-        Ok(self.db.prepare_cached(sql)?.execute(values)?)
+        Ok(self.prepare(sql)?.execute(values)?)
     }
 
     pub fn rows<T>(
@@ -129,7 +150,7 @@ impl<'db> Log<'db> {
         read: impl FnMut(&Row) -> rusqlite::Result<T>,
     ) -> Result<Vec<T>> {
         self.stopwatch.time(|| {
-            let mut statement = self.db.prepare_cached(sql)?;
+            let mut statement = self.prepare(sql)?;
             Ok(statement.query_map(values, read)?.collect::<Result<_, _>>()?)
         })
     }
@@ -137,7 +158,7 @@ impl<'db> Log<'db> {
     /// The first column of the first row, if there is one and it is not null.
     pub fn number(&self, sql: &str, values: impl Params) -> Result<Option<u64>> {
         let read = |row: &Row| row.get::<_, Option<i64>>(0)?.map(|_| unsigned(row, 0)).transpose();
-        Ok(self.db.prepare_cached(sql)?.query_row(values, read).optional()?.flatten())
+        Ok(self.prepare(sql)?.query_row(values, read).optional()?.flatten())
     }
 
     /// The `seq` of a partition's row in `table`.
@@ -163,7 +184,7 @@ impl<'db> Log<'db> {
         let sql =
             format!("SELECT namespace, partition, cursor, seq, txn_id, body FROM commits {filter}");
         self.stopwatch.time(|| {
-            let mut statement = self.db.prepare_cached(&sql)?;
+            let mut statement = self.prepare(&sql)?;
             let mut rows = statement.query(values)?;
             let (mut page, mut bytes) = (Vec::new(), 0);
             while page.len() < PAGE_COMMITS_MAX

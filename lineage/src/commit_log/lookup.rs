@@ -1,5 +1,7 @@
 //! Finding records and metadata: in the stored commits, or else in the base that compaction left.
 
+use std::fmt::Display;
+
 use rusqlite::Row;
 use serde_json::value::RawValue;
 use sidecar::Result;
@@ -44,7 +46,7 @@ impl Log<'_> {
     }
 
     pub fn base_record(&self, of: &Partition, key: &str) -> Result<Option<Content>> {
-        let sql = "SELECT record_key, inline, blob FROM base_records
+        let sql = "SELECT record_key, sha256, inline, blob FROM base_records
                    WHERE namespace = ?1 AND partition = ?2 AND record_key = ?3";
         let row = self.rows(sql, (&of.namespace, &of.key, key), base_columns)?.pop();
         row.map(|row| base_content(of, row)).transpose()
@@ -67,7 +69,7 @@ impl Log<'_> {
         let sql = "SELECT metadata FROM base_versions
                    WHERE namespace = ?1 AND partition = ?2 AND name = ?3 AND version = ?4";
         let json = self.rows(sql, (&of.namespace, &of.key, name, version as i64), |row| row.get(0));
-        json?.pop().map(|json| base_metadata(of, json)).transpose()
+        json?.pop().map(|json| base_metadata(of, (name, version), json)).transpose()
     }
 
     pub fn each_base_record(
@@ -75,7 +77,7 @@ impl Log<'_> {
         of: &Partition,
         mut visit: impl FnMut(String, Content),
     ) -> Result<()> {
-        let sql = "SELECT record_key, inline, blob FROM base_records
+        let sql = "SELECT record_key, sha256, inline, blob FROM base_records
                    WHERE namespace = ?1 AND partition = ?2 AND record_key > ?3
                    ORDER BY record_key LIMIT ?4";
         let mut after = String::new();
@@ -97,34 +99,42 @@ impl Log<'_> {
         let mut after = (String::new(), 0);
         loop {
             let values = (&of.namespace, &of.key, &after.0, after.1 as i64, BASE_PAGE_ROWS);
-            let page =
+            let page: Vec<(String, _, _)> =
                 self.rows(sql, values, |row| Ok((row.get(0)?, unsigned(row, 1)?, row.get(2)?)))?;
             if page.is_empty() {
                 return Ok(());
             }
             for (name, version, json) in page {
-                visit(base_metadata(of, json)?);
+                visit(base_metadata(of, (&name, version), json)?);
                 after = (name, version);
             }
         }
     }
 }
 
-type BaseColumns = (String, Option<String>, Option<String>);
+type BaseColumns = (String, String, Option<String>, Option<String>);
 
 fn base_columns(row: &Row) -> rusqlite::Result<BaseColumns> {
     row.try_into()
 }
 
-fn base_content(of: &Partition, (key, inline, blob): BaseColumns) -> Result<Content> {
+fn base_content(of: &Partition, (key, sha256, inline, blob): BaseColumns) -> Result<Content> {
     let blob = blob.map(|json| serde_json::from_str(&json)).transpose();
     blob.map_err(|error| error.to_string())
         .and_then(|blob| Ok(Content::from_fields(inline, blob)?))
+        .and_then(|content| match content.sha256().to_string() == sha256 {
+            true => Ok(content),
+            false => Err("it does not match its digest".into()),
+        })
         .map_err(|cause| unreadable(format!("a base record of {of}"), format!("{key}: {cause}")))
 }
 
-fn base_metadata(of: &Partition, json: String) -> Result<Metadata> {
-    RawValue::from_string(json)
-        .and_then(Metadata::try_from)
-        .map_err(|cause| unreadable(format!("a base version of {of}"), cause))
+fn base_metadata(of: &Partition, row: (&str, u64), json: String) -> Result<Metadata> {
+    let damage = |cause: &dyn Display| unreadable(format!("a base version of {of}"), cause);
+    let metadata =
+        RawValue::from_string(json).and_then(Metadata::try_from).map_err(|cause| damage(&cause))?;
+    if (metadata.name.as_str(), metadata.version.get()) != row {
+        return Err(damage(&"its metadata and its row name different versions"));
+    }
+    Ok(metadata)
 }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use sidecar::{Context, Error, Result, printable};
 
 use super::log::unsigned;
+use super::schema::is_blank;
 use crate::Fence;
 
 const CODE_CLAIMED: &str = "datastore_claimed";
@@ -96,7 +97,9 @@ impl Mark {
             return Ok(false);
         }
         let Some(commit) = &self.commit else {
-            return Ok(Self::read(db)?.cursor >= self.cursor);
+            let sql = "SELECT point >= ?1 FROM compaction";
+            let folded = db.query_row(sql, [self.cursor as i64], |row| row.get(0));
+            return folded.during(|| "look for a mark in the commit log");
         };
         let sql = "SELECT EXISTS (SELECT 1 FROM commits WHERE cursor = ?1
                        AND namespace = ?2 AND partition = ?3 AND seq = ?4 AND txn_id = ?5)
@@ -140,6 +143,12 @@ fn has_tables(db: &Connection, tables: &[&str]) -> Result<bool> {
 
 pub fn is_commit_log(db: &Connection) -> Result<bool> {
     has_tables(db, &["commits", "partition_heads", "compaction"])
+}
+
+/// Whether it is no commit log, and has too much in it to become one.
+pub fn is_other_database(db: &Connection) -> Result<bool> {
+    // Blank is asked first: a log that another process creates meanwhile stays one.
+    Ok(!is_blank(db)? && !is_commit_log(db)?)
 }
 
 fn is_log_with(db: &Connection, table: &str) -> Result<bool> {

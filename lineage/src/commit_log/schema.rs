@@ -28,7 +28,9 @@ impl Schema {
         };
         let known = format!("{} to {}", Self::OLDEST.0, Self::NEWEST.0);
         let cause = format!("the commit log has schema {found}, and only {known} are understood");
-        Err(Error::refused(format!("{cause}; it was not changed")).with_code(code).with_hint(hint))
+        Err(Error::refused(format!("{cause}; its commits were not changed"))
+            .with_code(code)
+            .with_hint(hint))
     }
 
     pub fn has_record_access(self) -> bool {

@@ -19,7 +19,7 @@ pub(crate) fn open(path: &Path) -> Result<Connection> {
     let connect = || -> Result<_> {
         let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         db.busy_timeout(BUSY_TIMEOUT)?;
-        is_empty(&db)?;
+        db.prepare("SELECT 1 FROM sqlite_schema")?;
         Ok(db)
     };
     connect().during(|| format!("open {}", path.display())).map_err(|error| match error.kind {
@@ -28,10 +28,6 @@ pub(crate) fn open(path: &Path) -> Result<Connection> {
             .with_hint("check --db, or move the file away to get a fresh copy"),
         _ => error,
     })
-}
-
-pub(crate) fn is_empty(db: &Connection) -> Result<bool> {
-    Ok(db.query_row("SELECT NOT EXISTS (SELECT 1 FROM sqlite_schema)", [], |row| row.get(0))?)
 }
 
 impl LocalCopy {

@@ -30,8 +30,8 @@ pub fn currency(view: &View, local: &Local, holds_mark: bool) -> Currency {
     if !holds_mark {
         return Currency::Behind;
     }
-    // With no mark to vouch for its content, a file that took the copy's name is not the copy.
-    if head.mark.cursor == 0 && is_another_file(local) {
+    // With no commit to vouch for its content, a file that took the copy's name is not the copy.
+    if head.mark.commit.is_none() && is_another_file(local) {
         return Currency::Foreign;
     }
     if own_lineage(view, local).is_some_and(|own| own > head.fence) {

@@ -94,6 +94,13 @@ async fn it_finds_each_kind_of_damage() {
         ),
         ("UPDATE compaction SET point = 5".into(), "though folded"),
         ("UPDATE chunk_refs SET refs = 1".into(), "has 2 references, not 1"),
+        ("UPDATE base_versions SET version = 7 WHERE version = 2".into(), "different versions"),
+        ("UPDATE base_records SET sha256 = '00'".into(), "does not match its digest"),
+        ("UPDATE partition_heads SET seq = -3".into(), &format!("{PARTITION}: Integer -3")),
+        ("UPDATE partition_snapshots SET seq = -3".into(), "the snapshot of"),
+        ("UPDATE chunk_refs SET refs = -1".into(), "the table chunk_refs: Integer -1"),
+        ("UPDATE commits SET body = CAST(x'ff' AS TEXT) WHERE seq = 5".into(), "invalid utf-8"),
+        ("DROP TABLE base_versions".into(), "no such table: base_versions"),
     ] {
         let log = sound.copy();
         log.sql(&damage);

@@ -65,9 +65,13 @@ impl Team {
         version.trim_end().parse().unwrap()
     }
 
+    fn shutdown(&self, checkout: &str) {
+        self.sandbox.sidecar(["shutdown", "--db"]).arg(self.db(checkout)).ok();
+    }
+
     /// A version that only this checkout's copy ever holds.
     fn commit_locally(&self, checkout: &str, name: &str, version: u64) {
-        self.sandbox.sidecar(["shutdown", "--db"]).arg(self.db(checkout)).ok();
+        self.shutdown(checkout);
         plant(&Connection::open(self.db(checkout)).unwrap(), save_ops(name, version, "only here"));
     }
 }
@@ -154,6 +158,80 @@ fn the_first_version_is_not_used_again_when_its_upload_follows_a_blank_head() {
     let team = Team::on(Kind::Folder);
     team.data("a", "gc --older-than 1d");
     assert_eq!([team.upload_and_crash("a", "n"), team.put("b", "n", "two")], [1, 2]);
+}
+
+#[test]
+fn the_first_version_is_not_used_again_when_the_next_writer_has_nothing_to_commit() {
+    let team = Team::on(Kind::Folder);
+    assert_eq!(team.upload_and_crash("a", "n"), 1);
+    team.data("b", "gc --older-than 1d");
+    assert_eq!(team.put("c", "n", "two"), 2);
+}
+
+#[test]
+fn a_blank_copy_is_cut_back_to_the_mark_like_any_other() {
+    let team = Team::on(Kind::Folder);
+    team.data("a", "gc --older-than 1d");
+    team.data("blank", "list");
+    team.put("a", "n", "past the mark");
+    team.publish_mark(&json!({ "cursor": 0 }));
+    assert_eq!(team.command("blank", "data list --json").ok().json(), json!([]));
+}
+
+#[test]
+fn another_history_in_the_copys_place_does_not_pass_for_a_wholly_compacted_log() {
+    // In place, it keeps the copy's inode. Compacted as far, only its inode gives it away.
+    for in_place in [true, false] {
+        let (team, others) = (Team::on(Kind::Folder), Team::on(Kind::Folder));
+        team.put("a", "n", "acknowledged");
+        team.data("a", "compact --keep 0");
+        others.put("a", "n", "another");
+        if !in_place {
+            others.data("a", "compact --keep 0");
+        }
+        team.shutdown("a");
+        let (image, db) = (sqlite::image(others.db("a")), team.db("a"));
+        Connection::open(&db).unwrap().execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
+        if in_place {
+            std::fs::write(db, image).unwrap();
+        } else {
+            std::fs::rename(team.sandbox.write_file("other.db", image), db).unwrap();
+        }
+
+        team.command("a", "data put n").ok().assert_says("they are kept in");
+        assert_eq!(team.data("b", "get n --version 1"), "acknowledged");
+    }
+}
+
+#[test]
+fn choosing_a_lineage_keeps_the_numbers_of_the_others_spent() {
+    let team = Team::on(Kind::Folder);
+    for content in ["one", "two", "three"] {
+        team.put("a", "n", content);
+    }
+    team.shutdown("a");
+    // A writer that cannot see lineage 1 starts a second history, as an older swamp would.
+    let folders = ["_control/lineage", "_litestream"].map(|folder| {
+        let seen = team.datastore.folder().join(folder).join("000000000001");
+        (seen, team.sandbox.fresh_path(".hidden"))
+    });
+    folders.iter().for_each(|(seen, hidden)| std::fs::rename(seen, hidden).unwrap());
+    assert_eq!(team.put("b", "n", "the other side"), 1);
+    folders.iter().for_each(|(seen, hidden)| std::fs::rename(hidden, seen).unwrap());
+    let choose = |lineage| {
+        team.sandbox
+            .sidecar(["lineage", "choose", lineage, "--replica", &team.datastore.url()])
+            .ok()
+    };
+
+    choose("4");
+    assert_eq!([team.put("b", "n", "four"), team.put("c", "later", "first")], [4, 1]);
+    assert_eq!(team.data("c", "get n --version 1"), "the other side");
+
+    choose("1");
+    assert_eq!([team.put("d", "n", "five"), team.put("d", "later", "second")], [5, 2]);
+    assert_eq!(team.data("c", "get n --version 3"), "three");
+    team.data("c", "audit");
 }
 
 #[test]

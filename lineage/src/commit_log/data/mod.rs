@@ -20,7 +20,7 @@ use sidecar::storage::SharedStore;
 use sidecar::{Context, Error, Result, printable};
 
 use super::format::{Model, Op, Partition, is_segment};
-use super::log::{Log, Stopwatch};
+use super::log::{Log, Stopwatch, placed};
 use super::tracker::Tracker;
 use super::writer::Appender;
 use super::{Appended, Audit, Author, HighWaters, is_commit_log, raise_writer_fence};
@@ -91,9 +91,9 @@ impl Data {
 
     /// Folds all but the newest `keep` commits, of every model, and counts them.
     pub async fn compact(&self, author: &Author, keep: u64) -> Result<u64> {
-        let author = author.clone();
-        let folded =
-            self.run(None, move |data, log| compact::compact(log, &author, keep, &*data.clock));
+        let folded = self.change(author, move |data, log, author| {
+            compact::compact(log, author, keep, &*data.clock)
+        });
         Ok(folded.await?.unwrap_or(0))
     }
 
@@ -130,6 +130,17 @@ impl Data {
         Ok(value)
     }
 
+    /// Runs a writer's `work` on the log. It creates one only to publish high waters that wait.
+    async fn change<T: Send + 'static>(
+        &self,
+        author: &Author,
+        work: impl FnOnce(&Self, &Log, &Author) -> Result<T> + Send + 'static,
+    ) -> Result<Option<T>> {
+        let creator = HighWaters::are_waiting(&self.db)?.then(|| author.clone());
+        let author = author.clone();
+        self.run(creator, move |data, log| work(data, log, &author)).await
+    }
+
     /// Runs `work` on the log. Where there is none yet, a `creator` makes one; otherwise it is `None`.
     async fn run<T: Send + 'static>(
         &self,
@@ -139,7 +150,8 @@ impl Data {
         let data = self.clone();
         blocking(move || {
             let Some(db) = data.open(creator.as_ref())? else { return Ok(None) };
-            work(&data, &Log { stopwatch: data.stopwatch.clone(), ..Log::of(&db)? }).map(Some)
+            let log = Log { stopwatch: data.stopwatch.clone(), ..Log::of(&db)? };
+            work(&data, &log).map(Some).map_err(|error| placed(error, "the commit log"))
         })
         .await
     }

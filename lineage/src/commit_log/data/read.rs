@@ -78,6 +78,7 @@ impl Data {
                     of,
                     format!("version {version} of \"{name}\" is live, but its records are gone"),
                 )
+                .with_hint("look for it in another checkout's copy, or `data delete` that version")
             },
         )
     }

@@ -33,9 +33,9 @@ impl Data {
         name: &str,
         version: Option<Version>,
     ) -> Result<Removed> {
-        let (author, owned) = (author.clone(), name.to_owned());
-        let removed = self.run(None, move |data, log| {
-            data.appending(log, &author, |data, appender| {
+        let owned = name.to_owned();
+        let removed = self.change(author, move |data, log, author| {
+            data.appending(log, author, |data, appender| {
                 let doomed = |state: &State| -> Result<Vec<_>> {
                     live_version(state, &owned, version)?;
                     let live = state.names[&owned].live.iter();
@@ -52,12 +52,9 @@ impl Data {
     /// Deletes every version that was created more than `age` ago, the latest of a name included.
     pub async fn gc(&self, author: &Author, age: Duration) -> Result<Removed> {
         let cutoff = self.clock.now().checked_sub(age).unwrap_or(Timestamp::MIN);
-        let author = author.clone();
-        let removed = self.run(None, move |data, log| {
+        let removed = self.change(author, move |data, log, author| {
             let doomed = data.created_before(log, cutoff)?;
-            data.appending(log, &author, |data, appender| {
-                data.remove(appender, Action::Gc, &doomed)
-            })
+            data.appending(log, author, |data, appender| data.remove(appender, Action::Gc, &doomed))
         });
         Ok(removed.await?.unwrap_or_default())
     }
