@@ -2,8 +2,9 @@
 //!
 //! Events only make us quick: where they are missing, the monitor interval finds the change.
 //!
-//! The thread rests before each run of events, and the kernel meanwhile merges a file's events into
-//! one. A transaction writes twice for each page, and every write that woke us would slow it.
+//! The thread rests before each run of events, and the kernel meanwhile merges a file's consecutive
+//! events into one. A transaction writes twice for each page, and every write that woke us would
+//! slow it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -1,6 +1,7 @@
 //! The databases of a daemon, each held once.
 
 use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -13,7 +14,7 @@ use crate::config::{Database, FinalSync, format_duration, real_path};
 use crate::mutex::lock;
 use crate::replica::Replica;
 use crate::replicator::{Budget, Replicator, State};
-use crate::storage::Limits;
+use crate::storage::{Limits, Service};
 use crate::{Error, Result};
 
 /// All that it takes to start a replicator again.
@@ -23,8 +24,13 @@ pub struct Recipe {
     url: String,
 }
 
+/// What the databases on one service share. One that is down then holds up no other.
+#[derive(Default)]
+pub struct Allowances(HashMap<Service, (Limits, Budget)>);
+
 impl Recipe {
-    pub fn new(mut database: Database, limits: &Limits, budget: &Budget) -> Self {
+    pub fn new(mut database: Database, allowances: &mut Allowances) -> Self {
+        let (limits, budget) = allowances.0.entry(database.location.service()).or_default();
         database.settings.budget = budget.clone();
         let mut replica = database.replica();
         replica.store = limits.apply(replica.store);

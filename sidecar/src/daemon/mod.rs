@@ -20,14 +20,13 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use tracing::error;
 
-use self::members::{Member, Members, Recipe};
+use self::members::{Allowances, Member, Members, Recipe};
 pub use self::service::Service;
 pub use self::snapshot::{LAG_TOLERANCE, Snapshot, Validation};
 use crate::clock::SharedClock;
 use crate::config::{Database, FinalSync};
 use crate::mutex::lock;
-use crate::replicator::{Budget, Replicator, Synced};
-use crate::storage::Limits;
+use crate::replicator::{Replicator, Synced};
 use crate::{Error, Result, Txid};
 
 pub const CODE_NOT_FOUND: &str = "database_not_registered";
@@ -42,8 +41,7 @@ struct Shared {
     started_at: Timestamp,
     uptime_at_start: Duration,
     final_sync: FinalSync,
-    limits: Limits,
-    budget: Budget,
+    allowances: Mutex<Allowances>,
     members: Mutex<Members>,
 }
 
@@ -58,14 +56,13 @@ pub struct Change {
 impl Daemon {
     pub fn new(clock: SharedClock, final_sync: FinalSync) -> Self {
         let (started_at, uptime_at_start) = (clock.now(), clock.uptime());
-        let (limits, budget, members) = Default::default();
+        let (allowances, members) = Default::default();
         Self(Arc::new(Shared {
             clock,
             started_at,
             uptime_at_start,
             final_sync,
-            limits,
-            budget,
+            allowances,
             members,
         }))
     }
@@ -127,7 +124,7 @@ impl Daemon {
                 repeated.push(path);
                 continue;
             }
-            let recipe = Recipe::new(database, &self.0.limits, &self.0.budget);
+            let recipe = Recipe::new(database, &mut lock(&self.0.allowances));
             members
                 .admit(&recipe)
                 .inspect_err(|_| added.iter().for_each(|it| members.remove(it)))?;

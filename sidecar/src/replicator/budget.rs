@@ -1,4 +1,4 @@
-//! The memory that the replicators of one process share.
+//! The memory that the replicators of one process and one service share.
 //!
 //! A thousand databases start together, and their compactions fall due in the same instant.
 
@@ -8,6 +8,11 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::maintain::Chore;
+use crate::storage::STREAMS_MAX;
+
+/// The other streams are left to uploads that an acknowledgement may be waiting for.
+const CHORES_MAX: usize = STREAMS_MAX - 2;
 const IMAGES_BYTES: usize = 2 << 20;
 const MERGES_BYTES: usize = 2 << 20;
 /// A merge streams, so the larger ones all count the same. Four run at once.
@@ -19,6 +24,7 @@ const SHARE_LIFE: Duration = Duration::from_secs(2);
 pub struct Budget {
     images: Arc<Semaphore>,
     merges: Arc<Semaphore>,
+    chores: Arc<Semaphore>,
 }
 
 /// A part of the budget, until it is dropped or lapses.
@@ -38,8 +44,9 @@ impl Share {
 
 impl Default for Budget {
     fn default() -> Self {
-        let [images, merges] = [IMAGES_BYTES, MERGES_BYTES].map(Semaphore::new).map(Arc::new);
-        Self { images, merges }
+        let [images, merges, chores] =
+            [IMAGES_BYTES, MERGES_BYTES, CHORES_MAX].map(Semaphore::new).map(Arc::new);
+        Self { images, merges, chores }
     }
 }
 
@@ -47,6 +54,15 @@ impl Budget {
     /// Room for an encoded image of a whole database. It never waits: without room, stream.
     pub(super) fn image(&self, bytes: usize) -> Option<Share> {
         self.images.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok().map(Share::of)
+    }
+
+    /// Waits for room to run a chore, which lasts until the result is dropped. A deletion needs none.
+    pub(super) async fn chore(&self, chore: &Chore) -> Option<(OwnedSemaphorePermit, Share)> {
+        if let Chore::Delete(_) = chore {
+            return None;
+        }
+        let place = self.chores.clone().acquire_owned().await.expect("it is never closed");
+        Some((place, self.merge(chore.bytes_to_merge()).await))
     }
 
     /// Waits for room to merge files of this total size.

@@ -130,7 +130,7 @@ impl Chores<'_> {
         let (mut policy, mut outcome) = (order.policy.clone(), Ok(None));
         while let Some(chore) = next(&policy) {
             // First, since the wait may outlast a proof.
-            let _share = shared.settings.budget.merge(chore.bytes_to_merge()).await;
+            let _room = shared.settings.budget.chore(&chore).await;
             if !shared.books().ownership.is_fresh(shared.clock.uptime()) {
                 shared.ask(Want::PROOF).await?;
             }
@@ -205,8 +205,7 @@ pub async fn snapshot(shared: &Arc<Shared>) -> Result<Txid> {
         .any(|file| file.id.level == Level::SNAPSHOT);
     if let Some(image) = reached.image.filter(|_| !exists) {
         let began = shared.clock.uptime();
-        let file = write_snapshot(shared, reached.txid, &image).await?;
-        drop(image);
+        let file = write_snapshot(shared, reached.txid, image).await?;
         record(shared, file, began).await?;
         announce_snapshot(shared, file);
     }
@@ -221,8 +220,7 @@ pub fn announce_snapshot(shared: &Shared, file: FileInfo) {
     tracing::info!(txid = %file.id.max, size = file.size, "snapshot complete");
 }
 
-pub async fn write_snapshot(shared: &Arc<Shared>, txid: Txid, image: &Image) -> Result<FileInfo> {
-    let image = image.clone();
+pub async fn write_snapshot(shared: &Arc<Shared>, txid: Txid, image: Image) -> Result<FileInfo> {
     let upload = shared.off_thread(move |shared| Upload::snapshot(txid, &image, shared)).await?;
     let id = upload.id();
     match upload.create(shared, Arc::default()).await.during(|| format!("upload {id}"))? {

@@ -109,7 +109,9 @@ impl Shipper {
             home::clear_overtaken(&self.shared.settings.state_dir);
         }
         // A view holds back checkpoints, so it is kept over the network only for a snapshot.
-        let image = (want.image || self.needs_mending()).then_some(image);
+        // After a base, the database is captured again.
+        let is_base = self.position.is_none();
+        let image = ((want.image || self.needs_mending()) && !is_base).then_some(image);
         if let Step::Recognise(change) = &step {
             self.advance(change).await;
         }
@@ -153,7 +155,7 @@ impl Shipper {
         // A lineage that has been collected looks like a replica that has lost its files.
         self.shared.head().await?;
         self.streamed = true;
-        let file = chores::write_snapshot(&self.shared, txid, image).await?;
+        let file = chores::write_snapshot(&self.shared, txid, image.clone()).await?;
         self.shared.books().stored(file);
         chores::announce_snapshot(&self.shared, file);
         self.shared.books().whole = true;

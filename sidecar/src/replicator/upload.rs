@@ -105,8 +105,9 @@ impl Upload {
             digest: Some(image.table.digest()),
         };
         let bytes = change.pages.len() * view.page_size().bytes();
+        let is_whole = change.pages.len() == view.pages().0 as usize;
         // Without create-only writes a stream cannot be given up, and would pin the WAL in an outage.
-        let needs_share = level == Level::SNAPSHOT && shared.replica.store.has_create_only();
+        let needs_share = is_whole && shared.replica.store.has_create_only();
         let share = needs_share.then(|| shared.settings.budget.image(bytes)).flatten();
         let body = if bytes <= IN_MEMORY_BYTES_MAX && (!needs_share || share.is_some()) {
             let content = change.read(view, 0..change.pages.len())?;

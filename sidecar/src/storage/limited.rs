@@ -10,11 +10,11 @@ use super::{Call, Operation, SharedStore};
 use crate::{Error, Result};
 
 /// Each streamed upload holds buffers, so their number bounds memory.
-const STREAMS_MAX: usize = 8;
+pub const STREAMS_MAX: usize = 8;
 const REQUESTS_MAX: usize = 64;
 
-/// Streams queue apart from other requests: a stream may be fed by reads, and an acknowledgement
-/// must not wait behind another database's snapshot.
+/// Streams queue apart from other requests: a stream may be fed by reads, and a small upload must
+/// not wait behind another database's snapshot.
 #[derive(Clone)]
 pub struct Limits {
     streams: Arc<Semaphore>,

@@ -33,8 +33,8 @@ pub use self::failure::{
 pub use self::faulty::{Fault, faulty};
 pub use self::folder::Folder;
 pub use self::layer::{Call, Operation};
-pub use self::limited::Limits;
-pub use self::location::{FolderLocation, GcsLocation, Location, S3Location, Secret};
+pub use self::limited::{Limits, STREAMS_MAX};
+pub use self::location::{FolderLocation, GcsLocation, Location, S3Location, Secret, Service};
 pub use self::memory::Memory;
 pub use self::patience::{Patience, retrying};
 use crate::Result;
@@ -47,7 +47,7 @@ pub type SharedStore = Arc<dyn Store>;
 /// The content of a large object. An error from it abandons the upload.
 pub type Chunks = BoxStream<'static, Result<Bytes>>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Backend {
     File,
     S3,

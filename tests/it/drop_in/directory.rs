@@ -64,6 +64,27 @@ fn a_watched_directory_follows_databases_as_they_come_and_go() {
 }
 
 #[test]
+fn a_silent_service_holds_up_no_database_on_another() {
+    let sandbox = Sandbox::new();
+    let (proxy, silent) = sandbox.backend(Kind::S3).proxied();
+    let swallowed = proxy.rule(When::method("GET"), Fault::Swallow);
+    let image = sqlite::image(App::open(sandbox.path("template.db")).path);
+    for number in 0..40 {
+        sandbox.write_file(format!("d/{number}.db"), &image);
+    }
+    let (mut app, folder) = (App::open(sandbox.path("a.db")), sandbox.backend(Kind::Folder));
+    let many = format!("{{dir: d, pattern: '*.db', replica: {{url: '{}'}}}}", silent.url());
+    let one = format!("{{path: a.db, replica: {{url: '{}'}}}}", folder.url());
+    let control = configure(&sandbox, &format!("dbs: [{many}, {one}]"));
+    let _daemon = serve(&sandbox, Tool::Ours, &control);
+    wait_until("every request place to be taken", || swallowed.hits() >= 64);
+
+    app.step();
+    control.try_ack(&app.path, 20).unwrap();
+    sandbox.assert_restores("a.db", &folder);
+}
+
+#[test]
 fn more_databases_than_the_soft_descriptor_limit_all_replicate() {
     const COUNT: usize = 150;
     let sandbox = Sandbox::new();

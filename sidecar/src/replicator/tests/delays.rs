@@ -61,6 +61,26 @@ async fn a_late_base_of_another_page_size_is_not_built_on() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_base_or_snapshot_sent_from_memory_holds_back_no_checkpoint() {
+    for hung in ["the base", "a later snapshot"] {
+        let hangs = AtomicBool::new(hung == "the base");
+        let site = Site::new(&faulty(memory(), move |call| {
+            let is_image = call.operation == Operation::Put && call.key.starts_with("0009/");
+            (is_image && hangs.swap(true, Ordering::SeqCst)).then_some(Fault::Hang)
+        }));
+        let settings = Settings { monitor_interval: seconds(1), watch: false, ..site.settings() };
+        let replicator = site.start_with(settings, PausedClock::new());
+        let mut snapshot = std::pin::pin!(replicator.snapshot());
+        assert!(tokio::time::timeout(seconds(1), &mut snapshot).await.is_err());
+
+        site.app.execute_batch("PRAGMA wal_autocheckpoint = 0").unwrap();
+        site.app.execute("INSERT INTO t VALUES (zeroblob(5 << 20))", []).unwrap();
+        sleep(seconds(5)).await;
+        assert!(std::fs::metadata(&site.db).unwrap().len() > 5 << 20, "{hung}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_base_that_is_lost_before_its_reply_is_written_again() {
     let site = site_with(vec![Fault::SlowReply(seconds(60))]);
     let replicator = site.start_with(site.settings(), PausedClock::new());

@@ -47,6 +47,13 @@ pub struct GcsLocation {
     pub endpoint: Option<String>,
 }
 
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Service {
+    backend: Backend,
+    endpoint: Option<String>,
+    region: Option<String>,
+}
+
 impl Location {
     pub fn folder(path: impl Into<PathBuf>) -> Self {
         Self::Folder(FolderLocation { path: path.into(), like: None })
@@ -58,6 +65,16 @@ impl Location {
             Self::S3(_) => Backend::S3,
             Self::Gcs(_) => Backend::Gcs,
         }
+    }
+
+    /// What locations have in common if they are likely to be slow or down together.
+    pub fn service(&self) -> Service {
+        let (endpoint, region) = match self {
+            Self::Folder(_) => (None, None),
+            Self::S3(s3) => (s3.endpoint.clone(), s3.region.clone()),
+            Self::Gcs(gcs) => (gcs.endpoint.clone(), None),
+        };
+        Service { backend: self.backend(), endpoint, region }
     }
 
     /// The location of a relative path beneath this one.
