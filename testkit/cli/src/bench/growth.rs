@@ -25,7 +25,9 @@ pub fn tenfold(effort: Effort) -> Vec<Line> {
         for folder in [rig.replica.folder(), rig.sandbox.path(".app.db-litestream")] {
             fs::remove_dir_all(folder).ok();
         }
-        rig.upload()
+        let cost = rig.upload();
+        rig.restore();
+        cost
     });
     let replicators = rigs.each_ref().map(|rig| rig.start(NO_COMPACTION));
     let syncs = interleaved(effort.pick(5, 100, 300), |side| rigs[side].sync(&replicators[side]));

@@ -11,8 +11,6 @@ use super::table::Unit::{Bytes, Count, Share};
 use super::table::{Line, medians};
 
 const COMMITS_A_SECOND: u32 = 100;
-/// So many of the databases are restored and compared.
-const CHECKED: usize = 25;
 
 struct Phase {
     share_of_a_core: f64,
@@ -85,7 +83,7 @@ fn idle_then_busy(tool: Tool, count: usize, effort: Effort) -> [Phase; 2] {
 
     acknowledge_all();
     daemon.kill();
-    for (number, db) in dbs.iter().enumerate().step_by(count.div_ceil(CHECKED)) {
+    for (number, db) in dbs.iter().enumerate() {
         check(tool, db, &sandbox.restore(tool, &replicas.at(&format!("{number}.db")), &[]));
     }
     [idle, busy]

@@ -8,6 +8,7 @@ mod commit_log;
 mod growth;
 mod many;
 mod rig;
+mod start;
 mod syncs;
 mod table;
 mod transfers;
@@ -27,7 +28,7 @@ const ROWS: &[Row] = &[
     ("sync-s3", syncs::on_s3),
     ("idle", syncs::idle_then_one),
     ("unforced", syncs::unforced),
-    ("start", syncs::first_after_start),
+    ("start", start::to_first_acknowledgement),
     ("restore-small", transfers::small_restore),
     ("restore-files", transfers::restore_of_many_files),
     ("large", transfers::large_upload_and_restore),

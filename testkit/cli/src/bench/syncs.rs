@@ -8,7 +8,7 @@ use testkit::{Kind, Replicator, Request};
 
 use super::Effort;
 use super::rig::{
-    Cost, FAR, MB, NO_COMPACTION, Rig, TOOLS, durable_write, interleaved, spin_until, timed,
+    Cost, MB, NO_COMPACTION, Rig, TOOLS, durable_write, interleaved, spin_until, timed,
 };
 use super::table::Unit::{Bytes, Count, Seconds};
 use super::table::{Line, median, medians, percentile};
@@ -151,41 +151,5 @@ pub fn unforced(effort: Effort) -> Vec<Line> {
         .ratio_at_most(0.1),
         Line::pair(format!("… uploads in {seconds} s of steady writes"), Count, puts)
             .at_most(seconds as f64 + 1.0),
-    ]
-}
-
-pub fn first_after_start(effort: Effort) -> Vec<Line> {
-    let samples = interleaved(effort.pick(1, 3, 7), |side| {
-        let mut rig = Rig::new(TOOLS[side], Kind::Minio, MB);
-        rig.proxy().set_latency(FAR);
-        let start = |rig: &Rig| {
-            rig.proxy().take_traffic();
-            let began = Instant::now();
-            let replicator = rig.start("");
-            (began.elapsed().as_secs_f64(), rig.proxy().traffic().requests.len() as f64, replicator)
-        };
-        let (fresh, fresh_requests, mut replicator) = start(&rig);
-        replicator.stop().assert_ok();
-        rig.app.commit();
-        let (again, again_requests, replicator) = start(&rig);
-        rig.finish(replicator);
-        [fresh, fresh_requests, again, again_requests]
-    });
-    // Connecting, one listing to learn whose replica it is, and one upload.
-    let floor = 4.0 * FAR.as_secs_f64();
-    let figure = |index: usize| medians(&samples, |sample| sample[index]);
-    vec![
-        Line::pair(
-            "Start to first acknowledgement, new replica of 1 MB; S3 at 50 ms",
-            Seconds,
-            figure(0),
-        )
-        .floor(floor)
-        .ratio_at_most(0.6),
-        Line::pair("… requests", Count, figure(1)),
-        Line::pair("The same on a restart, one commit later", Seconds, figure(2))
-            .floor(floor)
-            .ratio_at_most(0.6),
-        Line::pair("… requests", Count, figure(3)),
     ]
 }
