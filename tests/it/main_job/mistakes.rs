@@ -53,6 +53,14 @@ fn checkout_with_a_database() -> Sandbox {
 }
 
 #[test]
+fn an_endpoint_that_is_no_url() {
+    let sandbox = checkout_with_a_database();
+    for command in commands(&sandbox, "s3://bucket/app?endpoint=ftp://127.0.0.1:1") {
+        assert_refused(&sandbox, command, "endpoint");
+    }
+}
+
+#[test]
 fn a_file_that_is_not_a_database() {
     for kind in [Kind::Folder, Kind::S3] {
         let sandbox = Sandbox::new();
