@@ -118,18 +118,7 @@ impl Opened {
     }
 
     pub async fn begin_write(&self) -> Result<WriteTurn> {
-        let root = self.checkout.datastore.root();
-        let elsewhere = self.checkout.copy.position().filter(|it| !root.matches(&it.replica_root));
-        let begin = WriteTurn::begin(self.checkout.clone(), self.options.clone());
-        let turn = self.shown(begin).await?;
-        // Moving a copy to an empty datastore is allowed, and looks just like a typo in --replica.
-        if let Some(last) = elsewhere.filter(|_| !turn.restored()) {
-            self.screen.show(Event::Warning(format!(
-                "this copy was last used with {}; it now starts a separate datastore, {root}",
-                last.replica_root
-            )));
-        }
-        Ok(turn)
+        self.shown(WriteTurn::begin(self.checkout.clone(), self.options.clone())).await
     }
 
     /// Inside a `write` on this copy it does nothing, and returns `None`.

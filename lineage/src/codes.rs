@@ -15,6 +15,8 @@ pub const CODE_MARKER_INVALID: &str = "datastore_format_marker_invalid";
 pub const CODE_NOT_A_DATASTORE: &str = "not_a_datastore";
 /// The local file is no SQLite database.
 pub const CODE_NOT_A_DATABASE: &str = "not_a_database";
+/// A write's command put an older commit log, or none, in the place of the one that it was given.
+pub const CODE_LOG_WENT_BACK: &str = "commit_log_went_back";
 /// Two histories stand side by side, and an operator must choose.
 pub const CODE_FORKED: &str = "lineage_forked";
 /// Something was published, but its records cannot be read.

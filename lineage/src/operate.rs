@@ -10,6 +10,7 @@ use sidecar::restore::{self, Request, Seeding};
 use sidecar::{Error, Kind, Result, Txid};
 
 use crate::codes::CODE_WRONG_LINEAGE;
+use crate::commit_log::is_other_database;
 use crate::copy::database::open;
 use crate::holder::Machine;
 use crate::lease::{self, Lease, Vacancy};
@@ -109,16 +110,13 @@ impl Datastore {
         events: &Events,
     ) -> Result<Option<Txid>> {
         let is_current = view.current() == Some(head) && view.refusal().is_none();
-        let mut heads = view.lineages.values().filter_map(Lineage::published);
-        let has_rival_log = heads.any(|other| other != head && other.mark.cursor > 0);
-        if is_current && !has_rival_log {
+        if is_current && view.lineages.len() == 1 {
             return Ok(None);
         }
         let dir = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir()?;
         let db = dir.path().join("chosen.db");
         self.export_head(head, &db, events).await?;
-        let is_log = has_rival_log || head.mark.cursor > 0;
-        let raised = is_log && self.raise_above_all(view, head, &db, events).await?;
+        let raised = self.raise_above_all(view, head, &db, fence, events).await?;
         if is_current && !raised {
             return Ok(None);
         }
@@ -144,17 +142,22 @@ impl Datastore {
         view: &View,
         head: &Head,
         db: &Path,
+        fence: Fence,
         events: &Events,
     ) -> Result<bool> {
+        let path = db.to_owned();
+        if blocking(move || is_other_database(&open(&path)?)).await? {
+            return Ok(false);
+        }
         let mut raised = false;
-        for &lineage in view.lineages.keys() {
-            let covered = (lineage == head.fence).then_some(head.txid);
-            let spent = self.spent_in(lineage, covered, export_request(db, events), events).await?;
+        for lineage in view.lineages.values() {
+            let (is_given_up, request) = (lineage.fence != head.fence, export_request(db, events));
+            let spent = self.spent_in(lineage, is_given_up, request, events).await?;
             let db = db.to_owned();
-            match blocking(move || spent.raise(&open(&db)?)).await {
+            match blocking(move || spent.raise(&open(&db)?, fence)).await {
                 // A log that we cannot change can still be chosen.
                 Err(error) if matches!(error.kind, Kind::Refused | Kind::Damaged) => {
-                    events(spent::warning(lineage, &error));
+                    events(spent::warning(lineage.fence, &error));
                 }
                 changed => raised |= changed?,
             }

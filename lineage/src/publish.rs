@@ -84,6 +84,7 @@ impl Publisher {
         txid: Txid,
         mark: Mark,
         since: Since,
+        log_fence: Option<Fence>,
     ) -> Result<()> {
         let replica = self.datastore.replica(self.lineage);
         let wal = companion(self.copy.db(), "-wal");
@@ -119,6 +120,7 @@ impl Publisher {
             datastore: self.datastore_id.clone(),
             digest: header.and_then(|header| Some(header.digest?.to_string())),
             file: self.copy.file(),
+            log_fence,
         });
         self.copy.set_ties(&ties)?;
         self.landed = Landed::Locally;

@@ -1,47 +1,55 @@
 //! Finding the data version numbers that are spent in a lineage whose uploads are being given up.
 
+use std::collections::BTreeSet;
+
 use sidecar::clock::blocking;
 use sidecar::restore::{self, Request, Target};
-use sidecar::{Error, Kind, Result, Txid};
+use sidecar::{Context, Error, Kind, Result, Txid};
 
 use crate::commit_log::HighWaters;
 use crate::copy::database::open;
+use crate::view::Lineage;
 use crate::{Datastore, Event, Events, Fence};
 
 pub(crate) fn warning(lineage: Fence, cause: &Error) -> Event {
     Event::Warning(format!(
-        "data version numbers of the last uploads of lineage {lineage} may be used again: {cause}"
+        "some data version numbers of lineage {lineage} may be used again: {cause}"
     ))
 }
 
 impl Datastore {
-    /// The high waters of a lineage's newest upload that are above those of the database `kept.db`,
-    /// which is only read. There are none if that upload is no later than `covered`.
+    /// The high waters that a lineage has beyond the database `kept.db`, which is only read. They are
+    /// those of its newest upload past the head, or else of its head, if that `is_given_up` too.
     ///
     /// Damage is only a warning, since giving a lineage up is the way out of it.
     pub(crate) async fn spent_in(
         &self,
-        lineage: Fence,
-        covered: Option<Txid>,
+        lineage: &Lineage,
+        is_given_up: bool,
         kept: Request,
         events: &Events,
     ) -> Result<HighWaters> {
+        let head = lineage.published().map(|head| head.txid);
+        let newest = self.restorable(lineage.fence).await?;
+        let states = [newest, head].into_iter().filter(|&txid| is_given_up || txid > head);
+        for txid in BTreeSet::from_iter(states.flatten()).into_iter().rev() {
+            match self.spent_at(lineage.fence, txid, kept.clone()).await {
+                Err(error) if error.kind != Kind::Unavailable => {
+                    events(warning(lineage.fence, &error));
+                }
+                spent => return spent,
+            }
+        }
+        Ok(HighWaters::default())
+    }
+
+    async fn spent_at(&self, lineage: Fence, txid: Txid, kept: Request) -> Result<HighWaters> {
+        let (db, request) = (kept.db.clone(), Request { target: Target::Txid(txid), ..kept });
         let compare = async {
-            let newest = self.restorable(lineage).await?;
-            let Some(newest) = newest.filter(|_| newest > covered) else {
-                return Ok(HighWaters::default());
-            };
-            let (db, request) = (kept.db.clone(), Request { target: Target::Txid(newest), ..kept });
             let mut state = restore::prepare(&self.replica(lineage), request, self.clock()).await?;
             let path = state.database().await?;
             blocking(move || HighWaters::above(&open(&path)?, &open(&db)?)).await
         };
-        match compare.await {
-            Err(error) if error.kind != Kind::Unavailable => {
-                events(warning(lineage, &error));
-                Ok(HighWaters::default())
-            }
-            compared => compared,
-        }
+        compare.await.during(|| format!("read TXID {txid}"))
     }
 }

@@ -11,7 +11,7 @@ use crate::copy::{LocalCopy, Previous, SnapshotTxid, Verdict, Writing};
 use crate::decide::is_from_elsewhere;
 use crate::record::{FormatOne, Head, Part, Start, encode, stamp};
 use crate::view::{Lineage, start_hash};
-use crate::{Datastore, Events, Fence, Sight};
+use crate::{Datastore, Event, Events, Fence, Sight};
 
 /// What a new lineage's replica starts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,15 @@ impl NewLineage<'_> {
             .await?;
 
         if parent.is_none() {
-            // Whatever the copy came from, it now belongs to this datastore.
+            // Whatever the copy came from, it now belongs to this datastore. That mends a lost one,
+            // and looks just like a typo in the URL or a share that is not mounted.
+            if let Some(last) = &local.position {
+                (self.events)(Event::Warning(format!(
+                    "this copy was last used with {}, but {} is empty; the copy now starts a new history there",
+                    last.replica_root,
+                    datastore.root()
+                )));
+            }
             copy.forget()?;
             copy.clear_verdict()?;
             local.ties = Default::default();
@@ -109,9 +117,7 @@ impl NewLineage<'_> {
             return Ok(());
         }
         for lineage in view.ours().filter(|it| current.is_none_or(|head| it.fence >= head.fence)) {
-            let published = lineage.published().map(|head| head.txid);
-            let spent =
-                datastore.spent_in(lineage.fence, published, copy.request(events), events).await?;
+            let spent = datastore.spent_in(lineage, false, copy.request(events), events).await?;
             let db = copy.db().to_owned();
             blocking(move || spent.leave_beside(&db)).await?;
         }

@@ -92,6 +92,7 @@ impl<'a> Update<'a> {
                 datastore: id,
                 digest: Some(reached.digest.to_string()),
                 file: copy.file(),
+                log_fence: copy.with_db(commit_log::writer_fence).await?,
             }),
         })?;
         copy.set_position(&position)

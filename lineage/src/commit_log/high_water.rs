@@ -18,8 +18,8 @@ use super::local::LocalFile;
 use super::log::{Log, NEWEST, Stopwatch, partition_of, unreadable};
 use super::rules::State;
 use super::schema::{self, Schema};
-use super::{is_commit_log, is_other_database};
-use crate::files;
+use super::{is_commit_log, raise_writer_fence};
+use crate::{Fence, files};
 
 type Names = BTreeMap<String, Version>;
 
@@ -150,17 +150,18 @@ impl HighWaters {
         Ok(waiting_file(db_path)?.path.try_exists()?)
     }
 
-    /// Raises a database that nobody else has open, making a log of a blank one, and tells whether
-    /// that changed it.
-    pub fn raise(&self, db: &Connection) -> Result<bool> {
-        if self.0.is_empty() || is_other_database(db)? {
+    /// Raises a log that nobody else has open, or makes one of a blank database, as the writer at
+    /// `fence`. It tells whether there was anything to raise.
+    pub fn raise(&self, db: &Connection, fence: Fence) -> Result<bool> {
+        if self.0.is_empty() {
             return Ok(false);
         }
         if schema::is_blank(db)? {
             schema::create(db)?;
         }
         let log = Log::of(db)?;
-        log.write(|| self.raise_in(&log)).map(|()| true)
+        log.write(|| raise_writer_fence(db, fence).and_then(|()| self.raise_in(&log)))?;
+        Ok(true)
     }
 
     /// Raises a log in the transaction that creates it: the history given up may have been the first.

@@ -148,6 +148,17 @@ impl LocalCopy {
         lock.map(|lock| Ok(lock.file().set_len(0).map(|()| lock)?)).transpose()
     }
 
+    /// Fails if the lock has left its path, since a restore may then have run under the turn.
+    pub fn check_turn_lock(&self, lock: &FileLock) -> Result<()> {
+        let path = self.shared_dir.join(TURN_LOCK);
+        let held = FileIdentity::from(&lock.file().metadata()?);
+        if path.metadata().is_ok_and(|found| FileIdentity::from(&found) == held) {
+            return Ok(());
+        }
+        Err(Error::failed(format!("{} was moved or deleted during the turn", path.display()))
+            .with_hint("look for the changes in the copy, and in any kept copy beside it"))
+    }
+
     /// Lets the commands that run inside a turn find it.
     pub fn announce_turn(&self, lock: &FileLock, fence: Fence) -> Result<()> {
         Ok(lock.file().write_all_at(fence.to_string().as_bytes(), 0)?)

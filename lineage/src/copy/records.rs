@@ -88,6 +88,8 @@ pub struct Covered {
     /// `None` if the sidecar was Litestream, which computes none, or the copy went past the mark.
     pub digest: Option<String>,
     pub file: Option<FileIdentity>,
+    /// The `writer_fence` of a commit log. An older log that is put back has a lower one.
+    pub log_fence: Option<Fence>,
 }
 
 /// Tells a file from one that has taken its name. Inodes are reused at once; birth times are not.

@@ -118,10 +118,15 @@ pub fn is_from_here(view: &View, local: &Local, datastore: Option<&str>) -> bool
     let Some(at) = local.position.as_ref().or(covered.map(|covered| &covered.position)) else {
         return false;
     };
+    // A later lineage starts above every fence that wrote an earlier one, unless the store was put back.
+    let head = view.current().filter(|head| head.fence > at.lineage_fence);
+    if head.zip(covered).is_some_and(|(head, covered)| covered.writer_fence >= head.fence) {
+        return false;
+    }
     if view.lineages.get(&at.lineage_fence).is_some_and(|lineage| lineage.start.is_some()) {
         return is_tied(view, local, &at.replica_root, at.lineage_fence);
     }
-    let was_collected = view.current().is_some_and(|head| at.lineage_fence < head.fence);
+    let was_collected = head.is_some();
     was_collected
         && view.root.matches(&at.replica_root)
         && match (covered.map(|covered| covered.datastore.as_deref()), datastore) {

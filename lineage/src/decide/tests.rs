@@ -25,6 +25,7 @@ fn copy(lineage: u64, txid: u64, last: u64, root: &str) -> Local {
         datastore: Some("id".into()),
         digest: Some("covered".into()),
         file: Some(FILE),
+        log_fence: None,
     };
     let (last_fence, previous_lineages) = (fence(last), Vec::new());
     Local {
@@ -110,6 +111,7 @@ fn a_copy_is_from_here_only_on_evidence() {
         (by_swamp(copy(3, 1, 3, DIRECT)), Some("id"), true),
         (by_swamp(copy(3, 1, 3, PROXIED)), None, false),
         (copy(3, 1, 3, DIRECT), None, false),
+        (copy(3, 1, 7, DIRECT), Some("id"), false),
         (copy(9, 1, 9, DIRECT), Some("id"), false),
         (copy(3, 1, 3, ELSEWHERE), Some("id"), false),
         (of_another_service(copy(7, 1, 7, DIRECT)), Some("id"), false),

@@ -2,6 +2,7 @@
 
 use lineage::Sight;
 use lineage::codes::CODE_STORAGE_UNREACHABLE;
+use lineage::commit_log::writer_fence;
 use lineage::copy::Local;
 use lineage::decide::{Currency, currency};
 use lineage::files::FileLock;
@@ -47,13 +48,15 @@ impl Seen {
         Ok(currency(&self.sight.view, &self.local, holds_mark))
     }
 
-    /// Whether the copy has the head's last commit. `None` with no copy, or no commit to look for.
+    /// Whether the copy has the head's last commit, and is no older than it is known to have been.
+    /// `None` with no copy, or nothing to look for.
     pub async fn holds_mark(&self, checkout: &Checkout) -> Result<Option<bool>> {
+        let known = self.local.ties.covered.as_ref().and_then(|covered| covered.log_fence);
         let mark = self.sight.view.current().map(|head| head.mark.clone());
-        match mark.filter(|mark| mark.cursor > 0 && self.local.file.is_some()) {
-            Some(mark) => checkout.copy.with_db(move |db| mark.is_held_by(db)).await.map(Some),
-            None => Ok(None),
-        }
+        let mark = mark.filter(|mark| mark.cursor > 0 || known.is_some());
+        let Some(mark) = mark.filter(|_| self.local.file.is_some()) else { return Ok(None) };
+        let holds = move |db: &_| Ok(mark.is_held_by(db)? && writer_fence(db)? >= known);
+        checkout.copy.with_db(holds).await.map(Some)
     }
 }
 

@@ -4,8 +4,9 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use futures::future::OptionFuture;
-use lineage::codes::{CODE_FENCED, CODE_STORAGE_UNREACHABLE};
+use lineage::codes::{CODE_FENCED, CODE_LOG_WENT_BACK, CODE_STORAGE_UNREACHABLE};
 use lineage::commit_log::{self, HighWaters, Mark, Since};
+use lineage::copy::LocalCopy;
 use lineage::decide::{Succession, succession};
 use lineage::publish::Publisher;
 use lineage::start::{Base, NewLineage};
@@ -40,6 +41,8 @@ struct State {
     /// The fence in this checkout's writer record, and the record.
     writer_record: (Fence, Box<dyn Send + Sync>),
     collection: Option<AbortOnDropHandle<Result<()>>>,
+    /// The commit log's `writer_fence`. Each turn raises it, so a lower one is that of an older log.
+    log_fence: Option<Fence>,
     acknowledged: bool,
     /// Why the last confirmation failed.
     failure: Option<Error>,
@@ -117,7 +120,10 @@ impl WriteTurn {
         let state = &mut *self.state.lock().await;
         let confirmed = self.sync_and_publish(state).await;
         state.failure = confirmed.as_ref().err().cloned();
-        let txid = confirmed.map_err(|error| state.publisher.unconfirmed(error))?;
+        let txid = confirmed.map_err(|error| match error.has_code(CODE_LOG_WENT_BACK) {
+            true => error,
+            false => state.publisher.unconfirmed(error),
+        })?;
         state.acknowledged = true;
 
         let fence = self.hold.lease.fence().await;
@@ -136,15 +142,22 @@ impl WriteTurn {
     async fn sync_and_publish(&self, state: &mut State) -> Result<Txid> {
         let (Checkout { datastore, copy, .. }, lease) = (&self.checkout, &self.hold.lease);
         loop {
-            let mark = copy.with_db(Mark::read).await?;
+            let look = |db: &_| Ok((Mark::read(db)?, commit_log::writer_fence(db)?));
+            let (mark, log_fence) = copy.with_db(look).await?;
+            if log_fence < state.log_fence {
+                return Err(went_back(copy));
+            }
+            state.log_fence = log_fence;
             let txid = self.sync_unless_fenced(state).await?;
+            copy.check_turn_lock(&self.hold.lock)?;
             datastore.clock().reach("turn: synced").await;
             let read = mark.clone();
             match copy.with_db(move |db| read.since(db)).await? {
                 // Nobody could restore that head, so it takes a later mark.
                 Since::Compaction => {}
                 since => {
-                    return state.publisher.publish(lease, txid, mark, since).await.map(|()| txid);
+                    state.publisher.publish(lease, txid, mark, since, log_fence).await?;
+                    return Ok(txid);
                 }
             }
         }
@@ -206,6 +219,15 @@ impl WriteTurn {
     }
 }
 
+fn went_back(copy: &LocalCopy) -> Error {
+    Error::refused(format!(
+        "the commit log in {} was replaced by an older one, or removed; that would free version numbers, so it was not published",
+        copy.db().display()
+    ))
+    .with_code(CODE_LOG_WENT_BACK)
+    .with_hint("the next turn brings the published log back; `data put` old content again, or give the older log a datastore of its own")
+}
+
 /// A later writer makes many things fail: our sidecar exits, or cannot start. If the lease is lost,
 /// that is the cause to report, and it says to try again.
 async fn blame_lost_lease(hold: &Hold, error: Error) -> Error {
@@ -258,11 +280,12 @@ async fn ready(
         }
     };
     let db_path = copy.db().to_owned();
-    copy.with_db(move |db| {
+    let raise = move |db: &_| {
         commit_log::raise_writer_fence(db, fence)?;
-        HighWaters::raise_waiting(db, &db_path)
-    })
-    .await?;
+        HighWaters::raise_waiting(db, &db_path)?;
+        commit_log::writer_fence(db)
+    };
+    let log_fence = copy.with_db(raise).await?;
     datastore.clock().reach("turn: lineage settled").await;
 
     let sidecar = waiter.unless_cancelled(sidecars.acquire(lineage.fence)).await?;
@@ -273,6 +296,7 @@ async fn ready(
         sidecar: Some(sidecar),
         writer_record,
         collection: None,
+        log_fence,
         acknowledged: false,
         failure: None,
     };

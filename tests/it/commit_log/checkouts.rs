@@ -69,6 +69,14 @@ impl Team {
         self.sandbox.sidecar(["shutdown", "--db"]).arg(self.db(checkout)).ok();
     }
 
+    /// As `cp` does: the file keeps its inode.
+    fn overwrite(&self, checkout: &str, image: Vec<u8>) {
+        self.shutdown(checkout);
+        let db = self.db(checkout);
+        Connection::open(&db).unwrap().execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
+        std::fs::write(db, image).unwrap();
+    }
+
     /// A version that only this checkout's copy ever holds.
     fn commit_locally(&self, checkout: &str, name: &str, version: u64) {
         self.shutdown(checkout);
@@ -189,18 +197,44 @@ fn another_history_in_the_copys_place_does_not_pass_for_a_wholly_compacted_log()
         if !in_place {
             others.data("a", "compact --keep 0");
         }
-        team.shutdown("a");
-        let (image, db) = (sqlite::image(others.db("a")), team.db("a"));
-        Connection::open(&db).unwrap().execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
-        if in_place {
-            std::fs::write(db, image).unwrap();
-        } else {
-            std::fs::rename(team.sandbox.write_file("other.db", image), db).unwrap();
+        others.data("a", "gc --older-than 1d");
+        team.overwrite("a", sqlite::image(others.db("a")));
+        if !in_place {
+            std::fs::copy(team.db("a"), team.sandbox.path("other.db")).unwrap();
+            std::fs::rename(team.sandbox.path("other.db"), team.db("a")).unwrap();
         }
 
         team.command("a", "data put n").ok().assert_says("they are kept in");
         assert_eq!(team.data("b", "get n --version 1"), "acknowledged");
     }
+}
+
+#[test]
+fn an_older_log_that_is_put_back_is_not_published() {
+    let team = Team::on(Kind::Folder);
+    team.put("a", "n", "one");
+    team.sandbox.write_file("backup.db", sqlite::image(team.db("a")));
+    team.put("b", "n", "two");
+    let put_back = team.sandbox.write_sql(team.db("a"), &team.datastore, ".restore backup.db");
+    put_back.run().assert_code(1).assert_says("commit_log_went_back");
+    assert_eq!(team.put("a", "n", "three"), 3);
+    assert_eq!(team.data("b", "get n --version 2"), "two");
+}
+
+#[test]
+fn a_kept_copy_that_is_compacted_as_far_does_not_pass_for_the_log() {
+    let team = Team::on(Kind::Folder);
+    team.put("a", "n", "one");
+    let script = r#""$0" data put n && "$0" data compact --keep 0 && "$0" lease release"#;
+    let fenced = team.command("a", "write").args(["--", "sh", "-c", script]);
+    fenced.arg(Tool::Ours.path()).run().assert_code(75);
+    let unpublished = sqlite::image(team.db("a"));
+    team.put("b", "other", "acknowledged");
+    team.data("b", "compact --keep 0");
+    team.data("a", "list");
+
+    team.overwrite("a", unpublished);
+    assert_eq!(team.put("a", "other", "later"), 2);
 }
 
 #[test]
@@ -228,7 +262,12 @@ fn choosing_a_lineage_keeps_the_numbers_of_the_others_spent() {
     assert_eq!([team.put("b", "n", "four"), team.put("c", "later", "first")], [4, 1]);
     assert_eq!(team.data("c", "get n --version 1"), "the other side");
 
-    choose("1");
+    // Where the last upload is damaged, the head still tells.
+    team.upload_and_crash("c", "unacknowledged");
+    team.shutdown("c");
+    let last = team.datastore.keys().into_iter().rfind(|key| key.contains("/ltx/0/")).unwrap();
+    team.datastore.put(&last, "cut short");
+    choose("1").assert_says("may be used again");
     assert_eq!([team.put("d", "n", "five"), team.put("d", "later", "second")], [5, 2]);
     assert_eq!(team.data("c", "get n --version 3"), "three");
     team.data("c", "audit");

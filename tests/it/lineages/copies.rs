@@ -76,8 +76,39 @@ fn a_copy_outlives_its_datastore() {
     shut_down(&sb, "d");
     datastore.clear();
     sb.on_copy("read", db("a"), &datastore).ok().assert_says("nothing is published");
-    add(&sb, "a", &datastore, "again").ok();
+    add(&sb, "a", &datastore, "again").ok().assert_says("starts a new history");
     assert_eq!(words(&sb, "e", &datastore), "old again");
+}
+
+#[test]
+fn commits_that_a_backup_of_the_datastore_lacks_are_kept() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    sb.command("cp").arg("-a").arg(datastore.folder()).arg("backup").ok();
+    add(&sb, "a", &datastore, "two").ok();
+    shut_down(&sb, "a");
+    fs::remove_dir_all(datastore.folder()).unwrap();
+    fs::rename(sb.path("backup"), datastore.folder()).unwrap();
+
+    add(&sb, "b", &datastore, "three").ok();
+    assert_eq!(words(&sb, "a", &datastore), "one three");
+    assert_eq!(kept_words(&sb, "a"), ["one two"]);
+}
+
+#[test]
+fn a_turn_whose_lock_is_deleted_acknowledges_nothing() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    let mut turn = hold(sb.on_copy("write", db("a"), &datastore));
+    sql(&sb, db("a"), &add_sql("two"));
+    fs::remove_dir_all(sb.path("a/.app.db-replication")).unwrap();
+    assert_eq!(words(&sb, "a", &datastore), "one", "a restore under the turn");
+
+    turn.close_stdin();
+    turn.wait().assert_code(75).assert_says("moved or deleted during the turn");
+    assert_eq!(kept_words(&sb, "a"), ["one two"]);
 }
 
 #[test]
