@@ -43,6 +43,15 @@ impl Step {
         Some(images.map(|file| file.id.max).fold(base, Txid::max))
     }
 
+    /// Whether the files that the level has yet to merge are not contiguous, or one is cut short.
+    pub fn has_hole_ahead(self, catalog: &Catalog) -> bool {
+        let mut reached = catalog.last(self.level).map(|last| last.id.max);
+        beyond(catalog, self.source, reached).into_iter().any(|file| {
+            let before = reached.replace(file.id.max);
+            file.is_cut_short() || (before.is_some() && !file.id.continues(before))
+        })
+    }
+
     pub fn next_run(self, catalog: &Catalog, now: Timestamp) -> Option<(Timestamp, Chore)> {
         let position = self.position(catalog)?;
         let pending = beyond(catalog, self.source, Some(position));

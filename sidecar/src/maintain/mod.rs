@@ -106,6 +106,12 @@ pub fn last_chore(
     })
 }
 
+/// The next step across a hole, which Litestream could not compact past.
+pub fn bridging_chore(catalog: &Catalog, policy: &Policy, now: Timestamp) -> Option<Chore> {
+    let mut blocked = levels::steps(policy).filter(|step| step.has_hole_ahead(catalog));
+    blocked.find_map(|step| step.next_run(catalog, now)).map(|(_, chore)| chore)
+}
+
 /// When [`next_chore`] first has something, which may be in the past. `None` until the next upload.
 pub fn next_due(
     catalog: &Catalog,

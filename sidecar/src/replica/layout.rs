@@ -97,6 +97,13 @@ pub struct FileInfo {
     pub time: Timestamp,
 }
 
+impl FileInfo {
+    /// The one kind of damage that a listing shows.
+    pub fn is_cut_short(&self) -> bool {
+        self.size <= Header::BYTES as u64
+    }
+}
+
 pub fn total_size(files: &[FileInfo]) -> u64 {
     files.iter().map(|file| file.size).fold(0, u64::saturating_add)
 }

@@ -22,8 +22,15 @@ const HEAD_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct Order {
     pub policy: Policy,
+    pub scope: Scope,
+}
+
+#[derive(Clone, Copy)]
+pub enum Scope {
+    Due,
     /// The process is about to exit.
-    pub leaving: bool,
+    Leaving,
+    Holes,
 }
 
 struct Chores<'a> {
@@ -47,7 +54,7 @@ pub async fn run(shared: &Arc<Shared>, mut orders: Orders) -> Error {
             () = sleep(wait.unwrap_or_default().min(SLEEP_MAX)), if wait.is_some() => {
                 rest = rest.and_then(|rest| rest.checked_sub(SLEEP_MAX));
                 match own.filter(|&policy| rest.is_none() && chores.due_in(policy) == Some(Duration::ZERO)) {
-                    Some(policy) => (Order { policy: policy.clone(), leaving: false }, None),
+                    Some(policy) => (Order { policy: policy.clone(), scope: Scope::Due }, None),
                     None => continue,
                 }
             }
@@ -118,14 +125,18 @@ impl Chores<'_> {
         let head = shared.head().await?;
         self.head = Some((head, newest));
         let keep_from = self.keep_from(newest);
-        let choose = if order.leaving { maintain::last_chore } else { maintain::next_chore };
         // Time stands still for the order, so that it ends however fast the uploads come. It does
         // not fall far behind, or new files would seem to come from a wrong clock.
         let began = shared.clock.now();
         let next = |policy: &Policy| {
             let now = began.max(shared.clock.now() - SLEEP_MAX);
             let books = shared.books();
-            choose(books.catalog(), policy, now, keep_from).filter(|_| books.whole)
+            let catalog = Some(books.catalog()).filter(|_| books.whole)?;
+            match order.scope {
+                Scope::Due => maintain::next_chore(catalog, policy, now, keep_from),
+                Scope::Leaving => maintain::last_chore(catalog, policy, now, keep_from),
+                Scope::Holes => maintain::bridging_chore(catalog, policy, now),
+            }
         };
         let (mut policy, mut outcome) = (order.policy.clone(), Ok(None));
         while let Some(chore) = next(&policy) {

@@ -98,6 +98,11 @@ impl Shipper {
         if let Some(Err(error)) = &plan {
             tracing::warn!(%error, "the replica has lost files; writing a new snapshot");
         }
+        let mut needed = plan.iter().flatten().flatten();
+        if let Some(file) = needed.find(|file| file.is_cut_short()) {
+            tracing::warn!("{} has been cut short in the replica", file.id);
+            self.damaged = true;
+        }
         books.whole = matches!(plan, Some(Ok(_)));
         books.ownership.listed(sent);
         books.replace(files);

@@ -42,7 +42,7 @@ pub use state::{State, Tally};
 use crate::clock::{SharedClock, blocking};
 use crate::replica::Replica;
 use crate::{Error, Kind, Result, Txid, maintain};
-use chores::Order;
+use chores::{Order, Scope};
 use shared::Shared;
 use ship::Want;
 
@@ -153,12 +153,17 @@ impl Replicator {
 
     /// Does the compaction, snapshot and retention that `policy` makes due now.
     pub async fn maintain(&self, policy: maintain::Policy) -> Result<()> {
-        self.shared.order(Order { policy, leaving: false }).await
+        self.shared.order(Order { policy, scope: Scope::Due }).await
     }
 
     /// As [`Self::maintain`], and also compacts what would otherwise wait for the next sidecar.
     pub async fn maintain_before_exit(&self, policy: maintain::Policy) -> Result<()> {
-        self.shared.order(Order { policy, leaving: true }).await
+        self.shared.order(Order { policy, scope: Scope::Leaving }).await
+    }
+
+    /// Compacts only as far as it takes to get past the holes that lost files have left.
+    pub async fn bridge_holes(&self, policy: maintain::Policy) -> Result<()> {
+        self.shared.order(Order { policy, scope: Scope::Holes }).await
     }
 
     /// Tries a final sync once, saves the local state and closes the database.

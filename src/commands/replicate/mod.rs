@@ -209,13 +209,12 @@ async fn once(mut config: Config, args: &Args) -> Result<()> {
     for database in config.entries.iter_mut().map(Entry::template_mut) {
         policy = database.settings.maintenance.take();
     }
-    let policy = policy.filter(|_| args.enforce_retention);
     config.final_sync.timeout = Duration::ZERO;
     let service = Service::start(config, SystemClock::shared()).await?;
     let daemon = service.daemon();
     let outcomes: Vec<_> = futures::stream::iter(daemon.snapshots())
         .map(async |database| {
-            let outcome = upload(daemon, &database.path, args.force_snapshot, policy.clone()).await;
+            let outcome = upload(daemon, &database.path, args, policy.clone()).await;
             outcome.during(|| format!("sync database {}", database.path.display()))
         })
         .buffered(DATABASES_AT_ONCE)
@@ -227,17 +226,18 @@ async fn once(mut config: Config, args: &Args) -> Result<()> {
     Ok(())
 }
 
-async fn upload(daemon: &Daemon, db: &Path, snapshot: bool, policy: Option<Policy>) -> Result<()> {
+async fn upload(daemon: &Daemon, db: &Path, args: &Args, policy: Option<Policy>) -> Result<()> {
     if !db.exists() {
         return Err(Error::not_found("no position, waiting for data: the database does not exist"));
     }
     let replicator = daemon.replicator(db)?;
     replicator.sync().await?;
-    if snapshot {
+    if args.force_snapshot {
         replicator.snapshot().await?;
     }
-    if let Some(policy) = policy {
-        replicator.maintain(policy).await?;
+    match policy {
+        Some(policy) if args.enforce_retention => replicator.maintain(policy).await,
+        Some(policy) => replicator.bridge_holes(policy).await,
+        None => Ok(()),
     }
-    Ok(())
 }

@@ -248,6 +248,24 @@ fn litestream_compacts_across_the_hole_that_a_new_base_leaves() {
 }
 
 #[test]
+fn a_single_run_mends_and_bridges_a_lost_file_or_an_emptied_one() {
+    for (back, is_emptied) in [(0, false), (2, false), (2, true)] {
+        let mut scene = Scene::new(Kind::Folder);
+        let key = scene.life(5) - back;
+        let key = scene.replica.key(FileId::raw(Txid::new(key).unwrap()));
+        if is_emptied {
+            scene.place.put(&key, "")
+        } else {
+            scene.place.delete(&key)
+        }
+        scene.app.step();
+        scene.sandbox.sidecar(["replicate", "-once", "app.db", &scene.place.url()]).ok();
+        scene.sandbox.assert_restores("app.db", &scene.place);
+        scene.litestream_continues();
+    }
+}
+
+#[test]
 fn we_compact_and_expire_what_litestream_left() {
     let mut scene = Scene::new(Kind::Folder);
     let mut litestream = scene.replicate(Tool::Litestream, HASTY);
