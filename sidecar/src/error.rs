@@ -99,7 +99,9 @@ impl From<std::io::Error> for Error {
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        use rusqlite::Error::{IntegralValueOutOfRange, InvalidColumnType, Utf8Error};
+        use rusqlite::Error::{
+            IntegralValueOutOfRange, InvalidColumnType, SqliteFailure, Utf8Error,
+        };
         use rusqlite::ErrorCode::{DatabaseBusy, DatabaseCorrupt, DatabaseLocked, NotADatabase};
         let kind = match (error.sqlite_error_code(), &error) {
             (Some(DatabaseBusy | DatabaseLocked), _) => Kind::Unavailable,
@@ -107,6 +109,8 @@ impl From<rusqlite::Error> for Error {
             | (_, IntegralValueOutOfRange(..) | InvalidColumnType(..) | Utf8Error(..)) => {
                 Kind::Damaged
             }
+            // SQLite has no code of its own for a bad schema format in the header.
+            (_, SqliteFailure(_, Some(text))) if text == "unsupported file format" => Kind::Damaged,
             _ => Kind::Failed,
         };
         Self::new(kind, error)

@@ -227,7 +227,10 @@ impl Args {
             let stop = async {
                 signals.next().await;
             };
-            return restore::follow(replica, request, interval, integrity, &clock, stop).await;
+            return restore::follow(
+                replica, request, interval, integrity, self.force, &clock, stop,
+            )
+            .await;
         }
         let (output, target) = (request.db.clone(), request.target);
         let backend = replica.store.backend().name();

@@ -94,6 +94,9 @@ impl Catalog {
             next => {
                 let why = match next {
                     None => "is beyond the replica's newest",
+                    Some(_) if self.ending_at(goal).next().is_some() => {
+                        "needs earlier files that have expired or are lost"
+                    }
                     Some(_) => "was compacted or has expired",
                 };
                 Error::not_found(format!("{NO_MATCH}: TXID {goal} {why}"))

@@ -17,7 +17,7 @@ use crate::clock::{SharedClock, blocking};
 use crate::ltx::Header;
 use crate::page_table::PageTable;
 use crate::replica::{
-    CODE_GAP, Catalog, Fault, FileId, FileInfo, Overlay, Replica, Window, total_size,
+    CODE_GAP, Catalog, Fault, FileId, FileInfo, Level, Overlay, Replica, Window, total_size,
 };
 use crate::{Error, Kind, Pgno, Result, Txid};
 
@@ -84,6 +84,16 @@ fn write_ahead(path: PathBuf) -> AbortOnDropHandle<()> {
             let _ = blocking(move || File::open(path)?.sync_data()).await;
         }
     }))
+}
+
+/// Litestream's snapshot may hold commits that its other files lost, and only a digest could tell.
+fn refuse_without_snapshot(avoided: &[(FileId, Error)]) -> Result<()> {
+    let Some((_, cause)) = avoided.iter().find(|(id, _)| id.level == Level::SNAPSHOT) else {
+        return Ok(());
+    };
+    Err(cause.clone().with_code(super::CODE_DAMAGED).with_hint(
+        "move that snapshot out of the replica to restore from the older files, which may lack commits that it held",
+    ))
 }
 
 impl Assembler {
@@ -217,11 +227,13 @@ impl Assembler {
             }
             self.fetch(&mut overlay, round).await?;
             let header = overlay.headers()[0];
-            if let Some(base) = base
-                && header.digest.is_none()
-                && !self.is_anchored(&usable, base, goal).await?
-            {
-                return Ok(None);
+            if header.digest.is_none() {
+                refuse_without_snapshot(avoided)?;
+                if let Some(base) = base
+                    && !self.is_anchored(&usable, base, &plan).await?
+                {
+                    return Ok(None);
+                }
             }
             let last = number + 1 == rounds.len();
             let table = match overlay.complete(older.filter(|_| !last)) {
@@ -258,12 +270,15 @@ impl Assembler {
         overlay.add(&self.replica, files, self.window, &report).await
     }
 
-    async fn is_anchored(&self, usable: &Catalog, base: &Base, goal: Txid) -> Result<bool> {
-        let Some(anchor) =
-            base.anchor.filter(|anchor| onward(usable, Some(anchor.max), goal).is_some())
-        else {
+    async fn is_anchored(&self, usable: &Catalog, base: &Base, plan: &[FileInfo]) -> Result<bool> {
+        let (image, goal) = (plan[0], plan[plan.len() - 1].id.max);
+        let Some(anchor) = base.anchor else { return Ok(false) };
+        // A later snapshot may hold commits that the files before it lost.
+        if (image.id.level == Level::SNAPSHOT && image.time > anchor.time)
+            || onward(usable, Some(anchor.max), goal).is_none()
+        {
             return Ok(false);
-        };
+        }
         for file in usable.ending_at(anchor.max) {
             let header = self.replica.header(file.id).await?;
             if header.is_some_and(|it| (it.time, it.commit) == (anchor.time, anchor.commit)) {

@@ -8,11 +8,14 @@ use std::time::Duration;
 use super::assemble::Assembler;
 use super::install::Manner;
 use super::integrity::Integrity;
-use super::local::State;
+use super::local::{Existing, State};
+use super::point::header_at;
 use super::prepared::Prepared;
-use super::{Request, Target};
+use super::receipt::Receipt;
+use super::{Reached, Request, Target};
 use crate::capture::companion;
 use crate::clock::{SharedClock, blocking};
+use crate::digest::Digest;
 use crate::replica::{FileId, Replica};
 use crate::{Context, Error, Kind, Result, Txid};
 
@@ -27,12 +30,15 @@ pub fn position_file(db: &Path) -> PathBuf {
 /// Restores the latest state to `request.db`, then each later one, until `stop`. It fails only on
 /// an error that waiting cannot mend, or when the first restore fails.
 ///
+/// Without `force`, it refuses an output that was written to since an earlier follower left it.
+///
 /// An install is never cut short: read-only connections could not finish its journal.
 pub async fn follow(
     replica: &Replica,
     request: Request,
     interval: Duration,
     integrity: Option<Integrity>,
+    force: bool,
     clock: &SharedClock,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
@@ -43,6 +49,9 @@ pub async fn follow(
     let first = async {
         let assembler = Assembler::start(replica, clock, Target::Latest).await?;
         let mut prepared = Prepared::new(assembler, request.clone(), Manner::Follow, None).await?;
+        if !force {
+            refuse_local_commits(&request, prepared.existing())?;
+        }
         if let Some(depth) = integrity {
             prepared.check_integrity(depth).await?;
         }
@@ -53,8 +62,9 @@ pub async fn follow(
         () = &mut stop => return Ok(()),
         prepared = first => prepared?,
     };
-    let (request, txid) = (Request { progress: None, ..request }, prepared.reached().txid);
-    let mut follower = Follower { replica, clock, request, txid, state: None };
+    let (request, Reached { txid, digest, .. }) =
+        (Request { progress: None, ..request }, prepared.reached());
+    let mut follower = Follower { replica, clock, request, txid, digest, state: None };
     follower.install(prepared).await?;
     tracing::info!(%txid, "following the replica");
 
@@ -91,11 +101,32 @@ pub async fn follow(
     }
 }
 
+/// It exists while an update is being installed and recorded.
+fn position_draft(db: &Path) -> PathBuf {
+    companion(&position_file(db), ".tmp")
+}
+
+fn refuse_local_commits(request: &Request, existing: Existing) -> Result<()> {
+    let Request { db, state_dir, .. } = request;
+    if existing != Existing::Altered
+        || Receipt::load(state_dir).is_none()
+        || position_draft(db).exists()
+    {
+        return Ok(());
+    }
+    Err(Error::refused(format!(
+        "cannot resume follow mode: {} has been written to since it was restored; it was not changed",
+        db.display()
+    ))
+    .with_hint("move it away, or use -force to discard those commits"))
+}
+
 struct Follower<'a> {
     replica: &'a Replica,
     clock: &'a SharedClock,
     request: Request,
     txid: Txid,
+    digest: Digest,
     state: Option<State>,
 }
 
@@ -106,8 +137,12 @@ impl Follower<'_> {
             return Ok(None);
         }
         let assembler = Assembler::start(self.replica, self.clock, Target::Latest).await?;
-        if assembler.catalog.newest() == Some(self.txid) {
-            return Ok(None);
+        if assembler.catalog.newest() == Some(self.txid) && self.request.db.exists() {
+            // Another history may have taken the replica's place, and have as many TXIDs.
+            let newest = header_at(self.replica, &assembler.catalog, self.txid).await?;
+            if newest.digest.is_none_or(|digest| digest == self.digest) {
+                return Ok(None);
+            }
         }
         let request = Request { hint: Some(self.txid), ..self.request.clone() };
         Prepared::new(assembler, request, Manner::Follow, self.state.take()).await.map(Some)
@@ -115,19 +150,19 @@ impl Follower<'_> {
 
     async fn install(&mut self, prepared: Prepared) -> Result<()> {
         let (reached, position) = (prepared.reached(), position_file(&self.request.db));
+        let (draft, action) =
+            (position_draft(&self.request.db), format!("write {}", position.display()));
+        let begun = draft.clone();
+        blocking(move || fs::write(begun, format!("{}\n", reached.txid)))
+            .await
+            .during(|| &action)?;
         let (_, state) = prepared.put_in_place(Manner::Follow, None).await?;
-        blocking(move || {
-            let draft = companion(&position, ".tmp");
-            fs::write(&draft, format!("{}\n", reached.txid))
-                .and_then(|()| fs::rename(&draft, &position))
-                .during(|| format!("write {}", position.display()))
-        })
-        .await?;
+        blocking(move || fs::rename(draft, position)).await.during(|| &action)?;
         if reached.txid < self.txid {
             tracing::warn!(from = %self.txid, to = %reached.txid, "the replica went back");
         }
         tracing::debug!(txid = %reached.txid, bytes = reached.bytes, "applied updates");
-        (self.txid, self.state) = (reached.txid, Some(state));
+        (self.txid, self.digest, self.state) = (reached.txid, reached.digest, Some(state));
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use jiff::Timestamp;
 
 use crate::ltx::Header;
-use crate::replica::{Catalog, FileId, FileInfo, Level, Replica};
+use crate::replica::{Catalog, FileId, FileInfo, Level, Replica, Window, check_files};
 use crate::{Error, Kind, Result, Txid};
 
 /// Three rounds of this many reads search 4,000 files.
@@ -35,7 +35,7 @@ pub(super) async fn resolve(
         Target::Txid(txid) => return Ok(txid),
         Target::Time(time) => time,
     };
-    let found = last_before(replica, catalog, time).await?;
+    let found = proven_last_before(replica, catalog, time).await?;
     let goal = catalog.last_before(time, found)?;
 
     // Before 0.5.15, a snapshot by Litestream could hold later commits than its name says.
@@ -49,6 +49,43 @@ pub(super) async fn resolve(
     Ok(goal)
 }
 
+/// The last TXID from before `time`. A header has no checksum of its own, so the files on both sides
+/// of that time are read through, and the search is repeated without any that is damaged.
+async fn proven_last_before(
+    replica: &Replica,
+    catalog: &Catalog,
+    time: Timestamp,
+) -> Result<Option<Txid>> {
+    let (mut sound, mut damaged) = (catalog.clone(), Vec::new());
+    loop {
+        let found = last_before(replica, &sound, time).await?;
+        let ends = sound.ends();
+        let (before, after) = ends.split_at(ends.partition_point(|it| Some(it.id.max) <= found));
+        // The only file that ends at a TXID is checked by the restore itself.
+        let last = before.last().filter(|last| catalog.ending_at(last.id.max).count() > 1);
+        let sides: Vec<_> = last.into_iter().chain(after.first()).copied().collect();
+        let flaws = check_files(replica, &sides, Window::wide(replica)).await?;
+        if flaws.is_empty() {
+            let hides_a_state = |(id, _): &(FileId, Error)| {
+                Some(id.max) > found && after.first().is_none_or(|next| id.max < next.id.max)
+            };
+            let Some((_, cause)) = damaged.into_iter().find(hides_a_state) else {
+                return Ok(found);
+            };
+            let hint = found.map(|txid| {
+                format!("TXID {txid} is the last that is known to be; -txid restores it")
+            });
+            let error = cause.during(format!("cannot tell which states are from before {time}"));
+            return Err(Error { hint, ..error.with_code(super::CODE_DAMAGED) });
+        }
+        for (id, error) in flaws {
+            sound.remove(id);
+            damaged.push((id, error));
+        }
+    }
+}
+
+/// Going by the headers.
 async fn last_before(
     replica: &Replica,
     catalog: &Catalog,

@@ -118,6 +118,19 @@ fn a_failed_restore_changes_nothing_and_a_restored_file_is_private() {
 }
 
 #[test]
+fn force_replaces_an_output_of_a_format_that_sqlite_refuses() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(Kind::Folder));
+    app.step();
+    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    let mut image = sqlite::image(&app.path);
+    image[47] = 5;
+    let output = sandbox.write_file("out.db", image);
+    restore(&sandbox, &replica, &output, &["-force"]).ok();
+    assert_same_rows(&app.path, &output);
+}
+
+#[test]
 fn a_replica_of_litestream_0_3_is_named() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::Folder);

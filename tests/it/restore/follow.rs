@@ -81,6 +81,59 @@ fn follower_left_behind() {
 }
 
 #[test]
+fn a_follower_keeps_local_commits_unless_forced_and_notices_another_history() {
+    let sandbox = Sandbox::new();
+    let [(first, replica), (second, other)] = [1, 2].map(|rows| {
+        let (mut app, replica) =
+            (App::open(sandbox.fresh_path(".db")), sandbox.backend(Kind::Folder));
+        app.insert(rows);
+        ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+        (app, replica)
+    });
+    let output = sandbox.path("follower.db");
+    let mut stopped = follower(&sandbox, &replica, &output);
+    wait_for_txid(&output, 2);
+    stopped.stop().assert_ok();
+
+    Connection::open(&output).unwrap().execute_batch("CREATE TABLE promoted (x)").unwrap();
+    let promoted = fs::read(&output).unwrap();
+    follower(&sandbox, &replica, &output).wait().assert_code(1).assert_says("has been written to");
+    assert!(fs::read(&output).unwrap() == promoted);
+
+    let flags = ["-f", "-follow-interval", "20ms", "-force"];
+    let forced = restore(&sandbox, &replica, &output, &flags).spawn();
+    forced.wait_for_log("following the replica");
+    assert_same_rows(&first.path, &output);
+
+    fs::remove_dir_all(replica.folder()).unwrap();
+    fs::rename(other.folder(), replica.folder()).unwrap();
+    let count = |db: &Path| sqlite::query(db, "SELECT count(*) FROM records");
+    wait_until("the other history", || count(&output) == count(&second.path));
+}
+
+#[test]
+fn a_follower_takes_the_snapshot_that_mends_what_litestream_lost() {
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    let mut app = App::open_with(sandbox.path("app.db"), "PRAGMA wal_autocheckpoint = 0");
+    app.execute("CREATE TABLE a (x); CREATE TABLE b (x)");
+    app.insert(50);
+    ship(&sandbox, Tool::Litestream, &app, &replica, &[]);
+    lose_a_row_to_litestream(&sandbox, &app, &replica);
+    let output = sandbox.path("follower.db");
+    let _follower = follower(&sandbox, &replica, &output);
+    wait_for_txid(&output, 2);
+    assert!(sqlite::query(&output, "SELECT * FROM a").is_empty());
+
+    for flags in [&["-force-snapshot"][..], &[]] {
+        app.execute("INSERT INTO b VALUES ('later')");
+        ship(&sandbox, Tool::Litestream, &app, &replica, flags);
+    }
+    wait_for_txid(&output, 4);
+    assert_same_rows(&app.path, &output);
+}
+
+#[test]
 fn a_reader_of_a_follower_sees_whole_transactions() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::Folder);

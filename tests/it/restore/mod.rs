@@ -29,6 +29,15 @@ fn ship(sandbox: &Sandbox, tool: Tool, app: &App, replica: &Backend, flags: &[&s
     sandbox.tool(tool, ["replicate", "-once"]).args(flags).arg(&app.path).arg(replica.url()).ok();
 }
 
+/// Leaves a replica that has the row of table `b` and lacks that of `a`. Litestream does not notice
+/// a WAL that restarted while it was stopped.
+fn lose_a_row_to_litestream(sandbox: &Sandbox, app: &App, replica: &Backend) {
+    app.execute("INSERT INTO a VALUES ('lost')");
+    assert!(app.checkpoint("PASSIVE"));
+    app.execute("INSERT INTO b VALUES ('shipped')");
+    ship(sandbox, Tool::Litestream, app, replica, &[]);
+}
+
 /// `restore FLAGS… -o OUTPUT URL`.
 fn restore(sandbox: &Sandbox, replica: &Backend, output: &Path, flags: &[&str]) -> Cmd {
     sandbox.sidecar(["restore"]).args(flags).arg("-o").arg(output).arg(replica.url()).on(replica)

@@ -16,11 +16,7 @@ fn a_row_that_litestream_lost_is_found_though_the_integrity_check_passes() {
         || sandbox.sidecar(["verify", "-wait=0s", "-db"]).arg(&app.path).arg(replica.url());
     compare().ok().assert_says("equal").assert_says("none in the replica");
 
-    // It does not notice a WAL that restarted while it was stopped.
-    app.execute("INSERT INTO a VALUES ('lost')");
-    assert!(app.checkpoint("PASSIVE"));
-    app.execute("INSERT INTO b VALUES ('shipped')");
-    ship(&sandbox, Tool::Litestream, &app, &replica, &[]);
+    lose_a_row_to_litestream(&sandbox, &app, &replica);
     let restored = sandbox.restore(Tool::Ours, &replica, &["-integrity-check", "full"]);
     let count = |table| sqlite::query(&restored, &format!("SELECT * FROM {table}")).len();
     assert_eq!((count("a"), count("b")), (0, 1));

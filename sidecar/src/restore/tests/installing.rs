@@ -214,7 +214,9 @@ async fn a_follower_that_is_stopped_finishes_its_install() {
         }
     };
     let (request, interval) = (Request::new(world.copy()), Duration::from_secs(1));
-    follow(&world.history.replica, request, interval, None, &world.clock, stop).await.unwrap();
+    follow(&world.history.replica, request, interval, None, false, &world.clock, stop)
+        .await
+        .unwrap();
     assert!(position_file(&world.copy()).exists());
     assert_eq!(world.leftovers(), 0);
 }

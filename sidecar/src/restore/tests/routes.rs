@@ -95,6 +95,43 @@ async fn a_time_is_found_in_a_few_reads_of_the_headers() {
 }
 
 #[tokio::test]
+async fn a_damaged_time_is_not_believed() {
+    let mut world = World::new(10).await;
+    world.steps(7).await;
+    world.history.compact(9, 1, 8).await;
+    let replica = &world.history.replica;
+    let redate = async |at: usize, second| {
+        let key = replica.key(world.files[at - 1].id);
+        let mut file = replica.store.get(&key, 0..1 << 30).await.unwrap().unwrap().to_vec();
+        file[32..40].copy_from_slice(&History::time(second).as_millisecond().to_be_bytes());
+        let _ = replica.store.put(&key, file.into(), Put::OVERWRITE).await.unwrap();
+    };
+    let reached = async |second| {
+        let files = plan(replica, Target::Time(History::time(second))).await?;
+        Result::<_>::Ok(files.last().unwrap().id.max)
+    };
+
+    redate(4, 1000).await;
+    assert_eq!(reached(100).await, Ok(txid(8)));
+    assert!(reached(5).await.unwrap_err().has_code(CODE_DAMAGED));
+    assert_eq!(reached(3).await, Ok(txid(2)));
+    redate(8, 1).await;
+    assert_eq!(reached(8).await, Ok(txid(7)));
+}
+
+#[tokio::test]
+async fn a_damaged_snapshot_is_avoided_only_where_a_digest_proves_the_other_route() {
+    let mut world = World::new(10).await;
+    world.steps(2).await;
+    world.history.damage(world.history.compact(9, 1, 2).await).await;
+    world.restore().await;
+    world.assert_current();
+
+    world.forge(world.files[2].id, |header, _| header.digest = None).await;
+    assert!(world.prepare(Target::Latest).await.err().unwrap().has_code(CODE_DAMAGED));
+}
+
+#[tokio::test]
 async fn a_snapshot_by_litestream_from_after_the_time_is_not_used() {
     let mut world = World::new(10).await;
     world.steps(2).await;
