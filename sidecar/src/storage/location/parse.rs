@@ -193,7 +193,7 @@ fn s3_host(host: &str) -> S3Location {
     if let Some(bucket) = host.strip_suffix(".s3.amazonaws.com") {
         at(bucket, None, None)
     } else if let Some((bucket, region)) = before(".amazonaws.com", ".s3.") {
-        at(bucket, None, region.rsplit('.').next())
+        at(bucket, None, region.rsplit('.').find(|label| !label.is_empty()))
     } else if let Some(bucket) = host.strip_suffix(".s3.filebase.com") {
         hosted(bucket, None)
     } else if let Some((bucket, region)) = before(".digitaloceanspaces.com", ".")
