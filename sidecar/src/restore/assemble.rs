@@ -226,7 +226,7 @@ impl Assembler {
                 overlay.aim_at(header_at(&self.replica, &usable, goal).await?)?;
             }
             self.fetch(&mut overlay, round).await?;
-            let header = overlay.headers()[0];
+            let mut header = overlay.headers()[0];
             if header.digest.is_none() {
                 refuse_without_snapshot(avoided)?;
                 if let Some(base) = base
@@ -234,6 +234,9 @@ impl Assembler {
                 {
                     return Ok(None);
                 }
+                // The anchor may be a snapshot that is younger than the first file of its TXID.
+                let anchor = base.and_then(|base| base.anchor).filter(|it| it.max == goal);
+                header.time = anchor.map_or(header.time, |anchor| anchor.time);
             }
             let last = number + 1 == rounds.len();
             let table = match overlay.complete(older.filter(|_| !last)) {
@@ -273,9 +276,14 @@ impl Assembler {
     async fn is_anchored(&self, usable: &Catalog, base: &Base, plan: &[FileInfo]) -> Result<bool> {
         let (image, goal) = (plan[0], plan[plan.len() - 1].id.max);
         let Some(anchor) = base.anchor else { return Ok(false) };
-        // A later snapshot may hold commits that the files before it lost.
-        if (image.id.level == Level::SNAPSHOT && image.time > anchor.time)
-            || onward(usable, Some(anchor.max), goal).is_none()
+        if onward(usable, Some(anchor.max), goal).is_none() {
+            return Ok(false);
+        }
+        // A later snapshot may hold commits that the files before it lost. Its listed time may be
+        // only that of its upload.
+        if image.id.level == Level::SNAPSHOT
+            && image.time > anchor.time
+            && self.replica.header(image.id).await?.is_none_or(|it| it.time > anchor.time)
         {
             return Ok(false);
         }

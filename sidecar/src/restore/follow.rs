@@ -50,7 +50,7 @@ pub async fn follow(
         let assembler = Assembler::start(replica, clock, Target::Latest).await?;
         let mut prepared = Prepared::new(assembler, request.clone(), Manner::Follow, None).await?;
         if !force {
-            refuse_local_commits(&request, prepared.existing())?;
+            refuse_local_commits(&request, &prepared)?;
         }
         if let Some(depth) = integrity {
             prepared.check_integrity(depth).await?;
@@ -101,17 +101,18 @@ pub async fn follow(
     }
 }
 
-/// It exists while an update is being installed and recorded.
-fn position_draft(db: &Path) -> PathBuf {
-    companion(&position_file(db), ".tmp")
+/// Holds the fingerprint of the last state whose install began. A kill may leave it with no receipt.
+fn intent_file(request: &Request) -> PathBuf {
+    request.state_dir.join("installing")
 }
 
-fn refuse_local_commits(request: &Request, existing: Existing) -> Result<()> {
-    let Request { db, state_dir, .. } = request;
-    if existing != Existing::Altered
-        || Receipt::load(state_dir).is_none()
-        || position_draft(db).exists()
-    {
+/// Only our own receipt of the noted TXID shows that a difference is not another follower's work.
+fn refuse_local_commits(request: &Request, prepared: &Prepared) -> Result<()> {
+    let (Request { db, state_dir, hint, .. }, (found, _)) = (request, prepared.fingerprints());
+    let is_ours = Receipt::load(state_dir).is_some_and(|it| Some(it.header.max) == *hint);
+    let is_intended =
+        fs::read_to_string(intent_file(request)).ok() == found.map(|it| it.to_string());
+    if prepared.existing() != Existing::Altered || !is_ours || is_intended {
         return Ok(());
     }
     Err(Error::refused(format!(
@@ -150,14 +151,17 @@ impl Follower<'_> {
 
     async fn install(&mut self, prepared: Prepared) -> Result<()> {
         let (reached, position) = (prepared.reached(), position_file(&self.request.db));
-        let (draft, action) =
-            (position_draft(&self.request.db), format!("write {}", position.display()));
-        let begun = draft.clone();
-        blocking(move || fs::write(begun, format!("{}\n", reached.txid)))
-            .await
-            .during(|| &action)?;
+        let (intent, (_, fingerprint)) = (intent_file(&self.request), prepared.fingerprints());
+        // Where it cannot be written, neither can a receipt.
+        let _ = blocking(move || fs::write(intent, fingerprint.to_string())).await;
         let (_, state) = prepared.put_in_place(Manner::Follow, None).await?;
-        blocking(move || fs::rename(draft, position)).await.during(|| &action)?;
+        blocking(move || {
+            let draft = companion(&position, ".tmp");
+            fs::write(&draft, format!("{}\n", reached.txid))
+                .and_then(|()| fs::rename(&draft, &position))
+                .during(|| format!("write {}", position.display()))
+        })
+        .await?;
         if reached.txid < self.txid {
             tracing::warn!(from = %self.txid, to = %reached.txid, "the replica went back");
         }

@@ -102,6 +102,12 @@ impl Prepared {
         Ok(Self { request, assembler, assembly, existing, work, scratch: Arc::new(scratch) })
     }
 
+    /// Of the copy as it was found, and of the state that is to replace it.
+    pub(super) fn fingerprints(&self) -> (Option<Digest>, Digest) {
+        let work = lock(&self.work);
+        (work.first_seen, work.draft.state.fingerprint())
+    }
+
     pub fn reached(&self) -> Reached {
         let Header { max: txid, time, .. } = self.assembly.header;
         Reached {
@@ -207,6 +213,7 @@ impl Prepared {
     fn remember(&self, manner: Manner) -> Result<()> {
         let (Request { remember: true, state_dir, .. }, assembly) = (&self.request, &self.assembly)
         else {
+            Receipt::discard(&self.request.state_dir);
             return Ok(());
         };
         let draft = &mut lock(&self.work).draft;

@@ -94,6 +94,11 @@ impl Receipt {
         write().during(|| format!("write {}", path.display()))
     }
 
+    /// Usually there is none.
+    pub fn discard(state_dir: &Path) {
+        let _ = fs::remove_file(state_dir.join(FILE));
+    }
+
     /// Turns the table of the untouched copy into that of the state that it was restored from.
     pub fn undo_differences(&self, table: &mut PageTable) {
         for (page, content) in &self.originals {

@@ -55,6 +55,25 @@ fn follower_restarted() {
 }
 
 #[test]
+fn a_follower_restarted_at_a_snapshot_of_litestreams_does_not_fetch_it_again() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(Kind::S3));
+    let (proxy, counted) = replica.proxied();
+    app.insert(900);
+    for flags in [&[][..], &["-force-snapshot"]] {
+        app.commit();
+        ship(&sandbox, Tool::Litestream, &app, &replica, flags);
+    }
+    for round in 0..3 {
+        let mut follower = follower(&sandbox, &counted, &sandbox.path("follower.db"));
+        follower.wait_for_log("following the replica");
+        follower.stop().assert_ok();
+        let bytes = proxy.take_traffic().bytes_down;
+        assert_eq!(bytes > 200_000, round == 0, "{bytes} bytes in round {round}");
+    }
+}
+
+#[test]
 fn follower_left_behind() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::Folder);
@@ -109,6 +128,39 @@ fn a_follower_keeps_local_commits_unless_forced_and_notices_another_history() {
     fs::rename(other.folder(), replica.folder()).unwrap();
     let count = |db: &Path| sqlite::query(db, "SELECT count(*) FROM records");
     wait_until("the other history", || count(&output) == count(&second.path));
+}
+
+#[test]
+fn a_follower_resumes_on_what_another_restore_left() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(Kind::Folder));
+    let output = sandbox.path("follower.db");
+    let mut commit = || {
+        app.step();
+        ship(&sandbox, Tool::Ours, &app, &replica, &["-force-snapshot"]);
+    };
+    let follow_to = |txid| {
+        let mut follower = follower(&sandbox, &replica, &output);
+        wait_for_txid(&output, txid);
+        follower.stop().assert_ok();
+    };
+    commit();
+    follow_to(2);
+
+    commit();
+    restore(&sandbox, &replica, &output, &["-force"]).ok();
+    commit();
+    follow_to(4);
+
+    commit();
+    let theirs =
+        sandbox.tool(Tool::Litestream, ["restore", "-f", "-follow-interval", "20ms", "-o"]);
+    let mut theirs = theirs.arg(&output).arg(replica.url()).spawn();
+    wait_for_txid(&output, 5);
+    theirs.stop();
+    commit();
+    follow_to(6);
+    assert_same_rows(sandbox.path("app.db"), &output);
 }
 
 #[test]
