@@ -93,14 +93,10 @@ impl Mark {
         if self.cursor == 0 {
             return Ok(true);
         }
+        let Some(commit) = &self.commit else { return self.is_folded_in(db) };
         if !is_commit_log(db)? {
             return Ok(false);
         }
-        let Some(commit) = &self.commit else {
-            let sql = "SELECT point >= ?1 FROM compaction";
-            let folded = db.query_row(sql, [self.cursor as i64], |row| row.get(0));
-            return folded.during(|| "look for a mark in the commit log");
-        };
         let sql = "SELECT EXISTS (SELECT 1 FROM commits WHERE cursor = ?1
                        AND namespace = ?2 AND partition = ?3 AND seq = ?4 AND txn_id = ?5)
                    OR EXISTS (SELECT 1 FROM compaction, compacted_txns WHERE point >= ?1
@@ -108,6 +104,13 @@ impl Mark {
         let MarkedCommit { namespace, partition, seq, txn_id } = commit;
         let values = (self.cursor as i64, namespace, partition, *seq as i64, txn_id);
         db.query_row(sql, values, |row| row.get(0)).during(|| "look for a mark in the commit log")
+    }
+
+    /// Whether `db` is compacted as far as this mark, and so may no longer know its commit.
+    pub fn is_folded_in(&self, db: &Connection) -> Result<bool> {
+        let sql = "SELECT point >= ?1 FROM compaction";
+        let folded = || db.query_row(sql, [self.cursor as i64], |row| row.get(0));
+        Ok(is_commit_log(db)? && folded().during(|| "look for a mark in the commit log")?)
     }
 
     /// What has happened to `db` since this mark was read from it.
@@ -127,6 +130,23 @@ impl Mark {
                 .query_row(sql, [self.cursor as i64], |row| row.get(0))
                 .during(|| "look past a mark in the commit log")?;
         Ok(if folded { Since::Compaction } else { Since::Commits })
+    }
+}
+
+/// How far a log had come at some moment of a turn.
+#[derive(Clone, Debug)]
+pub struct Reached {
+    pub mark: Mark,
+    /// Its `writer_fence`, which each turn raises.
+    pub fence: Option<Fence>,
+}
+
+impl Reached {
+    /// `None` if `db` has gone back behind `earlier`.
+    pub fn after(earlier: &Self, db: &Connection) -> Result<Option<Self>> {
+        let now = Self { mark: Mark::read(db)?, fence: writer_fence(db)? };
+        let goes_on = earlier.mark.is_held_by(db)? || earlier.mark.is_folded_in(db)?;
+        Ok((goes_on && now.fence >= earlier.fence).then_some(now))
     }
 }
 

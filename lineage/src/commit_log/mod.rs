@@ -27,8 +27,8 @@ pub use data::{Data, Listed, PutOptions, Removed, check_namespace};
 pub use format::{Model, Version};
 pub use high_water::HighWaters;
 pub use mark::{
-    Claim, Mark, MarkedCommit, Since, claim, is_commit_log, is_other_database, raise_writer_fence,
-    writer_fence,
+    Claim, Mark, MarkedCommit, Reached, Since, claim, is_commit_log, is_other_database,
+    raise_writer_fence, writer_fence,
 };
 pub use schema::Schema;
 pub use truncate::truncate;

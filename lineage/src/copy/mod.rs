@@ -15,6 +15,7 @@ pub use self::records::{
     Covered, FileIdentity, Local, Position, Previous, SnapshotTxid, Ties, Verdict, Writing,
 };
 use crate::Fence;
+use crate::codes::CODE_UNCONFIRMED;
 use crate::files::{self, FileLock, read_json, write_json};
 use crate::view::Known;
 
@@ -155,8 +156,10 @@ impl LocalCopy {
         if path.metadata().is_ok_and(|found| FileIdentity::from(&found) == held) {
             return Ok(());
         }
-        Err(Error::failed(format!("{} was moved or deleted during the turn", path.display()))
-            .with_hint("look for the changes in the copy, and in any kept copy beside it"))
+        let cause = format!("{} was moved or deleted during the turn", path.display());
+        Err(Error::unavailable(format!("{cause}; the changes are not published"))
+            .with_code(CODE_UNCONFIRMED)
+            .with_hint("look for them in the copy, or after its next restore in a kept copy"))
     }
 
     /// Lets the commands that run inside a turn find it.

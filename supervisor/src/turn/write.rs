@@ -4,8 +4,8 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use futures::future::OptionFuture;
-use lineage::codes::{CODE_FENCED, CODE_LOG_WENT_BACK, CODE_STORAGE_UNREACHABLE};
-use lineage::commit_log::{self, HighWaters, Mark, Since};
+use lineage::codes::{CODE_FENCED, CODE_LOG_WENT_BACK, CODE_STORAGE_UNREACHABLE, CODE_UNCONFIRMED};
+use lineage::commit_log::{self, HighWaters, Mark, Reached, Since};
 use lineage::copy::LocalCopy;
 use lineage::decide::{Succession, succession};
 use lineage::publish::Publisher;
@@ -41,8 +41,8 @@ struct State {
     /// The fence in this checkout's writer record, and the record.
     writer_record: (Fence, Box<dyn Send + Sync>),
     collection: Option<AbortOnDropHandle<Result<()>>>,
-    /// The commit log's `writer_fence`. Each turn raises it, so a lower one is that of an older log.
-    log_fence: Option<Fence>,
+    /// At the turn's start, or at its last head.
+    reached: Reached,
     acknowledged: bool,
     /// Why the last confirmation failed.
     failure: Option<Error>,
@@ -120,9 +120,9 @@ impl WriteTurn {
         let state = &mut *self.state.lock().await;
         let confirmed = self.sync_and_publish(state).await;
         state.failure = confirmed.as_ref().err().cloned();
-        let txid = confirmed.map_err(|error| match error.has_code(CODE_LOG_WENT_BACK) {
-            true => error,
-            false => state.publisher.unconfirmed(error),
+        let txid = confirmed.map_err(|error| {
+            let says_all = error.has_code(CODE_LOG_WENT_BACK) || error.has_code(CODE_UNCONFIRMED);
+            if says_all { error } else { state.publisher.unconfirmed(error) }
         })?;
         state.acknowledged = true;
 
@@ -142,12 +142,9 @@ impl WriteTurn {
     async fn sync_and_publish(&self, state: &mut State) -> Result<Txid> {
         let (Checkout { datastore, copy, .. }, lease) = (&self.checkout, &self.hold.lease);
         loop {
-            let look = |db: &_| Ok((Mark::read(db)?, commit_log::writer_fence(db)?));
-            let (mark, log_fence) = copy.with_db(look).await?;
-            if log_fence < state.log_fence {
-                return Err(went_back(copy));
-            }
-            state.log_fence = log_fence;
+            let last = state.reached.clone();
+            let reached = copy.with_db(move |db| Reached::after(&last, db)).await?;
+            let Reached { mark, fence: log_fence } = reached.ok_or_else(|| went_back(copy))?;
             let txid = self.sync_unless_fenced(state).await?;
             copy.check_turn_lock(&self.hold.lock)?;
             datastore.clock().reach("turn: synced").await;
@@ -156,6 +153,7 @@ impl WriteTurn {
                 // Nobody could restore that head, so it takes a later mark.
                 Since::Compaction => {}
                 since => {
+                    state.reached = Reached { mark: mark.clone(), fence: log_fence };
                     state.publisher.publish(lease, txid, mark, since, log_fence).await?;
                     return Ok(txid);
                 }
@@ -225,7 +223,7 @@ fn went_back(copy: &LocalCopy) -> Error {
         copy.db().display()
     ))
     .with_code(CODE_LOG_WENT_BACK)
-    .with_hint("the next turn brings the published log back; `data put` old content again, or give the older log a datastore of its own")
+    .with_hint("the next turn brings the published log back; `data put` the old content again, or give the older log a datastore of its own")
 }
 
 /// A later writer makes many things fail: our sidecar exits, or cannot start. If the lease is lost,
@@ -283,9 +281,9 @@ async fn ready(
     let raise = move |db: &_| {
         commit_log::raise_writer_fence(db, fence)?;
         HighWaters::raise_waiting(db, &db_path)?;
-        commit_log::writer_fence(db)
+        Ok(Reached { mark: Mark::default(), fence: commit_log::writer_fence(db)? })
     };
-    let log_fence = copy.with_db(raise).await?;
+    let reached = copy.with_db(raise).await?;
     datastore.clock().reach("turn: lineage settled").await;
 
     let sidecar = waiter.unless_cancelled(sidecars.acquire(lineage.fence)).await?;
@@ -296,7 +294,7 @@ async fn ready(
         sidecar: Some(sidecar),
         writer_record,
         collection: None,
-        log_fence,
+        reached,
         acknowledged: false,
         failure: None,
     };

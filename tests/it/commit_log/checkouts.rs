@@ -222,6 +222,31 @@ fn an_older_log_that_is_put_back_is_not_published() {
 }
 
 #[test]
+fn nor_is_one_from_earlier_in_the_same_turn() {
+    let team = Team::on(Kind::Folder);
+    team.put("a", "n", "one");
+    let mut turn = team.command("a", "write --stdio").spawn();
+    let ready: Value = serde_json::from_str(&turn.next_line()).unwrap();
+    team.sandbox.write_file("backup.db", sqlite::image(team.db("a")));
+    let mut put_and_confirm = |content| {
+        let put = team.command("a", "data put n").stdin(content);
+        put.env("SWAMP_SIDECAR_FENCE", ready["fence"].to_string()).ok();
+        turn.send_line(r#"{"op":"confirm"}"#);
+        turn.next_line()
+    };
+    assert!(put_and_confirm("two").contains("txid"));
+    team.sandbox
+        .command("sqlite3")
+        .arg(team.db("a"))
+        .args([".timeout 60000", ".restore backup.db"])
+        .ok();
+    assert!(put_and_confirm("two again").contains("commit_log_went_back"));
+    turn.close_stdin();
+    turn.wait().assert_code(1);
+    assert_eq!(team.data("a", "get n --version 2"), "two");
+}
+
+#[test]
 fn a_kept_copy_that_is_compacted_as_far_does_not_pass_for_the_log() {
     let team = Team::on(Kind::Folder);
     team.put("a", "n", "one");
