@@ -1,5 +1,6 @@
 //! A busy application, and the sidecar beside it.
 
+use std::iter::successors;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,8 @@ use super::Effort;
 use super::rig::{MB, Rig, TOOLS, begin_load, interleaved, usage};
 use super::table::Unit::{Bytes, Seconds, Share};
 use super::table::{Line, percentile};
+
+const PACE: Duration = Duration::from_millis(1);
 
 pub fn memory_under_load(effort: Effort) -> Vec<Line> {
     let mut rigs = Rig::both(Kind::Minio, effort.pick(1, 20, 20) * MB);
@@ -34,7 +37,7 @@ pub fn memory_under_load(effort: Effort) -> Vec<Line> {
 }
 
 pub fn commit_latency_and_lock_errors(effort: Effort) -> Vec<Line> {
-    let (rounds, span) = effort.pick((1, 1), (1, 3), (2, 4));
+    let (rounds, span) = effort.pick((1, 1), (1, 3), (6, 4));
     let span = Duration::from_secs(span);
     let beside_each = |busy_timeout| {
         let runs = interleaved(rounds, |side| {
@@ -62,6 +65,13 @@ pub fn commit_latency_and_lock_errors(effort: Effort) -> Vec<Line> {
     vec![
         latency("The application's commit p99, 1,000 one-row commits a second", 99)
             .ratio_at_most(1.0),
+        Line::pair(
+            "… p99, counting the commits that fell due during a stall",
+            Seconds,
+            patient.each_ref().map(|side| percentile(with_held_back(side), 99)),
+        )
+        .floor(percentile(with_held_back(&alone), 99))
+        .ratio_at_most(1.0),
         latency("… median", 50),
         latency("… slowest", 100),
         Line::pair(
@@ -75,6 +85,13 @@ pub fn commit_latency_and_lock_errors(effort: Effort) -> Vec<Line> {
     ]
 }
 
+/// The writer skips the commits that fall due while it is stalled. Each would have waited for the
+/// rest of that stall.
+fn with_held_back(attempts: &[Attempt]) -> impl Iterator<Item = f64> {
+    let waits = |attempt: &Attempt| successors(Some(attempt.took), |wait| wait.checked_sub(PACE));
+    attempts.iter().flat_map(waits).map(|wait| wait.as_secs_f64())
+}
+
 fn write_for(span: Duration, rig: &Rig, busy_timeout: Duration) -> Vec<Attempt> {
     let connection = Connection::open(&rig.app.path).expect("the database opens");
     connection
@@ -82,7 +99,7 @@ fn write_for(span: Duration, rig: &Rig, busy_timeout: Duration) -> Vec<Attempt> 
         .expect("the pragmas");
     connection.busy_timeout(busy_timeout).expect("a busy timeout");
     let mut random = fastrand::Rng::with_seed(2);
-    let mut writer = Writer::start(Duration::from_millis(1), move || {
+    let mut writer = Writer::start(PACE, move || {
         let row = (random.u64(..).to_string(), sqlite::row(&mut random));
         let insert = connection.prepare_cached("INSERT INTO records(key, body) VALUES (?, ?)");
         match insert.and_then(|mut insert| insert.execute(row)) {

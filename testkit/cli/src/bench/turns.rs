@@ -101,10 +101,12 @@ pub fn overhead_on_a_folder(effort: Effort) -> Vec<Line> {
     publish(&sandbox, &datastore, MB);
     // Its connection stays open, as the sidecar's does, so that the shell's exit is no checkpoint.
     let plain = filled(&sandbox.path("plain.db"), MB);
+    // A program that must be looked up is started by `fork`, which is slow once we are large.
+    let shell = sandbox.command("sh").args(["-c", "command -v sqlite3"]).ok().stdout;
     let samples = interleaved(effort.pick(2, 30, 200), |side| {
         let command = match side {
             0 => sandbox.write_sql(A, &datastore, &one_row()),
-            _ => sandbox.command("sqlite3").arg(&plain.path).arg(one_row()),
+            _ => sandbox.command(shell.trim_end()).arg(&plain.path).arg(one_row()),
         };
         command.ok().elapsed.as_secs_f64()
     });
