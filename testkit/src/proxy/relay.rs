@@ -83,6 +83,8 @@ fn exchange(
             return Ok(Connection::Close);
         }
         Some((Fault::HoldAfter, rule)) => rule.hold(),
+        // Before the head is sent, which for a reply with no body is all of it.
+        Some((Fault::CutReply, rule)) => rule.hit(),
         _ => {}
     }
 
@@ -101,7 +103,6 @@ fn exchange(
         let (first, rest) = body.split_at(body.len() / 2);
         client.write_all(first)?;
         if fault == Fault::CutReply {
-            rule.hit();
             return Ok(Connection::Close);
         }
         rule.hold();
