@@ -156,17 +156,24 @@ impl HighWaters {
         if self.0.is_empty() {
             return Ok(false);
         }
-        if schema::is_blank(db)? {
-            schema::create(db)?;
-        }
-        let log = Log::of(db)?;
-        log.write(|| raise_writer_fence(db, fence).and_then(|()| self.raise_in(&log)))?;
+        let transaction = db.unchecked_transaction()?;
+        self.raise_as(db, fence)?;
+        transaction.commit()?;
         Ok(true)
     }
 
-    /// Raises a log in the transaction that creates it: the history given up may have been the first.
-    pub(super) fn raise_in_new_log(db: &Connection, db_path: &Path) -> Result<()> {
-        Self::read(&waiting_file(db_path)?)?.unwrap_or_default().raise_in(&Log::of(db)?)
+    /// Makes a log of the blank copy at `db_path`, inside the caller's transaction. It is raised at
+    /// once: the history given up may have been the first.
+    pub(super) fn create_log(db: &Connection, db_path: &Path, fence: Fence) -> Result<()> {
+        Self::read(&waiting_file(db_path)?)?.unwrap_or_default().raise_as(db, fence)
+    }
+
+    fn raise_as(&self, db: &Connection, fence: Fence) -> Result<()> {
+        if schema::is_blank(db)? {
+            schema::create(db)?;
+        }
+        raise_writer_fence(db, fence)?;
+        self.raise_in(&Log::of(db)?)
     }
 
     /// Replay only ever raises a high water, so each goes into the snapshot at whatever seq that has.

@@ -107,7 +107,7 @@ impl Mark {
     }
 
     /// Whether `db` is compacted as far as this mark, and so may no longer know its commit.
-    pub fn is_folded_in(&self, db: &Connection) -> Result<bool> {
+    fn is_folded_in(&self, db: &Connection) -> Result<bool> {
         let sql = "SELECT point >= ?1 FROM compaction";
         let folded = || db.query_row(sql, [self.cursor as i64], |row| row.get(0));
         Ok(is_commit_log(db)? && folded().during(|| "look for a mark in the commit log")?)

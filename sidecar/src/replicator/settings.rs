@@ -27,7 +27,7 @@ pub struct Settings {
     pub allow_bury: bool,
     /// Wake on file events. A simulation turns it off.
     pub watch: bool,
-    /// A daemon gives the same one to all its databases.
+    /// A daemon gives the same one to all its databases on one service.
     pub budget: Budget,
 }
 

@@ -167,10 +167,7 @@ fn a_follower_resumes_on_what_another_restore_left() {
 fn a_follower_takes_the_snapshot_that_mends_what_litestream_lost() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::Folder);
-    let mut app = App::open_with(sandbox.path("app.db"), "PRAGMA wal_autocheckpoint = 0");
-    app.execute("CREATE TABLE a (x); CREATE TABLE b (x)");
-    app.insert(50);
-    ship(&sandbox, Tool::Litestream, &app, &replica, &[]);
+    let app = two_tables_shipped_by_litestream(&sandbox, &replica);
     lose_a_row_to_litestream(&sandbox, &app, &replica);
     let output = sandbox.path("follower.db");
     let _follower = follower(&sandbox, &replica, &output);

@@ -29,6 +29,15 @@ fn ship(sandbox: &Sandbox, tool: Tool, app: &App, replica: &Backend, flags: &[&s
     sandbox.tool(tool, ["replicate", "-once"]).args(flags).arg(&app.path).arg(replica.url()).ok();
 }
 
+/// `app.db`, with the empty tables `a` and `b`.
+fn two_tables_shipped_by_litestream(sandbox: &Sandbox, replica: &Backend) -> App {
+    let mut app = App::open_with(sandbox.path("app.db"), "PRAGMA wal_autocheckpoint = 0");
+    app.execute("CREATE TABLE a (x); CREATE TABLE b (x)");
+    app.insert(50);
+    ship(sandbox, Tool::Litestream, &app, replica, &[]);
+    app
+}
+
 /// Leaves a replica that has the row of table `b` and lacks that of `a`. Litestream does not notice
 /// a WAL that restarted while it was stopped.
 fn lose_a_row_to_litestream(sandbox: &Sandbox, app: &App, replica: &Backend) {

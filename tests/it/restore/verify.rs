@@ -8,10 +8,7 @@ use super::*;
 fn a_row_that_litestream_lost_is_found_though_the_integrity_check_passes() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::Folder);
-    let mut app = App::open_with(sandbox.path("app.db"), "PRAGMA wal_autocheckpoint = 0");
-    app.execute("CREATE TABLE a (x); CREATE TABLE b (x)");
-    app.insert(50);
-    ship(&sandbox, Tool::Litestream, &app, &replica, &[]);
+    let app = two_tables_shipped_by_litestream(&sandbox, &replica);
     let compare =
         || sandbox.sidecar(["verify", "-wait=0s", "-db"]).arg(&app.path).arg(replica.url());
     compare().ok().assert_says("equal").assert_says("none in the replica");

@@ -23,7 +23,7 @@ use super::format::{Model, Op, Partition, is_segment};
 use super::log::{Log, Stopwatch, placed};
 use super::tracker::Tracker;
 use super::writer::Appender;
-use super::{Appended, Audit, Author, HighWaters, is_commit_log, raise_writer_fence};
+use super::{Appended, Audit, Author, HighWaters, is_commit_log};
 use super::{audit, compact, schema};
 
 const CODE_NOT_A_LOG: &str = "not_a_commit_log";
@@ -179,9 +179,7 @@ impl Data {
             db.pragma_update(None, "journal_mode", "WAL")?;
             db.execute_batch("BEGIN IMMEDIATE")?;
             if schema::is_blank(&db)? {
-                schema::create(&db)?;
-                raise_writer_fence(&db, creator.fence)?;
-                HighWaters::raise_in_new_log(&db, &self.db)?;
+                HighWaters::create_log(&db, &self.db, creator.fence)?;
             }
             db.execute_batch("COMMIT")?;
         } else if !is_commit_log(&db)? {
