@@ -3,13 +3,13 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 
-use lineage::codes::CODE_UNCONFIRMED;
+use base::{Error, Result, Txid};
+use datastore::codes::CODE_UNCONFIRMED;
 use nix::sys::signal::Signal;
-use sidecar::{Error, Result, Txid};
 use supervisor::turn::{CODE_CANCELLED, WriteTurn};
 
+use crate::checkout::Opened;
 use crate::cli::{self, Dialect};
-use crate::datastore::Opened;
 use crate::signals::Signals;
 
 /// Ctrl-C, SIGTERM and SIGHUP, which must end a turn in good order.

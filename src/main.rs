@@ -1,9 +1,9 @@
 //! The command line: arguments, output and exit statuses.
 
 mod allocator;
+mod checkout;
 mod cli;
 mod commands;
-mod datastore;
 mod interruption;
 mod logging;
 mod output;
@@ -25,7 +25,7 @@ fn main() -> ExitCode {
     run(command).unwrap_or_else(|error| cli::report(&error, dialect))
 }
 
-fn run(command: commands::Command) -> sidecar::Result<ExitCode> {
+fn run(command: commands::Command) -> base::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(BLOCKING_THREADS_MAX)
         .enable_all()

@@ -6,9 +6,9 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use base::{Error, Result, printable};
 use jiff::Timestamp;
 use serde::Serialize;
-use sidecar::{Error, Result, printable};
 
 pub const CODE_CLOSED_PIPE: &str = "output_closed";
 

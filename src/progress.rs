@@ -4,8 +4,8 @@ use std::io::{IsTerminal, stderr};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use base::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use sidecar::printable;
 
 const SHOW_AFTER: Duration = Duration::from_millis(300);
 const REDRAW_EVERY: Duration = Duration::from_millis(100);

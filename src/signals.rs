@@ -1,7 +1,7 @@
 //! The signals that ask a command to end.
 
+use base::{Error, Result};
 use nix::sys::signal::Signal;
-use sidecar::{Error, Result};
 use tokio::signal::unix::{self, SignalKind};
 
 pub struct Signals {

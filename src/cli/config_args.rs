@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use sidecar::config::{self, Config, Database, Variables};
-use sidecar::replica::Replica;
-use sidecar::{Error, Result, printable};
+use base::{Error, Result, printable};
+use daemon::config::{self, Config, Database, Variables};
+use replica::Replica;
 
 use crate::{logging, output};
 
@@ -71,7 +71,7 @@ impl ConfigArgs {
             self.refuse_with_url()?;
             let location = config::replica_at(url)?;
             location.validate()?;
-            let store = location.open(sidecar::storage::Patience::Long);
+            let store = location.open(store::Patience::Long);
             return Ok(Source { replica: Replica::new(store, ""), database: None });
         }
         let config = self.load().map_err(|error| match self.is_present() {

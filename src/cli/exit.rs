@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 
+use base::{Error, Kind, printable};
 use nix::sys::signal::Signal;
-use sidecar::{Error, Kind, printable};
 
 use super::{Dialect, PROGRAM};
 use crate::output;

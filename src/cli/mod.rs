@@ -8,9 +8,9 @@ mod socket_args;
 use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
 
+use base::{Error, Result, printable};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches};
-use sidecar::{Error, Result, printable};
 
 pub use self::config_args::{ConfigArgs, Source};
 pub use self::exit::{child_status, missing_argument, report};
@@ -190,7 +190,7 @@ fn show_help(root: &mut clap::Command, command: Option<&str>, status: ExitCode) 
 fn unknown(root: &clap::Command, name: &str) -> ExitCode {
     let known = root.get_subcommands().filter(|command| !command.is_hide_set());
     let mut error = Error::usage(format!("{PROGRAM} {name}: unknown command"));
-    if let Some(nearest) = sidecar::config::nearest(name, known.map(clap::Command::get_name)) {
+    if let Some(nearest) = daemon::config::nearest(name, known.map(clap::Command::get_name)) {
         error = error.with_hint(format!("{PROGRAM} {nearest}"));
     }
     report(&error, Dialect::Litestream)

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base::{Error, Result, printable};
+use daemon::config::{DEFAULT_SOCKET, expand_path};
+use daemon::control::wire::{Outcome, Request};
+use daemon::control::{CODE_NOT_LISTENING, Client};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use sidecar::config::{DEFAULT_SOCKET, expand_path};
-use sidecar::control::wire::{Outcome, Request};
-use sidecar::control::{CODE_NOT_LISTENING, Client};
-use sidecar::{Error, Result, printable};
 
 use super::missing_argument;
 use crate::output;

@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
+use base::Result;
 use clap_complete::Shell;
-use sidecar::Result;
 
 use crate::{cli, output};
 

@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
+use base::Result;
+use daemon::config::Database;
 use serde_json::json;
-use sidecar::Result;
-use sidecar::config::Database;
 
 use crate::cli::ConfigArgs;
 use crate::output;

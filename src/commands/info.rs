@@ -3,9 +3,9 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use sidecar::config::format_duration;
-use sidecar::control::wire::Info;
-use sidecar::{Result, printable};
+use base::{Result, printable};
+use daemon::config::format_duration;
+use daemon::control::wire::Info;
 
 use crate::cli::SocketArgs;
 use crate::output::{self, whole_seconds};

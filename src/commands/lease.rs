@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use sidecar::Result;
+use base::Result;
 
-use crate::datastore::ReplicaArg;
+use crate::checkout::ReplicaArg;
 use crate::output;
 
 /// Free a datastore's writer lease

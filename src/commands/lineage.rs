@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use lineage::{Chosen, Datastore, Events, Fence};
-use sidecar::clock::SystemClock;
-use sidecar::storage::Location;
-use sidecar::{Result, printable};
+use base::clock::SystemClock;
+use base::{Result, printable};
+use datastore::{Chosen, Datastore, Events, Fence};
+use store::Location;
 use supervisor::identity::ThisMachine;
 
-use crate::datastore::{ReplicaArg, Screen};
+use crate::checkout::{ReplicaArg, Screen};
 use crate::output;
 
 /// Recover from a fork, or adopt a datastore that was moved

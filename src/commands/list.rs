@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use sidecar::control::wire::{Databases, Listed};
-use sidecar::{Result, printable};
+use base::{Result, printable};
+use daemon::control::wire::{Databases, Listed};
 
 use crate::cli::SocketArgs;
 use crate::output::{self, whole_seconds};

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use base::Result;
+use replica::{FileInfo, Level};
 use serde_json::json;
-use sidecar::Result;
-use sidecar::replica::{FileInfo, Level};
 
 use crate::cli::{ConfigArgs, missing_argument};
 use crate::output::{self, whole_seconds};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use sidecar::{Context, Result};
+use base::{Context, Result};
 
 use crate::cli;
 

@@ -58,7 +58,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self) -> sidecar::Result<ExitCode> {
+    pub async fn run(self) -> base::Result<ExitCode> {
         match self {
             Self::Replicate(args) => replicate::run(args).await,
             Self::Restore(args) => restore::run(args).await,

@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use sidecar::{Error, Result};
+use base::{Error, Result};
 
-use crate::datastore::DatastoreArgs;
+use crate::checkout::DatastoreArgs;
 
 /// Bring this checkout's copy up to date, then run a command
 ///

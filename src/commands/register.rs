@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use base::Result;
+use daemon::control::wire::Request;
 use serde_json::json;
-use sidecar::Result;
-use sidecar::control::wire::Request;
 
 use crate::cli::{SocketArgs, database_path, missing_argument};
 

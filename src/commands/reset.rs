@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use sidecar::replicator::{Saved, default_state_dir, litestream_cache};
-use sidecar::{Context, Error, Result, printable};
+use base::{Context, Error, Result, printable};
+use engine::replicator::{Saved, default_state_dir, litestream_cache};
 
 use crate::cli::{ConfigArgs, database_path};
 use crate::output;

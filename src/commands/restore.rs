@@ -6,20 +6,19 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use base::clock::SystemClock;
+use base::{Error, Result, Txid};
+use daemon::config::{is_url, parse_duration};
+use engine::capture::companion;
+use engine::restore::{self, Integrity, Request, Target, position_file};
+use replica::{CODE_EMPTY, FileInfo, Replica};
 use serde_json::json;
-use sidecar::capture::companion;
-use sidecar::clock::SystemClock;
-use sidecar::config::{is_url, parse_duration};
-use sidecar::replica::{CODE_EMPTY, FileInfo, Replica};
-use sidecar::restore::{self, Integrity, Request, Target, position_file};
-use sidecar::{Error, Result, Txid};
 
 use crate::cli::{ConfigArgs, Source, missing_argument};
-use crate::output::whole_seconds;
+use crate::logging;
+use crate::output::{self, whole_seconds};
 use crate::progress::Progress;
 use crate::signals::Signals;
-
-use crate::{logging, output};
 
 /// Restore a database from its replica
 ///
@@ -302,8 +301,8 @@ fn print_plan(
     output::line(format!(
         "Restore plan:\n  source: {}\n  target: {}\n  replica: {backend}\n  txid range: {min} - {max}\n\n\
          Files to fetch:",
-        sidecar::printable(&source),
-        sidecar::printable(&output),
+        base::printable(&source),
+        base::printable(&output),
     ))?;
     let row = |&FileInfo { id, size, time }| {
         let (level, min, max) = (id.level.to_string(), id.min.to_string(), id.max.to_string());

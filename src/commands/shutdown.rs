@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use sidecar::{Result, printable};
+use base::{Result, printable};
 use supervisor::sidecars::{Shutdown, Site, shutdown};
 
-use crate::datastore::DB_VAR;
+use crate::checkout::DB_VAR;
 use crate::output;
 use crate::progress::Progress;
 

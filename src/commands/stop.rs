@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use sidecar::Result;
+use base::Result;
 
 use super::start::Switch;
 

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use sidecar::{Error, Kind, Result};
+use base::{Error, Kind, Result};
 use supervisor::process::{self, Arguments};
 use tracing::Level;
 

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use base::{Result, printable};
+use daemon::control::wire::Request;
 use serde_json::json;
-use sidecar::control::wire::Request;
-use sidecar::{Result, printable};
 
 use crate::cli::{SocketArgs, database_path};
 use crate::output;

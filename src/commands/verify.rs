@@ -5,21 +5,21 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lineage::Datastore;
-use lineage::copy::LocalCopy;
-use lineage::decide::currency;
-use lineage::view::Known;
+use base::clock::SystemClock;
+use base::{Error, Kind, Result, printable};
+use daemon::config::{Database, parse_duration};
+use datastore::Datastore;
+use datastore::copy::LocalCopy;
+use datastore::decide::currency;
+use datastore::view::Known;
+use engine::restore::{self, Check, Report, Target, Verdict};
+use replica::{CODE_EMPTY, CODE_NO_SUCH_POINT, Replica};
 use serde_json::json;
-use sidecar::clock::SystemClock;
-use sidecar::config::{Database, parse_duration};
-use sidecar::replica::{CODE_EMPTY, CODE_NO_SUCH_POINT, Replica};
-use sidecar::restore::{self, Check, Report, Target, Verdict};
-use sidecar::storage::Location;
-use sidecar::{Error, Kind, Result, printable};
+use store::Location;
 use supervisor::status::health::CODE_BROKEN;
 
+use crate::checkout::{DB_VAR, REPLICA_VAR};
 use crate::cli::{ConfigArgs, Source};
-use crate::datastore::{DB_VAR, REPLICA_VAR};
 use crate::output;
 use crate::progress::Progress;
 use crate::signals::Signals;
@@ -157,7 +157,7 @@ impl Args {
                 (Some(_), Some(_)) => return Err(Error::usage("--db needs a replica URL")),
                 (Some(database), None) => database.into(),
                 (None, live) => {
-                    let name = sidecar::config::replica_at(&source.to_string_lossy())?.url();
+                    let name = daemon::config::replica_at(&source.to_string_lossy())?.url();
                     Subject { name, replica, target: Target::Latest, live, uncompared: None }
                 }
             }]);

@@ -3,8 +3,8 @@
 use std::env::consts::{ARCH, OS};
 use std::process::ExitCode;
 
-use sidecar::Result;
-use sidecar::control::LITESTREAM_VERSION;
+use base::Result;
+use daemon::control::LITESTREAM_VERSION;
 
 use crate::cli::PROGRAM;
 use crate::output;

@@ -2,10 +2,10 @@
 
 use std::fmt::Debug;
 
+use base::printable;
+use daemon::config::LogFormat;
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
-use sidecar::config::LogFormat;
-use sidecar::printable;
 use tracing::Level;
 use tracing::field::{Field, Visit};
 

@@ -8,7 +8,7 @@ mod format;
 use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use sidecar::config::{LogFormat, Logging, log_level};
+use daemon::config::{LogFormat, Logging, log_level};
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id};
 use tracing::subscriber::Interest;

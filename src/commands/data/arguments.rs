@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use datastore::commit_log::{Model, PutOptions, Version};
 use jiff::{Span, SpanRelativeTo};
-use lineage::commit_log::{Model, PutOptions, Version};
 
-use crate::datastore::DatastoreArgs;
+use crate::checkout::DatastoreArgs;
 
 /// Keep versioned data in swamp's commit log
 ///

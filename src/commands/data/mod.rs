@@ -6,14 +6,14 @@ use std::fmt::Display;
 use std::io::Read;
 use std::process::ExitCode;
 
-use lineage::commit_log::{Audit, Author, Data, Listed, PutOptions, Removed, Version};
-use sidecar::clock::blocking;
-use sidecar::{Context, Error, Result};
+use base::clock::blocking;
+use base::{Context, Error, Result};
+use datastore::commit_log::{Audit, Author, Data, Listed, PutOptions, Removed, Version};
 use supervisor::turn::CODE_CANCELLED;
 
 pub use self::arguments::Args;
 use self::arguments::{Action, Scope, Writer};
-use crate::datastore::{DatastoreArgs, Opened};
+use crate::checkout::{DatastoreArgs, Opened};
 use crate::interruption::Interruption;
 use crate::output;
 

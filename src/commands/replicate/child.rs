@@ -3,9 +3,9 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
 
+use base::{Context, Error, Result};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
-use sidecar::{Context, Error, Result};
 use tokio::process::Command;
 use tracing::info;
 

@@ -7,16 +7,16 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use base::clock::SystemClock;
+use base::{Context, Error, Result};
+use daemon::config::{Config, Database, Entry, expand_path, log_level};
+use daemon::control::LITESTREAM_VERSION;
+use daemon::{Daemon, Service};
+use engine::restore::{self, Request};
 use futures::{StreamExt, TryStreamExt};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use sidecar::clock::SystemClock;
-use sidecar::config::{Config, Database, Entry, expand_path, log_level};
-use sidecar::control::LITESTREAM_VERSION;
-use sidecar::daemon::{Daemon, Service};
-use sidecar::maintain::Policy;
-use sidecar::replica::CODE_EMPTY;
-use sidecar::restore::{self, Request};
-use sidecar::{Context, Error, Result};
+use replica::CODE_EMPTY;
+use replica::maintain::Policy;
 use tracing::{info, warn};
 
 use self::child::CommandLine;

@@ -5,13 +5,13 @@ mod text;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use sidecar::Result;
+use base::Result;
 use supervisor::sidecars::Site;
 use supervisor::status::{Report, running_sites};
 
 use super::status_table;
+use crate::checkout::{DB_VAR, REPLICA_VAR, ReplicaArg};
 use crate::cli::ConfigArgs;
-use crate::datastore::{DB_VAR, REPLICA_VAR, ReplicaArg};
 use crate::output;
 
 /// Show whether the data is safe, and what to do if it is not

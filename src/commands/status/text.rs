@@ -3,9 +3,9 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use base::{Txid, printable};
+use daemon::config::format_duration;
 use indicatif::DecimalBytes;
-use sidecar::config::format_duration;
-use sidecar::{Txid, printable};
 use supervisor::status::{
     CopyFacts, DatastoreFacts, LeaseFacts, LineageFacts, Report, Role, SidecarFacts,
 };

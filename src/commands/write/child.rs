@@ -5,14 +5,14 @@ use std::io::{self, IsTerminal};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::time::Duration;
 
+use base::{Error, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, dup, getpgrp, tcgetpgrp};
-use sidecar::{Error, Result};
 use supervisor::turn::WriteTurn;
 use tokio::process::Child;
 
 use super::Interruption;
-use crate::datastore::{FENCE_VAR, Opened};
+use crate::checkout::{FENCE_VAR, Opened};
 use crate::{cli, output};
 
 /// How long a command gets between SIGTERM and SIGKILL.

@@ -7,9 +7,9 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use sidecar::Result;
+use base::Result;
 
-use crate::datastore::{DatastoreArgs, Opened};
+use crate::checkout::{DatastoreArgs, Opened};
 use crate::interruption::Interruption;
 
 /// Take the datastore's lease, run a command, and replicate what it commits

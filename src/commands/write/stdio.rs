@@ -3,15 +3,15 @@
 use std::io::{self, BufRead, Read};
 use std::process::ExitCode;
 
+use base::{Error, Result};
 use futures::FutureExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use sidecar::{Error, Result};
 use supervisor::turn::{CODE_CANCELLED, WriteTurn};
 use tokio::sync::mpsc;
 
 use super::{Args, Interruption};
-use crate::datastore::Opened;
+use crate::checkout::Opened;
 use crate::output;
 
 /// A line of input is no request. The turn goes on.

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lineage::Fence;
-use lineage::files::{read_json, write_json};
-use lineage::holder::{Holder, Machine, Process};
+use datastore::Fence;
+use datastore::files::{read_json, write_json};
+use datastore::holder::{Holder, Machine, Process};
 use serde::{Deserialize, Serialize};
 
 use super::rules::{Liveness, liveness};
@@ -105,7 +105,7 @@ impl Machine for ThisMachine {
         let repo_dir = self.repo_dir.clone();
         let written = Checkout { repo_dir, hostname, pid, process, fence: Some(fence) };
         let path = self.record_path.clone();
-        let write = || -> sidecar::Result<()> {
+        let write = || -> base::Result<()> {
             fs::create_dir_all(path.parent().unwrap_or(&path))?;
             write_json(&path, &written)
         };

@@ -9,7 +9,7 @@ mod system;
 
 use std::sync::Arc;
 
-use lineage::holder::Process;
+use datastore::holder::Process;
 
 pub use machine::ThisMachine;
 pub use system::{HOSTNAME_FILE_VAR, System};

@@ -1,6 +1,6 @@
 //! The identity tables, as pure functions.
 
-use lineage::holder::Process;
+use datastore::holder::Process;
 
 use super::Running;
 

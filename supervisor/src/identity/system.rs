@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{env, fs};
 
-use lineage::holder::Process;
+use datastore::holder::Process;
 use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::{Pid, geteuid, gethostname};

@@ -5,8 +5,8 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use lineage::Fence;
-use sidecar::{Error, Result};
+use base::{Error, Result};
+use datastore::Fence;
 
 /// The first argument of a supervisor, by which others recognise it.
 pub const MARKER: &str = "__swamp_v3_replication_supervisor";
@@ -101,7 +101,7 @@ mod tests {
             ("lineage 7", "lineage -7", "--lineage must be"),
         ] {
             let error = parse(&SWAMPS.replace(from, to)).unwrap_err();
-            assert!(error.kind == sidecar::Kind::Usage && error.message.starts_with(named));
+            assert!(error.kind == base::Kind::Usage && error.message.starts_with(named));
         }
     }
 }

@@ -8,13 +8,13 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lineage::Fence;
-use lineage::copy::{SnapshotTxid, Verdict};
-use sidecar::clock::SharedClock;
-use sidecar::replica::Replica;
-use sidecar::replicator::{Lineage, Replicator, Standing};
-use sidecar::restore::{self, Check};
-use sidecar::{Error, Result, Txid};
+use base::clock::SharedClock;
+use base::{Error, Result, Txid};
+use datastore::Fence;
+use datastore::copy::{SnapshotTxid, Verdict};
+use engine::replicator::{Lineage, Replicator, Standing};
+use engine::restore::{self, Check};
+use replica::Replica;
 use tokio::time::Instant;
 use tracing::{error, info, warn};
 

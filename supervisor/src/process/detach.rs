@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, RawFd};
 
+use base::Result;
+use daemon::control::wire::Failure;
 use nix::libc;
 use nix::unistd::{dup2_stdin, dup2_stdout, setsid};
-use sidecar::Result;
-use sidecar::control::wire::Failure;
 
 /// Leads a session of its own, and closes every inherited descriptor above the standard three: a
 /// pipe of the caller's must be able to close, and a lock of the caller's must end with it.

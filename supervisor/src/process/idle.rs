@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::time::{Duration, SystemTime};
 
-use sidecar::Result;
-use sidecar::maintain::Policy;
+use base::Result;
+use replica::maintain::Policy;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 

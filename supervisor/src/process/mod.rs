@@ -17,15 +17,15 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::routing::get;
-use lineage::copy::LocalCopy;
-use lineage::{Datastore, files};
-use sidecar::clock::SystemClock;
-use sidecar::control::{self, Server};
-use sidecar::daemon::Daemon;
-use sidecar::maintain::Policy;
-use sidecar::replicator::{CODE_DATABASE_TAKEN, CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
-use sidecar::storage::{Location, Secret};
-use sidecar::{Error, Kind, Result};
+use base::clock::SystemClock;
+use base::{Error, Kind, Result};
+use daemon::Daemon;
+use daemon::control::{self, Server};
+use datastore::copy::LocalCopy;
+use datastore::{Datastore, files};
+use engine::replicator::{CODE_DATABASE_TAKEN, CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
+use replica::maintain::Policy;
+use store::{Location, Secret};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info};
 

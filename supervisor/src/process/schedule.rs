@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sidecar::Txid;
+use base::Txid;
 
 /// A sound replica whose head has moved on is checked again after this long.
 pub const INTERVAL_DEFAULT: Duration = Duration::from_hours(4);

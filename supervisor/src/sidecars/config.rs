@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use lineage::Fence;
+use base::{Error, Result};
+use daemon::config::{Config, Database, Variables};
+use datastore::Fence;
 use serde_json::{Value, json};
-use sidecar::config::{Config, Database, Variables};
-use sidecar::storage::Location;
-use sidecar::{Error, Result};
+use store::Location;
 
 /// Where a lineage's replica lies beneath its datastore.
 pub fn replica_of(datastore: &Location, lineage: Fence) -> Location {

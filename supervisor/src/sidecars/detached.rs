@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use async_trait::async_trait;
-use lineage::Fence;
-use lineage::codes::CODE_REPLICATION_UNAVAILABLE;
-use sidecar::control::{CODE_NO_ANSWER, CODE_NOT_LISTENING};
-use sidecar::storage::Location;
-use sidecar::{Error, Kind, Result, Txid};
+use base::{Error, Kind, Result, Txid};
+use daemon::control::{CODE_NO_ANSWER, CODE_NOT_LISTENING};
+use datastore::Fence;
+use datastore::codes::CODE_REPLICATION_UNAVAILABLE;
+use store::Location;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
@@ -35,7 +35,7 @@ pub struct Detached {
 impl Detached {
     pub fn new(db: &Path, mut datastore: Location) -> Result<Self> {
         if let Location::Folder(folder) = &mut datastore {
-            folder.path = lineage::files::real_path(&folder.path)?;
+            folder.path = datastore::files::real_path(&folder.path)?;
         }
         let launcher = Arc::new(Launcher::new(&datastore)?);
         Ok(Self { site: Site::of(db)?, datastore, launcher, on_upload: Arc::new(|_, _| {}) })

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use sha2::{Digest, Sha256};
-use sidecar::storage::{Backend, Location};
+use store::{Backend, Location};
 
 use crate::identity::HOSTNAME_FILE_VAR;
 

@@ -10,11 +10,11 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
-use lineage::{Fence, files};
-use sidecar::control::wire::Failure;
-use sidecar::replicator::{default_state_dir, litestream_cache};
-use sidecar::storage::{Backend, Location};
-use sidecar::{Context, Error, Result};
+use base::{Context, Error, Result};
+use daemon::control::wire::Failure;
+use datastore::{Fence, files};
+use engine::replicator::{default_state_dir, litestream_cache};
+use store::{Backend, Location};
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 

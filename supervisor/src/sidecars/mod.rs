@@ -15,8 +15,8 @@ mod site;
 mod verified;
 
 use async_trait::async_trait;
-use lineage::Fence;
-use sidecar::{Result, Txid};
+use base::{Result, Txid};
+use datastore::Fence;
 
 pub use self::detached::Detached;
 pub use self::private::PrivateDir;

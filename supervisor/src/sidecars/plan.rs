@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lineage::Fence;
+use datastore::Fence;
 
 /// A sidecar answers from its own task whatever else it is doing, so this much silence means frozen.
 pub const FROZEN_AFTER: Duration = Duration::from_secs(3);

@@ -5,10 +5,10 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use lineage::Fence;
-use lineage::holder::Process;
+use base::printable;
+use datastore::Fence;
+use datastore::holder::Process;
 use serde::{Deserialize, Serialize};
-use sidecar::printable;
 
 use crate::identity::rules::{Kernel, kernel, namespace};
 use crate::identity::{Me, ProcessTable, Running};
@@ -52,7 +52,7 @@ impl Record {
         }
         // As a target of a signal, 0 is our own process group and -1 is every process.
         let is_pid = |pid: u32| pid > 0 && i32::try_from(pid).is_ok();
-        lineage::files::read_json::<Presence>(path)
+        datastore::files::read_json::<Presence>(path)
             .filter(|found| is_pid(found.supervisor_pid) && found.litestream_pid.is_none_or(is_pid))
             .map_or(Self::Missing, Self::Valid)
     }

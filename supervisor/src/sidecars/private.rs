@@ -6,11 +6,11 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use lineage::files::{check_trusted, trusted_dir};
+use base::{Context, Error, Result};
+use daemon::control::{CODE_NOT_LISTENING, Client};
+use datastore::files::{check_trusted, trusted_dir};
 use nix::unistd::geteuid;
 use sha2::{Digest, Sha256};
-use sidecar::control::{CODE_NOT_LISTENING, Client};
-use sidecar::{Context, Error, Result};
 
 /// Replaces `/tmp/swamp-<uid>`.
 const PRIVATE_ROOT_VAR: &str = "SWAMP_SIDECAR_PRIVATE_ROOT";

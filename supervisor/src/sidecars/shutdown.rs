@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use base::{Error, Result, Txid};
 use nix::sys::signal::Signal;
-use sidecar::{Error, Result, Txid};
 use tokio::time::Instant;
 
 use super::{Access, Occupant, Site, pause};

@@ -9,11 +9,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use lineage::codes::CODE_REPLICATION_UNAVAILABLE;
-use lineage::copy::LocalCopy;
+use base::{Context, Error, Result, printable};
+use datastore::codes::CODE_REPLICATION_UNAVAILABLE;
+use datastore::copy::LocalCopy;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
-use sidecar::{Context, Error, Result, printable};
 use tokio::time::{Instant, sleep};
 
 use super::plan::{FROZEN_AFTER, Observation, is_refused};

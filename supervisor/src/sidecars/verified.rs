@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use sidecar::control::CODE_NO_ANSWER;
-use sidecar::control::wire::DatabaseState;
-use sidecar::{Error, Result, Txid};
+use base::{Error, Result, Txid};
+use daemon::control::CODE_NO_ANSWER;
+use daemon::control::wire::DatabaseState;
 use tokio::time::Instant;
 
 use super::PrivateDir;

@@ -3,18 +3,18 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use base::clock::blocking;
+use base::{Error, Result, Txid};
+use daemon::config::format_duration;
+use daemon::control::wire::{DatabaseState, Databases, Listed};
+use datastore::Fence;
+use datastore::codes::CODE_NOT_A_DATABASE;
+use datastore::copy::{Local, Verdict};
+use engine::capture::companion;
+use engine::replicator::default_state_dir;
+use engine::restore::{Existing, existing, local_digest};
 use jiff::Timestamp;
-use lineage::Fence;
-use lineage::codes::CODE_NOT_A_DATABASE;
-use lineage::copy::{Local, Verdict};
 use serde::{Serialize, Serializer};
-use sidecar::capture::companion;
-use sidecar::clock::blocking;
-use sidecar::config::format_duration;
-use sidecar::control::wire::{DatabaseState, Databases, Listed};
-use sidecar::replicator::default_state_dir;
-use sidecar::restore::{Existing, existing, local_digest};
-use sidecar::{Error, Result, Txid};
 
 use crate::sidecars::presence::{Owner, Presence};
 use crate::sidecars::{Occupant, Site, Verified};

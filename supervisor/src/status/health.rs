@@ -1,7 +1,7 @@
 //! From facts to problems, each with what to do about it.
 
+use base::Error;
 use serde::Serialize;
-use sidecar::Error;
 
 use super::{CopyFacts, DatastoreFacts};
 
@@ -96,7 +96,7 @@ pub fn of_datastore(datastore: &DatastoreFacts) -> Option<Problem> {
 
 #[cfg(test)]
 mod tests {
-    use sidecar::Txid;
+    use base::Txid;
 
     use super::*;
     use crate::status::SidecarFacts;

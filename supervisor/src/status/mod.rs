@@ -3,17 +3,17 @@
 //! [`CopyFacts`] and [`DatastoreFacts`] are gathered without changing anything, and [`health`]
 //! turns them into problems. Their serialised form is the output of `status --json`.
 
+mod bucket;
 mod copy;
-mod datastore;
 pub mod health;
 
+use base::Result;
+use datastore::Datastore;
 use futures::future::join_all;
-use lineage::Datastore;
 use serde::Serialize;
-use sidecar::Result;
 
+pub use self::bucket::{DatastoreFacts, LeaseFacts, LineageFacts, Role};
 pub use self::copy::{CopyFacts, LastError, SidecarFacts};
-pub use self::datastore::{DatastoreFacts, LeaseFacts, LineageFacts, Role};
 pub use self::health::Problem;
 use crate::sidecars::{Occupant, PrivateDir, Site, config};
 

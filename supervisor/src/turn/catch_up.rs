@@ -1,14 +1,14 @@
 //! Bringing the copy to the current head, for a reader and a writer alike.
 
-use lineage::Sight;
-use lineage::codes::CODE_STORAGE_UNREACHABLE;
-use lineage::commit_log::writer_fence;
-use lineage::copy::Local;
-use lineage::decide::{Currency, currency};
-use lineage::files::FileLock;
-use lineage::update::Update;
-use lineage::view::Known;
-use sidecar::{Error, Kind, Result};
+use base::{Error, Kind, Result};
+use datastore::Sight;
+use datastore::codes::CODE_STORAGE_UNREACHABLE;
+use datastore::commit_log::writer_fence;
+use datastore::copy::Local;
+use datastore::decide::{Currency, currency};
+use datastore::files::FileLock;
+use datastore::update::Update;
+use datastore::view::Known;
 
 use super::Checkout;
 use super::wait::Waiter;

@@ -11,12 +11,12 @@ mod write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lineage::copy::LocalCopy;
-use lineage::holder::Machine;
-use lineage::{Datastore, Fence, lease};
+use datastore::copy::LocalCopy;
+use datastore::holder::Machine;
+use datastore::{Datastore, Fence, lease};
 use tokio_util::sync::CancellationToken;
 
-pub use lineage::{Event, Events};
+pub use datastore::{Event, Events};
 pub use read::{ReadTurn, read};
 pub use wait::CODE_CANCELLED;
 pub use write::WriteTurn;

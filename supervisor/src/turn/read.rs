@@ -1,10 +1,10 @@
 //! A read turn: no lease, no sidecar, and no write to the bucket.
 
-use lineage::Event;
-use lineage::codes::{CODE_CATCH_UP_UNREACHABLE, CODE_STORAGE_UNREACHABLE};
-use lineage::lease::Tenancy;
-use lineage::record::Head;
-use sidecar::{Error, Result};
+use base::{Error, Result};
+use datastore::Event;
+use datastore::codes::{CODE_CATCH_UP_UNREACHABLE, CODE_STORAGE_UNREACHABLE};
+use datastore::lease::Tenancy;
+use datastore::record::Head;
 
 use super::catch_up::{Seen, catch_up};
 use super::wait::Waiter;

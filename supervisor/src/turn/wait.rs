@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use lineage::codes::{CODE_BUSY, CODE_FENCED};
-use lineage::decide::fence_floor;
-use lineage::files::{FileLock, LOCK_POLL};
-use lineage::lease::{self, Lease, RIVAL, Vacancy};
-use lineage::{Event, Fence, commit_log};
-use sidecar::{Error, Result};
+use base::{Error, Result};
+use datastore::codes::{CODE_BUSY, CODE_FENCED};
+use datastore::decide::fence_floor;
+use datastore::files::{FileLock, LOCK_POLL};
+use datastore::lease::{self, Lease, RIVAL, Vacancy};
+use datastore::{Event, Fence, commit_log};
 use tokio::time::{Instant, sleep};
 
 use super::catch_up::Seen;

@@ -3,17 +3,19 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use base::{Error, Result, Txid};
+use datastore::codes::{
+    CODE_FENCED, CODE_LOG_WENT_BACK, CODE_STORAGE_UNREACHABLE, CODE_UNCONFIRMED,
+};
+use datastore::commit_log::{self, HighWaters, Mark, Reached, Since};
+use datastore::copy::LocalCopy;
+use datastore::decide::{Succession, succession};
+use datastore::publish::Publisher;
+use datastore::start::{Base, NewLineage};
+use datastore::view::Lineage;
+use datastore::{Event, Fence};
+use engine::replicator::CODE_PAGE_SIZE;
 use futures::future::OptionFuture;
-use lineage::codes::{CODE_FENCED, CODE_LOG_WENT_BACK, CODE_STORAGE_UNREACHABLE, CODE_UNCONFIRMED};
-use lineage::commit_log::{self, HighWaters, Mark, Reached, Since};
-use lineage::copy::LocalCopy;
-use lineage::decide::{Succession, succession};
-use lineage::publish::Publisher;
-use lineage::start::{Base, NewLineage};
-use lineage::view::Lineage;
-use lineage::{Event, Fence};
-use sidecar::replicator::CODE_PAGE_SIZE;
-use sidecar::{Error, Result, Txid};
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 

@@ -73,7 +73,7 @@ fn every_parser_reads_a_mutant_consistently_or_refuses_it() {
 
 #[test]
 fn every_parser_has_a_fuzz_target() {
-    let manifest = include_str!("../../../fuzz/Cargo.toml");
+    let manifest = include_str!("../../fuzz/Cargo.toml");
     for Parser { name, .. } in PARSERS {
         assert!(manifest.contains(&format!("path = \"targets/{name}.rs\"")), "{name}");
     }

@@ -2,18 +2,18 @@
 
 use std::io;
 
+use base::{PageCount, PageSize, Pgno, Txid};
 use bytes::Bytes;
-use lineage::commit_log::Schema;
-use lineage::commit_log::format::{Commit, snapshot};
-use lineage::commit_log::rules::{Mode, State};
-use lineage::record::{self, Confirmation, Head, Heartbeat, LeaseRecord, Start};
-use lineage::{Marker, Root};
+use daemon::config::{Config, Variables, format_duration, parse_duration};
+use datastore::commit_log::Schema;
+use datastore::commit_log::format::{Commit, snapshot};
+use datastore::commit_log::rules::{Mode, State};
+use datastore::record::{self, Confirmation, Head, Heartbeat, LeaseRecord, Start};
+use datastore::{Marker, Root};
+use engine::capture::wal::{Frames, Index};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sidecar::capture::wal::{Frames, Index};
-use sidecar::config::{Config, Variables, format_duration, parse_duration};
-use sidecar::storage::Location;
-use sidecar::{PageCount, PageSize, Pgno, Txid, ltx};
+use store::Location;
 
 pub struct Parser {
     pub name: &'static str,

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use base::clock::{Clock, SystemClock};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use datastore::commit_log::{Author, Data, Mark, PutOptions, truncate};
 use jiff::Timestamp;
-use lineage::commit_log::{Author, Data, Mark, PutOptions, truncate};
 use rusqlite::Connection;
 use rusqlite::types::Value as Cell;
 use serde_json::{Value, json};
-use sidecar::clock::{Clock, SystemClock};
-use sidecar::storage::{Backend, Memory, SharedStore};
+use store::{Backend, Memory, SharedStore};
 use tempfile::TempDir;
 
 pub const MODEL: &str = "command/shell/3f8a2c10-7b4e-4d59-9c61-0e5d7a1b2c34";
@@ -136,7 +136,7 @@ pub fn author(fence: u64) -> Author {
     Author { fence: fence.try_into().unwrap(), host: "box".into(), pid: 4242 }
 }
 
-pub fn code<T: std::fmt::Debug>(result: sidecar::Result<T>) -> String {
+pub fn code<T: std::fmt::Debug>(result: base::Result<T>) -> String {
     let error = result.unwrap_err();
     error.code.clone().unwrap_or_else(|| panic!("no code: {error}")).into()
 }
@@ -230,7 +230,7 @@ impl Fixture {
         Mark::read(&self.db).unwrap()
     }
 
-    pub fn truncate(&self, mark: &Mark) -> sidecar::Result<u64> {
+    pub fn truncate(&self, mark: &Mark) -> base::Result<u64> {
         truncate(&self.db, mark, self.clock.now())
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lineage::commit_log::{HighWaters, Mark};
+use datastore::commit_log::{HighWaters, Mark};
 
 use super::fixture::*;
 

@@ -1,6 +1,6 @@
 //! What a restore does to a log: the mark, truncation, and the high waters of a history given up.
 
-use lineage::commit_log::{HighWaters, Mark, Since};
+use datastore::commit_log::{HighWaters, Mark, Since};
 use rusqlite::Connection;
 use serde_json::json;
 

@@ -1,10 +1,10 @@
 //! What the writer stores, what it refuses, and what must still pass.
 
-use lineage::commit_log::{Appended, PutOptions, raise_writer_fence, writer_fence};
+use datastore::commit_log::{Appended, PutOptions, raise_writer_fence, writer_fence};
 use rusqlite::Connection;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use sidecar::storage::Put;
+use store::Put;
 
 use super::fixture::*;
 
@@ -13,7 +13,7 @@ async fn commit(
     fence: u64,
     txn_id: &str,
     ops: Vec<Value>,
-) -> sidecar::Result<Appended> {
+) -> base::Result<Appended> {
     let ops = serde_json::from_str(&Value::from(ops).to_string()).unwrap();
     log.data.commit(&author(fence), txn_id, ops).await
 }

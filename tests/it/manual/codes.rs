@@ -7,7 +7,7 @@ use walkdir::WalkDir;
 use super::{read, repository};
 
 fn declared() -> BTreeSet<String> {
-    let folders = ["src", "sidecar/src", "lineage/src", "supervisor/src"];
+    let folders = ["src", "sidecar", "lineage", "supervisor/src"];
     let files = folders.into_iter().flat_map(|folder| WalkDir::new(repository().join(folder)));
     let mut codes = BTreeSet::new();
     for path in files.map(|entry| entry.unwrap().into_path()) {

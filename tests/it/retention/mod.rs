@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use base::Txid;
 use jiff::Timestamp;
-use sidecar::Txid;
-use sidecar::maintain::{Chore, Policy, compact, last_chore};
-use sidecar::replica::{Catalog, FileId, Level, Replica};
-use sidecar::storage::Patience;
+use replica::maintain::{Chore, Policy, compact, last_chore};
+use replica::{Catalog, FileId, Level, Replica};
+use store::Patience;
 use tokio::runtime::Runtime;
 
 use crate::storage::locate;

@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use async_trait::async_trait;
+use base::Result;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use jiff::Timestamp;
-use sidecar::Result;
-use sidecar::storage::{Backend, Chunks, Entry, Memory, Put, SharedStore, Store, Written};
+use store::{Backend, Chunks, Entry, Memory, Put, SharedStore, Store, Written};
 
 use super::litestream::{File, Files, Name};
 use super::process::Process;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use sidecar::storage::{Call, Fault, Operation, Patience, SharedStore, faulty, retrying};
+use store::{Call, Fault, Operation, Patience, SharedStore, faulty, retrying};
 
 use super::bucket::Bucket;
 use super::process::{Process, Role};

@@ -11,10 +11,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use base::clock::Clock;
+use datastore::Fence;
+use datastore::holder::{self, Holder, Machine};
 use jiff::{SignedDuration, Timestamp};
-use lineage::Fence;
-use lineage::holder::{self, Holder, Machine};
-use sidecar::clock::Clock;
 use supervisor::identity::{Me, ProcessTable, Running, ThisMachine};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use base::clock::Clock;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lineage::commit_log::{Author, Data, PutOptions, Version};
+use datastore::commit_log::{Author, Data, PutOptions, Version};
 use rusqlite::Connection;
 use sha2::{Digest, Sha256};
-use sidecar::clock::Clock;
-use sidecar::storage::SharedStore;
+use store::SharedStore;
 
 use super::history::{Commit, Rows, State, log_label, observe, unreadable};
 use super::process::Process;
@@ -103,7 +103,7 @@ impl<'a> Log<'a> {
         })
     }
 
-    async fn put(&self, author: &Author) -> sidecar::Result<Result<Option<Commit>, Breach>> {
+    async fn put(&self, author: &Author) -> base::Result<Result<Option<Commit>, Breach>> {
         let world = &self.process.world;
         let name = world.pick(&["a", "b"]);
         let length = if world.one_in(3) { INLINE_BYTES_MAX / 8 + 1 } else { 1 };
@@ -120,7 +120,7 @@ impl<'a> Log<'a> {
         &self,
         author: &Author,
         row: &str,
-    ) -> sidecar::Result<Result<Option<Commit>, Breach>> {
+    ) -> base::Result<Result<Option<Commit>, Breach>> {
         let (name, version) = version_of(row);
         let version = Some(version).filter(|_| self.process.world.one_in(2));
         self.data.delete(author, name, version).await?;
@@ -132,7 +132,7 @@ impl<'a> Log<'a> {
         }))
     }
 
-    async fn gc(&self, author: &Author) -> sidecar::Result<Result<Option<Commit>, Breach>> {
+    async fn gc(&self, author: &Author) -> base::Result<Result<Option<Commit>, Breach>> {
         let age = seconds(self.process.world.pick(&[0, 20]));
         if self.data.gc(author, age).await?.versions == 0 {
             return Ok(Ok(None));
@@ -165,7 +165,7 @@ impl<'a> Log<'a> {
     }
 
     /// What `data get` gives for a row of the model, in the model's form.
-    pub async fn get(&self, row: &str) -> sidecar::Result<String> {
+    pub async fn get(&self, row: &str) -> base::Result<String> {
         let (name, version) = version_of(row);
         Ok(as_stored(&self.data.get(name, Some(version)).await?))
     }

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use base::clock::Clock;
+use base::{Error, Kind};
+use engine::replicator::Settings;
 use jiff::Timestamp;
-use sidecar::clock::Clock;
-use sidecar::maintain::Policy;
-use sidecar::replicator::Settings;
-use sidecar::{Error, Kind};
+use replica::maintain::Policy;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 

@@ -1,18 +1,18 @@
 //! One suite for every back end, which also keeps the store in memory honest.
 
+use base::clock::SystemClock;
+use base::{Error, Kind as ErrorKind};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use sidecar::clock::SystemClock;
-use sidecar::storage::{self, Entry, Memory, Patience, Put, SharedStore, Written};
-use sidecar::{Error, Kind as ErrorKind};
+use store::{self, Entry, Memory, Patience, Put, SharedStore, Written};
 
 use super::{WHOLE, chunks, locate, noise};
 use crate::support::*;
 
 #[tokio::test]
 async fn memory() {
-    for backend in [storage::Backend::File, storage::Backend::S3] {
+    for backend in [store::Backend::File, store::Backend::S3] {
         let store: SharedStore = Memory::new(SystemClock::shared(), backend);
         conforms(&store).await;
         lists_and_deletes(&store, 1010).await;
@@ -119,7 +119,7 @@ async fn keeps_and_copies_stamps(store: &SharedStore) {
     let source = store.list("stamp/").await.unwrap().remove(0);
     assert_eq!(source.size, 3);
     match store.backend() {
-        storage::Backend::S3 => assert!(recent(source.time)),
+        store::Backend::S3 => assert!(recent(source.time)),
         _ => assert_eq!(source.time, stamp),
     }
     put(store, "stamp/taken", "old").await;
@@ -155,7 +155,7 @@ async fn takes_any_key(store: &SharedStore) {
 async fn streams(store: &SharedStore) {
     let stamp = Timestamp::from_second(1_700_000_000).unwrap();
     let how = Put { stamp: Some(stamp), ..Put::CREATE };
-    let part = if store.backend() == storage::Backend::Gcs { 8 << 20 } else { 5 << 20 };
+    let part = if store.backend() == store::Backend::Gcs { 8 << 20 } else { 5 << 20 };
     for length in [0, 1000, part, part + 12_345] {
         let (key, content) = (format!("stream/{length}"), noise(length));
         assert_eq!(store.put_chunks(&key, chunks(&content), how).await, Ok(Written::Stored));

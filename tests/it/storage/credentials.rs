@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::json;
-use sidecar::storage::{self, Patience, Put, S3Location, Secret};
+use store::{self, Patience, Put, S3Location, Secret};
 
 use super::mock::Mock;
 use super::{WHOLE, locate, open_s3, s3_settings};
@@ -23,7 +23,7 @@ async fn a_missing_bucket_is_never_a_missing_key() {
             store.put("k", "x".into(), Put::CREATE).await.unwrap_err(),
             store.delete(&["k".into()]).await.unwrap_err(),
         ] {
-            assert!(error.has_code(storage::CODE_NO_BUCKET), "{kind:?}: {error}");
+            assert!(error.has_code(store::CODE_NO_BUCKET), "{kind:?}: {error}");
             assert!(error.message.contains(&place.bucket));
         }
     }
@@ -38,7 +38,7 @@ async fn minio_rejects_wrong_keys() {
         S3Location { access_key_id: Some("nobody".into()), ..right },
     ] {
         let error = open_s3(wrong, Patience::Long).stamp("k").await.unwrap_err();
-        assert!(error.has_code(storage::CODE_CREDENTIALS) && !error.message.contains("hunter2"));
+        assert!(error.has_code(store::CODE_CREDENTIALS) && !error.message.contains("hunter2"));
     }
 }
 

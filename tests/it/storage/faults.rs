@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use axum::body::Body;
 use axum::extract::Request as HttpRequest;
 use axum::response::IntoResponse;
+use base::{Error, Kind as ErrorKind};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
-use sidecar::storage::{CODE_UNREACHABLE, Patience, Put, Written};
-use sidecar::{Error, Kind as ErrorKind};
+use store::{CODE_UNREACHABLE, Patience, Put, Written};
 use tokio::time::sleep;
 
 use super::mock::{Mock, s3_ok};
@@ -114,7 +114,7 @@ async fn a_frugal_upload_holds_one_part_at_a_time() {
     let (proxy, via) = sandbox.backend(Kind::S3).proxied();
     let (store, content) = (locate(&via).open(Patience::Long), noise(6 << 20));
     let _slow = proxy.rule(When::upload().path("partNumber=1"), Fault::Delay(DELAY));
-    let how = Put { pace: sidecar::storage::Pace::Frugal, ..Put::CREATE };
+    let how = Put { pace: store::Pace::Frugal, ..Put::CREATE };
     assert_eq!(store.put_chunks("a", chunks(&content), how).await, Ok(Written::Stored));
 
     let mut parts = proxy.traffic().requests;

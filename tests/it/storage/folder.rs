@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use futures::channel::mpsc;
 use futures::{SinkExt, StreamExt};
-use sidecar::storage::{Folder, Put, Store, Written};
+use store::{Folder, Put, Store, Written};
 
 use super::WHOLE;
 use crate::support::*;

@@ -9,7 +9,7 @@ mod providers;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use sidecar::storage::{Chunks, Location, Patience, S3Location, Secret, SharedStore};
+use store::{Chunks, Location, Patience, S3Location, Secret, SharedStore};
 
 use crate::support::*;
 

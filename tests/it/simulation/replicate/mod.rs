@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sidecar::clock::SharedClock;
-use sidecar::replica::CODE_EMPTY;
-use sidecar::replicator::default_state_dir;
-use sidecar::restore::{self, Request};
-use sidecar::storage::Backend;
+use base::clock::SharedClock;
+use engine::replicator::default_state_dir;
+use engine::restore::{self, Request};
+use replica::CODE_EMPTY;
+use store::Backend;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use engine::replicator::{CODE_OTHER_WRITER, Replicator, Settings};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use replica::Replica;
 use rusqlite::Connection;
-use sidecar::replica::Replica;
-use sidecar::replicator::{CODE_OTHER_WRITER, Replicator, Settings};
-use sidecar::storage::Patience;
+use store::Patience;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
@@ -44,7 +44,7 @@ impl Scene {
         Replica::new(network::connect(&self.bucket, process, Patience::Long), PREFIX)
     }
 
-    fn report(&self, process: &Process, error: &sidecar::Error) {
+    fn report(&self, process: &Process, error: &base::Error) {
         // Without its state directory or its newest file, a copy cannot tell its uploads from a rival's.
         if error.has_code(CODE_OTHER_WRITER) && self.hazard != Hazard::Nothing {
             self.world.note(format_args!("{process} stops for another writer"));

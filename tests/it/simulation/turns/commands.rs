@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use lineage::codes::CODE_FENCED;
-use lineage::commit_log::Author;
+use base::Error;
+use datastore::codes::CODE_FENCED;
+use datastore::commit_log::Author;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
-use sidecar::Error;
 use supervisor::turn::{self, Options, WriteTurn};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
@@ -18,10 +18,10 @@ use crate::simulation::workload::{Log, commit_sql, tidy};
 use crate::simulation::world::{Breach, Promise, lock, seconds};
 
 /// A breach, or else what the command tells its user.
-type Told = Result<sidecar::Result<()>, Breach>;
+type Told = Result<base::Result<()>, Breach>;
 
 /// The result is `None` if the process died.
-pub fn start(site: &Arc<Site>, role: Role) -> JoinHandle<Option<sidecar::Result<()>>> {
+pub fn start(site: &Arc<Site>, role: Role) -> JoinHandle<Option<base::Result<()>>> {
     let (site, user) = (site.clone(), site.enter());
     let process = Process::new(&site.world, &site.host, role);
     site.world.note(format_args!("{process} starts on {site}"));

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use lineage::Fence;
-use lineage::commit_log::{Author, writer_fence};
-use sidecar::capture::companion;
-use sidecar::replicator::default_state_dir;
-use sidecar::storage::Backend;
+use datastore::Fence;
+use datastore::commit_log::{Author, writer_fence};
+use engine::capture::companion;
+use engine::replicator::default_state_dir;
+use store::Backend;
 use tokio::time::sleep;
 
 use super::commands::run_sql;

@@ -9,8 +9,8 @@ mod site;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lineage::codes::CODE_BUSY;
-use sidecar::storage::Backend;
+use datastore::codes::CODE_BUSY;
+use store::Backend;
 use tokio::time::sleep;
 
 use self::judge::Court;

@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use lineage::Fence;
-use lineage::copy::Verdict;
-use sidecar::clock::Clock;
-use sidecar::replicator::{CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
-use sidecar::{Error, Kind, Result, Txid};
+use base::clock::Clock;
+use base::{Error, Kind, Result, Txid};
+use datastore::Fence;
+use datastore::copy::Verdict;
+use engine::replicator::{CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
 use supervisor::sidecars::plan::{Answer, Observation, Plan, plan};
 use supervisor::sidecars::{InUse, Sidecars};
 use tokio::sync::OwnedRwLockReadGuard;

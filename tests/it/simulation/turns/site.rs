@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::sync::{Arc, Mutex};
 
-use lineage::copy::LocalCopy;
-use lineage::{Datastore, Event, Root};
-use sidecar::storage::{Backend, Patience};
+use datastore::copy::LocalCopy;
+use datastore::{Datastore, Event, Root};
+use store::{Backend, Patience};
 use supervisor::turn::Checkout;
 use tokio::sync::RwLock;
 

@@ -1,0 +1,105 @@
+//! Listing names and reading versions.
+
+use base::{Error, Result, printable};
+use bytes::Bytes;
+use serde::Serialize;
+
+use super::Data;
+use crate::commit_log::format::{Content, Metadata, Version};
+use crate::commit_log::log::{Log, unreadable};
+use crate::commit_log::rules::{Name, State};
+use crate::commit_log::tracker::Tracker;
+
+const CODE_NOT_FOUND: &str = "data_not_found";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listed {
+    pub name: String,
+    /// The live versions, in order. A name that has been emptied has none.
+    pub versions: Vec<Version>,
+    pub high_water: Version,
+}
+
+/// A live version.
+pub(super) struct Found {
+    pub metadata: Metadata,
+    pub content: Content,
+}
+
+impl Data {
+    /// Every name that has had a version, in order.
+    pub async fn list(&self) -> Result<Vec<Listed>> {
+        let listed = |(name, of): (&String, &Name)| Listed {
+            name: name.clone(),
+            versions: of.live.iter().collect(),
+            high_water: of.high_water,
+        };
+        let names = self.run(None, move |data, log| {
+            log.read(|| data.look(log, |state| state.names.iter().map(listed).collect()))
+        });
+        Ok(names.await?.unwrap_or_default())
+    }
+
+    /// The content of a version; by default, of the greatest live one.
+    pub async fn get(&self, name: &str, version: Option<Version>) -> Result<Bytes> {
+        let wanted = name.to_owned();
+        let found = self.run(None, move |data, log| {
+            log.read(|| {
+                let version = data.look(log, |state| live_version(state, &wanted, version))??;
+                data.find(log, &wanted, version)
+            })
+        });
+        let Found { metadata, content } =
+            found.await?.ok_or_else(|| not_found(name, version, None))?;
+        if metadata.is_marker {
+            let fate =
+                metadata.renamed_to.map_or("deleted".into(), |to| format!("renamed to \"{to}\""));
+            return Err(Error::not_found(printable(&format!("\"{name}\" was {fate}")))
+                .with_code(CODE_NOT_FOUND)
+                .with_hint("--version reads what it held before"));
+        }
+        self.load_content(content).await
+    }
+
+    /// Looks at the current versions. Call it inside a transaction.
+    pub(super) fn look<T>(&self, log: &Log, look: impl FnOnce(&State) -> T) -> Result<T> {
+        let mut tracker = Tracker::new(log, &self.partition, &self.db)?;
+        tracker.with(look).inspect(|_| tracker.save())
+    }
+
+    pub(super) fn find(&self, log: &Log, name: &str, version: Version) -> Result<Found> {
+        let (of, key) = (&self.partition, self.model.metadata_key(name, version));
+        let metadata = log.metadata(of, &key, (name, version.get()))?;
+        let content = log.record(of, &self.model.content_key(name, version))?;
+        metadata.zip(content).map(|(metadata, content)| Found { metadata, content }).ok_or_else(
+            || {
+                unreadable(
+                    of,
+                    format!("version {version} of \"{name}\" is live, but its records are gone"),
+                )
+                .with_hint("look for it in another checkout's copy, or `data delete` that version")
+            },
+        )
+    }
+}
+
+/// The version asked for if it is live; by default, the greatest that is.
+pub(super) fn live_version(state: &State, name: &str, asked: Option<Version>) -> Result<Version> {
+    let known = state.names.get(name);
+    let live =
+        known.and_then(|known| asked.or(known.live.last()).filter(|&v| known.live.contains(v)));
+    live.ok_or_else(|| not_found(name, asked, known))
+}
+
+pub(super) fn not_found(name: &str, asked: Option<Version>, known: Option<&Name>) -> Error {
+    let name = printable(name);
+    let cause = match (asked, known) {
+        (_, None) => format!("there is no data named \"{name}\""),
+        (None, Some(_)) => format!("\"{name}\" has no version left"),
+        (Some(version), Some(_)) => format!("\"{name}\" has no live version {version}"),
+    };
+    Error::not_found(cause)
+        .with_code(CODE_NOT_FOUND)
+        .with_hint("`swamp-sidecar data list` shows the names and versions of a model")
+}

@@ -1,0 +1,41 @@
+//! Our own files in the shared directory of a copy, under names that swamp ignores.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use base::{Context, Result};
+
+use crate::copy::LocalCopy;
+use crate::files;
+
+pub struct LocalFile {
+    copy: LocalCopy,
+    pub path: PathBuf,
+}
+
+impl LocalFile {
+    pub fn beside(db_path: &Path, name: &str) -> Result<Self> {
+        let copy = LocalCopy::locate(db_path)?;
+        copy.check_dir()?;
+        Ok(Self { path: copy.shared_dir().join(name), copy })
+    }
+
+    pub fn read(&self) -> Result<Option<Vec<u8>>> {
+        match fs::read(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            result => result.map(Some).during(|| format!("read {}", self.path.display())),
+        }
+    }
+
+    /// After a power cut the file may be the old one, or torn.
+    pub fn replace(&self, bytes: &[u8]) -> Result<()> {
+        self.copy.prepare_dir()?;
+        files::replace(&self.path, bytes)
+    }
+
+    pub fn replace_durably(&self, bytes: &[u8]) -> Result<()> {
+        self.copy.prepare_dir()?;
+        files::replace_durably(&self.path, bytes)
+    }
+}

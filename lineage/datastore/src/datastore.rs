@@ -1,0 +1,126 @@
+//! A datastore's prefix, and the requests that read and write its records.
+
+use std::time::Duration;
+
+use base::clock::SharedClock;
+use base::{Error, Kind, Result};
+use bytes::Bytes;
+use replica::Replica;
+use serde::Serialize;
+use store::{Location, Patience, Put, SharedStore, Written};
+use tokio::time::sleep;
+
+use crate::codes::{CODE_RECORD_TOO_LARGE, CODE_STORAGE_UNREACHABLE};
+use crate::record::{MARKER_KEY, RECORD_BYTES_MAX, REPLICAS, encode};
+use crate::{Fence, Root};
+
+/// With the store's own patience and a last try at releasing the lease, this ends a turn within
+/// 10 s of an outage.
+const PROBE_INTERVAL: Duration = Duration::from_millis(1500);
+
+#[derive(Clone)]
+pub struct Datastore {
+    store: SharedStore,
+    records: SharedStore,
+    root: Root,
+    clock: SharedClock,
+}
+
+impl Datastore {
+    /// Sends no request and creates nothing.
+    pub fn open(location: &Location, clock: SharedClock) -> Result<Self> {
+        location.validate()?;
+        let mut datastore = Self::new(location.open(Patience::Brief), Root::of(location)?, clock);
+        if let Location::Folder(folder) = location {
+            datastore.records = Location::folder(&folder.path).open(Patience::Brief);
+        }
+        Ok(datastore)
+    }
+
+    pub fn new(store: SharedStore, root: Root, clock: SharedClock) -> Self {
+        Self { records: store.clone(), store, root, clock }
+    }
+
+    /// Its keys are relative to the datastore's prefix.
+    pub fn store(&self) -> &SharedStore {
+        &self.store
+    }
+
+    /// The same prefix. Records hold no data, so on a folder they do not take the database's mode.
+    pub(crate) fn records(&self) -> &SharedStore {
+        &self.records
+    }
+
+    pub fn root(&self) -> &Root {
+        &self.root
+    }
+
+    pub fn clock(&self) -> &SharedClock {
+        &self.clock
+    }
+
+    /// The path comes from the fence alone, never from a record.
+    pub fn replica(&self, lineage: Fence) -> Replica {
+        Replica::new(self.store.clone(), format!("{REPLICAS}{}/", lineage.padded()))
+    }
+
+    /// Runs work of any length, but gives up on it as soon as the bucket stops answering.
+    pub async fn watched<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let outage = async {
+            loop {
+                sleep(PROBE_INTERVAL).await;
+                match self.fetch(MARKER_KEY).await {
+                    Err(error) if error.kind == Kind::Unavailable => return error,
+                    _ => {}
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            result = self.ask(work) => result,
+            error = outage => Err(error),
+        }
+    }
+
+    /// Gives swamp's code to an outage that a request to the store meets.
+    pub(crate) async fn ask<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        request.await.map_err(|error| match error.kind {
+            Kind::Unavailable => error.with_code(CODE_STORAGE_UNREACHABLE),
+            _ => error,
+        })
+    }
+
+    pub(crate) async fn fetch(&self, key: &str) -> Result<Option<Bytes>> {
+        match self.ask(self.records.get(key, 0..RECORD_BYTES_MAX + 1)).await? {
+            Some(bytes) if bytes.len() as u64 > RECORD_BYTES_MAX => Err(Error::damaged(format!(
+                "{key} in {} is over the limit of {RECORD_BYTES_MAX} bytes for a record",
+                self.root
+            ))
+            .with_code(CODE_RECORD_TOO_LARGE)
+            .with_hint("neither swamp nor swamp-sidecar wrote it: put the record back")),
+            found => Ok(found),
+        }
+    }
+
+    /// Creates a record, and tells whether the key now holds it.
+    pub(crate) async fn create(&self, key: &str, record: &impl Serialize) -> Result<bool> {
+        let bytes = encode(record);
+        match self.ask(self.records.put(key, bytes.clone(), Put::CREATE)).await? {
+            Written::Stored => Ok(true),
+            // What refused it may be our own first attempt, whose reply was lost.
+            Written::Exists => Ok(self.fetch(key).await? == Some(bytes)),
+        }
+    }
+
+    /// Creates a record, where one that is already there does as well.
+    pub(crate) async fn ensure(&self, key: &str, record: &impl Serialize) -> Result<()> {
+        self.ask(self.records.put(key, encode(record), Put::CREATE)).await.map(drop)
+    }
+
+    pub(crate) async fn delete(&self, keys: &[String]) -> Result<()> {
+        match keys.is_empty() {
+            true => Ok(()),
+            false => self.ask(self.records.delete(keys)).await,
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! The writer's lease: one create-only key for each acquisition, and the highest one wins.
+//!
+//! Clocks decide only when a silent holder may be passed over. Whether a holder may still
+//! acknowledge is decided by [`Lease::check`], from the keys alone.
+
+mod state;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use base::{Error, Result};
+use serde_json::json;
+use store::{Backend, Put};
+use tokio::sync::{RwLock, watch};
+use tokio_util::task::AbortOnDropHandle;
+
+pub use state::{LeaseState, Tenancy};
+
+use crate::codes::{CODE_BUSY, CODE_FENCED, CODE_STORAGE_UNREACHABLE};
+use crate::holder::Machine;
+use crate::record::{Heartbeat, LEASES, LeaseRecord, encode, stamp};
+use crate::{Datastore, Fence};
+
+/// How long a lease lasts unrenewed, unless its taker says otherwise.
+pub const TTL: Duration = Duration::from_secs(30);
+/// Who has the lease, when all we know is that our own try lost.
+pub const RIVAL: &str = "a writer that asked at the same moment";
+const RELEASE_IN_OUTAGE: Duration = Duration::from_millis(1500);
+/// The most keys of earlier leases that one release deletes.
+const PRUNE_KEYS_MAX: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    Fence,
+    Heartbeat,
+    Released,
+}
+
+type Keys = BTreeSet<(Fence, Key)>;
+
+impl Key {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Fence => "fence",
+            Self::Heartbeat => "heartbeat",
+            Self::Released => "released",
+        }
+    }
+
+    fn at(self, fence: Fence) -> String {
+        format!("{LEASES}{}-{}", self.name(), fence.padded())
+    }
+
+    fn parse(name: &str) -> Option<(Fence, Self)> {
+        let (name, fence) = name.split_once('-')?;
+        let mut all = [Self::Fence, Self::Heartbeat, Self::Released].into_iter();
+        Some((Fence::from_padded(fence)?, all.find(|key| key.name() == name)?))
+    }
+}
+
+/// Why the holder of `fence` may no longer acknowledge, if so.
+fn why_lost(keys: &Keys, fence: Fence) -> Option<String> {
+    if let Some((higher, _)) = keys.iter().rfind(|&&(at, key)| key == Key::Fence && at > fence) {
+        Some(format!("another writer took it at fence {higher}"))
+    } else if keys.contains(&(fence, Key::Released)) {
+        Some("an operator released it".into())
+    } else if !keys.contains(&(fence, Key::Fence)) {
+        Some("its record was deleted".into())
+    } else {
+        None
+    }
+}
+
+/// The refusal for a writer that has waited long enough for `holder`.
+pub fn busy(holder: &str) -> Error {
+    Error::unavailable(format!("the lease is held by {holder}"))
+        .with_code(CODE_BUSY)
+        .with_hint("try again; if the holder is stuck, `swamp-sidecar lease release` frees it")
+}
+
+/// Whether a writer may try for the lease.
+pub enum Vacancy {
+    /// With the highest fence so far.
+    Free(Option<Fence>),
+    /// With who has it, safe for a terminal.
+    Taken(String),
+}
+
+impl Datastore {
+    async fn lease_keys(&self) -> Result<Keys> {
+        let names = self.ask(self.records().children(LEASES)).await?;
+        Ok(names.iter().filter_map(|name| Key::parse(name)).collect())
+    }
+
+    pub async fn vacancy(&self, machine: &dyn Machine) -> Result<Vacancy> {
+        let (lease, legacy) = tokio::try_join!(biased; self.lease(), self.legacy_holder(machine))?;
+        let now = self.clock().now();
+        let held = lease.as_ref().filter(|lease| lease.tenancy(machine, now) == Tenancy::Held);
+        Ok(match held.map(LeaseState::to_string).or(legacy) {
+            Some(holder) => Vacancy::Taken(holder),
+            None => Vacancy::Free(lease.map(|lease| lease.fence)),
+        })
+    }
+
+    /// Releases somebody else's lease, and returns it. `None` if it was not taken.
+    pub async fn force_release(&self) -> Result<Option<LeaseState>> {
+        let Some(lease) = self.lease().await?.filter(|lease| !lease.released) else {
+            return Ok(None);
+        };
+        // A fence's record never changes, so this cannot hit a holder who came after we looked.
+        self.mark_released(lease.fence, "force").await?;
+        Ok(Some(lease))
+    }
+
+    async fn mark_released(&self, fence: Fence, by: &str) -> Result<()> {
+        let record = json!({"fence": fence, "releasedAt": stamp(self.clock().now()), "by": by});
+        self.ensure(&Key::Released.at(fence), &record).await
+    }
+}
+
+/// A lease that renews itself until it is released or dropped.
+pub struct Lease {
+    tenure: Arc<Tenure>,
+    renewer: AbortOnDropHandle<()>,
+}
+
+struct Tenure {
+    datastore: Datastore,
+    /// Locked for writing while the fence advances, so that a check does not take it for a rival's.
+    record: RwLock<LeaseRecord>,
+    /// The keys at the last check.
+    keys: watch::Sender<Keys>,
+    lost: watch::Sender<Option<Error>>,
+    renewed: AtomicBool,
+}
+
+impl Lease {
+    /// Creates the record at `fence`, or returns `None` if a rival was first.
+    ///
+    /// A higher fence may exist already, so nothing may rest on it before a [`Lease::check`].
+    pub async fn take(
+        datastore: &Datastore,
+        machine: &dyn Machine,
+        fence: Fence,
+        ttl: Duration,
+    ) -> Result<Option<Self>> {
+        datastore.require_create_only()?;
+        let record = LeaseRecord {
+            holder: machine.me(),
+            fence,
+            nonce: datastore.clock().uuid(),
+            ttl_ms: ttl.as_millis() as u64,
+            acquired_at: datastore.clock().now(),
+        };
+        if !datastore.create(&Key::Fence.at(fence), &record).await? {
+            return Ok(None);
+        }
+        let tenure = Arc::new(Tenure {
+            datastore: datastore.clone(),
+            record: RwLock::new(record),
+            keys: watch::Sender::default(),
+            lost: watch::Sender::default(),
+            renewed: AtomicBool::new(false),
+        });
+        let renewer = AbortOnDropHandle::new(tokio::spawn(tenure.clone().renew_every(ttl / 3)));
+        Ok(Some(Self { tenure, renewer }))
+    }
+
+    pub async fn fence(&self) -> Fence {
+        self.tenure.record.read().await.fence
+    }
+
+    /// Proves that no later writer had begun when the call was made.
+    pub async fn check(&self) -> Result<()> {
+        self.tenure.check(self.tenure.record.read().await.fence).await
+    }
+
+    /// Resolves once a check or a renewal has found the lease gone.
+    pub async fn lost(&self) -> Error {
+        let mut lost = self.tenure.lost.subscribe();
+        let found = lost.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
+        found.expect("the sender lives as long as the lease")
+    }
+
+    /// Moves to the next fence without letting go, which leaves the keys of this one behind.
+    pub async fn advance(&self) -> Result<Fence> {
+        let Tenure { datastore, record, .. } = &*self.tenure;
+        let mut record = record.write().await;
+        self.tenure.check(record.fence).await?;
+        let fence = Fence::after(Some(record.fence))?;
+        let (nonce, acquired_at) = (datastore.clock().uuid(), datastore.clock().now());
+        let next = LeaseRecord { fence, nonce, acquired_at, ..record.clone() };
+        if !datastore.create(&Key::Fence.at(fence), &next).await? {
+            return Err(self.tenure.lose(record.fence, "another writer took it"));
+        }
+        *record = next;
+        self.tenure.check(fence).await?;
+        Ok(fence)
+    }
+
+    /// Lets the next writer in. If the work ended in a `failure` that was an outage, it only tries
+    /// briefly: the lease of a process that has exited is free at once on its machine anyway.
+    pub async fn release(&self, failure: Option<&Error>) -> Result<()> {
+        if !failure.is_some_and(|error| error.has_code(CODE_STORAGE_UNREACHABLE)) {
+            return self.mark_and_prune().await;
+        }
+        let released = tokio::time::timeout(RELEASE_IN_OUTAGE, self.mark_and_prune()).await;
+        released.unwrap_or_else(|_| Err(Error::unavailable("the bucket does not answer")))
+    }
+
+    async fn mark_and_prune(&self) -> Result<()> {
+        self.renewer.abort();
+        let Tenure { datastore, keys, lost, renewed, .. } = &*self.tenure;
+        if lost.borrow().is_some() {
+            return Ok(());
+        }
+        let fence = self.fence().await;
+        let old: Vec<_> = (keys.borrow().iter())
+            .filter(|(at, _)| at.get() + 1 < fence.get())
+            .map(|&(at, key)| key.at(at))
+            .take(PRUNE_KEYS_MAX)
+            .collect();
+        let release = async {
+            datastore.mark_released(fence, "holder").await?;
+            match renewed.load(SeqCst) {
+                true => datastore.delete(&[Key::Heartbeat.at(fence)]).await,
+                false => Ok(()),
+            }
+        };
+        // Keys that stay are deleted by a later release.
+        tokio::join!(biased; release, datastore.delete(&old)).0
+    }
+}
+
+impl Tenure {
+    async fn check(&self, fence: Fence) -> Result<()> {
+        if let Some(error) = self.lost.borrow().clone() {
+            return Err(error);
+        }
+        let mut keys = self.datastore.lease_keys().await?;
+        // A folder is not listed in one step, so a successor's key can be pruned before we reach
+        // it. Ours is pruned first.
+        if self.datastore.records().backend() == Backend::File
+            && self.datastore.fetch(&Key::Fence.at(fence)).await?.is_none()
+        {
+            keys.remove(&(fence, Key::Fence));
+        }
+        let why = why_lost(&keys, fence);
+        self.keys.send_replace(keys);
+        why.map_or(Ok(()), |why| Err(self.lose(fence, &why)))
+    }
+
+    fn lose(&self, fence: Fence, why: &str) -> Error {
+        let error = Error::unavailable(format!("the lease at fence {fence} is lost: {why}"))
+            .with_code(CODE_FENCED);
+        self.lost.send_replace(Some(error.clone()));
+        error
+    }
+
+    async fn renew_every(self: Arc<Self>, interval: Duration) {
+        loop {
+            tokio::time::sleep(interval).await;
+            match self.renew().await {
+                Err(error) if error.has_code(CODE_FENCED) => return,
+                Err(error) => tracing::debug!(%error, "the lease was not renewed"),
+                Ok(()) => {}
+            }
+        }
+    }
+
+    async fn renew(&self) -> Result<()> {
+        let record = self.record.read().await;
+        self.check(record.fence).await?;
+        let (fence, nonce) = (record.fence, record.nonce.clone());
+        drop(record);
+        let heartbeat = Heartbeat { fence, nonce, renewed_at: self.datastore.clock().now() };
+        self.renewed.store(true, SeqCst);
+        let (store, key) = (self.datastore.records(), Key::Heartbeat.at(fence));
+        self.datastore.ask(store.put(&key, encode(&heartbeat), Put::OVERWRITE)).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_is_lost_to_a_higher_fence_a_release_or_a_deletion() {
+        let lost = |names: &str| {
+            let keys = names.split(' ').map(|name| name.replace('-', "-00000000000"));
+            why_lost(&keys.filter_map(|name| Key::parse(&name)).collect(), "5".parse().unwrap())
+        };
+        assert_eq!(lost("fence-4 released-4 fence-5 heartbeat-5"), None);
+        assert_eq!(lost("fence-5 heartbeat-6 released-6 fence-06"), None);
+        assert!(lost("fence-5 fence-6 released-6").unwrap().contains("fence 6"));
+        assert!(lost("fence-5 released-5").unwrap().contains("operator"));
+        assert!(lost("fence-4").unwrap().contains("deleted"));
+    }
+}

@@ -1,0 +1,176 @@
+//! The lease as an onlooker finds it, and whether it may be taken.
+
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use base::{Result, printable};
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use store::Backend;
+
+use super::{Key, TTL};
+use crate::codes::CODE_RECORD_TOO_LARGE;
+use crate::holder::Machine;
+use crate::record::{Heartbeat, LeaseRecord, decode, stamp};
+use crate::{Datastore, Fence};
+
+/// How far two machines' clocks may differ before one takes the other's lease early.
+const GRACE: Duration = Duration::from_secs(10);
+const LEGACY_LOCK_KEY: &str = "_control/writer.lock";
+
+/// The highest fence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LeaseState {
+    pub fence: Fence,
+    pub released: bool,
+    /// `None` if it is unreadable, or was not read because the lease is released.
+    pub record: Option<LeaseRecord>,
+    /// The time of a heartbeat that belongs to the record.
+    pub renewed_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tenancy {
+    Held,
+    Released,
+    HolderGone,
+    Expired,
+}
+
+impl LeaseState {
+    pub fn tenancy(&self, machine: &dyn Machine, now: Timestamp) -> Tenancy {
+        let gone = |record: &LeaseRecord| machine.is_gone(&record.holder, self.fence);
+        self.judge(self.record.as_ref().is_some_and(gone), now)
+    }
+
+    fn judge(&self, holder_gone: bool, now: Timestamp) -> Tenancy {
+        let ttl = self.record.as_ref().map_or(TTL, |record| Duration::from_millis(record.ttl_ms));
+        if self.released {
+            Tenancy::Released
+        } else if holder_gone {
+            Tenancy::HolderGone
+        } else if self.last_seen().is_some_and(|seen| within(seen, ttl + GRACE, now)) {
+            Tenancy::Held
+        } else {
+            Tenancy::Expired
+        }
+    }
+
+    /// When the holder last showed itself.
+    pub fn last_seen(&self) -> Option<Timestamp> {
+        self.record.as_ref().map(|record| record.acquired_at).max(self.renewed_at)
+    }
+}
+
+/// Who it is, safe for a terminal.
+impl Display for LeaseState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(LeaseRecord { holder, acquired_at, .. }) = &self.record else {
+            return write!(f, "an unknown writer (fence {})", self.fence);
+        };
+        let (name, since) = (printable(&holder.holder), stamp(*acquired_at));
+        write!(f, "{name} (pid {}, fence {}, since {since})", holder.pid, self.fence)
+    }
+}
+
+fn within(since: Timestamp, span: Duration, now: Timestamp) -> bool {
+    now.duration_since(since).as_millis() <= span.as_millis() as i128
+}
+
+/// The lock that older swamps take on a folder. It has no process identity.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LegacyLock {
+    hostname: String,
+    pid: u32,
+    acquired_at: Timestamp,
+    ttl_ms: u64,
+}
+
+impl Datastore {
+    /// `None` if nobody has ever written.
+    pub async fn lease(&self) -> Result<Option<LeaseState>> {
+        let keys = self.lease_keys().await?;
+        let fences = keys.iter().filter(|(_, key)| *key == Key::Fence);
+        let Some(fence) = fences.map(|&(fence, _)| fence).max() else { return Ok(None) };
+        let released = keys.contains(&(fence, Key::Released));
+        let (record, heartbeat) = tokio::try_join!(
+            biased;
+            self.lease_part::<LeaseRecord>((!released).then(|| Key::Fence.at(fence))),
+            self.lease_part::<Heartbeat>((!released).then(|| Key::Heartbeat.at(fence))),
+        )?;
+        let record = record.filter(|record| record.fence == fence);
+        let heartbeat = heartbeat.filter(|beat| {
+            beat.fence == fence && record.as_ref().is_none_or(|record| record.nonce == beat.nonce)
+        });
+        let renewed_at = heartbeat.map(|beat| beat.renewed_at);
+        Ok(Some(LeaseState { fence, released, record, renewed_at }))
+    }
+
+    async fn lease_part<T: DeserializeOwned>(&self, key: Option<String>) -> Result<Option<T>> {
+        let Some(key) = key else { return Ok(None) };
+        match self.fetch(&key).await {
+            Err(error) if error.has_code(CODE_RECORD_TOO_LARGE) => Ok(None),
+            found => Ok(found?.and_then(|bytes| decode(&bytes))),
+        }
+    }
+
+    /// Who blocks the lease with swamp's legacy lock, if anybody does.
+    pub(super) async fn legacy_holder(&self, machine: &dyn Machine) -> Result<Option<String>> {
+        if self.records().backend() != Backend::File {
+            return Ok(None);
+        }
+        let Some(bytes) = self.fetch(LEGACY_LOCK_KEY).await? else { return Ok(None) };
+        let Some(lock) = decode::<LegacyLock>(&bytes) else {
+            return Ok(Some(format!("an older swamp, whose {LEGACY_LOCK_KEY} is unreadable")));
+        };
+        let live = within(lock.acquired_at, Duration::from_millis(lock.ttl_ms), self.clock().now())
+            && machine.may_be_running(&lock.hostname, lock.pid);
+        let (host, pid) = (printable(&lock.hostname), lock.pid);
+        Ok(live.then(|| format!("an older swamp on {host} (pid {pid}, {LEGACY_LOCK_KEY})")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Tenancy::*;
+    use super::*;
+    use crate::holder::Holder;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn state(ttl_ms: Option<u64>, renewed: Option<i64>) -> LeaseState {
+        let record = ttl_ms.map(|ttl_ms| LeaseRecord {
+            holder: Holder { holder: "a@b".into(), hostname: "b".into(), pid: 1, process: None },
+            fence: Fence::FIRST,
+            nonce: "n".into(),
+            ttl_ms,
+            acquired_at: at(100),
+        });
+        LeaseState { fence: Fence::FIRST, released: false, record, renewed_at: renewed.map(at) }
+    }
+
+    #[test]
+    fn the_lease_table() {
+        for (ttl_ms, renewed, gone, now, tenancy) in [
+            (Some(15_000), None, false, 125, Held),
+            (Some(15_000), None, false, 126, Expired),
+            (Some(15_000), Some(120), false, 145, Held),
+            (Some(15_000), Some(120), false, 146, Expired),
+            (Some(15_000), Some(50), false, 125, Held),
+            (Some(15_000), None, false, 0, Held),
+            (Some(u64::MAX), None, false, 1 << 30, Held),
+            (Some(15_000), None, true, 100, HolderGone),
+            (None, None, false, 100, Expired),
+            (None, Some(100), false, 140, Held),
+            (None, Some(100), false, 141, Expired),
+        ] {
+            let state = state(ttl_ms, renewed);
+            assert_eq!(state.judge(gone, at(now)), tenancy, "{state:?} at {now}");
+            assert_eq!(LeaseState { released: true, ..state }.judge(gone, at(now)), Released);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The format marker: whether a prefix is a datastore, is empty, or is somebody else's.
+
+use base::{Error, Result, printable};
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::json;
+use store::{CODE_NO_CREATE_ONLY, Put, Written};
+
+use crate::Datastore;
+use crate::codes::{CODE_FORMAT_UNSUPPORTED, CODE_MARKER_INVALID, CODE_NOT_A_DATASTORE};
+use crate::record::{MARKER_KEY, decode, encode};
+
+const FORMAT: u64 = 3;
+/// Our `writtenBy`. A random id follows, which tells apart services with one bucket and path.
+const WRITTEN_BY: &str = "swamp-sidecar ";
+/// What file systems and consoles leave in a folder that its owner thinks of as empty.
+const LITTER: [&str; 5] = ["", ".DS_Store", ".gitkeep", ".keep", "lost+found/"];
+
+#[derive(Clone, Debug)]
+pub struct Marker {
+    bytes: Bytes,
+    /// Names this datastore and no other. Only a marker of ours has one.
+    pub id: Option<String>,
+}
+
+impl Marker {
+    pub fn parse(bytes: Bytes) -> Result<Self> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Fields {
+            format: u64,
+            min_reader_format: Option<u64>,
+            #[serde(default)]
+            written_by: serde_json::Value,
+        }
+        let Some(fields) = decode::<Fields>(&bytes) else {
+            return Err(Error::refused(format!("{MARKER_KEY} is not a format marker"))
+                .with_code(CODE_MARKER_INVALID));
+        };
+        let format = fields.min_reader_format.filter(|&min| min > FORMAT).unwrap_or(fields.format);
+        if format != FORMAT {
+            return Err(Error::refused(format!(
+                "the datastore has format {format}, and only format {FORMAT} is supported"
+            ))
+            .with_code(CODE_FORMAT_UNSUPPORTED));
+        }
+        let id = fields.written_by.as_str().and_then(|by| by.strip_prefix(WRITTEN_BY));
+        Ok(Self { id: id.map(str::to_owned), bytes })
+    }
+}
+
+impl Datastore {
+    /// `None` for an empty prefix. One that holds anything but a datastore is refused.
+    pub async fn marker(&self) -> Result<Option<Marker>> {
+        let mut found = self.fetch(MARKER_KEY).await?;
+        if found.is_none()
+            && let Some(stranger) = self.first_stranger().await?
+        {
+            // A first writer may have set the datastore up since we asked.
+            found = self.fetch(MARKER_KEY).await?;
+            if found.is_none() {
+                self.refuse_unreplicated().await?;
+                return Err(Error::refused(format!(
+                    "{} holds {}, but no datastore",
+                    self.root(),
+                    printable(&stranger)
+                ))
+                .with_code(CODE_NOT_A_DATASTORE)
+                .with_hint("check --replica: a new datastore needs an empty folder or prefix"));
+            }
+        }
+        found.map(Marker::parse).transpose().map_err(|error| error.during(self.root()))
+    }
+
+    async fn first_stranger(&self) -> Result<Option<String>> {
+        let names = self.ask(self.records().children("")).await?;
+        for name in names.into_iter().filter(|name| !LITTER.contains(&name.as_str())) {
+            // A folder makes `_control/` a moment before the marker appears in it.
+            if name != "_control/" || !self.ask(self.records().list(&name)).await?.is_empty() {
+                return Ok(Some(name));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Refuses swamp's filesystem datastore, which has no lineage and so would look empty.
+    pub(crate) async fn refuse_unreplicated(&self) -> Result<()> {
+        if self.ask(self.records().get("commits.db", 0..1)).await?.is_none() {
+            return Ok(());
+        }
+        Err(Error::refused(format!(
+            "{} is a swamp filesystem datastore: it has a commits.db and no lineage",
+            self.root()
+        ))
+        .with_code(CODE_NOT_A_DATASTORE)
+        .with_hint("to replicate it, give that commits.db as --db and an empty --replica"))
+    }
+
+    /// Before a first write: creates the marker if there is none, and proves that the store refuses
+    /// to create it again. The lease rests on that.
+    pub async fn set_up(&self, found: Option<Marker>) -> Result<Marker> {
+        self.require_create_only()?;
+        let fresh =
+            json!({"format": FORMAT, "writtenBy": WRITTEN_BY.to_owned() + &self.clock().uuid()});
+        let created = found.is_none() && self.create(MARKER_KEY, &fresh).await?;
+        let marker = match found {
+            Some(marker) => marker,
+            None if created => Marker::parse(encode(&fresh))?,
+            None => Marker::parse(self.fetch(MARKER_KEY).await?.unwrap_or_default())?,
+        };
+        let again = self.records().put(MARKER_KEY, marker.bytes.clone(), Put::CREATE);
+        if self.ask(again).await? == Written::Exists {
+            return Ok(marker);
+        }
+        if created {
+            self.delete(&[MARKER_KEY.into()]).await?;
+        }
+        Err(self.no_create_only())
+    }
+
+    pub(crate) fn require_create_only(&self) -> Result<()> {
+        if self.records().has_create_only() { Ok(()) } else { Err(self.no_create_only()) }
+    }
+
+    fn no_create_only(&self) -> Error {
+        Error::refused(format!(
+            "{} does not enforce create-only writes, so two writers could both take the lease",
+            self.root()
+        ))
+        .with_code(CODE_NO_CREATE_ONLY)
+        .with_hint("use a store that has conditional writes, or `replicate` with a single writer")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_format_3_is_read() {
+        let parse = |text: &'static str| {
+            Marker::parse(text.into()).map(|marker| marker.id).map_err(|error| error.code.unwrap())
+        };
+        assert_eq!(parse(r#"{"format":3,"writtenBy":"20261028.1","x":1}"#), Ok(None));
+        assert_eq!(parse(r#"{"format":3,"writtenBy":"swamp-sidecar a"}"#), Ok(Some("a".into())));
+        for newer in [r#"{"format":2}"#, r#"{"format":4}"#, r#"{"format":3,"minReaderFormat":4}"#] {
+            assert_eq!(parse(newer), Err(CODE_FORMAT_UNSUPPORTED.into()));
+        }
+        for invalid in ["", "3", r#"{"format":"3"}"#] {
+            assert_eq!(parse(invalid), Err(CODE_MARKER_INVALID.into()));
+        }
+    }
+}

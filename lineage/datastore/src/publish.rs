@@ -1,0 +1,206 @@
+//! Publishing a synced state: the head, the confirmation, `copy.json`, and only then the lease check.
+//!
+//! A successor creates its fence and then reads the head. So if our check finds no higher fence,
+//! every successor will see this head, and the commits may be acknowledged.
+
+use std::time::Duration;
+
+use base::clock::blocking;
+use base::{Error, Kind, Result, Txid};
+use engine::capture::companion;
+use replica::FileId;
+use store::{Backend, Put};
+use tokio::time::{Instant, sleep_until};
+
+use crate::codes::{CODE_FENCED, CODE_UNCONFIRMED};
+use crate::commit_log::{Mark, Since};
+use crate::copy::{Covered, LocalCopy, Position};
+use crate::lease::Lease;
+use crate::record::{Confirmation, FormatOne, Head, Part, encode, stamp};
+use crate::view::Lineage;
+use crate::{Datastore, Fence, files};
+
+/// GCS takes one write a second to an object.
+const GCS_HEAD_SPACING: Duration = Duration::from_millis(1200);
+
+/// How far the commits since the last acknowledgement have got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Landed {
+    Locally,
+    /// A write of the head or of the confirmation had no answer.
+    Perhaps,
+    /// They are published, but a successor may have read the head before them.
+    Unchecked,
+}
+
+/// The heads of one writer on one lineage.
+pub struct Publisher {
+    datastore: Datastore,
+    copy: LocalCopy,
+    datastore_id: Option<String>,
+    lineage: Fence,
+    start_hash: Option<String>,
+    confirmed: bool,
+    last: Option<Attempt>,
+    landed: Landed,
+}
+
+struct Attempt {
+    head: Head,
+    ended: Instant,
+    stored: bool,
+    /// A request for it went unanswered, and may yet land.
+    in_doubt: bool,
+}
+
+impl Publisher {
+    pub fn new(
+        datastore: &Datastore,
+        copy: &LocalCopy,
+        datastore_id: Option<String>,
+        lineage: &Lineage,
+    ) -> Self {
+        Self {
+            datastore: datastore.clone(),
+            copy: copy.clone(),
+            datastore_id,
+            lineage: lineage.fence,
+            start_hash: lineage.start_hash.clone(),
+            confirmed: lineage.confirmed,
+            last: None,
+            landed: Landed::Locally,
+        }
+    }
+
+    pub fn lineage(&self) -> Fence {
+        self.lineage
+    }
+
+    /// Makes `txid` the head. `mark` was read before the sync that returned it, and `since`
+    /// after it.
+    pub async fn publish(
+        &mut self,
+        lease: &Lease,
+        txid: Txid,
+        mark: Mark,
+        since: Since,
+        log_fence: Option<Fence>,
+    ) -> Result<()> {
+        let replica = self.datastore.replica(self.lineage);
+        let wal = companion(self.copy.db(), "-wal");
+        // Without the flush a power cut could undo commits that `copy.json` says the copy holds.
+        let (writer_fence, header, flushed) = tokio::join!(
+            biased;
+            self.put_head(lease, txid, mark),
+            replica.header(FileId::raw(txid)),
+            blocking(move || files::flush(&wal)),
+        );
+        let writer_fence = writer_fence?;
+        if !self.confirmed {
+            self.datastore.confirm_lineage(self.lineage, txid).await?;
+            self.confirmed = true;
+        }
+        self.landed = Landed::Unchecked;
+        flushed?;
+        let replica_root = self.datastore.root().to_string();
+        let position =
+            Position { format: FormatOne, replica_root, lineage_fence: self.lineage, txid };
+        self.copy.set_position(&position)?;
+        self.datastore.clock().reach("turn: head published").await;
+        lease.check().await?;
+
+        // Not before the check: a successor that missed this head does not cover these commits.
+        let mut ties = self.copy.state().ties;
+        ties.starts = self.start_hash.iter().map(|hash| (self.lineage, hash.clone())).collect();
+        // The TXID may hold commits past the mark, which the head does not cover.
+        let header = header.ok().flatten().filter(|_| since == Since::Nothing);
+        ties.covered = Some(Covered {
+            position,
+            writer_fence,
+            datastore: self.datastore_id.clone(),
+            digest: header.and_then(|header| Some(header.digest?.to_string())),
+            file: self.copy.file(),
+            log_fence,
+        });
+        self.copy.set_ties(&ties)?;
+        self.landed = Landed::Locally;
+        Ok(())
+    }
+
+    /// Returns the fence under which the head stands.
+    async fn put_head(&mut self, lease: &Lease, txid: Txid, mark: Mark) -> Result<Fence> {
+        let mut in_doubt = false;
+        if let Some(last) = &self.last {
+            let unchanged = (last.head.txid, &last.head.mark) == (txid, &mark);
+            if unchanged && last.stored {
+                return Ok(last.head.writer_fence);
+            }
+            if last.in_doubt && !unchanged {
+                // That request could land on top of this one and take acknowledged commits back.
+                // Under a higher fence the head has a key of its own, which outranks the other.
+                self.copy.extend_writing(lease.advance().await?)?;
+            } else {
+                in_doubt = last.in_doubt;
+                if self.datastore.records().backend() == Backend::Gcs {
+                    sleep_until(last.ended + GCS_HEAD_SPACING).await;
+                }
+            }
+        }
+        let head = self.datastore.head(self.lineage, txid, lease.fence().await, mark);
+        let (key, bytes) = (Part::Head(head.writer_fence).key(self.lineage), encode(&head));
+        self.landed = Landed::Perhaps;
+        let attempt = Attempt { head, ended: Instant::now(), stored: false, in_doubt: true };
+        let attempt = self.last.insert(attempt);
+        let store = self.datastore.records();
+        let put = async {
+            match store.put_once(&key, bytes.clone(), Put::OVERWRITE).await {
+                Err(Error { kind: Kind::Unavailable, .. }) => {
+                    store.put(&key, bytes, Put::OVERWRITE).await.map(|_| true)
+                }
+                answered => answered.map(|_| in_doubt),
+            }
+        };
+        attempt.in_doubt = self.datastore.watched(put).await?;
+        (attempt.stored, attempt.ended) = (true, Instant::now());
+        self.datastore.clock().reach("turn: head stored").await;
+        Ok(attempt.head.writer_fence)
+    }
+
+    /// The error of a confirmation that failed for `cause`, with what did and did not land.
+    pub fn unconfirmed(&mut self, cause: Error) -> Error {
+        let (state, hint) = match self.landed {
+            Landed::Locally => (
+                "are not published",
+                "another write here publishes them; if another checkout writes first, they move to a kept copy",
+            ),
+            Landed::Perhaps => ("may or may not be published", "look before you repeat them"),
+            Landed::Unchecked => (
+                "were published, but a later writer may not have seen them",
+                "look before you repeat them",
+            ),
+        };
+        // The next error also speaks of the commits that are made from now on.
+        if self.landed == Landed::Unchecked {
+            self.landed = Landed::Perhaps;
+        }
+        let code = if cause.has_code(CODE_FENCED) { CODE_FENCED } else { CODE_UNCONFIRMED };
+        let db = self.copy.db().display();
+        let hint = cause.hint.as_ref().map_or(hint.into(), |first| format!("{first}; {hint}"));
+        Error::unavailable(format!("{cause}; the changes are saved in {db} and {state}"))
+            .with_code(code)
+            .with_hint(hint)
+    }
+}
+
+impl Datastore {
+    pub(crate) fn head(&self, lineage: Fence, txid: Txid, writer_fence: Fence, mark: Mark) -> Head {
+        let published_at = stamp(self.clock().now());
+        Head { format: FormatOne, fence: lineage, txid, writer_fence, mark, published_at }
+    }
+
+    pub(crate) async fn confirm_lineage(&self, fence: Fence, txid: Txid) -> Result<()> {
+        let confirmed_at = stamp(self.clock().now());
+        let record = Confirmation { format: FormatOne, fence, txid, confirmed_at };
+        self.ensure(&Part::Confirmed.key(fence), &record).await
+    }
+}

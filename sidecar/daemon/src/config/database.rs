@@ -1,0 +1,224 @@
+//! An entry of `dbs`: one database, or a directory of them.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use base::{Error, Result};
+use engine::replicator::{Settings, default_state_dir};
+use engine::{capture, restore};
+use replica::Replica;
+use replica::maintain::Policy;
+use store::{Location, Patience};
+use walkdir::WalkDir;
+
+use super::location::{self, Defaults};
+use super::section::Section;
+
+#[derive(Clone, Debug)]
+pub enum Entry {
+    Database(Database),
+    Directory(Directory),
+}
+
+impl Entry {
+    pub fn database(&self) -> Option<&Database> {
+        if let Self::Database(database) = self { Some(database) } else { None }
+    }
+
+    pub fn directory(&self) -> Option<&Directory> {
+        if let Self::Directory(directory) = self { Some(directory) } else { None }
+    }
+
+    /// The database, or what every database in the directory starts from.
+    pub fn template(&self) -> &Database {
+        match self {
+            Self::Database(template) | Self::Directory(Directory { template, .. }) => template,
+        }
+    }
+
+    pub fn template_mut(&mut self) -> &mut Database {
+        match self {
+            Self::Database(template) | Self::Directory(Directory { template, .. }) => template,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Database {
+    pub settings: Settings,
+    pub location: Location,
+    pub restore_if_missing: bool,
+}
+
+impl Database {
+    /// Default settings. `db` is absolute.
+    pub fn from_url(db: PathBuf, url: &str) -> Result<Self> {
+        let location = location::replica_at(url)?;
+        location.validate()?;
+        Ok(Self { settings: Settings::new(db), location, restore_if_missing: false })
+    }
+
+    /// Files in a folder get the database's mode and owner.
+    pub fn replica(&self) -> Replica {
+        Replica::new(self.location.clone().like(&self.settings.db).open(Patience::Long), "")
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Directory {
+    pub dir: PathBuf,
+    pub pattern: glob::Pattern,
+    pub recursive: bool,
+    pub watch: bool,
+    state: StateRoot,
+    template: Database,
+}
+
+#[derive(Clone, Debug)]
+enum StateRoot {
+    Beside,
+    MetaDir(PathBuf),
+    MetaPath(PathBuf),
+}
+
+impl Directory {
+    /// The database that this entry would make of `path`, judged by the name alone.
+    pub fn database(&self, path: &Path) -> Option<Database> {
+        let relative = path.strip_prefix(&self.dir).ok()?.to_str()?;
+        let is_companion = ["-wal", "-shm", "-journal"].iter().any(|end| relative.ends_with(end));
+        let is_reached = self.recursive || !relative.contains('/');
+        // A restore or a validation in progress holds a copy of a database.
+        let is_ours = restore::is_scratch(relative.as_ref());
+        if relative.is_empty() || is_companion || is_ours || !is_reached {
+            return None;
+        }
+        if !self.pattern.matches(path.file_name()?.to_str()?) {
+            return None;
+        }
+        let mut database = self.template.clone();
+        database.location = database.location.join(relative);
+        database.settings.db = path.into();
+        database.settings.state_dir = match &self.state {
+            StateRoot::Beside => default_state_dir(path),
+            StateRoot::MetaDir(root) => root.join(format!("{relative}-litestream")),
+            StateRoot::MetaPath(root) => default_state_dir(&root.join(relative)),
+        };
+        Some(database)
+    }
+
+    /// The SQLite files that match at or below `start`, which is `dir` or something in it.
+    pub fn scan(&self, start: &Path) -> Vec<Database> {
+        let depth = if self.recursive { usize::MAX } else { 1 };
+        let files = WalkDir::new(start).max_depth(depth).sort_by_file_name().into_iter();
+        let inspect = |file: walkdir::Result<walkdir::DirEntry>| {
+            let path = file.map_err(std::io::Error::from)?.into_path();
+            if path.to_str().is_none() && path.is_file() && capture::is_database(&path)? {
+                return Err(Error::usage(format!("{path:?} has a name that is not UTF-8")));
+            }
+            match self.database(&path).filter(|_| path.is_file()) {
+                Some(database) if capture::is_database(&path)? => Ok(Some(database)),
+                _ => Ok(None),
+            }
+        };
+        let warn = |error: Error| {
+            if start.exists() {
+                tracing::warn!(dir = %start.display(), %error, "skipped part of a directory");
+            }
+            None
+        };
+        files.filter_map(|file| inspect(file).unwrap_or_else(warn)).collect()
+    }
+}
+
+/// What the top level says for every database.
+pub(super) struct Shared {
+    pub policy: Policy,
+    pub allow_bury: bool,
+    pub replica: Defaults,
+}
+
+pub(super) fn read(db: &Section, number: usize, shared: &Shared) -> Result<Entry> {
+    let mistake = |text| db.mistake(format!("database config #{number}: {text}"));
+    let (path, dir) = (db.path("path")?, db.path("dir")?);
+    let (meta_path, meta_dir) = (db.path("meta-path")?, db.path("meta-dir")?);
+    let pattern = db.value("pattern", pattern)?;
+    let recursive = db.flag("recursive")?.unwrap_or(false);
+    let watch = db.flag("watch")?.unwrap_or(false);
+    if meta_path.is_some() && meta_dir.is_some() {
+        return Err(mistake("cannot specify both 'meta-path' and 'meta-dir'"));
+    }
+    match (path, dir) {
+        (Some(_), Some(_)) => Err(mistake("cannot specify both 'path' and 'dir'")),
+        (None, None) => Err(mistake("must specify either 'path' or 'dir'")),
+        (Some(_), None) if watch => Err(mistake("'watch' can only be enabled with a directory")),
+        (Some(_), None) if meta_dir.is_some() => {
+            Err(mistake("'meta-dir' can only be used with a directory"))
+        }
+        (Some(path), None) => {
+            if pattern.is_some() || recursive {
+                db.warn("path", "'pattern' and 'recursive' have no effect without 'dir'");
+            }
+            let mut database = database(db, path, shared)?;
+            database.settings.state_dir = meta_path.unwrap_or(database.settings.state_dir);
+            Ok(Entry::Database(database))
+        }
+        (None, Some(dir)) => {
+            let missing = || mistake("'pattern' is required when using 'dir'");
+            let pattern = pattern.ok_or_else(missing)?;
+            let state = meta_dir.map(StateRoot::MetaDir).or(meta_path.map(StateRoot::MetaPath));
+            let template = database(db, dir.clone(), shared)?;
+            if template.restore_if_missing {
+                db.warn("restore-if-db-not-exists", "has no effect with 'dir'");
+            }
+            let state = state.unwrap_or(StateRoot::Beside);
+            Ok(Entry::Directory(Directory { dir, pattern, recursive, watch, state, template }))
+        }
+    }
+}
+
+/// Go negates a class with `^`.
+fn pattern(text: &str) -> Result<glob::Pattern> {
+    if text.contains('/') {
+        return Err(Error::usage("matches a file's name only; use `recursive: true` to descend"));
+    }
+    glob::Pattern::new(&text.replace("[^", "[!").replace("**", "*")).map_err(Error::usage)
+}
+
+fn database(db: &Section, path: PathBuf, shared: &Shared) -> Result<Database> {
+    let (location, sync_interval) = location::read(&replica_section(db)?, &shared.replica)?;
+    let mut settings = Settings::new(path);
+    let set = |setting: &mut Duration, key| -> Result<()> {
+        *setting = db.duration(key)?.unwrap_or(*setting);
+        Ok(())
+    };
+    set(&mut settings.monitor_interval, "monitor-interval")?;
+    set(&mut settings.checkpoint_interval, "checkpoint-interval")?;
+    set(&mut settings.busy_timeout, "busy-timeout")?;
+    settings.sync_interval = sync_interval.unwrap_or(settings.sync_interval);
+    let min_pages = db.integer("min-checkpoint-page-count")?;
+    if min_pages == Some(0) {
+        return Err(db.wrong("min-checkpoint-page-count", "must be greater than 0"));
+    }
+    settings.min_checkpoint_pages = min_pages.unwrap_or(settings.min_checkpoint_pages);
+    let truncate_pages = db.integer("truncate-page-n")?.filter(|&pages| pages > 0);
+    settings.truncate_pages = truncate_pages.unwrap_or(settings.truncate_pages);
+    // A capture of any size streams, so there is nothing to bound.
+    db.integer::<u64>("max-sync-wal-bytes")?;
+    settings.maintenance = Some(shared.policy.clone());
+    settings.allow_bury = db.flag("allow-bury")?.unwrap_or(shared.allow_bury);
+    let restore_if_missing = db.flag("restore-if-db-not-exists")?.unwrap_or(false);
+    Ok(Database { settings, location, restore_if_missing })
+}
+
+fn replica_section<'a>(db: &Section<'a>) -> Result<Section<'a>> {
+    let mut legacy = db.sections("replicas")?;
+    match (db.has("replica"), legacy.len()) {
+        (true, 0) => db.section("replica"),
+        (true, _) => Err(db.mistake("cannot specify 'replica' and 'replicas' on a database")),
+        (false, 0) => Err(db.mistake("must specify replica for database")),
+        (false, 1) => Ok(legacy.remove(0)),
+        (false, _) => {
+            Err(db.mistake("multiple replicas on a single database are no longer supported"))
+        }
+    }
+}

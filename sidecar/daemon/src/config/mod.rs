@@ -1,0 +1,196 @@
+//! Litestream's config file.
+//!
+//! The text goes through [`environment`] expansion into a [`yaml`] tree. A [`section`] hands out
+//! typed values and remembers which keys were asked for, so the rest can be warned about.
+
+mod database;
+mod duration;
+mod environment;
+mod location;
+mod paths;
+mod scalars;
+mod section;
+#[cfg(test)]
+mod tests;
+mod top;
+mod yaml;
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tracing::Level;
+
+pub use self::database::{Database, Directory, Entry};
+pub use self::duration::{format_duration, parse_duration};
+pub use self::location::{is_url, replica_at};
+pub use self::paths::{expand_path, real_path};
+pub use self::section::nearest;
+use base::{Context, Error, Result};
+
+pub const DEFAULT_PATH: &str = "/etc/litestream.yml";
+pub const DEFAULT_SOCKET: &str = "/var/run/litestream.sock";
+/// Room for some 20,000 databases.
+pub const FILE_BYTES_MAX: u64 = 8 << 20;
+
+pub const CODE_NOT_FOUND: &str = "config_not_found";
+pub const CODE_INVALID: &str = "config_invalid";
+
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub entries: Vec<Entry>,
+    /// Where to serve metrics.
+    pub addr: Option<String>,
+    /// We have no MCP server; `replicate` refuses a config that asks for one.
+    pub mcp_addr: Option<String>,
+    pub exec: Option<String>,
+    pub socket: Option<Socket>,
+    pub validation_interval: Option<Duration>,
+    pub heartbeat: Option<Heartbeat>,
+    pub final_sync: FinalSync,
+    pub logging: Logging,
+    /// What is probably a mistake but does not stop us, each with its line.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Socket {
+    pub path: PathBuf,
+    pub mode: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Heartbeat {
+    pub url: url::Url,
+    pub interval: Duration,
+}
+
+/// How long, and how often, to try the last upload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FinalSync {
+    /// Zero is one try.
+    pub timeout: Duration,
+    pub interval: Duration,
+}
+
+impl Default for FinalSync {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(30), interval: Duration::from_millis(500) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Logging {
+    pub level: Level,
+    pub format: LogFormat,
+    pub stderr: bool,
+    pub source: bool,
+}
+
+impl Default for Logging {
+    fn default() -> Self {
+        Self { level: Level::INFO, format: LogFormat::Text, stderr: false, source: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+    Pretty,
+}
+
+pub fn log_level(name: &str) -> Option<Level> {
+    match name.to_ascii_lowercase().as_str() {
+        "trace" => Some(Level::TRACE),
+        "debug" => Some(Level::DEBUG),
+        "info" => Some(Level::INFO),
+        "warn" | "warning" => Some(Level::WARN),
+        "error" => Some(Level::ERROR),
+        _ => None,
+    }
+}
+
+/// Whether `$NAME` in the text stands for an environment variable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Variables {
+    Expand,
+    Keep,
+}
+
+impl Config {
+    pub fn load(path: &Path, variables: Variables) -> Result<Self> {
+        let path = expand_path(path)?;
+        let file = File::open(&path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => {
+                Error::usage(format!("config file not found: {}", path.display()))
+                    .with_code(CODE_NOT_FOUND)
+            }
+            _ => Error::from(error).during(format!("open {}", path.display())),
+        })?;
+        let mut bytes = Vec::new();
+        let read = file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes);
+        read.during(|| format!("read {}", path.display()))?;
+        let mut config = Self::parse(&bytes, variables)?;
+        for warning in &mut config.warnings {
+            *warning = format!("{}: {warning}", path.display());
+        }
+        Ok(config)
+    }
+
+    pub fn parse(bytes: &[u8], variables: Variables) -> Result<Self> {
+        Self::read(bytes, variables)
+            .map_err(|error| Error { kind: base::Kind::Usage, ..error }.with_code(CODE_INVALID))
+    }
+
+    fn read(bytes: &[u8], variables: Variables) -> Result<Self> {
+        if bytes.len() as u64 > FILE_BYTES_MAX {
+            let limit = FILE_BYTES_MAX >> 20;
+            return Err(Error::usage(format!("the config file is larger than {limit} MiB")));
+        }
+        let (mut text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        if is_malformed {
+            let line = text.split('\n').take_while(|line| !line.contains('\u{fffd}')).count() + 1;
+            return Err(Error::usage(format!("line {line} of the config file is not UTF-8"))
+                .with_hint("save the file as UTF-8"));
+        }
+        let warnings = section::Warnings::default();
+        if variables == Variables::Expand {
+            text = environment::expand(&text, environment::lookup, &warnings)?.into();
+        }
+        let config =
+            yaml::parse(&text, &warnings).and_then(|document| top::read(&document, &warnings));
+        let config =
+            config.map_err(|error| match text.lines().position(|it| it.contains('\u{a0}')) {
+                // Text from a web page has them, and they look like what YAML wants.
+                Some(index) => error.with_hint(format!("line {} has a no-break space", index + 1)),
+                None => error,
+            })?;
+        Ok(Self { warnings: warnings.into_lines(), ..config })
+    }
+
+    /// The database at `path`, whether it is listed or lies under a `dir` entry. It need not exist.
+    pub fn database(&self, path: &Path) -> Result<Database> {
+        let path = expand_path(path)?;
+        let real = real_path(&path);
+        let listed = || self.entries.iter().filter_map(Entry::database);
+        let found = listed()
+            .find(|database| database.settings.db == path)
+            .or_else(|| listed().find(|database| real_path(&database.settings.db) == real));
+        let in_directory =
+            || self.entries.iter().filter_map(Entry::directory).find_map(|dir| dir.database(&path));
+        found.cloned().or_else(in_directory).ok_or_else(|| {
+            Error::usage(format!("database not found in config: {}", path.display()))
+        })
+    }
+
+    /// Every listed database, and those that are now under a `dir` entry.
+    pub fn databases(&self) -> Vec<Database> {
+        let expand = |entry: &Entry| match entry {
+            Entry::Database(database) => vec![database.clone()],
+            Entry::Directory(directory) => directory.scan(&directory.dir),
+        };
+        self.entries.iter().flat_map(expand).collect()
+    }
+}

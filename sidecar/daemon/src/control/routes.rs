@@ -1,0 +1,241 @@
+//! What each request on the control socket does.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{FromRequest, Query, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use base::{Error, Result};
+use http::{StatusCode, header};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use store::Location;
+
+use super::LITESTREAM_VERSION;
+use super::wire::{DatabaseState, Databases, Failure, Info, Listed, Outcome, Request, number};
+use crate::{CODE_NOT_FOUND, CODE_NOT_OPEN, Change, Daemon, Snapshot, config};
+
+/// The most that a request's body may hold.
+pub const REQUEST_BYTES_MAX: usize = 64 << 10;
+const TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
+
+/// Litestream's routes, and `GET /state`.
+pub fn routes(daemon: Daemon) -> Router {
+    Router::new()
+        .route("/info", get(info))
+        .route("/list", get(list))
+        .route("/txid", get(txid))
+        .route("/state", get(state))
+        .route("/debug/sync-status", get(sync_status))
+        .route("/sync", post(sync))
+        .route("/start", post(start))
+        .route("/stop", post(stop))
+        .route("/register", post(register))
+        .route("/unregister", post(unregister))
+        .fallback((StatusCode::NOT_FOUND, "404 page not found\n"))
+        .method_not_allowed_fallback((StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed\n"))
+        .with_state(daemon)
+}
+
+type Reply = Result<Response, Rejection>;
+
+struct Rejection(StatusCode, Box<Failure>);
+
+fn reject(status: StatusCode, error: Error) -> Rejection {
+    Rejection(status, Box::new(error.into()))
+}
+
+impl From<Error> for Rejection {
+    fn from(error: Error) -> Self {
+        reject(StatusCode::INTERNAL_SERVER_ERROR, error)
+    }
+}
+
+impl IntoResponse for Rejection {
+    fn into_response(self) -> Response {
+        (self.0, reply(self.1)).into_response()
+    }
+}
+
+fn reply(body: impl Serialize) -> Response {
+    let line = serde_json::to_string(&body).expect("a reply holds only text and numbers") + "\n";
+    ([(header::CONTENT_TYPE, "application/json")], line).into_response()
+}
+
+fn outcome(status: &str, path: &Path, txid: Option<u64>) -> Outcome {
+    Outcome { status: status.into(), path: path.display().to_string(), txid, replicated_txid: None }
+}
+
+fn resolve(path: &Path) -> Result<PathBuf, Rejection> {
+    let bad = |error| reject(StatusCode::BAD_REQUEST, error);
+    if path.as_os_str().is_empty() {
+        return Err(bad(Error::usage("path required")));
+    }
+    config::expand_path(path).map_err(|error| bad(error.during("invalid path")))
+}
+
+/// Reads the body whatever its content type, since `curl -d` names a form. The path is absolute.
+impl<S: Sync> FromRequest<S> for Request {
+    type Rejection = Response;
+
+    async fn from_request(request: axum::extract::Request, _: &S) -> Result<Self, Response> {
+        let invalid = |status, details: String| {
+            let failure = Error::usage("invalid request body").into();
+            Rejection(status, Box::new(Failure { details: Some(details), ..failure }))
+                .into_response()
+        };
+        let body = axum::body::to_bytes(request.into_body(), REQUEST_BYTES_MAX).await;
+        let body = body.map_err(|error| {
+            let details = format!("{error}; a body may have {REQUEST_BYTES_MAX} bytes");
+            invalid(StatusCode::PAYLOAD_TOO_LARGE, details)
+        })?;
+        let request: Self = serde_json::from_slice(&body)
+            .map_err(|error| invalid(StatusCode::BAD_REQUEST, error.to_string()))?;
+        Ok(Self { path: resolve(&request.path).map_err(IntoResponse::into_response)?, ..request })
+    }
+}
+
+impl Request {
+    fn limit(&self) -> Duration {
+        let seconds = self.timeout.filter(|&seconds| seconds > 0).map(i64::unsigned_abs);
+        seconds.map_or(TIMEOUT_DEFAULT, Duration::from_secs)
+    }
+}
+
+#[derive(Deserialize)]
+struct Filter {
+    #[serde(default)]
+    path: PathBuf,
+}
+
+impl Filter {
+    fn one(&self, daemon: &Daemon) -> Result<Snapshot, Rejection> {
+        daemon.snapshot(&resolve(&self.path)?).map_err(|error| {
+            reject(StatusCode::NOT_FOUND, Error { message: "database not found".into(), ..error })
+        })
+    }
+
+    fn one_or_all(&self, daemon: &Daemon) -> Result<impl Iterator<Item = Snapshot>, Rejection> {
+        let all = self.path.as_os_str().is_empty();
+        Ok(if all { daemon.snapshots() } else { vec![self.one(daemon)?] }.into_iter())
+    }
+}
+
+async fn info(State(daemon): State<Daemon>) -> Response {
+    reply(Info {
+        version: LITESTREAM_VERSION.into(),
+        pid: std::process::id(),
+        uptime_seconds: daemon.uptime().as_secs(),
+        started_at: daemon.started_at(),
+        database_count: daemon.database_count(),
+    })
+}
+
+async fn list(State(daemon): State<Daemon>) -> Response {
+    let listed = |database: Snapshot| {
+        let stall = database.stall(daemon.now());
+        let status = match (database.running, &stall) {
+            (false, _) => "stopped",
+            (true, Some(_)) => "stalled",
+            (true, None) => "replicating",
+        };
+        let path = database.path.display().to_string();
+        Listed { path, status: status.into(), last_sync_at: database.state.last_sync, stall }
+    };
+    reply(Databases { databases: daemon.snapshots().into_iter().map(listed).collect() })
+}
+
+async fn txid(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
+    Ok(reply(json!({ "txid": number(filter.one(&daemon)?.state.txid) })))
+}
+
+async fn state(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
+    let databases =
+        filter.one_or_all(&daemon)?.map(|it| DatabaseState::of(it, daemon.now())).collect();
+    Ok(reply(Databases { databases }))
+}
+
+async fn sync_status(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
+    let describe = |database: Snapshot| {
+        let stall = database.stall(daemon.now());
+        let Snapshot { path, state, .. } = database;
+        let active = state.uploading.is_some();
+        let mut item = json!({ "path": path.display().to_string(), "active": active });
+        let details = [
+            ("operation", active.then(|| json!("sync"))),
+            ("started_at", state.behind_since.map(|time| json!(time))),
+            ("updated_at", state.last_sync.map(|time| json!(time))),
+            ("txid", state.txid.map(|txid| json!(txid.get()))),
+            ("wal_size", (state.wal_bytes > 0).then(|| json!(state.wal_bytes))),
+            ("error", stall.map(|cause| json!(cause))),
+        ];
+        for (key, value) in details {
+            if let Some(value) = value {
+                item[key] = value;
+            }
+        }
+        item
+    };
+    Ok(reply(Databases { databases: filter.one_or_all(&daemon)?.map(describe).collect() }))
+}
+
+/// Nothing is staged locally, so a sync without `wait` uploads too.
+async fn sync(State(daemon): State<Daemon>, request: Request) -> Reply {
+    let synced = daemon.sync(&request.path, request.limit()).await.map_err(|error| match error
+        .code
+        .as_deref()
+    {
+        Some(CODE_NOT_FOUND) => reject(StatusCode::NOT_FOUND, error),
+        Some(CODE_NOT_OPEN) => reject(StatusCode::CONFLICT, error),
+        _ => error.during("sync database").into(),
+    })?;
+    let status = match (synced.changed, request.wait) {
+        (false, _) => "no_change",
+        (true, true) => "synced",
+        (true, false) => "synced_local",
+    };
+    let txid = Some(synced.txid.get());
+    Ok(reply(Outcome { replicated_txid: txid, ..outcome(status, &request.path, txid) }))
+}
+
+async fn start(State(daemon): State<Daemon>, request: Request) -> Reply {
+    let change = daemon.start(&request.path).await?;
+    let status = if change.made { "started" } else { "already_running" };
+    Ok(reply(outcome(status, &request.path, Some(number(change.txid)))))
+}
+
+async fn stop(State(daemon): State<Daemon>, request: Request) -> Reply {
+    let (path, limit) = (request.path.clone(), request.limit());
+    let change = to_the_end(async move { daemon.stop(&path, limit).await }).await?;
+    let status = if change.made { "stopped" } else { "already_stopped" };
+    Ok(reply(outcome(status, &request.path, Some(number(change.txid)))))
+}
+
+async fn register(State(daemon): State<Daemon>, request: Request) -> Reply {
+    let bad = |error| reject(StatusCode::BAD_REQUEST, error);
+    if request.replica_url.is_empty() {
+        return Err(bad(Error::usage("replica_url required")));
+    }
+    let mut database = config::Database::from_url(request.path.clone(), &request.replica_url)
+        .map_err(|error| bad(error.during("invalid replica url")))?;
+    if let Location::S3(s3) = &mut database.location {
+        let fallback = std::env::var("LITESTREAM_S3_ENDPOINT").ok().filter(|it| !it.is_empty());
+        s3.endpoint = s3.endpoint.take().or(fallback);
+    }
+    let status = if daemon.register(database).await? { "registered" } else { "already_registered" };
+    Ok(reply(outcome(status, &request.path, None)))
+}
+
+async fn unregister(State(daemon): State<Daemon>, request: Request) -> Reply {
+    let (path, limit) = (request.path.clone(), request.limit());
+    let change = to_the_end(async move { daemon.remove(&path, limit).await }).await?;
+    let status = if change.made { "unregistered" } else { "already_unregistered" };
+    Ok(reply(outcome(status, &request.path, Some(number(change.txid)))))
+}
+
+/// A client that hangs up cancels its handler, which must not leave a database half stopped.
+async fn to_the_end(work: impl Future<Output = Result<Change>> + Send + 'static) -> Result<Change> {
+    tokio::spawn(work).await.map_err(Error::failed)?
+}

@@ -1,0 +1,151 @@
+//! The JSON bodies of the control socket. A TXID is a number here, and 0 is none.
+
+use std::path::PathBuf;
+
+use base::{Error, Kind, Txid};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::Snapshot;
+
+/// The body of every `POST`. Each route reads the fields that it needs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub path: PathBuf,
+    pub wait: bool,
+    /// In seconds. Anything below 1 means the default.
+    pub timeout: Option<i64>,
+    pub replica_url: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Info {
+    pub version: String,
+    pub pid: u32,
+    pub uptime_seconds: u64,
+    pub started_at: Timestamp,
+    pub database_count: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Databases<T> {
+    pub databases: Vec<T>,
+}
+
+/// An item of `GET /list`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listed {
+    pub path: String,
+    pub status: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_sync_at: Option<Timestamp>,
+    /// The lag and its cause, when the status is `stalled`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stall: Option<String>,
+}
+
+/// The reply to every `POST`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub status: String,
+    pub path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub txid: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicated_txid: Option<u64>,
+}
+
+/// An item of `GET /state`, which is ours alone: what a replicator says of itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DatabaseState {
+    pub path: String,
+    /// False after `stop`.
+    pub running: bool,
+    /// The lag and its cause, if commits are not getting through.
+    pub stall: Option<String>,
+    pub attached: bool,
+    pub txid: u64,
+    pub snapshot_txid: u64,
+    pub behind_since: Option<Timestamp>,
+    pub last_sync: Option<Timestamp>,
+    pub last_ack: Option<Timestamp>,
+    pub error: Option<(Timestamp, Failure)>,
+    pub maintenance_error: Option<(Timestamp, Failure)>,
+    pub uploading: Option<(u64, u64)>,
+    pub db_bytes: u64,
+    pub wal_bytes: u64,
+    /// When `validation.interval` last found the replica sound.
+    pub verified_at: Option<Timestamp>,
+    /// Why the latest validation did not.
+    pub verify_error: Option<(Timestamp, Failure)>,
+}
+
+pub(crate) fn number(txid: Option<Txid>) -> u64 {
+    txid.map_or(0, Txid::get)
+}
+
+impl DatabaseState {
+    pub(super) fn of(database: Snapshot, now: Timestamp) -> Self {
+        let stall = database.stall(now);
+        let Snapshot { path, running, state, validation, .. } = database;
+        let failure = |(at, error): (Timestamp, Error)| (at, error.into());
+        Self {
+            path: path.display().to_string(),
+            running,
+            stall,
+            attached: state.attached,
+            txid: number(state.txid),
+            snapshot_txid: number(state.snapshot),
+            behind_since: state.behind_since,
+            last_sync: state.last_sync,
+            last_ack: state.last_ack,
+            error: state.error.map(failure),
+            maintenance_error: state.maintenance_error.map(failure),
+            uploading: state.uploading,
+            db_bytes: state.db_bytes,
+            wal_bytes: state.wal_bytes,
+            verified_at: validation.passed_at,
+            verify_error: validation.error.map(failure),
+        }
+    }
+}
+
+/// An [`Error`] on the wire. Litestream's clients read only `error` and `details`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub error: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub details: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+}
+
+const KINDS: [(Kind, &str); 6] = [
+    (Kind::Usage, "usage"),
+    (Kind::Unavailable, "unavailable"),
+    (Kind::NotFound, "not_found"),
+    (Kind::Damaged, "damaged"),
+    (Kind::Refused, "refused"),
+    (Kind::Failed, "failed"),
+];
+
+impl From<Error> for Failure {
+    fn from(Error { kind, code, message, hint }: Error) -> Self {
+        let kind = KINDS.iter().find(|known| known.0 == kind).map(|known| known.1.into());
+        Self { error: message, details: None, kind, code: code.map(Into::into), hint }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(Failure { error, kind, code, hint, .. }: Failure) -> Self {
+        let known = KINDS.iter().find(|known| Some(known.1) == kind.as_deref());
+        let kind = known.map_or(Kind::Failed, |known| known.0);
+        Self { kind, code: code.map(Into::into), message: error, hint }
+    }
+}

@@ -1,0 +1,116 @@
+//! Prometheus metrics, worked out from the replicators' states when they are asked for.
+
+use axum::Router;
+use axum::extract::State;
+use axum::response::IntoResponse;
+use axum::routing::get;
+use base::Txid;
+use engine::replicator::Tally;
+use http::{StatusCode, header};
+use jiff::Timestamp;
+use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
+
+use super::{Daemon, Snapshot};
+
+/// A name less its `litestream_`, the help, and how to read the value.
+type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
+
+const GAUGES: [Metric<Snapshot>; 7] = [
+    ("db_size", "Size of the database in bytes", |db| db.state.db_bytes as f64),
+    ("wal_size", "Bytes of the WAL that are in use", |db| db.state.wal_bytes as f64),
+    ("txid", "Newest TXID in the replica", |db| db.state.txid.map_or(0, Txid::get) as f64),
+    ("disk_full", "1 while a full disk stalls replication", |db| is_disk_full(db).into()),
+    ("last_ack_timestamp_seconds", "When an upload or a forced sync last succeeded", |db| {
+        unix_seconds(db.state.last_ack)
+    }),
+    ("last_verification_timestamp_seconds", "When the replica last passed validation", |db| {
+        unix_seconds(db.validation.passed_at)
+    }),
+    ("last_verification_failed", "1 if the latest validation did not pass", |db| {
+        db.validation.error.is_some().into()
+    }),
+];
+
+const COUNTERS: [Metric<Snapshot>; 5] = [
+    ("total_wal_bytes", "Bytes of WAL captured", |db| db.state.wal_bytes_total as f64),
+    ("sync_count", "Syncs", |db| db.state.syncs.count as f64),
+    ("sync_error_count", "Syncs that failed", |db| db.state.syncs.errors as f64),
+    ("sync_seconds", "Time spent in syncs", |db| db.state.syncs.time.as_secs_f64()),
+    ("compaction_verify_error_count", "Validations that found the replica broken", |db| {
+        db.validation.broken_count as f64
+    }),
+];
+
+const CHECKPOINT_COUNTERS: [Metric<Tally>; 3] = [
+    ("checkpoint_count", "Checkpoints", |tally| tally.count as f64),
+    ("checkpoint_error_count", "Checkpoints that failed", |tally| tally.errors as f64),
+    ("checkpoint_seconds", "Time spent in checkpoints", |tally| tally.time.as_secs_f64()),
+];
+
+pub fn routes(daemon: Daemon) -> Router {
+    Router::new().route("/metrics", get(scrape)).with_state(daemon)
+}
+
+async fn scrape(State(daemon): State<Daemon>) -> impl IntoResponse {
+    render(&daemon.snapshots(), daemon.now())
+        .map(|text| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
+}
+
+fn render(databases: &[Snapshot], now: Timestamp) -> prometheus::Result<String> {
+    let registry = Registry::new_custom(Some("litestream".into()), None)?;
+    let gauge = |name: &str, help: &str, labels: &[&str]| {
+        let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
+        registry.register(Box::new(gauge.clone())).map(|()| gauge)
+    };
+    let counter = |name: &str, help: &str, labels: &[&str]| {
+        let counter = CounterVec::new(Opts::new(name, help), labels)?;
+        registry.register(Box::new(counter.clone())).map(|()| counter)
+    };
+    let labelled = || databases.iter().map(|db| (db.path.to_string_lossy(), db));
+    for (name, help, read) in GAUGES {
+        let gauge = gauge(name, help, &["db"])?;
+        labelled().for_each(|(path, db)| gauge.with_label_values(&[path]).set(read(db)));
+    }
+    for (name, help, read) in COUNTERS {
+        let counter = counter(name, help, &["db"])?;
+        labelled().for_each(|(path, db)| counter.with_label_values(&[path]).inc_by(read(db)));
+    }
+    for (name, help, read) in CHECKPOINT_COUNTERS {
+        let counter = counter(name, help, &["db", "mode"])?;
+        for (path, Snapshot { state, .. }) in labelled() {
+            let of_mode = |mode| counter.with_label_values(&[&*path, mode]);
+            of_mode("PASSIVE").inc_by(read(&state.passive_checkpoints));
+            of_mode("TRUNCATE").inc_by(read(&state.truncate_checkpoints));
+        }
+    }
+    let lag = gauge("replication_lag_seconds", "Age of the oldest commit not uploaded", &["db"])?;
+    let stalled = gauge("replication_stalled", "1 while commits do not get through", &["db"])?;
+    let level0 = gauge("l0_retention_files_total", "Level 0 files by status", &["db", "status"])?;
+    for (path, db) in labelled() {
+        lag.with_label_values(&[&path]).set(db.lag(now).as_secs_f64());
+        stalled.with_label_values(&[&path]).set(db.stall(now).is_some().into());
+        // Litestream labels this one with the file's name, so namesakes add up.
+        let name = db.path.file_name().unwrap_or_default().to_string_lossy();
+        let add =
+            |status, count: u64| level0.with_label_values(&[&*name, status]).add(count as f64);
+        add("eligible", db.state.level0.eligible);
+        add("not_compacted", db.state.level0.not_compacted);
+        add("too_recent", db.state.level0.too_recent);
+    }
+    // The stores count their requests in the default registry.
+    TextEncoder::new().encode_to_string(&[registry.gather(), prometheus::gather()].concat())
+}
+
+fn unix_seconds(time: Option<Timestamp>) -> f64 {
+    time.map_or(0.0, |time| time.as_duration().as_secs_f64())
+}
+
+/// In the system's words, or SQLite's.
+fn is_disk_full(database: &Snapshot) -> bool {
+    database.state.error.as_ref().is_some_and(|(_, error)| {
+        ["No space left on device", "disk is full"]
+            .iter()
+            .any(|words| error.message.contains(words))
+    })
+}

@@ -1,0 +1,154 @@
+//! A daemon with everything that its config asks for around it.
+
+use std::time::Duration;
+
+use base::clock::{SharedClock, blocking};
+use base::{Error, Result};
+use futures::future::join_all;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use super::directory::Watch;
+use super::{Daemon, heartbeat, metrics, validation};
+use crate::config::{Config, Database, Directory, Entry, Socket};
+use crate::control::{self, Server};
+
+/// How often to try again for a socket or a port, which a predecessor may still hold.
+const LISTEN_INTERVAL: Duration = Duration::from_millis(250);
+
+pub struct Service {
+    daemon: Daemon,
+    /// Tasks that are cut off at the end.
+    chores: JoinSet<()>,
+    /// Tasks that end by themselves once `closing` is cancelled.
+    graceful: JoinSet<()>,
+    closing: CancellationToken,
+}
+
+impl Service {
+    /// Returns once every database that exists is held. That needs no network.
+    pub async fn start(config: Config, clock: SharedClock) -> Result<Self> {
+        let daemon = Daemon::new(clock, config.final_sync);
+        let (mut chores, mut graceful) = (JoinSet::new(), JoinSet::new());
+        let closing = CancellationToken::new();
+        if config.entries.is_empty() {
+            error!("no databases specified in configuration");
+        }
+        let (mut databases, mut watches) = (Vec::new(), Vec::new());
+        for entry in config.entries {
+            match entry {
+                Entry::Database(database) => databases.push(database),
+                Entry::Directory(dir) if dir.watch => watches.push(Watch::new(dir, &daemon)?),
+                Entry::Directory(dir) => databases.extend(blocking(move || found_in(&dir)).await?),
+            }
+        }
+        let repeated = daemon.add_all(databases)?;
+        for path in repeated {
+            warn!(path = %path.display(), "database is listed twice; only its first entry counts");
+        }
+        for mut watch in watches {
+            watch.catch_up().await;
+            graceful.spawn(watch.run(closing.clone()));
+        }
+        join_all(daemon.members().iter().map(|member| member.await_attach())).await;
+
+        if let Some(addr) = config.addr {
+            chores.spawn(serve_metrics(daemon.clone(), addr));
+        }
+        if let Some(settings) = config.heartbeat {
+            chores.spawn(heartbeat::run(daemon.clone(), settings));
+        }
+        if let Some(interval) = config.validation_interval {
+            chores.spawn(validation::run(daemon.clone(), interval));
+        }
+        if let Some(socket) = config.socket {
+            // The first try is made here, so that a child of ours finds the socket in place.
+            let first = listen(&daemon, &socket).await;
+            graceful.spawn(serve_control(daemon.clone(), socket, first, closing.clone()));
+        }
+        Ok(Self { daemon, chores, graceful, closing })
+    }
+
+    pub fn daemon(&self) -> &Daemon {
+        &self.daemon
+    }
+
+    /// Takes no more requests, then stops every database after a final upload.
+    pub async fn close(mut self) -> Result<()> {
+        self.chores.shutdown().await;
+        self.closing.cancel();
+        self.graceful.join_all().await;
+        self.daemon.shut_down().await
+    }
+}
+
+fn found_in(directory: &Directory) -> Result<Vec<Database>> {
+    let found = directory.scan(&directory.dir);
+    if found.is_empty() {
+        let (dir, pattern) = (directory.dir.display(), &directory.pattern);
+        let message =
+            format!("no SQLite databases found in directory {dir} with pattern {pattern}");
+        return Err(Error::usage(message).with_hint("`watch: true` waits for them"));
+    }
+    Ok(found)
+}
+
+async fn listen(daemon: &Daemon, socket: &Socket) -> Result<Server> {
+    let server = Server::start(&socket.path, socket.mode, control::routes(daemon.clone())).await?;
+    info!(path = %socket.path.display(), "control socket listening");
+    Ok(server)
+}
+
+async fn serve_control(
+    daemon: Daemon,
+    socket: Socket,
+    first: Result<Server>,
+    closing: CancellationToken,
+) {
+    let retry = || listen(&daemon, &socket);
+    let server = closing.run_until_cancelled(persist("control socket", first, retry)).await;
+    if let Some(server) = server {
+        closing.cancelled().await;
+        server.close().await;
+    }
+}
+
+async fn serve_metrics(daemon: Daemon, addr: String) {
+    let bind = || bind(&addr);
+    let listener = persist("metrics server", bind().await, bind).await;
+    if let Ok(addr) = listener.local_addr() {
+        info!(url = format!("http://{addr}/metrics"), "serving metrics on");
+    }
+    let _ = axum::serve(listener, metrics::routes(daemon)).await;
+}
+
+/// With no host, as in `:9090`, every interface is meant.
+async fn bind(addr: &str) -> Result<TcpListener> {
+    let hosts: &[&str] = if addr.starts_with(':') { &["[::]", "0.0.0.0"] } else { &[""] };
+    let mut candidates = Vec::new();
+    for host in hosts {
+        candidates.extend(tokio::net::lookup_host(format!("{host}{addr}")).await?);
+    }
+    let bound = TcpListener::bind(&*candidates).await;
+    bound.map_err(|error| Error::from(error).during(format!("listen on {addr}")))
+}
+
+/// Replication matters more than a listener, so a failure is warned of once and then outlasted.
+async fn persist<T, F: Future<Output = Result<T>>>(
+    what: &str,
+    mut outcome: Result<T>,
+    retry: impl Fn() -> F,
+) -> T {
+    if let Err(error) = &outcome {
+        warn!(%error, "failed to start {what}; will keep trying");
+    }
+    loop {
+        if let Ok(listener) = outcome {
+            return listener;
+        }
+        tokio::time::sleep(LISTEN_INTERVAL).await;
+        outcome = retry().await;
+    }
+}

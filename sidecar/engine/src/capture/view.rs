@@ -1,0 +1,210 @@
+//! One committed state of a live database, page by page.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use base::{Context, Error, PageCount, PageSize, Pgno, Result};
+use ltx::digest::PageHash;
+use ltx::page_table::PageTable;
+
+use super::descriptors::{Company, Held};
+use super::pin::{Database, Pin};
+use super::source::Source;
+use super::wal::Frames;
+
+/// Small enough to stay in the processor's cache between the read and the hash.
+const HASH_BATCH_BYTES: usize = 256 << 10;
+/// Less than this is not worth a thread.
+const HASH_THREAD_BYTES: usize = 4 << 20;
+const HASH_THREADS_MAX: usize = 4;
+/// The threads share this many pages at a time, so that no second table is held.
+const HASH_STRETCH_PAGES: usize = 32 << 10;
+
+/// One committed state of a database, pinned by a read transaction while writers go on.
+///
+/// While it lives, checkpoints stop at its state and the WAL grows.
+#[derive(Clone)]
+pub struct View {
+    pub(super) page_size: PageSize,
+    pub(super) pages: PageCount,
+    /// The pages that the database file does not have yet.
+    pub(super) in_wal: Option<InWal>,
+    pub(super) pin: Arc<Pin>,
+    pub(super) held: Arc<Held>,
+}
+
+#[derive(Clone)]
+pub(super) struct InWal {
+    pub file: Arc<File>,
+    pub latest: Arc<BTreeMap<Pgno, Frames>>,
+}
+
+impl View {
+    /// Pins the present state of an existing database, in any journal mode, and changes nothing.
+    pub fn open(db: &Path) -> Result<Self> {
+        let open = || {
+            let path = fs::canonicalize(db)?;
+            let held = Arc::new(Held::open(&path, Company::Unknown)?);
+            let database = Database { path, held, busy_timeout: Duration::from_secs(5) };
+            let had_wal = database.sibling("-wal").exists();
+            let pin = Pin::begin(database.connect()?)?;
+            if !had_wal {
+                pin.tidy_on_close()?;
+            }
+            let mode: String =
+                pin.link().connection.pragma_query_value(None, "journal_mode", |row| row.get(0))?;
+            if mode == "wal" {
+                return Ok(Source::on(db, database, pin)?.view());
+            }
+            let (page_size, pages) = shape(&pin)?;
+            Result::<Self>::Ok(Self { page_size, pages, in_wal: None, pin, held: database.held })
+        };
+        open().during(|| format!("open {}", db.display()))
+    }
+
+    pub fn page_size(&self) -> PageSize {
+        self.page_size
+    }
+
+    pub fn pages(&self) -> PageCount {
+        self.pages
+    }
+
+    /// The content of the given ascending pages, end to end.
+    pub fn read(&self, pages: &[Pgno]) -> Result<Vec<u8>> {
+        let mut content = vec![0; pages.len() * self.page_size.bytes()];
+        self.read_into(pages, &mut content)?;
+        Ok(content)
+    }
+
+    fn read_into(&self, pages: &[Pgno], mut content: &mut [u8]) -> Result<()> {
+        let size = self.page_size;
+        let frame_of = |page: &Pgno| {
+            self.in_wal.as_ref().and_then(|wal| Some((&wal.file, *wal.latest.get(page)?)))
+        };
+        let adjacent_in_file = |a: &Pgno, b: &Pgno| {
+            b.index() == a.index() + 1 && frame_of(a).or(frame_of(b)).is_none()
+        };
+        for run in pages.chunk_by(adjacent_in_file) {
+            let (target, rest) = content.split_at_mut(run.len() * size.bytes());
+            content = rest;
+            match frame_of(&run[0]) {
+                Some((wal, frame)) => wal.read_exact_at(target, frame.page_offset(size)),
+                None => read_or_zero(self.held.db(), target, size.offset_of(run[0])),
+            }
+            .during(|| format!("read page {} of the database", run[0]))?;
+        }
+        Ok(())
+    }
+
+    /// Hashes every page.
+    pub fn table(&self) -> Result<PageTable> {
+        let mut table = PageTable::new(self.page_size);
+        table.resize(self.pages);
+        let pages = self.pages.pages(self.page_size);
+        self.hash_each(pages, &AtomicU64::new(0), |page, hash| table.set(page, hash))?;
+        Ok(table)
+    }
+
+    /// Visits ascending pages with their hashes. `read` counts bytes.
+    pub(crate) fn hash_each(
+        &self,
+        mut pages: impl Iterator<Item = Pgno>,
+        read: &AtomicU64,
+        mut visit: impl FnMut(Pgno, PageHash),
+    ) -> Result<()> {
+        loop {
+            let stretch: Vec<_> = pages.by_ref().take(HASH_STRETCH_PAGES).collect();
+            if stretch.is_empty() {
+                return Ok(());
+            }
+            let hashes = self.hashes(&stretch, read)?;
+            stretch.into_iter().zip(hashes).for_each(|(page, hash)| visit(page, hash));
+        }
+    }
+
+    /// On several threads, if the pages are many.
+    fn hashes(&self, pages: &[Pgno], read: &AtomicU64) -> Result<Vec<PageHash>> {
+        let mut hashes = vec![PageHash::default(); pages.len()];
+        let worthwhile = pages.len() * self.page_size.bytes() / HASH_THREAD_BYTES;
+        if worthwhile < 2 {
+            self.hash_into(pages, &mut hashes, read)?;
+            return Ok(hashes);
+        }
+        let threads =
+            std::thread::available_parallelism()?.get().min(worthwhile).min(HASH_THREADS_MAX);
+        let share = pages.len().div_ceil(threads);
+        std::thread::scope(|scope| {
+            let shares = pages.chunks(share).zip(hashes.chunks_mut(share));
+            let workers: Vec<_> = shares
+                .map(|(pages, into)| scope.spawn(|| self.hash_into(pages, into, read)))
+                .collect();
+            workers
+                .into_iter()
+                .try_for_each(|worker| worker.join().expect("hashing does not panic"))
+        })?;
+        Ok(hashes)
+    }
+
+    fn hash_into(&self, pages: &[Pgno], hashes: &mut [PageHash], read: &AtomicU64) -> Result<()> {
+        let size = self.page_size.bytes();
+        let batch = HASH_BATCH_BYTES / size;
+        let mut buffer = vec![0; batch.min(pages.len()) * size];
+        for (pages, hashes) in pages.chunks(batch).zip(hashes.chunks_mut(batch)) {
+            let content = &mut buffer[..pages.len() * size];
+            self.read_into(pages, content)?;
+            for ((&page, content), hash) in pages.iter().zip(content.chunks(size)).zip(hashes) {
+                *hash = PageHash::of(page, content);
+            }
+            read.fetch_add(content.len() as u64, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Whether any of the application's tables has a row.
+    pub(crate) fn has_rows(&self) -> Result<bool> {
+        let link = self.pin.link();
+        let mut tables = link.connection.prepare(
+            "SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage > 0
+               AND name NOT GLOB 'sqlite_*' AND name NOT GLOB '_litestream_*'",
+        )?;
+        for name in tables.query_map([], |row| row.get::<_, String>(0))? {
+            let query = format!("SELECT 1 FROM \"{}\" NOT INDEXED", name?.replace('"', "\"\""));
+            // A table that needs the application's collations or functions cannot be read here.
+            if link.connection.prepare(&query).and_then(|mut rows| rows.exists([])).unwrap_or(true)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// The page size and the size, as the pinned transaction sees them.
+pub(super) fn shape(pin: &Pin) -> Result<(PageSize, PageCount)> {
+    let link = pin.link();
+    let pragma = |name| link.connection.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
+    let page_size =
+        PageSize::new(pragma("page_size")?).ok_or_else(|| Error::damaged("invalid page size"))?;
+    Ok((page_size, PageCount(pragma("page_count")?)))
+}
+
+/// SQLite reads a page past the end of the file as zeros.
+fn read_or_zero(file: &File, mut target: &mut [u8], mut offset: u64) -> io::Result<()> {
+    while !target.is_empty() {
+        let read = file.read_at(target, offset)?;
+        if read == 0 {
+            target.fill(0);
+            break;
+        }
+        target = &mut target[read..];
+        offset += read as u64;
+    }
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! How one database is replicated.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use replica::maintain;
+
+use super::Budget;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub db: PathBuf,
+    pub state_dir: PathBuf,
+    /// How often to look for changes that no file event reported. Zero ships only on request.
+    pub monitor_interval: Duration,
+    /// The least time between uploads that nobody asked for.
+    pub sync_interval: Duration,
+    /// Checkpoint a WAL that has waited this long, however short it is. Zero turns that off.
+    pub checkpoint_interval: Duration,
+    pub busy_timeout: Duration,
+    /// Checkpoint when this many frames are not yet in the database file.
+    pub min_checkpoint_pages: u32,
+    /// Shrink a WAL file that has held this many frames.
+    pub truncate_pages: u32,
+    /// `None` leaves compaction, snapshots and retention to explicit calls.
+    pub maintenance: Option<maintain::Policy>,
+    /// Continue an unrelated replica even with an empty or much smaller database.
+    pub allow_bury: bool,
+    /// Wake on file events. A simulation turns it off.
+    pub watch: bool,
+    /// A daemon gives the same one to all its databases on one service.
+    pub budget: Budget,
+}
+
+impl Settings {
+    /// Litestream's defaults.
+    pub fn new(db: PathBuf) -> Self {
+        Self {
+            state_dir: default_state_dir(&db),
+            db,
+            monitor_interval: Duration::from_secs(1),
+            sync_interval: Duration::from_secs(1),
+            checkpoint_interval: Duration::from_secs(60),
+            busy_timeout: Duration::from_secs(1),
+            min_checkpoint_pages: 1000,
+            truncate_pages: 121_359,
+            maintenance: Some(maintain::Policy::default()),
+            allow_bury: false,
+            watch: true,
+            budget: Budget::default(),
+        }
+    }
+
+    pub(super) fn is_watched(&self) -> bool {
+        self.watch && !self.monitor_interval.is_zero()
+    }
+}
+
+/// `.<name>-litestream` beside the database.
+pub fn default_state_dir(db: &Path) -> PathBuf {
+    let mut name = std::ffi::OsString::from(".");
+    name.push(db.file_name().unwrap_or_default());
+    name.push("-litestream");
+    db.with_file_name(name)
+}

@@ -1,0 +1,236 @@
+//! What lies at the path that a restore goes to.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use base::{Context, Error, Kind, Pgno, Result, Txid};
+use ltx::digest::{Digest, PageHash};
+use ltx::page_table::PageTable;
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, OpenFlags};
+
+use super::receipt::Receipt;
+use super::scratch::follow_links;
+use crate::capture::{View, companion};
+use crate::replicator::Saved;
+
+// Fields of the database header.
+const JOURNAL_MODE: Range<usize> = 18..20;
+const CHANGE_COUNTER: Range<usize> = 24..28;
+const SCHEMA_COOKIE: Range<usize> = 40..44;
+/// The change counter at which the header's size and SQLite version were last right.
+const VALID_FOR: Range<usize> = 92..96;
+const SQLITE_VERSION: Range<usize> = 96..100;
+/// How many rows the schema has in its root page.
+const SCHEMA_CELLS: Range<usize> = 103..105;
+const ROLLBACK_MODE: u8 = 1;
+
+/// Whether replacing a copy would lose anything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Existing {
+    /// No file, or a database with nothing in it.
+    Missing,
+    /// Untouched since the state at this TXID was installed.
+    Restored(Txid),
+    /// Exactly what a replica held at this TXID.
+    Replicated(Txid),
+    /// It may have commits that are nowhere else.
+    Altered,
+    /// Not a database, or too damaged to open.
+    Unreadable,
+}
+
+/// Looks at a copy, without the network.
+pub fn existing(db: &Path, state_dir: &Path) -> Result<Existing> {
+    Ok(Known::load(state_dir).judge(&Found::look(&follow_links(db)?, None)?))
+}
+
+/// The digest of a copy, with its WAL applied. `None` if it is missing, empty or unreadable.
+pub fn local_digest(db: &Path) -> Result<Option<Digest>> {
+    Ok(Found::look(&follow_links(db)?, None)?.state().map(|state| state.table.digest()))
+}
+
+/// One state of a database file.
+#[derive(Clone)]
+pub(super) struct State {
+    pub table: PageTable,
+    pub first_page: Vec<u8>,
+}
+
+impl State {
+    pub fn of(view: &View) -> Result<Self> {
+        Ok(Self { table: view.table()?, first_page: view.read(&[Pgno::FIRST])? })
+    }
+
+    /// The hash of page 1 without the fields that installing a database changes.
+    pub fn first_page_content(&self) -> PageHash {
+        let mut page = self.first_page.clone();
+        for field in [JOURNAL_MODE, CHANGE_COUNTER, SCHEMA_COOKIE, VALID_FOR, SQLITE_VERSION] {
+            page[field].fill(0);
+        }
+        PageHash::of(Pgno::FIRST, &page)
+    }
+
+    /// A digest that is the same however the state was installed.
+    pub fn fingerprint(&self) -> Digest {
+        let mut digest = self.table.digest();
+        digest.remove(PageHash::of(Pgno::FIRST, &self.first_page));
+        digest.add(self.first_page_content());
+        digest
+    }
+
+    /// Makes connections that have read `old` in rollback mode drop their pages and their schema.
+    pub fn succeed(&mut self, old: &Self) {
+        let next = |field: Range<usize>| {
+            let bytes = old.first_page[field].try_into().expect("four bytes");
+            u32::from_be_bytes(bytes).wrapping_add(1).to_be_bytes()
+        };
+        self.edit(CHANGE_COUNTER, &next(CHANGE_COUNTER));
+        self.edit(VALID_FOR, &next(CHANGE_COUNTER));
+        self.edit(SCHEMA_COOKIE, &next(SCHEMA_COOKIE));
+    }
+
+    pub fn leave_wal_mode(&mut self) {
+        self.edit(JOURNAL_MODE, &[ROLLBACK_MODE; 2]);
+    }
+
+    fn edit(&mut self, field: Range<usize>, value: &[u8]) {
+        self.first_page[field].copy_from_slice(value);
+        self.table.set(Pgno::FIRST, PageHash::of(Pgno::FIRST, &self.first_page));
+    }
+}
+
+pub(super) enum Found {
+    Nothing,
+    EmptyFile,
+    Unreadable,
+    Database(Box<Local>),
+}
+
+impl Found {
+    /// `installed` is a state in rollback mode that was put there. It saves hashing the copy again.
+    pub fn look(db: &Path, installed: Option<&State>) -> Result<Self> {
+        let metadata = match fs::metadata(db) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::Nothing),
+            found => found.during(|| format!("cannot access output path {}", db.display()))?,
+        };
+        if !metadata.is_file() {
+            return Err(Error::refused(format!("{} is not a regular file", db.display())));
+        }
+        if metadata.len() == 0 {
+            return Ok(Self::EmptyFile);
+        }
+        match Local::open(db, metadata.ino(), installed) {
+            Ok(local) => Ok(Self::Database(Box::new(local))),
+            Err(error) if error.kind == Kind::Damaged => Ok(Self::Unreadable),
+            Err(error) => Err(error.during(format!("read {}", db.display()))),
+        }
+    }
+
+    /// Looks again if the file may have changed.
+    pub fn refresh(&mut self, db: &Path) -> Result<()> {
+        if !matches!(self, Self::Database(local) if local.is_unchanged()?) {
+            *self = Self::Nothing;
+            *self = Self::look(db, None)?;
+        }
+        Ok(())
+    }
+
+    pub fn state(&self) -> Option<&State> {
+        match self {
+            Self::Database(local) => Some(&local.state),
+            _ => None,
+        }
+    }
+}
+
+/// A database, and a connection that tells whether it is still as it was seen.
+pub(super) struct Local {
+    pub db: PathBuf,
+    pub connection: Connection,
+    pub state: State,
+    /// As SQLite has it: a `-wal` with content counts, whatever the header says.
+    pub is_wal: bool,
+    inode: u64,
+    version: i64,
+}
+
+impl Local {
+    fn open(db: &Path, inode: u64, installed: Option<&State>) -> Result<Self> {
+        let had_wal = companion(db, "-wal").exists();
+        let connection = connect(db)?;
+        // Looking must not fold a WAL into the database, nor leave one where there was none.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_wal)?;
+        let version = data_version(&connection)?;
+        let view = View::open(db)?;
+        let is_wal = connection
+            .pragma_query_value(None, "journal_mode", |row| row.get::<_, String>(0))?
+            == "wal";
+        let state = match installed {
+            // In rollback mode every commit changes page 1.
+            Some(state) if !is_wal && view.read(&[Pgno::FIRST])? == state.first_page => {
+                state.clone()
+            }
+            _ => State::of(&view)?,
+        };
+        Ok(Self { db: db.into(), connection, state, is_wal, inode, version })
+    }
+
+    pub fn is_unchanged(&self) -> Result<bool> {
+        Ok(fs::metadata(&self.db).is_ok_and(|file| file.ino() == self.inode)
+            && data_version(&self.connection)? == self.version)
+    }
+}
+
+/// Opens an existing database. It never waits for a lock.
+pub(super) fn connect(db: &Path) -> Result<Connection> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let connection = Connection::open_with_flags(db, flags)?;
+    connection.busy_timeout(Duration::ZERO)?;
+    Ok(connection)
+}
+
+fn data_version(connection: &Connection) -> Result<i64> {
+    Ok(connection.pragma_query_value(None, "data_version", |row| row.get(0))?)
+}
+
+/// The states that a copy can be recognised as.
+#[derive(Default)]
+pub(super) struct Known {
+    pub receipt: Option<Receipt>,
+    pub replicated: Vec<(Txid, Digest)>,
+}
+
+impl Known {
+    pub fn load(state_dir: &Path) -> Self {
+        let saved = Saved::load(state_dir).map(|saved| (saved.txid, saved.table.digest()));
+        Self { receipt: Receipt::load(state_dir), replicated: saved.into_iter().collect() }
+    }
+
+    /// The receipt of this very state.
+    pub fn receipt_of(&self, state: &State) -> Option<&Receipt> {
+        self.receipt.as_ref().filter(|receipt| receipt.fingerprint == state.fingerprint())
+    }
+
+    pub fn judge(&self, found: &Found) -> Existing {
+        let state = match found {
+            Found::Nothing | Found::EmptyFile => return Existing::Missing,
+            Found::Unreadable => return Existing::Unreadable,
+            Found::Database(local) => &local.state,
+        };
+        if let Some(receipt) = self.receipt_of(state) {
+            return Existing::Restored(receipt.header.max);
+        }
+        match self.replicated.iter().find(|&&(_, digest)| digest == state.table.digest()) {
+            Some(&(txid, _)) => Existing::Replicated(txid),
+            None if state.table.pages().0 == 1 && state.first_page[SCHEMA_CELLS] == [0, 0] => {
+                Existing::Missing
+            }
+            None => Existing::Altered,
+        }
+    }
+}

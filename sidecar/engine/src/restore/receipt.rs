@@ -1,0 +1,108 @@
+//! What the last restore installed. It is a cache: without it, a copy is merely restored in full.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use base::{Context, Pgno, Result};
+use bytes::{Buf, BufMut};
+use ltx::Header;
+use ltx::digest::{Digest, PageHash};
+use ltx::page_table::PageTable;
+use replica::{FileInfo, Replica};
+use twox_hash::XxHash3_128;
+
+use crate::replicator::create_dir;
+
+const FILE: &str = "restored";
+const MAGIC: &[u8; 4] = b"SSR1";
+/// Past this, the next restore is a full one.
+pub(super) const ORIGINALS_BYTES_MAX: usize = 16 << 20;
+
+/// Names the very files of a plan, in the very place where they lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Route(u128);
+
+impl Route {
+    pub fn of(replica: &Replica, plan: &[FileInfo]) -> Self {
+        let describe =
+            |file: &FileInfo| format!("{} {} {}\n", replica.key(file.id), file.size, file.time);
+        Self(XxHash3_128::oneshot(plan.iter().map(describe).collect::<String>().as_bytes()))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Receipt {
+    /// Of the state restored, and always with its digest.
+    pub header: Header,
+    /// The plan that the replica offered for it.
+    pub route: Route,
+    /// False if a damaged file had to be avoided.
+    pub sound: bool,
+    /// Of the copy as it was installed.
+    pub fingerprint: Digest,
+    /// The replica's version of each page that the copy may have otherwise.
+    pub originals: Vec<(Pgno, Vec<u8>)>,
+}
+
+impl Receipt {
+    /// `None` if there is none, or it is torn.
+    pub fn load(state_dir: &Path) -> Option<Self> {
+        let file = fs::read(state_dir.join(FILE)).ok()?;
+        let (body, &checksum) = file.split_last_chunk()?;
+        if XxHash3_128::oneshot(body) != u128::from_be_bytes(checksum) {
+            return None;
+        }
+        let (header, mut rest) = body.strip_prefix(MAGIC)?.split_at_checked(Header::BYTES)?;
+        let header = Header::parse(header).ok()?;
+        let route = Route(rest.try_get_u128().ok()?);
+        let sound = rest.try_get_u8().ok()? == 1;
+        let fingerprint = Digest(rest.try_get_u128().ok()?);
+        let original = |mut record: &[u8]| {
+            let page = Pgno::new(record.get_u32()).filter(|&page| header.commit.holds(page))?;
+            Some((page, record.to_vec()))
+        };
+        let originals =
+            rest.chunks_exact(4 + header.page_size.bytes()).map(original).collect::<Option<_>>()?;
+        Some(Self { header, route, sound, fingerprint, originals })
+    }
+
+    pub fn store(&self, state_dir: &Path) -> Result<()> {
+        let mut file = [MAGIC, &self.header.to_bytes()[..]].concat();
+        file.put_u128(self.route.0);
+        file.put_u8(self.sound.into());
+        file.put_u128(self.fingerprint.0);
+        for (page, content) in &self.originals {
+            file.put_u32(page.get());
+            file.put_slice(content);
+        }
+        file.put_u128(XxHash3_128::oneshot(&file));
+
+        create_dir(state_dir)?;
+        let path = state_dir.join(FILE);
+        let write = || {
+            let mut options = fs::OpenOptions::new();
+            options
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&path)?
+                .write_all(&file)
+        };
+        write().during(|| format!("write {}", path.display()))
+    }
+
+    /// Usually there is none.
+    pub fn discard(state_dir: &Path) {
+        let _ = fs::remove_file(state_dir.join(FILE));
+    }
+
+    /// Turns the table of the untouched copy into that of the state that it was restored from.
+    pub fn undo_differences(&self, table: &mut PageTable) {
+        for (page, content) in &self.originals {
+            table.set(*page, PageHash::of(*page, content));
+        }
+    }
+}

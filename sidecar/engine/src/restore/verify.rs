@@ -1,0 +1,160 @@
+//! Proving that a replica restores to the right bytes.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use base::clock::{SharedClock, blocking};
+use base::{Error, Kind, Result, Txid};
+use jiff::Timestamp;
+use replica::{CODE_EMPTY, Replica, Window, check_files};
+
+use super::assemble::Assembler;
+use super::compare::{Live, live_damage};
+use super::draft::Draft;
+use super::integrity::{Finding, Integrity, examine};
+use super::scratch::Scratch;
+use super::{Progress, Target};
+use crate::replicator::Replicator;
+
+#[derive(Clone)]
+pub struct Check {
+    /// A folder with room for the database.
+    pub scratch_dir: PathBuf,
+    pub target: Target,
+    /// Read every file, and not only those that restore the target.
+    pub every_file: bool,
+    /// The database that the replica should equal. It may be written meanwhile.
+    pub live: Option<PathBuf>,
+    /// Its replicator. A difference that outlasts a sync is no lag.
+    pub replicator: Option<Replicator>,
+    /// Without a replicator, how long a difference may take to go away.
+    pub patience: Duration,
+    pub progress: Option<Progress>,
+}
+
+impl Check {
+    pub fn new(scratch_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            scratch_dir: scratch_dir.into(),
+            target: Target::Latest,
+            every_file: false,
+            live: None,
+            replicator: None,
+            patience: Duration::from_secs(5),
+            progress: None,
+        }
+    }
+}
+
+/// What was found to be right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Report {
+    pub txid: Txid,
+    pub time: Timestamp,
+    pub database_bytes: u64,
+    /// How many had their checksums verified.
+    pub files: usize,
+    /// False where Litestream wrote the last file, which then has no digest.
+    pub digest_checked: bool,
+    /// False where SQLite would need the application's own collations or functions.
+    pub integrity_checked: bool,
+    /// Whether the replica was compared with a live database.
+    pub compared: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Sound(Report),
+    /// The target restores, but another file is damaged. A new base would change nothing.
+    Flawed(Report, Error),
+    /// A file of the plan is damaged or missing, or the result is wrong. A new base mends it.
+    Broken(Error),
+    /// The live database has changes that the replica lacks. Without its replicator, a commit that
+    /// was lost cannot be told from one that is not yet shipped.
+    Differs(Error),
+    /// The check could not run, or the live database is damaged. That says nothing of the replica.
+    Unchecked(Error),
+}
+
+/// Restores to a temporary file, and checks file checksums, the digest, equality with the live
+/// database and SQLite's integrity. It writes nothing to the replica, except through `replicator`.
+pub async fn verify(replica: &Replica, check: Check, clock: &SharedClock) -> Verdict {
+    // Trouble with the live database says nothing of the replica, even if that is damage.
+    let live = match Live::observe(&check, clock).await {
+        Ok(live) => live,
+        Err(error) => return Verdict::Unchecked(error),
+    };
+    run(replica, &check, live, clock).await.unwrap_or_else(|error| {
+        let emptied = error.has_code(CODE_EMPTY) && check.replicator.is_some();
+        if emptied || error.kind == Kind::Damaged {
+            Verdict::Broken(error)
+        } else {
+            Verdict::Unchecked(error)
+        }
+    })
+}
+
+async fn run(
+    replica: &Replica,
+    check: &Check,
+    live: Option<Live>,
+    clock: &SharedClock,
+) -> Result<Verdict> {
+    let mut assembler = Assembler::start(replica, clock, check.target).await?;
+    assembler.progress = check.progress.clone();
+    if check.replicator.is_some() {
+        assembler.window = Window::narrow();
+    }
+    let dir = check.scratch_dir.clone();
+    let scratch = blocking(move || Scratch::create(&dir)).await?;
+    let assembly = assembler.assemble(&scratch, check.target, None).await?;
+    if let Some((_, damage)) = assembly.avoided.first() {
+        return Err(damage.clone());
+    }
+    let draft = Draft::new(&assembly, None)?;
+    let path = draft.path.clone();
+    let finding = blocking(move || examine(&path, Integrity::Full)).await?;
+    // `Broken` has the replica mended from the live database. Damage there would survive that, or
+    // replace a sound state.
+    let shared_damage = match &finding {
+        Finding::Damaged(error) => Some(live_damage(check).await.ok_or_else(|| error.clone())?),
+        _ => None,
+    };
+
+    let header = assembly.header;
+    let compared = live.is_some();
+    let integrity_checked = matches!(finding, Finding::Sound);
+    if let Some(live) = live
+        && let Some(verdict) = live.compare(replica, header, draft, check).await?
+    {
+        let damage = if integrity_checked { live_damage(check).await } else { None };
+        return Ok(damage.map_or(verdict, Verdict::Unchecked));
+    }
+    if let Some(error) = shared_damage {
+        return Ok(Verdict::Unchecked(error));
+    }
+    drop(scratch);
+
+    let planned: BTreeSet<_> = assembly.plan.iter().map(|file| file.id).collect();
+    let others = assembler.catalog.iter().filter(|file| !planned.contains(&file.id));
+    let others: Vec<_> = others.filter(|_| check.every_file).copied().collect();
+    let damaged = check_files(replica, &others, assembler.window).await?;
+    let report = Report {
+        txid: header.max,
+        time: header.time,
+        database_bytes: header.commit.bytes(header.page_size),
+        files: planned.len() + others.len() - damaged.len(),
+        digest_checked: header.digest.is_some(),
+        integrity_checked,
+        compared,
+    };
+    Ok(match &damaged[..] {
+        [] => Verdict::Sound(report),
+        [(_, only)] => Verdict::Flawed(report, only.clone()),
+        [(_, first), more @ ..] => {
+            let message = format!("{first}; {} more files are damaged", more.len());
+            Verdict::Flawed(report, Error::damaged(message))
+        }
+    })
+}

@@ -1,0 +1,103 @@
+//! The hash of every page of one state of a database.
+
+use std::sync::Arc;
+
+use base::{PageCount, PageSize, Pgno};
+
+use crate::digest::{Digest, PageHash};
+
+const BLOCK_PAGES: usize = 1024;
+
+type Block = Arc<Vec<PageHash>>;
+
+/// Costs 16 bytes a page, and a clone shares every block in which it does not differ.
+/// A page that nothing has supplied, such as the lock page, hashes to zero.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PageTable {
+    page_size: PageSize,
+    pages: PageCount,
+    /// All but the last are full.
+    blocks: Arc<Vec<Block>>,
+    digest: Digest,
+}
+
+impl PageTable {
+    pub fn new(page_size: PageSize) -> Self {
+        Self { page_size, pages: PageCount(0), blocks: Arc::default(), digest: Digest::default() }
+    }
+
+    pub fn page_size(&self) -> PageSize {
+        self.page_size
+    }
+
+    pub fn pages(&self) -> PageCount {
+        self.pages
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    pub fn get(&self, page: Pgno) -> Option<PageHash> {
+        self.blocks.get(page.index() / BLOCK_PAGES)?.get(page.index() % BLOCK_PAGES).copied()
+    }
+
+    /// Grows the table if the page lies beyond it.
+    pub fn set(&mut self, page: Pgno, hash: PageHash) {
+        if !self.pages.holds(page) {
+            self.resize(PageCount(page.get()));
+        }
+        let blocks = Arc::make_mut(&mut self.blocks);
+        let block = Arc::make_mut(&mut blocks[page.index() / BLOCK_PAGES]);
+        self.digest.remove(std::mem::replace(&mut block[page.index() % BLOCK_PAGES], hash));
+        self.digest.add(hash);
+    }
+
+    pub fn resize(&mut self, pages: PageCount) {
+        let (old, new) = (self.pages.0 as usize, pages.0 as usize);
+        for index in new..old {
+            self.digest.remove(self.blocks[index / BLOCK_PAGES][index % BLOCK_PAGES]);
+        }
+        let blocks = Arc::make_mut(&mut self.blocks);
+        blocks.resize_with(new.div_ceil(BLOCK_PAGES), Arc::default);
+        for (number, block) in blocks.iter_mut().enumerate().skip(old.min(new) / BLOCK_PAGES) {
+            let length = BLOCK_PAGES.min(new - number * BLOCK_PAGES);
+            if block.len() != length {
+                let block = Arc::make_mut(block);
+                block.reserve_exact(length.next_power_of_two().saturating_sub(block.len()));
+                block.resize(length, PageHash::default());
+            }
+        }
+        self.pages = pages;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_and_its_clones_each_act_as_a_plain_list() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut table, mut list) = (PageTable::new(PageSize::new(512).unwrap()), Vec::new());
+        let mut clones = Vec::new();
+        for _ in 0..400 {
+            // Around the ends of blocks.
+            let number = (random.usize(..4) * BLOCK_PAGES + random.usize(..5)).saturating_sub(2);
+            if let Some(page) = Pgno::new(number as u32).filter(|_| random.bool()) {
+                list.resize(list.len().max(number), PageHash::default());
+                list[page.index()] = PageHash(random.u128(..));
+                table.set(page, list[page.index()]);
+            } else {
+                list.resize(number, PageHash::default());
+                table.resize(PageCount(number as u32));
+            }
+            clones.push((table.clone(), list.clone()));
+        }
+        for (table, list) in clones {
+            let hashes: Vec<_> = (1..).map_while(|page| table.get(Pgno::new(page)?)).collect();
+            assert_eq!((table.pages().0 as usize, &hashes), (list.len(), &list));
+            assert_eq!(table.digest(), list.into_iter().collect());
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Reading files one after another, with many ranged reads under way.
+
+use std::collections::VecDeque;
+
+use base::{Error, Kind, Result};
+use bytes::Bytes;
+use ltx::{Piece, Reader};
+use store::Backend;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{FileId, FileInfo, Replica};
+
+/// An error, and the file that is to blame if it is damaged or gone.
+#[derive(Debug)]
+pub struct Fault {
+    pub error: Error,
+    pub file: Option<FileId>,
+}
+
+impl Fault {
+    pub(super) fn in_file(id: FileId, error: Error) -> Self {
+        match error.kind {
+            Kind::Damaged => Self { error: error.during(id), file: Some(id) },
+            _ => error.into(),
+        }
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self { error, file: None }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        fault.error
+    }
+}
+
+/// How far reading may run ahead. It bounds the memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub chunk_bytes: u64,
+    pub bytes: u64,
+    pub requests: usize,
+}
+
+impl Window {
+    /// For a user who is waiting. A folder has no latency to hide.
+    pub fn wide(replica: &Replica) -> Self {
+        match replica.store.backend() {
+            Backend::File => Self { chunk_bytes: 1 << 20, bytes: 4 << 20, requests: 8 },
+            Backend::S3 | Backend::Gcs => {
+                Self { chunk_bytes: 4 << 20, bytes: 32 << 20, requests: 64 }
+            }
+        }
+    }
+
+    /// For work in the background of a long-lived process.
+    pub fn narrow() -> Self {
+        Self { chunk_bytes: 1 << 20, bytes: 4 << 20, requests: 16 }
+    }
+}
+
+/// A ranged read under way.
+struct Request {
+    length: u64,
+    reply: AbortOnDropHandle<Result<Option<Bytes>>>,
+}
+
+pub(super) struct Fetch {
+    replica: Replica,
+    window: Window,
+    /// The files that are not wholly requested, and how much of the first is.
+    unrequested: VecDeque<FileInfo>,
+    offset: u64,
+    requests: VecDeque<Request>,
+    requested_bytes: u64,
+    /// The files that are not wholly read, and the reader of the first.
+    unread: VecDeque<FileInfo>,
+    reader: Option<Reader>,
+    /// The bytes received so far.
+    pub received: u64,
+}
+
+impl Fetch {
+    pub fn new(
+        replica: &Replica,
+        files: impl IntoIterator<Item = FileInfo>,
+        window: Window,
+    ) -> Self {
+        let unread: VecDeque<_> = files.into_iter().collect();
+        Self {
+            replica: replica.clone(),
+            window,
+            unrequested: unread.clone(),
+            offset: 0,
+            requests: VecDeque::new(),
+            requested_bytes: 0,
+            unread,
+            reader: None,
+            received: 0,
+        }
+    }
+
+    /// The pieces of each file in turn. Their checksums are the caller's to verify.
+    pub async fn piece(&mut self) -> Result<Option<(FileId, Piece)>, Fault> {
+        while let Some(&FileInfo { id, size, .. }) = self.unread.front() {
+            let mut reader = self.reader.take().unwrap_or_else(|| Reader::new(size));
+            let piece = reader.piece().map_err(|error| Fault::in_file(id, error))?;
+            if piece.is_none() {
+                reader.feed(self.chunk(id).await?);
+            }
+            if reader.is_done() {
+                self.unread.pop_front();
+            } else {
+                self.reader = Some(reader);
+            }
+            if let Some(piece) = piece {
+                id.check(piece.header).map_err(|error| Fault::in_file(id, error))?;
+                return Ok(Some((id, piece)));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn chunk(&mut self, id: FileId) -> Result<Bytes, Fault> {
+        self.request_more();
+        let Request { length, reply } =
+            self.requests.pop_front().expect("a reader never asks for more than the file's size");
+        let Some(chunk) = reply.await.map_err(Error::failed)?? else {
+            return Err(Fault { error: id.vanished(), file: Some(id) });
+        };
+        if chunk.len() as u64 != length {
+            return Err(Fault::in_file(id, Error::damaged("its size is not the listed one")));
+        }
+        self.requested_bytes -= length;
+        self.received += length;
+        self.request_more();
+        Ok(chunk)
+    }
+
+    fn request_more(&mut self) {
+        while self.requests.len() < self.window.requests
+            && self.requested_bytes < self.window.bytes
+            && let Some(file) = self.unrequested.front()
+        {
+            let length = self.window.chunk_bytes.min(file.size - self.offset);
+            let range = self.offset..self.offset + length;
+            let (store, key) = (self.replica.store.clone(), self.replica.key(file.id));
+            self.offset = range.end;
+            if self.offset == file.size {
+                self.unrequested.pop_front();
+                self.offset = 0;
+            }
+            // Some servers answer an empty range with an error; the reader refuses the file anyway.
+            if length > 0 {
+                let reply = tokio::spawn(async move { store.get(&key, range).await });
+                self.requests.push_back(Request { length, reply: AbortOnDropHandle::new(reply) });
+                self.requested_bytes += length;
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! What files are called, and where each back end keeps them.
+
+use std::fmt::{self, Display};
+
+use base::{Error, Result, Txid};
+use jiff::Timestamp;
+use ltx::Header;
+use store::{Backend, Entry};
+
+use super::Catalog;
+
+/// The path holds a replica of Litestream 0.3, or one that was copied from another back end.
+pub const CODE_OTHER_LAYOUT: &str = "replica_layout_unsupported";
+
+/// 0 holds what was captured, 1 to 8 what was compacted, and 9 snapshots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Level(u8);
+
+impl Level {
+    pub const RAW: Self = Self(0);
+    pub const SNAPSHOT: Self = Self(9);
+
+    pub const fn new(level: u8) -> Option<Self> {
+        if level <= Self::SNAPSHOT.0 { Some(Self(level)) } else { None }
+    }
+
+    pub fn get(self) -> u8 {
+        self.0
+    }
+
+    pub fn all() -> impl DoubleEndedIterator<Item = Self> {
+        (0..=Self::SNAPSHOT.0).map(Self)
+    }
+}
+
+impl Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FileId {
+    pub level: Level,
+    pub min: Txid,
+    pub max: Txid,
+}
+
+impl FileId {
+    /// The level 0 file of one TXID.
+    pub fn raw(txid: Txid) -> Self {
+        Self { level: Level::RAW, min: txid, max: txid }
+    }
+
+    pub fn of(level: Level, header: &Header) -> Self {
+        Self { level, min: header.min, max: header.max }
+    }
+
+    pub fn name(self) -> String {
+        format!("{}-{}.ltx", self.min, self.max)
+    }
+
+    /// Whether the file holds every page.
+    pub fn is_image(self) -> bool {
+        self.min == Txid::FIRST
+    }
+
+    /// Whether the file can be applied to the state at `position`, and leads further.
+    pub fn continues(self, position: Option<Txid>) -> bool {
+        self.min <= Txid::after(position) && Some(self.max) > position
+    }
+
+    pub fn vanished(self) -> Error {
+        Error::not_found(format!("{self} was deleted after it was listed"))
+    }
+
+    /// Plans are made from names, so a file must be what its name says.
+    pub(super) fn check(self, header: Header) -> Result<Header> {
+        if Self::of(self.level, &header) != self {
+            return Err(Error::damaged(format!("it holds TXIDs {}-{}", header.min, header.max)));
+        }
+        Ok(header)
+    }
+}
+
+impl Display for FileId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "level {} file {}", self.level, self.name())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileInfo {
+    pub id: FileId,
+    pub size: u64,
+    /// The header's time, except in a listing of S3, which shows the time of the upload.
+    pub time: Timestamp,
+}
+
+impl FileInfo {
+    /// The one kind of damage that a listing shows.
+    pub fn is_cut_short(&self) -> bool {
+        self.size <= Header::BYTES as u64
+    }
+}
+
+pub fn total_size(files: &[FileInfo]) -> u64 {
+    files.iter().map(|file| file.size).fold(0, u64::saturating_add)
+}
+
+pub(super) fn key(backend: Backend, id: FileId) -> String {
+    match backend {
+        Backend::S3 => format!("{:04x}/{}", id.level.0, id.name()),
+        Backend::File | Backend::Gcs => format!("ltx/{}/{}", id.level, id.name()),
+    }
+}
+
+/// Only the very key that we would write counts, so that one file never has two spellings.
+fn parse(backend: Backend, text: &str) -> Option<FileId> {
+    let (folder, name) = text.rsplit_once('/')?;
+    let (min, max) = name.strip_suffix(".ltx")?.split_once('-')?;
+    let level = Level::new(folder.trim_start_matches("ltx/").parse().ok()?)?;
+    let id = FileId { level, min: min.parse().ok()?, max: max.parse().ok()? };
+    (id.min <= id.max && key(backend, id) == text).then_some(id)
+}
+
+pub(super) fn catalog(backend: Backend, prefix: &str, entries: &[Entry]) -> Result<Catalog> {
+    let keys = || entries.iter().filter_map(|entry| Some((entry.key.strip_prefix(prefix)?, entry)));
+    let catalog: Catalog = keys()
+        .filter_map(|(key, entry)| {
+            Some(FileInfo { id: parse(backend, key)?, size: entry.size, time: entry.time })
+        })
+        .collect();
+    if !catalog.is_empty() {
+        return Ok(catalog);
+    }
+    if keys().any(|(key, _)| key.starts_with("generations/") && key.ends_with(".lz4")) {
+        return Err(Error::refused(
+            "the replica is in the layout of Litestream 0.3 (generations/), which is not supported",
+        )
+        .with_code(CODE_OTHER_LAYOUT)
+        .with_hint("restore it with Litestream, then replicate the database to a new path"));
+    }
+    let (other, found, wanted) = match backend {
+        Backend::S3 => (Backend::File, "ltx/0/ to ltx/9/", "0000/ to 0009/"),
+        Backend::File | Backend::Gcs => (Backend::S3, "0000/ to 0009/", "ltx/0/ to ltx/9/"),
+    };
+    if keys().any(|(key, _)| parse(other, key).is_some()) {
+        return Err(Error::refused(format!(
+            "the replica has another back end's layout: its levels are in {found}"
+        ))
+        .with_code(CODE_OTHER_LAYOUT)
+        .with_hint(format!("rename those folders to {wanted}")));
+    }
+    Ok(catalog)
+}

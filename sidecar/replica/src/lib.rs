@@ -1,0 +1,115 @@
+//! A replica: LTX files under one prefix of a store.
+
+mod catalog;
+mod fetch;
+#[cfg(any(test, feature = "fixture"))]
+pub mod fixture;
+mod layout;
+pub mod maintain;
+mod merge;
+mod overlay;
+mod plan;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+
+pub use catalog::Catalog;
+pub use fetch::{Fault, Window};
+pub use layout::{CODE_OTHER_LAYOUT, FileId, FileInfo, Level, total_size};
+pub use overlay::roll_forward;
+pub use overlay::{Overlay, check_files};
+pub use plan::{CODE_EMPTY, CODE_GAP, CODE_NO_SUCH_POINT};
+pub use stream::encode_stream;
+
+use base::{Context, Result};
+use ltx::Header;
+use store::{Chunks, Pace, Put, SharedStore, Written};
+
+#[derive(Clone)]
+pub struct Replica {
+    pub store: SharedStore,
+    /// Empty, or ending in `/`.
+    pub prefix: String,
+}
+
+/// The known outcomes of an upload. After an error the outcome is unknown: it may still land.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Created {
+    Stored(FileInfo),
+    /// The name was taken, perhaps by an earlier attempt of this same upload.
+    Exists,
+}
+
+impl Replica {
+    pub fn new(store: SharedStore, prefix: impl Into<String>) -> Self {
+        Self { store, prefix: prefix.into() }
+    }
+
+    pub fn key(&self, id: FileId) -> String {
+        format!("{}{}", self.prefix, layout::key(self.store.backend(), id))
+    }
+
+    /// One listing of every level. Files in a layout that we cannot read are an error, never an
+    /// empty replica.
+    pub async fn list(&self) -> Result<Catalog> {
+        let entries = self.store.list(&self.prefix).await?;
+        layout::catalog(self.store.backend(), &self.prefix, &entries)
+    }
+
+    /// One ranged read. `None` if the file does not exist.
+    pub async fn header(&self, id: FileId) -> Result<Option<Header>> {
+        let bytes = self.store.get(&self.key(id), 0..Header::BYTES as u64).await?;
+        let parse = |bytes: Bytes| Header::parse(&bytes).and_then(|header| id.check(header));
+        bytes.map(parse).transpose().during(|| id)
+    }
+
+    /// Uploads a file that starts with `header`, unless its name is taken.
+    pub async fn create(&self, level: Level, header: &Header, file: Bytes) -> Result<Created> {
+        let (key, size) = (self.key(FileId::of(level, header)), file.len() as u64);
+        let written = self.store.put(&key, file, create_only(header)).await?;
+        Ok(created(written, level, header, size))
+    }
+
+    /// As [`Self::create`], in bounded memory.
+    pub async fn create_chunks(
+        &self,
+        level: Level,
+        header: &Header,
+        file: Chunks,
+        pace: Pace,
+    ) -> Result<Created> {
+        let size = Arc::new(AtomicU64::new(0));
+        let count = size.clone();
+        let file = file.inspect_ok(move |chunk| {
+            count.fetch_add(chunk.len() as u64, Ordering::Relaxed);
+        });
+        let key = self.key(FileId::of(level, header));
+        let written =
+            self.store.put_chunks(&key, file.boxed(), Put { pace, ..create_only(header) }).await?;
+        Ok(created(written, level, header, size.load(Ordering::Relaxed)))
+    }
+
+    /// Deletes in no particular order. A missing file is no error.
+    pub async fn delete(&self, files: &[FileId]) -> Result<()> {
+        self.store.delete(&files.iter().map(|&id| self.key(id)).collect::<Vec<_>>()).await
+    }
+}
+
+fn create_only(header: &Header) -> Put {
+    Put { stamp: Some(header.stamp()), ..Put::CREATE }
+}
+
+fn created(written: Written, level: Level, header: &Header, size: u64) -> Created {
+    let id = FileId::of(level, header);
+    match written {
+        Written::Stored => Created::Stored(FileInfo { id, size, time: header.stamp() }),
+        Written::Exists => Created::Exists,
+    }
+}

@@ -1,0 +1,128 @@
+//! Which files may be deleted, and when.
+//!
+//! Files go only up to a point that the remaining files restore, so whatever is kept above that
+//! point keeps its whole chain.
+
+use base::Txid;
+use jiff::Timestamp;
+
+use super::{Policy, beyond, later, levels, period_end, snapshots};
+use crate::{Catalog, FileId, Level};
+
+#[derive(Clone, Copy)]
+pub struct Expiry<'a> {
+    pub catalog: &'a Catalog,
+    pub policy: &'a Policy,
+    pub keep_from: Option<Txid>,
+}
+
+/// The files up to a TXID may go at a time.
+struct Cut {
+    at: Txid,
+    due: Timestamp,
+}
+
+impl Expiry<'_> {
+    /// Level 0 files, or once those are gone, the files that a snapshot replaces.
+    pub fn files(self, now: Timestamp) -> Vec<FileId> {
+        if !self.policy.delete {
+            return Vec::new();
+        }
+        let raw: Vec<_> = self.raw_files(now).collect();
+        if !raw.is_empty() {
+            return raw;
+        }
+        highest_due(self.floors(), now).into_iter().flat_map(|at| self.under(at)).collect()
+    }
+
+    pub fn due(self) -> Option<Timestamp> {
+        let cuts = self.raw_cuts().into_iter().chain(self.floors());
+        cuts.map(|cut| cut.due).min().filter(|_| self.policy.delete)
+    }
+
+    pub fn raw_files(self, now: Timestamp) -> impl Iterator<Item = FileId> {
+        let cut = highest_due(self.raw_cuts(), now);
+        self.spare_raw_files().take_while(move |id| Some(id.max) <= cut)
+    }
+
+    /// Level 0, less its newest file and those from the head on.
+    fn spare_raw_files(self) -> impl Iterator<Item = FileId> {
+        let newest = self.catalog.last(Level::RAW).map(|file| file.id.max);
+        let kept = newest.into_iter().chain(self.keep_from).min();
+        let files = self.catalog.files(Level::RAW).map(|file| file.id);
+        files.take_while(move |id| Some(id.max) < kept)
+    }
+
+    /// Level 0 goes by whole level 1 files: a young TXID needs its older neighbours in the same one.
+    fn raw_cuts(self) -> Vec<Cut> {
+        let Self { catalog, policy, keep_from } = self;
+        let oldest = self.spare_raw_files().next().filter(|_| !policy.l0_retention.is_zero());
+        let merged = levels::steps(policy).next().map_or(catalog.newest(), |s| s.position(catalog));
+        let limit = merged.map(|merged| merged.min(keep_from.unwrap_or(merged)));
+        let (Some(oldest), Some(safe)) = (oldest, limit.and_then(|at| reach(catalog, at))) else {
+            return Vec::new();
+        };
+        (Level::all().skip(1).flat_map(|level| beyond(catalog, level, oldest.max.previous())))
+            .filter(|file| file.id.max <= safe)
+            .filter_map(|file| catalog.ending_at(file.id.max).next())
+            .map(|last| {
+                let old = later(last.time, policy.l0_retention);
+                Cut { at: last.id.max, due: period_end(old, policy.l0_check_interval) }
+            })
+            .collect()
+    }
+
+    /// A snapshot replaces what came before it once it is itself older than the retention. Until
+    /// then, some moment within the retention needs those files.
+    fn floors(self) -> impl Iterator<Item = Cut> {
+        snapshots(self.catalog)
+            .filter(move |file| self.keep_from.is_none_or(|head| file.id.max <= head))
+            .filter(move |file| self.under(file.id.max).next().is_some())
+            .map(move |file| Cut {
+                at: file.id.max,
+                due: later(file.time, self.policy.snapshot_retention),
+            })
+    }
+
+    /// What a snapshot at `floor` replaces. A level keeps its newest file, which says where it
+    /// resumes, and the files that the next level has yet to merge.
+    fn under(self, floor: Txid) -> impl Iterator<Item = FileId> {
+        let Self { catalog, policy, .. } = self;
+        let merged = compacted_levels().flat_map(move |level| {
+            let next = levels::steps(policy).find(|step| step.source == level);
+            let limit = next.and_then(|step| step.position(catalog)).unwrap_or(floor).min(floor);
+            let mut files = catalog.files(level);
+            files.next_back();
+            files.take_while(move |file| file.id.max <= limit)
+        });
+        let older = snapshots(catalog).take_while(move |file| file.id.max < floor);
+        older.chain(merged).map(|file| file.id)
+    }
+}
+
+fn highest_due(cuts: impl IntoIterator<Item = Cut>, now: Timestamp) -> Option<Txid> {
+    cuts.into_iter().filter(|cut| cut.due <= now).map(|cut| cut.at).max()
+}
+
+fn compacted_levels() -> impl DoubleEndedIterator<Item = Level> {
+    Level::all().filter(|&level| level != Level::RAW && level != Level::SNAPSHOT)
+}
+
+/// The highest TXID up to `limit` that can be restored without level 0.
+fn reach(catalog: &Catalog, limit: Txid) -> Option<Txid> {
+    let mut position = snapshots(catalog).map(|file| file.id.max).rfind(|&at| at <= limit);
+    loop {
+        let before = position;
+        // The widest files come first, which leaves little to look at in the lower levels.
+        for level in compacted_levels().rev() {
+            for file in beyond(catalog, level, position) {
+                if file.id.max <= limit && file.id.continues(position) {
+                    position = Some(file.id.max);
+                }
+            }
+        }
+        if position == before {
+            return position;
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Which files each level merges next, and when.
+//!
+//! Litestream resumes a level after its highest TXID, and fails on inputs that are not contiguous.
+//! So a level may start late, above the base, but from there on it has no gap.
+
+use std::time::Duration;
+
+use base::Txid;
+use jiff::Timestamp;
+
+use super::{
+    Chore, Compaction, Policy, beyond, is_empty, later, period_end, snapshots, unless_misdated,
+};
+use crate::{Catalog, FileInfo, Level};
+
+/// The inputs of a merge share its memory, so more of them would mean smaller and slower reads.
+const INPUTS_MAX: usize = 64;
+/// A backlog of level 0 is worked off in stretches of the interval, or of this if it is longer.
+const STRETCH_MIN: Duration = Duration::from_secs(30);
+
+/// A level, and the one that feeds it.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub source: Level,
+    level: Level,
+    interval: Duration,
+}
+
+pub fn steps(policy: &Policy) -> impl Iterator<Item = Step> {
+    let pairs = Level::all().zip(Level::all().skip(1).filter(|&level| level != Level::SNAPSHOT));
+    pairs.zip(&policy.levels).map(|((source, level), &interval)| Step { source, level, interval })
+}
+
+impl Step {
+    /// The TXID up to which the level needs nothing more from its source. An empty level begins
+    /// above every image that it would otherwise copy, and only once there is a snapshot.
+    pub fn position(self, catalog: &Catalog) -> Option<Txid> {
+        if let Some(last) = catalog.last(self.level) {
+            return Some(last.id.max);
+        }
+        let base = snapshots(catalog).next()?.id.max;
+        let images = catalog.files(self.source).take_while(|file| file.id.is_image());
+        Some(images.map(|file| file.id.max).fold(base, Txid::max))
+    }
+
+    /// Whether the files that the level has yet to merge are not contiguous, or one is cut short.
+    pub fn has_hole_ahead(self, catalog: &Catalog) -> bool {
+        let mut reached = catalog.last(self.level).map(|last| last.id.max);
+        beyond(catalog, self.source, reached).into_iter().any(|file| {
+            let before = reached.replace(file.id.max);
+            file.is_cut_short() || (before.is_some() && !file.id.continues(before))
+        })
+    }
+
+    pub fn next_run(self, catalog: &Catalog, now: Timestamp) -> Option<(Timestamp, Chore)> {
+        let position = self.position(catalog)?;
+        let pending = beyond(catalog, self.source, Some(position));
+        let (first, last) = (pending.first()?, pending.last()?);
+        let min = match catalog.last(self.level) {
+            Some(_) => position.next(),
+            None => position.next().max(first.id.min),
+        };
+        let mut reached = min.previous();
+        let mut chain = pending.clone();
+        chain.retain(|file| file.id.continues(reached) && reached.replace(file.id.max).is_some());
+        let job = |inputs: Vec<FileInfo>, covering: Txid| Compaction {
+            level: self.level,
+            min,
+            inputs,
+            stand_ins: snapshots(catalog).filter(|file| file.id.max >= covering).copied().collect(),
+        };
+
+        let Some(&oldest) = chain.first() else {
+            let bridge = job(Vec::new(), first.id.min.previous()?);
+            let chore =
+                if bridge.stand_ins.is_empty() { Chore::Snapshot } else { Chore::Compact(bridge) };
+            return Some((now, chore));
+        };
+        // Litestream could not take over a replica with a hole ahead, so that does not wait.
+        let due = if reached < Some(last.id.max) {
+            now
+        } else if chain.iter().all(|file| is_empty(file)) {
+            return None;
+        } else {
+            unless_misdated(oldest, now, period_end(oldest.time, self.interval))
+        };
+        let inputs = self.one_run(catalog, &chain);
+        let end = inputs.last()?.id.max;
+        Some((due, Chore::Compact(job(inputs, end))))
+    }
+
+    /// The front of a chain that becomes one file. It stops at a snapshot, so that it expires with
+    /// that snapshot, and can be replaced by it.
+    fn one_run(self, catalog: &Catalog, chain: &[&FileInfo]) -> Vec<FileInfo> {
+        let oldest = chain[0];
+        let snapshot = snapshots(catalog).map(|file| file.id.max).find(|&at| at >= oldest.id.max);
+        // The ends of level 1 files are the restore points that outlast level 0.
+        let until = (self.source == Level::RAW).then(|| {
+            later(period_end(oldest.time, self.interval), STRETCH_MIN.saturating_sub(self.interval))
+        });
+        let belongs = |file: &&&FileInfo| {
+            snapshot.is_none_or(|at| file.id.max <= at)
+                && until.is_none_or(|until| file.time < until)
+        };
+        let followers = chain[1..].iter().take_while(belongs).copied();
+        std::iter::once(oldest).chain(followers).take(INPUTS_MAX).copied().collect()
+    }
+}

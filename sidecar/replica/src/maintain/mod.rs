@@ -1,0 +1,189 @@
+//! Compaction, snapshots and retention.
+//!
+//! What is due follows from the catalog and the time alone, so a process that lives for a minute
+//! does what one that lives for a year would. Whoever drives this does a [`Chore`], brings the
+//! catalog up to date, and asks again.
+//!
+//! `keep_from` is a published head: it and every TXID above it stay exactly restorable.
+
+mod compact;
+mod expire;
+mod levels;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+pub use self::compact::{Compaction, compact};
+use base::Txid;
+
+use self::expire::Expiry;
+use crate::{Catalog, FileId, FileInfo, Level, total_size};
+
+/// The size of a file with no pages, such as the one that follows a base.
+const EMPTY_FILE_BYTES: u64 = 131;
+/// A file dated further ahead than this was written under a wrong clock, and is not waited for.
+const CLOCK_SKEW_MAX: Duration = Duration::from_mins(15);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Policy {
+    /// The interval of each level from 1 upwards.
+    pub levels: Vec<Duration>,
+    pub snapshot_interval: Duration,
+    pub snapshot_retention: Duration,
+    /// Zero keeps level 0 for ever.
+    pub l0_retention: Duration,
+    pub l0_check_interval: Duration,
+    /// False leaves deletion to the storage provider.
+    pub delete: bool,
+}
+
+/// Litestream's defaults.
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            levels: [30, 300, 3600].map(Duration::from_secs).into(),
+            snapshot_interval: Duration::from_hours(24),
+            snapshot_retention: Duration::from_hours(24),
+            l0_retention: Duration::from_mins(5),
+            l0_check_interval: Duration::from_secs(15),
+            delete: true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Level0Counts {
+    pub eligible: u64,
+    pub not_compacted: u64,
+    pub too_recent: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Chore {
+    Compact(Compaction),
+    /// Write a level 9 file at the newest TXID, from the live database.
+    Snapshot,
+    /// These may go in any order.
+    Delete(Vec<FileId>),
+}
+
+impl Chore {
+    pub fn bytes_to_merge(&self) -> u64 {
+        match self {
+            Self::Compact(compaction) => compaction.sources().next().map_or(0, total_size),
+            Self::Snapshot | Self::Delete(_) => 0,
+        }
+    }
+}
+
+/// The most pressing of what is due at `now`.
+pub fn next_chore(
+    catalog: &Catalog,
+    policy: &Policy,
+    now: Timestamp,
+    keep_from: Option<Txid>,
+) -> Option<Chore> {
+    // A write that keeps failing, say on a full disk, must not hold up the deletions.
+    let expired = Expiry { catalog, policy, keep_from }.files(now);
+    if !expired.is_empty() {
+        return Some(Chore::Delete(expired));
+    }
+    writes(catalog, policy, now).find(|(due, _)| *due <= now).map(|(_, chore)| chore)
+}
+
+/// As [`next_chore`] for a process that is about to exit: level 1 does not wait for its interval.
+pub fn last_chore(
+    catalog: &Catalog,
+    policy: &Policy,
+    now: Timestamp,
+    keep_from: Option<Txid>,
+) -> Option<Chore> {
+    next_chore(catalog, policy, now, keep_from).or_else(|| {
+        let first = levels::steps(policy).next()?;
+        first.next_run(catalog, now).map(|(_, chore)| chore)
+    })
+}
+
+/// The next step across a hole, which Litestream could not compact past.
+pub fn bridging_chore(catalog: &Catalog, policy: &Policy, now: Timestamp) -> Option<Chore> {
+    let mut blocked = levels::steps(policy).filter(|step| step.has_hole_ahead(catalog));
+    blocked.find_map(|step| step.next_run(catalog, now)).map(|(_, chore)| chore)
+}
+
+/// When [`next_chore`] first has something, which may be in the past. `None` until the next upload.
+pub fn next_due(
+    catalog: &Catalog,
+    policy: &Policy,
+    now: Timestamp,
+    keep_from: Option<Txid>,
+) -> Option<Timestamp> {
+    let expiry = Expiry { catalog, policy, keep_from }.due();
+    writes(catalog, policy, now).map(|(due, _)| due).chain(expiry).min()
+}
+
+pub fn level0_counts(
+    catalog: &Catalog,
+    policy: &Policy,
+    now: Timestamp,
+    keep_from: Option<Txid>,
+) -> Level0Counts {
+    let eligible = Expiry { catalog, policy, keep_from }.raw_files(now).count() as u64;
+    let compacted = levels::steps(policy).next().and_then(|first| first.position(catalog));
+    let kept = catalog.files(Level::RAW).skip(eligible as usize);
+    let not_compacted = kept.clone().filter(|file| Some(file.id.max) > compacted).count() as u64;
+    Level0Counts { eligible, not_compacted, too_recent: kept.count() as u64 - not_compacted }
+}
+
+/// The next run of each level from the lowest, then the next snapshot, each with its time.
+fn writes<'a>(
+    catalog: &'a Catalog,
+    policy: &'a Policy,
+    now: Timestamp,
+) -> impl Iterator<Item = (Timestamp, Chore)> + 'a {
+    let runs = levels::steps(policy).filter_map(move |step| step.next_run(catalog, now));
+    runs.chain(snapshot_due(catalog, policy, now).map(|due| (due, Chore::Snapshot)))
+}
+
+/// A snapshot is due by its predecessor's age, so a young base is not written again at midnight.
+fn snapshot_due(catalog: &Catalog, policy: &Policy, now: Timestamp) -> Option<Timestamp> {
+    let newest = catalog.newest()?;
+    let Some(last) = snapshots(catalog).next_back() else { return Some(now) };
+    let only_empty = newest == last.id.max.next() && catalog.ending_at(newest).any(is_empty);
+    (newest > last.id.max && !only_empty)
+        .then(|| unless_misdated(last, now, later(last.time, policy.snapshot_interval)))
+}
+
+/// Oldest first.
+fn snapshots(catalog: &Catalog) -> impl DoubleEndedIterator<Item = &FileInfo> + Clone {
+    catalog.files(Level::SNAPSHOT).filter(|file| file.id.is_image())
+}
+
+/// The files of a level that reach beyond `position`, oldest first, in time proportional to them.
+fn beyond(catalog: &Catalog, level: Level, position: Option<Txid>) -> Vec<&FileInfo> {
+    let newest_first = catalog.files(level).rev().take_while(|file| Some(file.id.max) > position);
+    let mut files: Vec<_> = newest_first.collect();
+    files.reverse();
+    files
+}
+
+fn is_empty(file: &FileInfo) -> bool {
+    file.size <= EMPTY_FILE_BYTES
+}
+
+fn unless_misdated(file: &FileInfo, now: Timestamp, due: Timestamp) -> Timestamp {
+    if file.time > later(now, CLOCK_SKEW_MAX) { now } else { due }
+}
+
+fn later(time: Timestamp, by: Duration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
+}
+
+/// The first multiple of `interval` since 1970 that lies after `time`.
+fn period_end(time: Timestamp, interval: Duration) -> Timestamp {
+    let (time, interval) = (time.as_nanosecond(), interval.as_nanos().max(1) as i128);
+    let end = (time.div_euclid(interval) + 1) * interval;
+    Timestamp::from_nanosecond(end.min(Timestamp::MAX.as_nanosecond())).unwrap_or(Timestamp::MAX)
+}

@@ -1,0 +1,245 @@
+//! Building a state from its files, newest first.
+//!
+//! The first version of a page that is met is the one that counts. Each page is therefore written
+//! once, by whichever thread decodes it, and the work can stop as soon as an older state that is
+//! already at hand supplies the rest.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use base::clock::blocking;
+use base::{Context, Error, Kind, PageCount, Pgno, Result};
+use ltx::digest::PageHash;
+use ltx::page_table::PageTable;
+use ltx::{Checksum, Decoded, Header, Piece, Record};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::fetch::Fetch;
+use super::merge::check_chain;
+use super::stream::JOBS_MAX;
+use super::{Fault, FileId, FileInfo, Replica, Window};
+
+type Hashes = Vec<(Pgno, PageHash)>;
+
+pub struct Overlay {
+    /// Takes each page at its place in the database.
+    output: Option<Arc<File>>,
+    /// The most pages that the files and the older state can supply, whatever a header claims.
+    pages_max: u64,
+    /// The header of each file read, newest first.
+    headers: Vec<Header>,
+    /// The pages that the files supplied. `None` until a file is read.
+    table: Option<PageTable>,
+    supplied: Vec<bool>,
+}
+
+impl Overlay {
+    /// `files` are all that may be added, and `older` is the size of the older state.
+    pub fn new(output: Option<Arc<File>>, files: &[FileInfo], older: PageCount) -> Self {
+        let room = files.iter().map(|file| file.size / Record::BYTES_MIN);
+        let pages_max = room.fold(older.0.into(), u64::saturating_add);
+        Self { output, pages_max, headers: Vec::new(), table: None, supplied: Vec::new() }
+    }
+
+    pub fn headers(&self) -> &[Header] {
+        &self.headers
+    }
+
+    pub fn has(&self, page: Pgno) -> bool {
+        self.supplied.get(page.index()) == Some(&true)
+    }
+
+    /// Says which state is being built, where its last file may not have to be read.
+    pub fn aim_at(&mut self, header: Header) -> Result<()> {
+        if header.commit.0 == 0 || header.stored_pages() > self.pages_max {
+            return Err(Error::damaged(format!(
+                "the replica cannot hold a database of {} pages",
+                header.commit.0
+            )));
+        }
+        // No checksum has proved the size yet, so the table grows only as pages arrive.
+        self.table = Some(PageTable::new(header.page_size));
+        self.supplied = vec![false; header.commit.0 as usize];
+        self.headers = vec![header];
+        Ok(())
+    }
+
+    /// Lays `files`, given oldest first, beneath those that were added before. `progress` hears of
+    /// the bytes received. After a fault the overlay is of no use.
+    pub async fn add(
+        &mut self,
+        replica: &Replica,
+        files: &[FileInfo],
+        window: Window,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<(), Fault> {
+        let mut fetch = Fetch::new(replica, files.iter().rev().copied(), window);
+        let mut jobs = Jobs::default();
+        let mut reading = None;
+        while let Some((id, piece)) = fetch.piece().await? {
+            if reading.replace(id) != Some(id)
+                && let Err(error) = self.meet(piece.header)
+            {
+                // The header that this one disagrees with may be the damaged one.
+                while jobs.settle().await?.is_some() {}
+                return Err(Fault::in_file(id, error));
+            }
+            let wanted = piece.records.iter().map(|record| self.claim(record.page)).collect();
+            jobs.start(id, piece, wanted, self.output.clone());
+            if jobs.running.len() == JOBS_MAX {
+                self.note(jobs.settle().await?.unwrap_or_default());
+            }
+            progress(fetch.received);
+        }
+        while let Some(hashes) = jobs.settle().await? {
+            self.note(hashes);
+        }
+        Ok(())
+    }
+
+    /// The table of the state, with the pages that no file supplied taken from `older`.
+    pub fn complete(&self, older: Option<&PageTable>) -> Result<PageTable> {
+        let mut table = self.table.clone().ok_or_else(|| Error::failed("no file was read"))?;
+        let older = older.filter(|older| older.page_size() == table.page_size());
+        let size = self.headers[0].commit;
+        for page in size.pages(table.page_size()).filter(|&page| !self.has(page)) {
+            let hash = older.and_then(|older| older.get(page)).ok_or_else(|| {
+                Error::damaged(format!("no file of the replica supplies page {page}"))
+            })?;
+            table.set(page, hash);
+        }
+        table.resize(size);
+        self.headers[0].check_digest(table.digest())?;
+        Ok(table)
+    }
+
+    fn meet(&mut self, header: Header) -> Result<()> {
+        let Some(newest) = self.headers.first() else { return self.aim_at(header) };
+        if newest.page_size != header.page_size {
+            return Err(Error::damaged("input files have mismatched page sizes"));
+        }
+        self.headers.push(header);
+        Ok(())
+    }
+
+    fn claim(&mut self, page: Pgno) -> bool {
+        self.supplied.get_mut(page.index()).is_some_and(|taken| !std::mem::replace(taken, true))
+    }
+
+    fn note(&mut self, hashes: Hashes) {
+        if let Some(table) = &mut self.table {
+            hashes.into_iter().for_each(|(page, hash)| table.set(page, hash));
+        }
+    }
+}
+
+type Job = AbortOnDropHandle<Result<(Decoded, Hashes)>>;
+
+/// Pieces being decoded, in the order of their files.
+#[derive(Default)]
+struct Jobs {
+    running: VecDeque<(FileId, Job)>,
+    checksum: Checksum,
+}
+
+impl Jobs {
+    fn start(&mut self, id: FileId, piece: Piece, wanted: Vec<bool>, output: Option<Arc<File>>) {
+        let job = tokio::spawn(blocking(move || unpack(&piece, &wanted, output.as_deref())));
+        self.running.push_back((id, AbortOnDropHandle::new(job)));
+    }
+
+    /// Waits for the oldest.
+    async fn settle(&mut self) -> Result<Option<Hashes>, Fault> {
+        let Some((id, job)) = self.running.pop_front() else { return Ok(None) };
+        let unpacked = job.await.map_err(Error::failed)?;
+        unpacked
+            .and_then(|(decoded, hashes)| self.checksum.add(decoded).map(|()| Some(hashes)))
+            .map_err(|error| Fault::in_file(id, error))
+    }
+}
+
+/// Decodes a piece, hashes the wanted pages, and writes each run of them at once.
+fn unpack(piece: &Piece, wanted: &[bool], output: Option<&File>) -> Result<(Decoded, Hashes)> {
+    let (content, decoded) = piece.decode()?;
+    let size = piece.header.page_size;
+    let slots: Vec<_> = (piece.records.iter().enumerate().zip(wanted))
+        .filter_map(|((slot, record), &wanted)| wanted.then_some((slot, record.page)))
+        .collect();
+    let bytes = |slot: usize, pages: usize| &content[slot * size.bytes()..][..pages * size.bytes()];
+    if let Some(output) = output {
+        for run in slots.chunk_by(|a, b| a.1.get() + 1 == b.1.get()) {
+            let (slot, page) = run[0];
+            (output.write_all_at(bytes(slot, run.len()), size.offset_of(page)))
+                .during(|| "write the restored database")?;
+        }
+    }
+    let hashes = slots.iter().map(|&(slot, page)| (page, PageHash::of(page, bytes(slot, 1))));
+    Ok((decoded, hashes.collect()))
+}
+
+/// Applies a chain of later files to a table, and returns the last header. If that has a digest, the
+/// result was checked against it. On an error the table is as it was.
+pub async fn roll_forward(
+    replica: &Replica,
+    files: &[FileInfo],
+    table: &mut PageTable,
+) -> Result<Header> {
+    check_chain(files)?;
+    let mut overlay = Overlay::new(None, files, table.pages());
+    overlay.add(replica, files, Window::narrow(), &|_| ()).await?;
+    *table = overlay.complete(Some(table))?;
+    Ok(overlay.headers[0])
+}
+
+/// Reads files through, and returns those that are damaged. One that is gone has merely expired.
+pub async fn check_files(
+    replica: &Replica,
+    mut files: &[FileInfo],
+    window: Window,
+) -> Result<Vec<(FileId, Error)>> {
+    let mut damaged = Vec::new();
+    loop {
+        let mut fetch = Fetch::new(replica, files.iter().copied(), window);
+        let mut jobs = Jobs::default();
+        let fault = loop {
+            let settled = match fetch.piece().await {
+                Ok(Some((id, piece))) => {
+                    jobs.start(id, piece, Vec::new(), None);
+                    jobs.settle().await
+                }
+                Ok(None) => return Ok(damaged),
+                Err(fault) => Err(fault),
+            };
+            if let Err(fault) = settled {
+                break fault;
+            }
+        };
+        let Some(at) = files.iter().position(|file| Some(file.id) == fault.file) else {
+            return Err(fault.error);
+        };
+        if fault.error.kind == Kind::Damaged {
+            damaged.push((files[at].id, fault.error));
+        }
+        files = &files[at + 1..];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixture::History;
+
+    #[tokio::test]
+    async fn a_flipped_bit_in_the_size_does_not_size_the_table() {
+        let mut history = History::new(512);
+        let file = history.push(vec![7; 512]).await;
+        let header = history.replica.header(file.id).await.unwrap().unwrap();
+        let large = FileInfo { size: 2 << 30, ..file };
+        let mut overlay = Overlay::new(None, &[large], PageCount(0));
+        overlay.aim_at(Header { commit: PageCount((1 << 24) + 1), ..header }).unwrap();
+        assert_eq!(overlay.table.as_ref().unwrap().pages(), PageCount(0));
+        assert_eq!(overlay.complete(None).unwrap_err().kind, Kind::Damaged);
+    }
+}

@@ -1,0 +1,86 @@
+//! What a failed request means, whichever provider refused it.
+
+use std::fmt::Display;
+
+use base::{Error, printable};
+
+/// There are no credentials, or the provider does not accept them.
+pub const CODE_CREDENTIALS: &str = "bucket_credentials_rejected";
+/// The caller is known, and may not do this.
+pub const CODE_ACCESS_DENIED: &str = "bucket_access_denied";
+pub const CODE_NO_BUCKET: &str = "bucket_not_found";
+/// The provider kept asking for fewer requests.
+pub const CODE_RATE_LIMITED: &str = "bucket_write_rate_limited";
+/// No connection, no progress, or an error on the provider's side.
+pub const CODE_UNREACHABLE: &str = "bucket_unreachable";
+/// The provider cannot refuse a write to a key that is taken.
+pub const CODE_NO_CREATE_ONLY: &str = "bucket_lacks_create_only";
+
+pub(super) fn unreachable(cause: impl Display) -> Error {
+    Error::unavailable(cause).with_code(CODE_UNREACHABLE)
+}
+
+pub(super) fn credentials(cause: impl Display) -> Error {
+    Error::failed(cause)
+        .with_code(CODE_CREDENTIALS)
+        .with_hint("supply valid credentials for this bucket, or sign in again if they expired")
+}
+
+pub(super) fn no_bucket(bucket: &str) -> Error {
+    Error::failed(format!("the bucket {} does not exist", printable(bucket)))
+        .with_code(CODE_NO_BUCKET)
+        .with_hint("check the bucket's name and the endpoint, or create the bucket")
+}
+
+pub(super) fn no_source(key: &str) -> Error {
+    Error::not_found(format!("cannot copy {}: it does not exist", printable(key)))
+}
+
+/// Sorts a refusal by its HTTP status. `said` is the provider's own text.
+pub(super) fn of_status(status: u16, said: &str) -> Error {
+    let said: String = format!("HTTP {status} {said}").chars().take(400).collect();
+    let said = printable(said.trim_end());
+    match status {
+        401 => credentials(format!("the credentials were rejected ({said})")),
+        403 => Error::failed(format!("access denied ({said})"))
+            .with_code(CODE_ACCESS_DENIED)
+            .with_hint("check that these credentials may do this under the bucket's prefix"),
+        429 => Error::unavailable(format!("the provider is limiting the request rate ({said})"))
+            .with_code(CODE_RATE_LIMITED),
+        408 | 499 | 500 | 502.. => unreachable(format!("the provider is unavailable ({said})")),
+        _ => Error::failed(format!("the provider refused the request ({said})")),
+    }
+}
+
+/// A request that got no whole reply. That is an outage, unless TLS turned the server down.
+pub(super) fn of_transport(error: &reqwest::Error) -> Error {
+    let origin = error.url().map(|url| url.origin().ascii_serialization());
+    let origin = origin.as_deref().unwrap_or("the endpoint");
+    // The outer errors only repeat the URL, which for an upload in progress is a secret.
+    let cause = causes(error).last().map(|cause| printable(&cause.to_string())).unwrap_or_default();
+    match causes(error).find_map(|cause| cause.downcast_ref::<rustls::Error>()) {
+        Some(rustls::Error::InvalidCertificate(_)) => {
+            Error::failed(format!("cannot trust {origin}: {cause}"))
+                .with_hint("name the certificate of its authority in SSL_CERT_FILE")
+        }
+        Some(rustls::Error::InvalidMessage(_)) if error.is_connect() => {
+            Error::failed(format!("{origin} does not speak TLS: {cause}"))
+                .with_hint("write the endpoint with http:// if the server has no TLS")
+        }
+        _ if error.is_builder() => Error::failed(format!("cannot make a request: {cause}")),
+        _ if error.is_connect() => unreachable(format!("cannot connect to {origin}: {cause}")),
+        _ => unreachable(format!("the exchange with {origin} broke off: {cause}")),
+    }
+}
+
+type Cause = dyn std::error::Error + 'static;
+
+/// An error and its sources, including those that an I/O error wraps and would skip.
+pub(super) fn causes(error: &Cause) -> impl Iterator<Item = &Cause> {
+    std::iter::successors(Some(error), |&error| {
+        match error.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref) {
+            Some(inner) => Some(inner as &Cause),
+            None => error.source(),
+        }
+    })
+}

@@ -1,0 +1,160 @@
+//! A folder or a bucket prefix, behind one narrow trait.
+//!
+//! A [`Location`] opens a [`Store`]. The back ends make one attempt at each request; deadlines,
+//! retries, metrics and injected faults are layers around them.
+
+mod counted;
+mod failure;
+mod faulty;
+mod folder;
+mod gcs;
+mod http;
+mod layer;
+mod limited;
+mod location;
+mod memory;
+mod objects;
+mod patience;
+mod s3;
+mod shared;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use jiff::Timestamp;
+
+pub use self::failure::{
+    CODE_ACCESS_DENIED, CODE_CREDENTIALS, CODE_NO_BUCKET, CODE_NO_CREATE_ONLY, CODE_RATE_LIMITED,
+    CODE_UNREACHABLE,
+};
+pub use self::faulty::{Fault, faulty};
+pub use self::folder::Folder;
+pub use self::layer::{Call, Operation};
+pub use self::limited::{Limits, STREAMS_MAX};
+pub use self::location::{FolderLocation, GcsLocation, Location, S3Location, Secret, Service};
+pub use self::memory::Memory;
+pub use self::patience::{Patience, retrying};
+use base::Result;
+
+/// Litestream's replica types that we lack.
+pub const OTHER_BACK_ENDS: [&str; 6] = ["abs", "sftp", "webdav", "webdavs", "nats", "oss"];
+
+pub type SharedStore = Arc<dyn Store>;
+
+/// The content of a large object. An error from it abandons the upload.
+pub type Chunks = BoxStream<'static, Result<Bytes>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Backend {
+    File,
+    S3,
+    Gcs,
+}
+
+impl Backend {
+    /// The replica type, as Litestream spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::File => "file",
+            Self::S3 => "s3",
+            Self::Gcs => "gs",
+        }
+    }
+}
+
+/// An object, as a listing shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub key: String,
+    pub size: u64,
+    /// The stamp on a folder and on GCS. S3 lists only the time of the upload.
+    pub time: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Put {
+    /// Leave an existing object alone, and answer [`Written::Exists`].
+    pub create_only: bool,
+    /// Kept as the file's mtime, or as the object's `litestream-timestamp` metadata.
+    pub stamp: Option<Timestamp>,
+    pub pace: Pace,
+}
+
+/// How a large object goes to S3, whose parts are held in memory until they are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// Several parts at once.
+    Fast,
+    /// One part at a time.
+    Frugal,
+}
+
+impl Put {
+    pub const CREATE: Self = Self { create_only: true, stamp: None, pace: Pace::Fast };
+    pub const OVERWRITE: Self = Self { create_only: false, ..Self::CREATE };
+}
+
+/// The known outcomes of a write. After an error the outcome is unknown: it may still land.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Written {
+    Stored,
+    /// The key was taken, perhaps by an earlier attempt of this same write.
+    Exists,
+}
+
+/// Keys are relative to the store's folder or prefix, with `/` between their parts.
+///
+/// An object is visible only when whole, and durable when its write returns. Only a missing key is
+/// `None`: a missing bucket or a denied request is an error.
+#[async_trait]
+pub trait Store: Send + Sync {
+    fn backend(&self) -> Backend;
+
+    /// Whether the provider is known to take create-only writes. Where not, they overwrite.
+    fn has_create_only(&self) -> bool {
+        true
+    }
+
+    /// Every object under `prefix`, which is empty or ends in `/`, sorted by key.
+    async fn list(&self, prefix: &str) -> Result<Vec<Entry>>;
+
+    /// The sorted names directly under `prefix`. Those that have keys beneath them end in `/`.
+    async fn children(&self, prefix: &str) -> Result<Vec<String>>;
+
+    /// The bytes of an object in `range`: fewer, or none, where the object ends sooner.
+    async fn get(&self, key: &str, range: Range<u64>) -> Result<Option<Bytes>>;
+
+    /// The stamp of an object, or the time of its upload if it has none.
+    async fn stamp(&self, key: &str) -> Result<Option<Timestamp>>;
+
+    async fn put(&self, key: &str, content: Bytes, how: Put) -> Result<Written>;
+
+    /// As [`Self::put`], with no second attempt: after a success, nothing of it can still land.
+    async fn put_once(&self, key: &str, content: Bytes, how: Put) -> Result<Written> {
+        self.put(key, content, how).await
+    }
+
+    /// Writes an object of unknown length in bounded memory.
+    async fn put_chunks(&self, key: &str, content: Chunks, how: Put) -> Result<Written>;
+
+    /// Copies an object and its stamp without downloading it. A missing source is `Kind::NotFound`.
+    async fn copy(&self, from: &Entry, to: &str) -> Result<()>;
+
+    /// Deletes objects in no particular order. A missing one is no error.
+    async fn delete(&self, keys: &[String]) -> Result<()>;
+}
+
+/// The part of `content` that lies in `range`.
+fn clip(content: &Bytes, range: &Range<u64>) -> Bytes {
+    let end = range.end.min(content.len() as u64);
+    content.slice(range.start.min(end) as usize..end as usize)
+}
+
+/// An environment variable that is set and not empty.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}

@@ -1,0 +1,98 @@
+//! What the object stores have in common: stamps, ranges, parts and pages.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use base::{Error, Result};
+use bytes::{Bytes, BytesMut};
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+
+use super::{Chunks, Entry};
+
+pub const CONTENT_TYPE: &str = "application/octet-stream";
+/// How many single deletions run at once.
+pub const DELETIONS_AT_ONCE: usize = 16;
+const STAMP_NAME: &str = "litestream-timestamp";
+
+pub type Metadata = HashMap<String, String>;
+
+pub fn metadata(stamp: Option<Timestamp>) -> Option<Metadata> {
+    stamp.map(|stamp| Metadata::from([(STAMP_NAME.into(), stamp.to_string())]))
+}
+
+pub fn stamp_in(metadata: Option<&Metadata>) -> Option<Timestamp> {
+    metadata?.get(STAMP_NAME)?.parse().ok()
+}
+
+/// The first and last byte to ask for. HTTP has no empty range, and servers count in `i64`.
+pub fn byte_range(range: &Range<u64>) -> (u64, Option<u64>) {
+    let largest = i64::MAX as u64 - 1;
+    let first = range.start.min(largest);
+    (first, (range.end <= largest).then(|| range.end.saturating_sub(1).max(first)))
+}
+
+/// Cuts content into parts of `size`, and one last part that is shorter and may be empty.
+pub fn parts(content: Chunks, size: usize) -> Chunks {
+    stream::try_unfold(Some((content, Bytes::new())), move |state| async move {
+        let Some((mut content, mut rest)) = state else { return Ok(None) };
+        let mut part = BytesMut::new();
+        while part.len() + rest.len() < size {
+            // Growing by doubling would leave as much again behind in the allocator.
+            if part.len() + rest.len() > size / 16 {
+                part.reserve(size - part.len());
+            }
+            part.extend_from_slice(&rest);
+            match content.try_next().await? {
+                Some(chunk) => rest = chunk,
+                None => return Ok(Some((part.freeze(), None))),
+            }
+        }
+        part.extend_from_slice(&rest.split_to(size - part.len()));
+        Ok(Some((part.freeze(), Some((content, rest)))))
+    })
+    .boxed()
+}
+
+/// The pages of one listing, gathered.
+#[derive(Default)]
+pub struct Listing {
+    pub entries: Vec<Entry>,
+    /// The common prefixes of a listing with a delimiter.
+    pub folders: Vec<String>,
+    pub token: Option<String>,
+}
+
+impl Listing {
+    /// Notes where the next page starts, and says whether there is one.
+    pub fn goes_on(&mut self, token: Option<String>) -> Result<bool> {
+        let token = token.filter(|token| !token.is_empty());
+        if token.is_some() && token == self.token {
+            return Err(Error::failed("the provider's listing repeats a page for ever"));
+        }
+        self.token = token;
+        Ok(self.token.is_some())
+    }
+
+    /// The objects, with keys relative to `root`. A console's folder placeholders are none.
+    pub fn objects(self, root: &str) -> Vec<Entry> {
+        let mut entries: Vec<Entry> = self
+            .entries
+            .into_iter()
+            .filter(|entry| !entry.key.ends_with('/'))
+            .filter_map(|entry| Some(Entry { key: entry.key.strip_prefix(root)?.into(), ..entry }))
+            .collect();
+        entries.sort_by(|a, b| a.key.cmp(&b.key));
+        entries
+    }
+
+    pub fn names(self, prefix: &str) -> Vec<String> {
+        let keys = self.entries.into_iter().map(|entry| entry.key).chain(self.folders);
+        let mut names: Vec<String> =
+            keys.filter_map(|key| key.strip_prefix(prefix).map(String::from)).collect();
+        names.retain(|name| !name.is_empty());
+        names.sort();
+        names.dedup();
+        names
+    }
+}

@@ -1,0 +1,181 @@
+//! Objects that are written or copied in parts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_sdk_s3::types::{ChecksumAlgorithm, CompletedMultipartUpload, CompletedPart};
+use base::{Error, Result};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, future, stream};
+
+use super::bucket::Connection;
+use super::provider::Provider;
+use super::refusal::not_s3;
+use super::{S3, copying, new_object, object, send_content, uncopied};
+use crate::http::laborious;
+use crate::objects::{self, CONTENT_TYPE, Metadata};
+use crate::{Chunks, Entry, Pace, Put, Written, failure};
+
+const PARTS_MAX: i32 = 10_000;
+const COPY_PART_BYTES: u64 = 1 << 30;
+/// An outage that failed the upload must not be waited out a second time.
+const ABORT_LIMIT: Duration = Duration::from_secs(1);
+
+/// An upload in progress. Its parts are billed until it is completed or aborted.
+struct Upload<'a> {
+    store: &'a S3,
+    connection: Arc<Connection>,
+    key: &'a str,
+    id: String,
+    settled: bool,
+}
+
+impl S3 {
+    /// Each step is retried by itself, because the content cannot be had again.
+    pub(super) async fn put_parts(&self, key: &str, parts: Chunks, how: Put) -> Result<Written> {
+        let upload = self.retry.run(|| self.begin(key, objects::metadata(how.stamp))).await?;
+        let outcome = async {
+            let (upload, mut bytes) = (&upload, 0);
+            let sent: Vec<CompletedPart> = parts
+                .try_filter(|part| future::ready(!part.is_empty()))
+                .inspect_ok(|part| bytes += part.len() as u64)
+                .zip(stream::iter(1..))
+                .map(|(part, number)| async move {
+                    let part = part?;
+                    self.retry.run(|| upload.send(number, part.clone())).await
+                })
+                .buffer_unordered(if how.pace == Pace::Frugal { 1 } else { upload.parts_at_once() })
+                .try_collect()
+                .await?;
+            self.retry.run(|| upload.complete(sent.clone(), bytes, how)).await
+        };
+        let outcome = outcome.await;
+        upload.settle(outcome).await
+    }
+
+    pub(super) async fn copy_parts(&self, from: &Entry, to: &str) -> Result<()> {
+        let head = self.head(&from.key).await?;
+        let (metadata, _) = head.ok_or_else(|| failure::no_source(&from.key))?;
+        let upload = self.begin(to, metadata).await?;
+        let outcome = async {
+            let starts = (0..from.size).step_by(COPY_PART_BYTES as usize);
+            let copied = stream::iter(starts.zip(1..))
+                .map(|(start, number)| upload.copy(number, from, start))
+                .buffer_unordered(upload.parts_at_once())
+                .try_collect()
+                .await?;
+            upload.complete(copied, from.size, Put::OVERWRITE).await
+        };
+        let outcome = outcome.await;
+        upload.settle(outcome).await.map(drop)
+    }
+
+    async fn begin<'a>(&'a self, key: &'a str, metadata: Option<Metadata>) -> Result<Upload<'a>> {
+        let connection = self.bucket.connection().await?;
+        let checksum =
+            (connection.provider == Provider::Amazon).then_some(ChecksumAlgorithm::Crc32);
+        let reply = new_object!(self, connection, create_multipart_upload, key)
+            .content_type(CONTENT_TYPE)
+            .set_metadata(metadata)
+            .set_checksum_algorithm(checksum)
+            .send()
+            .await
+            .map_err(|error| self.bucket.refusal(error))?;
+        let id = reply.upload_id.ok_or_else(|| not_s3("a multipart upload got no id"))?;
+        Ok(Upload { store: self, connection, key, id, settled: false })
+    }
+}
+
+impl Upload<'_> {
+    fn parts_at_once(&self) -> usize {
+        let given = self.store.bucket.settings.concurrency;
+        given.unwrap_or(self.connection.provider.parts_at_once())
+    }
+
+    async fn send(&self, number: i32, content: Bytes) -> Result<CompletedPart> {
+        if number > PARTS_MAX {
+            return Err(Error::failed(format!("the object needs more than {PARTS_MAX} parts"))
+                .with_hint("raise part-size, or partSize in the URL"));
+        }
+        let request = object!(self.store, self.connection, upload_part, self.key)
+            .upload_id(&self.id)
+            .part_number(number);
+        let reply = send_content!(self.store, request, content)?;
+        self.part(number, reply.e_tag, reply.checksum_crc32)
+    }
+
+    async fn copy(&self, number: i32, from: &Entry, start: u64) -> Result<CompletedPart> {
+        let last = (start + COPY_PART_BYTES).min(from.size) - 1;
+        let request = object!(self.store, self.connection, upload_part_copy, self.key)
+            .upload_id(&self.id)
+            .part_number(number)
+            .copy_source_range(format!("bytes={start}-{last}"));
+        let request = copying!(self.store, self.connection, request, &from.key);
+        let reply = laborious(COPY_PART_BYTES, request.send()).await;
+        let reply = reply.map_err(|error| uncopied(self.store.bucket.refusal(error), from))?;
+        let copied = reply.copy_part_result.map(|part| (part.e_tag, part.checksum_crc32));
+        let (tag, checksum) = copied.unwrap_or_default();
+        self.part(number, tag, checksum)
+    }
+
+    fn part(&self, number: i32, tag: Option<String>, crc: Option<String>) -> Result<CompletedPart> {
+        Ok(CompletedPart::builder()
+            .part_number(number)
+            .e_tag(tag.ok_or_else(|| not_s3("a part got no ETag"))?)
+            .set_checksum_crc32(crc.filter(|_| self.connection.provider == Provider::Amazon))
+            .build())
+    }
+
+    async fn complete(
+        &self,
+        mut parts: Vec<CompletedPart>,
+        bytes: u64,
+        how: Put,
+    ) -> Result<Written> {
+        let store = self.store;
+        parts.sort_by_key(|part| part.part_number);
+        let condition = store.condition(how)?;
+        let request = object!(store, self.connection, complete_multipart_upload, self.key)
+            .upload_id(&self.id)
+            .multipart_upload(CompletedMultipartUpload::builder().set_parts(Some(parts)).build())
+            .set_if_none_match(condition.clone());
+        match laborious(bytes, request.send()).await.map_err(|error| store.bucket.refusal(error)) {
+            Ok(_) => Ok(Written::Stored),
+            // An earlier attempt completed it, and its reply was lost; or a rival ended it.
+            Err(refusal) if refusal.code == "NoSuchUpload" || refusal.status == 409 => {
+                match store.head(self.key).await? {
+                    Some(_) if how.create_only => Ok(Written::Exists),
+                    _ => Err(Error::unavailable(refusal.error)),
+                }
+            }
+            Err(refusal) => store.unwritten(refusal, condition.is_some()),
+        }
+    }
+
+    /// Aborts the upload unless it became the object.
+    async fn settle(mut self, outcome: Result<Written>) -> Result<Written> {
+        if outcome != Ok(Written::Stored) {
+            self.abort().await;
+        }
+        self.settled = true;
+        outcome
+    }
+
+    fn abort(&self) -> impl Future<Output = ()> + use<> {
+        let request = (self.connection.client.abort_multipart_upload())
+            .bucket(&self.store.bucket.settings.bucket)
+            .key(self.store.full(self.key))
+            .upload_id(&self.id);
+        // On a task of its own it goes on after the wait ends, for as long as the process lives.
+        let abort = tokio::spawn(tokio::time::timeout(Duration::from_mins(1), request.send()));
+        async { drop(tokio::time::timeout(ABORT_LIMIT, abort).await) }
+    }
+}
+
+impl Drop for Upload<'_> {
+    fn drop(&mut self) {
+        if !self.settled && tokio::runtime::Handle::try_current().is_ok() {
+            drop(self.abort());
+        }
+    }
+}

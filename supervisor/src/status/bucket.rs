@@ -1,0 +1,137 @@
+//! The facts about a datastore: its lease and its lineages.
+
+use std::path::Path;
+
+use base::{Error, Txid};
+use datastore::lease::{LeaseState, Tenancy};
+use datastore::view::Lineage;
+use datastore::{Datastore, Fence, Survey};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::copy::hex;
+use crate::identity::ThisMachine;
+use crate::sidecars::Site;
+
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DatastoreFacts {
+    pub root: String,
+    /// `None` if it could not be read.
+    pub exists: Option<bool>,
+    pub lease: Option<LeaseFacts>,
+    pub current_lineage: Option<Fence>,
+    /// Newest first.
+    pub lineages: Vec<LineageFacts>,
+    /// What a read or a write would fail with.
+    #[serde(skip)]
+    pub obstacle: Option<Error>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LeaseFacts {
+    pub fence: Fence,
+    /// `held`, `released`, `abandoned` (its holder is dead) or `expired`.
+    pub state: &'static str,
+    pub holder: Option<String>,
+    pub pid: Option<u32>,
+    pub acquired_at: Option<Timestamp>,
+    pub renewed_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LineageFacts {
+    pub fence: Fence,
+    pub role: Role,
+    pub follows: Option<Fence>,
+    pub root: Option<String>,
+    pub started_by: Option<String>,
+    #[serde(serialize_with = "hex")]
+    pub head_txid: Option<Txid>,
+    pub published_at: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Role {
+    Current,
+    Ancestor,
+    /// It has writes that the current lineage never saw.
+    Fork,
+    /// Set aside, until an operator drops it.
+    Kept,
+    OtherRoot,
+    /// Its writer is still at work, or failed before its first head.
+    Unpublished,
+    /// A later write collects it.
+    Superseded,
+}
+
+impl DatastoreFacts {
+    /// `site` lends its checkout's record to the judgement of the lease's holder.
+    pub async fn gather(datastore: &Datastore, site: Option<&Site>) -> Self {
+        let root = datastore.root().to_string();
+        let survey = match datastore.survey().await {
+            Ok(survey) => survey,
+            Err(error) => return Self { root, obstacle: Some(error), ..Self::default() },
+        };
+        let machine = ThisMachine::new(site.map_or(Path::new("/dev/null"), |site| site.copy.db()));
+        let describe = |lease: &LeaseState| {
+            LeaseFacts::new(lease, lease.tenancy(&machine, datastore.clock().now()))
+        };
+        let lineages = survey.view.lineages.values().rev();
+        Self {
+            root,
+            exists: Some(survey.exists),
+            lease: survey.lease.as_ref().map(describe),
+            current_lineage: survey.view.current().map(|head| head.fence),
+            lineages: lineages.map(|lineage| LineageFacts::new(lineage, &survey)).collect(),
+            obstacle: survey.refusal,
+        }
+    }
+}
+
+impl LeaseFacts {
+    fn new(lease: &LeaseState, tenancy: Tenancy) -> Self {
+        let record = lease.record.as_ref();
+        Self {
+            fence: lease.fence,
+            state: match tenancy {
+                Tenancy::Held => "held",
+                Tenancy::Released => "released",
+                Tenancy::HolderGone => "abandoned",
+                Tenancy::Expired => "expired",
+            },
+            holder: record.map(|it| it.holder.holder.clone()),
+            pid: record.map(|it| it.holder.pid),
+            acquired_at: record.map(|it| it.acquired_at),
+            renewed_at: lease.last_seen(),
+        }
+    }
+}
+
+impl LineageFacts {
+    fn new(lineage: &Lineage, Survey { view, forks, .. }: &Survey) -> Self {
+        let (start, head) = (lineage.start.as_ref(), lineage.head.as_ref());
+        let role = match view.chain().iter().position(|link| link.fence == lineage.fence) {
+            Some(0) => Role::Current,
+            _ if start.is_some() && !view.is_ours(lineage) => Role::OtherRoot,
+            _ if lineage.is_kept() => Role::Kept,
+            Some(_) => Role::Ancestor,
+            None if forks.contains(&lineage.fence) => Role::Fork,
+            None if lineage.published().is_none() => Role::Unpublished,
+            None => Role::Superseded,
+        };
+        Self {
+            fence: lineage.fence,
+            role,
+            follows: start.and_then(|it| it.follows),
+            root: start.map(|it| it.replica_root.clone()),
+            started_by: start.map(|it| it.holder.clone()),
+            head_txid: head.map(|it| it.txid),
+            published_at: head.map(|it| it.published_at.clone()),
+        }
+    }
+}

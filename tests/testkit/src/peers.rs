@@ -1,0 +1,55 @@
+//! Where the programs are: ours, and those that `scripts/peers` installs.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+/// `SWAMP_SIDECAR_BIN`, or else the binary of the build that made this executable.
+pub fn product() -> PathBuf {
+    if let Some(named) = env::var_os("SWAMP_SIDECAR_BIN") {
+        return std::path::absolute(named).expect("SWAMP_SIDECAR_BIN is a path");
+    }
+    let this = env::current_exe().expect("the path of this executable");
+    this.ancestors()
+        .map(|dir| dir.join("swamp-sidecar"))
+        .find(|path| path.is_file())
+        .expect("swamp-sidecar is not built; build it, or set SWAMP_SIDECAR_BIN")
+}
+
+/// Litestream 0.5.17.
+pub fn litestream() -> PathBuf {
+    installed("python/bin/litestream")
+}
+
+/// Litestream 0.5.10, from conda-forge. A test that uses it has `old_litestream` in its name.
+pub fn old_litestream() -> PathBuf {
+    installed("conda/bin/litestream")
+}
+
+/// From conda-forge. A test that uses it has `deno` in its name.
+pub fn deno() -> PathBuf {
+    installed("conda/bin/deno")
+}
+
+/// Set by `scripts/test` on a machine that cannot install from conda-forge.
+pub(crate) fn without_conda() -> bool {
+    env::var_os("TESTKIT_WITHOUT_CONDA").is_some()
+}
+
+/// `PATH` for the programs under test: the caller's, then the tools that it lacked.
+pub(crate) fn search_path() -> String {
+    format!("{}:{}", env::var("PATH").unwrap_or_default(), cache().join("tools/bin").display())
+}
+
+pub(crate) fn installed(name: &str) -> PathBuf {
+    let path = cache().join(name);
+    assert!(path.exists(), "{} is missing; run scripts/peers", path.display());
+    path
+}
+
+fn cache() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .expect("it is tests/testkit")
+        .join(".cache")
+}
