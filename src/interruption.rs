@@ -3,10 +3,9 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 
-use base::{Error, Result, Txid};
-use datastore::codes::CODE_UNCONFIRMED;
+use base::{Code, Error, Result, Txid};
 use nix::sys::signal::Signal;
-use supervisor::turn::{CODE_CANCELLED, WriteTurn};
+use supervisor::turn::WriteTurn;
 
 use crate::checkout::Opened;
 use crate::cli::{self, Dialect};
@@ -26,7 +25,7 @@ impl Interruption {
     /// A turn that a signal has cancelled ends with that signal's status.
     pub fn conclude(self, outcome: Result<ExitCode>) -> Result<ExitCode> {
         match (outcome, self.received) {
-            (Err(error), Some(signal)) if error.has_code(CODE_CANCELLED) => {
+            (Err(error), Some(signal)) if error.has_code(Code::TurnCancelled) => {
                 cli::report(&error, Dialect::Own);
                 Ok(status_after(signal))
             }
@@ -46,7 +45,7 @@ impl Interruption {
             turn = &mut begin => return turn,
         }
         begin.await?.release().await;
-        Err(Error::failed("interrupted; nothing was written").with_code(CODE_CANCELLED))
+        Err(Error::of(Code::TurnCancelled, "interrupted; nothing was written"))
     }
 
     /// A signal gives up on the confirmation. The commits stay in the copy for its next turn.
@@ -56,8 +55,7 @@ impl Interruption {
                 biased;
                 confirmed = turn.confirm() => confirmed,
                 _ = self.next() => Err(
-                    Error::unavailable("interrupted: the commits are saved locally, but unconfirmed")
-                        .with_code(CODE_UNCONFIRMED)
+                    Error::of(Code::ReplicationUnconfirmed, "interrupted: the commits are saved locally, but unconfirmed")
                         .with_hint("run `write` on this copy again before another checkout writes")
                 ),
             }

@@ -6,11 +6,9 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use base::{Error, Result, printable};
+use base::{Code, Error, Result, printable};
 use jiff::Timestamp;
 use serde::Serialize;
-
-pub const CODE_CLOSED_PIPE: &str = "output_closed";
 
 /// Writes bytes to standard output as they are.
 pub fn bytes(content: &[u8]) -> Result<()> {
@@ -18,7 +16,7 @@ pub fn bytes(content: &[u8]) -> Result<()> {
     stdout.write_all(content).and_then(|()| stdout.flush()).map_err(|cause| {
         let error = Error::failed(&cause).during("write to standard output");
         match cause.kind() {
-            io::ErrorKind::BrokenPipe => error.with_code(CODE_CLOSED_PIPE),
+            io::ErrorKind::BrokenPipe => error.with_code(Code::OutputClosed),
             _ => error,
         }
     })

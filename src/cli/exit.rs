@@ -4,30 +4,24 @@ use std::fmt::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 
-use base::{Error, Kind, printable};
+use base::{Code, Error, Kind, printable};
 use nix::sys::signal::Signal;
 
 use super::{Dialect, PROGRAM};
 use crate::output;
 
 const FAILED: u8 = 1;
-pub const USAGE: u8 = 2;
-/// `EX_TEMPFAIL` of `sysexits.h`.
-const TRY_AGAIN: u8 = 75;
+pub const USAGE: u8 = Kind::Usage.exit_status();
 /// A shell shows death by a signal as this plus the signal's number.
 const SIGNALLED: u8 = 128;
 
 /// Prints the error, and gives the status that goes with it.
 pub fn report(error: &Error, dialect: Dialect) -> ExitCode {
-    if error.has_code(output::CODE_CLOSED_PIPE) {
+    if error.has_code(Code::OutputClosed) {
         return (SIGNALLED + Signal::SIGPIPE as u8).into();
     }
     output::note(describe(error, dialect));
-    ExitCode::from(match (dialect, error.kind) {
-        (Dialect::Own, Kind::Usage) => USAGE,
-        (Dialect::Own, Kind::Unavailable) => TRY_AGAIN,
-        _ => FAILED,
-    })
+    ExitCode::from(if dialect == Dialect::Own { error.kind.exit_status() } else { FAILED })
 }
 
 fn describe(error: &Error, dialect: Dialect) -> String {
@@ -37,7 +31,7 @@ fn describe(error: &Error, dialect: Dialect) -> String {
         let _ = write!(text, "\n{}: {}", if is_example { "Try" } else { "Hint" }, printable(hint));
     }
     if let (Some(code), Dialect::Own) = (&error.code, dialect) {
-        let _ = write!(text, "\nCode: {}", printable(code));
+        let _ = write!(text, "\nCode: {code}");
     }
     text
 }
@@ -59,10 +53,11 @@ mod tests {
 
     #[test]
     fn an_error_shows_cause_hint_and_code_and_cannot_steer_the_terminal() {
-        let error = Error::refused("held by \x1b[2Jx\ny").with_hint("wait").with_code("busy");
+        let error =
+            Error::refused("held by \x1b[2Jx\ny").with_hint("wait").with_code(Code::CopyBusy);
         assert_eq!(
             describe(&error, Dialect::Own),
-            "Error: held by \\u{1b}[2Jx\\ny\nHint: wait\nCode: busy"
+            "Error: held by \\u{1b}[2Jx\\ny\nHint: wait\nCode: copy_busy"
         );
         assert_eq!(
             describe(&missing_argument("path required", "sync DB"), Dialect::Litestream),

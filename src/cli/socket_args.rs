@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use base::{Error, Result, printable};
+use base::{Code, Error, Result, printable};
 use daemon::config::{DEFAULT_SOCKET, expand_path};
+use daemon::control::Client;
 use daemon::control::wire::{Outcome, Request};
-use daemon::control::{CODE_NOT_LISTENING, Client};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -64,7 +64,7 @@ impl<const SECONDS: i64> SocketArgs<SECONDS> {
 }
 
 fn failed(command: &str, error: Error) -> Error {
-    if error.has_code(CODE_NOT_LISTENING) {
+    if error.has_code(Code::SidecarNotListening) {
         error.with_hint("`replicate` has a socket when its config sets `socket: {enabled: true}`")
     } else {
         error.during(format!("{command} failed"))

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use base::clock::SystemClock;
-use base::{Error, Result, Txid};
+use base::paths::companion;
+use base::{Code, Error, Result, Txid};
 use daemon::config::{is_url, parse_duration};
-use engine::capture::companion;
 use engine::restore::{self, Integrity, Request, Target, position_file};
-use replica::{CODE_EMPTY, FileInfo, Replica};
+use replica::{FileInfo, Replica};
 use serde_json::json;
 
 use crate::cli::{ConfigArgs, Source, missing_argument};
@@ -143,10 +143,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
 
     match args.restore(&replica, request, integrity).await {
-        Err(error) if args.if_replica_exists && error.has_code(CODE_EMPTY) => {
+        Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
             tracing::info!("no matching backups found");
         }
-        Err(error) if error.has_code(CODE_EMPTY) => {
+        Err(error) if error.has_code(Code::ReplicaEmpty) => {
             return Err(error.with_hint("check the URL; `read` fetches what `write` has stored"));
         }
         outcome => outcome?,

@@ -8,12 +8,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use base::clock::blocking;
-use base::{Result, Txid, printable};
+use base::paths::companion;
+use base::{Code, Result, Txid, printable};
 use daemon::LAG_TOLERANCE;
 use daemon::config::{Config, Database, expand_path, real_path};
+use daemon::control::Client;
 use daemon::control::wire::DatabaseState;
-use daemon::control::{CODE_NO_ANSWER, Client};
-use engine::capture::{View, companion};
+use engine::capture::View;
 use engine::replicator::recorded_node;
 use futures::StreamExt;
 use ltx::Header;
@@ -80,7 +81,7 @@ pub async fn print(config: &ConfigArgs, filter: Option<&Path>, json: bool) -> Re
 async fn ask(config: &Config) -> Result<Vec<DatabaseState>> {
     let Some(socket) = &config.socket else { return Ok(Vec::new()) };
     match Client::new(&socket.path, ANSWER_TIME_MAX).state().await {
-        Err(error) if !error.has_code(CODE_NO_ANSWER) => Ok(Vec::new()),
+        Err(error) if !error.has_code(Code::SidecarNoAnswer) => Ok(Vec::new()),
         answer => answer,
     }
 }

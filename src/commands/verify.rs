@@ -6,29 +6,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base::clock::SystemClock;
-use base::{Error, Kind, Result, printable};
+use base::{Code, Error, Kind, Result, printable};
 use daemon::config::{Database, parse_duration};
 use datastore::Datastore;
 use datastore::copy::LocalCopy;
 use datastore::decide::currency;
 use datastore::view::Known;
 use engine::restore::{self, Check, Report, Target, Verdict};
-use replica::{CODE_EMPTY, CODE_NO_SUCH_POINT, Replica};
+use replica::Replica;
 use serde_json::json;
 use store::Location;
-use supervisor::status::health::CODE_BROKEN;
 
 use crate::checkout::{DB_VAR, REPLICA_VAR};
 use crate::cli::{ConfigArgs, Source};
 use crate::output;
 use crate::progress::Progress;
 use crate::signals::Signals;
-
-/// The replica restores, but an older restore point may not.
-const CODE_FLAWED: &str = "replica_has_damaged_files";
-const CODE_DIFFERS: &str = "replica_differs";
-/// Stands in where the cause has no code of its own.
-const CODE_UNCHECKED: &str = "replica_unchecked";
 
 /// Prove that a replica restores to the right bytes
 ///
@@ -142,7 +135,8 @@ impl Args {
         match restore::verify(&subject.replica, check, &SystemClock::shared()).await {
             Verdict::Unchecked(error)
                 if subject.target != Target::Latest
-                    && (error.has_code(CODE_NO_SUCH_POINT) || error.has_code(CODE_EMPTY)) =>
+                    && (error.has_code(Code::ReplicaLacksRestorePoint)
+                        || error.has_code(Code::ReplicaEmpty)) =>
             {
                 Verdict::Broken(error.during("the published head does not restore"))
             }
@@ -186,8 +180,7 @@ async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
     let datastore = Datastore::open(&Location::parse(url)?, SystemClock::shared())?;
     let view = datastore.sight(&mut Known::default()).await?.view;
     let head = view.current().ok_or_else(|| {
-        Error::not_found(format!("nothing has been published in {}", datastore.root()))
-            .with_code(CODE_EMPTY)
+        Error::of(Code::ReplicaEmpty, format!("nothing has been published in {}", datastore.root()))
     })?;
     let replica = datastore.replica(head.fence);
     let mut target = Target::Txid(head.txid);
@@ -217,20 +210,20 @@ fn explain(verdict: Verdict) -> (&'static str, Option<Report>, Option<Error>) {
         Verdict::Sound(report) => ("ok", Some(report), None),
         Verdict::Flawed(report, error) => {
             let hint = "the newest state restores; older restore points may not";
-            ("flawed", Some(report), found(error.with_hint(hint), CODE_FLAWED))
+            ("flawed", Some(report), found(error.with_hint(hint), Code::ReplicaHasDamagedFiles))
         }
-        Verdict::Broken(error) => ("broken", None, found(error, CODE_BROKEN)),
+        Verdict::Broken(error) => ("broken", None, found(error, Code::ReplicaBroken)),
         Verdict::Differs(error) => {
             let hint = "if replication is running and has caught up, it lost a commit: \
                         restart it to have every page compared";
-            ("differs", None, found(error.with_hint(hint), CODE_DIFFERS))
+            ("differs", None, found(error.with_hint(hint), Code::ReplicaDiffers))
         }
-        Verdict::Unchecked(error) if error.has_code(CODE_EMPTY) => {
+        Verdict::Unchecked(error) if error.has_code(Code::ReplicaEmpty) => {
             let hint = "check the URL; what `write` has stored is verified with --replica URL";
             ("not checked", None, Some(error.with_hint(hint)))
         }
         Verdict::Unchecked(error) => {
-            let code = error.code.clone().unwrap_or(CODE_UNCHECKED.into());
+            let code = error.code.clone().unwrap_or(Code::ReplicaUnchecked.into());
             ("not checked", None, Some(error.with_code(code)))
         }
     }

@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use base::clock::SharedClock;
-use base::{Error, Kind, Result};
+use base::{Code, Error, Kind, Result};
 use bytes::Bytes;
 use replica::Replica;
 use serde::Serialize;
 use store::{Location, Patience, Put, SharedStore, Written};
 use tokio::time::sleep;
 
-use crate::codes::{CODE_RECORD_TOO_LARGE, CODE_STORAGE_UNREACHABLE};
 use crate::record::{MARKER_KEY, RECORD_BYTES_MAX, REPLICAS, encode};
 use crate::{Fence, Root};
 
@@ -85,18 +84,20 @@ impl Datastore {
     /// Gives swamp's code to an outage that a request to the store meets.
     pub(crate) async fn ask<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
         request.await.map_err(|error| match error.kind {
-            Kind::Unavailable => error.with_code(CODE_STORAGE_UNREACHABLE),
+            Kind::Unavailable => error.with_code(Code::StorageUnreachable),
             _ => error,
         })
     }
 
     pub(crate) async fn fetch(&self, key: &str) -> Result<Option<Bytes>> {
         match self.ask(self.records.get(key, 0..RECORD_BYTES_MAX + 1)).await? {
-            Some(bytes) if bytes.len() as u64 > RECORD_BYTES_MAX => Err(Error::damaged(format!(
-                "{key} in {} is over the limit of {RECORD_BYTES_MAX} bytes for a record",
-                self.root
-            ))
-            .with_code(CODE_RECORD_TOO_LARGE)
+            Some(bytes) if bytes.len() as u64 > RECORD_BYTES_MAX => Err(Error::of(
+                Code::BucketRecordTooLarge,
+                format!(
+                    "{key} in {} is over the limit of {RECORD_BYTES_MAX} bytes for a record",
+                    self.root
+                ),
+            )
             .with_hint("neither swamp nor swamp-sidecar wrote it: put the record back")),
             found => Ok(found),
         }

@@ -4,7 +4,6 @@
 //! [`record`]s. A checkout has a local [`copy`]. [`decide`] compares the two, and the steps of a
 //! turn act on its answer: [`update`] the copy, [`start`] a lineage, [`publish`] a head.
 
-pub mod codes;
 mod collect;
 pub mod commit_log;
 pub mod copy;

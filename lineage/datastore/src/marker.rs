@@ -1,13 +1,12 @@
 //! The format marker: whether a prefix is a datastore, is empty, or is somebody else's.
 
-use base::{Error, Result, printable};
+use base::{Code, Error, Result, printable};
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
-use store::{CODE_NO_CREATE_ONLY, Put, Written};
+use store::{Put, Written};
 
 use crate::Datastore;
-use crate::codes::{CODE_FORMAT_UNSUPPORTED, CODE_MARKER_INVALID, CODE_NOT_A_DATASTORE};
 use crate::record::{MARKER_KEY, decode, encode};
 
 const FORMAT: u64 = 3;
@@ -34,15 +33,17 @@ impl Marker {
             written_by: serde_json::Value,
         }
         let Some(fields) = decode::<Fields>(&bytes) else {
-            return Err(Error::refused(format!("{MARKER_KEY} is not a format marker"))
-                .with_code(CODE_MARKER_INVALID));
+            return Err(Error::of(
+                Code::DatastoreFormatMarkerInvalid,
+                format!("{MARKER_KEY} is not a format marker"),
+            ));
         };
         let format = fields.min_reader_format.filter(|&min| min > FORMAT).unwrap_or(fields.format);
         if format != FORMAT {
-            return Err(Error::refused(format!(
-                "the datastore has format {format}, and only format {FORMAT} is supported"
-            ))
-            .with_code(CODE_FORMAT_UNSUPPORTED));
+            return Err(Error::of(
+                Code::DatastoreFormatUnsupported,
+                format!("the datastore has format {format}, and only format {FORMAT} is supported"),
+            ));
         }
         let id = fields.written_by.as_str().and_then(|by| by.strip_prefix(WRITTEN_BY));
         Ok(Self { id: id.map(str::to_owned), bytes })
@@ -60,12 +61,10 @@ impl Datastore {
             found = self.fetch(MARKER_KEY).await?;
             if found.is_none() {
                 self.refuse_unreplicated().await?;
-                return Err(Error::refused(format!(
-                    "{} holds {}, but no datastore",
-                    self.root(),
-                    printable(&stranger)
-                ))
-                .with_code(CODE_NOT_A_DATASTORE)
+                return Err(Error::of(
+                    Code::NotADatastore,
+                    format!("{} holds {}, but no datastore", self.root(), printable(&stranger)),
+                )
                 .with_hint("check --replica: a new datastore needs an empty folder or prefix"));
             }
         }
@@ -88,11 +87,13 @@ impl Datastore {
         if self.ask(self.records().get("commits.db", 0..1)).await?.is_none() {
             return Ok(());
         }
-        Err(Error::refused(format!(
-            "{} is a swamp filesystem datastore: it has a commits.db and no lineage",
-            self.root()
-        ))
-        .with_code(CODE_NOT_A_DATASTORE)
+        Err(Error::of(
+            Code::NotADatastore,
+            format!(
+                "{} is a swamp filesystem datastore: it has a commits.db and no lineage",
+                self.root()
+            ),
+        )
         .with_hint("to replicate it, give that commits.db as --db and an empty --replica"))
     }
 
@@ -123,11 +124,13 @@ impl Datastore {
     }
 
     fn no_create_only(&self) -> Error {
-        Error::refused(format!(
-            "{} does not enforce create-only writes, so two writers could both take the lease",
-            self.root()
-        ))
-        .with_code(CODE_NO_CREATE_ONLY)
+        Error::of(
+            Code::BucketLacksCreateOnly,
+            format!(
+                "{} does not enforce create-only writes, so two writers could both take the lease",
+                self.root()
+            ),
+        )
         .with_hint("use a store that has conditional writes, or `replicate` with a single writer")
     }
 }
@@ -144,10 +147,10 @@ mod tests {
         assert_eq!(parse(r#"{"format":3,"writtenBy":"20261028.1","x":1}"#), Ok(None));
         assert_eq!(parse(r#"{"format":3,"writtenBy":"swamp-sidecar a"}"#), Ok(Some("a".into())));
         for newer in [r#"{"format":2}"#, r#"{"format":4}"#, r#"{"format":3,"minReaderFormat":4}"#] {
-            assert_eq!(parse(newer), Err(CODE_FORMAT_UNSUPPORTED.into()));
+            assert_eq!(parse(newer), Err(Code::DatastoreFormatUnsupported.into()));
         }
         for invalid in ["", "3", r#"{"format":"3"}"#] {
-            assert_eq!(parse(invalid), Err(CODE_MARKER_INVALID.into()));
+            assert_eq!(parse(invalid), Err(Code::DatastoreFormatMarkerInvalid.into()));
         }
     }
 }

@@ -5,11 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use base::clock::blocking;
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use engine::replicator::{Replicator, Settings};
 use engine::restore::{self, Request, Seeding};
 
-use crate::codes::CODE_WRONG_LINEAGE;
 use crate::commit_log::is_other_database;
 use crate::copy::database::open;
 use crate::holder::Machine;
@@ -198,5 +197,5 @@ fn unpublished(lineage: Fence) -> Error {
 }
 
 fn ineligible(message: String) -> Error {
-    Error::refused(message).with_code(CODE_WRONG_LINEAGE)
+    Error::of(Code::LineageNotEligible, message)
 }

@@ -6,19 +6,18 @@
 use std::time::Duration;
 
 use base::clock::blocking;
-use base::{Error, Kind, Result, Txid};
-use engine::capture::companion;
+use base::paths::companion;
+use base::{Code, Error, Kind, Result, Txid};
 use replica::FileId;
 use store::{Backend, Put};
 use tokio::time::{Instant, sleep_until};
 
-use crate::codes::{CODE_FENCED, CODE_UNCONFIRMED};
 use crate::commit_log::{Mark, Since};
 use crate::copy::{Covered, LocalCopy, Position};
 use crate::lease::Lease;
 use crate::record::{Confirmation, FormatOne, Head, Part, encode, stamp};
 use crate::view::Lineage;
-use crate::{Datastore, Fence, files};
+use crate::{Datastore, Fence};
 
 /// GCS takes one write a second to an object.
 const GCS_HEAD_SPACING: Duration = Duration::from_millis(1200);
@@ -93,7 +92,7 @@ impl Publisher {
             biased;
             self.put_head(lease, txid, mark),
             replica.header(FileId::raw(txid)),
-            blocking(move || files::flush(&wal)),
+            blocking(move || base::files::flush(&wal)),
         );
         let writer_fence = writer_fence?;
         if !self.confirmed {
@@ -183,7 +182,11 @@ impl Publisher {
         if self.landed == Landed::Unchecked {
             self.landed = Landed::Perhaps;
         }
-        let code = if cause.has_code(CODE_FENCED) { CODE_FENCED } else { CODE_UNCONFIRMED };
+        let code = if cause.has_code(Code::WriterFenced) {
+            Code::WriterFenced
+        } else {
+            Code::ReplicationUnconfirmed
+        };
         let db = self.copy.db().display();
         let hint = cause.hint.as_ref().map_or(hint.into(), |first| format!("{first}; {hint}"));
         Error::unavailable(format!("{cause}; the changes are saved in {db} and {state}"))

@@ -2,10 +2,9 @@
 
 use std::fmt::{self, Display};
 
+use base::paths::real_path;
 use base::{Error, Result};
 use store::Location;
-
-use crate::files::real_path;
 
 /// A kind of store, a bucket and a path. It displays as the root string that swamp writes.
 #[derive(Clone, Debug)]

@@ -1,11 +1,10 @@
 //! Starting a lineage, on the parent's files where they can be trusted.
 
 use base::clock::blocking;
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use engine::replicator::default_state_dir;
 use engine::restore::{self, Seeding};
 
-use crate::codes::CODE_FENCED;
 use crate::commit_log::{self, HighWaters};
 use crate::copy::{LocalCopy, Previous, SnapshotTxid, Verdict, Writing};
 use crate::decide::is_from_elsewhere;
@@ -144,7 +143,7 @@ impl Datastore {
         };
         if !self.create(&Part::Started.key(fence), &start).await? {
             let cause = format!("another writer has started lineage {fence}");
-            return Err(Error::unavailable(cause).with_code(CODE_FENCED));
+            return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
         }
         Ok(Lineage {
             start_hash: Some(start_hash(&encode(&start))),

@@ -1,8 +1,7 @@
 //! Looking at a whole datastore without writing to it.
 
-use base::{Error, Kind, Result};
+use base::{Code, Error, Kind, Result};
 
-use crate::codes::CODE_FORKED;
 use crate::lease::LeaseState;
 use crate::view::{Known, View};
 use crate::{Datastore, Fence, Marker};
@@ -83,7 +82,7 @@ impl Datastore {
             vetted => vetted.err(),
         };
         let forks = match &refusal {
-            Some(error) if error.has_code(CODE_FORKED) => self.forks(&view).await?,
+            Some(error) if error.has_code(Code::LineageForked) => self.forks(&view).await?,
             _ => Vec::new(),
         };
         Ok(Survey { exists: marker.is_some(), lease, view, forks, refusal })

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use base::clock::blocking;
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use engine::restore::{self, Existing, Keep, Prepared, Request, Target};
-use replica::{CODE_NO_SUCH_POINT, FileId};
+use replica::FileId;
 
-use crate::codes::CODE_RESTORE_FAILED;
 use crate::commit_log::{self, HighWaters, Mark};
 use crate::copy::database::open;
 use crate::copy::{Covered, Local, LocalCopy, Position, Ties, Verdict};
@@ -164,9 +163,8 @@ impl Datastore {
         let restored = self.watched(self.try_restore_head(head, request, is_plain)).await;
         restored.map_err(|error| {
             let error = error.during(format!("restore lineage {} of {}", head.fence, self.root()));
-            let has_own_code =
-                error.code.as_ref().is_some_and(|code| code.starts_with("datastore_"));
-            if has_own_code { error } else { error.with_code(CODE_RESTORE_FAILED) }
+            let has_own_code = error.code.is_some_and(|code| code.name().starts_with("datastore_"));
+            if has_own_code { error } else { error.with_code(Code::RestoreFailed) }
         })
     }
 
@@ -185,7 +183,7 @@ impl Datastore {
         );
         // Only a commit log can be cut back from a later state to its head.
         let (mut prepared, inexact) = match prepared {
-            Err(error) if error.has_code(CODE_NO_SUCH_POINT) && !is_plain => {
+            Err(error) if error.has_code(Code::ReplicaLacksRestorePoint) && !is_plain => {
                 let latest = restore::prepare(&replica, request, clock).await?;
                 if latest.reached().txid < head.txid {
                     return Err(error);

@@ -1,40 +1,38 @@
 //! The one error type of the product, sorted by the caller's next move.
 
-use std::borrow::Cow;
 use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use crate::{Code, Kind};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// The arguments or the settings are wrong; the user must change them.
-    Usage,
-    /// It may work later. A write that ends this way may have taken effect.
-    Unavailable,
-    /// What was asked for does not exist.
-    NotFound,
-    /// Stored bytes are not what they should be.
-    Damaged,
-    /// Going on would harm data or another owner; a person must decide.
-    Refused,
-    /// Anything else: permissions, a missing bucket, a local I/O error.
-    Failed,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Error {
     pub kind: Kind,
     /// A stable name that programs may match on.
-    pub code: Option<Cow<'static, str>>,
+    pub code: Option<Code>,
     /// The cause, and what was and was not changed.
     pub message: String,
     /// What to do about it.
     pub hint: Option<String>,
+    /// The error of the system or library that this one reports.
+    pub source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self { kind, code: None, message: message.to_string(), hint: None }
+        Self { kind, code: None, message: message.to_string(), hint: None, source: None }
+    }
+
+    /// An error of the kind that the code has.
+    pub fn of(code: Code, message: impl Display) -> Self {
+        Self::failed(message).with_code(code)
+    }
+
+    /// Reports another error in its own words, and keeps it as the source.
+    pub fn from_source(kind: Kind, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self::new(kind, &source).with_source(source)
     }
 
     pub fn usage(message: impl Display) -> Self {
@@ -61,8 +59,15 @@ impl Error {
         Self::new(Kind::Failed, message)
     }
 
-    pub fn with_code(mut self, code: impl Into<Cow<'static, str>>) -> Self {
-        self.code = Some(code.into());
+    /// The error also takes the code's kind, if it has one.
+    pub fn with_code(mut self, code: Code) -> Self {
+        self.kind = code.kind().unwrap_or(self.kind);
+        self.code = Some(code);
+        self
+    }
+
+    pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.source = Some(Arc::new(source));
         self
     }
 
@@ -77,10 +82,36 @@ impl Error {
         self
     }
 
-    pub fn has_code(&self, code: &str) -> bool {
-        self.code.as_deref() == Some(code)
+    pub fn has_code(&self, code: Code) -> bool {
+        self.code == Some(code)
+    }
+
+    /// The first error of type `T` among this one's sources.
+    pub fn find_source<T: std::error::Error + 'static>(&self) -> Option<&T> {
+        std::iter::successors(std::error::Error::source(self), |error| error.source())
+            .find_map(|error| error.downcast_ref())
+    }
+
+    /// Whether the system or SQLite found no room on a disk.
+    pub fn is_disk_full(&self) -> bool {
+        #[cfg(feature = "sqlite")]
+        if let Some(error) = self.find_source::<rusqlite::Error>() {
+            return error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull);
+        }
+        self.find_source::<std::io::Error>()
+            .is_some_and(|error| error.kind() == std::io::ErrorKind::StorageFull)
     }
 }
+
+/// Two errors are equal if they tell the user the same.
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, self.code, &self.message, &self.hint)
+            == (other.kind, other.code, &other.message, &other.hint)
+    }
+}
+
+impl Eq for Error {}
 
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -88,12 +119,16 @@ impl Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_deref()?)
+    }
+}
 
 /// An [`Error`] that travelled through a reader or a writer comes out as it went in.
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        error.downcast::<Self>().unwrap_or_else(Self::failed)
+        error.downcast::<Self>().unwrap_or_else(|error| Self::from_source(Kind::Failed, error))
     }
 }
 
@@ -114,7 +149,7 @@ impl From<rusqlite::Error> for Error {
             (_, SqliteFailure(_, Some(text))) if text == "unsupported file format" => Kind::Damaged,
             _ => Kind::Failed,
         };
-        Self::new(kind, error)
+        Self::from_source(kind, error)
     }
 }
 

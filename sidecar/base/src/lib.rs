@@ -1,9 +1,17 @@
 //! What every other crate builds on: errors, units, the clock, paths, locks and system calls.
 
+mod backoff;
 pub mod clock;
+mod code;
 mod error;
+pub mod files;
+pub mod lock;
 pub mod mutex;
+pub mod paths;
+pub mod sys;
 mod units;
 
-pub use error::{Context, Error, Kind, Result, printable};
+pub use backoff::Backoff;
+pub use code::{Code, Kind, Section};
+pub use error::{Context, Error, Result, printable};
 pub use units::{PageCount, PageSize, Pgno, Txid};

@@ -3,11 +3,10 @@
 use std::path::Path;
 use std::time::Duration;
 
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use engine::replicator::Replicator;
 use tracing::debug;
 
-use super::CODE_SYNC_TIMEOUT;
 use crate::config::{FinalSync, format_duration};
 
 /// Tries until the replica has every commit or the time is up. `None` means no database.
@@ -37,6 +36,6 @@ pub fn timed_out(replicator: &Replicator, limit: Duration) -> Error {
     let late = format!("no upload finished in {}", format_duration(limit));
     match replicator.state().error {
         Some((_, cause)) => cause.during(late),
-        None => Error::unavailable(late).with_code(CODE_SYNC_TIMEOUT),
+        None => Error::of(Code::SyncTimedOut, late),
     }
 }

@@ -27,14 +27,10 @@ pub use self::service::Service;
 pub use self::snapshot::{LAG_TOLERANCE, Snapshot, Validation};
 use base::clock::SharedClock;
 use base::mutex::lock;
-use base::{Error, Result, Txid};
+use base::{Code, Error, Result, Txid};
 use engine::replicator::{Replicator, Synced};
 
 use crate::config::{Database, FinalSync};
-
-pub const CODE_NOT_FOUND: &str = "database_not_registered";
-pub const CODE_NOT_OPEN: &str = "database_stopped";
-pub const CODE_SYNC_TIMEOUT: &str = "sync_timed_out";
 
 #[derive(Clone)]
 pub struct Daemon(Arc<Shared>);
@@ -107,8 +103,10 @@ impl Daemon {
 
     fn member(&self, path: &Path) -> Result<Arc<Member>> {
         lock(&self.0.members).find(path).ok_or_else(|| {
-            Error::not_found(format!("database not found: {}", path.display()))
-                .with_code(CODE_NOT_FOUND)
+            Error::of(
+                Code::DatabaseNotRegistered,
+                format!("database not found: {}", path.display()),
+            )
         })
     }
 
@@ -151,8 +149,7 @@ impl Daemon {
 
     pub fn replicator(&self, path: &Path) -> Result<Replicator> {
         self.member(path)?.replicator().ok_or_else(|| {
-            Error::refused(format!("database not open: {}", path.display()))
-                .with_code(CODE_NOT_OPEN)
+            Error::of(Code::DatabaseStopped, format!("database not open: {}", path.display()))
         })
     }
 

@@ -106,11 +106,6 @@ fn unix_seconds(time: Option<Timestamp>) -> f64 {
     time.map_or(0.0, |time| time.as_duration().as_secs_f64())
 }
 
-/// In the system's words, or SQLite's.
 fn is_disk_full(database: &Snapshot) -> bool {
-    database.state.error.as_ref().is_some_and(|(_, error)| {
-        ["No space left on device", "disk is full"]
-            .iter()
-            .any(|words| error.message.contains(words))
-    })
+    database.state.error.as_ref().is_some_and(|(_, error)| error.is_disk_full())
 }

@@ -2,15 +2,12 @@
 
 use std::fmt::{self, Display};
 
-use base::{Error, Result, Txid};
+use base::{Code, Error, Result, Txid};
 use jiff::Timestamp;
 use ltx::Header;
 use store::{Backend, Entry};
 
 use super::Catalog;
-
-/// The path holds a replica of Litestream 0.3, or one that was copied from another back end.
-pub const CODE_OTHER_LAYOUT: &str = "replica_layout_unsupported";
 
 /// 0 holds what was captured, 1 to 8 what was compacted, and 9 snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -135,10 +132,10 @@ pub(super) fn catalog(backend: Backend, prefix: &str, entries: &[Entry]) -> Resu
         return Ok(catalog);
     }
     if keys().any(|(key, _)| key.starts_with("generations/") && key.ends_with(".lz4")) {
-        return Err(Error::refused(
+        return Err(Error::of(
+            Code::ReplicaLayoutUnsupported,
             "the replica is in the layout of Litestream 0.3 (generations/), which is not supported",
         )
-        .with_code(CODE_OTHER_LAYOUT)
         .with_hint("restore it with Litestream, then replicate the database to a new path"));
     }
     let (other, found, wanted) = match backend {
@@ -146,10 +143,10 @@ pub(super) fn catalog(backend: Backend, prefix: &str, entries: &[Entry]) -> Resu
         Backend::File | Backend::Gcs => (Backend::S3, "0000/ to 0009/", "ltx/0/ to ltx/9/"),
     };
     if keys().any(|(key, _)| parse(other, key).is_some()) {
-        return Err(Error::refused(format!(
-            "the replica has another back end's layout: its levels are in {found}"
-        ))
-        .with_code(CODE_OTHER_LAYOUT)
+        return Err(Error::of(
+            Code::ReplicaLayoutUnsupported,
+            format!("the replica has another back end's layout: its levels are in {found}"),
+        )
         .with_hint(format!("rename those folders to {wanted}")));
     }
     Ok(catalog)

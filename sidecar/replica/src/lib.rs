@@ -21,10 +21,9 @@ use futures::{StreamExt, TryStreamExt};
 
 pub use catalog::Catalog;
 pub use fetch::{Fault, Window};
-pub use layout::{CODE_OTHER_LAYOUT, FileId, FileInfo, Level, total_size};
+pub use layout::{FileId, FileInfo, Level, total_size};
 pub use overlay::roll_forward;
 pub use overlay::{Overlay, check_files};
-pub use plan::{CODE_EMPTY, CODE_GAP, CODE_NO_SUCH_POINT};
 pub use stream::encode_stream;
 
 use base::{Context, Result};

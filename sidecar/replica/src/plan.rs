@@ -2,17 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use base::{Error, Result, Txid};
+use base::{Code, Error, Result, Txid};
 use jiff::Timestamp;
 
 use super::{Catalog, FileInfo, Level};
-
-/// The replica has no files at all.
-pub const CODE_EMPTY: &str = "replica_empty";
-/// The TXID or time is before, after or between the points that the replica keeps.
-pub const CODE_NO_SUCH_POINT: &str = "replica_lacks_restore_point";
-/// Files that the state needs are missing.
-pub const CODE_GAP: &str = "replica_has_gap";
 
 /// swamp and scripts written for Litestream look for these words.
 const NO_MATCH: &str = "no matching backup files available";
@@ -57,17 +50,16 @@ impl Catalog {
     /// [`Self::newest`], for a caller that cannot do with an empty replica.
     pub fn latest(&self) -> Result<Txid> {
         self.newest().ok_or_else(|| {
-            Error::not_found(format!("{NO_MATCH}: the replica is empty")).with_code(CODE_EMPTY)
+            Error::of(Code::ReplicaEmpty, format!("{NO_MATCH}: the replica is empty"))
         })
     }
 
     /// Accepts `found`, the last TXID from before `time`, unless lost files may hide a later one.
     pub fn last_before(&self, time: Timestamp, found: Option<Txid>) -> Result<Txid> {
         let Some(txid) = found else {
-            return Err(Error::not_found(format!(
+            return Err(Error::of(Code::ReplicaLacksRestorePoint, format!(
                 "{NO_MATCH}: timestamp does not exist: the replica has nothing from before {time}"
             ))
-            .with_code(CODE_NO_SUCH_POINT)
             .with_hint(self.nearest(None)));
         };
         match self.first_after(found) {
@@ -99,8 +91,7 @@ impl Catalog {
                     }
                     Some(_) => "was compacted or has expired",
                 };
-                Error::not_found(format!("{NO_MATCH}: TXID {goal} {why}"))
-                    .with_code(CODE_NO_SUCH_POINT)
+                Error::of(Code::ReplicaLacksRestorePoint, format!("{NO_MATCH}: TXID {goal} {why}"))
             }
         };
         error.with_hint(self.nearest(Some(goal)))
@@ -124,13 +115,15 @@ impl Catalog {
 
 fn gap(reached: Option<Txid>, next: Txid) -> Error {
     let have = reached.map_or(0, Txid::get);
-    Error::damaged(format!(
-        "non-contiguous ltx files: have up to {have:016x} but next file starts at {next}: \
+    Error::of(
+        Code::ReplicaHasGap,
+        format!(
+            "non-contiguous ltx files: have up to {have:016x} but next file starts at {next}: \
          transactions {}-{:016x} are missing from the replica",
-        Txid::after(reached),
-        next.get() - 1
-    ))
-    .with_code(CODE_GAP)
+            Txid::after(reached),
+            next.get() - 1
+        ),
+    )
 }
 
 /// The cheapest way to every state that can be reached from one.

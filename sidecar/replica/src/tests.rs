@@ -1,4 +1,4 @@
-use base::Kind;
+use base::{Code, Kind};
 use futures::TryStreamExt;
 use store::{Backend, Entry};
 
@@ -43,21 +43,26 @@ fn a_plan_starts_at_the_newest_snapshot_and_a_catch_up_avoids_it() {
 fn a_failed_plan_says_what_is_missing_and_what_is_near() {
     let files = catalog(&[(9, 1, 2, 1), (1, 3, 6, 1), (0, 9, 9, 1)]);
     let gap = files.plan(txid(9)).unwrap_err();
-    assert!(gap.has_code(CODE_GAP));
+    assert!(gap.has_code(Code::ReplicaHasGap));
     assert!(gap.message.starts_with("non-contiguous ltx files: have up to 0000000000000006 but"));
     assert!(gap.message.contains("0000000000000007-0000000000000008 are missing"));
-    assert!(files.last_before(History::time(8), Some(txid(6))).unwrap_err().has_code(CODE_GAP));
+    assert!(
+        files
+            .last_before(History::time(8), Some(txid(6)))
+            .unwrap_err()
+            .has_code(Code::ReplicaHasGap)
+    );
 
     let merged = files.plan(txid(4)).unwrap_err();
-    assert!(merged.has_code(CODE_NO_SUCH_POINT));
+    assert!(merged.has_code(Code::ReplicaLacksRestorePoint));
     assert!(merged.message.starts_with("no matching backup files available"));
     assert_eq!(
         merged.hint.unwrap(),
         "the nearest restorable points are TXID 0000000000000002 (1970-01-01T00:00:02Z) \
          and TXID 0000000000000006 (1970-01-01T00:00:06Z)"
     );
-    assert!(catalog(&[(0, 9, 9, 1)]).plan(txid(9)).unwrap_err().has_code(CODE_GAP));
-    assert!(catalog(&[]).plan(txid(1)).unwrap_err().has_code(CODE_EMPTY));
+    assert!(catalog(&[(0, 9, 9, 1)]).plan(txid(9)).unwrap_err().has_code(Code::ReplicaHasGap));
+    assert!(catalog(&[]).plan(txid(1)).unwrap_err().has_code(Code::ReplicaEmpty));
 }
 
 #[test]
@@ -97,7 +102,7 @@ fn other_names_are_skipped_and_other_layouts_are_named() {
         assert_eq!(list(Backend::File, &key), Ok(0), "{key}");
     }
     let copied = list(Backend::File, &format!("0000/{name}")).unwrap_err();
-    assert!(copied.has_code(CODE_OTHER_LAYOUT));
+    assert!(copied.has_code(Code::ReplicaLayoutUnsupported));
     let old = list(Backend::S3, "generations/0123456789abcdef/snapshots/00000000.snapshot.lz4");
     assert!(old.unwrap_err().message.contains("Litestream 0.3"));
 }

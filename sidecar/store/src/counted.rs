@@ -77,7 +77,7 @@ impl Layer for Counted {
         METRICS.operations.with_label_values(&labels).inc();
         let _timer = METRICS.seconds.with_label_values(&labels).start_timer();
         attempt().await.inspect_err(|error| {
-            let code = error.code.as_deref().unwrap_or("other");
+            let code = error.code.map_or("other", base::Code::name);
             METRICS.errors.with_label_values(&[backend, operation, code]).inc();
         })
     }

@@ -2,33 +2,19 @@
 
 use std::fmt::Display;
 
-use base::{Error, printable};
-
-/// There are no credentials, or the provider does not accept them.
-pub const CODE_CREDENTIALS: &str = "bucket_credentials_rejected";
-/// The caller is known, and may not do this.
-pub const CODE_ACCESS_DENIED: &str = "bucket_access_denied";
-pub const CODE_NO_BUCKET: &str = "bucket_not_found";
-/// The provider kept asking for fewer requests.
-pub const CODE_RATE_LIMITED: &str = "bucket_write_rate_limited";
-/// No connection, no progress, or an error on the provider's side.
-pub const CODE_UNREACHABLE: &str = "bucket_unreachable";
-/// The provider cannot refuse a write to a key that is taken.
-pub const CODE_NO_CREATE_ONLY: &str = "bucket_lacks_create_only";
+use base::{Code, Error, printable};
 
 pub(super) fn unreachable(cause: impl Display) -> Error {
-    Error::unavailable(cause).with_code(CODE_UNREACHABLE)
+    Error::of(Code::BucketUnreachable, cause)
 }
 
 pub(super) fn credentials(cause: impl Display) -> Error {
-    Error::failed(cause)
-        .with_code(CODE_CREDENTIALS)
+    Error::of(Code::BucketCredentialsRejected, cause)
         .with_hint("supply valid credentials for this bucket, or sign in again if they expired")
 }
 
 pub(super) fn no_bucket(bucket: &str) -> Error {
-    Error::failed(format!("the bucket {} does not exist", printable(bucket)))
-        .with_code(CODE_NO_BUCKET)
+    Error::of(Code::BucketNotFound, format!("the bucket {} does not exist", printable(bucket)))
         .with_hint("check the bucket's name and the endpoint, or create the bucket")
 }
 
@@ -42,11 +28,12 @@ pub(super) fn of_status(status: u16, said: &str) -> Error {
     let said = printable(said.trim_end());
     match status {
         401 => credentials(format!("the credentials were rejected ({said})")),
-        403 => Error::failed(format!("access denied ({said})"))
-            .with_code(CODE_ACCESS_DENIED)
+        403 => Error::of(Code::BucketAccessDenied, format!("access denied ({said})"))
             .with_hint("check that these credentials may do this under the bucket's prefix"),
-        429 => Error::unavailable(format!("the provider is limiting the request rate ({said})"))
-            .with_code(CODE_RATE_LIMITED),
+        429 => Error::of(
+            Code::BucketWriteRateLimited,
+            format!("the provider is limiting the request rate ({said})"),
+        ),
         408 | 499 | 500 | 502.. => unreachable(format!("the provider is unavailable ({said})")),
         _ => Error::failed(format!("the provider refused the request ({said})")),
     }

@@ -26,10 +26,6 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use jiff::Timestamp;
 
-pub use self::failure::{
-    CODE_ACCESS_DENIED, CODE_CREDENTIALS, CODE_NO_BUCKET, CODE_NO_CREATE_ONLY, CODE_RATE_LIMITED,
-    CODE_UNREACHABLE,
-};
 pub use self::faulty::{Fault, faulty};
 pub use self::folder::Folder;
 pub use self::layer::{Call, Operation};

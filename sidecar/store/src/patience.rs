@@ -248,7 +248,7 @@ mod tests {
         assert_eq!(attempts, 1);
         let (outcome, attempts, _) =
             play(Patience::Long, async |_| Err(failure::of_status(429, ""))).await;
-        assert!(outcome.unwrap_err().has_code(failure::CODE_RATE_LIMITED));
+        assert!(outcome.unwrap_err().has_code(base::Code::BucketWriteRateLimited));
         assert_eq!(attempts, 10);
     }
 }

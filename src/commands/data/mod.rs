@@ -7,17 +7,14 @@ use std::io::Read;
 use std::process::ExitCode;
 
 use base::clock::blocking;
-use base::{Context, Error, Result};
+use base::{Code, Context, Error, Result};
 use datastore::commit_log::{Audit, Author, Data, Listed, PutOptions, Removed, Version};
-use supervisor::turn::CODE_CANCELLED;
 
 pub use self::arguments::Args;
 use self::arguments::{Action, Scope, Writer};
 use crate::checkout::{DatastoreArgs, Opened};
 use crate::interruption::Interruption;
 use crate::output;
-
-const CODE_AUDIT_FAILED: &str = "commit_log_audit_failed";
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     match args.action {
@@ -116,8 +113,7 @@ async fn write<T: Display>(
             }
             lost = turn.lost() => Err(lost),
             _ = interruption.next() => Err(
-                Error::failed("interrupted; any commits so far are saved locally, but unconfirmed")
-                    .with_code(CODE_CANCELLED)
+                Error::of(Code::TurnCancelled, "interrupted; any commits so far are saved locally, but unconfirmed")
             ),
         };
         turn.release().await;
@@ -164,8 +160,7 @@ fn report(audit: &Audit, json: bool) -> Result<()> {
         return Ok(());
     }
     let problems = count(audit.findings.len() as u64, "problem");
-    Err(Error::damaged(format!("a replay of {scope} found {problems}; nothing was changed"))
-        .with_code(CODE_AUDIT_FAILED)
+    Err(Error::of(Code::CommitLogAuditFailed, format!("a replay of {scope} found {problems}; nothing was changed"))
         .with_hint("put a reused version's content again, which gives it a number of its own; for damage, compare another checkout's copy"))
 }
 

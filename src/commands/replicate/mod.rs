@@ -8,14 +8,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use base::clock::SystemClock;
-use base::{Context, Error, Result};
+use base::{Code, Context, Error, Result};
 use daemon::config::{Config, Database, Entry, expand_path, log_level};
 use daemon::control::LITESTREAM_VERSION;
 use daemon::{Daemon, Service};
 use engine::restore::{self, Request};
 use futures::{StreamExt, TryStreamExt};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use replica::CODE_EMPTY;
 use replica::maintain::Policy;
 use tracing::{info, warn};
 
@@ -175,7 +174,9 @@ async fn restore_if_missing(database: &Database) -> Result<()> {
     let request = Request { state_dir: database.settings.state_dir.clone(), ..Request::new(db) };
     match restore::to_file(&database.replica(), request, &SystemClock::shared()).await {
         Ok(_) => info!(%path, "restore completed"),
-        Err(error) if error.has_code(CODE_EMPTY) => info!(%path, "no backup found, starting fresh"),
+        Err(error) if error.has_code(Code::ReplicaEmpty) => {
+            info!(%path, "no backup found, starting fresh")
+        }
         Err(error) => return Err(error.during(format!("restore {path}"))),
     }
     Ok(())

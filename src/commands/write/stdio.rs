@@ -3,21 +3,16 @@
 use std::io::{self, BufRead, Read};
 use std::process::ExitCode;
 
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use futures::FutureExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use supervisor::turn::{CODE_CANCELLED, WriteTurn};
+use supervisor::turn::WriteTurn;
 use tokio::sync::mpsc;
 
 use super::{Args, Interruption};
 use crate::checkout::Opened;
 use crate::output;
-
-/// A line of input is no request. The turn goes on.
-const CODE_BAD_REQUEST: &str = "stdio_bad_request";
-/// Stands in where an error has no code of its own.
-const CODE_FAILED: &str = "failed";
 
 const LINE_BYTES_MAX: u64 = 64 << 10;
 
@@ -80,7 +75,7 @@ async fn converse(
         match answer.map(|txid| json!({ "txid": txid.to_string() })) {
             Ok(_) if interruption.received.is_some() => {
                 let message = "interrupted: earlier commits are confirmed, and the turn is over";
-                return Err(Error::failed(message).with_code(CODE_CANCELLED));
+                return Err(Error::of(Code::TurnCancelled, message));
             }
             last if is_last || interruption.received.is_some() => return last,
             Ok(line) => say(line),
@@ -96,7 +91,7 @@ fn say(line: Value) {
 }
 
 fn failure(error: &Error) -> Value {
-    let code = error.code.as_deref().unwrap_or(CODE_FAILED);
+    let code = error.code.unwrap_or(Code::Failed);
     json!({ "error": { "code": code, "message": error.message } })
 }
 
@@ -117,8 +112,10 @@ fn requests() -> mpsc::Receiver<Result<Request>> {
                 serde_json::from_slice(&line).map_err(|error| error.to_string())
             };
             let request = request.map_err(|cause| {
-                Error::usage(format!("expected {{\"op\":\"confirm\"}}: {cause}"))
-                    .with_code(CODE_BAD_REQUEST)
+                Error::of(
+                    Code::StdioBadRequest,
+                    format!("expected {{\"op\":\"confirm\"}}: {cause}"),
+                )
             });
             if length == 0 || sender.blocking_send(request).is_err() {
                 return Ok(());

@@ -18,12 +18,12 @@ use std::time::Duration;
 use axum::Json;
 use axum::routing::get;
 use base::clock::SystemClock;
-use base::{Error, Kind, Result};
+use base::{Code, Error, Kind, Result};
 use daemon::Daemon;
 use daemon::control::{self, Server};
 use datastore::copy::LocalCopy;
 use datastore::{Datastore, files};
-use engine::replicator::{CODE_DATABASE_TAKEN, CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
+use engine::replicator::Replicator;
 use replica::maintain::Policy;
 use store::{Location, Secret};
 use tokio::time::{Instant, sleep, timeout};
@@ -102,7 +102,7 @@ impl Drop for Tenure {
     fn drop(&mut self) {
         if self.is_intact() {
             // A record under a free lock binds nobody.
-            let _ = files::remove(&self.site.presence_path());
+            let _ = base::files::remove(&self.site.presence_path());
         }
     }
 }
@@ -129,7 +129,7 @@ impl Running {
         site.clear_leftovers()?;
         tenure.announce(arguments)?;
         site.note_use();
-        files::remove(&site.private.socket())?;
+        base::files::remove(&site.private.socket())?;
 
         let (db, lineage, clock) = (site.copy.db(), arguments.lineage, SystemClock::shared());
         let configured = config::load(&site.private.config())?;
@@ -179,8 +179,10 @@ impl Running {
         let (replicator, witness) = (checks.replicator.clone(), checks.clone());
         let superseded = async {
             match replicator.halted().await {
-                reason if reason.has_code(CODE_SUPERSEDED) => return,
-                reason if reason.has_code(CODE_OTHER_WRITER) => witness.condemn(&reason),
+                reason if reason.has_code(Code::LineageSuperseded) => return,
+                reason if reason.has_code(Code::ReplicaHasAnotherWriter) => {
+                    witness.condemn(&reason)
+                }
                 _ => {}
             }
             // It stays, to give the reason to whoever asks.
@@ -215,14 +217,14 @@ async fn attach(replicator: &Replicator) -> Result<()> {
     let since = Instant::now();
     loop {
         match replicator.attached().await {
-            Err(error) if !error.has_code(CODE_DATABASE_TAKEN) => {
+            Err(error) if !error.has_code(Code::DatabaseHasAnotherSidecar) => {
                 let is_passing = matches!(error.kind, Kind::Unavailable | Kind::NotFound);
                 return if is_passing { Ok(()) } else { Err(error) };
             }
             Err(_) if since.elapsed() < PREDECESSOR_WAIT => pause(since).await,
             Err(_) => {
                 return Err(Error::refused("another process replicates this database")
-                    .with_code(CODE_DATABASE_TAKEN)
+                    .with_code(Code::DatabaseHasAnotherSidecar)
                     .with_hint("stop its `replicate`: a copy is replicated by its own sidecar"));
             }
             Ok(()) => return Ok(()),
@@ -233,7 +235,7 @@ async fn attach(replicator: &Replicator) -> Result<()> {
 async fn final_sync(replicator: &Replicator, limit: Duration) -> Result<()> {
     let late = Error::unavailable("the time for it ran out");
     match timeout(limit, replicator.stop()).await.unwrap_or(Err(late)) {
-        Err(error) if !error.has_code(CODE_SUPERSEDED) => {
+        Err(error) if !error.has_code(Code::LineageSuperseded) => {
             Err(error.during("the final sync failed"))
         }
         _ => Ok(()),

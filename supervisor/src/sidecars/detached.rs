@@ -6,10 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use async_trait::async_trait;
-use base::{Error, Kind, Result, Txid};
-use daemon::control::{CODE_NO_ANSWER, CODE_NOT_LISTENING};
+use base::{Code, Error, Kind, Result, Txid};
 use datastore::Fence;
-use datastore::codes::CODE_REPLICATION_UNAVAILABLE;
 use store::Location;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -35,7 +33,7 @@ pub struct Detached {
 impl Detached {
     pub fn new(db: &Path, mut datastore: Location) -> Result<Self> {
         if let Location::Folder(folder) = &mut datastore {
-            folder.path = datastore::files::real_path(&folder.path)?;
+            folder.path = base::paths::real_path(&folder.path)?;
         }
         let launcher = Arc::new(Launcher::new(&datastore)?);
         Ok(Self { site: Site::of(db)?, datastore, launcher, on_upload: Arc::new(|_, _| {}) })
@@ -126,7 +124,7 @@ impl Detached {
 fn unavailable(action: &'static str) -> impl Fn(Error) -> Error {
     move |error| match error.code {
         Some(_) => error,
-        None => error.during(action).with_code(CODE_REPLICATION_UNAVAILABLE),
+        None => error.during(action).with_code(Code::ReplicationUnavailable),
     }
 }
 
@@ -194,8 +192,8 @@ impl Use {
 /// outage a new one would only double the wait, so that is left to the next command.
 fn is_the_sidecars_fault(error: &Error) -> bool {
     error.kind == Kind::Failed
-        || error.has_code(CODE_NOT_LISTENING)
-        || error.has_code(CODE_NO_ANSWER)
+        || error.has_code(Code::SidecarNotListening)
+        || error.has_code(Code::SidecarNoAnswer)
 }
 
 #[async_trait]

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use base::{Context, Error, Result};
 use daemon::control::wire::Failure;
-use datastore::{Fence, files};
+use datastore::Fence;
 use engine::replicator::{default_state_dir, litestream_cache};
 use store::{Backend, Location};
 use tokio::io::AsyncReadExt;
@@ -60,9 +60,12 @@ impl Launcher {
     ) -> Result<()> {
         let (db, private) = (site.copy.db(), &site.private);
         site.kill_orphan().await?;
-        files::remove(&site.presence_path())?;
+        base::files::remove(&site.presence_path())?;
         claim_state_dir(site, lineage)?;
-        files::replace(&private.config(), config::text(db, &private.socket(), replica).as_bytes())?;
+        base::files::replace(
+            &private.config(),
+            config::text(db, &private.socket(), replica).as_bytes(),
+        )?;
 
         let replica_type = match replica.backend() {
             Backend::Gcs => "gcs",

@@ -6,8 +6,8 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use base::{Context, Error, Result};
-use daemon::control::{CODE_NOT_LISTENING, Client};
+use base::{Code, Context, Error, Result};
+use daemon::control::Client;
 use datastore::files::{check_trusted, trusted_dir};
 use nix::unistd::geteuid;
 use sha2::{Digest, Sha256};
@@ -85,7 +85,7 @@ impl PrivateDir {
             .is_ok_and(|file| file.file_type().is_socket() && file.uid() == geteuid().as_raw());
         if !is_ours {
             let cause = format!("{} is not a socket of this user", socket.display());
-            return Err(Error::unavailable(cause).with_code(CODE_NOT_LISTENING));
+            return Err(Error::of(Code::SidecarNotListening, cause));
         }
         check_trusted(&self.root, UNTRUSTED_MODE)?;
         check_trusted(&self.dir, UNTRUSTED_MODE)?;

@@ -9,8 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use base::{Context, Error, Result, printable};
-use datastore::codes::CODE_REPLICATION_UNAVAILABLE;
+use base::{Code, Context, Error, Result, printable};
 use datastore::copy::LocalCopy;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
@@ -134,7 +133,7 @@ impl Site {
             self.copy.db().display(),
             who.unwrap_or_default(),
         ))
-        .with_code(CODE_REPLICATION_UNAVAILABLE)
+        .with_code(Code::ReplicationUnavailable)
         .with_hint(format!(
             "have its owner run `swamp-sidecar shutdown`, wait until whatever locks {} exits, \
              or use a copy of your own",
@@ -184,7 +183,7 @@ impl Site {
         }
         let db = self.copy.db().display();
         Err(Error::unavailable(format!("another command still uses the sidecar of {db}"))
-            .with_code(CODE_REPLICATION_UNAVAILABLE)
+            .with_code(Code::ReplicationUnavailable)
             .with_hint("try again when it has ended"))
     }
 
@@ -291,7 +290,7 @@ async fn wait_for_death(pid: u32, is_alive: impl Fn() -> bool) -> Result<()> {
     while is_alive() {
         if since.elapsed() > DEATH_WAIT {
             return Err(Error::failed(format!("the sidecar (pid {pid}) survives SIGKILL"))
-                .with_code(CODE_REPLICATION_UNAVAILABLE)
+                .with_code(Code::ReplicationUnavailable)
                 .with_hint("it may be waiting for a disk that does not answer"));
         }
         pause(since).await;

@@ -3,8 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use base::{Error, Result, Txid};
-use daemon::control::CODE_NO_ANSWER;
+use base::{Code, Error, Result, Txid};
 use daemon::control::wire::DatabaseState;
 use tokio::time::Instant;
 
@@ -99,8 +98,7 @@ impl Verified {
         tokio::select! {
             biased;
             synced = self.sync(db) => synced,
-            () = frozen => Err(Error::unavailable(format!("the sidecar (pid {}) is frozen", self.pid()))
-                .with_code(CODE_NO_ANSWER)),
+            () = frozen => Err(Error::of(Code::SidecarNoAnswer, format!("the sidecar (pid {}) is frozen", self.pid()))),
         }
     }
 }

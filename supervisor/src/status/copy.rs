@@ -4,13 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use base::clock::blocking;
-use base::{Error, Result, Txid};
+use base::paths::companion;
+use base::{Code, Error, Result, Txid};
 use daemon::config::format_duration;
 use daemon::control::wire::{DatabaseState, Databases, Listed};
 use datastore::Fence;
-use datastore::codes::CODE_NOT_A_DATABASE;
 use datastore::copy::{Local, Verdict};
-use engine::capture::companion;
 use engine::replicator::default_state_dir;
 use engine::restore::{Existing, existing, local_digest};
 use jiff::Timestamp;
@@ -178,9 +177,10 @@ async fn compare_on_disk(site: &Site, local: Local) -> Result<(Option<Txid>, boo
         let published_digest = covered.and_then(|covered| covered.digest);
         match existing(&db, &default_state_dir(&db))? {
             Existing::Missing | Existing::Restored(_) => Ok((None, false)),
-            Existing::Unreadable => Err(Error::damaged("it is not a readable SQLite database")
-                .with_code(CODE_NOT_A_DATABASE)
-                .with_hint("check --db, or move the file away and `read` a fresh copy")),
+            Existing::Unreadable => {
+                Err(Error::of(Code::NotADatabase, "it is not a readable SQLite database")
+                    .with_hint("check --db, or move the file away and `read` a fresh copy"))
+            }
             Existing::Replicated(txid) => Ok((Some(txid), false)),
             // The state directory is only a cache, and Litestream leaves no digest to compare with.
             Existing::Altered => Ok((

@@ -1,24 +1,15 @@
 //! From facts to problems, each with what to do about it.
 
-use base::Error;
+use base::{Code, Error};
 use serde::Serialize;
 
 use super::{CopyFacts, DatastoreFacts};
-
-pub const CODE_NO_COPY: &str = "copy_missing";
-pub const CODE_UNREADABLE: &str = "status_unreadable";
-pub const CODE_NOT_OURS: &str = "sidecar_not_ours";
-pub const CODE_FROZEN: &str = "sidecar_frozen";
-pub const CODE_STALLED: &str = "replication_stalled";
-pub const CODE_UNPUBLISHED: &str = "commits_unpublished";
-pub const CODE_BROKEN: &str = "replica_broken";
-pub const CODE_NO_DATASTORE: &str = "datastore_missing";
 
 const WRITE_AGAIN: &str = "run `swamp-sidecar write --db PATH --replica URL -- true`";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Problem {
-    pub code: String,
+    pub code: Code,
     /// The copy's path, or the datastore's root.
     pub subject: String,
     pub message: String,
@@ -26,13 +17,13 @@ pub struct Problem {
 }
 
 impl Problem {
-    fn new(subject: &str, code: &str, message: impl ToString, hint: impl ToString) -> Self {
+    fn new(subject: &str, code: Code, message: impl ToString, hint: impl ToString) -> Self {
         let (message, hint) = (message.to_string(), hint.to_string());
-        Self { code: code.into(), subject: subject.into(), message, hint }
+        Self { code, subject: subject.into(), message, hint }
     }
 
     fn from_error(subject: &str, error: &Error, hint: &str) -> Self {
-        let code = error.code.as_deref().unwrap_or(CODE_UNREADABLE);
+        let code = error.code.unwrap_or(Code::StatusUnreadable);
         Self::new(subject, code, error, error.hint.as_deref().unwrap_or(hint))
     }
 }
@@ -41,7 +32,7 @@ pub fn of_copy(copy: &CopyFacts) -> Vec<Problem> {
     let broken = copy.verification.as_ref().filter(|verdict| !verdict.ok).map(|verdict| {
         let cause = verdict.error.as_deref().unwrap_or("no cause was recorded");
         let hint = format!("{WRITE_AGAIN} to start a new lineage from this copy");
-        Problem::new(&copy.db, CODE_BROKEN, format!("the replica is broken: {cause}"), hint)
+        Problem::new(&copy.db, Code::ReplicaBroken, format!("the replica is broken: {cause}"), hint)
     });
     of_replication(copy).into_iter().chain(broken).collect()
 }
@@ -54,23 +45,35 @@ fn of_replication(copy: &CopyFacts) -> Option<Problem> {
         return Some(Problem::from_error(&copy.db, error, "check the path and its permissions"));
     }
     if !copy.exists {
-        return problem(CODE_NO_COPY, "there is no such file", "check --db; `read` fetches a copy");
+        return problem(
+            Code::CopyMissing,
+            "there is no such file",
+            "check --db; `read` fetches a copy",
+        );
     }
     match &copy.sidecar {
         Some(sidecar) if !sidecar.ours => {
             let message =
                 format!("the sidecar is not ours, so writes are refused: {}", sidecar.why);
-            return problem(CODE_NOT_OURS, &message, "have its owner stop it, or use another copy");
+            return problem(
+                Code::SidecarNotOurs,
+                &message,
+                "have its owner stop it, or use another copy",
+            );
         }
         Some(sidecar) if !sidecar.answers => {
             let hint = format!("{WRITE_AGAIN} to replace it");
-            return problem(CODE_FROZEN, "the sidecar does not answer", &hint);
+            return problem(Code::SidecarFrozen, "the sidecar does not answer", &hint);
         }
         _ => {}
     }
     if let Some(stall) = &copy.stall {
         let hint = format!("the commits are safe in this copy; mend the cause, then {WRITE_AGAIN}");
-        return problem(CODE_STALLED, &format!("replication is stalled: {stall}"), &hint);
+        return problem(
+            Code::ReplicationStalled,
+            &format!("replication is stalled: {stall}"),
+            &hint,
+        );
     }
     // A running sidecar is about to upload what it has just noticed, or else reports a stall.
     let is_stranded = copy.local_changes && copy.sidecar.is_none();
@@ -78,7 +81,7 @@ fn of_replication(copy: &CopyFacts) -> Option<Problem> {
         let message =
             "the copy has commits that no `write` has confirmed, so no other checkout sees them";
         let hint = format!("{WRITE_AGAIN} before another checkout writes");
-        return problem(CODE_UNPUBLISHED, message, &hint);
+        return problem(Code::CommitsUnpublished, message, &hint);
     }
     None
 }
@@ -90,7 +93,7 @@ pub fn of_datastore(datastore: &DatastoreFacts) -> Option<Problem> {
     }
     (datastore.exists == Some(false) && datastore.lineages.is_empty()).then(|| {
         let hint = "check --replica; the first `write` creates a datastore";
-        Problem::new(root, CODE_NO_DATASTORE, "nothing has been written there", hint)
+        Problem::new(root, Code::DatastoreMissing, "nothing has been written there", hint)
     })
 }
 
@@ -101,7 +104,7 @@ mod tests {
     use super::*;
     use crate::status::SidecarFacts;
 
-    fn codes(change: impl FnOnce(&mut CopyFacts)) -> Vec<String> {
+    fn codes(change: impl FnOnce(&mut CopyFacts)) -> Vec<Code> {
         let mut copy = CopyFacts {
             exists: true,
             replicated_txid: Txid::new(5),
@@ -115,10 +118,16 @@ mod tests {
 
     #[test]
     fn a_turn_excuses_unpublished_commits_but_never_a_stall() {
-        assert_eq!(codes(|_| {}), [""; 0]);
-        assert_eq!(codes(|it| it.replicated_txid = Txid::new(6)), [CODE_UNPUBLISHED]);
-        assert_eq!(codes(|it| (it.sidecar, it.local_changes) = (None, true)), [CODE_UNPUBLISHED]);
-        assert_eq!(codes(|it| (it.replicated_txid, it.in_use) = (Txid::new(6), true)), [""; 0]);
-        assert_eq!(codes(|it| (it.stall, it.in_use) = (Some("403".into()), true)), [CODE_STALLED]);
+        assert_eq!(codes(|_| {}), []);
+        assert_eq!(codes(|it| it.replicated_txid = Txid::new(6)), [Code::CommitsUnpublished]);
+        assert_eq!(
+            codes(|it| (it.sidecar, it.local_changes) = (None, true)),
+            [Code::CommitsUnpublished]
+        );
+        assert_eq!(codes(|it| (it.replicated_txid, it.in_use) = (Txid::new(6), true)), []);
+        assert_eq!(
+            codes(|it| (it.stall, it.in_use) = (Some("403".into()), true)),
+            [Code::ReplicationStalled]
+        );
     }
 }

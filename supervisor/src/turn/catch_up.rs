@@ -1,12 +1,11 @@
 //! Bringing the copy to the current head, for a reader and a writer alike.
 
-use base::{Error, Kind, Result};
+use base::lock::FileLock;
+use base::{Code, Error, Kind, Result};
 use datastore::Sight;
-use datastore::codes::CODE_STORAGE_UNREACHABLE;
 use datastore::commit_log::writer_fence;
 use datastore::copy::Local;
 use datastore::decide::{Currency, currency};
-use datastore::files::FileLock;
 use datastore::update::Update;
 use datastore::view::Known;
 
@@ -107,10 +106,10 @@ pub(super) async fn catch_up(
             }
         }
     }
-    Err(Error::unavailable(format!(
-        "the head moved on {ATTEMPTS_MAX} times before it could be restored"
+    Err(Error::of(
+        Code::StorageUnreachable,
+        format!("the head moved on {ATTEMPTS_MAX} times before it could be restored"),
     ))
-    .with_code(CODE_STORAGE_UNREACHABLE))
 }
 
 /// A failed restore is worth another try only towards a newer head.

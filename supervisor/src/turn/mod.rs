@@ -18,7 +18,6 @@ use tokio_util::sync::CancellationToken;
 
 pub use datastore::{Event, Events};
 pub use read::{ReadTurn, read};
-pub use wait::CODE_CANCELLED;
 pub use write::WriteTurn;
 
 use crate::sidecars::Sidecars;

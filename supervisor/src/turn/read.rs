@@ -1,8 +1,7 @@
 //! A read turn: no lease, no sidecar, and no write to the bucket.
 
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use datastore::Event;
-use datastore::codes::{CODE_CATCH_UP_UNREACHABLE, CODE_STORAGE_UNREACHABLE};
 use datastore::lease::Tenancy;
 use datastore::record::Head;
 
@@ -22,8 +21,8 @@ pub struct ReadTurn {
 pub async fn read(checkout: &Checkout, options: &Options) -> Result<ReadTurn> {
     bring_up_to_date(checkout, options).await.map_err(|error| {
         let error = Error { message: format!("{error}; nothing was read"), ..error };
-        match error.has_code(CODE_STORAGE_UNREACHABLE) {
-            true => error.with_code(CODE_CATCH_UP_UNREACHABLE),
+        match error.has_code(Code::StorageUnreachable) {
+            true => error.with_code(Code::CatchUpUnreachable),
             false => error,
         }
     })

@@ -2,19 +2,16 @@
 
 use std::time::Duration;
 
-use base::{Error, Result};
-use datastore::codes::{CODE_BUSY, CODE_FENCED};
+use base::lock::FileLock;
+use base::{Code, Error, Result};
 use datastore::decide::fence_floor;
-use datastore::files::{FileLock, LOCK_POLL};
+use datastore::files::LOCK_POLL;
 use datastore::lease::{self, Lease, RIVAL, Vacancy};
 use datastore::{Event, Fence, commit_log};
 use tokio::time::{Instant, sleep};
 
 use super::catch_up::Seen;
 use super::{Checkout, Options};
-
-/// The caller's token ended the turn before it began.
-pub const CODE_CANCELLED: &str = "turn_cancelled";
 
 const LEASE_POLL_FIRST: Duration = Duration::from_millis(250);
 const LEASE_POLL_MAX: Duration = Duration::from_secs(2);
@@ -36,7 +33,7 @@ impl<'a> Waiter<'a> {
         tokio::select! {
             biased;
             () = self.options.cancel.cancelled() => {
-                Err(Error::failed("interrupted").with_code(CODE_CANCELLED))
+                Err(Error::of(Code::TurnCancelled, "interrupted"))
             }
             result = work => result,
         }
@@ -76,11 +73,10 @@ impl<'a> Waiter<'a> {
         if self.pause(holder, poll).await? {
             return Ok(());
         }
-        Err(Error::unavailable(format!(
-            "{} is in use by {holder}",
-            self.checkout.copy.db().display()
-        ))
-        .with_code(CODE_BUSY)
+        Err(Error::of(
+            Code::WriterBusy,
+            format!("{} is in use by {holder}", self.checkout.copy.db().display()),
+        )
         .with_hint("try again when it has ended"))
     }
 }
@@ -115,7 +111,7 @@ impl Hold {
             let Some(lock) = copy.try_lock_turn()? else {
                 let Err(in_use) = waiter.pause_for_copy().await else { continue };
                 return Err(match datastore.vacancy(&**machine).await {
-                    Ok(Vacancy::Taken(holder)) if in_use.has_code(CODE_BUSY) => {
+                    Ok(Vacancy::Taken(holder)) if in_use.has_code(Code::WriterBusy) => {
                         lease::busy(&holder)
                     }
                     _ => in_use,
@@ -170,7 +166,7 @@ async fn try_lease(
     // Only what is read after our fence exists is sure to hold every acknowledged head.
     match tokio::try_join!(biased; lease.check(), seen.refresh(waiter.checkout)) {
         Ok(_) => Ok(Ok(lease)),
-        Err(error) if error.has_code(CODE_FENCED) => Ok(Err(RIVAL.into())),
+        Err(error) if error.has_code(Code::WriterFenced) => Ok(Err(RIVAL.into())),
         Err(error) => Err(give_back(&lease, error).await),
     }
 }

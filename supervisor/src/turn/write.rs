@@ -3,10 +3,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use base::{Error, Result, Txid};
-use datastore::codes::{
-    CODE_FENCED, CODE_LOG_WENT_BACK, CODE_STORAGE_UNREACHABLE, CODE_UNCONFIRMED,
-};
+use base::{Code, Error, Result, Txid};
 use datastore::commit_log::{self, HighWaters, Mark, Reached, Since};
 use datastore::copy::LocalCopy;
 use datastore::decide::{Succession, succession};
@@ -14,14 +11,13 @@ use datastore::publish::Publisher;
 use datastore::start::{Base, NewLineage};
 use datastore::view::Lineage;
 use datastore::{Event, Fence};
-use engine::replicator::CODE_PAGE_SIZE;
 use futures::future::OptionFuture;
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::catch_up::{Seen, catch_up};
 use super::wait::{self, Hold, Waiter};
-use super::{CODE_CANCELLED, Checkout, Options};
+use super::{Checkout, Options};
 use crate::sidecars::InUse;
 
 /// Dropping it without [`WriteTurn::release`] is a crash: the lease is left to expire.
@@ -123,7 +119,8 @@ impl WriteTurn {
         let confirmed = self.sync_and_publish(state).await;
         state.failure = confirmed.as_ref().err().cloned();
         let txid = confirmed.map_err(|error| {
-            let says_all = error.has_code(CODE_LOG_WENT_BACK) || error.has_code(CODE_UNCONFIRMED);
+            let says_all = error.has_code(Code::CommitLogWentBack)
+                || error.has_code(Code::ReplicationUnconfirmed);
             if says_all { error } else { state.publisher.unconfirmed(error) }
         })?;
         state.acknowledged = true;
@@ -168,8 +165,10 @@ impl WriteTurn {
         let (early, synced) = tokio::join!(biased; self.hold.lease.check(), self.sync(state));
         match (early, synced) {
             (Err(error), Err(_)) => Err(error),
-            (Err(error), _) if error.has_code(CODE_FENCED) => Err(error),
-            (_, Err(error)) if error.has_code(CODE_PAGE_SIZE) => self.move_to_new_path(state).await,
+            (Err(error), _) if error.has_code(Code::WriterFenced) => Err(error),
+            (_, Err(error)) if error.has_code(Code::ReplicaPageSizeDiffers) => {
+                self.move_to_new_path(state).await
+            }
             (_, Err(error)) => Err(blame_lost_lease(&self.hold, error).await),
             (_, synced) => synced,
         }
@@ -220,21 +219,20 @@ impl WriteTurn {
 }
 
 fn went_back(copy: &LocalCopy) -> Error {
-    Error::refused(format!(
+    Error::of(Code::CommitLogWentBack, format!(
         "the commit log in {} was replaced by an older one, or removed; that would free version numbers, so it was not published",
         copy.db().display()
     ))
-    .with_code(CODE_LOG_WENT_BACK)
     .with_hint("the next turn brings the published log back; `data put` the old content again, or give the older log a datastore of its own")
 }
 
 /// A later writer makes many things fail: our sidecar exits, or cannot start. If the lease is lost,
 /// that is the cause to report, and it says to try again.
 async fn blame_lost_lease(hold: &Hold, error: Error) -> Error {
-    if error.has_code(CODE_STORAGE_UNREACHABLE) || error.has_code(CODE_CANCELLED) {
+    if error.has_code(Code::StorageUnreachable) || error.has_code(Code::TurnCancelled) {
         return error;
     }
-    hold.lease.check().await.err().filter(|lost| lost.has_code(CODE_FENCED)).unwrap_or(error)
+    hold.lease.check().await.err().filter(|lost| lost.has_code(Code::WriterFenced)).unwrap_or(error)
 }
 
 /// Everything between taking the lease and the caller's first commit.
@@ -276,7 +274,7 @@ async fn ready(
         }
         Succession::Outranked(higher) => {
             let cause = format!("lineage {higher} was started over the lease at fence {fence}");
-            return Err(Error::unavailable(cause).with_code(CODE_FENCED));
+            return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
         }
     };
     let db_path = copy.db().to_owned();

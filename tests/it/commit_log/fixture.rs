@@ -138,7 +138,7 @@ pub fn author(fence: u64) -> Author {
 
 pub fn code<T: std::fmt::Debug>(result: base::Result<T>) -> String {
     let error = result.unwrap_err();
-    error.code.clone().unwrap_or_else(|| panic!("no code: {error}")).into()
+    error.code.unwrap_or_else(|| panic!("no code: {error}")).to_string()
 }
 
 /// Stands still until it is moved.

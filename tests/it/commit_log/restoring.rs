@@ -83,7 +83,10 @@ async fn a_log_that_cannot_be_cut_at_the_mark_is_refused_unchanged() {
     let refused = |log: &Fixture, mark: &Mark, code: &str, words: &str| {
         let before = dump(&log.db);
         let error = log.truncate(mark).unwrap_err();
-        assert!(error.has_code(code) && error.message.contains(words), "{error:?}");
+        assert!(
+            error.code.map(base::Code::name) == Some(code) && error.message.contains(words),
+            "{error:?}"
+        );
         assert_eq!(dump(&log.db), before);
     };
 

@@ -1,24 +1,8 @@
 //! Help and errors as users see them. `UPDATE_SNAPSHOTS=1` rewrites the expected files.
 
 use std::fs;
-use std::path::Path;
 
 use crate::support::*;
-
-#[track_caller]
-fn assert_snapshot(file: &str, actual: &str) {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(file);
-    if std::env::var_os("UPDATE_SNAPSHOTS").is_some() {
-        fs::write(&path, actual).unwrap();
-    }
-    let expected = fs::read_to_string(&path).unwrap();
-    let change = expected.lines().zip(actual.lines()).find(|(old, new)| old != new);
-    assert!(
-        expected == actual,
-        "{file} is out of date, first at {change:#?}\n\
-         run `UPDATE_SNAPSHOTS=1 cargo test --test it drop_in::help`, and read the diff"
-    );
-}
 
 /// The words and the help of a command, and of each one beneath it.
 fn help_pages(sandbox: &Sandbox, words: &[&str]) -> Vec<(String, String)> {

@@ -1,31 +1,34 @@
-//! The page of errors and the source name the same codes.
+//! The tables in the page of errors are those of `Code`.
 
 use std::collections::BTreeSet;
+use std::fmt::Write;
 
-use walkdir::WalkDir;
+use base::Code;
 
-use super::{read, repository};
+use super::read;
+use crate::support::assert_snapshot;
 
-fn declared() -> BTreeSet<String> {
-    let folders = ["src", "sidecar", "lineage", "supervisor/src"];
-    let files = folders.into_iter().flat_map(|folder| WalkDir::new(repository().join(folder)));
-    let mut codes = BTreeSet::new();
-    for path in files.map(|entry| entry.unwrap().into_path()) {
-        if path.extension().is_some_and(|extension| extension == "rs") {
-            let source = read(path);
-            let declarations = source.split("const CODE_").skip(1);
-            codes.extend(declarations.map(|rest| rest.split('"').nth(1).unwrap().to_owned()));
-        }
-    }
-    codes
-}
+const PAGE: &str = "docs/errors.md";
 
 #[test]
 fn the_page_lists_every_code_once_and_no_other() {
-    let mut undocumented = declared();
-    let page = read("docs/errors.md");
-    for (code, _) in page.lines().filter_map(|row| row.strip_prefix("| `")?.split_once('`')) {
-        assert!(undocumented.remove(code), "{code} is listed twice, or is not in the source");
+    let names: BTreeSet<_> = Code::all().map(Code::name).collect();
+    assert_eq!(names.len(), Code::all().count(), "two codes have one name");
+
+    let page = read(PAGE);
+    let (preface, _) = page.split_once(&format!("\n## {}\n", Code::SECTIONS[0].title)).unwrap();
+    let mut page = preface.to_owned();
+    for section in Code::SECTIONS {
+        write!(page, "\n## {}\n\n", section.title).unwrap();
+        if !section.introduction.is_empty() {
+            write!(page, "{}\n\n", section.introduction).unwrap();
+        }
+        page.push_str("| Code | Status | Meaning |\n|---|---|---|\n");
+        for code in section.codes {
+            let status =
+                code.kind().map_or("1 or 75".into(), |kind| kind.exit_status().to_string());
+            writeln!(page, "| `{code}` | {status} | {} |", code.meaning()).unwrap();
+        }
     }
-    assert!(undocumented.is_empty(), "docs/errors.md lacks {undocumented:?}");
+    assert_snapshot(PAGE, &page);
 }

@@ -151,7 +151,7 @@ pub fn unreadable(error: rusqlite::Error) -> Breach {
 
 /// A connection that leaves the files as it finds them.
 pub fn observe(db: &Path) -> rusqlite::Result<Connection> {
-    let had_wal = engine::capture::companion(db, "-wal").exists();
+    let had_wal = base::paths::companion(db, "-wal").exists();
     let connection = Connection::open_with_flags(db, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_wal)?;
     Ok(connection)

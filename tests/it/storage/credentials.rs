@@ -2,6 +2,7 @@
 
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
+use base::Code;
 use serde_json::json;
 use store::{self, Patience, Put, S3Location, Secret};
 
@@ -23,7 +24,7 @@ async fn a_missing_bucket_is_never_a_missing_key() {
             store.put("k", "x".into(), Put::CREATE).await.unwrap_err(),
             store.delete(&["k".into()]).await.unwrap_err(),
         ] {
-            assert!(error.has_code(store::CODE_NO_BUCKET), "{kind:?}: {error}");
+            assert!(error.has_code(Code::BucketNotFound), "{kind:?}: {error}");
             assert!(error.message.contains(&place.bucket));
         }
     }
@@ -38,7 +39,9 @@ async fn minio_rejects_wrong_keys() {
         S3Location { access_key_id: Some("nobody".into()), ..right },
     ] {
         let error = open_s3(wrong, Patience::Long).stamp("k").await.unwrap_err();
-        assert!(error.has_code(store::CODE_CREDENTIALS) && !error.message.contains("hunter2"));
+        assert!(
+            error.has_code(Code::BucketCredentialsRejected) && !error.message.contains("hunter2")
+        );
     }
 }
 

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use axum::body::Body;
 use axum::extract::Request as HttpRequest;
 use axum::response::IntoResponse;
-use base::{Error, Kind as ErrorKind};
+use base::{Code, Error, Kind as ErrorKind};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
-use store::{CODE_UNREACHABLE, Patience, Put, Written};
+use store::{Patience, Put, Written};
 use tokio::time::sleep;
 
 use super::mock::{Mock, s3_ok};
@@ -38,7 +38,9 @@ async fn an_outage_ends_every_brief_operation_within_ten_seconds() {
             },
         );
         for error in <[Error; 5]>::from(errors) {
-            assert!(error.kind == ErrorKind::Unavailable && error.has_code(CODE_UNREACHABLE));
+            assert!(
+                error.kind == ErrorKind::Unavailable && error.has_code(Code::BucketUnreachable)
+            );
         }
         assert!(began.elapsed() < Duration::from_secs(10), "{:?}", began.elapsed());
     }))

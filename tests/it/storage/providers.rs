@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use base::Kind as ErrorKind;
+use base::{Code, Kind as ErrorKind};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use store::{self, Entry, Location, Patience, Put, S3Location, Secret, Written};
@@ -60,18 +60,18 @@ async fn a_picky_provider_works_or_the_setting_is_named() {
 #[tokio::test]
 async fn refusals_are_sorted_by_the_callers_next_move() {
     let cases = [
-        (404, "NoSuchBucket", ErrorKind::Failed, Some(store::CODE_NO_BUCKET)),
-        (400, "ExpiredToken", ErrorKind::Failed, Some(store::CODE_CREDENTIALS)),
-        (403, "AccessDenied", ErrorKind::Failed, Some(store::CODE_ACCESS_DENIED)),
-        (503, "SlowDown", ErrorKind::Unavailable, Some(store::CODE_RATE_LIMITED)),
-        (500, "InternalError", ErrorKind::Unavailable, Some(store::CODE_UNREACHABLE)),
+        (404, "NoSuchBucket", ErrorKind::Failed, Some(Code::BucketNotFound)),
+        (400, "ExpiredToken", ErrorKind::Failed, Some(Code::BucketCredentialsRejected)),
+        (403, "AccessDenied", ErrorKind::Failed, Some(Code::BucketAccessDenied)),
+        (503, "SlowDown", ErrorKind::Unavailable, Some(Code::BucketWriteRateLimited)),
+        (500, "InternalError", ErrorKind::Unavailable, Some(Code::BucketUnreachable)),
         (404, "", ErrorKind::Failed, None),
     ];
     let checks = cases.map(async |(status, code, kind, ours)| {
         let (mock, log) = Mock::scripted(move |_, _| s3_error(status, code)).await;
         let store = open_s3(s3_settings(&mock.s3_url()), Patience::Brief);
         let error = store.get("k", WHOLE).await.unwrap_err();
-        assert_eq!((error.kind, error.code.as_deref()), (kind, ours), "{error}");
+        assert_eq!((error.kind, error.code), (kind, ours), "{error}");
         assert_eq!(log.lock().unwrap().len() > 1, kind == ErrorKind::Unavailable, "{code}");
     });
     futures::future::join_all(checks).await;
@@ -112,7 +112,7 @@ async fn without_conditional_writes_a_turn_refuses_and_a_replicator_goes_on() {
     .await;
     let turn = open_s3(s3_settings(&mock.s3_url()), Patience::Brief);
     let refusal = turn.put("k", "x".into(), Put::CREATE).await.unwrap_err();
-    assert!(refusal.has_code(store::CODE_NO_CREATE_ONLY));
+    assert!(refusal.has_code(Code::BucketLacksCreateOnly));
     drop(turn);
     let store = open_s3(s3_settings(&mock.s3_url()), Patience::Long);
     assert!(store.has_create_only());
@@ -204,7 +204,7 @@ async fn a_key_that_a_batch_deletion_keeps_is_an_error() {
     let (mock, _) = Mock::scripted(move |_, _| s3_ok(kept)).await;
     let store = open_s3(s3_settings(&mock.s3_url()), Patience::Long);
     let error = store.delete(&["a".into(), "b".into()]).await.unwrap_err();
-    assert!(error.has_code(store::CODE_ACCESS_DENIED));
+    assert!(error.has_code(Code::BucketAccessDenied));
 }
 
 /// Google may keep only part of a chunk, and checks the precondition again at the end.

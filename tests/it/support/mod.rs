@@ -3,3 +3,5 @@
 pub use testkit::*;
 
 mod self_test;
+mod snapshot;
+pub use snapshot::assert_snapshot;

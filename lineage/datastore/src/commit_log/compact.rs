@@ -6,14 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use base::clock::Clock;
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use jiff::{SignedDuration, Timestamp};
 
 use super::format::{Action, Commit, Metadata, Op, Partition};
 use super::log::{Log, Stored, partition_of, unsigned};
 use super::writer::Author;
-
-const CODE_LEFT_TO_SWAMP: &str = "commit_log_compaction_left_to_swamp";
 
 const RELEASED_CHUNK_GRACE: SignedDuration = SignedDuration::from_hours(24);
 /// A day longer than swamp retries a commit.
@@ -30,10 +28,10 @@ const CACHE_KIB: i64 = 96 << 10;
 /// Folds all but the newest `keep` commits of the whole log, and counts them.
 pub fn compact(log: &Log, author: &Author, keep: u64, clock: &dyn Clock) -> Result<u64> {
     if log.schema.tracks_base_changes() {
-        return Err(Error::refused(
+        return Err(Error::of(
+            Code::CommitLogCompactionLeftToSwamp,
             "the commit log has schema 14, whose compaction is left to swamp; nothing was changed",
         )
-        .with_code(CODE_LEFT_TO_SWAMP)
         .with_hint("swamp compacts it as it writes, and records the changes for its followers"));
     }
     let newest_folded = "SELECT cursor FROM commits ORDER BY cursor DESC LIMIT 1 OFFSET ?1";

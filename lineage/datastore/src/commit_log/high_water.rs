@@ -19,7 +19,7 @@ use super::log::{Log, NEWEST, Stopwatch, partition_of, unreadable};
 use super::rules::State;
 use super::schema::{self, Schema};
 use super::{is_commit_log, raise_writer_fence};
-use crate::{Fence, files};
+use crate::Fence;
 
 type Names = BTreeMap<String, Version>;
 
@@ -108,7 +108,7 @@ impl HighWaters {
 
     /// For a copy that passes to another datastore, where those names mean nothing.
     pub fn forget_waiting(db_path: &Path) -> Result<()> {
-        files::remove(&waiting_file(db_path)?.path)
+        base::files::remove(&waiting_file(db_path)?.path)
     }
 
     fn read(file: &LocalFile) -> Result<Option<Self>> {
@@ -142,7 +142,7 @@ impl HighWaters {
                 Ok(false)
             }
             Err(error) => Err(error.during("raise the high waters of the commit log")),
-            Ok(()) => files::remove(&file.path).map(|()| true),
+            Ok(()) => base::files::remove(&file.path).map(|()| true),
         }
     }
 

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use base::{Context, Result};
 
 use crate::copy::LocalCopy;
-use crate::files;
 
 pub struct LocalFile {
     copy: LocalCopy,
@@ -31,11 +30,11 @@ impl LocalFile {
     /// After a power cut the file may be the old one, or torn.
     pub fn replace(&self, bytes: &[u8]) -> Result<()> {
         self.copy.prepare_dir()?;
-        files::replace(&self.path, bytes)
+        base::files::replace(&self.path, bytes)
     }
 
     pub fn replace_durably(&self, bytes: &[u8]) -> Result<()> {
         self.copy.prepare_dir()?;
-        files::replace_durably(&self.path, bytes)
+        base::files::replace_durably(&self.path, bytes)
     }
 }

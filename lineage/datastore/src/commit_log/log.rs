@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use base::{Error, Kind, Result, printable};
+use base::{Code, Error, Kind, Result, printable};
 use rusqlite::{
     CachedStatement, Connection, OptionalExtension, Params, Row, Transaction, TransactionBehavior,
 };
@@ -16,8 +16,6 @@ use rusqlite::{
 use super::format::{Commit, Partition, snapshot};
 use super::rules::{Mode, State};
 use super::schema::Schema;
-
-pub const CODE_UNREADABLE: &str = "commit_log_unreadable";
 
 /// A snapshot is due whenever a partition's seq reaches a multiple of this.
 pub const SNAPSHOT_INTERVAL: u64 = 1000;
@@ -83,8 +81,7 @@ impl Stored {
 }
 
 pub fn unreadable(what: impl Display, cause: impl Display) -> Error {
-    Error::damaged(format!("{what}: {}", printable(&cause.to_string())))
-        .with_code(CODE_UNREADABLE)
+    Error::of(Code::CommitLogUnreadable, format!("{what}: {}", printable(&cause.to_string())))
         .with_hint("`swamp-sidecar data audit` lists what is damaged or not understood in the log")
 }
 

@@ -1,14 +1,12 @@
 //! What every turn asks of a database: a few indexed rows, whatever its size or schema version.
 
-use base::{Context, Error, Result, printable};
+use base::{Code, Context, Error, Result, printable};
 use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 
 use super::log::unsigned;
 use super::schema::is_blank;
 use crate::Fence;
-
-const CODE_CLAIMED: &str = "datastore_claimed";
 
 /// A position in the log, as a head record publishes it.
 ///
@@ -212,10 +210,9 @@ impl Claim {
             return Ok(());
         }
         let (address, since) = (printable(&self.address), printable(&self.claimed_at));
-        Err(Error::refused(format!(
+        Err(Error::of(Code::DatastoreClaimed, format!(
             "the server at {address} has claimed this datastore since {since}; nothing was written"
         ))
-        .with_code(CODE_CLAIMED)
         .with_hint("write through that server; the server itself passes its address as --owner"))
     }
 }

@@ -1,10 +1,7 @@
 //! The schema versions that we can change, and where they differ.
 
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use rusqlite::Connection;
-
-const CODE_SCHEMA_NEWER: &str = "datastore_v3_schema_newer";
-const CODE_SCHEMA_OLDER: &str = "commit_log_schema_older";
 
 /// `PRAGMA user_version`, from 6 to 14.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,11 +15,11 @@ impl Schema {
         let found: i64 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
         let (code, hint) = if found > Self::NEWEST.0 {
             (
-                CODE_SCHEMA_NEWER,
+                Code::SchemaNewer,
                 "upgrade swamp-sidecar, or let the swamp that wrote the log do this",
             )
         } else if found < Self::OLDEST.0 {
-            (CODE_SCHEMA_OLDER, "write once with a current swamp, which migrates the log")
+            (Code::CommitLogSchemaOlder, "write once with a current swamp, which migrates the log")
         } else {
             return Ok(Self(found));
         };

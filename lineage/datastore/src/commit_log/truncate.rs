@@ -2,15 +2,14 @@
 //!
 //! The mark is read before the sync, so even an exact restore can hold later commits.
 
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use jiff::Timestamp;
 use rusqlite::Connection;
 
 use super::format::{Partition, snapshot};
-use super::log::{CODE_UNREADABLE, Detail, Log, NEWEST, SNAPSHOT_INTERVAL, partition_of, unsigned};
+use super::log::{Detail, Log, NEWEST, SNAPSHOT_INTERVAL, partition_of, unsigned};
 use super::rules::State;
 use super::{Mark, is_commit_log};
-use crate::codes::CODE_RESTORE_FAILED;
 
 /// Checks that a restored database passes through `mark`, drops the commits past it, and counts them.
 ///
@@ -41,12 +40,16 @@ pub fn truncate(db: &Connection, mark: &Mark, now: Timestamp) -> Result<u64> {
         }
         log.execute("DELETE FROM commits WHERE cursor > ?1", [mark.cursor as i64])
     });
-    dropped.map(|count| count as u64).map_err(|error| match error.has_code(CODE_UNREADABLE) {
-        true => error
-            .during("cannot drop the commits past the head, so the copy was not changed")
-            .with_code(CODE_RESTORE_FAILED)
-            .with_hint("restore with the swamp that wrote these commits, or upgrade swamp-sidecar"),
-        false => error,
+    dropped.map(|count| count as u64).map_err(|error| {
+        match error.has_code(Code::CommitLogUnreadable) {
+            true => error
+                .during("cannot drop the commits past the head, so the copy was not changed")
+                .with_code(Code::RestoreFailed)
+                .with_hint(
+                    "restore with the swamp that wrote these commits, or upgrade swamp-sidecar",
+                ),
+            false => error,
+        }
     })
 }
 
@@ -99,7 +102,7 @@ fn compacted_past(mark: &Mark) -> Error {
 }
 
 fn refuse(cause: String) -> Error {
-    Error::refused(format!("{cause}; the copy was not changed")).with_code(CODE_RESTORE_FAILED).with_hint(
+    Error::refused(format!("{cause}; the copy was not changed")).with_code(Code::RestoreFailed).with_hint(
         "write once from the checkout that wrote last; failing that, see `swamp-sidecar lineage --help`",
     )
 }

@@ -4,14 +4,13 @@
 //! version is allocated: no other process can take the number in between.
 
 use base::clock::Clock;
-use base::{Error, Result, printable};
+use base::{Code, Error, Result, printable};
 
 use super::format::{Commit, Op, Writer};
 use super::log::{Log, SNAPSHOT_INTERVAL};
 use super::rules::{Mode, Records, State};
 use super::tracker::Tracker;
 use crate::Fence;
-use crate::codes::CODE_FENCED;
 use crate::holder::Holder;
 use crate::record::stamp;
 
@@ -35,7 +34,7 @@ impl Author {
                 "the lease at fence {} has passed to fence {raised}; this commit was not written",
                 self.fence
             ))
-            .with_code(CODE_FENCED)
+            .with_code(Code::WriterFenced)
             .with_hint("run the command again")),
             _ => Ok(()),
         }

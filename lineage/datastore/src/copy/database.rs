@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base::clock::blocking;
-use base::{Context, Error, Kind, Result};
+use base::{Code, Context, Error, Kind, Result};
 use jiff::Timestamp;
 use rusqlite::{Connection, OpenFlags};
 
 use super::LocalCopy;
-use crate::codes::CODE_NOT_A_DATABASE;
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -24,7 +23,7 @@ pub(crate) fn open(path: &Path) -> Result<Connection> {
     };
     connect().during(|| format!("open {}", path.display())).map_err(|error| match error.kind {
         Kind::Damaged => error
-            .with_code(CODE_NOT_A_DATABASE)
+            .with_code(Code::NotADatabase)
             .with_hint("check --db, or move the file away to get a fresh copy"),
         _ => error,
     })

@@ -8,15 +8,16 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use base::{Context, Error, Result};
+use base::{Code, Context, Error, Result};
 
 use self::records::StateLineage;
 pub use self::records::{
     Covered, FileIdentity, Local, Position, Previous, SnapshotTxid, Ties, Verdict, Writing,
 };
+use base::lock::FileLock;
+
 use crate::Fence;
-use crate::codes::CODE_UNCONFIRMED;
-use crate::files::{self, FileLock, read_json, write_json};
+use crate::files::{self, read_json, write_json};
 use crate::view::Known;
 
 /// Nobody else may write the shared directory.
@@ -39,7 +40,7 @@ pub struct LocalCopy {
 impl LocalCopy {
     /// Finds the real path of a database that need not exist. It creates nothing.
     pub fn locate(db: &Path) -> Result<Self> {
-        let db = files::real_path(db)?;
+        let db = base::paths::real_path(db)?;
         let is_file = fs::metadata(&db).map_or(true, |found| found.is_file());
         let Some(file_name) = db.file_name().filter(|_| is_file) else {
             return Err(Error::usage(format!("{} is not a file", db.display()))
@@ -116,9 +117,9 @@ impl LocalCopy {
 
     /// Withdraws, durably, the claims that the copy is current and that its lineage may go on.
     pub(crate) fn forget(&self) -> Result<()> {
-        files::remove(&self.shared_dir.join(WRITING))?;
-        files::remove(&self.shared_dir.join(POSITION))?;
-        files::flush(&self.shared_dir)
+        base::files::remove(&self.shared_dir.join(WRITING))?;
+        base::files::remove(&self.shared_dir.join(POSITION))?;
+        base::files::flush(&self.shared_dir)
     }
 
     pub fn verdict(&self) -> Option<Verdict> {
@@ -130,7 +131,7 @@ impl LocalCopy {
     }
 
     pub(crate) fn clear_verdict(&self) -> Result<()> {
-        files::remove(&self.shared_dir.join(VERDICT))
+        base::files::remove(&self.shared_dir.join(VERDICT))
     }
 
     /// The lineage of the sidecar's state directory.
@@ -157,9 +158,11 @@ impl LocalCopy {
             return Ok(());
         }
         let cause = format!("{} was moved or deleted during the turn", path.display());
-        Err(Error::unavailable(format!("{cause}; the changes are not published"))
-            .with_code(CODE_UNCONFIRMED)
-            .with_hint("look for them in the copy, or after its next restore in a kept copy"))
+        Err(Error::of(
+            Code::ReplicationUnconfirmed,
+            format!("{cause}; the changes are not published"),
+        )
+        .with_hint("look for them in the copy, or after its next restore in a kept copy"))
     }
 
     /// Lets the commands that run inside a turn find it.

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use serde_json::json;
 use store::{Backend, Put};
 use tokio::sync::{RwLock, watch};
@@ -19,7 +19,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use state::{LeaseState, Tenancy};
 
-use crate::codes::{CODE_BUSY, CODE_FENCED, CODE_STORAGE_UNREACHABLE};
 use crate::holder::Machine;
 use crate::record::{Heartbeat, LEASES, LeaseRecord, encode, stamp};
 use crate::{Datastore, Fence};
@@ -76,8 +75,7 @@ fn why_lost(keys: &Keys, fence: Fence) -> Option<String> {
 
 /// The refusal for a writer that has waited long enough for `holder`.
 pub fn busy(holder: &str) -> Error {
-    Error::unavailable(format!("the lease is held by {holder}"))
-        .with_code(CODE_BUSY)
+    Error::of(Code::WriterBusy, format!("the lease is held by {holder}"))
         .with_hint("try again; if the holder is stuck, `swamp-sidecar lease release` frees it")
 }
 
@@ -204,7 +202,7 @@ impl Lease {
     /// Lets the next writer in. If the work ended in a `failure` that was an outage, it only tries
     /// briefly: the lease of a process that has exited is free at once on its machine anyway.
     pub async fn release(&self, failure: Option<&Error>) -> Result<()> {
-        if !failure.is_some_and(|error| error.has_code(CODE_STORAGE_UNREACHABLE)) {
+        if !failure.is_some_and(|error| error.has_code(Code::StorageUnreachable)) {
             return self.mark_and_prune().await;
         }
         let released = tokio::time::timeout(RELEASE_IN_OUTAGE, self.mark_and_prune()).await;
@@ -255,7 +253,7 @@ impl Tenure {
 
     fn lose(&self, fence: Fence, why: &str) -> Error {
         let error = Error::unavailable(format!("the lease at fence {fence} is lost: {why}"))
-            .with_code(CODE_FENCED);
+            .with_code(Code::WriterFenced);
         self.lost.send_replace(Some(error.clone()));
         error
     }
@@ -264,7 +262,7 @@ impl Tenure {
         loop {
             tokio::time::sleep(interval).await;
             match self.renew().await {
-                Err(error) if error.has_code(CODE_FENCED) => return,
+                Err(error) if error.has_code(Code::WriterFenced) => return,
                 Err(error) => tracing::debug!(%error, "the lease was not renewed"),
                 Ok(()) => {}
             }

@@ -3,14 +3,13 @@
 use std::fmt::{self, Display};
 use std::time::Duration;
 
-use base::{Result, printable};
+use base::{Code, Result, printable};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use store::Backend;
 
 use super::{Key, TTL};
-use crate::codes::CODE_RECORD_TOO_LARGE;
 use crate::holder::Machine;
 use crate::record::{Heartbeat, LeaseRecord, decode, stamp};
 use crate::{Datastore, Fence};
@@ -111,7 +110,7 @@ impl Datastore {
     async fn lease_part<T: DeserializeOwned>(&self, key: Option<String>) -> Result<Option<T>> {
         let Some(key) = key else { return Ok(None) };
         match self.fetch(&key).await {
-            Err(error) if error.has_code(CODE_RECORD_TOO_LARGE) => Ok(None),
+            Err(error) if error.has_code(Code::BucketRecordTooLarge) => Ok(None),
             found => Ok(found?.and_then(|bytes| decode(&bytes))),
         }
     }

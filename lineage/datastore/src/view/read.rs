@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use bytes::Bytes;
 use engine::replicator::{self, Standing};
 use futures::future::try_join_all;
@@ -12,7 +12,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 
 use super::{Lineage, View};
-use crate::codes::CODE_STORAGE_UNREACHABLE;
 use crate::record::{Confirmation, Head, LINEAGES, Part, Start, decode};
 use crate::{Datastore, Fence};
 
@@ -65,8 +64,10 @@ impl Datastore {
             }
             earlier = Some(view.lineages);
         }
-        Err(Error::unavailable(format!("the lineages of {} keep changing", self.root()))
-            .with_code(CODE_STORAGE_UNREACHABLE))
+        Err(Error::of(
+            Code::StorageUnreachable,
+            format!("the lineages of {} keep changing", self.root()),
+        ))
     }
 
     /// Also returns the highest lineage that lost a record while it was being read.

@@ -27,15 +27,12 @@ pub use self::duration::{format_duration, parse_duration};
 pub use self::location::{is_url, replica_at};
 pub use self::paths::{expand_path, real_path};
 pub use self::section::nearest;
-use base::{Context, Error, Result};
+use base::{Code, Context, Error, Result};
 
 pub const DEFAULT_PATH: &str = "/etc/litestream.yml";
 pub const DEFAULT_SOCKET: &str = "/var/run/litestream.sock";
 /// Room for some 20,000 databases.
 pub const FILE_BYTES_MAX: u64 = 8 << 20;
-
-pub const CODE_NOT_FOUND: &str = "config_not_found";
-pub const CODE_INVALID: &str = "config_invalid";
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -123,10 +120,10 @@ impl Config {
     pub fn load(path: &Path, variables: Variables) -> Result<Self> {
         let path = expand_path(path)?;
         let file = File::open(&path).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => {
-                Error::usage(format!("config file not found: {}", path.display()))
-                    .with_code(CODE_NOT_FOUND)
-            }
+            ErrorKind::NotFound => Error::of(
+                Code::ConfigNotFound,
+                format!("config file not found: {}", path.display()),
+            ),
             _ => Error::from(error).during(format!("open {}", path.display())),
         })?;
         let mut bytes = Vec::new();
@@ -140,8 +137,9 @@ impl Config {
     }
 
     pub fn parse(bytes: &[u8], variables: Variables) -> Result<Self> {
-        Self::read(bytes, variables)
-            .map_err(|error| Error { kind: base::Kind::Usage, ..error }.with_code(CODE_INVALID))
+        Self::read(bytes, variables).map_err(|error| {
+            Error { kind: base::Kind::Usage, ..error }.with_code(Code::ConfigInvalid)
+        })
     }
 
     fn read(bytes: &[u8], variables: Variables) -> Result<Self> {

@@ -1,3 +1,4 @@
+use base::Code;
 use proptest::prelude::*;
 use store::{Location, S3Location, Secret};
 
@@ -182,7 +183,7 @@ proptest! {
             bytes.splice(at..=at, text.bytes());
         }
         if let Err(error) = Config::parse(&bytes, Variables::Expand) {
-            prop_assert!(error.has_code(CODE_INVALID) && !error.message.is_empty());
+            prop_assert!(error.has_code(Code::ConfigInvalid) && !error.message.is_empty());
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use base::{Error, Result, Txid};
+use base::{Code, Error, Result, Txid};
 use bytes::Bytes;
 use engine::replicator::Synced;
 use http::{Method, header};
@@ -15,11 +15,6 @@ use tokio::net::UnixStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::wire::{DatabaseState, Databases, Failure, Info, Outcome, Request};
-
-/// There was no connection, so the request had no effect.
-pub const CODE_NOT_LISTENING: &str = "sidecar_not_listening";
-/// The connection broke or the time ran out, so the request may have taken effect.
-pub const CODE_NO_ANSWER: &str = "sidecar_no_answer";
 
 const REPLY_BYTES_MAX: usize = 64 << 20;
 /// Lets the daemon's own account of a timeout, which names the cause, arrive first.
@@ -104,7 +99,7 @@ impl Client {
         let stream = UnixStream::connect(&self.socket).await.map_err(|error| {
             Error::unavailable(format!("{}: {error}", self.socket.display()))
                 .during("failed to connect to control socket")
-                .with_code(CODE_NOT_LISTENING)
+                .with_code(Code::SidecarNotListening)
         })?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
             .await
@@ -120,6 +115,6 @@ impl Client {
     fn no_answer(&self, cause: impl std::fmt::Display) -> Error {
         Error::unavailable(cause)
             .during(format!("no answer on the control socket {}", self.socket.display()))
-            .with_code(CODE_NO_ANSWER)
+            .with_code(Code::SidecarNoAnswer)
     }
 }

@@ -10,9 +10,9 @@ mod routes;
 mod server;
 pub mod wire;
 
-pub use client::{CODE_NO_ANSWER, CODE_NOT_LISTENING, Client};
+pub use client::Client;
 pub use routes::{REQUEST_BYTES_MAX, routes};
-pub use server::{CODE_SOCKET_IN_USE, Server};
+pub use server::Server;
 
 /// The release of Litestream whose interface this is.
 pub const LITESTREAM_VERSION: &str = "0.5.17";

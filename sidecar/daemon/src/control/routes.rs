@@ -7,7 +7,7 @@ use axum::Router;
 use axum::extract::{FromRequest, Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use http::{StatusCode, header};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -15,7 +15,7 @@ use store::Location;
 
 use super::LITESTREAM_VERSION;
 use super::wire::{DatabaseState, Databases, Failure, Info, Listed, Outcome, Request, number};
-use crate::{CODE_NOT_FOUND, CODE_NOT_OPEN, Change, Daemon, Snapshot, config};
+use crate::{Change, Daemon, Snapshot, config};
 
 /// The most that a request's body may hold.
 pub const REQUEST_BYTES_MAX: usize = 64 << 10;
@@ -183,14 +183,12 @@ async fn sync_status(State(daemon): State<Daemon>, Query(filter): Query<Filter>)
 
 /// Nothing is staged locally, so a sync without `wait` uploads too.
 async fn sync(State(daemon): State<Daemon>, request: Request) -> Reply {
-    let synced = daemon.sync(&request.path, request.limit()).await.map_err(|error| match error
-        .code
-        .as_deref()
-    {
-        Some(CODE_NOT_FOUND) => reject(StatusCode::NOT_FOUND, error),
-        Some(CODE_NOT_OPEN) => reject(StatusCode::CONFLICT, error),
-        _ => error.during("sync database").into(),
-    })?;
+    let synced =
+        daemon.sync(&request.path, request.limit()).await.map_err(|error| match error.code {
+            Some(Code::DatabaseNotRegistered) => reject(StatusCode::NOT_FOUND, error),
+            Some(Code::DatabaseStopped) => reject(StatusCode::CONFLICT, error),
+            _ => error.during("sync database").into(),
+        })?;
     let status = match (synced.changed, request.wait) {
         (false, _) => "no_change",
         (true, true) => "synced",

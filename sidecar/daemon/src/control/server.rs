@@ -7,13 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use axum::Router;
-use base::{Context, Error, Result};
+use base::{Code, Context, Error, Result};
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-
-/// Another process answers on the socket.
-pub const CODE_SOCKET_IN_USE: &str = "socket_in_use";
 
 const BACKLOG: u32 = 1024;
 /// How long replies that are under way get when the server closes.
@@ -68,7 +65,7 @@ async fn remove_stale(path: &Path) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(fs::remove_file(path)?),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error.into()),
-        _ => Err(Error::refused("another process listens there").with_code(CODE_SOCKET_IN_USE)),
+        _ => Err(Error::of(Code::SocketInUse, "another process listens there")),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use base::{Error, Kind, Txid};
+use base::{Code, Error, Kind, Txid};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -136,9 +136,15 @@ const KINDS: [(Kind, &str); 6] = [
 ];
 
 impl From<Error> for Failure {
-    fn from(Error { kind, code, message, hint }: Error) -> Self {
+    fn from(Error { kind, code, message, hint, .. }: Error) -> Self {
         let kind = KINDS.iter().find(|known| known.0 == kind).map(|known| known.1.into());
-        Self { error: message, details: None, kind, code: code.map(Into::into), hint }
+        Self {
+            error: message,
+            details: None,
+            kind,
+            code: code.map(|code| code.name().into()),
+            hint,
+        }
     }
 }
 
@@ -146,6 +152,6 @@ impl From<Failure> for Error {
     fn from(Failure { error, kind, code, hint, .. }: Failure) -> Self {
         let known = KINDS.iter().find(|known| Some(known.1) == kind.as_deref());
         let kind = known.map_or(Kind::Failed, |known| known.0);
-        Self { kind, code: code.map(Into::into), message: error, hint }
+        Self { code: code.as_deref().and_then(Code::named), hint, ..Self::new(kind, error) }
     }
 }

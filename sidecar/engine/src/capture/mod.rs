@@ -18,7 +18,6 @@ pub mod wal;
 mod watch;
 
 pub use descriptors::is_database;
-pub use pin::companion;
 pub use view::View;
 
 pub(crate) use checkpoint::{Access, Checkpointer, Outcome, Thresholds};

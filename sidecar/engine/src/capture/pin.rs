@@ -1,22 +1,16 @@
 //! Our SQLite connections, and the read transaction that pins a state.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use base::Result;
 use base::mutex::lock;
+use base::paths::companion;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
 use super::descriptors::Held;
-
-/// The path of a database's `-wal`, `-shm` or `-journal`.
-pub fn companion(db: &Path, suffix: &str) -> PathBuf {
-    let mut path = db.as_os_str().to_owned();
-    path.push(suffix);
-    path.into()
-}
 
 /// What every connection to one database needs.
 #[derive(Clone)]

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use base::clock::IN_PLACE_BYTES_MAX;
-use base::{Error, PageSize, Result};
+use base::{Code, Error, PageSize, Result};
 use jiff::Timestamp;
 use ltx::page_table::PageTable;
 use replica::FileId;
 
-use super::CODE_PAGE_SIZE;
 use super::shared::{Attached, Shared};
 use super::tie::Tie;
 use super::upload::{Change, Image, Upload};
@@ -111,9 +110,8 @@ impl Against {
 }
 
 fn other_page_size(local: PageSize, replica: PageSize) -> Error {
-    Error::refused(format!(
+    Error::of(Code::ReplicaPageSizeDiffers, format!(
         "the database has pages of {local} bytes and the replica has pages of {replica}; one history cannot hold both, and nothing was uploaded"
     ))
-    .with_code(CODE_PAGE_SIZE)
     .with_hint("replicate to a new path")
 }

@@ -5,10 +5,10 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use base::clock::Clock;
-use base::{Context, Error, Result, Txid};
+use base::{Code, Context, Error, Result, Txid};
 use replica::FileId;
 
-use super::{CODE_DATABASE_TAKEN, Settings};
+use super::Settings;
 
 const NODE_FILE: &str = "node";
 const OVERTAKEN_FILE: &str = "overtaken";
@@ -64,7 +64,7 @@ impl Home {
                 "another sidecar is replicating {}; waiting for it to stop",
                 settings.db.display()
             ))
-            .with_code(CODE_DATABASE_TAKEN),
+            .with_code(Code::DatabaseHasAnotherSidecar),
         })?;
         // Litestream writes zero.
         let node = recorded_node(&dir).unwrap_or_else(|| clock.random() as u64 | 1);

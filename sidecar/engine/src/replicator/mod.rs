@@ -40,22 +40,11 @@ pub use settings::{Settings, default_state_dir};
 pub use state::{State, Tally};
 
 use base::clock::{SharedClock, blocking};
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use chores::{Order, Scope};
 use replica::{Replica, maintain};
 use shared::Shared;
 use ship::Want;
-
-/// Another writer has taken the replica. The replicator has stopped for good.
-pub const CODE_OTHER_WRITER: &str = "replica_has_another_writer";
-/// The lineage is superseded. The replicator has stopped for good.
-pub const CODE_SUPERSEDED: &str = "lineage_superseded";
-/// The database's page size is not the replica's; it needs a new replica path.
-pub const CODE_PAGE_SIZE: &str = "replica_page_size_differs";
-/// An empty or much smaller database would bury the replica's history.
-pub const CODE_WOULD_BURY: &str = "replica_would_be_buried";
-/// Another process replicates this database. The replicator waits for it to stop.
-pub const CODE_DATABASE_TAKEN: &str = "database_has_another_sidecar";
 
 /// What the replicator must know of the datastore that its replica belongs to.
 #[async_trait]
@@ -110,7 +99,9 @@ impl Replicator {
                 if reason.kind == Kind::Refused {
                     tracing::error!(error = %reason, hint = reason.hint, "replication has stopped");
                 }
-                if let Some(home) = shared.home().filter(|_| reason.has_code(CODE_OTHER_WRITER)) {
+                if let Some(home) =
+                    shared.home().filter(|_| reason.has_code(Code::ReplicaHasAnotherWriter))
+                {
                     home.mark_overtaken();
                 }
                 let closing = shared.clone();
@@ -172,7 +163,7 @@ impl Replicator {
         let last = self.shared.ask(Want::LAST).await.map(|reached| reached.txid);
         self.shared.ended().await;
         match last {
-            Err(error) if error.has_code(shared::CODE_NO_DATABASE) => Ok(None),
+            Err(error) if error.has_code(Code::DatabaseMissing) => Ok(None),
             last => last.map(Some),
         }
     }
@@ -180,7 +171,7 @@ impl Replicator {
     /// Resolves if the replicator gives up for good.
     pub async fn halted(&self) -> Error {
         match self.shared.ended().await {
-            reason if reason.has_code(shared::CODE_STOPPED) => std::future::pending().await,
+            reason if reason.has_code(Code::ReplicatorStopped) => std::future::pending().await,
             reason => reason,
         }
     }

@@ -7,9 +7,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use base::{Error, Txid};
-
-use super::CODE_OTHER_WRITER;
+use base::{Code, Error, Txid};
 
 /// We assume that no other writer keeps level 0 files for less than twice this, or less than we do.
 const PROOF_LIFE_MAX: Duration = Duration::from_secs(30);
@@ -77,10 +75,9 @@ impl Ownership {
 }
 
 pub fn other_writer(txid: Txid) -> Error {
-    Error::refused(format!(
+    Error::of(Code::ReplicaHasAnotherWriter, format!(
         "another writer has put TXID {txid} in the replica; commits since the last acknowledgement are only in the local database"
     ))
-    .with_code(CODE_OTHER_WRITER)
     .with_hint("give each database a replica path of its own; to take this one back, stop the other writer, then `restore` or pass -allow-bury")
 }
 

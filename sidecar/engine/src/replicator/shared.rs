@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use replica::Replica;
 use tokio::sync::{Notify, SetOnce, mpsc, oneshot};
 
@@ -14,11 +14,8 @@ use super::chores::Order;
 use super::follow::CheckpointLog;
 use super::home::Home;
 use super::ship::{Reached, Request, Want};
-use super::{CODE_SUPERSEDED, Lineage, Settings, Standing, State};
+use super::{Lineage, Settings, Standing, State};
 use crate::capture::{Access, Glance, Source};
-
-pub const CODE_NO_DATABASE: &str = "database_missing";
-pub const CODE_STOPPED: &str = "replicator_stopped";
 
 pub type Orders = mpsc::UnboundedReceiver<(Order, oneshot::Sender<Result<()>>)>;
 
@@ -62,7 +59,7 @@ pub struct Attached<'a> {
 }
 
 pub fn stopped() -> Error {
-    Error::failed("replication of this database has stopped").with_code(CODE_STOPPED)
+    Error::of(Code::ReplicatorStopped, "replication of this database has stopped")
 }
 
 impl Shared {
@@ -146,8 +143,9 @@ impl Shared {
         let Some(lineage) = &self.lineage else { return Ok(None) };
         match lineage.standing().await? {
             Standing::Current { head } => Ok(head),
-            Standing::Superseded => Err(Error::refused("a newer lineage has superseded this one")
-                .with_code(CODE_SUPERSEDED)),
+            Standing::Superseded => {
+                Err(Error::of(Code::LineageSuperseded, "a newer lineage has superseded this one"))
+            }
         }
     }
 
@@ -160,7 +158,7 @@ impl Shared {
         self.update(|state| {
             state.attached = false;
             state.uploading = None;
-            if !reason.has_code(CODE_STOPPED) {
+            if !reason.has_code(Code::ReplicatorStopped) {
                 state.error = Some((now, reason.clone()));
             }
         });
@@ -205,11 +203,11 @@ impl Shared {
                     && self.settings.db.metadata().is_ok_and(|file| file.len() == 0)
                 {
                     let cause = format!("{} has become an empty file", self.settings.db.display());
-                    return Err(Error::not_found(cause).with_code(CODE_NO_DATABASE));
+                    return Err(Error::of(Code::DatabaseMissing, cause));
                 }
                 let attached = Source::attach(&self.settings.db, self.settings.busy_timeout)
                     .map_err(|error| match error.kind {
-                        Kind::NotFound => error.with_code(CODE_NO_DATABASE),
+                        Kind::NotFound => error.with_code(Code::DatabaseMissing),
                         _ => error,
                     })?;
                 let home = match home {

@@ -6,14 +6,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
+use super::follow;
 use super::round::Shipper;
 use super::shared::{self, Shared};
 use super::upload::Image;
-use super::{CODE_DATABASE_TAKEN, follow};
 
 const RETRY_PAUSE_MIN: Duration = Duration::from_millis(500);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(10);
@@ -132,8 +132,8 @@ pub async fn run(shared: &Arc<Shared>, mut requests: mpsc::UnboundedReceiver<Req
             Err(error) => {
                 shared.stall(error);
                 // Attaching is retried by `follow`, which says when it has worked.
-                let detached =
-                    error.has_code(shared::CODE_NO_DATABASE) || error.has_code(CODE_DATABASE_TAKEN);
+                let detached = error.has_code(Code::DatabaseMissing)
+                    || error.has_code(Code::DatabaseHasAnotherSidecar);
                 due = (!detached).then(|| later(retry_pause));
                 retry_pause = (retry_pause * 2).min(RETRY_PAUSE_MAX);
             }

@@ -5,16 +5,16 @@
 
 use std::path::Path;
 
-use base::{Error, Kind, PageCount, PageSize, Result, Txid};
+use base::{Code, Error, Kind, PageCount, PageSize, Result, Txid};
 use ltx::Header;
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
 use replica::{Catalog, FileId, roll_forward, total_size};
 
+use super::Saved;
 use super::listing::Listing;
 use super::ownership::other_writer;
 use super::round::Shipper;
-use super::{CODE_WOULD_BURY, Saved};
 use crate::capture::{Dirty, View};
 
 /// What the replica's newest file said when we met it.
@@ -156,8 +156,7 @@ impl Tie {
             }
             return Ok(());
         };
-        Err(Error::refused(format!("{} {why}, and would bury the replica's history; nothing was uploaded", db.display()))
-            .with_code(CODE_WOULD_BURY)
+        Err(Error::of(Code::ReplicaWouldBeBuried, format!("{} {why}, and would bury the replica's history; nothing was uploaded", db.display()))
             .with_hint("run `restore` first, or pass -allow-bury to make this database the replica's newest state"))
     }
 }

@@ -7,12 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
-use base::{Error, Kind, Pgno, Result, Txid};
+use base::{Code, Error, Kind, Pgno, Result, Txid};
 use ltx::Header;
 use ltx::page_table::PageTable;
-use replica::{
-    CODE_GAP, Catalog, Fault, FileId, FileInfo, Level, Overlay, Replica, Window, total_size,
-};
+use replica::{Catalog, Fault, FileId, FileInfo, Level, Overlay, Replica, Window, total_size};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::point::{self, header_at};
@@ -69,7 +67,7 @@ pub(super) struct Assembler {
 pub(super) async fn list(replica: &Replica) -> Result<Catalog> {
     let catalog = replica.list().await?;
     match catalog.latest().and_then(|latest| catalog.plan(latest)) {
-        Err(error) if error.has_code(CODE_GAP) => replica.list().await,
+        Err(error) if error.has_code(Code::ReplicaHasGap) => replica.list().await,
         _ => Ok(catalog),
     }
 }
@@ -91,7 +89,7 @@ fn refuse_without_snapshot(avoided: &[(FileId, Error)]) -> Result<()> {
     let Some((_, cause)) = avoided.iter().find(|(id, _)| id.level == Level::SNAPSHOT) else {
         return Ok(());
     };
-    Err(cause.clone().with_code(super::CODE_DAMAGED).with_hint(
+    Err(cause.clone().with_code(Code::ReplicaDamaged).with_hint(
         "move that snapshot out of the replica to restore from the older files, which may lack commits that it held",
     ))
 }
@@ -173,7 +171,7 @@ impl Assembler {
         }
         let plan = usable.plan(goal).map_err(|no_route| match avoided.last() {
             Some((_, cause)) => Error {
-                code: Some(super::CODE_DAMAGED.into()),
+                code: Some(Code::ReplicaDamaged.into()),
                 hint: no_route.hint,
                 ..cause.clone()
             },

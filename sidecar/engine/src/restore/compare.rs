@@ -10,14 +10,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
-use base::{Context, Error, Kind, Pgno, Result};
+use base::{Code, Context, Error, Kind, Pgno, Result};
 use jiff::Timestamp;
 use ltx::digest::PageHash;
 use ltx::{Header, batch_pages};
 use replica::{Replica, roll_forward};
 use tokio::time::{Instant, sleep};
 
-use super::CODE_DATABASE_DAMAGED;
 use super::assemble::list;
 use super::draft::Draft;
 use super::integrity::{Finding, Integrity, examine};
@@ -149,7 +148,7 @@ pub(super) async fn live_damage(check: &Check) -> Option<Error> {
         let error = unchecked(error).during(format!("{} itself is damaged", db.display()));
         Some(
             error
-                .with_code(CODE_DATABASE_DAMAGED)
+                .with_code(Code::DatabaseDamaged)
                 .with_hint("mend it, or restore a sound state from the replica"),
         )
     })

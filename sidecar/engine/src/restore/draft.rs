@@ -5,7 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use base::{Context, Error, PageSize, Pgno, Result};
+use base::paths::companion;
+use base::{Code, Context, Error, PageSize, Pgno, Result};
 use ltx::batch_pages;
 use ltx::digest::PageHash;
 use ltx::page_table::PageTable;
@@ -14,10 +15,7 @@ use rusqlite::Connection;
 use super::assemble::Assembly;
 use super::local::{State, connect};
 use super::receipt::{ORIGINALS_BYTES_MAX, Receipt};
-use crate::capture::{View, companion};
-
-/// The copy changed after a catch-up was built on it. The restore then starts over.
-pub(super) const CODE_BASE_MOVED: &str = "copy_changed_during_restore";
+use crate::capture::View;
 
 pub(super) struct Draft {
     /// A read transaction. While it lasts, what the caller commits stays in the WAL, and the file
@@ -34,7 +32,7 @@ pub(super) struct Draft {
 }
 
 pub(super) fn base_moved() -> Error {
-    Error::failed("the copy changed during the restore").with_code(CODE_BASE_MOVED)
+    Error::of(Code::CopyChangedDuringRestore, "the copy changed during the restore")
 }
 
 impl Draft {

@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
+use base::paths::companion;
 use base::{Context, Error, Kind, Result, Txid};
 use ltx::digest::Digest;
 use replica::{FileId, Replica};
@@ -18,7 +19,6 @@ use super::point::header_at;
 use super::prepared::Prepared;
 use super::receipt::Receipt;
 use super::{Reached, Request, Target};
-use crate::capture::companion;
 
 /// Between listings, a poll only asks for the next level 0 file.
 const POLLS_PER_LISTING: u32 = 10;

@@ -14,6 +14,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base::paths::companion;
 use base::{Context, Error, Kind, Pgno, Result};
 use rusqlite::backup::{Backup, StepResult};
 use rusqlite::config::DbConfig;
@@ -22,7 +23,7 @@ use super::draft::{Draft, base_moved, copy_pages, empty_wal, write_pages};
 use super::journal;
 use super::local::{Found, Local, connect};
 use super::scratch::{Scratch, move_to_new, remove_if_present, sync_parent};
-use crate::capture::{View, companion};
+use crate::capture::View;
 
 /// Long enough for readers to finish while new ones are held back.
 const FOLLOWER_LOCK_WAIT: Duration = Duration::from_secs(1);

@@ -8,13 +8,13 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use base::paths::companion;
 use base::{Context, Pgno, Result};
 use bytes::BufMut;
 use ltx::batch_pages;
 
 use super::draft::{Draft, write_pages};
 use super::scratch::{Scratch, sync_parent};
-use crate::capture::companion;
 
 const MAGIC: [u8; 8] = [0xd9, 0xd5, 0x05, 0xf9, 0x20, 0xa1, 0x63, 0xd7];
 /// The header fills one sector.

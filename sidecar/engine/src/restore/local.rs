@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base::paths::companion;
 use base::{Context, Error, Kind, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
 use ltx::page_table::PageTable;
@@ -15,7 +16,7 @@ use rusqlite::{Connection, OpenFlags};
 
 use super::receipt::Receipt;
 use super::scratch::follow_links;
-use crate::capture::{View, companion};
+use crate::capture::View;
 use crate::replicator::Saved;
 
 // Fields of the database header.

@@ -40,18 +40,11 @@ pub use seed::{Seeding, seed};
 pub use verify::{Check, Report, Verdict, verify};
 
 use base::clock::{SharedClock, blocking};
-use base::{Kind, Result, Txid};
+use base::{Code, Kind, Result, Txid};
 use ltx::digest::Digest;
 use replica::{FileInfo, Replica};
 
 use crate::replicator::default_state_dir;
-
-/// A file that the state needs is damaged, and no other can stand in for it.
-pub const CODE_DAMAGED: &str = "replica_damaged";
-/// The live database fails SQLite's check, so no replica can be judged by it or mended from it.
-pub const CODE_DATABASE_DAMAGED: &str = "database_damaged";
-/// Another connection kept the copy locked.
-pub const CODE_COPY_BUSY: &str = "copy_busy";
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 const LOCK_RETRY: Duration = Duration::from_millis(20);
@@ -131,7 +124,7 @@ async fn patiently<T: Send + 'static>(
                 if tokio::time::Instant::now() >= deadline {
                     return Err(error
                         .during(format!("{} is in use, and was not changed", db.display()))
-                        .with_code(CODE_COPY_BUSY)
+                        .with_code(Code::CopyBusy)
                         .with_hint("end the other transaction on it, and try again"));
                 }
                 tokio::time::sleep(LOCK_RETRY).await;

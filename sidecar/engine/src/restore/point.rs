@@ -3,7 +3,7 @@
 //! For a time, the files' own headers decide. S3 lists the time of the upload, and a folder that
 //! was copied has the time of the copy.
 
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use ltx::Header;
@@ -75,7 +75,7 @@ async fn proven_last_before(
                 format!("TXID {txid} is the last that is known to be; -txid restores it")
             });
             let error = cause.during(format!("cannot tell which states are from before {time}"));
-            return Err(Error { hint, ..error.with_code(super::CODE_DAMAGED) });
+            return Err(Error { hint, ..error.with_code(Code::ReplicaDamaged) });
         }
         for (id, error) in flaws {
             sound.remove(id);

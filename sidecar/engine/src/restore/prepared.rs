@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use base::clock::{SharedClock, blocking};
-use base::{Context, Result};
+use base::{Code, Context, Result};
 use ltx::Header;
 use ltx::digest::Digest;
 use replica::Replica;
 
 use super::assemble::{Assembler, Assembly, Base};
-use super::draft::{CODE_BASE_MOVED, Draft};
+use super::draft::Draft;
 use super::install::{Install, Manner};
 use super::integrity::{Finding, Integrity, examine};
 use super::local::{Existing, Found, Known, State};
@@ -242,7 +242,7 @@ impl Prepared {
         loop {
             let (work, scratch, step) = (self.work.clone(), self.scratch.clone(), step.clone());
             match patiently(&self.request.db, move || step(&mut lock(&work), &scratch)).await {
-                Err(error) if error.has_code(CODE_BASE_MOVED) => {
+                Err(error) if error.has_code(Code::CopyChangedDuringRestore) => {
                     let target = Target::Txid(self.assembly.header.max);
                     self.assembly = self.assembler.assemble(&self.scratch, target, None).await?;
                     lock(&self.work).draft = Draft::new(&self.assembly, None)?;

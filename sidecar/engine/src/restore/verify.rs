@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use jiff::Timestamp;
-use replica::{CODE_EMPTY, Replica, Window, check_files};
+use replica::{Replica, Window, check_files};
 
 use super::assemble::Assembler;
 use super::compare::{Live, live_damage};
@@ -86,7 +86,7 @@ pub async fn verify(replica: &Replica, check: Check, clock: &SharedClock) -> Ver
         Err(error) => return Verdict::Unchecked(error),
     };
     run(replica, &check, live, clock).await.unwrap_or_else(|error| {
-        let emptied = error.has_code(CODE_EMPTY) && check.replicator.is_some();
+        let emptied = error.has_code(Code::ReplicaEmpty) && check.replicator.is_some();
         if emptied || error.kind == Kind::Damaged {
             Verdict::Broken(error)
         } else {

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use base::clock::blocking;
-use base::{Error, Result, printable};
+use base::{Code, Error, Result, printable};
 use bytes::Bytes;
 use futures::TryStreamExt;
 use jiff::Timestamp;
@@ -255,7 +255,7 @@ fn sorted(error: io::Error) -> Error {
             failure::unreachable(cause)
         }
         ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
-            Error::failed(cause).with_code(failure::CODE_ACCESS_DENIED)
+            Error::of(Code::BucketAccessDenied, cause)
         }
         _ => Error::failed(cause),
     }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use aws_sdk_s3::primitives::DateTime;
 use aws_sdk_s3::types::{Delete, ObjectIdentifier};
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
@@ -106,10 +106,10 @@ impl S3 {
     fn condition(&self, how: Put) -> Result<Option<String>> {
         match (how.create_only, self.has_create_only()) {
             (true, true) => Ok(Some("*".into())),
-            (true, false) if self.retry.patience == Patience::Brief => {
-                Err(Error::refused("the provider has no create-only writes (If-None-Match)")
-                    .with_code(failure::CODE_NO_CREATE_ONLY))
-            }
+            (true, false) if self.retry.patience == Patience::Brief => Err(Error::of(
+                Code::BucketLacksCreateOnly,
+                "the provider has no create-only writes (If-None-Match)",
+            )),
             _ => Ok(None),
         }
     }

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use base::Code;
 use base::clock::SharedClock;
 use engine::replicator::default_state_dir;
 use engine::restore::{self, Request};
-use replica::CODE_EMPTY;
 use store::Backend;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
@@ -209,7 +209,7 @@ async fn checked_restore(scene: &Scene, process: &Arc<Process>, to: &Path) -> Re
         Ok(_) => format!("a restore gives {after}, which was not the newest state"),
         Err(error) if after != before => format!("a failed restore changed the database: {error}"),
         Err(error) => {
-            if !court.has_lost_files() && !error.has_code(CODE_EMPTY) {
+            if !court.has_lost_files() && !error.has_code(Code::ReplicaEmpty) {
                 world.excuse(process, &error);
             }
             return Ok(false);

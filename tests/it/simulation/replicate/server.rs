@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use engine::replicator::{CODE_OTHER_WRITER, Replicator, Settings};
+use base::Code;
+use engine::replicator::{Replicator, Settings};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use replica::Replica;
@@ -46,7 +47,7 @@ impl Scene {
 
     fn report(&self, process: &Process, error: &base::Error) {
         // Without its state directory or its newest file, a copy cannot tell its uploads from a rival's.
-        if error.has_code(CODE_OTHER_WRITER) && self.hazard != Hazard::Nothing {
+        if error.has_code(Code::ReplicaHasAnotherWriter) && self.hazard != Hazard::Nothing {
             self.world.note(format_args!("{process} stops for another writer"));
             self.world.count("a sidecar stops for another writer");
         } else {
@@ -156,7 +157,7 @@ async fn serve(
                 scene.world.count("a sync is acknowledged");
                 scene.world.require(scene.court.acknowledge(process, commit, asked));
             }
-            Err(error) if error.has_code("replicator_stopped") => {}
+            Err(error) if error.has_code(Code::ReplicatorStopped) => {}
             Err(error) => scene.report(process, &error),
         }
         order

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use base::Error;
-use datastore::codes::CODE_FENCED;
+use base::{Code, Error};
 use datastore::commit_log::Author;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
@@ -118,7 +117,7 @@ impl Command {
                 sleep(world.millis(1..20_000)).await;
             }
             told = self.confirm(&turn).await?;
-            if told.as_ref().is_err_and(|error| error.has_code(CODE_FENCED)) {
+            if told.as_ref().is_err_and(|error| error.has_code(Code::WriterFenced)) {
                 world.count("a writer is fenced");
                 break;
             }

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use base::paths::companion;
 use datastore::Fence;
 use datastore::commit_log::{Author, writer_fence};
-use engine::capture::companion;
 use engine::replicator::default_state_dir;
 use store::Backend;
 use tokio::time::sleep;

@@ -9,7 +9,7 @@ mod site;
 use std::sync::Arc;
 use std::time::Duration;
 
-use datastore::codes::CODE_BUSY;
+use base::Code;
 use store::Backend;
 use tokio::time::sleep;
 
@@ -109,7 +109,7 @@ async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
 
 async fn succeed(site: &Arc<Site>, role: Role) -> Result<(), Breach> {
     let mut told = commands::start(site, role).await.ok().flatten();
-    if matches!(&told, Some(Err(error)) if error.has_code(CODE_BUSY)) {
+    if matches!(&told, Some(Err(error)) if error.has_code(Code::WriterBusy)) {
         // A dead holder's lease lasts as much longer as its clock was ahead of ours.
         sleep(seconds(2 * 3600)).await;
         told = commands::start(site, role).await.ok().flatten();

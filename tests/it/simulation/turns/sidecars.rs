@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use base::clock::Clock;
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use datastore::Fence;
 use datastore::copy::Verdict;
-use engine::replicator::{CODE_OTHER_WRITER, CODE_SUPERSEDED, Replicator};
+use engine::replicator::Replicator;
 use supervisor::sidecars::plan::{Answer, Observation, Plan, plan};
 use supervisor::sidecars::{InUse, Sidecars};
 use tokio::sync::OwnedRwLockReadGuard;
@@ -107,10 +107,10 @@ async fn serve(site: Arc<Site>, sidecar: Arc<Sidecar>, replicator: Replicator) {
     let halted = async {
         let reason = replicator.halted().await;
         world.note(format_args!("{process} halts: {:?}", reason.code));
-        if reason.has_code(CODE_SUPERSEDED) {
+        if reason.has_code(Code::LineageSuperseded) {
             return world.count("a superseded sidecar exits");
         }
-        if reason.has_code(CODE_OTHER_WRITER) {
+        if reason.has_code(Code::ReplicaHasAnotherWriter) {
             condemn(&site, &sidecar, &reason);
         }
         std::future::pending().await

@@ -1,15 +1,13 @@
 //! Content too large for a commit, kept under `_blobs/` by its digest.
 
 use base::clock::blocking;
-use base::{Context, Error, Result};
+use base::{Code, Context, Error, Result};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use store::Put;
 
 use super::Data;
 use crate::commit_log::format::{Blob, Content, INLINE_BYTES_MAX, Part, Sha256};
-
-const CODE_BLOB_DAMAGED: &str = "data_blob_damaged";
 
 const PART_BYTES: usize = 8 << 20;
 const TRANSFERS_MAX: usize = 4;
@@ -85,7 +83,6 @@ impl Data {
 }
 
 fn damaged(cause: String) -> Error {
-    Error::damaged(cause)
-        .with_code(CODE_BLOB_DAMAGED)
+    Error::of(Code::DataBlobDamaged, cause)
         .with_hint("a `data put` of the same content, under any name, stores it again")
 }

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
-use base::{Context, Error, Result, printable};
+use base::{Code, Context, Error, Result, printable};
 pub use put::PutOptions;
 pub use read::Listed;
 pub use remove::Removed;
@@ -24,8 +24,6 @@ use super::log::{Log, Stopwatch, placed};
 use super::tracker::Tracker;
 use super::writer::Appender;
 use super::{Appended, Audit, Author, HighWaters, audit, compact, is_commit_log, schema};
-
-const CODE_NOT_A_LOG: &str = "not_a_commit_log";
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -72,7 +70,7 @@ impl Data {
     pub async fn check_kind(&self) -> Result<()> {
         let data = self.clone();
         match blocking(move || data.open(None).map(drop)).await {
-            Err(error) if error.has_code(CODE_NOT_A_LOG) => Err(error),
+            Err(error) if error.has_code(Code::NotACommitLog) => Err(error),
             // Whatever else is wrong, the turn may mend it by a restore, or else explains it.
             _ => Ok(()),
         }
@@ -100,7 +98,7 @@ impl Data {
     pub async fn audit(&self) -> Result<Audit> {
         self.run(None, |_, log| audit::audit(log)).await?.ok_or_else(|| {
             Error::not_found(format!("there is no commit log to audit at {}", self.db.display()))
-                .with_code(CODE_NOT_A_LOG)
+                .with_code(Code::NotACommitLog)
         })
     }
 
@@ -185,7 +183,7 @@ impl Data {
             return Err(Error::refused(
                 "it is a database, but not a commit log; it was not changed",
             )
-            .with_code(CODE_NOT_A_LOG)
+            .with_code(Code::NotACommitLog)
             .with_hint("give the data commands a database and a replica of their own"));
         }
         Ok(Some(db))

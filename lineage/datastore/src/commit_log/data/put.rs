@@ -1,6 +1,6 @@
 //! Writing a new version, or appending to the latest.
 
-use base::{Error, Result};
+use base::{Code, Error, Result};
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
@@ -12,10 +12,8 @@ use crate::commit_log::format::{
     check_name,
 };
 use crate::commit_log::log::unreadable;
-use crate::commit_log::rules::{CODE_EXPECT_FAILED, Refusal, State};
+use crate::commit_log::rules::{Refusal, State};
 use crate::record::stamp;
-
-const CODE_VERSIONS_EXHAUSTED: &str = "data_versions_exhausted";
 
 /// swamp keeps this many versions of a name. Ours go only by `data delete` and `data gc`.
 const VERSIONS_KEPT_BY_SWAMP: u32 = i32::MAX as u32;
@@ -71,7 +69,7 @@ impl Data {
         loop {
             match self.put_once(author, name, bytes.clone(), options).await {
                 Err(error)
-                    if error.has_code(CODE_EXPECT_FAILED) && attempts < APPEND_ATTEMPTS_MAX =>
+                    if error.has_code(Code::ExpectFailed) && attempts < APPEND_ATTEMPTS_MAX =>
                 {
                     attempts += 1;
                 }
@@ -264,9 +262,11 @@ fn latest_in(state: &State, name: &str) -> Option<Version> {
 
 fn allocate(state: &State, name: &str) -> Result<Version> {
     state.allocate(name).ok_or_else(|| {
-        Error::refused(format!("\"{name}\" has used every version number; nothing was written"))
-            .with_code(CODE_VERSIONS_EXHAUSTED)
-            .with_hint("put the content under another name")
+        Error::of(
+            Code::DataVersionsExhausted,
+            format!("\"{name}\" has used every version number; nothing was written"),
+        )
+        .with_hint("put the content under another name")
     })
 }
 

@@ -1,6 +1,6 @@
 //! Listing names and reading versions.
 
-use base::{Error, Result, printable};
+use base::{Code, Error, Result, printable};
 use bytes::Bytes;
 use serde::Serialize;
 
@@ -9,8 +9,6 @@ use crate::commit_log::format::{Content, Metadata, Version};
 use crate::commit_log::log::{Log, unreadable};
 use crate::commit_log::rules::{Name, State};
 use crate::commit_log::tracker::Tracker;
-
-const CODE_NOT_FOUND: &str = "data_not_found";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -55,9 +53,11 @@ impl Data {
         if metadata.is_marker {
             let fate =
                 metadata.renamed_to.map_or("deleted".into(), |to| format!("renamed to \"{to}\""));
-            return Err(Error::not_found(printable(&format!("\"{name}\" was {fate}")))
-                .with_code(CODE_NOT_FOUND)
-                .with_hint("--version reads what it held before"));
+            return Err(Error::of(
+                Code::DataNotFound,
+                printable(&format!("\"{name}\" was {fate}")),
+            )
+            .with_hint("--version reads what it held before"));
         }
         self.load_content(content).await
     }
@@ -99,7 +99,6 @@ pub(super) fn not_found(name: &str, asked: Option<Version>, known: Option<&Name>
         (None, Some(_)) => format!("\"{name}\" has no version left"),
         (Some(version), Some(_)) => format!("\"{name}\" has no live version {version}"),
     };
-    Error::not_found(cause)
-        .with_code(CODE_NOT_FOUND)
+    Error::of(Code::DataNotFound, cause)
         .with_hint("`swamp-sidecar data list` shows the names and versions of a model")
 }

@@ -7,7 +7,7 @@ mod version_set;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use refusal::{CODE_EXPECT_FAILED, Refusal};
+pub use refusal::Refusal;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub use version_set::VersionSet;

@@ -2,18 +2,9 @@
 
 use std::fmt::{self, Display};
 
-use base::{Error, printable};
+use base::{Code, Error, printable};
 
 use crate::commit_log::format::Version;
-
-const CODE_PARTITION_MISMATCH: &str = "partition-mismatch";
-const CODE_SEQ_GAP: &str = "seq-gap";
-const CODE_STALE_FENCE: &str = "stale-fence";
-const CODE_UNFENCED: &str = "unfenced";
-const CODE_STALE_LEASE: &str = "stale-lease";
-pub const CODE_EXPECT_FAILED: &str = "expect-failed";
-const CODE_VERSION_LIVE: &str = "version-live";
-const CODE_VERSION_REUSED: &str = "version-reused";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -28,16 +19,16 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    pub fn code(&self) -> &'static str {
+    pub fn code(&self) -> Code {
         match self {
-            Self::PartitionMismatch => CODE_PARTITION_MISMATCH,
-            Self::SeqGap { .. } => CODE_SEQ_GAP,
-            Self::StaleFence { .. } => CODE_STALE_FENCE,
-            Self::Unfenced => CODE_UNFENCED,
-            Self::StaleLease { .. } => CODE_STALE_LEASE,
-            Self::ExpectFailed { .. } => CODE_EXPECT_FAILED,
-            Self::VersionLive { .. } => CODE_VERSION_LIVE,
-            Self::VersionReused { .. } => CODE_VERSION_REUSED,
+            Self::PartitionMismatch => Code::PartitionMismatch,
+            Self::SeqGap { .. } => Code::SeqGap,
+            Self::StaleFence { .. } => Code::StaleFence,
+            Self::Unfenced => Code::Unfenced,
+            Self::StaleLease { .. } => Code::StaleLease,
+            Self::ExpectFailed { .. } => Code::ExpectFailed,
+            Self::VersionLive { .. } => Code::VersionLive,
+            Self::VersionReused { .. } => Code::VersionReused,
         }
     }
 }

@@ -120,7 +120,7 @@ proptest! {
             let found = state.clone().apply(&commit, mode, Schema::NEWEST);
             let expected = history.clone().with(&steps, mode);
             prop_assert_eq!(
-                found.as_ref().map(|found| found.1.len()).map_err(Refusal::code),
+                found.as_ref().map(|found| found.1.len()).map_err(|refusal| refusal.code().name()),
                 expected.as_ref().map(|expected| expected.1).map_err(|code| *code)
             );
             if let (Ok(found), Ok(expected)) = (found, expected) {
@@ -195,7 +195,7 @@ fn each_refusal_of_order_fence_and_expectation_has_its_code() {
         let state = first
             .iter()
             .fold(empty(), |state, commit| state.apply(commit, Mode::Write, schema).unwrap().0);
-        state.apply(next, Mode::Write, schema).map(drop).map_err(|refusal| refusal.code())
+        state.apply(next, Mode::Write, schema).map(drop).map_err(|refusal| refusal.code().name())
     };
     let newest = |next: Commit| code(Schema::NEWEST, &next);
     let digest = |bytes: &[u8]| json!({ "sha256": Sha256::of(bytes) });

@@ -1,11 +1,10 @@
 //! Which lineage is current, what stands in its way, and what may be collected.
 
-use base::{Error, printable};
+use base::{Code, Error, printable};
 use engine::replicator::Standing;
 
 use super::{Lineage, View};
 use crate::Fence;
-use crate::codes::{CODE_FORKED, CODE_RECORDS_DAMAGED, CODE_ROOT_MISMATCH};
 use crate::record::{Head, Part};
 
 /// What collection does with a lineage below the current one.
@@ -119,7 +118,7 @@ impl View {
                 stranger.fence, self.root
             );
             let adoptable = self.lineages.values().rev().find_map(Lineage::published);
-            return Some(Error::refused(message).with_code(CODE_ROOT_MISMATCH).with_hint(format!(
+            return Some(Error::of(Code::ReplicaRootMismatch, message).with_hint(format!(
                 "if the datastore was moved here, adopt it: swamp-sidecar lineage choose {} --replica URL",
                 adoptable.map_or(stranger.fence, |head| head.fence)
             )));
@@ -129,11 +128,10 @@ impl View {
         let lost =
             self.lineages.values().rfind(was_published).filter(|_| self.current().is_none())?;
         Some(
-            Error::damaged(format!(
+            Error::of(Code::LineageRecordsDamaged, format!(
                 "lineage {} of {} was published, but its start, head or confirmation is unusable",
                 lost.fence, self.root
             ))
-            .with_code(CODE_RECORDS_DAMAGED)
             .with_hint(format!(
                 "put its records back, or recover the data with `restore` from _litestream/{}",
                 lost.fence.padded()
@@ -155,10 +153,10 @@ impl View {
         let current = describe(&self.current()?.fence).filter(|_| !others.is_empty())?;
         let others = others.join(" or ");
         Some(
-            Error::refused(format!(
-                "the history is forked: {current} does not descend from {others}"
-            ))
-            .with_code(CODE_FORKED)
+            Error::of(
+                Code::LineageForked,
+                format!("the history is forked: {current} does not descend from {others}"),
+            )
             .with_hint(
                 "look at each with `swamp-sidecar lineage export N`, then go on from one with \
                  `swamp-sidecar lineage choose N`",

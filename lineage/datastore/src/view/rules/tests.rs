@@ -1,4 +1,4 @@
-use base::Txid;
+use base::{Code, Txid};
 use proptest::prelude::*;
 
 use super::Fate::{Delete, MarkKept};
@@ -93,7 +93,7 @@ fn the_current_lineage_needs_all_three_records() {
 fn another_root_is_refused_only_where_it_outranks() {
     let started_elsewhere = without(published(7, 3, ELSEWHERE), Part::Confirmed);
     let refusal = view([published(3, 0, DIRECT), started_elsewhere]).refusal().unwrap();
-    assert!(refusal.has_code(CODE_ROOT_MISMATCH));
+    assert!(refusal.has_code(Code::ReplicaRootMismatch));
     assert!(["lineage 7", ELSEWHERE, DIRECT].iter().all(|text| refusal.message.contains(text)));
 
     let adopted = view([published(3, 0, ELSEWHERE), published(7, 3, PROXIED)]);
@@ -103,7 +103,7 @@ fn another_root_is_refused_only_where_it_outranks() {
 #[test]
 fn a_datastore_whose_only_head_is_unusable_is_not_empty() {
     let damaged = view([without(published(3, 0, DIRECT), Part::Head(fence(3)))]);
-    assert!(damaged.refusal().unwrap().has_code(CODE_RECORDS_DAMAGED));
+    assert!(damaged.refusal().unwrap().has_code(Code::LineageRecordsDamaged));
     assert_eq!(view([without(published(3, 0, DIRECT), Part::Confirmed)]).refusal(), None);
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use base::Code;
 use base::clock::Clock;
 use replica::Level;
 use tokio::time::{Instant, sleep};
@@ -57,7 +58,7 @@ async fn a_late_base_of_another_page_size_is_not_built_on() {
         .execute_batch("PRAGMA journal_mode = DELETE; PRAGMA page_size = 1024; VACUUM")
         .unwrap();
 
-    assert!(site.start().sync().await.unwrap_err().has_code(CODE_PAGE_SIZE));
+    assert!(site.start().sync().await.unwrap_err().has_code(Code::ReplicaPageSizeDiffers));
 }
 
 #[tokio::test(start_paused = true)]

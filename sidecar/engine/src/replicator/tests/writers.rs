@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use base::Code;
 use bytes::Bytes;
 use store::{Chunks, Entry, Put, Store, Written};
 
@@ -17,7 +18,7 @@ async fn a_repair_claims_a_txid_that_a_running_writer_collides_with() {
     first.replica.delete(&[FileId::raw(lost)]).await.unwrap();
 
     let repaired = second.commit(&second.start()).await.unwrap();
-    assert!(first.commit(&running).await.unwrap_err().has_code(CODE_OTHER_WRITER));
+    assert!(first.commit(&running).await.unwrap_err().has_code(Code::ReplicaHasAnotherWriter));
     second.assert_is_at(repaired).await;
 }
 
@@ -36,9 +37,9 @@ async fn an_overtaken_writer_deletes_nothing_of_the_other_and_stays_refused() {
     winner.maintain_before_exit(policy).await.unwrap();
     second.replica.delete(&[FileId::raw(newest)]).await.unwrap();
 
-    assert!(overtaken.sync().await.unwrap_err().has_code(CODE_OTHER_WRITER));
+    assert!(overtaken.sync().await.unwrap_err().has_code(Code::ReplicaHasAnotherWriter));
     assert!(second.replica.header(FileId::raw(contested)).await.unwrap().is_some());
-    assert!(first.start().sync().await.unwrap_err().has_code(CODE_WOULD_BURY));
+    assert!(first.start().sync().await.unwrap_err().has_code(Code::ReplicaWouldBeBuried));
     second.assert_is_at(newest).await;
 }
 
@@ -78,7 +79,7 @@ async fn without_conditional_writes_a_retry_does_not_overwrite_another_writer() 
     first.commit(&stalled).await.unwrap_err();
 
     let taken = second.commit(&second.start()).await.unwrap();
-    assert!(stalled.sync().await.unwrap_err().has_code(CODE_OTHER_WRITER));
+    assert!(stalled.sync().await.unwrap_err().has_code(Code::ReplicaHasAnotherWriter));
     second.assert_is_at(taken).await;
 }
 

@@ -4,6 +4,7 @@ use super::super::assemble::Assembler;
 use super::super::draft::Draft;
 use super::super::scratch::Scratch;
 use super::*;
+use base::Code;
 
 /// The latest state, and all of its pages.
 async fn draft_of(world: &World) -> (Scratch, Draft, Vec<base::Pgno>) {
@@ -46,7 +47,7 @@ async fn a_writer_that_never_finishes_fails_the_install_and_loses_nothing() {
     let writer = Connection::open(world.copy()).unwrap();
     writer.execute_batch("BEGIN; DELETE FROM t").unwrap();
     let error = world.install(world.prepare(Target::Latest).await.unwrap()).await.unwrap_err();
-    assert!(error.has_code(CODE_COPY_BUSY), "{error}");
+    assert!(error.has_code(Code::CopyBusy), "{error}");
     writer.execute_batch("COMMIT").unwrap();
     assert_eq!((rows(&writer), world.leftovers()), (0, 0));
 }
@@ -198,7 +199,7 @@ async fn overwriting_waits_for_a_writer_in_rollback_mode() {
     let writer = Connection::open(world.copy()).unwrap();
     writer.execute_batch("CREATE TABLE t (x); BEGIN; INSERT INTO t VALUES (1)").unwrap();
     let overwrite = || to_file(&world.history.replica, Request::new(world.copy()), &world.clock);
-    assert!(overwrite().await.unwrap_err().has_code(CODE_COPY_BUSY));
+    assert!(overwrite().await.unwrap_err().has_code(Code::CopyBusy));
     writer.execute_batch("COMMIT").unwrap();
     assert_eq!(rows(&Connection::open(world.copy()).unwrap()), 1);
     overwrite().await.unwrap();

@@ -1,7 +1,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use base::Code;
 use ltx::{self, Header};
-use replica::{CODE_NO_SUCH_POINT, FileId, Level};
+use replica::{FileId, Level};
 use store::Put;
 
 use super::*;
@@ -92,7 +93,7 @@ async fn a_time_is_found_in_a_few_reads_of_the_headers() {
     assert_eq!(plan(&replica, Target::Time(History::time(4))).await.unwrap().len(), 3);
 
     let too_early = plan(&replica, Target::Time(History::time(1))).await.unwrap_err();
-    assert!(too_early.has_code(CODE_NO_SUCH_POINT));
+    assert!(too_early.has_code(Code::ReplicaLacksRestorePoint));
 }
 
 #[tokio::test]
@@ -114,7 +115,7 @@ async fn a_damaged_time_is_not_believed() {
 
     redate(4, 1000).await;
     assert_eq!(reached(100).await, Ok(txid(8)));
-    assert!(reached(5).await.unwrap_err().has_code(CODE_DAMAGED));
+    assert!(reached(5).await.unwrap_err().has_code(Code::ReplicaDamaged));
     assert_eq!(reached(3).await, Ok(txid(2)));
     redate(8, 1).await;
     assert_eq!(reached(8).await, Ok(txid(7)));
@@ -129,7 +130,7 @@ async fn a_damaged_snapshot_is_avoided_only_where_a_digest_proves_the_other_rout
     world.assert_current();
 
     world.forge(world.files[2].id, |header, _| header.digest = None).await;
-    assert!(world.prepare(Target::Latest).await.err().unwrap().has_code(CODE_DAMAGED));
+    assert!(world.prepare(Target::Latest).await.err().unwrap().has_code(Code::ReplicaDamaged));
 }
 
 #[tokio::test]

@@ -1,4 +1,5 @@
 use super::*;
+use base::Code;
 
 impl World {
     async fn verdict_against(&self, live: &Path) -> Verdict {
@@ -39,7 +40,7 @@ async fn damage_in_the_live_database_is_not_blamed_on_the_replica() {
     world.commit("CREATE INDEX i ON t (v)").await;
     std::fs::write(world.copy(), world.latest()).unwrap();
     let source = world.path("source.db");
-    let blames_database = |verdict| matches!(verdict, Verdict::Unchecked(error) if error.has_code(CODE_DATABASE_DAMAGED));
+    let blames_database = |verdict| matches!(verdict, Verdict::Unchecked(error) if error.has_code(Code::DatabaseDamaged));
 
     // Before the replica has the damage, and after.
     world.app.execute_batch(&redefine_index("id + 1")).unwrap();

@@ -1,0 +1,200 @@
+//! The stable names of errors. The tables of `docs/errors.md` are generated from this one.
+
+use std::fmt::{self, Display};
+
+/// What the caller should do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The arguments or the settings are wrong; the user must change them.
+    Usage,
+    /// It may work later. A write that ends this way may have taken effect.
+    Unavailable,
+    /// What was asked for does not exist.
+    NotFound,
+    /// Stored bytes are not what they should be.
+    Damaged,
+    /// Going on would harm data or another owner; a person must decide.
+    Refused,
+    /// Anything else: permissions, a missing bucket, a local I/O error.
+    Failed,
+}
+
+impl Kind {
+    /// The exit status of our own commands. Litestream's exit with 1 for every failure.
+    pub const fn exit_status(self) -> u8 {
+        match self {
+            Self::Usage => 2,
+            // `EX_TEMPFAIL` of `sysexits.h`.
+            Self::Unavailable => 75,
+            Self::NotFound | Self::Damaged | Self::Refused | Self::Failed => 1,
+        }
+    }
+}
+
+/// The codes under one heading of the manual.
+pub struct Section {
+    pub title: &'static str,
+    pub introduction: &'static str,
+    pub codes: &'static [Code],
+}
+
+macro_rules! kind {
+    (AsItsCause) => {
+        None
+    };
+    ($kind:ident) => {
+        Some(Kind::$kind)
+    };
+}
+
+macro_rules! codes {
+    ($($title:literal, $introduction:literal {
+        $($code:ident = $name:literal, $kind:ident, $meaning:literal;)*
+    })*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Code {
+            $($(#[doc = $meaning] $code,)*)*
+        }
+
+        impl Code {
+            pub const SECTIONS: &[Section] =
+                &[$(Section { title: $title, introduction: $introduction, codes: &[$(Self::$code),*] }),*];
+
+            /// What programs match on. Those that start with `datastore_` are swamp's.
+            pub fn name(self) -> &'static str {
+                match self { $($(Self::$code => $name,)*)* }
+            }
+
+            /// It decides the exit status. `None` where that depends on the cause.
+            pub fn kind(self) -> Option<Kind> {
+                match self { $($(Self::$code => kind!($kind),)*)* }
+            }
+
+            pub fn meaning(self) -> &'static str {
+                match self { $($(Self::$code => $meaning,)*)* }
+            }
+        }
+    };
+}
+
+codes! {
+    "Turns", "" {
+        WriterBusy = "datastore_v3_writer_busy", Unavailable, "Another writer held the lease or the copy for all of `--lease-wait`";
+        WriterFenced = "datastore_v3_writer_fenced", AsItsCause, "The lease was lost, so nothing more is acknowledged";
+        StorageUnreachable = "datastore_v3_storage_unreachable", Unavailable, "The bucket could not be reached, and the command did not run";
+        CatchUpUnreachable = "datastore_v3_catch_up_unreachable", Unavailable, "The same, for a read";
+        ReplicationUnconfirmed = "datastore_v3_replication_unconfirmed", Unavailable, "The commits are in the copy, but are not acknowledged";
+        ReplicationUnavailable = "datastore_v3_replication_unavailable", AsItsCause, "No sidecar can be started, reused or stopped, or its folder cannot be trusted";
+        RestoreFailed = "datastore_v3_restore_failed", AsItsCause, "The head does not restore. For a commit log: the replica lacks the mark, is compacted past it, or cannot be cut back to it";
+        DatastoreClaimed = "datastore_claimed", Refused, "A server has claimed the datastore; write through it";
+        CopyBusy = "copy_busy", Unavailable, "Another connection kept the copy locked, so a restore could not replace it";
+        NotADatabase = "not_a_database", Damaged, "`--db` is no SQLite database";
+        TurnCancelled = "turn_cancelled", Failed, "A signal ended the turn";
+        StdioBadRequest = "stdio_bad_request", Usage, "A line sent to `write --stdio` is no request";
+        Failed = "failed", Failed, "In `write --stdio`, an error with no code of its own";
+    }
+    "Datastores", "" {
+        NotADatastore = "not_a_datastore", Refused, "The prefix holds something else, or a swamp filesystem datastore";
+        DatastoreFormatUnsupported = "datastore_format_unsupported", Refused, "The format marker is not format 3";
+        DatastoreFormatMarkerInvalid = "datastore_format_marker_invalid", Refused, "The format marker cannot be understood";
+        ReplicaRootMismatch = "datastore_v3_replica_root_mismatch", Refused, "The newest lineage was started under another bucket or path; see [Forks and moves](lineages.md#forks-and-moves)";
+        LineageForked = "lineage_forked", Refused, "Two histories stand side by side; see [Forks](operations.md#forks)";
+        LineageRecordsDamaged = "lineage_records_damaged", Damaged, "Something was published, but no lineage has usable records";
+        LineageNotEligible = "lineage_not_eligible", Refused, "`lineage` named one that is absent, unpublished, or for `drop` not kept";
+        BucketRecordTooLarge = "bucket_record_too_large", Damaged, "The format marker or a lineage's record is over 64 KiB";
+    }
+    "Storage", "" {
+        BucketUnreachable = "bucket_unreachable", Unavailable, "No connection, no progress, or HTTP 408 or 5xx, after [retries](storage.md#deadlines-and-retries)";
+        BucketWriteRateLimited = "bucket_write_rate_limited", Unavailable, "HTTP 429 or `SlowDown`, after retries";
+        BucketCredentialsRejected = "bucket_credentials_rejected", Failed, "Credentials are missing, wrong or expired";
+        BucketAccessDenied = "bucket_access_denied", Failed, "HTTP 403, or a folder's permissions";
+        BucketNotFound = "bucket_not_found", Failed, "The bucket does not exist";
+        BucketLacksCreateOnly = "bucket_lacks_create_only", Refused, "The provider has no conditional writes, which `write` needs";
+    }
+    "Replication", "" {
+        ReplicaHasAnotherWriter = "replica_has_another_writer", Refused, "Something else writes to the replica, so replication has stopped";
+        ReplicaWouldBeBuried = "replica_would_be_buried", Refused, "The database is empty, much smaller than the replica, or overtaken. Restore it, or pass `-allow-bury`";
+        ReplicaPageSizeDiffers = "replica_page_size_differs", Refused, "The database's page size is not the replica's; use a new replica path";
+        LineageSuperseded = "lineage_superseded", Refused, "Another checkout has started a later lineage, so this sidecar has stopped";
+        DatabaseHasAnotherSidecar = "database_has_another_sidecar", AsItsCause, "Another process replicates the database; this one waits for it";
+        DatabaseMissing = "database_missing", NotFound, "The database does not exist yet";
+        ReplicatorStopped = "replicator_stopped", Failed, "Replication of the database ended before the request was done";
+    }
+    "Restoring and verifying", "" {
+        ReplicaEmpty = "replica_empty", NotFound, "The replica has no files";
+        ReplicaLacksRestorePoint = "replica_lacks_restore_point", NotFound, "The TXID or time is before, after or between the points that the replica keeps";
+        ReplicaHasGap = "replica_has_gap", Damaged, "Files that the state needs are missing";
+        ReplicaDamaged = "replica_damaged", AsItsCause, "A file that the state needs is damaged, and no other can stand in for it";
+        ReplicaLayoutUnsupported = "replica_layout_unsupported", Refused, "The replica is Litestream 0.3's, or was copied from another kind of store";
+        CopyChangedDuringRestore = "copy_changed_during_restore", Failed, "The copy changed under a catch-up. The restore starts over by itself";
+        ReplicaBroken = "replica_broken", Damaged, "Verification found that the replica does not restore, or not to the right bytes";
+        ReplicaHasDamagedFiles = "replica_has_damaged_files", Damaged, "The newest state restores, but an older one may not";
+        ReplicaDiffers = "replica_differs", Damaged, "The database has changes that the replica lacks";
+        DatabaseDamaged = "database_damaged", AsItsCause, "The live database fails SQLite's check, so the replica can be neither judged by it nor mended from it";
+        ReplicaUnchecked = "replica_unchecked", AsItsCause, "Verification could not run, and the cause has no code of its own";
+    }
+    "`status`", "[Operations](operations.md#when-it-is-not-healthy) says what to do about each." {
+        ReplicationStalled = "replication_stalled", Failed, "Uploads fail or are late";
+        CommitsUnpublished = "commits_unpublished", Failed, "The copy has commits that no head covers";
+        SidecarFrozen = "sidecar_frozen", Failed, "The sidecar does not answer";
+        SidecarNotOurs = "sidecar_not_ours", Failed, "Another user, container or machine replicates the copy";
+        CopyMissing = "copy_missing", Failed, "There is no file at `--db`";
+        DatastoreMissing = "datastore_missing", Failed, "There is no datastore at `--replica`";
+        StatusUnreadable = "status_unreadable", Failed, "`status` could not look, and the cause has no code of its own";
+    }
+    "Config, socket and output", "" {
+        ConfigNotFound = "config_not_found", Usage, "The config file does not exist";
+        ConfigInvalid = "config_invalid", Usage, "The config has a mistake, or a setting that cannot be honoured";
+        SocketInUse = "socket_in_use", Refused, "Another process answers on the control socket";
+        SidecarNotListening = "sidecar_not_listening", Unavailable, "There was no connection to the socket, so the request had no effect";
+        SidecarNoAnswer = "sidecar_no_answer", Unavailable, "The connection broke or the time ran out, so the request may have taken effect";
+        DatabaseNotRegistered = "database_not_registered", NotFound, "The daemon has no such database";
+        DatabaseStopped = "database_stopped", Refused, "The database was stopped with `stop`";
+        SyncTimedOut = "sync_timed_out", Unavailable, "The upload did not finish within the request's `timeout`";
+        OutputClosed = "output_closed", Failed, "The reader of the output has gone. Nothing is printed, and the status is 141";
+    }
+    "Versioned data", "" {
+        DataNotFound = "data_not_found", NotFound, "No such name or live version";
+        DataBlobDamaged = "data_blob_damaged", Damaged, "A chunk is missing or fails its digest";
+        DataVersionsExhausted = "data_versions_exhausted", Refused, "The name has reached version 2^53 - 1";
+        NotACommitLog = "not_a_commit_log", AsItsCause, "The database is some other kind";
+        SchemaNewer = "datastore_v3_schema_newer", Refused, "The log's schema is above 14";
+        CommitLogSchemaOlder = "commit_log_schema_older", Refused, "The log's schema is below 6";
+        CommitLogUnreadable = "commit_log_unreadable", Damaged, "A commit, snapshot or table that the command needs is damaged or not understood";
+        CommitLogWentBack = "commit_log_went_back", Refused, "The command of a `write` put an older log in place of the current one, or removed it. Nothing was published";
+        CommitLogCompactionLeftToSwamp = "commit_log_compaction_left_to_swamp", Refused, "`data compact` was run on schema 14";
+        CommitLogAuditFailed = "commit_log_audit_failed", Damaged, "`data audit` found a reused version or damage";
+    }
+    "Rules of the commit log", "A commit that breaks one of [the log's rules](data.md#the-rules) is refused under swamp's name for that rule." {
+        VersionLive = "version-live", Refused, "The commit writes a live version again, and is no append";
+        VersionReused = "version-reused", Refused, "The commit writes a version whose number is spent";
+        ExpectFailed = "expect-failed", Refused, "The commit expects a state that the partition is not in";
+        SeqGap = "seq-gap", Refused, "The commit does not have the partition's next `seq`";
+        PartitionMismatch = "partition-mismatch", Refused, "The commit belongs to another partition";
+        StaleFence = "stale-fence", Refused, "The commit has a lower fence than an earlier commit";
+        Unfenced = "unfenced", Refused, "The commit has no fence, though earlier ones have";
+        StaleLease = "stale-lease", Refused, "The commit records a lease with a lower fence than an earlier one";
+    }
+}
+
+impl Code {
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::SECTIONS.iter().flat_map(|section| section.codes).copied()
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::all().find(|code| code.name() == name)
+    }
+}
+
+impl Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl serde::Serialize for Code {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.name())
+    }
+}
