@@ -145,7 +145,7 @@ async fn compare(Database { settings, location, .. }: &Database) -> Result<Findi
 
 async fn newest(replica: &Replica) -> Result<Option<Header>> {
     let catalog = replica.list().await?;
-    let Some(file) = catalog.last(Level::RAW) else { return Ok(None) };
+    let Some(file) = catalog.last(Level::ZERO) else { return Ok(None) };
     replica.header(file.id).await
 }
 

@@ -62,7 +62,7 @@ impl Datastore {
         let mut keys: Vec<_> = files.into_iter().map(|file| file.key).collect();
         if replica.store.backend() == Backend::File {
             // No listing shows a killed upload's draft. It goes with any deletion in its directory.
-            let first_at = |level| FileId { level, ..FileId::raw(Txid::FIRST) };
+            let first_at = |level| FileId { level, ..FileId::level0(Txid::FIRST) };
             keys.extend(Level::all().map(|level| replica.key(first_at(level))));
         }
         self.delete(&keys).await

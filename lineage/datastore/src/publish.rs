@@ -91,7 +91,7 @@ impl Publisher {
         let (writer_fence, header, flushed) = tokio::join!(
             biased;
             self.put_head(lease, txid, mark),
-            replica.header(FileId::raw(txid)),
+            replica.header(FileId::level0(txid)),
             blocking(move || base::files::flush(&wal)),
         );
         let writer_fence = writer_fence?;

@@ -178,7 +178,7 @@ impl Datastore {
         let exact = Request { target: Target::Txid(head.txid), ..request.clone() };
         let (header, prepared) = tokio::join!(
             biased;
-            replica.header(FileId::raw(head.txid)),
+            replica.header(FileId::level0(head.txid)),
             restore::prepare(&replica, exact, clock),
         );
         // Only a commit log can be cut back from a later state to its head.

@@ -12,12 +12,12 @@ use super::{FileId, FileInfo, Replica};
 
 /// An error, and the file that is to blame if it is damaged or gone.
 #[derive(Debug)]
-pub struct Fault {
+pub struct FetchError {
     pub error: Error,
     pub file: Option<FileId>,
 }
 
-impl Fault {
+impl FetchError {
     pub(super) fn in_file(id: FileId, error: Error) -> Self {
         match error.kind {
             Kind::Damaged => Self { error: error.during(id), file: Some(id) },
@@ -26,27 +26,27 @@ impl Fault {
     }
 }
 
-impl From<Error> for Fault {
+impl From<Error> for FetchError {
     fn from(error: Error) -> Self {
         Self { error, file: None }
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
+impl From<FetchError> for Error {
+    fn from(fault: FetchError) -> Self {
         fault.error
     }
 }
 
 /// How far reading may run ahead. It bounds the memory.
 #[derive(Clone, Copy, Debug)]
-pub struct Window {
+pub struct ReadAhead {
     pub chunk_bytes: u64,
     pub bytes: u64,
     pub requests: usize,
 }
 
-impl Window {
+impl ReadAhead {
     /// For a user who is waiting. A folder has no latency to hide.
     pub fn wide(replica: &Replica) -> Self {
         match replica.store.backend() {
@@ -71,7 +71,7 @@ struct Request {
 
 pub(super) struct Fetch {
     replica: Replica,
-    window: Window,
+    read_ahead: ReadAhead,
     /// The files that are not wholly requested, and how much of the first is.
     unrequested: VecDeque<FileInfo>,
     offset: u64,
@@ -88,12 +88,12 @@ impl Fetch {
     pub fn new(
         replica: &Replica,
         files: impl IntoIterator<Item = FileInfo>,
-        window: Window,
+        read_ahead: ReadAhead,
     ) -> Self {
         let unread: VecDeque<_> = files.into_iter().collect();
         Self {
             replica: replica.clone(),
-            window,
+            read_ahead,
             unrequested: unread.clone(),
             offset: 0,
             requests: VecDeque::new(),
@@ -105,10 +105,10 @@ impl Fetch {
     }
 
     /// The pieces of each file in turn. Their checksums are the caller's to verify.
-    pub async fn piece(&mut self) -> Result<Option<(FileId, Piece)>, Fault> {
+    pub async fn piece(&mut self) -> Result<Option<(FileId, Piece)>, FetchError> {
         while let Some(&FileInfo { id, size, .. }) = self.unread.front() {
             let mut reader = self.reader.take().unwrap_or_else(|| Reader::new(size));
-            let piece = reader.piece().map_err(|error| Fault::in_file(id, error))?;
+            let piece = reader.piece().map_err(|error| FetchError::in_file(id, error))?;
             if piece.is_none() {
                 reader.feed(self.chunk(id).await?);
             }
@@ -118,22 +118,22 @@ impl Fetch {
                 self.reader = Some(reader);
             }
             if let Some(piece) = piece {
-                id.check(piece.header).map_err(|error| Fault::in_file(id, error))?;
+                id.check(piece.header).map_err(|error| FetchError::in_file(id, error))?;
                 return Ok(Some((id, piece)));
             }
         }
         Ok(None)
     }
 
-    async fn chunk(&mut self, id: FileId) -> Result<Bytes, Fault> {
+    async fn chunk(&mut self, id: FileId) -> Result<Bytes, FetchError> {
         self.request_more();
         let Request { length, reply } =
             self.requests.pop_front().expect("a reader never asks for more than the file's size");
         let Some(chunk) = reply.await.map_err(Error::failed)?? else {
-            return Err(Fault { error: id.vanished(), file: Some(id) });
+            return Err(FetchError { error: id.vanished(), file: Some(id) });
         };
         if chunk.len() as u64 != length {
-            return Err(Fault::in_file(id, Error::damaged("its size is not the listed one")));
+            return Err(FetchError::in_file(id, Error::damaged("its size is not the listed one")));
         }
         self.requested_bytes -= length;
         self.received += length;
@@ -142,11 +142,11 @@ impl Fetch {
     }
 
     fn request_more(&mut self) {
-        while self.requests.len() < self.window.requests
-            && self.requested_bytes < self.window.bytes
+        while self.requests.len() < self.read_ahead.requests
+            && self.requested_bytes < self.read_ahead.bytes
             && let Some(file) = self.unrequested.front()
         {
-            let length = self.window.chunk_bytes.min(file.size - self.offset);
+            let length = self.read_ahead.chunk_bytes.min(file.size - self.offset);
             let range = self.offset..self.offset + length;
             let (store, key) = (self.replica.store.clone(), self.replica.key(file.id));
             self.offset = range.end;

@@ -62,14 +62,14 @@ impl History {
             digest: Some(table.digest()),
         };
         let file = ltx::encode(&header, &pages, &content.concat()).unwrap();
-        stored(self.replica.create(Level::RAW, &header, file).await.unwrap())
+        stored(self.replica.create(Level::ZERO, &header, file).await.unwrap())
     }
 
     /// Merges the level 0 files from `min` to `max` into one of `level`.
     pub async fn compact(&self, level: u8, min: u64, max: u64) -> FileInfo {
         let catalog = self.replica.list().await.unwrap();
         let files =
-            catalog.files(Level::RAW).filter(|file| (min..=max).contains(&file.id.max.get()));
+            catalog.files(Level::ZERO).filter(|file| (min..=max).contains(&file.id.max.get()));
         let (header, file) = self.replica.merge(&files.copied().collect::<Vec<_>>()).await.unwrap();
         stored(
             self.replica

@@ -14,7 +14,7 @@ use super::Catalog;
 pub struct Level(u8);
 
 impl Level {
-    pub const RAW: Self = Self(0);
+    pub const ZERO: Self = Self(0);
     pub const SNAPSHOT: Self = Self(9);
 
     pub const fn new(level: u8) -> Option<Self> {
@@ -45,8 +45,8 @@ pub struct FileId {
 
 impl FileId {
     /// The level 0 file of one TXID.
-    pub fn raw(txid: Txid) -> Self {
-        Self { level: Level::RAW, min: txid, max: txid }
+    pub fn level0(txid: Txid) -> Self {
+        Self { level: Level::ZERO, min: txid, max: txid }
     }
 
     pub fn of(level: Level, header: &Header) -> Self {

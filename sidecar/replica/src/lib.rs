@@ -20,7 +20,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 
 pub use catalog::Catalog;
-pub use fetch::{Fault, Window};
+pub use fetch::{FetchError, ReadAhead};
 pub use layout::{FileId, FileInfo, Level, total_size};
 pub use overlay::roll_forward;
 pub use overlay::{Overlay, check_files};

@@ -10,7 +10,7 @@ use ltx::{self, Batch, Checksum, Header, Record};
 use store::{Chunks, Limits};
 
 use super::fetch::Fetch;
-use super::{FileInfo, Replica, Window};
+use super::{FileInfo, ReadAhead, Replica};
 
 /// Shared among the inputs, each of which has one chunk in hand and one under way.
 const CHUNKS_BYTES: u64 = 4 << 20;
@@ -33,11 +33,13 @@ impl Replica {
         check_chain(files)?;
         let chunk_bytes =
             (CHUNKS_BYTES / files.len() as u64).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
-        let window = Window { chunk_bytes, bytes: chunk_bytes, requests: 1 };
+        let read_ahead = ReadAhead { chunk_bytes, bytes: chunk_bytes, requests: 1 };
         let source =
             Self::new(Limits::of_requests(READS_MAX).apply(self.store.clone()), &self.prefix);
-        let opening: Vec<_> =
-            files.iter().map(|&file| Input::open(Fetch::new(&source, [file], window))).collect();
+        let opening: Vec<_> = files
+            .iter()
+            .map(|&file| Input::open(Fetch::new(&source, [file], read_ahead)))
+            .collect();
         let opened: Vec<_> = stream::iter(opening).buffered(READS_MAX).try_collect().await?;
         let (headers, inputs): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
 

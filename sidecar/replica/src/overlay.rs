@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::fetch::Fetch;
 use super::merge::check_chain;
 use super::stream::JOBS_MAX;
-use super::{Fault, FileId, FileInfo, Replica, Window};
+use super::{FetchError, FileId, FileInfo, ReadAhead, Replica};
 
 type Hashes = Vec<(Pgno, PageHash)>;
 
@@ -72,10 +72,10 @@ impl Overlay {
         &mut self,
         replica: &Replica,
         files: &[FileInfo],
-        window: Window,
+        read_ahead: ReadAhead,
         progress: &(dyn Fn(u64) + Sync),
-    ) -> Result<(), Fault> {
-        let mut fetch = Fetch::new(replica, files.iter().rev().copied(), window);
+    ) -> Result<(), FetchError> {
+        let mut fetch = Fetch::new(replica, files.iter().rev().copied(), read_ahead);
         let mut jobs = Jobs::default();
         let mut reading = None;
         while let Some((id, piece)) = fetch.piece().await? {
@@ -84,7 +84,7 @@ impl Overlay {
             {
                 // The header that this one disagrees with may be the damaged one.
                 while jobs.settle().await?.is_some() {}
-                return Err(Fault::in_file(id, error));
+                return Err(FetchError::in_file(id, error));
             }
             let wanted = piece.records.iter().map(|record| self.claim(record.page)).collect();
             jobs.start(id, piece, wanted, self.output.clone());
@@ -151,12 +151,12 @@ impl Jobs {
     }
 
     /// Waits for the oldest.
-    async fn settle(&mut self) -> Result<Option<Hashes>, Fault> {
+    async fn settle(&mut self) -> Result<Option<Hashes>, FetchError> {
         let Some((id, job)) = self.running.pop_front() else { return Ok(None) };
         let unpacked = job.await.map_err(Error::failed)?;
         unpacked
             .and_then(|(decoded, hashes)| self.checksum.add(decoded).map(|()| Some(hashes)))
-            .map_err(|error| Fault::in_file(id, error))
+            .map_err(|error| FetchError::in_file(id, error))
     }
 }
 
@@ -188,7 +188,7 @@ pub async fn roll_forward(
 ) -> Result<Header> {
     check_chain(files)?;
     let mut overlay = Overlay::new(None, files, table.pages());
-    overlay.add(replica, files, Window::narrow(), &|_| ()).await?;
+    overlay.add(replica, files, ReadAhead::narrow(), &|_| ()).await?;
     *table = overlay.complete(Some(table))?;
     Ok(overlay.headers[0])
 }
@@ -197,11 +197,11 @@ pub async fn roll_forward(
 pub async fn check_files(
     replica: &Replica,
     mut files: &[FileInfo],
-    window: Window,
+    read_ahead: ReadAhead,
 ) -> Result<Vec<(FileId, Error)>> {
     let mut damaged = Vec::new();
     loop {
-        let mut fetch = Fetch::new(replica, files.iter().copied(), window);
+        let mut fetch = Fetch::new(replica, files.iter().copied(), read_ahead);
         let mut jobs = Jobs::default();
         let fault = loop {
             let settled = match fetch.piece().await {

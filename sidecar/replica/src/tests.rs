@@ -161,6 +161,6 @@ async fn a_bad_input_or_a_wrong_start_is_an_error() {
 
     replica.delete(&[files[3].id]).await.unwrap();
     history.damage(files[4]).await;
-    let damaged = check_files(replica, &files, Window::narrow()).await.unwrap();
+    let damaged = check_files(replica, &files, ReadAhead::narrow()).await.unwrap();
     assert_eq!(damaged.iter().map(|found| found.0).collect::<Vec<_>>(), [files[0].id, files[4].id]);
 }

@@ -9,7 +9,7 @@ fn a_restore_lists_once_and_force_fetches_only_what_the_copy_lacks() {
     let (proxy, counted) = replica.proxied();
     let mut app = App::open(sandbox.path("app.db"));
     app.grow_to(3 << 20);
-    let replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, NO_CHORES);
+    let replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, NO_MAINTENANCE);
     for _ in 0..20 {
         app.commit();
         replicator.ack();

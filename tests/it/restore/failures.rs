@@ -14,7 +14,7 @@ struct Point {
 fn compacted_history(sandbox: &Sandbox, replica: &Backend) -> Vec<Point> {
     let mut app = App::open(sandbox.path("app.db"));
     let mut points: Vec<Point> = Vec::new();
-    for (steps, settings) in [(6, NO_CHORES), (0, HASTY_CHORES), (4, NO_CHORES)] {
+    for (steps, settings) in [(6, NO_MAINTENANCE), (0, HASTY_MAINTENANCE), (4, NO_MAINTENANCE)] {
         let mut replicator = sandbox.replicate(Tool::Ours, &app.path, replica, settings);
         for _ in 0..steps {
             // Times are stored in milliseconds.

@@ -25,7 +25,7 @@ fn follower_restarted() {
         let (proxy, counted) = replica.proxied();
         let mut app = App::open(sandbox.fresh_path(".db"));
         app.insert(900);
-        let settings = format!("    min-checkpoint-page-count: 100000\n{NO_CHORES}");
+        let settings = format!("    min-checkpoint-page-count: 100000\n{NO_MAINTENANCE}");
         let replicator = sandbox.replicate(writer, &app.path, &replica, &settings);
         replicator.ack();
         let output = sandbox.fresh_path(".db");
@@ -191,7 +191,7 @@ fn a_reader_of_a_follower_sees_whole_transactions() {
         "CREATE TABLE ledger AS WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 300)
          SELECT 1000 AS round, zeroblob(1000) FROM n",
     );
-    let replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, NO_CHORES);
+    let replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, NO_MAINTENANCE);
     let first = replicator.ack();
     let output = sandbox.path("follower.db");
     let _follower = follower(&sandbox, &replica, &output);

@@ -26,7 +26,7 @@ fn each_restores_every_txid_of_the_other() {
             let replica = sandbox.backend(kind);
             let pragmas = format!("PRAGMA page_size = {page_size}; PRAGMA wal_autocheckpoint = 0");
             let mut app = App::open_with(sandbox.fresh_path(".db"), &pragmas);
-            let settings = format!("    min-checkpoint-page-count: 100000\n{NO_CHORES}");
+            let settings = format!("    min-checkpoint-page-count: 100000\n{NO_MAINTENANCE}");
             let mut replicator = sandbox.replicate(writer, &app.path, &replica, &settings);
             let states = history(&mut app, |_| replicator.ack());
             replicator.stop().assert_ok();

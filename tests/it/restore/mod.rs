@@ -13,11 +13,11 @@ use std::path::Path;
 use crate::support::*;
 
 /// Nothing is compacted or expired while a test runs.
-const NO_CHORES: &str = "levels:\n  - interval: 100000h\nsnapshot:\n  interval: 100000h\n  \
+const NO_MAINTENANCE: &str = "levels:\n  - interval: 100000h\nsnapshot:\n  interval: 100000h\n  \
                          retention: 200000h\nl0-retention: 100000h";
 
 /// Level 0 is merged and deleted within moments.
-const HASTY_CHORES: &str =
+const HASTY_MAINTENANCE: &str =
     "levels:\n  - interval: 1s\nl0-retention: 1s\nl0-retention-check-interval: 200ms";
 
 fn hex(txid: u64) -> String {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use base::Txid;
 use jiff::Timestamp;
-use replica::maintain::{Chore, Policy, compact, last_chore};
+use replica::maintain::{Policy, Task, compact, task_before_exit};
 use replica::{Catalog, FileId, Level, Replica};
 use store::Patience;
 use tokio::runtime::Runtime;
@@ -80,19 +80,21 @@ impl Scene {
     fn maintain(&self, keep_from: Option<u64>) {
         let (now, policy) = (Timestamp::now() + Duration::from_hours(2), Policy::default());
         let mut catalog = self.catalog();
-        while let Some(chore) = last_chore(&catalog, &policy, now, keep_from.and_then(Txid::new)) {
+        while let Some(chore) =
+            task_before_exit(&catalog, &policy, now, keep_from.and_then(Txid::new))
+        {
             match chore {
-                Chore::Compact(job) => {
+                Task::Compact(job) => {
                     let file = self.runtime.block_on(compact(&self.replica, &job)).unwrap();
                     let again = self.runtime.block_on(compact(&self.replica, &job)).unwrap();
                     assert_eq!((again.id, again.size), (file.id, file.size));
                     catalog.insert(file);
                 }
-                Chore::Delete(files) => {
+                Task::Delete(files) => {
                     self.runtime.block_on(self.replica.delete(&files)).unwrap();
                     catalog = self.catalog();
                 }
-                Chore::Snapshot => panic!("no snapshot is needed"),
+                Task::Snapshot => panic!("no snapshot is needed"),
             }
         }
     }
@@ -140,7 +142,7 @@ impl Scene {
     /// Until what it wrote has reached level 3.
     fn litestream_continues(&mut self) {
         let settings = format!("{HASTY}\nverify-compaction: true\nvalidation: {{interval: 1s}}");
-        let raw: Vec<_> = self.catalog().files(Level::RAW).map(|file| file.id).collect();
+        let raw: Vec<_> = self.catalog().files(Level::ZERO).map(|file| file.id).collect();
         let has_hole = raw.windows(2).any(|pair| pair[0].max.next() != pair[1].min);
         let mut litestream = self.replicate(Tool::Litestream, &settings);
         // It attaches on a timer, and on GCS each of its compactions takes a single file.
@@ -176,7 +178,7 @@ fn compacted_expired_and_handed_back(kind: Kind) {
     let catalog = scene.catalog();
     assert!(!catalog.points().contains(&Txid::new(expired).unwrap()));
     assert_eq!(catalog.iter().filter(|file| file.id.is_image()).count(), 1);
-    assert!(catalog.files(Level::RAW).all(|file| file.id.max.get() > compacted));
+    assert!(catalog.files(Level::ZERO).all(|file| file.id.max.get() > compacted));
     let header = |number| scene.replica.header(catalog.last(level(number)).unwrap().id);
     let digests =
         [0, 3].map(|number| scene.runtime.block_on(header(number)).unwrap().unwrap().digest);
@@ -209,7 +211,7 @@ fn a_running_sidecar_compacts_past_a_damaged_file_and_a_lost_one() {
     scene.life(2);
     scene.maintain(None);
     let newest = scene.life(6);
-    let key = |txid| scene.replica.key(FileId::raw(Txid::new(txid).unwrap()));
+    let key = |txid| scene.replica.key(FileId::level0(Txid::new(txid).unwrap()));
     let mut damaged = scene.place.get(&key(newest - 4)).unwrap();
     *damaged.last_mut().unwrap() ^= 1;
     scene.place.put(&key(newest - 4), damaged);
@@ -220,7 +222,7 @@ fn a_running_sidecar_compacts_past_a_damaged_file_and_a_lost_one() {
     wait_until("level 3, and one level 0 file", || {
         let catalog = scene.catalog();
         let reached = catalog.last(level(3)).map(|file| file.id.max.get());
-        reached >= Some(txid) && catalog.files(Level::RAW).count() == 1
+        reached >= Some(txid) && catalog.files(Level::ZERO).count() == 1
     });
     ours.stop().assert_ok();
     scene.both_restore_latest();
@@ -233,7 +235,7 @@ fn litestream_compacts_across_the_hole_that_a_new_base_leaves() {
     let before = scene.life(2);
     scene.maintain(None);
     let lost = scene.life(3) - 1;
-    scene.place.delete(&scene.replica.key(FileId::raw(Txid::new(lost).unwrap())));
+    scene.place.delete(&scene.replica.key(FileId::level0(Txid::new(lost).unwrap())));
     std::fs::remove_dir_all(scene.sandbox.path(".app.db-litestream")).unwrap();
     scene.app.step();
 
@@ -252,7 +254,7 @@ fn a_single_run_mends_and_bridges_a_lost_file_or_an_emptied_one() {
     for (back, is_emptied) in [(0, false), (2, false), (2, true)] {
         let mut scene = Scene::new(Kind::Folder);
         let key = scene.life(5) - back;
-        let key = scene.replica.key(FileId::raw(Txid::new(key).unwrap()));
+        let key = scene.replica.key(FileId::level0(Txid::new(key).unwrap()));
         if is_emptied {
             scene.place.put(&key, "")
         } else {

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use replica::maintain::Chore;
+use replica::maintain::Task;
 use store::STREAMS_MAX;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
@@ -56,8 +56,8 @@ impl Budget {
     }
 
     /// Waits for room to run a chore, which lasts until the result is dropped. A deletion needs none.
-    pub(super) async fn chore(&self, chore: &Chore) -> Option<(OwnedSemaphorePermit, Share)> {
-        if let Chore::Delete(_) = chore {
+    pub(super) async fn chore(&self, chore: &Task) -> Option<(OwnedSemaphorePermit, Share)> {
+        if let Task::Delete(_) = chore {
             return None;
         }
         let place = self.chores.clone().acquire_owned().await.expect("it is never closed");

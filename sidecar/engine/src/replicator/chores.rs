@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base::{Context, Error, Kind, Result, Txid};
-use replica::maintain::{self, Chore, Policy};
+use replica::maintain::{self, Policy, Task};
 use replica::{Created, FileInfo, Level};
 use tokio::time::sleep;
 
@@ -107,9 +107,9 @@ impl Chores<'_> {
     }
 
     /// A lineage has a lease, and so no second writer.
-    fn wait_before(&self, chore: &Chore) -> Option<Duration> {
-        let (Chore::Delete(files), None) = (chore, &self.shared.lineage) else { return None };
-        let freed = files.iter().filter(|id| id.level == Level::RAW).map(|id| id.max).max()?;
+    fn wait_before(&self, chore: &Task) -> Option<Duration> {
+        let (Task::Delete(files), None) = (chore, &self.shared.lineage) else { return None };
+        let freed = files.iter().filter(|id| id.level == Level::ZERO).map(|id| id.max).max()?;
         let wait =
             self.shared.books().ownership.wait_before_freeing(freed, self.shared.clock.uptime());
         Some(wait).filter(|wait| !wait.is_zero())
@@ -133,9 +133,9 @@ impl Chores<'_> {
             let books = shared.books();
             let catalog = Some(books.catalog()).filter(|_| books.whole)?;
             match order.scope {
-                Scope::Due => maintain::next_chore(catalog, policy, now, keep_from),
-                Scope::Leaving => maintain::last_chore(catalog, policy, now, keep_from),
-                Scope::Holes => maintain::bridging_chore(catalog, policy, now),
+                Scope::Due => maintain::next_task(catalog, policy, now, keep_from),
+                Scope::Leaving => maintain::task_before_exit(catalog, policy, now, keep_from),
+                Scope::Holes => maintain::gap_task(catalog, policy, now),
             }
         };
         let (mut policy, mut outcome) = (order.policy.clone(), Ok(None));
@@ -150,7 +150,7 @@ impl Chores<'_> {
                 (policy.delete, outcome) = (false, Ok(Some(wait)));
                 continue;
             }
-            let deletes = matches!(chore, Chore::Delete(_));
+            let deletes = matches!(chore, Task::Delete(_));
             if let Err(error) = perform(shared, chore).await {
                 match error.kind {
                     // A store that forbids deletion still gets its compactions and snapshots.
@@ -169,10 +169,10 @@ impl Chores<'_> {
     }
 }
 
-async fn perform(shared: &Arc<Shared>, chore: Chore) -> Result<()> {
+async fn perform(shared: &Arc<Shared>, chore: Task) -> Result<()> {
     match chore {
-        Chore::Snapshot => snapshot(shared).await.map(drop),
-        Chore::Compact(compaction) => {
+        Task::Snapshot => snapshot(shared).await.map(drop),
+        Task::Compact(compaction) => {
             let began = shared.clock.uptime();
             let file = maintain::compact(&shared.replica, &compaction).await?;
             shared.clock.reach("compaction: stored, not yet recorded").await;
@@ -180,12 +180,12 @@ async fn perform(shared: &Arc<Shared>, chore: Chore) -> Result<()> {
             tracing::info!(level = file.id.level.get(), min_txid = %file.id.min, max_txid = %file.id.max, size = file.size, "compaction complete");
             Ok(())
         }
-        Chore::Delete(files) => {
+        Task::Delete(files) => {
             // Forgotten first, since a request that fails may still have deleted them. A listing
             // brings back those that remain.
             files.iter().for_each(|&id| shared.books().deleted(id));
             shared.replica.delete(&files).await?;
-            let (raw, deleted) = (files.iter().all(|id| id.level == Level::RAW), files.len());
+            let (raw, deleted) = (files.iter().all(|id| id.level == Level::ZERO), files.len());
             tracing::info!(
                 deleted,
                 "{}",

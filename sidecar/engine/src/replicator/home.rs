@@ -97,7 +97,7 @@ impl Home {
 
     /// Whether Litestream has replicated this database as far as `txid`.
     pub fn litestream_reached(&self, txid: Txid) -> bool {
-        litestream_cache(&self.dir).join("0").join(FileId::raw(txid).name()).exists()
+        litestream_cache(&self.dir).join("0").join(FileId::level0(txid).name()).exists()
     }
 
     /// On its return Litestream would upload these files over ours.

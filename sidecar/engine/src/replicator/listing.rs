@@ -65,11 +65,12 @@ impl Shipper {
         // A file in a name that their retention had freed must not stay. But if they built on ours,
         // their next file follows it for as long as it lasts.
         let spans = |id: FileId| {
-            ![Level::RAW, Level::SNAPSHOT].contains(&id.level)
+            ![Level::ZERO, Level::SNAPSHOT].contains(&id.level)
                 && (id.min..=id.max).contains(&ours.max)
         };
-        let built_on = !just_stored && listed.get(FileId::raw(ours.max.next())).is_some();
-        if ours.level == Level::RAW && theirs > ours.max && others.clone().any(spans) && !built_on {
+        let built_on = !just_stored && listed.get(FileId::level0(ours.max.next())).is_some();
+        if ours.level == Level::ZERO && theirs > ours.max && others.clone().any(spans) && !built_on
+        {
             let replica = &self.shared.replica;
             let take_back = async {
                 match replica.header(ours).await? {

@@ -140,7 +140,7 @@ impl Shipper {
 
     fn has_level0(&self) -> bool {
         self.position
-            .is_some_and(|txid| self.shared.books().catalog().get(FileId::raw(txid)).is_some())
+            .is_some_and(|txid| self.shared.books().catalog().get(FileId::level0(txid)).is_some())
     }
 
     fn has_snapshot(&self) -> bool {
@@ -166,8 +166,8 @@ impl Shipper {
 
     async fn capture(&mut self, tie: Tie) -> Result<Found> {
         let next = match self.position {
-            Some(txid) => FileId::raw(txid.next()),
-            None => FileId { level: Level::SNAPSHOT, ..FileId::raw(Txid::FIRST) },
+            Some(txid) => FileId::level0(txid.next()),
+            None => FileId { level: Level::SNAPSHOT, ..FileId::level0(Txid::FIRST) },
         };
         let against = Against {
             tie,

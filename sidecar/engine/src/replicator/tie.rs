@@ -40,7 +40,7 @@ impl Shipper {
         // Even a poor guess opens the second connection, which a listing beside an upload will need.
         // Under a lineage, reading the head does that.
         let poor = shared.lineage.is_none().then_some(Txid::FIRST);
-        let likeliest = known.as_ref().map(|known| known.txid).or(poor).map(FileId::raw);
+        let likeliest = known.as_ref().map(|known| known.txid).or(poor).map(FileId::level0);
         let guess = async { shared.replica.header(likeliest?).await.ok().flatten() };
         let (listing, head, guess) = futures::join!(Listing::take(&shared), shared.head(), guess);
         let (head, listing) = (head?, listing?);

@@ -10,7 +10,9 @@ use base::clock::{SharedClock, blocking};
 use base::{Code, Error, Kind, Pgno, Result, Txid};
 use ltx::Header;
 use ltx::page_table::PageTable;
-use replica::{Catalog, Fault, FileId, FileInfo, Level, Overlay, Replica, Window, total_size};
+use replica::{
+    Catalog, FetchError, FileId, FileInfo, Level, Overlay, ReadAhead, Replica, total_size,
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::point::{self, header_at};
@@ -53,7 +55,7 @@ pub(super) struct Assembly {
 pub(super) struct Assembler {
     pub replica: Replica,
     pub clock: SharedClock,
-    pub window: Window,
+    pub read_ahead: ReadAhead,
     pub progress: Option<Progress>,
     /// Whether the file will be synced and renamed, and not merely read.
     pub durable: bool,
@@ -107,7 +109,7 @@ impl Assembler {
         Ok(Self {
             replica: replica.clone(),
             clock: clock.clone(),
-            window: Window::wide(replica),
+            read_ahead: ReadAhead::wide(replica),
             progress: None,
             durable: false,
             catalog,
@@ -124,14 +126,15 @@ impl Assembler {
         let mut avoided: Vec<(FileId, Error)> = Vec::new();
         let mut attempts = 0;
         loop {
-            let Fault { error, file } = match self.attempt(scratch, target, base, &avoided).await {
-                Ok(Some(assembly)) => return Ok(assembly),
-                Ok(None) => {
-                    base = None;
-                    continue;
-                }
-                Err(fault) => fault,
-            };
+            let FetchError { error, file } =
+                match self.attempt(scratch, target, base, &avoided).await {
+                    Ok(Some(assembly)) => return Ok(assembly),
+                    Ok(None) => {
+                        base = None;
+                        continue;
+                    }
+                    Err(fault) => fault,
+                };
             attempts += 1;
             // Errors of planning have a code, and another attempt would only repeat them.
             if attempts == ATTEMPTS_MAX || error.code.is_some() {
@@ -203,7 +206,7 @@ impl Assembler {
         target: Target,
         base: Option<&Base>,
         avoided: &[(FileId, Error)],
-    ) -> Result<Option<Assembly>, Fault> {
+    ) -> Result<Option<Assembly>, FetchError> {
         let (usable, plan, route) = self.plan(target, avoided).await?;
         let goal = plan[plan.len() - 1].id.max;
         let rounds = match base {
@@ -259,7 +262,7 @@ impl Assembler {
         unreachable!("the last round returns")
     }
 
-    async fn fetch(&self, overlay: &mut Overlay, files: &[FileInfo]) -> Result<(), Fault> {
+    async fn fetch(&self, overlay: &mut Overlay, files: &[FileInfo]) -> Result<(), FetchError> {
         let before = self.received.load(Ordering::Relaxed);
         let total = before.saturating_add(total_size(files));
         let report = |bytes| {
@@ -268,7 +271,7 @@ impl Assembler {
                 progress(before + bytes, total);
             }
         };
-        overlay.add(&self.replica, files, self.window, &report).await
+        overlay.add(&self.replica, files, self.read_ahead, &report).await
     }
 
     async fn is_anchored(&self, usable: &Catalog, base: &Base, plan: &[FileInfo]) -> Result<bool> {

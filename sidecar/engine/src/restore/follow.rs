@@ -135,7 +135,7 @@ struct Follower<'a> {
 impl Follower<'_> {
     /// The next state to install, if there is one.
     async fn poll(&mut self, list: bool) -> Result<Option<Prepared>> {
-        if !list && self.replica.header(FileId::raw(self.txid.next())).await?.is_none() {
+        if !list && self.replica.header(FileId::level0(self.txid.next())).await?.is_none() {
             return Ok(None);
         }
         let assembler = Assembler::start(self.replica, self.clock, Target::Latest).await?;

@@ -7,7 +7,7 @@ use base::{Code, Error, Kind, Result, Txid};
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use ltx::Header;
-use replica::{Catalog, FileId, FileInfo, Level, Replica, Window, check_files};
+use replica::{Catalog, FileId, FileInfo, Level, ReadAhead, Replica, check_files};
 
 /// Three rounds of this many reads search 4,000 files.
 const PROBES: usize = 16;
@@ -63,7 +63,7 @@ async fn proven_last_before(
         // The only file that ends at a TXID is checked by the restore itself.
         let last = before.last().filter(|last| catalog.ending_at(last.id.max).count() > 1);
         let sides: Vec<_> = last.into_iter().chain(after.first()).copied().collect();
-        let flaws = check_files(replica, &sides, Window::wide(replica)).await?;
+        let flaws = check_files(replica, &sides, ReadAhead::wide(replica)).await?;
         if flaws.is_empty() {
             let hides_a_state = |(id, _): &(FileId, Error)| {
                 Some(id.max) > found && after.first().is_none_or(|next| id.max < next.id.max)

@@ -74,7 +74,7 @@ impl Prepared {
         request.db = follow_links(&request.db)?;
         assembler.progress = request.progress.clone();
         if let Some(requests) = request.parallelism {
-            assembler.window.requests = requests.max(1);
+            assembler.read_ahead.requests = requests.max(1);
         }
         let (db, state_dir) = (request.db.clone(), request.state_dir.clone());
         let (found, mut known, scratch) = patiently(&request.db, move || {

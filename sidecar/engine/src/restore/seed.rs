@@ -88,8 +88,8 @@ pub async fn seed(
 /// The level 0 file that a replica must end with. Whatever Litestream wrote there speaks of the WAL
 /// of another copy, so it is never the parent's.
 async fn finish(child: &Replica, header: &Header) -> Result<()> {
-    let id = FileId::raw(header.max);
-    if child.create(Level::RAW, header, ltx::encode(header, &[], &[])?).await? == Created::Exists
+    let id = FileId::level0(header.max);
+    if child.create(Level::ZERO, header, ltx::encode(header, &[], &[])?).await? == Created::Exists
         && child.header(id).await?.is_none_or(|stored| stored.digest != header.digest)
     {
         return Err(Error::refused(format!("another writer created {id} in the new replica")));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use base::clock::{SharedClock, blocking};
 use base::{Code, Error, Kind, Result, Txid};
 use jiff::Timestamp;
-use replica::{Replica, Window, check_files};
+use replica::{ReadAhead, Replica, check_files};
 
 use super::assemble::Assembler;
 use super::compare::{Live, live_damage};
@@ -104,7 +104,7 @@ async fn run(
     let mut assembler = Assembler::start(replica, clock, check.target).await?;
     assembler.progress = check.progress.clone();
     if check.replicator.is_some() {
-        assembler.window = Window::narrow();
+        assembler.read_ahead = ReadAhead::narrow();
     }
     let dir = check.scratch_dir.clone();
     let scratch = blocking(move || Scratch::create(&dir)).await?;
@@ -139,7 +139,7 @@ async fn run(
     let planned: BTreeSet<_> = assembly.plan.iter().map(|file| file.id).collect();
     let others = assembler.catalog.iter().filter(|file| !planned.contains(&file.id));
     let others: Vec<_> = others.filter(|_| check.every_file).copied().collect();
-    let damaged = check_files(replica, &others, assembler.window).await?;
+    let damaged = check_files(replica, &others, assembler.read_ahead).await?;
     let report = Report {
         txid: header.max,
         time: header.time,

@@ -17,14 +17,14 @@ pub struct Compaction {
     pub inputs: Vec<FileInfo>,
     /// Snapshots from the end of that stretch on, oldest first. Each holds every page, so it can
     /// bridge the stretch if the inputs are lost or damaged.
-    pub stand_ins: Vec<FileInfo>,
+    pub fallbacks: Vec<FileInfo>,
 }
 
 impl Compaction {
     /// The chains that can make the file, best first.
     pub(super) fn sources(&self) -> impl Iterator<Item = &[FileInfo]> {
         let inputs = Some(&self.inputs[..]).filter(|inputs| !inputs.is_empty());
-        inputs.into_iter().chain(self.stand_ins.chunks(1))
+        inputs.into_iter().chain(self.fallbacks.chunks(1))
     }
 }
 

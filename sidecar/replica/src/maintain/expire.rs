@@ -28,7 +28,7 @@ impl Expiry<'_> {
         if !self.policy.delete {
             return Vec::new();
         }
-        let raw: Vec<_> = self.raw_files(now).collect();
+        let raw: Vec<_> = self.expired_level0(now).collect();
         if !raw.is_empty() {
             return raw;
         }
@@ -36,27 +36,27 @@ impl Expiry<'_> {
     }
 
     pub fn due(self) -> Option<Timestamp> {
-        let cuts = self.raw_cuts().into_iter().chain(self.floors());
+        let cuts = self.level0_cuts().into_iter().chain(self.floors());
         cuts.map(|cut| cut.due).min().filter(|_| self.policy.delete)
     }
 
-    pub fn raw_files(self, now: Timestamp) -> impl Iterator<Item = FileId> {
-        let cut = highest_due(self.raw_cuts(), now);
-        self.spare_raw_files().take_while(move |id| Some(id.max) <= cut)
+    pub fn expired_level0(self, now: Timestamp) -> impl Iterator<Item = FileId> {
+        let cut = highest_due(self.level0_cuts(), now);
+        self.deletable_level0().take_while(move |id| Some(id.max) <= cut)
     }
 
     /// Level 0, less its newest file and those from the head on.
-    fn spare_raw_files(self) -> impl Iterator<Item = FileId> {
-        let newest = self.catalog.last(Level::RAW).map(|file| file.id.max);
+    fn deletable_level0(self) -> impl Iterator<Item = FileId> {
+        let newest = self.catalog.last(Level::ZERO).map(|file| file.id.max);
         let kept = newest.into_iter().chain(self.keep_from).min();
-        let files = self.catalog.files(Level::RAW).map(|file| file.id);
+        let files = self.catalog.files(Level::ZERO).map(|file| file.id);
         files.take_while(move |id| Some(id.max) < kept)
     }
 
     /// Level 0 goes by whole level 1 files: a young TXID needs its older neighbours in the same one.
-    fn raw_cuts(self) -> Vec<Cut> {
+    fn level0_cuts(self) -> Vec<Cut> {
         let Self { catalog, policy, keep_from } = self;
-        let oldest = self.spare_raw_files().next().filter(|_| !policy.l0_retention.is_zero());
+        let oldest = self.deletable_level0().next().filter(|_| !policy.l0_retention.is_zero());
         let merged = levels::steps(policy).next().map_or(catalog.newest(), |s| s.position(catalog));
         let limit = merged.map(|merged| merged.min(keep_from.unwrap_or(merged)));
         let (Some(oldest), Some(safe)) = (oldest, limit.and_then(|at| reach(catalog, at))) else {
@@ -105,7 +105,7 @@ fn highest_due(cuts: impl IntoIterator<Item = Cut>, now: Timestamp) -> Option<Tx
 }
 
 fn compacted_levels() -> impl DoubleEndedIterator<Item = Level> {
-    Level::all().filter(|&level| level != Level::RAW && level != Level::SNAPSHOT)
+    Level::all().filter(|&level| level != Level::ZERO && level != Level::SNAPSHOT)
 }
 
 /// The highest TXID up to `limit` that can be restored without level 0.

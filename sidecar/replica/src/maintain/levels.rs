@@ -9,7 +9,7 @@ use base::Txid;
 use jiff::Timestamp;
 
 use super::{
-    Chore, Compaction, Policy, beyond, is_empty, later, period_end, snapshots, unless_misdated,
+    Compaction, Policy, Task, beyond, is_empty, later, period_end, snapshots, unless_misdated,
 };
 use crate::{Catalog, FileInfo, Level};
 
@@ -52,7 +52,7 @@ impl Step {
         })
     }
 
-    pub fn next_run(self, catalog: &Catalog, now: Timestamp) -> Option<(Timestamp, Chore)> {
+    pub fn next_run(self, catalog: &Catalog, now: Timestamp) -> Option<(Timestamp, Task)> {
         let position = self.position(catalog)?;
         let pending = beyond(catalog, self.source, Some(position));
         let (first, last) = (pending.first()?, pending.last()?);
@@ -67,14 +67,14 @@ impl Step {
             level: self.level,
             min,
             inputs,
-            stand_ins: snapshots(catalog).filter(|file| file.id.max >= covering).copied().collect(),
+            fallbacks: snapshots(catalog).filter(|file| file.id.max >= covering).copied().collect(),
         };
 
         let Some(&oldest) = chain.first() else {
             let bridge = job(Vec::new(), first.id.min.previous()?);
-            let chore =
-                if bridge.stand_ins.is_empty() { Chore::Snapshot } else { Chore::Compact(bridge) };
-            return Some((now, chore));
+            let task =
+                if bridge.fallbacks.is_empty() { Task::Snapshot } else { Task::Compact(bridge) };
+            return Some((now, task));
         };
         // Litestream could not take over a replica with a hole ahead, so that does not wait.
         let due = if reached < Some(last.id.max) {
@@ -86,7 +86,7 @@ impl Step {
         };
         let inputs = self.one_run(catalog, &chain);
         let end = inputs.last()?.id.max;
-        Some((due, Chore::Compact(job(inputs, end))))
+        Some((due, Task::Compact(job(inputs, end))))
     }
 
     /// The front of a chain that becomes one file. It stops at a snapshot, so that it expires with
@@ -95,7 +95,7 @@ impl Step {
         let oldest = chain[0];
         let snapshot = snapshots(catalog).map(|file| file.id.max).find(|&at| at >= oldest.id.max);
         // The ends of level 1 files are the restore points that outlast level 0.
-        let until = (self.source == Level::RAW).then(|| {
+        let until = (self.source == Level::ZERO).then(|| {
             later(period_end(oldest.time, self.interval), STRETCH_MIN.saturating_sub(self.interval))
         });
         let belongs = |file: &&&FileInfo| {

@@ -1,7 +1,7 @@
 //! Compaction, snapshots and retention.
 //!
 //! What is due follows from the catalog and the time alone, so a process that lives for a minute
-//! does what one that lives for a year would. Whoever drives this does a [`Chore`], brings the
+//! does what one that lives for a year would. Whoever drives this does a [`Task`], brings the
 //! catalog up to date, and asks again.
 //!
 //! `keep_from` is a published head: it and every TXID above it stay exactly restorable.
@@ -62,7 +62,7 @@ pub struct Level0Counts {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Chore {
+pub enum Task {
     Compact(Compaction),
     /// Write a level 9 file at the newest TXID, from the live database.
     Snapshot,
@@ -70,7 +70,7 @@ pub enum Chore {
     Delete(Vec<FileId>),
 }
 
-impl Chore {
+impl Task {
     pub fn bytes_to_merge(&self) -> u64 {
         match self {
             Self::Compact(compaction) => compaction.sources().next().map_or(0, total_size),
@@ -80,40 +80,40 @@ impl Chore {
 }
 
 /// The most pressing of what is due at `now`.
-pub fn next_chore(
+pub fn next_task(
     catalog: &Catalog,
     policy: &Policy,
     now: Timestamp,
     keep_from: Option<Txid>,
-) -> Option<Chore> {
+) -> Option<Task> {
     // A write that keeps failing, say on a full disk, must not hold up the deletions.
     let expired = Expiry { catalog, policy, keep_from }.files(now);
     if !expired.is_empty() {
-        return Some(Chore::Delete(expired));
+        return Some(Task::Delete(expired));
     }
-    writes(catalog, policy, now).find(|(due, _)| *due <= now).map(|(_, chore)| chore)
+    writes(catalog, policy, now).find(|(due, _)| *due <= now).map(|(_, task)| task)
 }
 
-/// As [`next_chore`] for a process that is about to exit: level 1 does not wait for its interval.
-pub fn last_chore(
+/// As [`next_task`] for a process that is about to exit: level 1 does not wait for its interval.
+pub fn task_before_exit(
     catalog: &Catalog,
     policy: &Policy,
     now: Timestamp,
     keep_from: Option<Txid>,
-) -> Option<Chore> {
-    next_chore(catalog, policy, now, keep_from).or_else(|| {
+) -> Option<Task> {
+    next_task(catalog, policy, now, keep_from).or_else(|| {
         let first = levels::steps(policy).next()?;
-        first.next_run(catalog, now).map(|(_, chore)| chore)
+        first.next_run(catalog, now).map(|(_, task)| task)
     })
 }
 
 /// The next step across a hole, which Litestream could not compact past.
-pub fn bridging_chore(catalog: &Catalog, policy: &Policy, now: Timestamp) -> Option<Chore> {
+pub fn gap_task(catalog: &Catalog, policy: &Policy, now: Timestamp) -> Option<Task> {
     let mut blocked = levels::steps(policy).filter(|step| step.has_hole_ahead(catalog));
-    blocked.find_map(|step| step.next_run(catalog, now)).map(|(_, chore)| chore)
+    blocked.find_map(|step| step.next_run(catalog, now)).map(|(_, task)| task)
 }
 
-/// When [`next_chore`] first has something, which may be in the past. `None` until the next upload.
+/// When [`next_task`] first has something, which may be in the past. `None` until the next upload.
 pub fn next_due(
     catalog: &Catalog,
     policy: &Policy,
@@ -130,9 +130,9 @@ pub fn level0_counts(
     now: Timestamp,
     keep_from: Option<Txid>,
 ) -> Level0Counts {
-    let eligible = Expiry { catalog, policy, keep_from }.raw_files(now).count() as u64;
+    let eligible = Expiry { catalog, policy, keep_from }.expired_level0(now).count() as u64;
     let compacted = levels::steps(policy).next().and_then(|first| first.position(catalog));
-    let kept = catalog.files(Level::RAW).skip(eligible as usize);
+    let kept = catalog.files(Level::ZERO).skip(eligible as usize);
     let not_compacted = kept.clone().filter(|file| Some(file.id.max) > compacted).count() as u64;
     Level0Counts { eligible, not_compacted, too_recent: kept.count() as u64 - not_compacted }
 }
@@ -142,9 +142,9 @@ fn writes<'a>(
     catalog: &'a Catalog,
     policy: &'a Policy,
     now: Timestamp,
-) -> impl Iterator<Item = (Timestamp, Chore)> + 'a {
+) -> impl Iterator<Item = (Timestamp, Task)> + 'a {
     let runs = levels::steps(policy).filter_map(move |step| step.next_run(catalog, now));
-    runs.chain(snapshot_due(catalog, policy, now).map(|due| (due, Chore::Snapshot)))
+    runs.chain(snapshot_due(catalog, policy, now).map(|due| (due, Task::Snapshot)))
 }
 
 /// A snapshot is due by its predecessor's age, so a young base is not written again at midnight.

@@ -53,16 +53,16 @@ impl World {
         self.add(0, self.newest() + 1, self.newest() + 1, EMPTY_FILE_BYTES);
     }
 
-    fn apply(&mut self, chore: Chore) {
-        match chore {
-            Chore::Snapshot => {
+    fn apply(&mut self, task: Task) {
+        match task {
+            Task::Snapshot => {
                 self.images += 1;
                 self.add(9, 1, self.newest(), 1 << 20);
             }
-            Chore::Delete(files) => {
+            Task::Delete(files) => {
                 files.into_iter().for_each(|id| assert!(self.catalog.remove(id).is_some()));
             }
-            Chore::Compact(job) => {
+            Task::Compact(job) => {
                 let files = job.sources().next().unwrap();
                 assert!(files[0].id.min <= job.min && files.len() <= 64);
                 assert!(files.windows(2).all(|pair| pair[1].id.continues(Some(pair[0].id.max))));
@@ -85,17 +85,17 @@ impl World {
         while let Some(due) = self.due().filter(|&due| due <= end) {
             if due > self.now {
                 let before = due - Duration::from_nanos(1);
-                assert_eq!(next_chore(&self.catalog, &self.policy, before, self.head), None);
+                assert_eq!(next_task(&self.catalog, &self.policy, before, self.head), None);
                 self.now = due;
             }
-            self.apply(next_chore(&self.catalog, &self.policy, self.now, self.head).unwrap());
+            self.apply(next_task(&self.catalog, &self.policy, self.now, self.head).unwrap());
         }
         self.now = end;
     }
 
     fn exit(&mut self) {
-        while let Some(chore) = last_chore(&self.catalog, &self.policy, self.now, self.head) {
-            self.apply(chore);
+        while let Some(task) = task_before_exit(&self.catalog, &self.policy, self.now, self.head) {
+            self.apply(task);
         }
     }
 
@@ -187,7 +187,7 @@ fn litestreams_first_file_goes_only_after_a_snapshot() {
     let mut world = World::default();
     (0..3).for_each(|_| world.commit());
     world.pause(HOUR);
-    assert_eq!(next_chore(&world.catalog, &world.policy, world.now, None), Some(Chore::Snapshot));
+    assert_eq!(next_task(&world.catalog, &world.policy, world.now, None), Some(Task::Snapshot));
     world.run(0);
     world.commit();
     world.run(HOUR);
@@ -214,7 +214,7 @@ fn a_hole_is_bridged_at_once_from_a_snapshot_that_covers_it() {
     assert_eq!(world.ranges(1), [(2, 3), (4, 4)]);
 
     (0..3).for_each(|_| world.commit());
-    world.catalog.remove(FileId::raw(txid(7)));
+    world.catalog.remove(FileId::level0(txid(7)));
     world.run(0);
     assert_eq!(world.ranges(1)[2..], [(5, 6), (7, 8)]);
     assert_eq!(world.ranges(9).last(), Some(&(1, 8)));
@@ -237,18 +237,18 @@ fn level_0_stays_while_the_file_that_would_replace_it_cannot_be_reached() {
 
 #[test]
 fn settings_and_an_unknown_head_hold_deletions_back() {
-    let raw_files_left = |change: fn(&mut World)| {
+    let expired_level0_left = |change: fn(&mut World)| {
         let mut world = World::based();
         change(&mut world);
         (0..300).for_each(|_| world.commit());
         world.run(5 * DAY);
         (world.ranges(0).len(), world.ranges(9).len())
     };
-    assert_eq!(raw_files_left(|_| {}), (1, 1));
-    assert_eq!(raw_files_left(|world| world.policy.delete = false), (301, 2));
-    assert_eq!(raw_files_left(|world| world.policy.l0_retention = Duration::ZERO), (301, 1));
-    assert_eq!(raw_files_left(|world| world.head = Some(Txid::FIRST)), (301, 2));
-    assert_eq!(raw_files_left(|world| world.policy.levels.clear()), (1, 1));
+    assert_eq!(expired_level0_left(|_| {}), (1, 1));
+    assert_eq!(expired_level0_left(|world| world.policy.delete = false), (301, 2));
+    assert_eq!(expired_level0_left(|world| world.policy.l0_retention = Duration::ZERO), (301, 1));
+    assert_eq!(expired_level0_left(|world| world.head = Some(Txid::FIRST)), (301, 2));
+    assert_eq!(expired_level0_left(|world| world.policy.levels.clear()), (1, 1));
 }
 
 #[test]

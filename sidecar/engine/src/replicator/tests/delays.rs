@@ -87,7 +87,7 @@ async fn a_base_that_is_lost_before_its_reply_is_written_again() {
     let replicator = site.start_with(site.settings(), PausedClock::new());
     let lose = async {
         sleep(seconds(1)).await;
-        let base = FileId { level: Level::SNAPSHOT, ..FileId::raw(Txid::FIRST) };
+        let base = FileId { level: Level::SNAPSHOT, ..FileId::level0(Txid::FIRST) };
         assert!(site.replica.header(base).await.unwrap().is_some());
         site.replica.delete(&[base]).await.unwrap();
     };
@@ -101,7 +101,7 @@ async fn a_clock_that_jumps_ahead_frees_no_name_under_another_writers_proof() {
     let settings = Settings { maintenance: Some(Default::default()), ..site.settings() };
     let replicator = site.start_with(settings, clock.clone());
     site.commit(&replicator).await.unwrap();
-    let young = FileId::raw(site.commit(&replicator).await.unwrap());
+    let young = FileId::level0(site.commit(&replicator).await.unwrap());
     *clock.wall_at_start.lock().unwrap() += seconds(3600);
     site.commit(&replicator).await.unwrap();
 

@@ -15,7 +15,7 @@ async fn a_repair_claims_a_txid_that_a_running_writer_collides_with() {
     let running = first.start();
     let lost = first.commit(&running).await.unwrap();
     first.commit(&running).await.unwrap();
-    first.replica.delete(&[FileId::raw(lost)]).await.unwrap();
+    first.replica.delete(&[FileId::level0(lost)]).await.unwrap();
 
     let repaired = second.commit(&second.start()).await.unwrap();
     assert!(first.commit(&running).await.unwrap_err().has_code(Code::ReplicaHasAnotherWriter));
@@ -35,10 +35,10 @@ async fn an_overtaken_writer_deletes_nothing_of_the_other_and_stays_refused() {
     let newest = second.commit(&winner).await.unwrap();
     let policy = maintain::Policy { l0_retention: Duration::ZERO, ..Default::default() };
     winner.maintain_before_exit(policy).await.unwrap();
-    second.replica.delete(&[FileId::raw(newest)]).await.unwrap();
+    second.replica.delete(&[FileId::level0(newest)]).await.unwrap();
 
     assert!(overtaken.sync().await.unwrap_err().has_code(Code::ReplicaHasAnotherWriter));
-    assert!(second.replica.header(FileId::raw(contested)).await.unwrap().is_some());
+    assert!(second.replica.header(FileId::level0(contested)).await.unwrap().is_some());
     assert!(first.start().sync().await.unwrap_err().has_code(Code::ReplicaWouldBeBuried));
     second.assert_is_at(newest).await;
 }
@@ -50,7 +50,7 @@ async fn a_damaged_file_in_the_name_of_an_unsettled_upload_is_passed() {
     let replicator = site.start();
     let spent = site.commit(&replicator).await.unwrap().next();
     site.commit_in_an_outage(&replicator).await;
-    let key = site.replica.key(FileId::raw(spent));
+    let key = site.replica.key(FileId::level0(spent));
     assert_eq!(
         store.put(&key, Bytes::from(vec![7; 200]), Put::CREATE).await.unwrap(),
         Written::Stored
@@ -65,7 +65,7 @@ async fn without_conditional_writes_a_retry_does_not_overwrite_another_writer() 
     let (first, second) = (Site::new(&store), Site::new(&store));
     let stalled = first.start();
     first.commit(&stalled).await.unwrap();
-    let key = first.replica.key(FileId::raw(first.commit(&stalled).await.unwrap().next()));
+    let key = first.replica.key(FileId::level0(first.commit(&stalled).await.unwrap().next()));
     drop(stalled);
     tokio::task::yield_now().await;
 

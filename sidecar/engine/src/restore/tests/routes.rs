@@ -142,7 +142,7 @@ async fn a_snapshot_by_litestream_from_after_the_time_is_not_used() {
         .forge(snapshot.id, |header, _| (header.digest, header.time) = (None, History::time(9)))
         .await;
     let files = plan(&world.history.replica, Target::Time(History::time(3))).await.unwrap();
-    assert_eq!(files.iter().map(|file| file.id.level).collect::<Vec<_>>(), [Level::RAW; 2]);
+    assert_eq!(files.iter().map(|file| file.id.level).collect::<Vec<_>>(), [Level::ZERO; 2]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -23,7 +23,7 @@ impl World {
         let parent = std::mem::replace(&mut self.history.replica, child);
         let old: Vec<_> = parent.list().await.unwrap().iter().map(|file| file.id).collect();
         parent.delete(&old).await.unwrap();
-        self.files.push(*self.history.replica.list().await.unwrap().last(Level::RAW).unwrap());
+        self.files.push(*self.history.replica.list().await.unwrap().last(Level::ZERO).unwrap());
         self.history.states.push(self.latest().to_vec());
     }
 }
