@@ -21,11 +21,11 @@ pub fn report(error: &Error, dialect: Dialect) -> ExitCode {
         return (SIGNALLED + Signal::SIGPIPE as u8).into();
     }
     output::note(describe(error, dialect));
-    ExitCode::from(if dialect == Dialect::Own { error.kind.exit_status() } else { FAILED })
+    ExitCode::from(if dialect == Dialect::Own { error.exit_status() } else { FAILED })
 }
 
 fn describe(error: &Error, dialect: Dialect) -> String {
-    let mut text = format!("Error: {}", printable(&error.message));
+    let mut text = format!("Error: {}", printable(&error.to_string()));
     if let Some(hint) = &error.hint {
         let is_example = dialect == Dialect::Litestream && hint.starts_with(PROGRAM);
         let _ = write!(text, "\n{}: {}", if is_example { "Try" } else { "Hint" }, printable(hint));

@@ -80,7 +80,7 @@ macro_rules! codes {
 codes! {
     "Turns", "" {
         WriterBusy = "datastore_v3_writer_busy", Unavailable, "Another writer held the lease or the copy for all of `--lease-wait`";
-        WriterFenced = "datastore_v3_writer_fenced", AsItsCause, "The lease was lost, so nothing more is acknowledged";
+        WriterFenced = "datastore_v3_writer_fenced", AsItsCause, "The lease was lost, so nothing more is acknowledged. The status is 75 only if nothing was committed";
         StorageUnreachable = "datastore_v3_storage_unreachable", Unavailable, "The bucket could not be reached, and the command did not run";
         CatchUpUnreachable = "datastore_v3_catch_up_unreachable", Unavailable, "The same, for a read";
         ReplicationUnconfirmed = "datastore_v3_replication_unconfirmed", Unavailable, "The commits are in the copy, but are not acknowledged";
@@ -90,11 +90,15 @@ codes! {
         CopyBusy = "copy_busy", Unavailable, "Another connection kept the copy locked, so a restore could not replace it";
         NotADatabase = "not_a_database", Damaged, "`--db` is no SQLite database";
         TurnCancelled = "turn_cancelled", Failed, "A signal ended the turn";
+        TurnOrphaned = "turn_orphaned", Refused, "The command ran inside a `write` that has been killed, so nothing will confirm its commits";
+        LocalChanges = "local_changes", Refused, "The copy has [changes that no turn asked to publish](lineages.md#the-copy)";
         StdioBadRequest = "stdio_bad_request", Usage, "A line sent to `write --stdio` is no request";
         Failed = "failed", Failed, "In `write --stdio`, an error with no code of its own";
     }
     "Datastores", "" {
-        NotADatastore = "not_a_datastore", Refused, "The prefix holds something else, or a swamp filesystem datastore";
+        NotADatastore = "not_a_datastore", Refused, "The prefix holds something else, or `--replica` or `--db` belongs to a swamp filesystem datastore";
+        DatastoreEmpty = "datastore_empty", Refused, "Nothing is published at `--replica`, but the copy has been used with a datastore";
+        DatastoreExists = "datastore_exists", Refused, "`--new-datastore` was given for a datastore that has a history";
         DatastoreFormatUnsupported = "datastore_format_unsupported", Refused, "The format marker is not format 3";
         DatastoreFormatMarkerInvalid = "datastore_format_marker_invalid", Refused, "The format marker cannot be understood";
         ReplicaRootMismatch = "datastore_v3_replica_root_mismatch", Refused, "The newest lineage was started under another bucket or path; see [Forks and moves](lineages.md#forks-and-moves)";
@@ -151,7 +155,7 @@ codes! {
         DatabaseNotRegistered = "database_not_registered", NotFound, "The daemon has no such database";
         DatabaseStopped = "database_stopped", Refused, "The database was stopped with `stop`";
         SyncTimedOut = "sync_timed_out", Unavailable, "The upload did not finish within the request's `timeout`";
-        OutputClosed = "output_closed", Failed, "The reader of the output has gone. Nothing is printed, and the status is 141";
+        OutputClosed = "output_closed", Failed, "The reader of the output has gone. Nothing is printed";
     }
     "Versioned data", "" {
         DataNotFound = "data_not_found", NotFound, "No such name or live version";
@@ -180,6 +184,17 @@ codes! {
 impl Code {
     pub fn all() -> impl Iterator<Item = Self> {
         Self::SECTIONS.iter().flat_map(|section| section.codes).copied()
+    }
+
+    /// The exit statuses of a command of ours that fails with this code, for the manual.
+    pub fn statuses(self) -> String {
+        match (self, self.kind()) {
+            (Self::OutputClosed, _) => "141".into(),
+            (Self::TurnCancelled, _) => "129, 130 or 143".into(),
+            (Self::NotACommitLog | Self::ReplicaDamaged | Self::DatabaseDamaged, _) => "1".into(),
+            (_, Some(kind)) => kind.exit_status().to_string(),
+            (_, None) => "1 or 75".into(),
+        }
     }
 
     pub fn named(name: &str) -> Option<Self> {

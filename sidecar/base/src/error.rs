@@ -7,13 +7,43 @@ use crate::{Code, Kind};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// How far the commits of a write that failed have got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Commits {
+    NothingWritten,
+    SavedLocally,
+    PerhapsPublished,
+    /// The head is stored, but the lease could not be checked afterwards.
+    Published,
+    Acknowledged,
+}
+
+impl Display for Commits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NothingWritten => "nothing was written",
+            Self::SavedLocally => "the commits are saved in the copy, but are not published",
+            Self::PerhapsPublished => {
+                "the commits are saved in the copy, and may or may not be published"
+            }
+            Self::Published => {
+                "the commits were published, but a later writer may not have seen them"
+            }
+            Self::Acknowledged => "the commits were published",
+        })
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Error {
     pub kind: Kind,
     /// A stable name that programs may match on.
     pub code: Option<Code>,
-    /// The cause, and what was and was not changed.
+    /// The cause. To show it, use [`Display`], which adds how far the commits got.
     pub message: String,
+    /// `None` outside a write.
+    pub commits: Option<Commits>,
     /// What to do about it.
     pub hint: Option<String>,
     /// The error of the system or library that this one reports.
@@ -22,7 +52,8 @@ pub struct Error {
 
 impl Error {
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self { kind, code: None, message: message.to_string(), hint: None, source: None }
+        let message = message.to_string();
+        Self { kind, code: None, message, commits: None, hint: None, source: None }
     }
 
     /// An error of the kind that the code has.
@@ -66,6 +97,16 @@ impl Error {
         self
     }
 
+    /// Reports this error under another code. The original, with its own code, becomes the source.
+    pub fn reported_as(self, code: Code) -> Self {
+        self.clone().with_source(self).with_code(code)
+    }
+
+    pub fn with_commits(mut self, commits: Commits) -> Self {
+        self.commits = Some(commits);
+        self
+    }
+
     pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
         self.source = Some(Arc::new(source));
         self
@@ -84,6 +125,20 @@ impl Error {
 
     pub fn has_code(&self, code: Code) -> bool {
         self.code == Some(code)
+    }
+
+    /// The status of one of our own commands. It says "try again" only if that repeats no commit,
+    /// or if the code says that the commits need confirming and no more.
+    pub fn exit_status(&self) -> u8 {
+        let has_committed = self.commits > Some(Commits::NothingWritten);
+        let kind = match self.kind {
+            Kind::Unavailable if has_committed && !self.has_code(Code::ReplicationUnconfirmed) => {
+                Kind::Failed
+            }
+            Kind::Usage if self.code.is_some_and(|code| code.kind().is_none()) => Kind::Failed,
+            kind => kind,
+        };
+        kind.exit_status()
     }
 
     /// The first error of type `T` among this one's sources.
@@ -106,8 +161,8 @@ impl Error {
 /// Two errors are equal if they tell the user the same.
 impl PartialEq for Error {
     fn eq(&self, other: &Self) -> bool {
-        (self.kind, self.code, &self.message, &self.hint)
-            == (other.kind, other.code, &other.message, &other.hint)
+        (self.kind, self.code, &self.message, self.commits, &self.hint)
+            == (other.kind, other.code, &other.message, other.commits, &other.hint)
     }
 }
 
@@ -115,7 +170,8 @@ impl Eq for Error {}
 
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.message)?;
+        self.commits.map_or(Ok(()), |commits| write!(f, "; {commits}"))
     }
 }
 

@@ -13,5 +13,5 @@ mod units;
 
 pub use backoff::Backoff;
 pub use code::{Code, Kind, Section};
-pub use error::{Context, Error, Result, printable};
+pub use error::{Commits, Context, Error, Result, printable};
 pub use units::{PageCount, PageSize, Pgno, Txid};

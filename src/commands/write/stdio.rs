@@ -92,7 +92,7 @@ fn say(line: Value) {
 
 fn failure(error: &Error) -> Value {
     let code = error.code.unwrap_or(Code::Failed);
-    json!({ "error": { "code": code, "message": error.message } })
+    json!({ "error": { "code": code, "message": error.to_string() } })
 }
 
 /// One item for each line of standard input that is not blank.

@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use base::{Code, Error, Result, Txid};
+use base::{Code, Commits, Error, Result, Txid};
 use datastore::commit_log::{self, HighWaters, Mark, Reached, Since};
 use datastore::copy::LocalCopy;
 use datastore::decide::{Succession, succession};
@@ -49,10 +49,7 @@ struct State {
 impl WriteTurn {
     /// On success the caller may commit to the copy. On failure nothing was published.
     pub async fn begin(checkout: Checkout, options: Options) -> Result<Self> {
-        let untouched = |error: Error| match error.message.ends_with("nothing was written") {
-            true => error,
-            false => Error { message: format!("{error}; nothing was written"), ..error },
-        };
+        let untouched = |error: Error| error.with_commits(Commits::NothingWritten);
         let mut waiter = Waiter::new(&checkout, &options);
         let (hold, seen) = Hold::take(&mut waiter).await.map_err(untouched)?;
         let (state, restored) = match ready(&checkout, &hold, seen, &options, &mut waiter).await {

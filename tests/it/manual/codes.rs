@@ -25,9 +25,7 @@ fn the_page_lists_every_code_once_and_no_other() {
         }
         page.push_str("| Code | Status | Meaning |\n|---|---|---|\n");
         for code in section.codes {
-            let status =
-                code.kind().map_or("1 or 75".into(), |kind| kind.exit_status().to_string());
-            writeln!(page, "| `{code}` | {status} | {} |", code.meaning()).unwrap();
+            writeln!(page, "| `{code}` | {} | {} |", code.statuses(), code.meaning()).unwrap();
         }
     }
     assert_snapshot(PAGE, &page);

@@ -210,9 +210,10 @@ impl Claim {
             return Ok(());
         }
         let (address, since) = (printable(&self.address), printable(&self.claimed_at));
-        Err(Error::of(Code::DatastoreClaimed, format!(
-            "the server at {address} has claimed this datastore since {since}; nothing was written"
-        ))
+        Err(Error::of(
+            Code::DatastoreClaimed,
+            format!("the server at {address} has claimed this datastore since {since}"),
+        )
         .with_hint("write through that server; the server itself passes its address as --owner"))
     }
 }

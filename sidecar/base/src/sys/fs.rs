@@ -24,3 +24,13 @@ pub fn create_private_dir(dir: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
     created.during(|| format!("create {}", dir.display()))
 }
+
+/// Sets a file's modification time without opening it. Closing a descriptor of a database would
+/// drop every lock that SQLite holds on it in this process.
+pub fn set_modified(path: &Path, time: std::time::SystemTime) -> std::io::Result<()> {
+    use nix::sys::stat::{UtimensatFlags, utimensat};
+    use nix::sys::time::TimeSpec;
+    let time = time.duration_since(std::time::UNIX_EPOCH).map_err(std::io::Error::other)?;
+    let (accessed, follow) = (TimeSpec::UTIME_OMIT, UtimensatFlags::FollowSymlink);
+    Ok(utimensat(nix::fcntl::AT_FDCWD, path, &accessed, &time.into(), follow)?)
+}
