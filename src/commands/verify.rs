@@ -223,7 +223,7 @@ fn explain(verdict: Verdict) -> (&'static str, Option<Report>, Option<Error>) {
             ("not checked", None, Some(error.with_hint(hint)))
         }
         Verdict::Unchecked(error) => {
-            let code = error.code.clone().unwrap_or(Code::ReplicaUnchecked.into());
+            let code = error.code.unwrap_or(Code::ReplicaUnchecked);
             ("not checked", None, Some(error.with_code(code)))
         }
     }

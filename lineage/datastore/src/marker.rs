@@ -147,10 +147,10 @@ mod tests {
         assert_eq!(parse(r#"{"format":3,"writtenBy":"20261028.1","x":1}"#), Ok(None));
         assert_eq!(parse(r#"{"format":3,"writtenBy":"swamp-sidecar a"}"#), Ok(Some("a".into())));
         for newer in [r#"{"format":2}"#, r#"{"format":4}"#, r#"{"format":3,"minReaderFormat":4}"#] {
-            assert_eq!(parse(newer), Err(Code::DatastoreFormatUnsupported.into()));
+            assert_eq!(parse(newer), Err(Code::DatastoreFormatUnsupported));
         }
         for invalid in ["", "3", r#"{"format":"3"}"#] {
-            assert_eq!(parse(invalid), Err(Code::DatastoreFormatMarkerInvalid.into()));
+            assert_eq!(parse(invalid), Err(Code::DatastoreFormatMarkerInvalid));
         }
     }
 }

@@ -37,7 +37,7 @@ pub fn render(report: &Report) -> String {
     for problem in &report.problems {
         screen.field("problem", format_args!("{}: {}", problem.subject, problem.message));
         screen.field("to do", &problem.hint);
-        screen.field("code", &problem.code);
+        screen.field("code", problem.code);
     }
     for facts in &report.copies {
         copy(&mut screen, facts, report.datastore.as_ref());

@@ -173,11 +173,9 @@ impl Assembler {
             usable.remove(*id);
         }
         let plan = usable.plan(goal).map_err(|no_route| match avoided.last() {
-            Some((_, cause)) => Error {
-                code: Some(Code::ReplicaDamaged.into()),
-                hint: no_route.hint,
-                ..cause.clone()
-            },
+            Some((_, cause)) => {
+                Error { code: Some(Code::ReplicaDamaged), hint: no_route.hint, ..cause.clone() }
+            }
             None => no_route,
         })?;
         Ok((usable, plan, route))
