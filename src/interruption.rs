@@ -1,15 +1,13 @@
 //! The steps of a write turn that a signal may cut short.
 
-use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitCode, ExitStatus};
+use std::process::ExitCode;
 
+use base::sys::signal::{Signal, Signals};
 use base::{Code, Error, Result, Txid};
-use nix::sys::signal::Signal;
 use supervisor::turn::WriteTurn;
 
 use crate::checkout::Opened;
 use crate::cli::{self, Dialect};
-use crate::signals::Signals;
 
 /// Ctrl-C, SIGTERM and SIGHUP, which must end a turn in good order.
 pub struct Interruption {
@@ -27,7 +25,7 @@ impl Interruption {
         match (outcome, self.received) {
             (Err(error), Some(signal)) if error.has_code(Code::TurnCancelled) => {
                 cli::report(&error, Dialect::Own);
-                Ok(status_after(signal))
+                Ok(cli::signal_status(signal as i32))
             }
             (outcome, _) => outcome,
         }
@@ -62,9 +60,4 @@ impl Interruption {
         };
         opened.shown(confirm).await
     }
-}
-
-/// As a shell shows a command that the signal has ended.
-fn status_after(signal: Signal) -> ExitCode {
-    cli::child_status(ExitStatus::from_raw(signal as i32))
 }

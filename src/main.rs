@@ -1,14 +1,13 @@
 //! The command line: arguments, output and exit statuses.
 
-mod allocator;
 mod checkout;
 mod cli;
 mod commands;
 mod interruption;
 mod logging;
 mod output;
+mod parse;
 mod progress;
-mod signals;
 
 use std::process::ExitCode;
 
@@ -16,12 +15,15 @@ use std::process::ExitCode;
 const BLOCKING_THREADS_MAX: usize = 24;
 
 fn main() -> ExitCode {
-    allocator::tune();
-    let (command, dialect) = match cli::parse(std::env::args_os().skip(1).collect()) {
+    base::sys::platform::tune_allocator();
+    let (command, dialect) = match parse::parse(std::env::args_os().skip(1).collect()) {
         Ok(parsed) => parsed,
         Err(status) => return status,
     };
-    logging::install(dialect);
+    logging::install();
+    if dialect == cli::Dialect::Litestream {
+        logging::as_litestream();
+    }
     run(command).unwrap_or_else(|error| cli::report(&error, dialect))
 }
 

@@ -1,24 +1,21 @@
 //! Errors as the user sees them, and the exit status of each.
 
 use std::fmt::Write;
-use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 
-use base::{Code, Error, Kind, printable};
-use nix::sys::signal::Signal;
+use base::sys::process::fatal_signal;
+use base::sys::signal::Signal;
+use base::{Code, Error, printable};
 
 use super::{Dialect, PROGRAM};
 use crate::output;
 
 const FAILED: u8 = 1;
-pub const USAGE: u8 = Kind::Usage.exit_status();
-/// A shell shows death by a signal as this plus the signal's number.
-const SIGNALLED: u8 = 128;
 
 /// Prints the error, and gives the status that goes with it.
 pub fn report(error: &Error, dialect: Dialect) -> ExitCode {
     if error.has_code(Code::OutputClosed) {
-        return (SIGNALLED + Signal::SIGPIPE as u8).into();
+        return signal_status(Signal::SIGPIPE as i32);
     }
     output::note(describe(error, dialect));
     ExitCode::from(if dialect == Dialect::Own { error.exit_status() } else { FAILED })
@@ -43,8 +40,15 @@ pub fn missing_argument(message: &str, example: &str) -> Error {
 
 /// A child's status as a shell would pass it on.
 pub fn child_status(status: ExitStatus) -> ExitCode {
-    let signalled = status.signal().map(|signal| i32::from(SIGNALLED) + signal);
-    status.code().or(signalled).and_then(|code| u8::try_from(code).ok()).unwrap_or(FAILED).into()
+    match fatal_signal(status) {
+        Some(signal) => signal_status(signal),
+        None => status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(FAILED).into(),
+    }
+}
+
+/// The status that a shell shows for a command that this signal has ended.
+pub fn signal_status(signal: i32) -> ExitCode {
+    u8::try_from(128 + signal).unwrap_or(FAILED).into()
 }
 
 #[cfg(test)]

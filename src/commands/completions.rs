@@ -17,7 +17,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut cli::public_definition(), cli::PROGRAM, &mut script);
+    clap_complete::generate(args.shell, &mut super::public_definition(), cli::PROGRAM, &mut script);
     output::bytes(&script)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -5,8 +5,6 @@ use std::process::ExitCode;
 
 use base::{Context, Result};
 
-use crate::cli;
-
 /// Write a man page for every command into a folder
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  swamp-sidecar man ~/.local/share/man/man1")]
@@ -17,7 +15,7 @@ pub struct Args {
 
 pub fn run(Args { dir }: Args) -> Result<ExitCode> {
     std::fs::create_dir_all(&dir)
-        .and_then(|()| clap_mangen::generate_to(cli::public_definition(), &dir))
+        .and_then(|()| clap_mangen::generate_to(super::public_definition(), &dir))
         .during(|| format!("write man pages to {}", dir.display()))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -17,7 +17,6 @@ mod restore;
 mod shutdown;
 mod start;
 mod status;
-mod status_table;
 mod stop;
 mod supervise;
 mod sync;
@@ -27,6 +26,45 @@ mod version;
 mod write;
 
 use std::process::ExitCode;
+
+use clap::CommandFactory;
+
+use crate::cli::PROGRAM;
+
+/// Keeps a SQLite database in a bucket.
+///
+/// It replaces Litestream 0.5, with the same commands, config file and replica format, and adds
+/// turns: several machines write one database, one at a time, through `write` and `read`.
+#[derive(clap::Parser)]
+#[command(name = PROGRAM, version, max_term_width = 100, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  swamp-sidecar replicate app.db s3://bucket/app
+  swamp-sidecar write --db app.db --replica s3://bucket/app -- sqlite3 app.db 'create table t(x)'
+  swamp-sidecar help restore";
+
+/// Every command and flag.
+pub fn definition() -> clap::Command {
+    Cli::command().bin_name(PROGRAM)
+}
+
+/// The same, less the commands that only programs run.
+fn public_definition() -> clap::Command {
+    let all = definition();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    clap::Command::new(PROGRAM)
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(all.get_about().cloned().unwrap_or_default())
+        .long_about(all.get_long_about().cloned().unwrap_or_default())
+        .after_help(EXAMPLES)
+        .disable_help_subcommand(true)
+        .subcommands(shown)
+}
 
 #[derive(clap::Subcommand)]
 pub enum Command {

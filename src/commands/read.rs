@@ -1,9 +1,9 @@
 //! `read`.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
+use base::sys::process::exec;
 use base::{Error, Result};
 
 use crate::checkout::DatastoreArgs;
@@ -33,6 +33,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     // Nothing is left to release, so the command takes over this process, signals and all.
-    let cause = Command::new(program).args(arguments).envs(opened.variables()).exec();
+    let cause = exec(Command::new(program).args(arguments).envs(opened.variables()));
     Err(Error::failed(cause).during(format!("cannot run {}", program.display())))
 }

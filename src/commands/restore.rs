@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use base::clock::SystemClock;
 use base::paths::companion;
+use base::sys::signal::Signals;
 use base::{Code, Error, Result, Txid};
 use daemon::config::{is_url, parse_duration};
 use engine::restore::{self, Integrity, Request, Target, position_file};
@@ -18,7 +19,6 @@ use crate::cli::{ConfigArgs, Source, missing_argument};
 use crate::logging;
 use crate::output::{self, whole_seconds};
 use crate::progress::Progress;
-use crate::signals::Signals;
 
 /// Restore a database from its replica
 ///

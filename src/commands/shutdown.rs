@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use base::{Result, printable};
-use supervisor::sidecars::{Shutdown, Site, shutdown};
+use supervisor::sidecars::{Shutdown, SidecarLocks, shutdown};
 
 use crate::checkout::DB_VAR;
 use crate::output;
@@ -24,11 +24,11 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let site = Site::of(&args.db)?;
+    let locks = SidecarLocks::of(&args.db)?;
     let progress = Progress::new("Uploading");
-    let outcome = shutdown(&site, &|done, total| progress.bytes(done, total)).await;
+    let outcome = shutdown(&locks, &|done, total| progress.bytes(done, total)).await;
     drop(progress);
-    let db = printable(&site.copy.db().to_string_lossy());
+    let db = printable(&locks.copy.db().to_string_lossy());
     output::line(match outcome? {
         Shutdown::NotRunning => format!("No sidecar is running for {db}"),
         Shutdown::Stopped { pid, txid: None } => {

@@ -2,12 +2,13 @@
 
 use std::process::ExitCode;
 
+use base::sys::signal::Signals;
 use base::{Error, Kind, Result};
-use supervisor::process::{self, Arguments};
+use supervisor::process;
+use supervisor::sidecars::Arguments;
 use tracing::Level;
 
 use crate::logging;
-use crate::signals::Signals;
 
 /// The sidecar of one copy, which `write` or swamp starts
 #[derive(clap::Args)]
@@ -26,6 +27,6 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     };
     let ended =
         process::run(arguments, |log| logging::to_writer(log, Level::INFO), signalled).await;
-    // swamp knows one status for a failure.
+    // swamp expects exit status 1 for every failure.
     ended.map(|()| ExitCode::SUCCESS).map_err(|error| Error { kind: Kind::Failed, ..error })
 }

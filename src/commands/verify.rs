@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base::clock::SystemClock;
+use base::sys::signal::Signals;
 use base::{Code, Error, Kind, Result, printable};
 use daemon::config::{Database, parse_duration};
 use datastore::Datastore;
@@ -21,7 +22,6 @@ use crate::checkout::{DB_VAR, REPLICA_VAR};
 use crate::cli::{ConfigArgs, Source};
 use crate::output;
 use crate::progress::Progress;
-use crate::signals::Signals;
 
 /// Prove that a replica restores to the right bytes
 ///

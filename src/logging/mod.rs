@@ -6,8 +6,9 @@
 mod format;
 
 use std::io::{self, Write};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
+use base::mutex::lock;
 use daemon::config::{LogFormat, Logging, log_level};
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id};
@@ -18,10 +19,20 @@ use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
 use self::format::{Fields, Record};
-use crate::cli::Dialect;
 
 /// Dependencies stay silent: their events are not written for users, and may hold credentials.
-const OUR_CRATES: [&str; 4] = ["sidecar", "lineage", "supervisor", "swamp_sidecar"];
+const OUR_CRATES: [&str; 10] = [
+    "base",
+    "ltx",
+    "store",
+    "replica",
+    "engine",
+    "daemon",
+    "datastore",
+    "commit_log",
+    "supervisor",
+    "swamp_sidecar",
+];
 
 struct Sink {
     level: Level,
@@ -40,12 +51,8 @@ enum Target {
 static SINK: Mutex<Sink> =
     Mutex::new(Sink { level: Level::WARN, format: None, source: false, target: Target::Stderr });
 
-fn sink() -> MutexGuard<'static, Sink> {
-    SINK.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn change(edit: impl FnOnce(&mut Sink)) {
-    edit(&mut sink());
+    edit(&mut lock(&SINK));
     tracing::callsite::rebuild_interest_cache();
 }
 
@@ -53,17 +60,17 @@ fn level_from_environment() -> Option<Level> {
     log_level(&std::env::var("LOG_LEVEL").ok()?)
 }
 
-pub fn install(dialect: Dialect) {
-    match dialect {
-        Dialect::Litestream => change(|sink| {
-            sink.level = level_from_environment().unwrap_or(Level::INFO);
-            sink.format = Some(LogFormat::Text);
-            sink.target = Target::Stdout;
-        }),
-        // `LOG_LEVEL` is left to the command that we wrap.
-        Dialect::Own => {}
-    }
+pub fn install() {
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Lines));
+}
+
+/// Only Litestream's commands read `LOG_LEVEL`. Ours leave it to the command that they wrap.
+pub fn as_litestream() {
+    change(|sink| {
+        sink.level = level_from_environment().unwrap_or(Level::INFO);
+        sink.format = Some(LogFormat::Text);
+        sink.target = Target::Stdout;
+    });
 }
 
 /// Applies a config file's `logging`. `LOG_LEVEL` beats its level. Logs never return to standard
@@ -102,7 +109,7 @@ struct Lines;
 
 fn wanted(metadata: &Metadata<'_>) -> bool {
     let origin = metadata.target().split("::").next().unwrap_or_default();
-    OUR_CRATES.contains(&origin) && (metadata.is_span() || *metadata.level() <= sink().level)
+    OUR_CRATES.contains(&origin) && (metadata.is_span() || *metadata.level() <= lock(&SINK).level)
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
@@ -114,9 +121,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
         wanted(metadata)
     }
 
-    /// A span at `info` lends its fields to warnings too, so that level is never cut off here.
+    /// Never below `info`: the fields of an `info` span also appear in the warnings inside it.
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(sink().level.max(Level::INFO).into())
+        Some(lock(&SINK).level.max(Level::INFO).into())
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
@@ -136,7 +143,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
         }
         event.record(&mut fields);
         let metadata = event.metadata();
-        let mut sink = sink();
+        let mut sink = lock(&SINK);
         let record = Record {
             time: jiff::Timestamp::now(),
             level: *metadata.level(),

@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use nix::time::ClockId;
 use tokio::runtime::{Handle, RuntimeFlavor};
+
+use crate::sys::platform::CLOCK_THAT_COUNTS_SUSPEND;
 
 pub type SharedClock = Arc<dyn Clock>;
 
@@ -40,19 +41,13 @@ impl SystemClock {
     }
 }
 
-/// On macOS the plain monotonic clock already counts sleep.
-#[cfg(target_os = "macos")]
-const COUNTS_SUSPEND: ClockId = ClockId::CLOCK_MONOTONIC;
-#[cfg(not(target_os = "macos"))]
-const COUNTS_SUSPEND: ClockId = ClockId::CLOCK_BOOTTIME;
-
 impl Clock for SystemClock {
     fn now(&self) -> Timestamp {
         Timestamp::now()
     }
 
     fn uptime(&self) -> Duration {
-        COUNTS_SUSPEND.now().expect("every supported kernel has this clock").into()
+        CLOCK_THAT_COUNTS_SUSPEND.now().expect("every supported kernel has this clock").into()
     }
 
     fn random(&self) -> u128 {

@@ -1,7 +1,6 @@
 //! Following a directory as databases come and go.
 
 use std::collections::BTreeSet;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -26,7 +25,7 @@ const SCAN_INTERVAL: Duration = Duration::from_secs(60);
 pub struct Watch {
     daemon: Daemon,
     directory: Arc<Directory>,
-    /// What this watch has added or had refused. Each is dealt with once, until it goes away.
+    /// The databases already added or refused, which later scans skip.
     known: BTreeSet<PathBuf>,
     changes: Arc<Changes>,
     _watcher: RecommendedWatcher,
@@ -76,7 +75,7 @@ impl Watch {
         }
     }
 
-    /// Looks at every path that changed. Those that went are dropped first, for a rename is both.
+    /// Looks at every path that changed. Deleted ones go first, since a rename also adds one.
     pub async fn catch_up(&mut self) {
         let changed = std::mem::take(&mut *lock(&self.changes.paths));
         let is_changed = |path: &Path| path.ancestors().any(|above| changed.contains(above));
@@ -92,7 +91,7 @@ impl Watch {
                 continue;
             }
             match self.daemon.add(database) {
-                // It is held under another name, which may go away.
+                // Another path to the file is a member. If that goes away, this one takes over.
                 Ok(false) => continue,
                 Ok(true) => {}
                 Err(error) => error!(path = %path.display(), %error, "cannot replicate database"),
@@ -116,8 +115,9 @@ fn subscribe(directory: &Directory, changes: Arc<Changes>) -> notify::Result<Rec
     let on_event = move |event: notify::Result<Event>| match event {
         Ok(event) if !event.need_rescan() => {
             let inside = event.paths.iter().filter_map(|path| path.strip_prefix(&real).ok());
-            // A busy database writes its WAL all the time, and that is no news.
-            let news = inside.filter(|path| !path.as_os_str().as_bytes().ends_with(b"-wal"));
+            // A busy database writes its WAL all the time, which adds or removes no database.
+            let news =
+                inside.filter(|path| !path.as_os_str().as_encoded_bytes().ends_with(b"-wal"));
             news.for_each(|relative| changes.add(dir.join(relative)));
         }
         _ => changes.add(dir.clone()),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tracing::{debug, error};
 
-use super::{Daemon, Snapshot};
+use super::{Daemon, DatabaseStatus};
 use crate::config::Heartbeat;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -14,7 +14,7 @@ const REQUEST_TIME_MAX: Duration = Duration::from_secs(30);
 pub async fn run(daemon: Daemon, Heartbeat { url, interval }: Heartbeat) {
     loop {
         tokio::time::sleep(CHECK_INTERVAL).await;
-        if !is_well(&daemon.snapshots(), daemon.now(), interval) {
+        if !is_well(&daemon.statuses(), daemon.now(), interval) {
             continue;
         }
         match send(&url).await {
@@ -31,7 +31,7 @@ async fn send(url: &url::Url) -> reqwest::Result<()> {
     client.get(url.clone()).send().await?.error_for_status().map(drop)
 }
 
-fn is_well(databases: &[Snapshot], now: Timestamp, interval: Duration) -> bool {
+fn is_well(databases: &[DatabaseStatus], now: Timestamp, interval: Duration) -> bool {
     let is_recent = |time| now.duration_since(time).unsigned_abs() <= interval;
     let mut running = databases.iter().filter(|database| database.running).peekable();
     running.peek().is_some()
@@ -45,16 +45,16 @@ mod tests {
 
     use super::*;
 
-    fn database(running: bool, synced_at: Option<i64>) -> Snapshot {
+    fn database(running: bool, synced_at: Option<i64>) -> DatabaseStatus {
         let last_sync = synced_at.map(|second| Timestamp::from_second(second).unwrap());
         let state = State { last_sync, ..State::default() };
-        Snapshot { running, state, ..Snapshot::default() }
+        DatabaseStatus { running, state, ..DatabaseStatus::default() }
     }
 
     #[test]
     fn all_is_well_only_when_every_running_database_is_current() {
         let now = Timestamp::from_second(100).unwrap();
-        let well = |databases: &[Snapshot]| is_well(databases, now, Duration::from_secs(60));
+        let well = |databases: &[DatabaseStatus]| is_well(databases, now, Duration::from_secs(60));
         assert!(well(&[database(true, Some(40)), database(false, None)]));
         assert!(!well(&[database(true, Some(99)), database(true, Some(39))]));
         assert!(!well(&[database(true, None)]));

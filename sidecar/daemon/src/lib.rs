@@ -1,17 +1,22 @@
 //! Many replicators in one process.
 //!
-//! A [`Daemon`] is the set of databases, which the control socket reads and changes. A [`Service`]
-//! fills one from a config, and runs the socket, metrics, heartbeat and validation around it.
+//! A [`Daemon`] is the set of databases, which the control socket reads and changes. `service` fills
+//! one from a config, and runs the socket, metrics, heartbeat and validation around it.
+//! [`replicate`] is the life of that command, and [`Supervised`] the one database of a turn's sidecar.
 
 pub mod config;
 pub mod control;
 mod directory;
+pub mod exec;
 mod final_sync;
 mod heartbeat;
+pub mod inspect;
 mod members;
 mod metrics;
+pub mod replicate;
 mod service;
-mod snapshot;
+mod status;
+mod supervised;
 mod validation;
 
 use std::path::{Path, PathBuf};
@@ -22,9 +27,9 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use tracing::error;
 
-use self::members::{Allowances, Member, Members, Recipe};
-pub use self::service::Service;
-pub use self::snapshot::{LAG_TOLERANCE, Snapshot, Validation};
+use self::members::{Member, Members, ServiceLimits, Setup};
+use self::status::{DatabaseStatus, Validation};
+pub use self::supervised::Supervised;
 use base::clock::SharedClock;
 use base::mutex::lock;
 use base::{Code, Error, Result, Txid};
@@ -40,11 +45,11 @@ struct Shared {
     started_at: Timestamp,
     uptime_at_start: Duration,
     final_sync: FinalSync,
-    allowances: Mutex<Allowances>,
+    service_limits: Mutex<ServiceLimits>,
     members: Mutex<Members>,
 }
 
-/// What a request to start, stop or remove came to.
+/// The outcome of a request to start, stop or remove a database.
 #[derive(Clone, Copy, Debug)]
 pub struct Change {
     /// False if things already were that way.
@@ -55,13 +60,13 @@ pub struct Change {
 impl Daemon {
     pub fn new(clock: SharedClock, final_sync: FinalSync) -> Self {
         let (started_at, uptime_at_start) = (clock.now(), clock.uptime());
-        let (allowances, members) = Default::default();
+        let (service_limits, members) = Default::default();
         Self(Arc::new(Shared {
             clock,
             started_at,
             uptime_at_start,
             final_sync,
-            allowances,
+            service_limits,
             members,
         }))
     }
@@ -89,12 +94,12 @@ impl Daemon {
         self.members().len()
     }
 
-    pub fn snapshots(&self) -> Vec<Snapshot> {
-        self.members().iter().map(|member| member.snapshot()).collect()
+    fn statuses(&self) -> Vec<DatabaseStatus> {
+        self.members().iter().map(|member| member.status()).collect()
     }
 
-    pub fn snapshot(&self, path: &Path) -> Result<Snapshot> {
-        Ok(self.member(path)?.snapshot())
+    fn status(&self, path: &Path) -> Result<DatabaseStatus> {
+        Ok(self.member(path)?.status())
     }
 
     fn members(&self) -> Vec<Arc<Member>> {
@@ -125,11 +130,11 @@ impl Daemon {
                 repeated.push(path);
                 continue;
             }
-            let recipe = Recipe::new(database, &mut lock(&self.0.allowances));
+            let setup = Setup::new(database, &mut lock(&self.0.service_limits));
             members
-                .admit(&recipe)
+                .check_distinct(&setup)
                 .inspect_err(|_| added.iter().for_each(|it| members.remove(it)))?;
-            added.push(members.insert(Member::new(&path, Some(recipe))));
+            added.push(members.insert(Member::new(&path, Some(setup))));
         }
         for member in added {
             member.launch(&self.0.clock)?;
@@ -137,7 +142,7 @@ impl Daemon {
         Ok(repeated)
     }
 
-    /// As [`Self::add`], and returns once the database is held, or known not to be.
+    /// As [`Self::add`], and returns once the read lock on the database is taken, or has failed.
     pub async fn register(&self, database: Database) -> Result<bool> {
         let path = database.settings.db.clone();
         let is_new = self.add(database)?;
@@ -172,7 +177,7 @@ impl Daemon {
     /// As [`Self::stop`], and forgets the database. Its replica stays.
     pub async fn remove(&self, path: &Path, limit: Duration) -> Result<Change> {
         let Ok(member) = self.member(path) else { return Ok(Change { made: false, txid: None }) };
-        member.recipe()?;
+        member.setup()?;
         let stopped = member.stop(FinalSync { timeout: limit, ..self.0.final_sync }).await;
         lock(&self.0.members).remove(&member);
         stopped.map(|change| Change { made: true, ..change })

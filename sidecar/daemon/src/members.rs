@@ -1,35 +1,36 @@
-//! The databases of a daemon, each held once.
+//! The databases of a daemon. Two paths to one file are one member.
 
 use std::collections::{BTreeMap, HashMap};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use base::clock::SharedClock;
 use base::mutex::lock;
+use base::sys::fs::Inode;
 use base::{Error, Result};
 use engine::replicator::{Budget, Replicator, State};
 use replica::Replica;
 use store::{Limits, Service};
 use tracing::{info, warn};
 
-use super::{Change, Snapshot, Validation, final_sync};
+use super::{Change, DatabaseStatus, Validation, final_sync};
 use crate::config::{Database, FinalSync, format_duration, real_path};
 
 /// All that it takes to start a replicator again.
-pub struct Recipe {
+pub struct Setup {
     pub database: Database,
     pub replica: Replica,
     url: String,
 }
 
-/// What the databases on one service share. One that is down then holds up no other.
+/// The limits on requests and memory, for each storage service, so that one that is down holds up
+/// no database on another.
 #[derive(Default)]
-pub struct Allowances(HashMap<Service, (Limits, Budget)>);
+pub struct ServiceLimits(HashMap<Service, (Limits, Budget)>);
 
-impl Recipe {
-    pub fn new(mut database: Database, allowances: &mut Allowances) -> Self {
-        let (limits, budget) = allowances.0.entry(database.location.service()).or_default();
+impl Setup {
+    pub fn new(mut database: Database, service_limits: &mut ServiceLimits) -> Self {
+        let (limits, budget) = service_limits.0.entry(database.location.service()).or_default();
         database.settings.budget = budget.clone();
         let mut replica = database.replica();
         replica.store = limits.apply(replica.store);
@@ -40,7 +41,7 @@ impl Recipe {
 pub struct Member {
     pub path: PathBuf,
     identity: Identity,
-    recipe: Option<Recipe>,
+    setup: Option<Setup>,
     phase: Mutex<Phase>,
     /// Held from the beginning to the end of a start or a stop.
     changing: tokio::sync::Mutex<()>,
@@ -53,11 +54,11 @@ enum Phase {
 }
 
 impl Member {
-    pub fn new(path: &Path, recipe: Option<Recipe>) -> Self {
+    pub fn new(path: &Path, setup: Option<Setup>) -> Self {
         Self {
             path: path.into(),
             identity: Identity::of(path),
-            recipe,
+            setup,
             phase: Mutex::new(Phase::Stopped(Box::default())),
             changing: tokio::sync::Mutex::default(),
             validation: Mutex::default(),
@@ -69,8 +70,7 @@ impl Member {
     }
 
     pub fn launch(&self, clock: &SharedClock) -> Result<()> {
-        let Recipe { database: Database { settings, location, .. }, replica, .. } =
-            self.recipe()?;
+        let Setup { database: Database { settings, location, .. }, replica, .. } = self.setup()?;
         let (db, kind) = (self.path.display(), location.backend().name());
         let interval = format_duration(settings.sync_interval);
         info!(path = %db, "initialized db");
@@ -79,8 +79,8 @@ impl Member {
         Ok(())
     }
 
-    pub fn recipe(&self) -> Result<&Recipe> {
-        self.recipe.as_ref().ok_or_else(|| {
+    pub fn setup(&self) -> Result<&Setup> {
+        self.setup.as_ref().ok_or_else(|| {
             Error::refused("this database stops only with its sidecar")
                 .with_hint(format!("swamp-sidecar shutdown --db {}", self.path.display()))
         })
@@ -93,18 +93,18 @@ impl Member {
         }
     }
 
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn status(&self) -> DatabaseStatus {
         let (running, state) = match &*lock(&self.phase) {
             Phase::Running(replicator) => (true, replicator.state()),
             Phase::Stopped(state) => (false, State::clone(state)),
         };
         let validation = lock(&self.validation).clone();
-        let interval = self.recipe.as_ref().map(|recipe| recipe.database.settings.sync_interval);
+        let interval = self.setup.as_ref().map(|setup| setup.database.settings.sync_interval);
         let sync_interval = interval.unwrap_or_default();
-        Snapshot { path: self.path.clone(), running, state, sync_interval, validation }
+        DatabaseStatus { path: self.path.clone(), running, state, sync_interval, validation }
     }
 
-    /// A database that cannot be held yet is no failure: the replicator keeps trying.
+    /// Waits for the first attempt to open the database. If that fails, the replicator keeps trying.
     pub async fn await_attach(&self) {
         let Some(replicator) = self.replicator() else { return };
         if replicator.attached().await.is_err() && !self.path.exists() {
@@ -114,7 +114,7 @@ impl Member {
 
     pub async fn start(&self, clock: &SharedClock) -> Result<Change> {
         let _changing = self.changing.lock().await;
-        let before = self.snapshot();
+        let before = self.status();
         if !before.running {
             self.launch(clock)?;
             self.await_attach().await;
@@ -123,10 +123,10 @@ impl Member {
     }
 
     pub async fn stop(&self, how: FinalSync) -> Result<Change> {
-        self.recipe()?;
+        self.setup()?;
         let _changing = self.changing.lock().await;
         let Some(replicator) = self.replicator() else {
-            return Ok(Change { made: false, txid: self.snapshot().state.txid });
+            return Ok(Change { made: false, txid: self.status().state.txid });
         };
         let finished = final_sync::finish(&replicator, &self.path, how).await;
         let state = State { attached: false, ..replicator.state() };
@@ -139,11 +139,11 @@ impl Member {
 /// What tells one file from another without opening it, which would drop SQLite's locks.
 struct Identity {
     real_path: PathBuf,
-    inode: Option<(u64, u64)>,
+    inode: Option<Inode>,
 }
 
-fn inode(path: &Path) -> Option<(u64, u64)> {
-    path.metadata().ok().map(|file| (file.dev(), file.ino()))
+fn inode(path: &Path) -> Option<Inode> {
+    path.metadata().ok().map(|file| Inode::of(&file))
 }
 
 impl Identity {
@@ -176,9 +176,9 @@ impl Members {
     }
 
     /// Refuses a database that would write where another does.
-    pub fn admit(&self, new: &Recipe) -> Result<()> {
+    pub fn check_distinct(&self, new: &Setup) -> Result<()> {
         let settings = &new.database.settings;
-        for old in self.0.values().filter_map(|member| member.recipe.as_ref()) {
+        for old in self.0.values().filter_map(|member| member.setup.as_ref()) {
             let others = &old.database.settings;
             let shared = if old.url == new.url {
                 format!("the replica {}", new.url)

@@ -10,12 +10,12 @@ use http::{StatusCode, header};
 use jiff::Timestamp;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
-use super::{Daemon, Snapshot};
+use super::{Daemon, DatabaseStatus};
 
-/// A name less its `litestream_`, the help, and how to read the value.
+/// A name without its `litestream_`, the help, and how to read the value.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
 
-const GAUGES: [Metric<Snapshot>; 7] = [
+const GAUGES: [Metric<DatabaseStatus>; 7] = [
     ("db_size", "Size of the database in bytes", |db| db.state.db_bytes as f64),
     ("wal_size", "Bytes of the WAL that are in use", |db| db.state.wal_bytes as f64),
     ("txid", "Newest TXID in the replica", |db| db.state.txid.map_or(0, Txid::get) as f64),
@@ -31,7 +31,7 @@ const GAUGES: [Metric<Snapshot>; 7] = [
     }),
 ];
 
-const COUNTERS: [Metric<Snapshot>; 5] = [
+const COUNTERS: [Metric<DatabaseStatus>; 5] = [
     ("total_wal_bytes", "Bytes of WAL captured", |db| db.state.wal_bytes_total as f64),
     ("sync_count", "Syncs", |db| db.state.syncs.count as f64),
     ("sync_error_count", "Syncs that failed", |db| db.state.syncs.errors as f64),
@@ -52,12 +52,12 @@ pub fn routes(daemon: Daemon) -> Router {
 }
 
 async fn scrape(State(daemon): State<Daemon>) -> impl IntoResponse {
-    render(&daemon.snapshots(), daemon.now())
+    render(&daemon.statuses(), daemon.now())
         .map(|text| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }
 
-fn render(databases: &[Snapshot], now: Timestamp) -> prometheus::Result<String> {
+fn render(databases: &[DatabaseStatus], now: Timestamp) -> prometheus::Result<String> {
     let registry = Registry::new_custom(Some("litestream".into()), None)?;
     let gauge = |name: &str, help: &str, labels: &[&str]| {
         let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
@@ -78,7 +78,7 @@ fn render(databases: &[Snapshot], now: Timestamp) -> prometheus::Result<String> 
     }
     for (name, help, read) in CHECKPOINT_COUNTERS {
         let counter = counter(name, help, &["db", "mode"])?;
-        for (path, Snapshot { state, .. }) in labelled() {
+        for (path, DatabaseStatus { state, .. }) in labelled() {
             let of_mode = |mode| counter.with_label_values(&[&*path, mode]);
             of_mode("PASSIVE").inc_by(read(&state.passive_checkpoints));
             of_mode("TRUNCATE").inc_by(read(&state.truncate_checkpoints));
@@ -90,7 +90,7 @@ fn render(databases: &[Snapshot], now: Timestamp) -> prometheus::Result<String> 
     for (path, db) in labelled() {
         lag.with_label_values(&[&path]).set(db.lag(now).as_secs_f64());
         stalled.with_label_values(&[&path]).set(db.stall(now).is_some().into());
-        // Litestream labels this one with the file's name, so namesakes add up.
+        // Litestream labels this one with the file's name, so the counts of files with one name add up.
         let name = db.path.file_name().unwrap_or_default().to_string_lossy();
         let add =
             |status, count: u64| level0.with_label_values(&[&*name, status]).add(count as f64);
@@ -106,6 +106,6 @@ fn unix_seconds(time: Option<Timestamp>) -> f64 {
     time.map_or(0.0, |time| time.as_duration().as_secs_f64())
 }
 
-fn is_disk_full(database: &Snapshot) -> bool {
+fn is_disk_full(database: &DatabaseStatus) -> bool {
     database.state.error.as_ref().is_some_and(|(_, error)| error.is_disk_full())
 }

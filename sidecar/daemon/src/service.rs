@@ -21,17 +21,17 @@ const LISTEN_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Service {
     daemon: Daemon,
     /// Tasks that are cut off at the end.
-    chores: JoinSet<()>,
+    background: JoinSet<()>,
     /// Tasks that end by themselves once `closing` is cancelled.
     graceful: JoinSet<()>,
     closing: CancellationToken,
 }
 
 impl Service {
-    /// Returns once every database that exists is held. That needs no network.
+    /// Returns once it has a read lock on every database that exists. That needs no network.
     pub async fn start(config: Config, clock: SharedClock) -> Result<Self> {
         let daemon = Daemon::new(clock, config.final_sync);
-        let (mut chores, mut graceful) = (JoinSet::new(), JoinSet::new());
+        let (mut background, mut graceful) = (JoinSet::new(), JoinSet::new());
         let closing = CancellationToken::new();
         if config.entries.is_empty() {
             error!("no databases specified in configuration");
@@ -55,20 +55,20 @@ impl Service {
         join_all(daemon.members().iter().map(|member| member.await_attach())).await;
 
         if let Some(addr) = config.addr {
-            chores.spawn(serve_metrics(daemon.clone(), addr));
+            background.spawn(serve_metrics(daemon.clone(), addr));
         }
         if let Some(settings) = config.heartbeat {
-            chores.spawn(heartbeat::run(daemon.clone(), settings));
+            background.spawn(heartbeat::run(daemon.clone(), settings));
         }
         if let Some(interval) = config.validation_interval {
-            chores.spawn(validation::run(daemon.clone(), interval));
+            background.spawn(validation::run(daemon.clone(), interval));
         }
         if let Some(socket) = config.socket {
-            // The first try is made here, so that a child of ours finds the socket in place.
+            // The first try is made here, so that the command of `-exec` finds the socket in place.
             let first = listen(&daemon, &socket).await;
             graceful.spawn(serve_control(daemon.clone(), socket, first, closing.clone()));
         }
-        Ok(Self { daemon, chores, graceful, closing })
+        Ok(Self { daemon, background, graceful, closing })
     }
 
     pub fn daemon(&self) -> &Daemon {
@@ -77,7 +77,7 @@ impl Service {
 
     /// Takes no more requests, then stops every database after a final upload.
     pub async fn close(mut self) -> Result<()> {
-        self.chores.shutdown().await;
+        self.background.shutdown().await;
         self.closing.cancel();
         self.graceful.join_all().await;
         self.daemon.shut_down().await
@@ -135,7 +135,7 @@ async fn bind(addr: &str) -> Result<TcpListener> {
     bound.map_err(|error| Error::from(error).during(format!("listen on {addr}")))
 }
 
-/// Replication matters more than a listener, so a failure is warned of once and then outlasted.
+/// Replication matters more than a listener, so a failure gets one warning and endless retries.
 async fn persist<T, F: Future<Output = Result<T>>>(
     what: &str,
     mut outcome: Result<T>,

@@ -53,13 +53,13 @@ async fn validate(daemon: &Daemon, member: &Member) {
 
 /// The error is `Kind::Damaged` exactly when the replica needs a repair.
 async fn verify(daemon: &Daemon, member: &Member) -> Result<()> {
-    let recipe = member.recipe()?;
+    let setup = member.setup()?;
     let check = Check {
         live: Some(member.path.clone()),
         replicator: member.replicator(),
-        ..Check::new(&recipe.database.settings.state_dir)
+        ..Check::new(&setup.database.settings.state_dir)
     };
-    match restore::verify(&recipe.replica, check, &daemon.0.clock).await {
+    match restore::verify(&setup.replica, check, &daemon.0.clock).await {
         Verdict::Sound(_) => Ok(()),
         Verdict::Flawed(_, error) => {
             warn!(db = %member.path.display(), %error, "the replica restores, around a damaged file");

@@ -1,15 +1,15 @@
 //! `status`.
 
+mod table;
 mod text;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use base::Result;
-use supervisor::sidecars::Site;
-use supervisor::status::{Report, running_sites};
+use supervisor::sidecars::SidecarLocks;
+use supervisor::status::{Report, copies_with_a_sidecar};
 
-use super::status_table;
 use crate::checkout::{DB_VAR, REPLICA_VAR, ReplicaArg};
 use crate::cli::ConfigArgs;
 use crate::output;
@@ -53,20 +53,20 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let Args { mut db, mut replica, all, json, litestream, db_path } = args;
     if db.is_none() && replica.is_none() && !all {
         if litestream.is_present() {
-            return status_table::print(&litestream, db_path.as_deref(), json).await;
+            return table::print(&litestream, db_path.as_deref(), json).await;
         }
         if db_path.is_none() {
             let inherited = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
             (db, replica) = (inherited(DB_VAR).map(Into::into), inherited(REPLICA_VAR));
         }
     }
-    let sites = match db.or(db_path) {
-        Some(db) => vec![Site::of(&db)?],
-        None if all || replica.is_none() => running_sites()?,
+    let copies = match db.or(db_path) {
+        Some(db) => vec![SidecarLocks::of(&db)?],
+        None if all || replica.is_none() => copies_with_a_sidecar()?,
         None => Vec::new(),
     };
     let datastore = replica.map(|replica| ReplicaArg { replica }.open()).transpose()?;
-    let report = Report::gather(&sites, datastore.as_ref()).await;
+    let report = Report::gather(&copies, datastore.as_ref()).await;
     if json {
         output::json(&report)?;
     } else {

@@ -1,13 +1,12 @@
 //! Running COMMAND inside a turn.
 
-use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::time::Duration;
 
+use base::sys::process::{self, is_in_foreground};
+use base::sys::signal::Signal;
 use base::{Error, Result};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, dup, getpgrp, tcgetpgrp};
 use supervisor::turn::WriteTurn;
 use tokio::process::Child;
 
@@ -47,8 +46,7 @@ pub fn cannot_run(command: &Command, cause: io::Error) -> Error {
 
 fn spawn(mut command: Command, turn: &WriteTurn) -> Result<Child> {
     command.env(FENCE_VAR, turn.fence().to_string());
-    // Unlike the original, a duplicate survives `exec`.
-    let _inherited = dup(turn.lock_fd()).map_err(io::Error::from)?;
+    let _inherited = process::inheritable(turn.lock_fd())?;
     let mut command = tokio::process::Command::from(command);
     command.spawn().map_err(|cause| cannot_run(command.as_std(), cause))
 }
@@ -96,11 +94,6 @@ async fn stop(mut child: Child) -> Result<ExitStatus> {
 /// A child keeps its pid until it has been waited for.
 fn send(child: &Child, signal: Signal) {
     if let Some(pid) = child.id() {
-        let _ = kill(Pid::from_raw(pid.cast_signed()), signal);
+        process::send(pid, signal);
     }
-}
-
-/// If so, the terminal has sent Ctrl-C to the command too.
-fn is_in_foreground() -> bool {
-    File::open("/dev/tty").is_ok_and(|terminal| tcgetpgrp(terminal) == Ok(getpgrp()))
 }

@@ -4,7 +4,6 @@ mod child;
 mod stdio;
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use base::Result;
@@ -62,7 +61,7 @@ async fn around(
     let opened = args.open()?;
     command.envs(opened.variables());
     if opened.enclosing_turn().is_some() {
-        let cause = command.exec();
+        let cause = base::sys::process::exec(&mut command);
         return Err(child::cannot_run(&command, cause));
     }
     let turn = interruption.begin(&opened).await?;

@@ -1,4 +1,4 @@
-//! A lease's questions about this machine, and the record of who writes this checkout.
+//! Whether a lease's holder still runs on this machine, and the record of who writes this checkout.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -44,7 +44,7 @@ struct WriterRecord {
 impl Drop for WriterRecord {
     fn drop(&mut self) {
         if read_json::<Checkout>(&self.path).as_ref() == Some(&self.written) {
-            // One that stays behind names a dead process and a released fence, and binds nobody.
+            // A record that is left behind is harmless: it names a dead process and an old fence.
             let _ = fs::remove_file(&self.path);
         }
     }
@@ -59,7 +59,7 @@ impl ThisMachine {
     pub fn with_table(db: &Path, table: SharedProcessTable) -> Self {
         let dir = db.parent().unwrap_or(db);
         let in_swamp = dir.parent().is_some_and(|up| up.ends_with(".swamp/_datastore_v3_copies"));
-        // A copy of swamp's has a folder to itself. Any other may have neighbours.
+        // swamp gives each copy its own folder. Elsewhere several databases may share one.
         let (repo_dir, folder) = match dir.ancestors().nth(3) {
             Some(repo_dir) if in_swamp => (repo_dir, "_control".into()),
             _ => (dir, format!(".{}-replication", db.file_name().unwrap_or_default().display())),
@@ -71,7 +71,7 @@ impl ThisMachine {
         }
     }
 
-    /// A record that came along with a copied folder names another `repoDir`.
+    /// Ignores a record that was copied along with the folder, and so names another `repoDir`.
     fn checkout(&self) -> Option<Checkout> {
         read_json::<Checkout>(&self.record_path).filter(|record| record.repo_dir == self.repo_dir)
     }
@@ -109,7 +109,7 @@ impl Machine for ThisMachine {
             fs::create_dir_all(path.parent().unwrap_or(&path))?;
             write_json(&path, &written)
         };
-        // The turn is safe without it: a takeover after a crash and a rename waits out the TTL.
+        // Without the record, taking over after a crash and a new hostname just waits for the TTL.
         if let Err(error) = write() {
             tracing::warn!(path = %path.display(), %error, "cannot record the writer");
         }
@@ -139,7 +139,7 @@ impl Machine for ThisMachine {
             && match self.judge(record.pid, record.process.as_ref(), true) {
                 Liveness::Alive => !is_me,
                 Liveness::Gone => false,
-                // A reboot or a killed container leaves a record that nobody can ever judge.
+                // A record from before a reboot, or from a dead container, stays unknown for ever.
                 Liveness::Unknown => held && !has_my_names,
             }
     }

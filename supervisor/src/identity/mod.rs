@@ -1,7 +1,7 @@
 //! Who is alive, judged by boot id, pid namespace, pid and start time.
 //!
-//! [`rules`] holds the tables, [`system`] reads the kernel, and [`ThisMachine`] answers a lease's
-//! questions from both.
+//! [`System`] reads the kernel, [`rules`] compares a recorded process with what it finds, and
+//! [`ThisMachine`] applies both to the holder of a lease.
 
 mod machine;
 pub mod rules;
@@ -18,7 +18,7 @@ pub type SharedProcessTable = Arc<dyn ProcessTable>;
 
 /// What the kernel says of this process and of others.
 pub trait ProcessTable: Send + Sync {
-    /// The hostname of the moment.
+    /// Read afresh at each call, since a machine can be renamed.
     fn hostname(&self) -> String;
 
     fn me(&self) -> &Me;

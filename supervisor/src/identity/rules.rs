@@ -1,4 +1,4 @@
-//! The identity tables, as pure functions.
+//! Whether a recorded process ran on this kernel, and whether it still runs.
 
 use datastore::holder::Process;
 
@@ -45,7 +45,7 @@ pub enum Liveness {
 /// Judges a lease holder, given what runs under its pid here.
 ///
 /// VMs cloned from one memory image share a boot id and a namespace, so a record under another
-/// hostname is judged only when `ours` says that this checkout's own record vouches for it.
+/// hostname is judged only when `ours` says that this checkout's writer record names it too.
 pub fn liveness(
     recorded: Option<&Process>,
     local: &Process,

@@ -1,45 +1,40 @@
-//! The sidecar's slow loop: checks of the replica, until nobody has used it for long enough.
+//! The sidecar's main loop: it verifies the replica when that is due, until it has been idle for long enough.
 
-use std::fs::File;
 use std::time::{Duration, SystemTime};
 
 use base::Result;
-use replica::maintain::Policy;
+use base::lock::{Access, FileLock};
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::Arguments;
-use super::checks::Checks;
-use crate::sidecars::{Access, Site};
+use super::verifier::Verifier;
+use crate::sidecars::{Arguments, SidecarLocks};
 
 /// Returns `use.lock`, held exclusively, so that no command can begin before the exit is over.
 /// `None` means that a check found the lineage superseded.
 pub async fn until_idle(
-    checks: &mut Checks,
+    verifier: &mut Verifier,
     arguments: &Arguments,
-    policy: Option<Policy>,
-) -> Result<Option<File>> {
-    let site = checks.site.clone();
-    let mut unused = Unused { last_use: site.last_use(), since: Instant::now() };
+) -> Result<Option<FileLock>> {
+    let locks = verifier.locks.clone();
+    let mut unused = Unused { last_use: locks.last_use(), since: Instant::now() };
     loop {
         sleep(arguments.tick).await;
-        if checks.run_if_due(false).await.is_break() {
+        if verifier.run_if_due(false).await.is_break() {
             return Ok(None);
         }
-        if unused.time(&site) < arguments.idle || site.is_in_use()? {
+        if unused.time(&locks) < arguments.idle || locks.is_in_use()? {
             continue;
         }
-        // This may take long, so a command that comes meanwhile is not kept waiting for it.
-        if checks.run_if_due(true).await.is_break() {
+        // These may take long, so they run before `use.lock` is taken, and hold up no command.
+        if verifier.run_if_due(true).await.is_break() {
             return Ok(None);
         }
-        if let Some(policy) = policy.clone()
-            && let Err(error) = checks.replicator.maintain_before_exit(policy).await
-        {
+        if let Err(error) = verifier.database.maintain_before_exit().await {
             warn!(%error, "maintenance is left to the next sidecar");
         }
-        if let Some(alone) = site.try_use_lock(Access::Exclusive)?
-            && unused.time(&site) >= arguments.idle
+        if let Some(alone) = locks.try_use_lock(Access::Exclusive)?
+            && unused.time(&locks) >= arguments.idle
         {
             return Ok(Some(alone));
         }
@@ -48,13 +43,13 @@ pub async fn until_idle(
 
 struct Unused {
     last_use: Option<SystemTime>,
-    /// When we first saw that value, for a wall clock that has since been set back.
+    /// When we first saw that value. It stands in if the wall clock has been set back.
     since: Instant,
 }
 
 impl Unused {
-    fn time(&mut self, site: &Site) -> Duration {
-        let last_use = site.last_use();
+    fn time(&mut self, locks: &SidecarLocks) -> Duration {
+        let last_use = locks.last_use();
         if last_use != self.last_use {
             *self = Self { last_use, since: Instant::now() };
         }

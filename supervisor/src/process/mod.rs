@@ -4,41 +4,37 @@
 //! lineage and answers on its socket. It ends when it is idle, signalled or superseded, or when its
 //! files are deleted. All that it needs is in swamp's arguments and in `litestream.yml`.
 
-mod about;
-mod arguments;
-mod checks;
-mod detach;
 mod idle;
-mod log;
 mod schedule;
+mod verifier;
 
-use std::fs::File;
+use std::io::Write;
 use std::time::Duration;
 
 use axum::Json;
 use axum::routing::get;
 use base::clock::SystemClock;
+use base::lock::{Access, FileLock};
+use base::sys::process;
 use base::{Code, Error, Kind, Result};
-use daemon::Daemon;
-use daemon::control::{self, Server};
+use daemon::Supervised;
+use daemon::control::Server;
+use daemon::control::wire::Failure;
 use datastore::copy::LocalCopy;
 use datastore::{Datastore, files};
 use engine::replicator::Replicator;
-use replica::maintain::Policy;
 use store::{Location, Secret};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info};
 
-pub use self::about::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE, build_of};
-pub use self::arguments::{Arguments, MARKER};
-use self::checks::Checks;
-pub use self::log::CappedLog;
+use self::verifier::Verifier;
 use crate::identity::System;
+use crate::sidecars::about::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE, build_of};
 use crate::sidecars::environment::{CUSTOMER_KEY_VAR, Environment};
 use crate::sidecars::presence::Presence;
-use crate::sidecars::{PrivateDir, Site, config, pause};
+use crate::sidecars::{Arguments, CappedLog, PrivateDir, SidecarLocks, config, pause};
 
-/// swamp's launcher holds the lock until its launch call has returned.
+/// swamp keeps `supervisor.lock` until its call to spawn the supervisor has returned.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 /// A killed sidecar does not let go of all its locks in the same instant.
 const PREDECESSOR_WAIT: Duration = Duration::from_secs(1);
@@ -53,7 +49,10 @@ pub async fn run(
 ) -> Result<()> {
     let started = Running::start(&arguments, log_to).await;
     if arguments.hand_over {
-        detach::report(started.as_ref().map(drop).map_err(Error::clone))?;
+        let outcome = started.as_ref().map(drop).map_err(|error| Failure::from(error.clone()));
+        // A launcher that has died in the meantime is no reason to stop.
+        let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
+        process::close_stdout()?;
     }
     let ended = match started {
         Ok(Some(running)) => running.serve(&arguments, signalled).await,
@@ -63,28 +62,31 @@ pub async fn run(
 }
 
 /// `supervisor.lock`, and the presence record that goes with it.
-struct Tenure {
-    site: Site,
-    lock: File,
+struct SupervisorLock {
+    locks: SidecarLocks,
+    lock: FileLock,
 }
 
-impl Tenure {
-    async fn take(site: &Site, hand_over: bool) -> Result<Option<Self>> {
+impl SupervisorLock {
+    async fn take(locks: &SidecarLocks, hand_over: bool) -> Result<Option<Self>> {
         let since = Instant::now();
-        let mut lock = hand_over.then(detach::take_stdin).transpose()?;
+        let mut lock = match hand_over {
+            true => FileLock::try_on(process::take_stdin()?, Access::Exclusive)?,
+            false => None,
+        };
         while lock.is_none() && since.elapsed() < LOCK_WAIT {
             pause(since).await;
-            lock = site.try_supervisor_lock()?;
+            lock = locks.try_supervisor_lock()?;
         }
-        Ok(lock.map(|lock| Self { site: site.clone(), lock }))
+        Ok(lock.map(|lock| Self { locks: locks.clone(), lock }))
     }
 
     fn is_intact(&self) -> bool {
-        self.site.is_supervisor_lock(&self.lock)
+        self.locks.is_supervisor_lock(&self.lock)
     }
 
     fn announce(&self, arguments: &Arguments) -> Result<()> {
-        let (table, me) = (&self.site.table, self.site.table.me());
+        let (table, me) = (&self.locks.table, self.locks.table.me());
         let presence = Presence {
             supervisor_pid: me.pid,
             uid: Some(me.uid),
@@ -94,102 +96,96 @@ impl Tenure {
             replica_path: arguments.replica_path.clone(),
             litestream_pid: Some(me.pid),
         };
-        files::write_json(&self.site.presence_path(), &presence)
+        files::write_json(&self.locks.presence_path(), &presence)
     }
 }
 
-impl Drop for Tenure {
+impl Drop for SupervisorLock {
     fn drop(&mut self) {
         if self.is_intact() {
-            // A record under a free lock binds nobody.
-            let _ = base::files::remove(&self.site.presence_path());
+            // A record that is left behind is ignored, since the lock is free.
+            let _ = base::files::remove(&self.locks.presence_path());
         }
     }
 }
 
 struct Running {
-    checks: Checks,
-    policy: Option<Policy>,
+    verifier: Verifier,
     server: Server,
     /// Last, so that the lock is released last.
-    tenure: Tenure,
+    lock: SupervisorLock,
 }
 
 impl Running {
     /// `None` if another sidecar has the copy.
     async fn start(arguments: &Arguments, log_to: impl FnOnce(CappedLog)) -> Result<Option<Self>> {
-        detach::from_caller()?;
+        process::detach()?;
         let copy = LocalCopy::locate(&arguments.db)?;
         let private = PrivateDir::new(arguments.private_root.clone(), copy.db());
-        let site = Site { copy, table: System::shared(), private };
-        site.copy.prepare_dir()?;
-        site.private.prepare()?;
-        let Some(tenure) = Tenure::take(&site, arguments.hand_over).await? else { return Ok(None) };
-        log_to(CappedLog::open(&site.private.log())?);
-        site.clear_leftovers()?;
-        tenure.announce(arguments)?;
-        site.note_use();
-        base::files::remove(&site.private.socket())?;
+        let locks = SidecarLocks { copy, table: System::shared(), private };
+        locks.copy.prepare_dir()?;
+        locks.private.prepare()?;
+        let Some(lock) = SupervisorLock::take(&locks, arguments.hand_over).await? else {
+            return Ok(None);
+        };
+        log_to(CappedLog::open(&locks.private.log())?);
+        locks.clear_leftovers()?;
+        lock.announce(arguments)?;
+        locks.note_use();
+        base::files::remove(&locks.private.socket())?;
 
-        let (db, lineage, clock) = (site.copy.db(), arguments.lineage, SystemClock::shared());
-        let configured = config::load(&site.private.config())?;
+        let (db, lineage, clock) = (locks.copy.db(), arguments.lineage, SystemClock::shared());
+        let configured = config::load(&locks.private.config())?;
         let mut location = config::datastore_of(&configured.location, lineage)?.like(db);
         if let (Location::S3(s3), Ok(key)) = (&mut location, std::env::var(CUSTOMER_KEY_VAR)) {
             s3.sse_customer_key = Some(Secret(key));
         }
         let datastore = Datastore::open(&location, clock.clone())?;
-        let (replica, policy) =
-            (datastore.replica(lineage), configured.settings.maintenance.clone());
         let standing = datastore.standing_of(lineage);
-        let replicator = Replicator::start(
-            configured.settings,
-            replica.clone(),
-            clock.clone(),
-            Some(standing.clone()),
-        );
-        let checks = Checks {
-            site: site.clone(),
+        let replica = datastore.replica(lineage);
+        let database = Supervised::start(configured.settings, replica, clock, standing.clone());
+        let verifier = Verifier {
+            locks: locks.clone(),
             lineage,
             standing,
-            replica,
-            replicator: replicator.clone(),
-            clock: clock.clone(),
+            database: database.clone(),
             interval: arguments.verify_interval.unwrap_or(schedule::INTERVAL_DEFAULT),
             attempt: None,
         };
 
         let about = About {
-            pid: site.table.me().pid,
+            pid: locks.table.me().pid,
             build: build_of(&std::env::current_exe()?).unwrap_or_default(),
             route: Environment::for_sidecar(&location).route(),
         };
-        let asked = checks.clone();
+        let asked = verifier.clone();
         let superseded = move || async move { Json(asked.is_superseded().await) };
-        let routes = control::routes(Daemon::around(db, replicator.clone(), clock))
+        let routes = database
+            .routes()
             .route(ABOUT_ROUTE, get(Json(about)))
             .route(SUPERSEDED_ROUTE, get(superseded));
-        let server = Server::start(&site.private.socket(), 0o600, routes).await?;
-        attach(&replicator).await?;
-        info!(pid = site.table.me().pid, %lineage, datastore = %location, "sidecar started");
-        Ok(Some(Self { checks, policy, server, tenure }))
+        let server = Server::start(&locks.private.socket(), 0o600, routes).await?;
+        attach(&database.replicator).await?;
+        info!(pid = locks.table.me().pid, %lineage, datastore = %location, "sidecar started");
+        Ok(Some(Self { verifier, server, lock }))
     }
 
     async fn serve(self, arguments: &Arguments, signalled: impl Future<Output = ()>) -> Result<()> {
-        let Self { mut checks, policy, server, tenure } = self;
-        let (replicator, witness) = (checks.replicator.clone(), checks.clone());
+        let Self { mut verifier, server, lock } = self;
+        let (replicator, recorder) = (verifier.database.replicator.clone(), verifier.clone());
         let superseded = async {
             match replicator.halted().await {
                 reason if reason.has_code(Code::LineageSuperseded) => return,
                 reason if reason.has_code(Code::ReplicaHasAnotherWriter) => {
-                    witness.condemn(&reason)
+                    recorder.record_broken(&reason)
                 }
                 _ => {}
             }
-            // It stays, to give the reason to whoever asks.
+            // The process stays up, so that `status` and the next sync learn the reason.
             std::future::pending().await
         };
-        let uprooted = async {
-            while tenure.is_intact() && tenure.site.private.socket().exists() {
+        let files_deleted = async {
+            while lock.is_intact() && lock.locks.private.socket().exists() {
                 sleep(LOOK_AT_FILES_EVERY).await;
             }
         };
@@ -197,8 +193,8 @@ impl Running {
             biased;
             () = superseded => (SUPERSEDED, false, None),
             () = signalled => ("it was signalled", true, None),
-            () = uprooted => ("its files were deleted", tenure.is_intact(), None),
-            idle = idle::until_idle(&mut checks, arguments, policy) => match idle? {
+            () = files_deleted => ("its files were deleted", lock.is_intact(), None),
+            idle = idle::until_idle(&mut verifier, arguments) => match idle? {
                 Some(alone) => ("it is idle", true, Some(alone)),
                 None => (SUPERSEDED, false, None),
             },
@@ -207,19 +203,19 @@ impl Running {
             if may_write { final_sync(&replicator, arguments.stop_wait).await } else { Ok(()) };
         info!(reason, "sidecar stopped");
         server.close().await;
-        drop(tenure);
+        drop(lock);
         outcome
     }
 }
 
-/// A database that is busy or not yet there is attached to later. One that a `replicate` has is not.
+/// Fails if a `replicate` has the database. One that is only busy or missing is attached to later.
 async fn attach(replicator: &Replicator) -> Result<()> {
     let since = Instant::now();
     loop {
         match replicator.attached().await {
             Err(error) if !error.has_code(Code::DatabaseHasAnotherSidecar) => {
-                let is_passing = matches!(error.kind, Kind::Unavailable | Kind::NotFound);
-                return if is_passing { Ok(()) } else { Err(error) };
+                let is_temporary = matches!(error.kind, Kind::Unavailable | Kind::NotFound);
+                return if is_temporary { Ok(()) } else { Err(error) };
             }
             Err(_) if since.elapsed() < PREDECESSOR_WAIT => pause(since).await,
             Err(_) => {

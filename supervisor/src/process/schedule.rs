@@ -8,13 +8,13 @@ use base::Txid;
 pub const INTERVAL_DEFAULT: Duration = Duration::from_hours(4);
 const RETRY_AFTER: Duration = Duration::from_mins(10);
 
-/// All of it concerns the sidecar's own lineage.
+/// What has been published and verified in the sidecar's lineage.
 #[derive(Clone, Copy, Debug)]
-pub struct Seen {
+pub struct History {
     /// The head, as `copy.json` has it.
     pub head: Txid,
     pub verdict: Option<Checked>,
-    /// The newest level 9 file.
+    /// The TXID of the newest snapshot.
     pub snapshot: Option<Txid>,
     /// The TXID and the age of the last check that reached no verdict.
     pub attempt: Option<(Txid, Duration)>,
@@ -29,14 +29,14 @@ pub struct Checked {
     pub age: Duration,
 }
 
-pub fn is_due(seen: &Seen, interval: Duration) -> bool {
+pub fn is_due(seen: &History, interval: Duration) -> bool {
     let is_held_back = seen.attempt.is_some_and(|(txid, age)| match seen.idle {
         true => txid == seen.head,
         false => age < RETRY_AFTER,
     });
     let is_triggered = seen.verdict.is_none_or(|last| {
-        let has_new_base = seen.snapshot > last.snapshot && seen.snapshot <= Some(seen.head);
-        last.txid < seen.head && (has_new_base || last.age >= interval)
+        let has_new_snapshot = seen.snapshot > last.snapshot && seen.snapshot <= Some(seen.head);
+        last.txid < seen.head && (has_new_snapshot || last.age >= interval)
     });
     is_triggered && !is_held_back
 }
@@ -69,7 +69,7 @@ mod tests {
             (None, 1, tried(9, 99), true, false),
         ] {
             let seen =
-                Seen { head: txid(9), verdict, snapshot: Txid::new(snapshot), attempt, idle };
+                History { head: txid(9), verdict, snapshot: Txid::new(snapshot), attempt, idle };
             assert_eq!(is_due(&seen, INTERVAL_DEFAULT), expected, "{seen:?}");
         }
     }

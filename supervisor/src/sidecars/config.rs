@@ -42,7 +42,7 @@ pub fn replica_path(replica: &Location) -> String {
     }
 }
 
-/// It holds no credential.
+/// The text of the config. It holds no credential.
 pub fn text(db: &Path, socket: &Path, replica: &Location) -> String {
     let mut keys = vec![("path", json!(replica_path(replica)))];
     match replica {

@@ -1,21 +1,22 @@
-//! Carrying out the plan, with a sidecar that is a process of its own.
+//! Starting, reusing and replacing the background process that replicates a copy.
 
-use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use async_trait::async_trait;
+use base::lock::{Access, FileLock};
 use base::{Code, Error, Kind, Result, Txid};
 use datastore::Fence;
 use store::Location;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+use super::about::build_of;
 use super::launch::Launcher;
 use super::plan::{Answer, Observation, Plan, plan};
-use super::{Access, InUse, Occupant, Sidecars, Site, Verified, config, pause};
-use crate::process::build_of;
+use super::stop::{find, kill, kill_orphan, take_use_lock};
+use super::{InUse, LockHolder, RunningSidecar, SidecarLocks, Sidecars, config, pause};
 
 /// More than this in one command means that sidecars die as they start, or that two callers keep
 /// replacing each other's.
@@ -24,7 +25,7 @@ const LAUNCHES_MAX: u32 = 3;
 /// The sidecar of one copy. Making one starts nothing and creates nothing.
 #[derive(Clone)]
 pub struct Detached {
-    site: Site,
+    locks: SidecarLocks,
     datastore: Location,
     launcher: Arc<Launcher>,
     on_upload: Arc<dyn Fn(u64, u64) + Send + Sync>,
@@ -36,7 +37,12 @@ impl Detached {
             folder.path = base::paths::real_path(&folder.path)?;
         }
         let launcher = Arc::new(Launcher::new(&datastore)?);
-        Ok(Self { site: Site::of(db)?, datastore, launcher, on_upload: Arc::new(|_, _| {}) })
+        Ok(Self {
+            locks: SidecarLocks::of(db)?,
+            datastore,
+            launcher,
+            on_upload: Arc::new(|_, _| {}),
+        })
     }
 
     /// Reports the bytes sent and the bytes in all, while a confirmation waits for a long upload.
@@ -45,48 +51,48 @@ impl Detached {
     }
 
     async fn hold(&self, lineage: Fence) -> Result<Held> {
-        let site = &self.site;
+        let locks = &self.locks;
         let replica = config::replica_of(&self.datastore, lineage);
-        if site.copy.db().to_str().is_none() {
+        if locks.copy.db().to_str().is_none() {
             return Err(Error::usage("the database's path is not UTF-8"));
         }
-        site.copy.prepare_dir()?;
-        site.private.prepare()?;
-        let mut use_lock = site.use_lock(Access::Shared).await?;
+        locks.copy.prepare_dir()?;
+        locks.private.prepare()?;
+        let mut use_lock = take_use_lock(locks, Access::Shared).await?;
         let (mut watched, mut since, mut launches) = (None, Instant::now(), 0);
         loop {
-            let (looked_at, occupant) = (Instant::now(), site.look()?);
-            let seen = self.observe(&occupant, &replica).await;
-            let pid = match &occupant {
-                Occupant::Ours(sidecar) => Some(sidecar.pid()),
+            let (looked_at, holder) = (Instant::now(), locks.holder()?);
+            let seen = self.observe(&holder, &replica).await;
+            let pid = match &holder {
+                LockHolder::Ours(sidecar) => Some(sidecar.pid()),
                 _ => None,
             };
             if pid != watched {
                 (watched, since) = (pid, looked_at);
             }
-            match (plan(seen, lineage, since.elapsed()), occupant) {
-                (Plan::Reuse, Occupant::Ours(sidecar)) => {
-                    return Ok(Held { site: site.clone(), sidecar, _use_lock: use_lock });
+            match (plan(seen, lineage, since.elapsed()), holder) {
+                (Plan::Reuse, LockHolder::Ours(sidecar)) => {
+                    return Ok(Held { locks: locks.clone(), sidecar, _use_lock: use_lock });
                 }
-                (Plan::Replace(reason), Occupant::Ours(sidecar)) => {
+                (Plan::Replace(reason), LockHolder::Ours(sidecar)) => {
                     tracing::info!(pid = sidecar.pid(), ?reason, "replacing the sidecar");
                     drop(use_lock);
-                    let alone = site.use_lock(Access::Exclusive).await?;
-                    site.kill(&sidecar).await?;
+                    let alone = take_use_lock(locks, Access::Exclusive).await?;
+                    kill(locks, &sidecar).await?;
                     drop(alone);
-                    use_lock = site.use_lock(Access::Shared).await?;
+                    use_lock = take_use_lock(locks, Access::Shared).await?;
                 }
-                (Plan::Refuse, Occupant::NotOurs(owner, presence)) => {
-                    return Err(site.refusal(&owner, presence.as_ref()));
+                (Plan::Refuse, LockHolder::NotOurs(owner, presence)) => {
+                    return Err(locks.refusal(&owner, presence.as_ref()));
                 }
                 (Plan::Start, _) if launches == LAUNCHES_MAX => {
                     return Err(Error::failed(format!("{launches} in a row have ended"))
-                        .with_hint(format!("see {}", site.private.log().display())));
+                        .with_hint(format!("see {}", locks.private.log().display())));
                 }
-                (Plan::Start, _) => match site.try_supervisor_lock()? {
+                (Plan::Start, _) => match locks.try_supervisor_lock()? {
                     Some(lock) => {
                         launches += 1;
-                        self.launcher.launch(site, lock, &replica, lineage).await?;
+                        self.launcher.launch(locks, lock, &replica, lineage).await?;
                     }
                     None => pause(since).await,
                 },
@@ -95,11 +101,11 @@ impl Detached {
         }
     }
 
-    async fn observe(&self, occupant: &Occupant, replica: &Location) -> Observation {
-        let sidecar = match occupant {
-            Occupant::Nobody => return Observation::Nobody,
-            Occupant::NotOurs(owner, _) => return owner.into(),
-            Occupant::Ours(sidecar) => sidecar,
+    async fn observe(&self, holder: &LockHolder, replica: &Location) -> Observation {
+        let sidecar = match holder {
+            LockHolder::Nobody => return Observation::Nobody,
+            LockHolder::NotOurs(owner, _) => return owner.into(),
+            LockHolder::Ours(sidecar) => sidecar,
         };
         let answer = match sidecar.ask().await {
             Err(_) => Answer::Silent,
@@ -111,10 +117,10 @@ impl Detached {
             }
             Ok(_) => Answer::Ready,
         };
-        let wanted = config::text(self.site.copy.db(), &sidecar.private.socket(), replica);
+        let wanted = config::text(self.locks.copy.db(), &sidecar.private.socket(), replica);
         Observation::Ours {
             lineage: sidecar.presence.lineage_fence,
-            marked: self.site.is_marked(sidecar),
+            marked: self.locks.is_marked(sidecar),
             same_config: config::agrees(&sidecar.private.config(), &wanted),
             answer,
         }
@@ -138,11 +144,11 @@ impl Sidecars for Detached {
 
     async fn stop_for_restore(&self) -> Result<Box<dyn Send + Sync>> {
         let stop = async {
-            self.site.copy.prepare_dir()?;
-            let alone = self.site.use_lock(Access::Exclusive).await?;
-            match self.site.find().await? {
-                Some(sidecar) => self.site.kill(&sidecar).await?,
-                None => self.site.kill_orphan().await?,
+            self.locks.copy.prepare_dir()?;
+            let alone = take_use_lock(&self.locks, Access::Exclusive).await?;
+            match find(&self.locks).await? {
+                Some(sidecar) => kill(&self.locks, &sidecar).await?,
+                None => kill_orphan(&self.locks).await?,
             }
             Ok(alone)
         };
@@ -152,14 +158,14 @@ impl Sidecars for Detached {
 
 /// A sidecar, and the share of `use.lock` that keeps it from its idle exit.
 struct Held {
-    site: Site,
-    sidecar: Verified,
-    _use_lock: File,
+    locks: SidecarLocks,
+    sidecar: RunningSidecar,
+    _use_lock: FileLock,
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.site.note_use();
+        self.locks.note_use();
     }
 }
 
@@ -173,14 +179,14 @@ struct Use {
 
 impl Use {
     async fn sync_once(&self, slot: &mut Option<Held>) -> Result<Txid> {
-        let Detached { site, on_upload, .. } = &self.source;
+        let Detached { locks, on_upload, .. } = &self.source;
         let held = match slot {
             Some(held) => held,
             None => slot.insert(self.source.hold(self.lineage).await?),
         };
         self.pid.store(held.sidecar.pid(), Ordering::Relaxed);
-        let synced = held.sidecar.sync_watched(site.copy.db(), &**on_upload).await;
-        site.set_marked(&held.sidecar, synced.as_ref().is_err_and(|e| e.kind != Kind::Refused));
+        let synced = held.sidecar.sync_watched(locks.copy.db(), &**on_upload).await;
+        locks.set_marked(&held.sidecar, synced.as_ref().is_err_and(|e| e.kind != Kind::Refused));
         if synced.as_ref().is_err_and(is_the_sidecars_fault) {
             *slot = None;
         }
@@ -188,8 +194,8 @@ impl Use {
     }
 }
 
-/// It has died or frozen, or the bucket rejects it: a new one has the caller's credentials. In an
-/// outage a new one would only double the wait, so that is left to the next command.
+/// Whether a new sidecar may do better: this one has died or hangs, or the bucket rejects its
+/// credentials. In an outage a new one would only double the wait.
 fn is_the_sidecars_fault(error: &Error) -> bool {
     error.kind == Kind::Failed
         || error.has_code(Code::SidecarNotListening)

@@ -28,7 +28,7 @@ const NETWORK: &[&str] = &[
 const S3: &[&str] = &["AWS_*", "LITESTREAM_ACCESS_KEY_ID", "LITESTREAM_SECRET_ACCESS_KEY"];
 const GCS: &[&str] = &["GOOGLE_APPLICATION_CREDENTIALS*", "STORAGE_EMULATOR_HOST", "CLOUDSDK_*"];
 
-/// Those that can choose the service behind a bucket's name. None is a secret.
+/// The variables that decide which server a bucket's name leads to. None is a secret.
 const ROUTE: &[&str] = &[
     "AWS_ENDPOINT_URL*",
     "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
@@ -36,7 +36,7 @@ const ROUTE: &[&str] = &[
     "AWS_CONFIG_FILE",
     "STORAGE_EMULATOR_HOST",
 ];
-/// Those that name a file, which the sidecar would look for in its own working directory.
+/// The variables that name a file. They are made absolute, since the sidecar runs in another folder.
 const PATHS: &[&str] = &[
     HOSTNAME_FILE_VAR,
     "SSL_CERT_FILE",

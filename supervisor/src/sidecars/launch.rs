@@ -4,12 +4,13 @@
 //! lock is never free in between and racing commands start one sidecar. The sidecar closes its
 //! standard output when it is ready, which is the event that the caller waits for.
 
-use std::fs::{self, File};
+use std::fs;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
+use base::lock::FileLock;
 use base::{Context, Error, Result};
 use daemon::control::wire::Failure;
 use datastore::Fence;
@@ -19,8 +20,8 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
 use super::environment::Environment;
-use super::{Site, config};
-use crate::process::{Arguments, CappedLog};
+use super::stop::kill_orphan;
+use super::{Arguments, SidecarLocks, config};
 
 /// How long a sidecar outlives the last command that used it, in milliseconds.
 const IDLE_VAR: &str = "SWAMP_SIDECAR_IDLE_MS";
@@ -31,7 +32,7 @@ const TICK: Duration = Duration::from_secs(5);
 const START_WAIT: Duration = Duration::from_secs(15);
 
 pub struct Launcher {
-    /// Looked up once: after an upgrade this is the new binary, and the running one has no path.
+    /// Looked up once, since Linux cannot name a running binary that an upgrade has replaced.
     pub program: PathBuf,
     pub environment: Environment,
     idle: Duration,
@@ -53,15 +54,15 @@ impl Launcher {
     /// Returns once the sidecar holds its read lock and answers on its socket.
     pub async fn launch(
         &self,
-        site: &Site,
-        lock: File,
+        locks: &SidecarLocks,
+        lock: FileLock,
         replica: &Location,
         lineage: Fence,
     ) -> Result<()> {
-        let (db, private) = (site.copy.db(), &site.private);
-        site.kill_orphan().await?;
-        base::files::remove(&site.presence_path())?;
-        claim_state_dir(site, lineage)?;
+        let (db, private) = (locks.copy.db(), &locks.private);
+        kill_orphan(locks).await?;
+        base::files::remove(&locks.presence_path())?;
+        claim_state_dir(locks, lineage)?;
         base::files::replace(
             &private.config(),
             config::text(db, &private.socket(), replica).as_bytes(),
@@ -89,9 +90,9 @@ impl Launcher {
             .env_clear()
             .envs(&self.environment.0)
             .current_dir(private.path())
-            .stdin(lock)
+            .stdin(lock.hand_over()?)
             .stdout(Stdio::piped())
-            .stderr(CappedLog::open_file(&private.log())?)
+            .stderr(base::sys::fs::append_privately(&private.log())?)
             .spawn()
             .during(|| format!("run {}", self.program.display()))?;
 
@@ -107,15 +108,15 @@ impl Launcher {
     }
 }
 
-/// Litestream would upload the files that it staged for another lineage. Our own state stays: it
-/// is trusted only where its digest is the replica's.
-fn claim_state_dir(site: &Site, lineage: Fence) -> Result<()> {
-    if site.copy.state_lineage() != Some(lineage) {
-        let staged = litestream_cache(&default_state_dir(site.copy.db()));
+/// Drops what Litestream has cached for another lineage, which it would upload into this one. Our
+/// own state can stay, since it is checked against the replica at every start.
+fn claim_state_dir(locks: &SidecarLocks, lineage: Fence) -> Result<()> {
+    if locks.copy.state_lineage() != Some(lineage) {
+        let staged = litestream_cache(&default_state_dir(locks.copy.db()));
         if staged.exists() {
             fs::remove_dir_all(&staged).during(|| format!("remove {}", staged.display()))?;
         }
-        site.copy.set_state_lineage(lineage)?;
+        locks.copy.set_state_lineage(lineage)?;
     }
     Ok(())
 }

@@ -1,29 +1,42 @@
 //! Getting a sidecar for a copy: start, reuse, wait, replace or refuse.
 //!
-//! A [`Site`] looks at a copy's locks and at its [`presence`] record, [`plan`] decides, and
-//! [`Detached`] acts.
+//! [`SidecarLocks`] looks at a copy's locks and at its [`presence`] record, [`plan`] decides, and
+//! [`Detached`] acts. The sidecar's own side is in [`crate::process`].
 
+pub(crate) mod about;
+mod arguments;
 pub(crate) mod config;
 mod detached;
 pub(crate) mod environment;
 mod launch;
+mod locks;
+mod log;
 pub mod plan;
 pub mod presence;
 mod private;
-mod shutdown;
-mod site;
-mod verified;
+mod running;
+mod stop;
+
+use std::time::Duration;
 
 use async_trait::async_trait;
 use base::{Result, Txid};
 use datastore::Fence;
+use tokio::time::{Instant, sleep};
 
+pub use self::arguments::Arguments;
 pub use self::detached::Detached;
+pub use self::locks::{LockHolder, SidecarLocks};
+pub use self::log::CappedLog;
 pub use self::private::PrivateDir;
-pub use self::shutdown::{Shutdown, shutdown};
-pub(crate) use self::site::pause;
-pub use self::site::{Access, Occupant, Site};
-pub use self::verified::Verified;
+pub use self::running::RunningSidecar;
+pub use self::stop::{Shutdown, shutdown};
+
+/// Sleeps between two polls for a tenth of the time waited so far: a short wait then ends promptly,
+/// and a long one is cheap.
+pub(crate) async fn pause(since: Instant) {
+    sleep((since.elapsed() / 10).clamp(Duration::from_millis(1), Duration::from_millis(50))).await;
+}
 
 /// The sidecar of one copy, as a turn needs it. A simulation runs replicators in its own process.
 #[async_trait]

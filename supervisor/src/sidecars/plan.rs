@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use datastore::Fence;
 
-/// A sidecar answers from its own task whatever else it is doing, so this much silence means frozen.
+use super::presence::Owner;
+
+/// A sidecar answers on its socket even during an upload, so this much silence means that it hangs.
 pub const FROZEN_AFTER: Duration = Duration::from_secs(3);
 /// How long an unverified holder of the lock gets to write its presence.
 const UNVERIFIED_WAIT: Duration = Duration::from_secs(15);
-/// Another command's probe makes a free lock look held for a moment, which would turn a record
-/// from before a reboot into a stranger.
+/// A command that tests the lock holds it for a moment. With a record from before a reboot, that
+/// looks like another machine's sidecar.
 const STRANGER_WAIT: Duration = Duration::from_millis(250);
 
 /// Who holds `supervisor.lock`.
@@ -19,6 +21,12 @@ pub enum Observation {
     Stranger,
     Unverified,
     Ours { lineage: Fence, marked: bool, same_config: bool, answer: Answer },
+}
+
+impl From<&Owner> for Observation {
+    fn from(not_ours: &Owner) -> Self {
+        if matches!(not_ours, Owner::Other(_)) { Self::Stranger } else { Self::Unverified }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +76,7 @@ pub fn plan(seen: Observation, wanted: Fence, waited: Duration) -> Plan {
     }
 }
 
-/// The rows that also hold for a command that only wants the sidecar stopped.
+/// Whether the holder of the lock is, after that wait, known not to be ours.
 pub fn is_refused(seen: Observation, waited: Duration) -> bool {
     match seen {
         Observation::Stranger => waited >= STRANGER_WAIT,

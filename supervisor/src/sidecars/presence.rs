@@ -2,17 +2,16 @@
 
 use std::fmt::{self, Display};
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use base::printable;
+use base::{printable, sys};
 use datastore::Fence;
 use datastore::holder::Process;
 use serde::{Deserialize, Serialize};
 
+use super::arguments::after_private_root;
 use crate::identity::rules::{Kernel, kernel, namespace};
 use crate::identity::{Me, ProcessTable, Running};
-use crate::process::MARKER;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -47,8 +46,9 @@ pub enum Record {
 impl Record {
     pub fn read(path: &Path, my_uid: u32) -> Self {
         let Ok(file) = fs::symlink_metadata(path) else { return Self::Missing };
-        if !file.is_file() || file.uid() != my_uid {
-            return Self::Foreign { uid: file.uid() };
+        let uid = sys::fs::owner(&file);
+        if !file.is_file() || uid != my_uid {
+            return Self::Foreign { uid };
         }
         // As a target of a signal, 0 is our own process group and -1 is every process.
         let is_pid = |pid: u32| pid > 0 && i32::try_from(pid).is_ok();
@@ -63,7 +63,7 @@ impl Record {
 pub enum Owner {
     Ours(Proof),
     Other(Stranger),
-    /// The record is not that of a running sidecar. A new one may be about to write its own.
+    /// The record names no running sidecar. One that is starting may be about to replace it.
     Unverified(Doubt),
 }
 
@@ -90,7 +90,7 @@ pub enum Doubt {
     CommandLine,
 }
 
-/// Everything that the judgement of a record rests on.
+/// What this machine knows of the process that a record names.
 pub struct Evidence<'a> {
     pub me: &'a Me,
     pub hostname: String,
@@ -111,12 +111,6 @@ impl<'a> Evidence<'a> {
             running: pid.and_then(|pid| table.running(pid)),
             command_line: pid.and_then(|pid| table.command_line(pid)),
         }
-    }
-
-    /// What follows `--private-root` if the command line is that of a supervisor of `db`.
-    pub fn after_private_root(&self, db: &Path) -> Option<&str> {
-        let start = format!("{MARKER} --db {} --private-root ", db.display());
-        Some(self.command_line.as_ref()?.split_once(&start)?.1)
     }
 }
 
@@ -145,7 +139,7 @@ pub fn owner(record: &Record, seen: &Evidence, db: &Path) -> Owner {
     if start_time.is_some() && start_time != running.start_time.as_ref() {
         return Owner::Unverified(Doubt::StartTime);
     }
-    match seen.after_private_root(db) {
+    match seen.command_line.as_deref().and_then(|line| after_private_root(line, db)) {
         Some(_) => Owner::Ours(proof),
         None => Owner::Unverified(Doubt::CommandLine),
     }
@@ -251,7 +245,7 @@ mod tests {
     fn a_file_is_trusted_only_if_it_is_ours_and_names_real_pids() {
         let dir = tempfile::tempdir().unwrap();
         let (path, link) = (dir.path().join("presence.json"), dir.path().join("link"));
-        let uid = dir.path().metadata().unwrap().uid();
+        let uid = sys::process::user_id();
         for bad in ["0", "-1", "4294967295"] {
             fs::write(&path, SWAMPS.replace("4101", bad)).unwrap();
             assert_eq!(Record::read(&path, uid), Record::Missing);

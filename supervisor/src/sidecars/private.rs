@@ -2,19 +2,19 @@
 //! path of a socket must be short.
 
 use std::fs;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base::sys::fs::{fits_socket_address, is_socket, owner};
+use base::sys::process::user_id;
 use base::{Code, Context, Error, Result};
 use daemon::control::Client;
 use datastore::files::{check_trusted, trusted_dir};
-use nix::unistd::geteuid;
 use sha2::{Digest, Sha256};
 
 /// Replaces `/tmp/swamp-<uid>`.
 const PRIVATE_ROOT_VAR: &str = "SWAMP_SIDECAR_PRIVATE_ROOT";
-/// Nobody else may even look inside.
+/// The mode bits that the folders must not have: all of the group's and of others'.
 const UNTRUSTED_MODE: u32 = 0o077;
 const CONFIG: &str = "litestream.yml";
 
@@ -29,7 +29,7 @@ impl PrivateDir {
     pub fn default_root() -> PathBuf {
         let chosen = std::env::var_os(PRIVATE_ROOT_VAR);
         let chosen = chosen.and_then(|root| std::path::absolute(root).ok());
-        chosen.unwrap_or_else(|| format!("/tmp/swamp-{}", geteuid()).into())
+        chosen.unwrap_or_else(|| format!("/tmp/swamp-{}", user_id()).into())
     }
 
     pub fn new(root: PathBuf, db: &Path) -> Self {
@@ -69,8 +69,8 @@ impl PrivateDir {
 
     /// Creates what is missing, and refuses what somebody else could have written to.
     pub fn prepare(&self) -> Result<()> {
-        if std::os::unix::net::SocketAddr::from_pathname(self.socket()).is_err() {
-            let socket = self.socket();
+        let socket = self.socket();
+        if !fits_socket_address(&socket) {
             return Err(Error::failed(format!("{} is too long for a socket", socket.display()))
                 .with_hint(format!("set {PRIVATE_ROOT_VAR} to a shorter path")));
         }
@@ -82,7 +82,7 @@ impl PrivateDir {
     pub fn client(&self, limit: Duration) -> Result<Client> {
         let socket = self.socket();
         let is_ours = fs::symlink_metadata(&socket)
-            .is_ok_and(|file| file.file_type().is_socket() && file.uid() == geteuid().as_raw());
+            .is_ok_and(|file| is_socket(&file) && owner(&file) == user_id());
         if !is_ours {
             let cause = format!("{} is not a socket of this user", socket.display());
             return Err(Error::of(Code::SidecarNotListening, cause));

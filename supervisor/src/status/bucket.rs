@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::copy::hex;
 use crate::identity::ThisMachine;
-use crate::sidecars::Site;
+use crate::sidecars::SidecarLocks;
 
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -70,14 +70,15 @@ pub enum Role {
 }
 
 impl DatastoreFacts {
-    /// `site` lends its checkout's record to the judgement of the lease's holder.
-    pub async fn gather(datastore: &Datastore, site: Option<&Site>) -> Self {
+    /// With `locks`, that copy's writer record helps to tell whether the lease's holder is dead.
+    pub async fn gather(datastore: &Datastore, locks: Option<&SidecarLocks>) -> Self {
         let root = datastore.root().to_string();
         let survey = match datastore.survey().await {
             Ok(survey) => survey,
             Err(error) => return Self { root, obstacle: Some(error), ..Self::default() },
         };
-        let machine = ThisMachine::new(site.map_or(Path::new("/dev/null"), |site| site.copy.db()));
+        let machine =
+            ThisMachine::new(locks.map_or(Path::new("/dev/null"), |locks| locks.copy.db()));
         let describe = |lease: &LeaseState| {
             LeaseFacts::new(lease, lease.tenancy(&machine, datastore.clock().now()))
         };

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use base::clock::blocking;
-use base::paths::companion;
 use base::{Code, Error, Result, Txid};
 use daemon::config::format_duration;
 use daemon::control::wire::{DatabaseState, Databases, Listed};
@@ -16,7 +15,7 @@ use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
 use crate::sidecars::presence::{Owner, Presence};
-use crate::sidecars::{Occupant, Site, Verified};
+use crate::sidecars::{LockHolder, RunningSidecar, SidecarLocks};
 
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
 /// Litestream syncs every second, and notes the time even when there was nothing to send.
@@ -81,34 +80,35 @@ pub(super) fn hex<S: Serializer>(txid: &Option<Txid>, to: S) -> Result<S::Ok, S:
 }
 
 impl CopyFacts {
-    pub async fn gather(site: &Site) -> Self {
-        let (copy, db) = (&site.copy, site.copy.db());
+    pub async fn gather(locks: &SidecarLocks) -> Self {
+        let (copy, db) = (&locks.copy, locks.copy.db());
         let text = |path: &PathBuf| path.display().to_string();
         let mut facts = Self {
             db: db.display().to_string(),
             exists: db.exists(),
-            wal_bytes: companion(db, "-wal").metadata().map_or(0, |wal| wal.len()),
+            wal_bytes: daemon::inspect::wal_bytes(db),
             kept_copies: copy.kept_copies().iter().map(text).collect(),
             ..Self::default()
         };
-        facts.obstacle = facts.fill(site).await.err();
+        facts.obstacle = facts.fill(locks).await.err();
         facts
     }
 
-    /// The order matters: a turn that uploads while we look is either seen in use, or has published.
-    async fn fill(&mut self, site: &Site) -> Result<()> {
-        site.copy.check_dir()?;
-        let (before, occupant) = (site.copy.state(), site.look()?);
+    /// The sidecar is asked before the records are read. A turn that uploads in between is then seen
+    /// either in progress or published, and never as unpublished commits.
+    async fn fill(&mut self, locks: &SidecarLocks) -> Result<()> {
+        locks.copy.check_dir()?;
+        let (before, holder) = (locks.copy.state(), locks.holder()?);
         let mut on_disk = None;
-        match &occupant {
-            Occupant::Ours(sidecar) => self.ask(site, sidecar).await,
-            Occupant::NotOurs(owner, presence) => {
+        match &holder {
+            LockHolder::Ours(sidecar) => self.ask(locks, sidecar).await,
+            LockHolder::NotOurs(owner, presence) => {
                 self.sidecar = Some(SidecarFacts::new(owner, presence.as_ref()));
             }
-            Occupant::Nobody => on_disk = Some(compare_on_disk(site, before.clone()).await?),
+            LockHolder::Nobody => on_disk = Some(compare_on_disk(locks, before.clone()).await?),
         }
-        self.in_use = site.is_in_use()? || site.copy.turn_in_progress().is_some();
-        let local = site.copy.state();
+        self.in_use = locks.is_in_use()? || locks.copy.turn_in_progress().is_some();
+        let local = locks.copy.state();
         self.in_use |= local != before;
         let Local { position, writing, .. } = local;
 
@@ -118,7 +118,7 @@ impl CopyFacts {
         let is_this_lineage = |fence| Some(fence) == self.lineage;
         self.published_txid =
             position.filter(|it| is_this_lineage(it.lineage_fence)).map(|it| it.txid);
-        self.verification = site.copy.verdict().filter(|it| is_this_lineage(it.lineage_fence));
+        self.verification = locks.copy.verdict().filter(|it| is_this_lineage(it.lineage_fence));
         if let Some((uploaded, altered)) = on_disk {
             (self.replicated_txid, self.local_changes) = (uploaded, altered);
         }
@@ -127,7 +127,7 @@ impl CopyFacts {
         Ok(())
     }
 
-    async fn ask(&mut self, site: &Site, sidecar: &Verified) {
+    async fn ask(&mut self, locks: &SidecarLocks, sidecar: &RunningSidecar) {
         let now = Timestamp::now();
         let age =
             |time: Timestamp| Duration::try_from(now.duration_since(time)).unwrap_or_default();
@@ -150,7 +150,7 @@ impl CopyFacts {
             Ok::<_, Error>(uptime)
         };
         let uptime_seconds = answers.await.ok();
-        let unused = site.last_use().and_then(|time| time.elapsed().ok()).unwrap_or_default();
+        let unused = locks.last_use().and_then(|time| time.elapsed().ok()).unwrap_or_default();
         self.sidecar = Some(SidecarFacts {
             answers: uptime_seconds.is_some(),
             uptime_seconds,
@@ -170,8 +170,8 @@ impl CopyFacts {
 }
 
 /// With no sidecar to ask: the TXID at which the copy was last uploaded, and whether it has changed.
-async fn compare_on_disk(site: &Site, local: Local) -> Result<(Option<Txid>, bool)> {
-    let db = site.copy.db().to_owned();
+async fn compare_on_disk(locks: &SidecarLocks, local: Local) -> Result<(Option<Txid>, bool)> {
+    let db = locks.copy.db().to_owned();
     blocking(move || {
         let covered = local.ties.covered.filter(|it| Some(&it.position) == local.position.as_ref());
         let published_digest = covered.and_then(|covered| covered.digest);

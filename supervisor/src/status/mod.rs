@@ -15,7 +15,7 @@ use serde::Serialize;
 pub use self::bucket::{DatastoreFacts, LeaseFacts, LineageFacts, Role};
 pub use self::copy::{CopyFacts, LastError, SidecarFacts};
 pub use self::health::Problem;
-use crate::sidecars::{Occupant, PrivateDir, Site, config};
+use crate::sidecars::{LockHolder, PrivateDir, SidecarLocks, config};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -27,10 +27,10 @@ pub struct Report {
 
 impl Report {
     /// A copy or a datastore that cannot be looked at is a problem, not an error.
-    pub async fn gather(sites: &[Site], datastore: Option<&Datastore>) -> Self {
-        let survey = async { Some(DatastoreFacts::gather(datastore?, sites.first()).await) };
+    pub async fn gather(copies: &[SidecarLocks], datastore: Option<&Datastore>) -> Self {
+        let survey = async { Some(DatastoreFacts::gather(datastore?, copies.first()).await) };
         let (copies, datastore) =
-            tokio::join!(join_all(sites.iter().map(CopyFacts::gather)), survey);
+            tokio::join!(join_all(copies.iter().map(CopyFacts::gather)), survey);
         let mut problems: Vec<_> = copies.iter().flat_map(health::of_copy).collect();
         problems.extend(datastore.as_ref().and_then(health::of_datastore));
         Self { healthy: problems.is_empty(), problems, copies, datastore }
@@ -38,11 +38,11 @@ impl Report {
 }
 
 /// The copies that have a sidecar, ours or swamp's, found by the configs in the private root.
-pub fn running_sites() -> Result<Vec<Site>> {
+pub fn copies_with_a_sidecar() -> Result<Vec<SidecarLocks>> {
     let configs = PrivateDir::configs(&PrivateDir::default_root())?;
-    let site = |path| Site::of(&config::load(path).ok()?.settings.db).ok();
-    let mut sites: Vec<_> = configs.iter().filter_map(|path| site(path.as_path())).collect();
-    sites.retain(|site| !matches!(site.look(), Ok(Occupant::Nobody)));
-    sites.sort_by(|a, b| a.copy.db().cmp(b.copy.db()));
-    Ok(sites)
+    let locks = |path| SidecarLocks::of(&config::load(path).ok()?.settings.db).ok();
+    let mut copies: Vec<_> = configs.iter().filter_map(|path| locks(path.as_path())).collect();
+    copies.retain(|locks| !matches!(locks.holder(), Ok(LockHolder::Nobody)));
+    copies.sort_by(|a, b| a.copy.db().cmp(b.copy.db()));
+    Ok(copies)
 }

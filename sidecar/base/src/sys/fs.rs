@@ -34,3 +34,32 @@ pub fn set_modified(path: &Path, time: std::time::SystemTime) -> std::io::Result
     let (accessed, follow) = (TimeSpec::UTIME_OMIT, UtimensatFlags::FollowSymlink);
     Ok(utimensat(nix::fcntl::AT_FDCWD, path, &accessed, &time.into(), follow)?)
 }
+
+/// The user that owns a file.
+pub fn owner(file: &Metadata) -> u32 {
+    file.uid()
+}
+
+pub fn is_socket(file: &Metadata) -> bool {
+    std::os::unix::fs::FileTypeExt::is_socket(&file.file_type())
+}
+
+/// The path of a Unix socket has about 100 bytes at most.
+pub fn fits_socket_address(path: &Path) -> bool {
+    std::os::unix::net::SocketAddr::from_pathname(path).is_ok()
+}
+
+pub fn set_mode(path: &Path, mode: u32) -> std::io::Result<()> {
+    std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode))
+}
+
+/// Opens a log that only this user can read, and creates it if need be.
+pub fn append_privately(path: &Path) -> std::io::Result<std::fs::File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    std::fs::File::options().append(true).create(true).mode(0o600).open(path)
+}
+
+/// Any bytes can be a path or an argument.
+pub fn os_str(bytes: &[u8]) -> &std::ffi::OsStr {
+    std::os::unix::ffi::OsStrExt::from_bytes(bytes)
+}

@@ -1,3 +1,6 @@
-//! The calls that differ between operating systems. No other module makes them.
+//! Calls to the operating system. No other module makes them.
 
 pub mod fs;
+pub mod platform;
+pub mod process;
+pub mod signal;

@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::wire::{DatabaseState, Databases, Failure, Info, Outcome, Request};
 
 const REPLY_BYTES_MAX: usize = 64 << 20;
-/// Lets the daemon's own account of a timeout, which names the cause, arrive first.
+/// The client waits this much longer than the daemon, whose own timeout error names the cause.
 const REPLY_GRACE: Duration = Duration::from_secs(1);
 
 /// One connection for each request. The daemon's errors come back with their kind, code and hint.

@@ -1,7 +1,6 @@
 //! What each request on the control socket does.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{FromRequest, Query, State};
@@ -15,11 +14,10 @@ use store::Location;
 
 use super::LITESTREAM_VERSION;
 use super::wire::{DatabaseState, Databases, Failure, Info, Listed, Outcome, Request, number};
-use crate::{Change, Daemon, Snapshot, config};
+use crate::{Change, Daemon, DatabaseStatus, config};
 
 /// The most that a request's body may hold.
-pub const REQUEST_BYTES_MAX: usize = 64 << 10;
-const TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
+const REQUEST_BYTES_MAX: usize = 64 << 10;
 
 /// Litestream's routes, and `GET /state`.
 pub fn routes(daemon: Daemon) -> Router {
@@ -97,13 +95,6 @@ impl<S: Sync> FromRequest<S> for Request {
     }
 }
 
-impl Request {
-    fn limit(&self) -> Duration {
-        let seconds = self.timeout.filter(|&seconds| seconds > 0).map(i64::unsigned_abs);
-        seconds.map_or(TIMEOUT_DEFAULT, Duration::from_secs)
-    }
-}
-
 #[derive(Deserialize)]
 struct Filter {
     #[serde(default)]
@@ -111,15 +102,18 @@ struct Filter {
 }
 
 impl Filter {
-    fn one(&self, daemon: &Daemon) -> Result<Snapshot, Rejection> {
-        daemon.snapshot(&resolve(&self.path)?).map_err(|error| {
+    fn one(&self, daemon: &Daemon) -> Result<DatabaseStatus, Rejection> {
+        daemon.status(&resolve(&self.path)?).map_err(|error| {
             reject(StatusCode::NOT_FOUND, Error { message: "database not found".into(), ..error })
         })
     }
 
-    fn one_or_all(&self, daemon: &Daemon) -> Result<impl Iterator<Item = Snapshot>, Rejection> {
+    fn one_or_all(
+        &self,
+        daemon: &Daemon,
+    ) -> Result<impl Iterator<Item = DatabaseStatus>, Rejection> {
         let all = self.path.as_os_str().is_empty();
-        Ok(if all { daemon.snapshots() } else { vec![self.one(daemon)?] }.into_iter())
+        Ok(if all { daemon.statuses() } else { vec![self.one(daemon)?] }.into_iter())
     }
 }
 
@@ -134,7 +128,7 @@ async fn info(State(daemon): State<Daemon>) -> Response {
 }
 
 async fn list(State(daemon): State<Daemon>) -> Response {
-    let listed = |database: Snapshot| {
+    let listed = |database: DatabaseStatus| {
         let stall = database.stall(daemon.now());
         let status = match (database.running, &stall) {
             (false, _) => "stopped",
@@ -144,7 +138,7 @@ async fn list(State(daemon): State<Daemon>) -> Response {
         let path = database.path.display().to_string();
         Listed { path, status: status.into(), last_sync_at: database.state.last_sync, stall }
     };
-    reply(Databases { databases: daemon.snapshots().into_iter().map(listed).collect() })
+    reply(Databases { databases: daemon.statuses().into_iter().map(listed).collect() })
 }
 
 async fn txid(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
@@ -158,9 +152,9 @@ async fn state(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Re
 }
 
 async fn sync_status(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
-    let describe = |database: Snapshot| {
+    let describe = |database: DatabaseStatus| {
         let stall = database.stall(daemon.now());
-        let Snapshot { path, state, .. } = database;
+        let DatabaseStatus { path, state, .. } = database;
         let active = state.uploading.is_some();
         let mut item = json!({ "path": path.display().to_string(), "active": active });
         let details = [
@@ -206,7 +200,7 @@ async fn start(State(daemon): State<Daemon>, request: Request) -> Reply {
 
 async fn stop(State(daemon): State<Daemon>, request: Request) -> Reply {
     let (path, limit) = (request.path.clone(), request.limit());
-    let change = to_the_end(async move { daemon.stop(&path, limit).await }).await?;
+    let change = uncancellable(async move { daemon.stop(&path, limit).await }).await?;
     let status = if change.made { "stopped" } else { "already_stopped" };
     Ok(reply(outcome(status, &request.path, Some(number(change.txid)))))
 }
@@ -228,12 +222,14 @@ async fn register(State(daemon): State<Daemon>, request: Request) -> Reply {
 
 async fn unregister(State(daemon): State<Daemon>, request: Request) -> Reply {
     let (path, limit) = (request.path.clone(), request.limit());
-    let change = to_the_end(async move { daemon.remove(&path, limit).await }).await?;
+    let change = uncancellable(async move { daemon.remove(&path, limit).await }).await?;
     let status = if change.made { "unregistered" } else { "already_unregistered" };
     Ok(reply(outcome(status, &request.path, Some(number(change.txid)))))
 }
 
 /// A client that hangs up cancels its handler, which must not leave a database half stopped.
-async fn to_the_end(work: impl Future<Output = Result<Change>> + Send + 'static) -> Result<Change> {
+async fn uncancellable(
+    work: impl Future<Output = Result<Change>> + Send + 'static,
+) -> Result<Change> {
     tokio::spawn(work).await.map_err(Error::failed)?
 }

@@ -1,12 +1,12 @@
-//! Owning the socket file.
+//! Listening on the control socket, and creating and removing its file.
 
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use axum::Router;
+use base::sys::fs::{Inode, is_socket, set_mode};
 use base::{Code, Context, Error, Result};
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
 use tokio_util::sync::CancellationToken;
@@ -19,7 +19,7 @@ const CLOSING_TIME_MAX: Duration = Duration::from_secs(1);
 /// Serves until it is closed or dropped, and then removes its socket file.
 pub struct Server {
     path: PathBuf,
-    inode: u64,
+    inode: Inode,
     closing: CancellationToken,
     task: AbortOnDropHandle<()>,
 }
@@ -30,7 +30,7 @@ impl Server {
         let action = || format!("listen on {}", path.display());
         remove_stale(path).await.during(action)?;
         let listener = listen(path, mode).during(action)?;
-        let inode = fs::metadata(path).during(action)?.ino();
+        let inode = Inode::of(&fs::metadata(path).during(action)?);
         let closing = CancellationToken::new();
         let serving =
             axum::serve(listener, routes).with_graceful_shutdown(closing.clone().cancelled_owned());
@@ -50,7 +50,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.closing.cancel();
         // A successor may already have put its own socket there.
-        if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+        if fs::metadata(&self.path).is_ok_and(|file| Inode::of(&file) == self.inode) {
             let _ = fs::remove_file(&self.path);
         }
     }
@@ -58,7 +58,7 @@ impl Drop for Server {
 
 async fn remove_stale(path: &Path) -> Result<()> {
     let Ok(file) = fs::symlink_metadata(path) else { return Ok(()) };
-    if !file.file_type().is_socket() {
+    if !is_socket(&file) {
         return Err(Error::refused("the path exists and is not a socket; it was left alone"));
     }
     match UnixStream::connect(path).await {
@@ -73,6 +73,6 @@ async fn remove_stale(path: &Path) -> Result<()> {
 fn listen(path: &Path, mode: u32) -> std::io::Result<UnixListener> {
     let socket = UnixSocket::new_stream()?;
     socket.bind(path)?;
-    fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
+    set_mode(path, mode)?;
     socket.listen(BACKLOG)
 }

@@ -1,12 +1,13 @@
 //! The JSON bodies of the control socket. A TXID is a number here, and 0 is none.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use base::{Code, Error, Kind, Txid};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::Snapshot;
+use crate::DatabaseStatus;
 
 /// The body of every `POST`. Each route reads the fields that it needs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -17,6 +18,13 @@ pub struct Request {
     /// In seconds. Anything below 1 means the default.
     pub timeout: Option<i64>,
     pub replica_url: String,
+}
+
+impl Request {
+    pub(super) fn limit(&self) -> Duration {
+        let seconds = self.timeout.filter(|&seconds| seconds > 0);
+        Duration::from_secs(seconds.map_or(30, i64::unsigned_abs))
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -57,7 +65,7 @@ pub struct Outcome {
     pub replicated_txid: Option<u64>,
 }
 
-/// An item of `GET /state`, which is ours alone: what a replicator says of itself.
+/// An item of `GET /state`, a route that Litestream lacks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DatabaseState {
     pub path: String,
@@ -87,9 +95,9 @@ pub(crate) fn number(txid: Option<Txid>) -> u64 {
 }
 
 impl DatabaseState {
-    pub(super) fn of(database: Snapshot, now: Timestamp) -> Self {
+    pub(super) fn of(database: DatabaseStatus, now: Timestamp) -> Self {
         let stall = database.stall(now);
-        let Snapshot { path, running, state, validation, .. } = database;
+        let DatabaseStatus { path, running, state, validation, .. } = database;
         let failure = |(at, error): (Timestamp, Error)| (at, error.into());
         Self {
             path: path.display().to_string(),

@@ -1,8 +1,9 @@
 //! The signals that ask a command to end.
 
-use base::{Error, Result};
-use nix::sys::signal::Signal;
+pub use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
+
+use crate::{Error, Result};
 
 pub struct Signals {
     interrupt: unix::Signal,

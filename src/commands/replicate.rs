@@ -1,30 +1,19 @@
 //! `replicate`.
 
-mod child;
-
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use base::clock::SystemClock;
-use base::{Code, Context, Error, Result};
+use base::sys::signal::Signals;
+use base::{Error, Result};
 use daemon::config::{Config, Database, Entry, expand_path, log_level};
 use daemon::control::LITESTREAM_VERSION;
-use daemon::{Daemon, Service};
-use engine::restore::{self, Request};
-use futures::{StreamExt, TryStreamExt};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use replica::maintain::Policy;
+use daemon::exec::CommandLine;
+use daemon::replicate::{self, Ended, Once};
 use tracing::{info, warn};
 
-use self::child::CommandLine;
 use crate::cli::{self, ConfigArgs, Dialect};
 use crate::logging;
-use crate::signals::Signals;
-
-/// How many databases are restored, or synced under `-once`, at a time.
-const DATABASES_AT_ONCE: usize = 8;
 
 /// Replicate databases until stopped
 ///
@@ -80,13 +69,25 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let command = args.command(&config)?;
     info!(version = LITESTREAM_VERSION, "swamp-sidecar" = env!("CARGO_PKG_VERSION"), "litestream");
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
-    raise_descriptor_limit();
-    signals.unless_interrupted(restore_missing(&config)).await?;
-    let status = if args.once {
-        signals.unless_interrupted(once(config, &args)).await?;
-        ExitCode::SUCCESS
-    } else {
-        serve(config, command, &mut signals).await?
+    let Ended { error, command_failure } = match args.once {
+        true => {
+            let Args { force_snapshot, enforce_retention, .. } = args;
+            replicate::once(config, Once { force_snapshot, enforce_retention }, &mut signals)
+                .await?;
+            Ended::default()
+        }
+        false => replicate::serve(config, command, &mut signals).await?,
+    };
+    let status = match (error, command_failure) {
+        (Some(error), None) => return Err(error),
+        (None, None) => ExitCode::SUCCESS,
+        (error, Some(status)) => {
+            let words = status.code().map_or(status.to_string(), |it| format!("exit status {it}"));
+            for error in error.into_iter().chain([Error::failed(words)]) {
+                cli::report(&error, Dialect::Litestream);
+            }
+            cli::child_status(status)
+        }
     };
     info!("litestream shut down");
     Ok(status)
@@ -144,101 +145,5 @@ impl Args {
             _ => return exec.map(|text| CommandLine::parse(text)).transpose(),
         };
         Err(Error::usage(format!("cannot specify {conflict}")))
-    }
-}
-
-/// Each database takes several descriptors, and the usual soft limit is 1,024.
-fn raise_descriptor_limit() {
-    /// macOS refuses more than its `OPEN_MAX`, whatever the hard limit says.
-    const CEILING: u64 = if cfg!(target_os = "macos") { 10_240 } else { 1 << 20 };
-    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(CEILING).max(soft), hard);
-    }
-}
-
-async fn restore_missing(config: &Config) -> Result<()> {
-    let listed = config.entries.iter().filter_map(Entry::database);
-    futures::stream::iter(listed.filter(|database| database.restore_if_missing))
-        .map(restore_if_missing)
-        .buffer_unordered(DATABASES_AT_ONCE)
-        .try_collect()
-        .await
-}
-
-async fn restore_if_missing(database: &Database) -> Result<()> {
-    let (db, path) = (&database.settings.db, database.settings.db.display());
-    if db.try_exists().during(|| &path)? {
-        info!(%path, "database exists, skipping restore");
-        return Ok(());
-    }
-    let request = Request { state_dir: database.settings.state_dir.clone(), ..Request::new(db) };
-    match restore::to_file(&database.replica(), request, &SystemClock::shared()).await {
-        Ok(_) => info!(%path, "restore completed"),
-        Err(error) if error.has_code(Code::ReplicaEmpty) => {
-            info!(%path, "no backup found, starting fresh")
-        }
-        Err(error) => return Err(error.during(format!("restore {path}"))),
-    }
-    Ok(())
-}
-
-async fn serve(
-    config: Config,
-    command: Option<CommandLine>,
-    signals: &mut Signals,
-) -> Result<ExitCode> {
-    let service = Service::start(config, SystemClock::shared()).await?;
-    let ended = match command {
-        Some(command) => command.run(signals).await,
-        None => {
-            let signal = signals.next().await;
-            info!(%signal, "signal received, litestream shutting down");
-            Ok(None)
-        }
-    };
-    let closed = signals.unless_repeated(service.close()).await;
-    let Some(failure) = ended? else { return closed.map(|()| ExitCode::SUCCESS) };
-    for error in closed.err().into_iter().chain([child::describe(failure)]) {
-        cli::report(&error, Dialect::Litestream);
-    }
-    Ok(cli::child_status(failure))
-}
-
-/// One database's failure does not keep the others from being uploaded.
-async fn once(mut config: Config, args: &Args) -> Result<()> {
-    let mut policy = None;
-    for database in config.entries.iter_mut().map(Entry::template_mut) {
-        policy = database.settings.maintenance.take();
-    }
-    config.final_sync.timeout = Duration::ZERO;
-    let service = Service::start(config, SystemClock::shared()).await?;
-    let daemon = service.daemon();
-    let outcomes: Vec<_> = futures::stream::iter(daemon.snapshots())
-        .map(async |database| {
-            let outcome = upload(daemon, &database.path, args, policy.clone()).await;
-            outcome.during(|| format!("sync database {}", database.path.display()))
-        })
-        .buffered(DATABASES_AT_ONCE)
-        .collect()
-        .await;
-    let closed = service.close().await;
-    outcomes.into_iter().collect::<Result<()>>().and(closed)?;
-    info!("one-shot replication complete");
-    Ok(())
-}
-
-async fn upload(daemon: &Daemon, db: &Path, args: &Args, policy: Option<Policy>) -> Result<()> {
-    if !db.exists() {
-        return Err(Error::not_found("no position, waiting for data: the database does not exist"));
-    }
-    let replicator = daemon.replicator(db)?;
-    replicator.sync().await?;
-    if args.force_snapshot {
-        replicator.snapshot().await?;
-    }
-    match policy {
-        Some(policy) if args.enforce_retention => replicator.maintain(policy).await,
-        Some(policy) => replicator.bridge_holes(policy).await,
-        None => Ok(()),
     }
 }

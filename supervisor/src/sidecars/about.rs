@@ -1,13 +1,13 @@
 //! What a sidecar says of itself, so that a caller can tell whether it is the one it would start.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
 
 pub const ABOUT_ROUTE: &str = "/supervisor";
-/// Asks the bucket, and answers `true` or `false`.
+/// Answers `true` if the bucket has a later lineage than the sidecar's, else `false`.
 pub const SUPERSEDED_ROUTE: &str = "/supervisor/superseded";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -22,5 +22,6 @@ pub struct About {
 /// Changes when a binary is replaced, with or without a new version number.
 pub fn build_of(program: &Path) -> Option<String> {
     let file = fs::metadata(program).ok()?;
-    Some(format!("{} bytes, modified {}.{:09}", file.len(), file.mtime(), file.mtime_nsec()))
+    let time = file.modified().ok()?.duration_since(UNIX_EPOCH).unwrap_or_default();
+    Some(format!("{} bytes, modified {}.{:09}", file.len(), time.as_secs(), time.subsec_nanos()))
 }

@@ -5,9 +5,9 @@
 
 use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
 
 use base::Error;
+use base::sys::fs::os_str;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syntax {
@@ -27,9 +27,9 @@ pub enum Request {
 
 /// The name of a flag and the value after its `=`, or `None` for a positional argument.
 pub fn split(arg: &OsStr) -> Option<(Cow<'_, str>, Option<&OsStr>)> {
-    let rest = arg.as_bytes().strip_prefix(b"-").filter(|rest| !rest.is_empty())?;
+    let rest = arg.as_encoded_bytes().strip_prefix(b"-").filter(|rest| !rest.is_empty())?;
     let mut parts = rest.strip_prefix(b"-").unwrap_or(rest).splitn(2, |&byte| byte == b'=');
-    Some((String::from_utf8_lossy(parts.next()?), parts.next().map(OsStr::from_bytes)))
+    Some((String::from_utf8_lossy(parts.next()?), parts.next().map(os_str)))
 }
 
 pub fn translate(command: &clap::Command, syntax: Syntax, args: &[OsString]) -> Request {
@@ -63,7 +63,7 @@ pub fn translate(command: &clap::Command, syntax: Syntax, args: &[OsString]) -> 
             };
             spelled.push("=");
             // Scripts pass an unset variable to mean "not given".
-            flags.retain(|flag| !flag.as_bytes().starts_with(spelled.as_bytes()));
+            flags.retain(|flag| !flag.as_encoded_bytes().starts_with(spelled.as_encoded_bytes()));
             if !value.is_empty() {
                 spelled.push(value);
                 flags.push(spelled);

@@ -1,30 +1,26 @@
-//! `status` as Litestream prints it: a row for each database of a config.
+//! Whether the databases of a config are safe, as another process can tell.
 //!
-//! A row says `ok` only on evidence. A running `replicate` is asked over its socket; without one,
-//! the database is compared with the newest file in its replica.
+//! `ok` needs evidence. A running `replicate` is asked over its socket; without one, the database is
+//! compared with the newest file in its replica.
 
 use std::path::Path;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use base::clock::blocking;
 use base::paths::companion;
-use base::{Code, Result, Txid, printable};
-use daemon::LAG_TOLERANCE;
-use daemon::config::{Config, Database, expand_path, real_path};
-use daemon::control::Client;
-use daemon::control::wire::DatabaseState;
+use base::{Code, Result, Txid};
 use engine::capture::View;
 use engine::replicator::recorded_node;
 use futures::StreamExt;
 use ltx::Header;
 use replica::{Level, Replica};
-use serde_json::json;
 use store::Patience;
 use tokio::time::Instant;
 
-use crate::cli::ConfigArgs;
-use crate::output::{self, whole_seconds};
+use crate::config::{Config, Database, real_path};
+use crate::control::Client;
+use crate::control::wire::DatabaseState;
+use crate::status::LAG_TOLERANCE;
 
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(3);
 const DATABASES_AT_ONCE: usize = 16;
@@ -32,10 +28,10 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// The longest that we watch a replica for the next upload, however long `sync-interval` is.
 const WATCH_TIME_MAX: Duration = Duration::from_secs(15);
 
-struct Finding {
-    status: &'static str,
-    txid: Option<Txid>,
-    reason: Option<String>,
+pub struct Finding {
+    pub status: &'static str,
+    pub txid: Option<Txid>,
+    pub reason: Option<String>,
 }
 
 impl Finding {
@@ -48,33 +44,16 @@ impl Finding {
     }
 }
 
-pub async fn print(config: &ConfigArgs, filter: Option<&Path>, json: bool) -> Result<ExitCode> {
-    let config = config.load()?;
-    let mut databases = config.databases();
-    if let Some(wanted) = filter.map(expand_path).transpose()? {
-        databases.retain(|database| real_path(&database.settings.db) == real_path(&wanted));
-    }
-    let told = ask(&config).await;
-    let rows: Vec<_> = futures::stream::iter(&databases)
-        .map(async |database| row(&database.settings.db, find(database, &told).await))
-        .buffered(DATABASES_AT_ONCE)
-        .collect()
-        .await;
-    if json {
-        let item = |([database, status, txid, wal], reason): &([String; 4], Option<String>)| {
-            let mut item = json!({ "database": database, "status": status, "local_txid": txid, "wal_size": wal });
-            reason.iter().for_each(|reason| item["reason"] = json!(reason));
-            item
-        };
-        output::json(&rows.iter().map(item).collect::<Vec<_>>())?;
-    } else {
-        let header = ["database", "status", "local txid", "wal size"];
-        output::table(header, rows.iter().map(|(cells, _)| cells.clone()))?;
-        for ([db, ..], reason) in &rows {
-            reason.iter().for_each(|why| output::note(printable(&format!("Warning: {db}: {why}"))));
-        }
-    }
-    Ok(ExitCode::SUCCESS)
+/// One for each database, in the same order.
+pub async fn findings(config: &Config, databases: &[Database]) -> Vec<Finding> {
+    let told = ask(config).await;
+    let findings = futures::stream::iter(databases).map(|database| find(database, &told));
+    findings.buffered(DATABASES_AT_ONCE).collect().await
+}
+
+/// The size of a database's WAL file.
+pub fn wal_bytes(db: &Path) -> u64 {
+    companion(&real_path(db), "-wal").metadata().map_or(0, |file| file.len())
 }
 
 /// What a running `replicate` says. The one error is a daemon that is there and does not answer.
@@ -133,7 +112,7 @@ async fn compare(Database { settings, location, .. }: &Database) -> Result<Findi
             return Ok(Finding::plain("unknown", txid).because(reason));
         }
         if Instant::now() >= deadline {
-            let since = latest.map_or("never".into(), |newest| whole_seconds(newest.time));
+            let since = latest.map_or("never".into(), |newest| format!("{:.0}", newest.time));
             let by = if is_ours || latest.is_none() { "" } else { ", by another writer" };
             let reason = format!("the replica lacks commits (last upload: {since}{by})");
             return Ok(Finding::plain("error", txid).because(reason));
@@ -147,29 +126,4 @@ async fn newest(replica: &Replica) -> Result<Option<Header>> {
     let catalog = replica.list().await?;
     let Some(file) = catalog.last(Level::ZERO) else { return Ok(None) };
     replica.header(file.id).await
-}
-
-fn row(db: &Path, Finding { status, txid, reason }: Finding) -> ([String; 4], Option<String>) {
-    let wal = companion(&real_path(db), "-wal");
-    let wal_bytes = std::fs::metadata(wal).map_or(0, |file| file.len());
-    let wal_size = if db.exists() { si_bytes(wal_bytes) } else { "-".into() };
-    let txid = txid.map_or("-".into(), |txid| txid.to_string());
-    ([db.display().to_string(), status.into(), txid, wal_size], reason)
-}
-
-/// Two significant digits at least, as in `4.2 MB` and `16 kB`.
-fn si_bytes(bytes: u64) -> String {
-    let power = bytes.checked_ilog(1000).unwrap_or(0);
-    let value = (bytes as f64 / 1000f64.powi(power as i32) * 10.0).round() / 10.0;
-    let decimals = usize::from(power > 0 && value < 10.0);
-    format!("{value:.decimals$} {}B", ["", "k", "M", "G", "T", "P", "E"][power as usize])
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn sizes_read_as_litestreams_do() {
-        let sizes = [0, 32, 4152, 9990, 16_512, 4_161_232].map(super::si_bytes);
-        assert_eq!(sizes, ["0 B", "32 B", "4.2 kB", "10 kB", "16 kB", "4.2 MB"]);
-    }
 }

@@ -1,49 +1,46 @@
 //! Verifying the replica, and what follows when it is broken.
 //!
-//! A broken replica gets a new base from the live database at once, which makes its newest state
-//! restorable again. The published head may lie below that base, so the verdict still says
-//! "broken", and that has the next writer start a new lineage.
+//! A broken replica gets a new snapshot from the live database at once, which makes its newest
+//! state restorable again. The published head may be older than that snapshot, so the verdict stays
+//! "broken", and the next writer starts a new lineage.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use base::clock::SharedClock;
 use base::{Error, Result, Txid};
+use daemon::Supervised;
 use datastore::Fence;
 use datastore::copy::{SnapshotTxid, Verdict};
-use engine::replicator::{Lineage, Replicator, Standing};
-use engine::restore::{self, Check};
-use replica::Replica;
+use engine::replicator::{Lineage, Standing};
+use jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::{error, info, warn};
 
-use super::schedule::{Checked, Seen, is_due};
-use crate::sidecars::Site;
+use super::schedule::{Checked, History, is_due};
+use crate::sidecars::SidecarLocks;
 
 /// swamp's limit.
 const ERROR_CHARS_MAX: usize = 400;
 
 #[derive(Clone)]
-pub struct Checks {
-    pub site: Site,
+pub struct Verifier {
+    pub locks: SidecarLocks,
     pub lineage: Fence,
     pub standing: Arc<dyn Lineage>,
-    pub replica: Replica,
-    pub replicator: Replicator,
-    pub clock: SharedClock,
+    pub database: Supervised,
     pub interval: Duration,
     /// The last check that reached no verdict.
     pub attempt: Option<(Txid, Instant)>,
 }
 
-impl Checks {
+impl Verifier {
     fn head(&self) -> Option<Txid> {
-        let position = self.site.copy.position()?;
+        let position = self.locks.copy.position()?;
         (position.lineage_fence == self.lineage).then_some(position.txid)
     }
 
-    /// A sync that was asked for assumes its caller's lease, so whoever has none asks this first.
+    /// Whoever wants a sync without holding the lease asks this first: a sync does not check it.
     pub async fn is_superseded(&self) -> bool {
         self.standing.standing().await == Ok(Standing::Superseded)
     }
@@ -53,7 +50,7 @@ impl Checks {
         let Some(head) = self.head().filter(|&head| self.is_due(head, idle)) else {
             return ControlFlow::Continue(());
         };
-        // It also holds the next check back if the verdict cannot be written.
+        // Set first, so that the next check also waits if the verdict cannot be written.
         self.attempt = Some((head, Instant::now()));
         if self.is_superseded().await {
             return ControlFlow::Break(());
@@ -68,51 +65,42 @@ impl Checks {
     }
 
     fn is_due(&self, head: Txid, idle: bool) -> bool {
-        let snapshot = self.replicator.state().snapshot;
-        let last = self.site.copy.verdict().filter(|last| last.lineage_fence == self.lineage);
+        let snapshot = self.database.replicator.state().snapshot;
+        let last = self.locks.copy.verdict().filter(|last| last.lineage_fence == self.lineage);
         let verdict = last.map(|last| Checked {
             txid: last.txid,
             snapshot: last.snapshot_txid.map(|snapshot| snapshot.0),
-            age: self.clock.now().duration_since(last.checked_at).unsigned_abs(),
+            age: Timestamp::now().duration_since(last.checked_at).unsigned_abs(),
         });
         let attempt = self.attempt.map(|(txid, at)| (txid, at.elapsed()));
-        is_due(&Seen { head, verdict, snapshot, attempt, idle }, self.interval)
+        is_due(&History { head, verdict, snapshot, attempt, idle }, self.interval)
     }
 
     async fn conclude(&mut self, head: Txid, damage: Option<Error>) {
-        // A base above the head has yet to be checked with a head that rests on it.
-        let snapshot = self.replicator.state().snapshot.filter(|&base| base <= head);
+        // A snapshot above the head was not used to restore it, and so is still unverified.
+        let snapshot = self.database.replicator.state().snapshot.filter(|&base| base <= head);
         if self.record(head, snapshot, damage.as_ref()) {
             self.attempt = None;
         }
         let Some(damage) = damage else { return info!(txid = %head, "replica verified") };
         error!(error = %damage, "the replica is broken; the next write starts a new lineage");
-        match self.replicator.repair().await {
+        match self.database.replicator.repair().await {
             Ok(txid) => info!(%txid, "replica repaired from the live database"),
             Err(error) => warn!(%error, "the replica could not be repaired"),
         }
     }
 
     async fn find_damage(&self, head: Txid) -> Result<Option<Error>> {
-        let check = Check {
-            live: Some(self.site.copy.db().into()),
-            replicator: Some(self.replicator.clone()),
-            ..Check::new(self.site.scratch_dir())
-        };
-        match restore::verify(&self.replica, check, &self.clock).await {
-            restore::Verdict::Unchecked(error) => Err(error),
-            restore::Verdict::Broken(error) | restore::Verdict::Differs(error) => Ok(Some(error)),
-            restore::Verdict::Sound(report) if report.txid == head => Ok(None),
-            // Readers restore the head, not the newest state. A head that has moved may have expired.
-            restore::Verdict::Sound(_) | restore::Verdict::Flawed(..) => {
-                let plan = self.replica.list().await?.plan(head);
-                Ok(plan.err().filter(|_| self.head() == Some(head)))
-            }
+        if let Some(damage) = self.database.find_damage(self.locks.scratch_dir()).await? {
+            return Ok(Some(damage));
         }
+        // Readers restore the head, not the newest state. Once it has moved on, it may have expired.
+        let unrestorable = self.database.why_unrestorable(head).await?;
+        Ok(unrestorable.filter(|_| self.head() == Some(head)))
     }
 
-    /// For a replica that somebody else writes to, where only a new lineage lets this copy go on.
-    pub fn condemn(&self, reason: &Error) {
+    /// Has the next writer start a new lineage, as it must when another process writes to the replica.
+    pub fn record_broken(&self, reason: &Error) {
         self.record(self.head().unwrap_or(Txid::FIRST), None, Some(reason));
     }
 
@@ -120,12 +108,12 @@ impl Checks {
         let verdict = Verdict {
             lineage_fence: self.lineage,
             txid,
-            checked_at: self.clock.now(),
+            checked_at: Timestamp::now(),
             ok: damage.is_none(),
             snapshot_txid: snapshot.map(SnapshotTxid),
             error: damage.map(|error| error.message.chars().take(ERROR_CHARS_MAX).collect()),
         };
-        let written = self.site.copy.set_verdict(&verdict);
+        let written = self.locks.copy.set_verdict(&verdict);
         written.inspect_err(|error| warn!(%error, "the verdict could not be recorded")).is_ok()
     }
 }

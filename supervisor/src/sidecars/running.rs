@@ -8,9 +8,9 @@ use daemon::control::wire::DatabaseState;
 use tokio::time::Instant;
 
 use super::PrivateDir;
+use super::about::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE};
 use super::plan::FROZEN_AFTER;
 use super::presence::{Presence, Proof};
-use crate::process::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE};
 
 const ANSWER_WAIT: Duration = Duration::from_secs(1);
 const BUCKET_WAIT: Duration = Duration::from_secs(10);
@@ -20,16 +20,16 @@ const LITESTREAM_SYNC_WAIT: Duration = Duration::from_secs(60);
 const OWN_SYNC_WAIT: Duration = Duration::from_hours(24);
 
 #[derive(Clone, Debug)]
-pub struct Verified {
+pub struct RunningSidecar {
     pub presence: Presence,
     pub proof: Proof,
-    /// Under the root that its own command line names.
+    /// Its socket, config and log, under the root that its command line names.
     pub private: PrivateDir,
-    /// How long it outlives its last use, by the same command line.
+    /// How long after its last use it exits.
     pub idle: Option<Duration>,
 }
 
-impl Verified {
+impl RunningSidecar {
     pub fn pid(&self) -> u32 {
         self.presence.supervisor_pid
     }
@@ -39,7 +39,7 @@ impl Verified {
         self.presence.litestream_pid == Some(self.pid())
     }
 
-    /// Whether it answers. swamp's pair has nothing to tell of itself.
+    /// An error if it does not answer. `None` for swamp's supervisor, which has no [`About`].
     pub async fn ask(&self) -> Result<Option<About>> {
         let client = self.private.client(ANSWER_WAIT)?;
         let (pid, about) = if self.is_this_program() {
@@ -54,7 +54,7 @@ impl Verified {
         }
     }
 
-    /// Only this program answers it.
+    /// An error for swamp's supervisor, since Litestream has no such route.
     pub async fn state(&self) -> Result<DatabaseState> {
         let mut states = self.private.client(ANSWER_WAIT)?.state().await?.into_iter();
         states.next().ok_or_else(|| Error::failed("the sidecar replicates no database"))
@@ -74,7 +74,7 @@ impl Verified {
         Ok(self.private.client(limit)?.sync(db).await?.txid)
     }
 
-    /// Syncs, unless the sidecar falls silent first. `uploading` hears how far an upload has got.
+    /// Syncs, unless the sidecar stops answering first. `uploading` gets the bytes sent and in all.
     pub async fn sync_watched(
         &self,
         db: &Path,
@@ -82,15 +82,15 @@ impl Verified {
     ) -> Result<Txid> {
         const LOOK_EVERY: Duration = Duration::from_millis(200);
         let frozen = async {
-            let mut heard = Instant::now();
-            while heard.elapsed() < FROZEN_AFTER {
+            let mut last_answer = Instant::now();
+            while last_answer.elapsed() < FROZEN_AFTER {
                 tokio::time::sleep(LOOK_EVERY).await;
                 let answer = match self.is_this_program() {
                     true => self.state().await.map(|state| state.uploading),
                     false => self.ask().await.map(|_| None),
                 };
                 if let Ok(upload) = answer {
-                    heard = Instant::now();
+                    last_answer = Instant::now();
                     upload.into_iter().for_each(|(done, total)| uploading(done, total));
                 }
             }

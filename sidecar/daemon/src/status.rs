@@ -13,7 +13,7 @@ use crate::config::format_duration;
 pub const LAG_TOLERANCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default)]
-pub struct Snapshot {
+pub struct DatabaseStatus {
     pub path: PathBuf,
     pub running: bool,
     pub state: State,
@@ -30,7 +30,7 @@ pub struct Validation {
     pub broken_count: u64,
 }
 
-impl Snapshot {
+impl DatabaseStatus {
     /// The age of the oldest commit that the replica lacks.
     pub fn lag(&self, now: Timestamp) -> Duration {
         let age = self.state.behind_since.map(|since| now.duration_since(since));
@@ -59,7 +59,7 @@ mod tests {
     fn an_error_a_long_wait_and_a_broken_replica_are_each_a_stall() {
         let at = |second| Timestamp::from_second(second).unwrap();
         let sync_interval = Duration::from_secs(10);
-        let mut db = Snapshot { running: true, sync_interval, ..Snapshot::default() };
+        let mut db = DatabaseStatus { running: true, sync_interval, ..DatabaseStatus::default() };
         db.state.behind_since = Some(at(100));
         assert_eq!([db.stall(at(50)), db.stall(at(113))], [None, None]);
         assert_eq!(db.stall(at(114)).unwrap(), "lag 14s: an upload has not finished");

@@ -2,8 +2,9 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+
+use base::sys::fs::append_privately;
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
@@ -14,19 +15,14 @@ pub struct CappedLog {
 
 impl CappedLog {
     pub fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { path: path.into(), file: Self::open_file(path)? })
-    }
-
-    /// For standard error, which gets nothing but the message of a panic.
-    pub fn open_file(path: &Path) -> io::Result<File> {
-        File::options().append(true).create(true).mode(0o600).open(path)
+        Ok(Self { path: path.into(), file: append_privately(path)? })
     }
 }
 
 impl Write for CappedLog {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         if self.file.metadata()?.len() + line.len() as u64 > FILE_BYTES_MAX {
-            // Copied, because standard error is this file too. If it was deleted, nothing is kept.
+            // A rename would take standard error along, which is open on the same file.
             let _ = fs::copy(&self.path, self.path.with_added_extension("1"));
             self.file.set_len(0)?;
             *self = Self::open(&self.path)?;
@@ -48,7 +44,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("sidecar.log");
         let mut log = CappedLog::open(&path).unwrap();
-        let mut stderr = CappedLog::open_file(&path).unwrap();
+        let mut stderr = append_privately(&path).unwrap();
         for number in 0..3500 {
             let to: &mut dyn Write = if number < 3499 { &mut log } else { &mut stderr };
             to.write_all(format!("{number:01023}\n").as_bytes()).unwrap();

@@ -1,15 +1,12 @@
 //! The command of `-exec`.
 
-use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
 
+use base::sys::process;
+use base::sys::signal::Signals;
 use base::{Context, Error, Result};
-use nix::sys::signal::kill;
-use nix::unistd::Pid;
 use tokio::process::Command;
 use tracing::info;
-
-use crate::signals::Signals;
 
 pub struct CommandLine {
     program: String,
@@ -53,17 +50,14 @@ impl CommandLine {
             info!(%signal, "signal received, sending it to the exec process");
             passed_on.push(signal as i32);
             if let Some(pid) = child.id() {
-                let _ = kill(Pid::from_raw(pid as i32), signal);
+                process::send(pid, signal);
             }
         };
         info!("subprocess exited, litestream shutting down");
-        let was_asked = status.signal().is_some_and(|signal| passed_on.contains(&signal));
+        let was_asked =
+            process::fatal_signal(status).is_some_and(|signal| passed_on.contains(&signal));
         Ok((!status.success() && !was_asked).then_some(status))
     }
-}
-
-pub fn describe(failure: ExitStatus) -> Error {
-    Error::failed(failure.code().map_or(failure.to_string(), |code| format!("exit status {code}")))
 }
 
 /// The first character outside quotes that only a shell would understand.

@@ -2,18 +2,23 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroU64;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base::{Error, Result};
 use datastore::Fence;
 
 /// The first argument of a supervisor, by which others recognise it.
-pub const MARKER: &str = "__swamp_v3_replication_supervisor";
+const MARKER: &str = "__swamp_v3_replication_supervisor";
 
-/// Ours alone. With it, standard input is `supervisor.lock`, already held, and the launcher reads
+/// Only our own launcher passes this. With it, standard input is `supervisor.lock`, already held, and the launcher reads
 /// the outcome of the start from standard output.
 const HAND_OVER: &str = "--hand-over";
+
+/// What follows `--private-root`, if this is the command line of a supervisor of `db`.
+pub fn after_private_root<'a>(command_line: &'a str, db: &Path) -> Option<&'a str> {
+    Some(command_line.split_once(&format!("{MARKER} --db {} --private-root ", db.display()))?.1)
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Arguments {
@@ -55,7 +60,7 @@ impl Arguments {
         })
     }
 
-    /// The marker and the pairs, in the order that swamp's test of a command line depends on.
+    /// The marker and the pairs, in swamp's order, by which it recognises a supervisor.
     pub fn to_words(&self) -> Vec<OsString> {
         let millis = |time: Duration| OsString::from(time.as_millis().to_string());
         let pairs = [

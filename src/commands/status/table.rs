@@ -1,0 +1,61 @@
+//! `status` as Litestream prints it: a row for each database of a config.
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use base::{Result, printable};
+use daemon::config::{expand_path, real_path};
+use daemon::inspect::{self, Finding};
+use serde_json::json;
+
+use crate::cli::ConfigArgs;
+use crate::output;
+
+pub async fn print(config: &ConfigArgs, filter: Option<&Path>, json: bool) -> Result<ExitCode> {
+    let config = config.load()?;
+    let mut databases = config.databases();
+    if let Some(wanted) = filter.map(expand_path).transpose()? {
+        databases.retain(|database| real_path(&database.settings.db) == real_path(&wanted));
+    }
+    let findings = inspect::findings(&config, &databases).await;
+    let rows: Vec<_> =
+        databases.iter().zip(findings).map(|(it, found)| row(&it.settings.db, found)).collect();
+    if json {
+        let item = |([database, status, txid, wal], reason): &([String; 4], Option<String>)| {
+            let mut item = json!({ "database": database, "status": status, "local_txid": txid, "wal_size": wal });
+            reason.iter().for_each(|reason| item["reason"] = json!(reason));
+            item
+        };
+        output::json(&rows.iter().map(item).collect::<Vec<_>>())?;
+    } else {
+        let header = ["database", "status", "local txid", "wal size"];
+        output::table(header, rows.iter().map(|(cells, _)| cells.clone()))?;
+        for ([db, ..], reason) in &rows {
+            reason.iter().for_each(|why| output::note(printable(&format!("Warning: {db}: {why}"))));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn row(db: &Path, Finding { status, txid, reason }: Finding) -> ([String; 4], Option<String>) {
+    let wal_size = if db.exists() { si_bytes(inspect::wal_bytes(db)) } else { "-".into() };
+    let txid = txid.map_or("-".into(), |txid| txid.to_string());
+    ([db.display().to_string(), status.into(), txid, wal_size], reason)
+}
+
+/// Two significant digits at least, as in `4.2 MB` and `16 kB`.
+fn si_bytes(bytes: u64) -> String {
+    let power = bytes.checked_ilog(1000).unwrap_or(0);
+    let value = (bytes as f64 / 1000f64.powi(power as i32) * 10.0).round() / 10.0;
+    let decimals = usize::from(power > 0 && value < 10.0);
+    format!("{value:.decimals$} {}B", ["", "k", "M", "G", "T", "P", "E"][power as usize])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn sizes_read_as_litestreams_do() {
+        let sizes = [0, 32, 4152, 9990, 16_512, 4_161_232].map(super::si_bytes);
+        assert_eq!(sizes, ["0 B", "32 B", "4.2 kB", "10 kB", "16 kB", "4.2 MB"]);
+    }
+}
