@@ -72,6 +72,7 @@ impl DatastoreArgs {
         let sidecars = Detached::new(copy.db(), location)?
             .on_upload(move |done, total| for_uploads.bytes("Uploading", done, total));
         let checkout = Checkout {
+            contents_of: commit_log::contents_of,
             machine: Arc::new(ThisMachine::new(copy.db())),
             sidecars: Arc::new(sidecars),
             events: Arc::new(move |event| for_events.show(event)),

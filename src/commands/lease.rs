@@ -30,8 +30,8 @@ enum Action {
 
 pub async fn run(Args { action: Action::Release(replica) }: Args) -> Result<ExitCode> {
     let datastore = replica.open()?;
-    datastore.marker().await?;
-    match datastore.force_release().await? {
+    datastore::marker::read(&datastore).await?;
+    match datastore::lease::force_release(&datastore).await? {
         Some(lease) => output::line(format!("Released the lease of {lease}"))?,
         None => output::line("Nobody holds the lease")?,
     }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use base::clock::SystemClock;
 use base::{Result, printable};
-use datastore::{Chosen, Datastore, Events, Fence};
+use commit_log::contents_of;
+use datastore::operate::{self, Chosen};
+use datastore::{Datastore, Events, Fence};
 use store::Location;
 use supervisor::identity::ThisMachine;
 
@@ -67,7 +69,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Action::Export { target, output } => export(target, output).await?,
         Action::Choose(target) => choose(target).await?,
         Action::Drop(Target { lineage, replica }) => {
-            replica.open()?.drop_kept(lineage).await?;
+            operate::drop_kept(&replica.open()?, lineage).await?;
             format!("Dropped lineage {lineage}")
         }
     };
@@ -82,7 +84,7 @@ fn on_screen() -> Events {
 
 async fn export(Target { lineage, replica }: Target, output: Option<PathBuf>) -> Result<String> {
     let path = output.unwrap_or_else(|| format!("lineage-{lineage}.db").into());
-    let txid = replica.open()?.export(lineage, &path, &on_screen()).await?;
+    let txid = operate::export(&replica.open()?, contents_of, lineage, &path, &on_screen()).await?;
     Ok(printable(&format!("Exported lineage {lineage} at TXID {txid} to {}", path.display())))
 }
 
@@ -97,7 +99,8 @@ async fn choose(Target { lineage, replica }: Target) -> Result<String> {
     let datastore = Datastore::open(&location, SystemClock::shared())?;
     // No checkout is involved, so there is no record of a writer to find.
     let machine = ThisMachine::new(Path::new("/"));
-    let Chosen { current, kept } = datastore.choose(lineage, &machine, &on_screen()).await?;
+    let Chosen { current, kept } =
+        operate::choose(&datastore, contents_of, lineage, &machine, &on_screen()).await?;
     let mut report = match current == lineage {
         true => format!("Lineage {lineage} goes on"),
         false => format!("Lineage {lineage} goes on as lineage {current}"),

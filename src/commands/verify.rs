@@ -10,9 +10,9 @@ use base::sys::signal::Signals;
 use base::{Code, Error, Kind, Result, printable};
 use daemon::config::{Database, parse_duration};
 use datastore::Datastore;
+use datastore::StateCache;
 use datastore::copy::LocalCopy;
-use datastore::decide::currency;
-use datastore::view::Known;
+use datastore::decide::freshness;
 use engine::restore::{self, Check, Report, Target, Verdict};
 use replica::Replica;
 use serde_json::json;
@@ -178,7 +178,7 @@ impl Args {
 
 async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
     let datastore = Datastore::open(&Location::parse(url)?, SystemClock::shared())?;
-    let view = datastore.sight(&mut Known::default()).await?.view;
+    let view = datastore::state::read(&datastore, &mut StateCache::default()).await?;
     let head = view.current().ok_or_else(|| {
         Error::of(Code::ReplicaEmpty, format!("nothing has been published in {}", datastore.root()))
     })?;
@@ -193,7 +193,7 @@ async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
     }
     let copy = db.map(|db| LocalCopy::locate(&db)).transpose()?;
     let behind =
-        copy.as_ref().is_some_and(|copy| currency(&view, &copy.state(), true).needs_restore());
+        copy.as_ref().is_some_and(|copy| freshness(&view, &copy.state(), true).needs_restore());
     Ok(Subject {
         name: format!("lineage {} of {}", head.fence, datastore.root()),
         replica,

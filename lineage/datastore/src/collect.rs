@@ -6,73 +6,70 @@ use serde_json::json;
 use store::Backend;
 
 use crate::record::{Part, REPLICAS};
-use crate::view::rules::Fate;
-use crate::view::{Known, Lineage};
+use crate::state::{self, Fate, Lineage, StateCache};
 use crate::{Datastore, Fence};
 
 /// The writer at every fence that this divides prunes heads.
 const PRUNE_EVERY: u64 = 16;
 const PRUNE_HEADS_MAX: usize = 64;
 
-impl Datastore {
-    /// Collects below `published`, which the caller has confirmed under the lease.
-    pub async fn collect(&self, published: Fence, mut known: Known) -> Result<()> {
-        let listing = self.ask(self.records().children(REPLICAS));
-        let (view, replicas) = tokio::try_join!(biased; self.view(&mut known), listing)?;
-        if view.current().is_none_or(|head| head.fence < published) {
-            // Its records have been damaged since, and readers depend on what is below it.
-            return Ok(());
-        }
-        for (lineage, fate) in view.collection(published) {
-            match fate {
-                Fate::MarkKept => self.mark_kept(lineage.fence).await?,
-                Fate::Delete => self.delete_lineage(lineage).await?,
-            }
-        }
-        // A stale sidecar can upload after its lineage is gone.
-        for fence in replicas.iter().filter_map(|name| Fence::from_padded(name.strip_suffix('/')?))
-        {
-            if fence < published && !view.lineages.contains_key(&fence) {
-                self.delete_replica(fence).await?;
-            }
-        }
-        Ok(())
+/// Collects below `published`, which the caller has confirmed under the lease.
+pub async fn collect(datastore: &Datastore, published: Fence, mut cache: StateCache) -> Result<()> {
+    let listing = datastore.ask(datastore.records().children(REPLICAS));
+    let (state, replicas) =
+        tokio::try_join!(biased; state::read_lineages(datastore, &mut cache), listing)?;
+    if state.current().is_none_or(|head| head.fence < published) {
+        // Its records have been damaged since, and readers depend on what is below it.
+        return Ok(());
     }
+    for (lineage, fate) in state.collection(published) {
+        match fate {
+            Fate::MarkKept => mark_kept(datastore, lineage.fence).await?,
+            Fate::Delete => delete_lineage(datastore, lineage).await?,
+        }
+    }
+    // A stale sidecar can upload after its lineage is gone.
+    for fence in replicas.iter().filter_map(|name| Fence::from_padded(name.strip_suffix('/')?)) {
+        if fence < published && !state.lineages.contains_key(&fence) {
+            delete_replica(datastore, fence).await?;
+        }
+    }
+    Ok(())
+}
 
-    pub(crate) async fn mark_kept(&self, lineage: Fence) -> Result<()> {
-        self.ensure(&Part::Kept.key(lineage), &json!({})).await
-    }
+pub(crate) async fn mark_kept(datastore: &Datastore, lineage: Fence) -> Result<()> {
+    datastore.ensure(&Part::Kept.key(lineage), &json!({})).await
+}
 
-    /// In an order that lets the next attempt finish the job, and never looks like a fork.
-    pub(crate) async fn delete_lineage(&self, lineage: &Lineage) -> Result<()> {
-        self.delete_replica(lineage.fence).await?;
-        let heads = lineage.writers().map(|writer| Part::Head(writer).key(lineage.fence));
-        self.delete(&heads.collect::<Vec<_>>()).await?;
-        for part in [Part::Confirmed, Part::Started, Part::Kept] {
-            if lineage.parts.contains(&part) {
-                self.delete(&[part.key(lineage.fence)]).await?;
-            }
+/// In an order that lets the next attempt finish the job, and never looks like a fork.
+pub(crate) async fn delete_lineage(datastore: &Datastore, lineage: &Lineage) -> Result<()> {
+    delete_replica(datastore, lineage.fence).await?;
+    let heads = lineage.writers().map(|writer| Part::Head(writer).key(lineage.fence));
+    datastore.delete(&heads.collect::<Vec<_>>()).await?;
+    for part in [Part::Confirmed, Part::Started, Part::Kept] {
+        if lineage.parts.contains(&part) {
+            datastore.delete(&[part.key(lineage.fence)]).await?;
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    async fn delete_replica(&self, lineage: Fence) -> Result<()> {
-        let replica = self.replica(lineage);
-        let files = self.ask(replica.store.list(&replica.prefix)).await?;
-        let mut keys: Vec<_> = files.into_iter().map(|file| file.key).collect();
-        if replica.store.backend() == Backend::File {
-            // No listing shows a killed upload's draft. It goes with any deletion in its directory.
-            let first_at = |level| FileId { level, ..FileId::level0(Txid::FIRST) };
-            keys.extend(Level::all().map(|level| replica.key(first_at(level))));
-        }
-        self.delete(&keys).await
+async fn delete_replica(datastore: &Datastore, lineage: Fence) -> Result<()> {
+    let replica = datastore.replica(lineage);
+    let files = datastore.ask(replica.store.list(&replica.prefix)).await?;
+    let mut keys: Vec<_> = files.into_iter().map(|file| file.key).collect();
+    if replica.store.backend() == Backend::File {
+        // No listing shows a killed upload's draft. It goes with any deletion in its directory.
+        let first_at = |level| FileId { level, ..FileId::level0(Txid::FIRST) };
+        keys.extend(Level::all().map(|level| replica.key(first_at(level))));
     }
+    datastore.delete(&keys).await
+}
 
-    /// Deletes old heads of a lineage, if that falls to the `writer` who has just published there.
-    pub async fn prune_heads(&self, lineage: &Lineage, writer: Fence) -> Result<()> {
-        let old = prunable(lineage.writers(), writer);
-        self.delete(&old.map(|old| Part::Head(old).key(lineage.fence)).collect::<Vec<_>>()).await
-    }
+/// Deletes old heads of a lineage, if that falls to the `writer` who has just published there.
+pub async fn prune_heads(datastore: &Datastore, lineage: &Lineage, writer: Fence) -> Result<()> {
+    let old = prunable(lineage.writers(), writer);
+    datastore.delete(&old.map(|old| Part::Head(old).key(lineage.fence)).collect::<Vec<_>>()).await
 }
 
 /// The head before the writer's own stays, for a reader that has just listed it as the newest.
@@ -86,7 +83,7 @@ fn prunable(heads: impl Iterator<Item = Fence>, writer: Fence) -> impl Iterator<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::view::rules::tests::fence;
+    use crate::state::tests::fence;
 
     #[test]
     fn every_sixteenth_writer_prunes_all_but_the_newest_lower_head() {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use base::clock::SharedClock;
-use base::{Code, Error, Kind, Result};
+use base::{Code, Error, Kind, Result, Txid};
 use bytes::Bytes;
 use replica::Replica;
 use serde::Serialize;
@@ -61,6 +61,11 @@ impl Datastore {
     /// The path comes from the fence alone, never from a record.
     pub fn replica(&self, lineage: Fence) -> Replica {
         Replica::new(self.store.clone(), format!("{REPLICAS}{}/", lineage.padded()))
+    }
+
+    /// The highest TXID that a lineage's replica restores.
+    pub(crate) async fn restorable(&self, lineage: Fence) -> Result<Option<Txid>> {
+        Ok(self.ask(self.replica(lineage).list()).await?.points().last().copied())
     }
 
     /// Runs work of any length, but gives up on it as soon as the bucket stops answering.

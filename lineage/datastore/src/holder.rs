@@ -43,7 +43,7 @@ pub struct Holder {
     pub process: Option<Process>,
 }
 
-/// The caller's view of its own machine.
+/// The caller's state of its own machine.
 pub trait Machine: Send + Sync {
     /// This process, under the hostname of the moment.
     fn me(&self) -> Holder;

@@ -50,89 +50,88 @@ impl Marker {
     }
 }
 
-impl Datastore {
-    /// `None` for an empty prefix. One that holds anything but a datastore is refused.
-    pub async fn marker(&self) -> Result<Option<Marker>> {
-        let mut found = self.fetch(MARKER_KEY).await?;
-        if found.is_none()
-            && let Some(stranger) = self.first_stranger().await?
+/// `None` for an empty prefix. One that holds anything but a datastore is refused.
+pub async fn read(datastore: &Datastore) -> Result<Option<Marker>> {
+    let mut found = datastore.fetch(MARKER_KEY).await?;
+    if found.is_none()
+        && let Some(stranger) = first_stranger(datastore).await?
+    {
+        // A first writer may have set the datastore up since we asked.
+        found = datastore.fetch(MARKER_KEY).await?;
+        if found.is_none() {
+            refuse_unreplicated(datastore).await?;
+            return Err(Error::of(
+                Code::NotADatastore,
+                format!("{} holds {}, but no datastore", datastore.root(), printable(&stranger)),
+            )
+            .with_hint("check --replica: a new datastore needs an empty folder or prefix"));
+        }
+    }
+    found.map(Marker::parse).transpose().map_err(|error| error.during(datastore.root()))
+}
+
+async fn first_stranger(datastore: &Datastore) -> Result<Option<String>> {
+    let names = datastore.ask(datastore.records().children("")).await?;
+    for name in names.into_iter().filter(|name| !LITTER.contains(&name.as_str())) {
+        // A folder makes `_control/` a moment before the marker appears in it.
+        if name != "_control/" || !datastore.ask(datastore.records().list(&name)).await?.is_empty()
         {
-            // A first writer may have set the datastore up since we asked.
-            found = self.fetch(MARKER_KEY).await?;
-            if found.is_none() {
-                self.refuse_unreplicated().await?;
-                return Err(Error::of(
-                    Code::NotADatastore,
-                    format!("{} holds {}, but no datastore", self.root(), printable(&stranger)),
-                )
-                .with_hint("check --replica: a new datastore needs an empty folder or prefix"));
-            }
+            return Ok(Some(name));
         }
-        found.map(Marker::parse).transpose().map_err(|error| error.during(self.root()))
     }
+    Ok(None)
+}
 
-    async fn first_stranger(&self) -> Result<Option<String>> {
-        let names = self.ask(self.records().children("")).await?;
-        for name in names.into_iter().filter(|name| !LITTER.contains(&name.as_str())) {
-            // A folder makes `_control/` a moment before the marker appears in it.
-            if name != "_control/" || !self.ask(self.records().list(&name)).await?.is_empty() {
-                return Ok(Some(name));
-            }
-        }
-        Ok(None)
+/// Refuses swamp's filesystem datastore, which has no lineage and so would look empty.
+pub(crate) async fn refuse_unreplicated(datastore: &Datastore) -> Result<()> {
+    if datastore.ask(datastore.records().get("commits.db", 0..1)).await?.is_none() {
+        return Ok(());
     }
+    Err(Error::of(
+        Code::NotADatastore,
+        format!(
+            "{} is a swamp filesystem datastore: it has a commits.db and no lineage",
+            datastore.root()
+        ),
+    )
+    .with_hint("to replicate it, give that commits.db as --db and an empty --replica"))
+}
 
-    /// Refuses swamp's filesystem datastore, which has no lineage and so would look empty.
-    pub(crate) async fn refuse_unreplicated(&self) -> Result<()> {
-        if self.ask(self.records().get("commits.db", 0..1)).await?.is_none() {
-            return Ok(());
-        }
-        Err(Error::of(
-            Code::NotADatastore,
-            format!(
-                "{} is a swamp filesystem datastore: it has a commits.db and no lineage",
-                self.root()
-            ),
-        )
-        .with_hint("to replicate it, give that commits.db as --db and an empty --replica"))
+/// Before a first write: creates the marker if there is none, and proves that the store refuses
+/// to create it again. The lease rests on that.
+pub async fn set_up(datastore: &Datastore, found: Option<Marker>) -> Result<Marker> {
+    require_create_only(datastore)?;
+    let fresh =
+        json!({"format": FORMAT, "writtenBy": WRITTEN_BY.to_owned() + &datastore.clock().uuid()});
+    let created = found.is_none() && datastore.create(MARKER_KEY, &fresh).await?;
+    let marker = match found {
+        Some(marker) => marker,
+        None if created => Marker::parse(encode(&fresh))?,
+        None => Marker::parse(datastore.fetch(MARKER_KEY).await?.unwrap_or_default())?,
+    };
+    let again = datastore.records().put(MARKER_KEY, marker.bytes.clone(), Put::CREATE);
+    if datastore.ask(again).await? == Written::Exists {
+        return Ok(marker);
     }
+    if created {
+        datastore.delete(&[MARKER_KEY.into()]).await?;
+    }
+    Err(no_create_only(datastore))
+}
 
-    /// Before a first write: creates the marker if there is none, and proves that the store refuses
-    /// to create it again. The lease rests on that.
-    pub async fn set_up(&self, found: Option<Marker>) -> Result<Marker> {
-        self.require_create_only()?;
-        let fresh =
-            json!({"format": FORMAT, "writtenBy": WRITTEN_BY.to_owned() + &self.clock().uuid()});
-        let created = found.is_none() && self.create(MARKER_KEY, &fresh).await?;
-        let marker = match found {
-            Some(marker) => marker,
-            None if created => Marker::parse(encode(&fresh))?,
-            None => Marker::parse(self.fetch(MARKER_KEY).await?.unwrap_or_default())?,
-        };
-        let again = self.records().put(MARKER_KEY, marker.bytes.clone(), Put::CREATE);
-        if self.ask(again).await? == Written::Exists {
-            return Ok(marker);
-        }
-        if created {
-            self.delete(&[MARKER_KEY.into()]).await?;
-        }
-        Err(self.no_create_only())
-    }
+pub(crate) fn require_create_only(datastore: &Datastore) -> Result<()> {
+    if datastore.records().has_create_only() { Ok(()) } else { Err(no_create_only(datastore)) }
+}
 
-    pub(crate) fn require_create_only(&self) -> Result<()> {
-        if self.records().has_create_only() { Ok(()) } else { Err(self.no_create_only()) }
-    }
-
-    fn no_create_only(&self) -> Error {
-        Error::of(
-            Code::BucketLacksCreateOnly,
-            format!(
-                "{} does not enforce create-only writes, so two writers could both take the lease",
-                self.root()
-            ),
-        )
-        .with_hint("use a store that has conditional writes, or `replicate` with a single writer")
-    }
+fn no_create_only(datastore: &Datastore) -> Error {
+    Error::of(
+        Code::BucketLacksCreateOnly,
+        format!(
+            "{} does not enforce create-only writes, so two writers could both take the lease",
+            datastore.root()
+        ),
+    )
+    .with_hint("use a store that has conditional writes, or `replicate` with a single writer")
 }
 
 #[cfg(test)]

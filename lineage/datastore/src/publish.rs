@@ -12,11 +12,12 @@ use replica::FileId;
 use store::{Backend, Put};
 use tokio::time::{Instant, sleep_until};
 
-use crate::commit_log::{Mark, Since};
+use crate::contents::Since;
 use crate::copy::{Covered, LocalCopy, Position};
 use crate::lease::Lease;
+use crate::mark::Mark;
 use crate::record::{Confirmation, FormatOne, Head, Part, encode, stamp};
-use crate::view::Lineage;
+use crate::state::Lineage;
 use crate::{Datastore, Fence};
 
 /// GCS takes one write a second to an object.
@@ -96,7 +97,7 @@ impl Publisher {
         );
         let writer_fence = writer_fence?;
         if !self.confirmed {
-            self.datastore.confirm_lineage(self.lineage, txid).await?;
+            confirm_lineage(&self.datastore, self.lineage, txid).await?;
             self.confirmed = true;
         }
         self.landed = Landed::Unchecked;
@@ -145,7 +146,7 @@ impl Publisher {
                 }
             }
         }
-        let head = self.datastore.head(self.lineage, txid, lease.fence().await, mark);
+        let head = new_head(&self.datastore, self.lineage, txid, lease.fence().await, mark);
         let (key, bytes) = (Part::Head(head.writer_fence).key(self.lineage), encode(&head));
         self.landed = Landed::Perhaps;
         let attempt = Attempt { head, ended: Instant::now(), stored: false, in_doubt: true };
@@ -195,15 +196,19 @@ impl Publisher {
     }
 }
 
-impl Datastore {
-    pub(crate) fn head(&self, lineage: Fence, txid: Txid, writer_fence: Fence, mark: Mark) -> Head {
-        let published_at = stamp(self.clock().now());
-        Head { format: FormatOne, fence: lineage, txid, writer_fence, mark, published_at }
-    }
+pub(crate) fn new_head(
+    datastore: &Datastore,
+    lineage: Fence,
+    txid: Txid,
+    writer_fence: Fence,
+    mark: Mark,
+) -> Head {
+    let published_at = stamp(datastore.clock().now());
+    Head { format: FormatOne, fence: lineage, txid, writer_fence, mark, published_at }
+}
 
-    pub(crate) async fn confirm_lineage(&self, fence: Fence, txid: Txid) -> Result<()> {
-        let confirmed_at = stamp(self.clock().now());
-        let record = Confirmation { format: FormatOne, fence, txid, confirmed_at };
-        self.ensure(&Part::Confirmed.key(fence), &record).await
-    }
+pub(crate) async fn confirm_lineage(datastore: &Datastore, fence: Fence, txid: Txid) -> Result<()> {
+    let confirmed_at = stamp(datastore.clock().now());
+    let record = Confirmation { format: FormatOne, fence, txid, confirmed_at };
+    datastore.ensure(&Part::Confirmed.key(fence), &record).await
 }

@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Fence;
-use crate::commit_log::Mark;
 use crate::holder::Holder;
+use crate::mark::Mark;
 
 /// The most that is read of one record. Real ones are under 1 KiB.
 pub const RECORD_BYTES_MAX: u64 = 64 * 1024;
@@ -155,10 +155,7 @@ pub struct Heartbeat {
     pub renewed_at: Timestamp,
 }
 
-pub(crate) fn serialize_time<S: serde::Serializer>(
-    time: &Timestamp,
-    to: S,
-) -> Result<S::Ok, S::Error> {
+pub fn serialize_time<S: serde::Serializer>(time: &Timestamp, to: S) -> Result<S::Ok, S::Error> {
     to.serialize_str(&stamp(*time))
 }
 

@@ -5,12 +5,14 @@ use base::{Code, Error, Result};
 use engine::replicator::default_state_dir;
 use engine::restore::{self, Seeding};
 
-use crate::commit_log::{self, HighWaters};
+use crate::contents::ContentsOf;
 use crate::copy::{LocalCopy, Previous, SnapshotTxid, Verdict, Writing};
 use crate::decide::is_from_elsewhere;
 use crate::record::{FormatOne, Head, Part, Start, encode, stamp};
-use crate::view::{Lineage, start_hash};
-use crate::{Datastore, Event, Events, Fence, Sight};
+use crate::spent::spent_in;
+use crate::state::{Lineage, start_hash};
+use crate::update::request_for;
+use crate::{Datastore, DatastoreState, Event, Events, Fence};
 
 /// What a new lineage's replica starts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +27,8 @@ pub enum Base {
 pub struct NewLineage<'a> {
     pub datastore: &'a Datastore,
     pub copy: &'a LocalCopy,
-    pub sight: &'a Sight,
+    pub contents_of: ContentsOf,
+    pub state: &'a DatastoreState,
     pub events: &'a Events,
     pub fence: Fence,
     pub holder: String,
@@ -34,15 +37,15 @@ pub struct NewLineage<'a> {
 impl NewLineage<'_> {
     /// `lineage.json` is written last, so a start that is cut short is never continued.
     pub async fn start(self, base: Base) -> Result<Lineage> {
-        let Self { datastore, copy, sight, fence, .. } = self;
-        let (view, parent, mut local) = (&sight.view, sight.view.current(), copy.state());
-        if is_from_elsewhere(view, &local, sight.datastore_id().as_deref()) {
-            HighWaters::forget_waiting(copy.db())?;
+        let Self { datastore, copy, state, fence, .. } = self;
+        let (parent, mut local) = (state.current(), copy.state());
+        if is_from_elsewhere(state, &local, state.datastore_id().as_deref()) {
+            copy.forget_spent_versions()?;
         }
         let lineage = datastore
             .watched(async {
                 let follows = parent.map(|head| head.fence);
-                let create = datastore.create_start(fence, follows, self.holder.clone());
+                let create = create_start(datastore, fence, follows, self.holder.clone());
                 let (lineage, ()) = tokio::try_join!(biased; create, self.save_spent_versions())?;
                 datastore.clock().reach("turn: lineage started").await;
                 if let Some(parent) = parent.filter(|_| base == Base::Parent) {
@@ -78,7 +81,7 @@ impl NewLineage<'_> {
             lineage_fence: fence,
             last_fence: fence,
             previous_lineages: previous
-                .filter(|it| view.lineages.contains_key(&it.fence))
+                .filter(|it| state.lineages.contains_key(&it.fence))
                 .collect(),
         })?;
         Ok(lineage)
@@ -110,13 +113,16 @@ impl NewLineage<'_> {
 
     /// Uploads that no head covers are given up here, but a checkout may have shown their versions.
     async fn save_spent_versions(&self) -> Result<()> {
-        let Self { datastore, copy, sight: Sight { view, .. }, events, .. } = *self;
-        let current = view.current();
-        if copy.with_db(commit_log::is_other_database).await? {
+        let Self { datastore, copy, contents_of, state, events, .. } = *self;
+        let current = state.current();
+        if !copy.with_contents(contents_of, |contents, _| Ok(contents.has_history())).await? {
             return Ok(());
         }
-        for lineage in view.ours().filter(|it| current.is_none_or(|head| it.fence >= head.fence)) {
-            let spent = datastore.spent_in(lineage, false, copy.request(events), events).await?;
+        for lineage in state.ours().filter(|it| current.is_none_or(|head| it.fence >= head.fence)) {
+            let spent =
+                spent_in(datastore, contents_of, lineage, false, request_for(copy, events), events)
+                    .await?;
+            let Some(spent) = spent else { continue };
             let db = copy.db().to_owned();
             blocking(move || spent.leave_beside(&db)).await?;
         }
@@ -124,31 +130,29 @@ impl NewLineage<'_> {
     }
 }
 
-impl Datastore {
-    /// Creates `started.json`, and returns the lineage as a view would then show it.
-    pub(crate) async fn create_start(
-        &self,
-        fence: Fence,
-        follows: Option<Fence>,
-        holder: String,
-    ) -> Result<Lineage> {
-        let start = Start {
-            format: FormatOne,
-            fence,
-            holder,
-            replica_root: self.root().to_string(),
-            started_at: stamp(self.clock().now()),
-            follows,
-            chained: true,
-        };
-        if !self.create(&Part::Started.key(fence), &start).await? {
-            let cause = format!("another writer has started lineage {fence}");
-            return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
-        }
-        Ok(Lineage {
-            start_hash: Some(start_hash(&encode(&start))),
-            start: Some(start),
-            ..Lineage::listed(fence, [Part::Started].into())
-        })
+/// Creates `started.json`, and returns the lineage as a state would then show it.
+pub(crate) async fn create_start(
+    datastore: &Datastore,
+    fence: Fence,
+    follows: Option<Fence>,
+    holder: String,
+) -> Result<Lineage> {
+    let start = Start {
+        format: FormatOne,
+        fence,
+        holder,
+        replica_root: datastore.root().to_string(),
+        started_at: stamp(datastore.clock().now()),
+        follows,
+        chained: true,
+    };
+    if !datastore.create(&Part::Started.key(fence), &start).await? {
+        let cause = format!("another writer has started lineage {fence}");
+        return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
     }
+    Ok(Lineage {
+        start_hash: Some(start_hash(&encode(&start))),
+        start: Some(start),
+        ..Lineage::listed(fence, [Part::Started].into())
+    })
 }

@@ -3,59 +3,64 @@
 use std::sync::Arc;
 
 use base::clock::blocking;
-use base::{Code, Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result};
 use engine::restore::{self, Existing, Keep, Prepared, Request, Target};
 use replica::FileId;
 
-use crate::commit_log::{self, HighWaters, Mark};
+use crate::contents::ContentsOf;
 use crate::copy::database::open;
 use crate::copy::{Covered, Local, LocalCopy, Position, Ties, Verdict};
 use crate::decide::{Replaced, is_from_elsewhere, is_from_here, must_keep};
+use crate::mark::Mark;
 use crate::record::{FormatOne, Head};
-use crate::{Datastore, Event, Events, Fence, Sight};
+use crate::{Datastore, DatastoreState, Event, Events};
 
 /// The current head, ready to take the copy's place.
 pub struct Update<'a> {
     datastore: &'a Datastore,
     copy: &'a LocalCopy,
-    sight: &'a Sight,
+    contents_of: ContentsOf,
+    state: &'a DatastoreState,
     events: &'a Events,
     head: &'a Head,
     /// Whether the copy is a commit log whose versions count here.
-    copy_is_log: bool,
+    copy_has_history: bool,
     prepared: Prepared,
 }
 
 impl<'a> Update<'a> {
-    /// Changes nothing. `sight` must have a current lineage.
+    /// Changes nothing. `state` must have a current lineage.
     pub async fn prepare(
         datastore: &'a Datastore,
         copy: &'a LocalCopy,
-        sight: &'a Sight,
+        contents_of: ContentsOf,
+        state: &'a DatastoreState,
         events: &'a Events,
     ) -> Result<Self> {
-        let head = sight.view.current().expect("only a published head is restored");
-        let kind =
-            |db: &_| Ok((commit_log::is_commit_log(db)?, commit_log::is_other_database(db)?));
-        let (copy_is_log, copy_is_plain) = match copy.file() {
-            Some(_) => copy.with_db(kind).await?,
-            None => (false, false),
+        let head = state.current().expect("only a published head is restored");
+        let has_history = match copy.file() {
+            Some(_) => Some(copy.with_contents(contents_of, |it, _| Ok(it.has_history())).await?),
+            None => None,
         };
+        let (copy_has_history, copy_is_plain) =
+            (has_history == Some(true), has_history == Some(false));
         // Opening the result would turn a catch-up into a copy of the whole database.
         let stays_plain = copy_is_plain && head.mark.cursor == 0;
-        let prepared = datastore.restore_head(head, copy.request(events), stays_plain).await?;
-        Ok(Self { datastore, copy, sight, events, head, copy_is_log, prepared })
+        let prepared =
+            restore_head(datastore, contents_of, head, request_for(copy, events), stays_plain)
+                .await?;
+        Ok(Self { datastore, copy, contents_of, state, events, head, copy_has_history, prepared })
     }
 
     /// Replaces the copy, which `local` describes, and sets it aside first if no head covers it.
     pub async fn install(mut self, local: &Local) -> Result<()> {
-        let Self { datastore, copy, sight, events, head, .. } = self;
-        let id = sight.datastore_id();
-        let from_here = is_from_here(&sight.view, local, id.as_deref());
-        if is_from_elsewhere(&sight.view, local, id.as_deref()) {
+        let Self { datastore, copy, contents_of, state, events, head, .. } = self;
+        let id = state.datastore_id();
+        let from_here = is_from_here(state, local, id.as_deref());
+        if is_from_elsewhere(state, local, id.as_deref()) {
             // Its data names must not reach this datastore's log.
-            self.copy_is_log = false;
-            HighWaters::forget_waiting(copy.db())?;
+            self.copy_has_history = false;
+            copy.forget_spent_versions()?;
         }
         let keeping = must_keep(local, &self.examine_copy(from_here).await?);
         let (examined, reached) = (self.prepared.existing(), self.prepared.reached());
@@ -82,7 +87,7 @@ impl<'a> Update<'a> {
         }
         let replica_root = datastore.root().to_string();
         let position = Position { format: FormatOne, replica_root, lineage_fence, txid };
-        let start_hash = sight.view.lineages[&lineage_fence].start_hash.clone();
+        let start_hash = state.lineages[&lineage_fence].start_hash.clone();
         copy.set_ties(&Ties {
             starts: start_hash.map(|hash| (lineage_fence, hash)).into_iter().collect(),
             covered: Some(Covered {
@@ -91,7 +96,7 @@ impl<'a> Update<'a> {
                 datastore: id,
                 digest: Some(reached.digest.to_string()),
                 file: copy.file(),
-                log_fence: copy.with_db(commit_log::writer_fence).await?,
+                log_fence: copy.with_contents(contents_of, |it, db| it.writer_fence(db)).await?,
             }),
         })?;
         copy.set_position(&position)
@@ -108,13 +113,18 @@ impl<'a> Update<'a> {
             }
         };
         let (mut last_commit_restored, mut ends_at_mark) = (false, true);
-        if self.copy_is_log {
+        if self.copy_has_history {
             let restored = self.prepared.database().await?;
-            let compare = self.copy.with_db(move |old| {
+            let contents_of = self.contents_of;
+            let compare = self.copy.with_contents(contents_of, move |contents, old| {
                 let restored = open(&restored)?;
-                HighWaters::above(old, &restored)?.leave_beside(&db)?;
-                let mark = Mark::read(old)?;
-                Ok((mark.commit.is_some() && mark.is_held_by(&restored)?, mark.cursor))
+                if let Some(spent) = contents.spent_beyond(old, &restored)? {
+                    spent.leave_beside(&db)?;
+                }
+                let mark = contents.mark(old)?;
+                let is_restored =
+                    mark.commit.is_some() && contents_of(&restored)?.holds(&restored, &mark)?;
+                Ok((is_restored, mark.cursor))
             });
             match compare.await {
                 Err(error) if error.kind == Kind::Damaged => (self.events)(Event::Warning(
@@ -139,12 +149,10 @@ impl<'a> Update<'a> {
     }
 }
 
-impl LocalCopy {
-    /// A restore that fetches only what this copy lacks.
-    pub(crate) fn request(&self, events: &Events) -> Request {
-        let hint = self.position().map(|position| position.txid);
-        Request { hint, progress: Some(progress(events)), ..Request::new(self.db()) }
-    }
+/// A restore that fetches only what this copy lacks.
+pub(crate) fn request_for(copy: &LocalCopy, events: &Events) -> Request {
+    let hint = copy.position().map(|position| position.txid);
+    Request { hint, progress: Some(progress(events)), ..Request::new(copy.db()) }
 }
 
 pub(crate) fn progress(events: &Events) -> restore::Progress {
@@ -152,72 +160,70 @@ pub(crate) fn progress(events: &Events) -> restore::Progress {
     Arc::new(move |done, total| events(Event::Restoring { done, total }))
 }
 
-impl Datastore {
-    /// Builds exactly what `head` publishes. `is_plain` promises that this is no commit log.
-    pub(crate) async fn restore_head(
-        &self,
-        head: &Head,
-        request: Request,
-        is_plain: bool,
-    ) -> Result<Prepared> {
-        let restored = self.watched(self.try_restore_head(head, request, is_plain)).await;
-        restored.map_err(|error| {
-            let error = error.during(format!("restore lineage {} of {}", head.fence, self.root()));
-            let has_own_code = error.code.is_some_and(|code| code.name().starts_with("datastore_"));
-            if has_own_code { error } else { error.with_code(Code::RestoreFailed) }
-        })
-    }
+/// Builds exactly what `head` publishes. `is_plain` promises that this is no commit log.
+pub(crate) async fn restore_head(
+    datastore: &Datastore,
+    contents_of: ContentsOf,
+    head: &Head,
+    request: Request,
+    is_plain: bool,
+) -> Result<Prepared> {
+    let restored =
+        datastore.watched(try_restore_head(datastore, contents_of, head, request, is_plain)).await;
+    restored.map_err(|error| {
+        let error = error.during(format!("restore lineage {} of {}", head.fence, datastore.root()));
+        let has_own_code = error.code.is_some_and(|code| code.name().starts_with("datastore_"));
+        if has_own_code { error } else { error.with_code(Code::RestoreFailed) }
+    })
+}
 
-    async fn try_restore_head(
-        &self,
-        head: &Head,
-        request: Request,
-        is_plain: bool,
-    ) -> Result<Prepared> {
-        let (replica, clock) = (self.replica(head.fence), self.clock());
-        let exact = Request { target: Target::Txid(head.txid), ..request.clone() };
-        let (header, prepared) = tokio::join!(
-            biased;
-            replica.header(FileId::level0(head.txid)),
-            restore::prepare(&replica, exact, clock),
-        );
-        // Only a commit log can be cut back from a later state to its head.
-        let (mut prepared, inexact) = match prepared {
-            Err(error) if error.has_code(Code::ReplicaLacksRestorePoint) && !is_plain => {
-                let latest = restore::prepare(&replica, request, clock).await?;
-                if latest.reached().txid < head.txid {
-                    return Err(error);
-                }
-                (latest, Some(error))
+async fn try_restore_head(
+    datastore: &Datastore,
+    contents_of: ContentsOf,
+    head: &Head,
+    request: Request,
+    is_plain: bool,
+) -> Result<Prepared> {
+    let (replica, clock) = (datastore.replica(head.fence), datastore.clock());
+    let exact = Request { target: Target::Txid(head.txid), ..request.clone() };
+    let (header, prepared) = tokio::join!(
+        biased;
+        replica.header(FileId::level0(head.txid)),
+        restore::prepare(&replica, exact, clock),
+    );
+    // Only a commit log can be cut back from a later state to its head.
+    let (mut prepared, inexact) = match prepared {
+        Err(error) if error.has_code(Code::ReplicaLacksRestorePoint) && !is_plain => {
+            let latest = restore::prepare(&replica, request, clock).await?;
+            if latest.reached().txid < head.txid {
+                return Err(error);
             }
-            exact => (exact?, None),
-        };
-        // Litestream's files have no digest, and it is known to lose pages.
-        if inexact.is_some() || !header.is_ok_and(|it| it.is_some_and(|it| it.digest.is_some())) {
-            prepared.refuse_damage().await?;
+            (latest, Some(error))
         }
-        if !is_plain {
-            let (path, mark, now) = (prepared.database().await?, head.mark.clone(), clock.now());
-            blocking(move || cut_to_mark(&open(&path)?, &mark, now, inexact)).await?;
-        }
-        Ok(prepared)
+        exact => (exact?, None),
+    };
+    // Litestream's files have no digest, and it is known to lose pages.
+    if inexact.is_some() || !header.is_ok_and(|it| it.is_some_and(|it| it.digest.is_some())) {
+        prepared.refuse_damage().await?;
     }
-
-    /// The highest TXID that a lineage's replica restores.
-    pub(crate) async fn restorable(&self, lineage: Fence) -> Result<Option<Txid>> {
-        Ok(self.ask(self.replica(lineage).list()).await?.points().last().copied())
+    if !is_plain {
+        let (path, mark, now) = (prepared.database().await?, head.mark.clone(), clock.now());
+        blocking(move || cut_to_mark(contents_of, &open(&path)?, &mark, now, inexact)).await?;
     }
+    Ok(prepared)
 }
 
 /// `inexact` is why the restored state is a later one than the head's.
 fn cut_to_mark(
+    contents_of: ContentsOf,
     db: &rusqlite::Connection,
     mark: &Mark,
     now: jiff::Timestamp,
     inexact: Option<Error>,
 ) -> Result<()> {
-    match inexact {
-        Some(error) if !commit_log::is_commit_log(db)? => Err(error),
-        _ => commit_log::truncate(db, mark, now).map(drop),
+    match (contents_of(db)?.truncate(db, mark, now)?, inexact) {
+        (false, Some(error)) => Err(error),
+        (false, None) if mark.cursor > 0 => Err(mark.mismatch()),
+        _ => Ok(()),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use datastore::commit_log::{Model, PutOptions, Version};
+use commit_log::{Model, PutOptions, Version};
 use jiff::{Span, SpanRelativeTo};
 
 use crate::checkout::DatastoreArgs;

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use base::clock::blocking;
 use base::{Code, Context, Error, Result};
-use datastore::commit_log::{Audit, Author, Data, Listed, PutOptions, Removed, Version};
+use commit_log::{Audit, Author, Data, Listed, PutOptions, Removed, Version};
 
 pub use self::arguments::Args;
 use self::arguments::{Action, Scope, Writer};

@@ -141,7 +141,7 @@ impl Running {
             s3.sse_customer_key = Some(Secret(key));
         }
         let datastore = Datastore::open(&location, clock.clone())?;
-        let standing = datastore.standing_of(lineage);
+        let standing = datastore::state::standing_of(&datastore, lineage);
         let replica = datastore.replica(lineage);
         let database = Supervised::start(configured.settings, replica, clock, standing.clone());
         let verifier = Verifier {

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use base::{Error, Txid};
-use datastore::lease::{LeaseState, Tenancy};
-use datastore::view::Lineage;
-use datastore::{Datastore, Fence, Survey};
+use base::{Code, Error, Kind, Result, Txid};
+use datastore::lease::{self, LeaseState, Tenancy};
+use datastore::state::{self, Lineage};
+use datastore::{Datastore, DatastoreState, Fence, StateCache};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -72,25 +72,42 @@ pub enum Role {
 impl DatastoreFacts {
     /// With `locks`, that copy's writer record helps to tell whether the lease's holder is dead.
     pub async fn gather(datastore: &Datastore, locks: Option<&SidecarLocks>) -> Self {
-        let root = datastore.root().to_string();
-        let survey = match datastore.survey().await {
-            Ok(survey) => survey,
-            Err(error) => return Self { root, obstacle: Some(error), ..Self::default() },
+        Self::read(datastore, locks).await.unwrap_or_else(|error| Self {
+            root: datastore.root().to_string(),
+            obstacle: Some(error),
+            ..Self::default()
+        })
+    }
+
+    async fn read(datastore: &Datastore, locks: Option<&SidecarLocks>) -> Result<Self> {
+        let mut cache = StateCache::default();
+        let (state, lease) = tokio::try_join!(biased; state::read_unchecked(datastore, &mut cache), lease::read(datastore))?;
+        let obstacle = match state::check(datastore, &state).await {
+            Err(error) if !matches!(error.kind, Kind::Refused | Kind::Damaged) => {
+                return Err(error);
+            }
+            checked => checked.err(),
+        };
+        let forks = match &obstacle {
+            Some(error) if error.has_code(Code::LineageForked) => {
+                state::forks(datastore, &state).await?
+            }
+            _ => Vec::new(),
         };
         let machine =
             ThisMachine::new(locks.map_or(Path::new("/dev/null"), |locks| locks.copy.db()));
         let describe = |lease: &LeaseState| {
             LeaseFacts::new(lease, lease.tenancy(&machine, datastore.clock().now()))
         };
-        let lineages = survey.view.lineages.values().rev();
-        Self {
-            root,
-            exists: Some(survey.exists),
-            lease: survey.lease.as_ref().map(describe),
-            current_lineage: survey.view.current().map(|head| head.fence),
-            lineages: lineages.map(|lineage| LineageFacts::new(lineage, &survey)).collect(),
-            obstacle: survey.refusal,
-        }
+        let lineages = state.lineages.values().rev();
+        Ok(Self {
+            root: datastore.root().to_string(),
+            exists: Some(state.marker.is_some()),
+            lease: lease.as_ref().map(describe),
+            current_lineage: state.current().map(|head| head.fence),
+            lineages: lineages.map(|lineage| LineageFacts::new(lineage, &state, &forks)).collect(),
+            obstacle,
+        })
     }
 }
 
@@ -114,11 +131,11 @@ impl LeaseFacts {
 }
 
 impl LineageFacts {
-    fn new(lineage: &Lineage, Survey { view, forks, .. }: &Survey) -> Self {
+    fn new(lineage: &Lineage, state: &DatastoreState, forks: &[Fence]) -> Self {
         let (start, head) = (lineage.start.as_ref(), lineage.head.as_ref());
-        let role = match view.chain().iter().position(|link| link.fence == lineage.fence) {
+        let role = match state.chain().iter().position(|link| link.fence == lineage.fence) {
             Some(0) => Role::Current,
-            _ if start.is_some() && !view.is_ours(lineage) => Role::OtherRoot,
+            _ if start.is_some() && !state.is_ours(lineage) => Role::OtherRoot,
             _ if lineage.is_kept() => Role::Kept,
             Some(_) => Role::Ancestor,
             None if forks.contains(&lineage.fence) => Role::Fork,

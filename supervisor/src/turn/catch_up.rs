@@ -2,12 +2,10 @@
 
 use base::lock::FileLock;
 use base::{Code, Error, Kind, Result};
-use datastore::Sight;
-use datastore::commit_log::writer_fence;
 use datastore::copy::Local;
-use datastore::decide::{Currency, currency};
+use datastore::decide::{Freshness, freshness};
+use datastore::state::{self, DatastoreState, StateCache};
 use datastore::update::Update;
-use datastore::view::Known;
 
 use super::Checkout;
 use super::wait::Waiter;
@@ -17,45 +15,46 @@ const ATTEMPTS_MAX: usize = 10;
 
 /// The copy, and then the datastore. In that order, a head is never older than the copy that it is
 /// compared with.
-pub(super) struct Seen {
+pub(super) struct Observation {
     pub local: Local,
-    pub sight: Sight,
-    pub known: Known,
+    pub state: DatastoreState,
+    pub cache: StateCache,
 }
 
-impl Seen {
+impl Observation {
     pub async fn new(checkout: &Checkout) -> Result<Self> {
         checkout.copy.check_dir()?;
         let local = checkout.copy.state();
-        let mut known = local.expectation();
-        let sight = checkout.datastore.sight(&mut known).await?;
-        Ok(Self { local, sight, known })
+        let mut cache = StateCache::for_copy(&local);
+        let state = state::read(&checkout.datastore, &mut cache).await?;
+        Ok(Self { local, state, cache })
     }
 
     pub async fn refresh(&mut self, checkout: &Checkout) -> Result<()> {
         self.local = checkout.copy.state();
-        self.sight.view = checkout.datastore.view(&mut self.known).await?;
-        checkout.datastore.vet(&self.sight.view).await
+        state::refresh(&checkout.datastore, &mut self.state, &mut self.cache).await
     }
 
     pub fn is_outdated(&self, checkout: &Checkout) -> bool {
         checkout.copy.state() != self.local
     }
 
-    pub async fn currency(&self, checkout: &Checkout) -> Result<Currency> {
+    pub async fn freshness(&self, checkout: &Checkout) -> Result<Freshness> {
         let holds_mark = self.holds_mark(checkout).await?.unwrap_or(true);
-        Ok(currency(&self.sight.view, &self.local, holds_mark))
+        Ok(freshness(&self.state, &self.local, holds_mark))
     }
 
     /// Whether the copy has the head's last commit, and is no older than it is known to have been.
     /// `None` with no copy, or nothing to look for.
     pub async fn holds_mark(&self, checkout: &Checkout) -> Result<Option<bool>> {
         let known = self.local.ties.covered.as_ref().and_then(|covered| covered.log_fence);
-        let mark = self.sight.view.current().map(|head| head.mark.clone());
+        let mark = self.state.current().map(|head| head.mark.clone());
         let mark = mark.filter(|mark| mark.cursor > 0 || known.is_some());
         let Some(mark) = mark.filter(|_| self.local.file.is_some()) else { return Ok(None) };
-        let holds = move |db: &_| Ok(mark.is_held_by(db)? && writer_fence(db)? >= known);
-        checkout.copy.with_db(holds).await.map(Some)
+        let holds = checkout.copy.with_contents(checkout.contents_of, move |contents, db| {
+            Ok(contents.holds(db, &mark)? && contents.writer_fence(db)? >= known)
+        });
+        holds.await.map(Some)
     }
 }
 
@@ -63,7 +62,7 @@ impl Seen {
 pub(super) async fn catch_up(
     checkout: &Checkout,
     _turn: &FileLock,
-    seen: &mut Seen,
+    seen: &mut Observation,
     waiter: &mut Waiter<'_>,
 ) -> Result<bool> {
     let Checkout { datastore, copy, sidecars, events, .. } = checkout;
@@ -71,7 +70,7 @@ pub(super) async fn catch_up(
         if seen.is_outdated(checkout) {
             waiter.unless_cancelled(seen.refresh(checkout)).await?;
         }
-        if !seen.currency(checkout).await?.needs_restore() {
+        if !seen.freshness(checkout).await?.needs_restore() {
             return Ok(false);
         }
         let _restoring = loop {
@@ -80,7 +79,7 @@ pub(super) async fn catch_up(
                 None => waiter.pause_for_copy().await?,
             }
         };
-        let prepare = Update::prepare(datastore, copy, &seen.sight, events);
+        let prepare = Update::prepare(datastore, copy, checkout.contents_of, &seen.state, events);
         let update = match waiter.unless_cancelled(prepare).await {
             Ok(update) => update,
             Err(error) if error.kind == Kind::Unavailable => return Err(error),
@@ -116,10 +115,10 @@ pub(super) async fn catch_up(
 async fn unless_head_moved(
     error: Error,
     checkout: &Checkout,
-    seen: &mut Seen,
+    seen: &mut Observation,
     waiter: &mut Waiter<'_>,
 ) -> Result<()> {
-    let wanted = seen.sight.view.current().cloned();
+    let wanted = seen.state.current().cloned();
     waiter.unless_cancelled(seen.refresh(checkout)).await?;
-    if seen.sight.view.current() == wanted.as_ref() { Err(error) } else { Ok(()) }
+    if seen.state.current() == wanted.as_ref() { Err(error) } else { Ok(()) }
 }

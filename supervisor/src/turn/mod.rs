@@ -11,6 +11,7 @@ mod write;
 use std::sync::Arc;
 use std::time::Duration;
 
+use datastore::contents::ContentsOf;
 use datastore::copy::LocalCopy;
 use datastore::holder::Machine;
 use datastore::{Datastore, Fence, lease};
@@ -27,6 +28,7 @@ use crate::sidecars::Sidecars;
 pub struct Checkout {
     pub datastore: Datastore,
     pub copy: LocalCopy,
+    pub contents_of: ContentsOf,
     pub machine: Arc<dyn Machine>,
     pub sidecars: Arc<dyn Sidecars>,
     pub events: Events,

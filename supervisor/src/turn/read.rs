@@ -2,10 +2,10 @@
 
 use base::{Code, Error, Result};
 use datastore::Event;
-use datastore::lease::Tenancy;
+use datastore::lease::{self, Tenancy};
 use datastore::record::Head;
 
-use super::catch_up::{Seen, catch_up};
+use super::catch_up::{Observation, catch_up};
 use super::wait::Waiter;
 use super::{Checkout, Options};
 
@@ -31,9 +31,9 @@ pub async fn read(checkout: &Checkout, options: &Options) -> Result<ReadTurn> {
 async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<ReadTurn> {
     let Checkout { copy, events, .. } = checkout;
     let mut waiter = Waiter::new(checkout, options);
-    let mut seen = waiter.unless_cancelled(Seen::new(checkout)).await?;
+    let mut seen = waiter.unless_cancelled(Observation::new(checkout)).await?;
     let mut restored = false;
-    while seen.currency(checkout).await?.needs_restore() {
+    while seen.freshness(checkout).await?.needs_restore() {
         if seen.local.file.is_some() {
             copy.check_is_database().await?;
         }
@@ -56,7 +56,7 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
             waiter.unless_cancelled(seen.refresh(checkout)).await?;
         }
     }
-    let head = seen.sight.view.current().cloned();
+    let head = seen.state.current().cloned();
     if head.is_none() && seen.local.file.is_some() {
         copy.check_is_database().await?;
         events(Event::Warning(format!(
@@ -72,7 +72,7 @@ async fn swamp_writes_here(Checkout { datastore, machine, .. }: &Checkout) -> Re
     if !machine.has_writer_record() {
         return Ok(false);
     }
-    Ok(datastore.lease().await?.is_some_and(|lease| {
+    Ok(lease::read(datastore).await?.is_some_and(|lease| {
         let held = lease.tenancy(&**machine, datastore.clock().now()) == Tenancy::Held;
         let holder = lease.record.as_ref().map(|record| &record.holder);
         machine.another_writes_here(lease.fence, holder, held)

@@ -7,10 +7,10 @@ use base::{Code, Error, Result};
 use datastore::decide::fence_floor;
 use datastore::files::LOCK_POLL;
 use datastore::lease::{self, Lease, RIVAL, Vacancy};
-use datastore::{Event, Fence, commit_log};
+use datastore::{Event, Fence, marker};
 use tokio::time::{Instant, sleep};
 
-use super::catch_up::Seen;
+use super::catch_up::Observation;
 use super::{Checkout, Options};
 
 const LEASE_POLL_FIRST: Duration = Duration::from_millis(250);
@@ -89,19 +89,20 @@ pub(super) struct Hold {
 
 impl Hold {
     /// Also returns the datastore as it stood after the lease was taken.
-    pub async fn take(waiter: &mut Waiter<'_>) -> Result<(Self, Seen)> {
+    pub async fn take(waiter: &mut Waiter<'_>) -> Result<(Self, Observation)> {
         let checkout = waiter.checkout;
         let Checkout { datastore, copy, machine, .. } = checkout;
-        let look =
-            async { tokio::try_join!(biased; Seen::new(checkout), datastore.vacancy(&**machine)) };
+        let look = async {
+            tokio::try_join!(biased; Observation::new(checkout), lease::vacancy(datastore, &**machine))
+        };
         let (mut seen, vacancy) = waiter.unless_cancelled(look).await?;
         if seen.local.file.is_some() && !copy.shared_dir().exists() {
             // Leave nothing beside a file that turns out to be no database.
             copy.check_is_database().await?;
         }
         copy.prepare_dir()?;
-        if seen.sight.view.current().is_none() {
-            seen.sight.marker = Some(datastore.set_up(seen.sight.marker.take()).await?);
+        if seen.state.current().is_none() {
+            seen.state.marker = Some(marker::set_up(datastore, seen.state.marker.take()).await?);
         }
 
         let mut vacancy = Some(vacancy);
@@ -110,7 +111,7 @@ impl Hold {
             let known = vacancy.take();
             let Some(lock) = copy.try_lock_turn()? else {
                 let Err(in_use) = waiter.pause_for_copy().await else { continue };
-                return Err(match datastore.vacancy(&**machine).await {
+                return Err(match lease::vacancy(datastore, &**machine).await {
                     Ok(Vacancy::Taken(holder)) if in_use.has_code(Code::WriterBusy) => {
                         lease::busy(&holder)
                     }
@@ -135,16 +136,18 @@ impl Hold {
 /// The lease, or who has it.
 async fn try_lease(
     waiter: &Waiter<'_>,
-    seen: &mut Seen,
+    seen: &mut Observation,
     vacancy: Option<Vacancy>,
 ) -> Result<Result<Lease, String>> {
     let Checkout { datastore, copy, machine, .. } = waiter.checkout;
     seen.local = copy.state();
     let writer_fence = match seen.local.file {
-        Some(_) => copy.with_db(commit_log::writer_fence).await?,
+        Some(_) => {
+            copy.with_contents(waiter.checkout.contents_of, |it, db| it.writer_fence(db)).await?
+        }
         None => None,
     };
-    let floor = fence_floor(&seen.sight.view, &seen.local, writer_fence);
+    let floor = fence_floor(&seen.state, &seen.local, writer_fence);
     // A floor above the highest fence may be the trace of a lease taken since we looked.
     let vacancy = match vacancy {
         Some(Vacancy::Free(highest)) if highest < floor => None,
@@ -152,7 +155,7 @@ async fn try_lease(
     };
     let vacancy = match vacancy {
         Some(vacancy) => vacancy,
-        None => waiter.unless_cancelled(datastore.vacancy(&**machine)).await?,
+        None => waiter.unless_cancelled(lease::vacancy(datastore, &**machine)).await?,
     };
     let fence = match vacancy {
         Vacancy::Free(highest) => Fence::after(highest.max(floor))?,

@@ -4,18 +4,19 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use base::{Code, Commits, Error, Result, Txid};
-use datastore::commit_log::{self, HighWaters, Mark, Reached, Since};
-use datastore::copy::LocalCopy;
+use datastore::collect::{collect, prune_heads};
+use datastore::contents::{Reached, Since};
 use datastore::decide::{Succession, succession};
+use datastore::mark::Mark;
 use datastore::publish::Publisher;
 use datastore::start::{Base, NewLineage};
-use datastore::view::Lineage;
+use datastore::state::Lineage;
 use datastore::{Event, Fence};
 use futures::future::OptionFuture;
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::catch_up::{Seen, catch_up};
+use super::catch_up::{Observation, catch_up};
 use super::wait::{self, Hold, Waiter};
 use super::{Checkout, Options};
 use crate::sidecars::InUse;
@@ -27,12 +28,12 @@ pub struct WriteTurn {
     lineage: Fence,
     restored: bool,
     sidecar_pid: u32,
-    state: Mutex<State>,
+    progress: Mutex<Progress>,
     hold: Hold,
 }
 
-struct State {
-    seen: Seen,
+struct Progress {
+    seen: Observation,
     publisher: Publisher,
     /// `None` while the lineage is being replaced.
     sidecar: Option<Box<dyn InUse>>,
@@ -52,7 +53,8 @@ impl WriteTurn {
         let untouched = |error: Error| error.with_commits(Commits::NothingWritten);
         let mut waiter = Waiter::new(&checkout, &options);
         let (hold, seen) = Hold::take(&mut waiter).await.map_err(untouched)?;
-        let (state, restored) = match ready(&checkout, &hold, seen, &options, &mut waiter).await {
+        let (progress, restored) = match ready(&checkout, &hold, seen, &options, &mut waiter).await
+        {
             Ok(ready) => ready,
             Err(error) => {
                 let error = blame_lost_lease(&hold, error).await;
@@ -60,11 +62,11 @@ impl WriteTurn {
             }
         };
         Ok(Self {
-            fence: state.writer_record.0,
-            lineage: state.publisher.lineage(),
+            fence: progress.writer_record.0,
+            lineage: progress.publisher.lineage(),
             restored,
-            sidecar_pid: state.sidecar.as_ref().map_or(0, |sidecar| sidecar.pid()),
-            state: Mutex::new(state),
+            sidecar_pid: progress.sidecar.as_ref().map_or(0, |sidecar| sidecar.pid()),
+            progress: Mutex::new(progress),
             hold,
             checkout,
         })
@@ -107,120 +109,116 @@ impl WriteTurn {
     /// Resolves when the lease is found lost, with the error to report. The caller must stop writing.
     pub async fn lost(&self) -> Error {
         let lost = self.hold.lease.lost().await;
-        self.state.lock().await.publisher.unconfirmed(lost)
+        self.progress.lock().await.publisher.unconfirmed(lost)
     }
 
     /// Acknowledges every commit made before the call. An error says how far they got.
     pub async fn confirm(&self) -> Result<Txid> {
-        let state = &mut *self.state.lock().await;
-        let confirmed = self.sync_and_publish(state).await;
-        state.failure = confirmed.as_ref().err().cloned();
+        let progress = &mut *self.progress.lock().await;
+        let confirmed = self.sync_and_publish(progress).await;
+        progress.failure = confirmed.as_ref().err().cloned();
         let txid = confirmed.map_err(|error| {
             let says_all = error.has_code(Code::CommitLogWentBack)
                 || error.has_code(Code::ReplicationUnconfirmed);
-            if says_all { error } else { state.publisher.unconfirmed(error) }
+            if says_all { error } else { progress.publisher.unconfirmed(error) }
         })?;
-        state.acknowledged = true;
+        progress.acknowledged = true;
 
         let fence = self.hold.lease.fence().await;
-        if state.writer_record.0 != fence {
-            state.writer_record = (fence, self.checkout.machine.record_writer(fence));
+        if progress.writer_record.0 != fence {
+            progress.writer_record = (fence, self.checkout.machine.record_writer(fence));
         }
-        let lineage = state.publisher.lineage();
-        if state.collection.is_none() && !state.seen.sight.view.collection(lineage).is_empty() {
-            let (datastore, known) = (self.checkout.datastore.clone(), state.seen.known.clone());
-            let collect = async move { datastore.watched(datastore.collect(lineage, known)).await };
-            state.collection = Some(AbortOnDropHandle::new(tokio::spawn(collect)));
+        let lineage = progress.publisher.lineage();
+        if progress.collection.is_none() && !progress.seen.state.collection(lineage).is_empty() {
+            let (datastore, cache) = (self.checkout.datastore.clone(), progress.seen.cache.clone());
+            let collect =
+                async move { datastore.watched(collect(&datastore, lineage, cache)).await };
+            progress.collection = Some(AbortOnDropHandle::new(tokio::spawn(collect)));
         }
         Ok(txid)
     }
 
-    async fn sync_and_publish(&self, state: &mut State) -> Result<Txid> {
+    async fn sync_and_publish(&self, progress: &mut Progress) -> Result<Txid> {
         let (Checkout { datastore, copy, .. }, lease) = (&self.checkout, &self.hold.lease);
         loop {
-            let last = state.reached.clone();
-            let reached = copy.with_db(move |db| Reached::after(&last, db)).await?;
-            let Reached { mark, fence: log_fence } = reached.ok_or_else(|| went_back(copy))?;
-            let txid = self.sync_unless_fenced(state).await?;
+            let (last, path, contents_of) =
+                (progress.reached.clone(), copy.db().to_owned(), self.checkout.contents_of);
+            let reached =
+                copy.with_contents(contents_of, move |it, db| last.advance(it, db, &path));
+            let Reached { mark, fence: log_fence } = reached.await?;
+            let txid = self.sync_unless_fenced(progress).await?;
             copy.check_turn_lock(&self.hold.lock)?;
             datastore.clock().reach("turn: synced").await;
             let read = mark.clone();
-            match copy.with_db(move |db| read.since(db)).await? {
+            match copy.with_contents(contents_of, move |it, db| it.since(db, &read)).await? {
                 // Nobody could restore that head, so it takes a later mark.
                 Since::Compaction => {}
                 since => {
-                    state.reached = Reached { mark: mark.clone(), fence: log_fence };
-                    state.publisher.publish(lease, txid, mark, since, log_fence).await?;
+                    progress.reached = Reached { mark: mark.clone(), fence: log_fence };
+                    progress.publisher.publish(lease, txid, mark, since, log_fence).await?;
                     return Ok(txid);
                 }
             }
         }
     }
 
-    async fn sync_unless_fenced(&self, state: &mut State) -> Result<Txid> {
+    async fn sync_unless_fenced(&self, progress: &mut Progress) -> Result<Txid> {
         // This check costs no time. It spares readers the head of a writer that is already fenced.
-        let (early, synced) = tokio::join!(biased; self.hold.lease.check(), self.sync(state));
+        let (early, synced) = tokio::join!(biased; self.hold.lease.check(), self.sync(progress));
         match (early, synced) {
             (Err(error), Err(_)) => Err(error),
             (Err(error), _) if error.has_code(Code::WriterFenced) => Err(error),
             (_, Err(error)) if error.has_code(Code::ReplicaPageSizeDiffers) => {
-                self.move_to_new_path(state).await
+                self.move_to_new_path(progress).await
             }
             (_, Err(error)) => Err(blame_lost_lease(&self.hold, error).await),
             (_, synced) => synced,
         }
     }
 
-    async fn sync(&self, state: &mut State) -> Result<Txid> {
+    async fn sync(&self, progress: &mut Progress) -> Result<Txid> {
         let Checkout { datastore, sidecars, .. } = &self.checkout;
-        let sidecar = match &mut state.sidecar {
+        let sidecar = match &mut progress.sidecar {
             Some(sidecar) => sidecar,
-            none => none.insert(sidecars.acquire(state.publisher.lineage()).await?),
+            none => none.insert(sidecars.acquire(progress.publisher.lineage()).await?),
         };
         datastore.watched(sidecar.sync()).await
     }
 
     /// A replica has one page size, so a database that changes its own needs a new lineage.
-    async fn move_to_new_path(&self, state: &mut State) -> Result<Txid> {
-        state.sidecar = None;
+    async fn move_to_new_path(&self, progress: &mut Progress) -> Result<Txid> {
+        progress.sidecar = None;
         let fence = self.hold.lease.advance().await?;
-        state.seen.refresh(&self.checkout).await?;
-        let lineage = start(&self.checkout, &state.seen, fence, Base::Image).await?;
-        state.publisher = publisher(&self.checkout, &state.seen, &lineage);
-        state.collection = None;
-        self.sync(state).await
+        progress.seen.refresh(&self.checkout).await?;
+        let lineage = start(&self.checkout, &progress.seen, fence, Base::Image).await?;
+        progress.publisher = publisher(&self.checkout, &progress.seen, &lineage);
+        progress.collection = None;
+        self.sync(progress).await
     }
 
     /// Tidies up and lets the next writer in. It confirms nothing, and a failure is only a warning.
     pub async fn release(self) {
-        let Self { checkout: Checkout { datastore, events, .. }, state, hold, .. } = self;
-        let mut state = state.into_inner();
-        if let Some(collection) = state.collection.filter(|_| state.failure.is_none())
+        let Self { checkout: Checkout { datastore, events, .. }, progress, hold, .. } = self;
+        let mut progress = progress.into_inner();
+        if let Some(collection) = progress.collection.filter(|_| progress.failure.is_none())
             && let Ok(Err(error)) = collection.await
         {
             events(Event::Warning(format!("old lineages are left for a later write: {error}")));
-            state.failure = Some(error);
+            progress.failure = Some(error);
         }
-        drop(state.sidecar);
+        drop(progress.sidecar);
         datastore.clock().reach("turn: releasing").await;
-        let lineage = state.seen.sight.view.lineages.get(&state.publisher.lineage());
-        let lineage = lineage.filter(|_| state.acknowledged && state.failure.is_none());
-        let fence = state.writer_record.0;
-        let prune = OptionFuture::from(lineage.map(|it| datastore.prune_heads(it, fence)));
+        let lineage = progress.seen.state.lineages.get(&progress.publisher.lineage());
+        let lineage = lineage.filter(|_| progress.acknowledged && progress.failure.is_none());
+        let fence = progress.writer_record.0;
+        let prune = OptionFuture::from(lineage.map(|it| prune_heads(&datastore, it, fence)));
         // Heads that stay are pruned sixteen writes later.
-        let (released, _) = tokio::join!(biased; hold.lease.release(state.failure.as_ref()), prune);
+        let (released, _) =
+            tokio::join!(biased; hold.lease.release(progress.failure.as_ref()), prune);
         if let Err(error) = released {
             events(Event::Warning(format!("the lease is left to expire: {error}")));
         }
     }
-}
-
-fn went_back(copy: &LocalCopy) -> Error {
-    Error::of(Code::CommitLogWentBack, format!(
-        "the commit log in {} was replaced by an older one, or removed; that would free version numbers, so it was not published",
-        copy.db().display()
-    ))
-    .with_hint("the next turn brings the published log back; `data put` the old content again, or give the older log a datastore of its own")
 }
 
 /// A later writer makes many things fail: our sidecar exits, or cannot start. If the lease is lost,
@@ -236,10 +234,10 @@ async fn blame_lost_lease(hold: &Hold, error: Error) -> Error {
 async fn ready(
     checkout: &Checkout,
     hold: &Hold,
-    mut seen: Seen,
+    mut seen: Observation,
     options: &Options,
     waiter: &mut Waiter<'_>,
-) -> Result<(State, bool)> {
+) -> Result<(Progress, bool)> {
     let Checkout { datastore, copy, machine, sidecars, .. } = checkout;
     let fence = hold.lease.fence().await;
     let writer_record = (fence, machine.record_writer(fence));
@@ -251,20 +249,20 @@ async fn ready(
     }
     datastore.clock().reach("turn: copy current").await;
 
-    let view = &seen.sight.view;
-    let newest = [view.newest_start(), view.current().map(|head| head.fence)];
+    let state = &seen.state;
+    let newest = [state.newest_start(), state.current().map(|head| head.fence)];
     let broken =
         copy.verdict().is_some_and(|it| !it.ok && newest.contains(&Some(it.lineage_fence)))
             && copy.passes_quick_check().await?;
-    let next = succession(view, &seen.local, fence, broken);
+    let next = succession(state, &seen.local, fence, broken);
     if let Succession::Continue(_) = next {
         copy.extend_writing(fence)?;
     }
-    if let Some(claim) = copy.with_db(commit_log::claim).await? {
+    if let Some(claim) = copy.with_contents(checkout.contents_of, |it, db| it.claim(db)).await? {
         claim.admit(options.owner.as_deref())?;
     }
     let lineage = match next {
-        Succession::Continue(lineage) => view.lineages[&lineage].clone(),
+        Succession::Continue(lineage) => state.lineages[&lineage].clone(),
         Succession::Restart => {
             let base = if broken { Base::Image } else { Base::Parent };
             waiter.unless_cancelled(start(checkout, &seen, fence, base)).await?
@@ -275,17 +273,16 @@ async fn ready(
         }
     };
     let db_path = copy.db().to_owned();
-    let raise = move |db: &_| {
-        commit_log::raise_writer_fence(db, fence)?;
-        HighWaters::raise_waiting(db, &db_path)?;
-        Ok(Reached { mark: Mark::default(), fence: commit_log::writer_fence(db)? })
-    };
-    let reached = copy.with_db(raise).await?;
+    let reached = copy.with_contents(checkout.contents_of, move |contents, db| {
+        contents.begin_write(db, &db_path, fence)?;
+        Ok(Reached { mark: Mark::default(), fence: contents.writer_fence(db)? })
+    });
+    let reached = reached.await?;
     datastore.clock().reach("turn: lineage settled").await;
 
     let sidecar = waiter.unless_cancelled(sidecars.acquire(lineage.fence)).await?;
     copy.announce_turn(&hold.lock, fence)?;
-    let state = State {
+    let progress = Progress {
         publisher: publisher(checkout, &seen, &lineage),
         seen,
         sidecar: Some(sidecar),
@@ -295,16 +292,21 @@ async fn ready(
         acknowledged: false,
         failure: None,
     };
-    Ok((state, restored))
+    Ok((progress, restored))
 }
 
-async fn start(checkout: &Checkout, seen: &Seen, fence: Fence, base: Base) -> Result<Lineage> {
-    let Checkout { datastore, copy, machine, sidecars, events } = checkout;
+async fn start(
+    checkout: &Checkout,
+    seen: &Observation,
+    fence: Fence,
+    base: Base,
+) -> Result<Lineage> {
+    let Checkout { datastore, copy, contents_of, machine, sidecars, events } = checkout;
     let _stopped = sidecars.stop_for_restore().await?;
-    let (sight, holder) = (&seen.sight, machine.me().holder);
-    NewLineage { datastore, copy, sight, events, fence, holder }.start(base).await
+    let (contents_of, state, holder) = (*contents_of, &seen.state, machine.me().holder);
+    NewLineage { datastore, copy, contents_of, state, events, fence, holder }.start(base).await
 }
 
-fn publisher(checkout: &Checkout, seen: &Seen, lineage: &Lineage) -> Publisher {
-    Publisher::new(&checkout.datastore, &checkout.copy, seen.sight.datastore_id(), lineage)
+fn publisher(checkout: &Checkout, seen: &Observation, lineage: &Lineage) -> Publisher {
+    Publisher::new(&checkout.datastore, &checkout.copy, seen.state.datastore_id(), lineage)
 }

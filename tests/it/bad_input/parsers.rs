@@ -4,10 +4,10 @@ use std::io;
 
 use base::{PageCount, PageSize, Pgno, Txid};
 use bytes::Bytes;
+use commit_log::Schema;
+use commit_log::format::{Commit, snapshot};
+use commit_log::rules::{Mode, State};
 use daemon::config::{Config, Variables, format_duration, parse_duration};
-use datastore::commit_log::Schema;
-use datastore::commit_log::format::{Commit, snapshot};
-use datastore::commit_log::rules::{Mode, State};
 use datastore::record::{self, Confirmation, Head, Heartbeat, LeaseRecord, Start};
 use datastore::{Marker, Root};
 use engine::capture::wal::{Frames, Index};

@@ -1,6 +1,6 @@
 //! Folding commits into the base.
 
-use datastore::commit_log::PutOptions;
+use commit_log::PutOptions;
 use serde_json::json;
 
 use super::fixture::*;

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use base::clock::{Clock, SystemClock};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use datastore::commit_log::{Author, Data, Mark, PutOptions, truncate};
+use commit_log::{Author, Data, PutOptions, truncate};
+use datastore::mark::Mark;
 use jiff::Timestamp;
 use rusqlite::Connection;
 use rusqlite::types::Value as Cell;
@@ -227,7 +228,7 @@ impl Fixture {
     }
 
     pub fn mark(&self) -> Mark {
-        Mark::read(&self.db).unwrap()
+        commit_log::mark::read(&self.db).unwrap()
     }
 
     pub fn truncate(&self, mark: &Mark) -> base::Result<u64> {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use datastore::commit_log::{HighWaters, Mark};
+use commit_log::HighWaters;
+use datastore::mark::Mark;
 
 use super::fixture::*;
 

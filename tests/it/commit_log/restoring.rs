@@ -1,6 +1,8 @@
 //! What a restore does to a log: the mark, truncation, and the high waters of a history given up.
 
-use datastore::commit_log::{HighWaters, Mark, Since};
+use commit_log::HighWaters;
+use datastore::contents::Since;
+use datastore::mark::Mark;
 use rusqlite::Connection;
 use serde_json::json;
 
@@ -122,7 +124,7 @@ async fn a_log_that_cannot_be_cut_at_the_mark_is_refused_unchanged() {
 async fn a_writer_learns_when_a_restore_would_refuse_its_mark() {
     let log = Fixture::at(13);
     let since = |mark: &Mark| {
-        let since = mark.since(&log.db).unwrap();
+        let since = commit_log::mark::since(mark, &log.db).unwrap();
         assert_eq!(since == Since::Compaction, log.copy().truncate(mark).is_err());
         since
     };

@@ -1,6 +1,6 @@
 //! What the writer stores, what it refuses, and what must still pass.
 
-use datastore::commit_log::{Appended, PutOptions, raise_writer_fence, writer_fence};
+use commit_log::{Appended, PutOptions, raise_writer_fence, writer_fence};
 use rusqlite::Connection;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

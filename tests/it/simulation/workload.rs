@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use base::clock::Clock;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use datastore::commit_log::{Author, Data, PutOptions, Version};
+use commit_log::{Author, Data, PutOptions, Version};
 use rusqlite::Connection;
 use sha2::{Digest, Sha256};
 use store::SharedStore;

@@ -8,8 +8,12 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use base::{Code, Context, Error, Result};
+use base::clock::blocking;
+use base::{Code, Context, Error, Kind, Result};
+use jiff::Timestamp;
+use rusqlite::Connection;
 
+use self::database::open;
 use self::records::StateLineage;
 pub use self::records::{
     Covered, FileIdentity, Local, Position, Previous, SnapshotTxid, Ties, Verdict, Writing,
@@ -17,8 +21,8 @@ pub use self::records::{
 use base::lock::FileLock;
 
 use crate::Fence;
+use crate::contents::{Contents, ContentsOf};
 use crate::files::{self, read_json, write_json};
-use crate::view::Known;
 
 /// Nobody else may write the shared directory.
 const UNTRUSTED_MODE: u32 = 0o022;
@@ -28,6 +32,8 @@ const WRITING: &str = "lineage.json";
 const TIES: &str = "ties.json";
 const VERDICT: &str = "replica-verify.json";
 const STATE_LINEAGE: &str = "litestream-state.json";
+/// Where [`crate::contents::Spent`] version numbers wait for the next write.
+pub const SPENT_VERSIONS: &str = "high-waters.json";
 const TURN_LOCK: &str = "turn.lock";
 const RESTORE_LOCK: &str = "restore.lock";
 
@@ -186,14 +192,81 @@ impl LocalCopy {
     pub fn try_lock_restore(&self) -> Result<Option<FileLock>> {
         FileLock::try_take(&self.shared_dir.join(RESTORE_LOCK))
     }
-}
 
-impl Local {
-    /// What the bucket holds if nothing has happened since this copy last looked.
-    pub fn expectation(&self) -> Known {
-        let covered = self.ties.covered.as_ref();
-        covered.map_or_else(Known::default, |covered| {
-            Known::expecting(covered.position.lineage_fence, covered.writer_fence)
+    /// For a copy that passes to another datastore, where its data names mean nothing.
+    pub(crate) fn forget_spent_versions(&self) -> Result<()> {
+        base::files::remove(&self.shared_dir.join(SPENT_VERSIONS))
+    }
+
+    /// Runs `work` on a connection of its own, off the runtime. The database must exist.
+    pub async fn with_db<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let path = self.db.clone();
+        blocking(move || work(&open(&path)?)).await
+    }
+
+    /// The same, with the implementation of [`Contents`] that suits the database.
+    pub async fn with_contents<T: Send + 'static>(
+        &self,
+        contents_of: ContentsOf,
+        work: impl FnOnce(&dyn Contents, &Connection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.with_db(move |db| work(contents_of(db)?, db)).await
+    }
+
+    /// Refuses a file that is no SQLite database. It must exist.
+    pub async fn check_is_database(&self) -> Result<()> {
+        self.with_db(|_| Ok(())).await
+    }
+
+    /// Creates an empty database. What the files beside it said of its predecessor no longer holds.
+    pub async fn create(&self) -> Result<()> {
+        self.forget()?;
+        let path = self.db.clone();
+        blocking(move || {
+            let create = || Connection::open(&path)?.pragma_update(None, "journal_mode", "WAL");
+            create().during(|| format!("create {}", path.display()))
         })
+        .await
+    }
+
+    /// Whether the copy is sound enough to replace a replica that was found broken.
+    pub async fn passes_quick_check(&self) -> Result<bool> {
+        let check = self.with_db(|db| {
+            Ok(db.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))? == "ok")
+        });
+        match check.await {
+            Err(Error { kind: Kind::Damaged, .. }) => Ok(false),
+            passed => passed,
+        }
+    }
+
+    /// A free name beside the copy, for its present state.
+    pub(crate) fn path_to_keep(&self, now: Timestamp) -> PathBuf {
+        let name = format!("{}{}", self.kept_prefix(), now.strftime("%Y%m%dT%H%M%SZ"));
+        let names = std::iter::once(name.clone()).chain((2..).map(|n| format!("{name}-{n}")));
+        let mut paths = names.map(|name| self.db.with_file_name(name));
+        paths.find(|path| path.symlink_metadata().is_err()).expect("the names never end")
+    }
+
+    /// The earlier states that restores have set aside, oldest first.
+    pub fn kept_copies(&self) -> Vec<PathBuf> {
+        let prefix = self.kept_prefix();
+        let is_kept = |name: &str| {
+            name.starts_with(&prefix) && name.ends_with(|c: char| c == 'Z' || c.is_ascii_digit())
+        };
+        let entries = fs::read_dir(self.folder()).into_iter().flatten().flatten();
+        let mut kept: Vec<_> = entries
+            .filter(|entry| is_kept(&entry.file_name().to_string_lossy()))
+            .map(|entry| entry.path())
+            .collect();
+        kept.sort();
+        kept
+    }
+
+    fn kept_prefix(&self) -> String {
+        format!("{}.kept-", self.db.file_name().unwrap_or_default().display())
     }
 }

@@ -1,12 +1,12 @@
-//! A copy against a view: is it current, may its lineage go on, and may a restore discard it?
+//! A copy against a state: is it current, may its lineage go on, and may a restore discard it?
 
 use crate::Fence;
 use crate::copy::Local;
 use crate::record::Part;
-use crate::view::View;
+use crate::state::DatastoreState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Currency {
+pub enum Freshness {
     NothingPublished,
     Current,
     Missing,
@@ -15,40 +15,40 @@ pub enum Currency {
     Behind,
 }
 
-impl Currency {
+impl Freshness {
     pub fn needs_restore(self) -> bool {
         !matches!(self, Self::NothingPublished | Self::Current)
     }
 }
 
 /// `holds_mark` is whether the copy's commit log passes through the current head's mark.
-pub fn currency(view: &View, local: &Local, holds_mark: bool) -> Currency {
-    let Some(head) = view.current() else { return Currency::NothingPublished };
+pub fn freshness(state: &DatastoreState, local: &Local, holds_mark: bool) -> Freshness {
+    let Some(head) = state.current() else { return Freshness::NothingPublished };
     if local.file.is_none() {
-        return Currency::Missing;
+        return Freshness::Missing;
     }
     if !holds_mark {
-        return Currency::Behind;
+        return Freshness::Behind;
     }
     // With no commit to vouch for its content, a file that took the copy's name is not the copy.
     if head.mark.commit.is_none() && is_another_file(local) {
-        return Currency::Foreign;
+        return Freshness::Foreign;
     }
-    if own_lineage(view, local).is_some_and(|own| own > head.fence) {
-        return Currency::Current;
+    if own_lineage(state, local).is_some_and(|own| own > head.fence) {
+        return Freshness::Current;
     }
     match &local.position {
         Some(at)
             if at.lineage_fence == head.fence
-                && is_tied(view, local, &at.replica_root, head.fence) =>
+                && is_tied(state, local, &at.replica_root, head.fence) =>
         {
             if at.txid >= head.txid {
-                Currency::Current
+                Freshness::Current
             } else {
-                Currency::Behind
+                Freshness::Behind
             }
         }
-        _ => Currency::Foreign,
+        _ => Freshness::Foreign,
     }
 }
 
@@ -58,31 +58,36 @@ fn is_another_file(local: &Local) -> bool {
     known.is_some() && known != local.file
 }
 
-/// Whether a root string and a fence from beside the copy mean the view's lineage at that fence.
+/// Whether a root string and a fence from beside the copy mean the state's lineage at that fence.
 ///
 /// Two services can have one bucket, path and fence. The hash of the start tells them apart; where
 /// swamp left none, only the same spelling of the endpoint is believed.
-fn is_tied(view: &View, local: &Local, root: &str, fence: Fence) -> bool {
-    let lineage = view.lineages.get(&fence).filter(|lineage| view.is_ours(lineage));
+fn is_tied(state: &DatastoreState, local: &Local, root: &str, fence: Fence) -> bool {
+    let lineage = state.lineages.get(&fence).filter(|lineage| state.is_ours(lineage));
     lineage.is_some_and(|lineage| match local.ties.starts.get(&fence) {
-        Some(hash) => view.root.matches(root) && lineage.start_hash.as_ref() == Some(hash),
-        None => root == view.root.to_string(),
+        Some(hash) => state.root.matches(root) && lineage.start_hash.as_ref() == Some(hash),
+        None => root == state.root.to_string(),
     })
 }
 
 /// The lineage that this copy writes, if nobody has started a newer one.
-fn own_lineage(view: &View, local: &Local) -> Option<Fence> {
+fn own_lineage(state: &DatastoreState, local: &Local) -> Option<Fence> {
     let writing = local.writing.as_ref()?;
-    let newest = view.newest_start().filter(|&newest| newest == writing.lineage_fence)?;
-    is_tied(view, local, &writing.replica_root, newest).then_some(newest)
+    let newest = state.newest_start().filter(|&newest| newest == writing.lineage_fence)?;
+    is_tied(state, local, &writing.replica_root, newest).then_some(newest)
 }
 
 /// The fence that a new lease must be above, besides those in the lease's own keys. It keeps a
 /// lineage from being started on a path that has a history, even if those keys are lost.
-pub fn fence_floor(view: &View, local: &Local, writer_fence: Option<Fence>) -> Option<Fence> {
-    let writing = local.writing.as_ref().filter(|writing| view.root.matches(&writing.replica_root));
+pub fn fence_floor(
+    state: &DatastoreState,
+    local: &Local,
+    writer_fence: Option<Fence>,
+) -> Option<Fence> {
+    let writing =
+        local.writing.as_ref().filter(|writing| state.root.matches(&writing.replica_root));
     let written = writing.map(|writing| writing.last_fence.max(writing.lineage_fence));
-    view.highest_fence().max(written).max(writer_fence)
+    state.highest_fence().max(written).max(writer_fence)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,55 +101,55 @@ pub enum Succession {
 
 /// For the writer at `fence`, whose copy is current. A restore removes `lineage.json`, so no
 /// lineage goes on over uploads that its copy no longer holds.
-pub fn succession(view: &View, local: &Local, fence: Fence, broken: bool) -> Succession {
-    if let Some((&higher, _)) = view.lineages.range(fence..).next_back() {
+pub fn succession(state: &DatastoreState, local: &Local, fence: Fence, broken: bool) -> Succession {
+    if let Some((&higher, _)) = state.lineages.range(fence..).next_back() {
         return Succession::Outranked(higher);
     }
     let unbroken_tenure =
         local.writing.as_ref().is_some_and(|it| it.last_fence.get() + 1 == fence.get());
     // A confirmation is written once, so no head would ever count beside an invalid one.
-    let can_publish = |own: &Fence| !view.lineages[own].invalid.contains(&Part::Confirmed);
+    let can_publish = |own: &Fence| !state.lineages[own].invalid.contains(&Part::Confirmed);
     // The checkout that this one was copied from may still have a sidecar on that path.
     let is_alone = !is_another_file(local);
-    match own_lineage(view, local).filter(can_publish) {
+    match own_lineage(state, local).filter(can_publish) {
         Some(own) if unbroken_tenure && is_alone && !broken => Succession::Continue(own),
         _ => Succession::Restart,
     }
 }
 
 /// Whether the copy came from this very datastore, whose marker has the id `datastore`.
-pub fn is_from_here(view: &View, local: &Local, datastore: Option<&str>) -> bool {
+pub fn is_from_here(state: &DatastoreState, local: &Local, datastore: Option<&str>) -> bool {
     let covered = local.ties.covered.as_ref();
     let Some(at) = local.position.as_ref().or(covered.map(|covered| &covered.position)) else {
         return false;
     };
     // A later lineage starts above every fence that wrote an earlier one, unless the store was put back.
-    let head = view.current().filter(|head| head.fence > at.lineage_fence);
+    let head = state.current().filter(|head| head.fence > at.lineage_fence);
     if head.zip(covered).is_some_and(|(head, covered)| covered.writer_fence >= head.fence) {
         return false;
     }
-    if view.lineages.get(&at.lineage_fence).is_some_and(|lineage| lineage.start.is_some()) {
-        return is_tied(view, local, &at.replica_root, at.lineage_fence);
+    if state.lineages.get(&at.lineage_fence).is_some_and(|lineage| lineage.start.is_some()) {
+        return is_tied(state, local, &at.replica_root, at.lineage_fence);
     }
     let was_collected = head.is_some();
     was_collected
-        && view.root.matches(&at.replica_root)
+        && state.root.matches(&at.replica_root)
         && match (covered.map(|covered| covered.datastore.as_deref()), datastore) {
             (Some(then), now) if then.or(now).is_some() => then == now,
-            _ => at.replica_root == view.root.to_string(),
+            _ => at.replica_root == state.root.to_string(),
         }
 }
 
 /// Whether the copy is known to be another datastore's. In doubt, neither this nor
 /// [`is_from_here`] holds.
-pub fn is_from_elsewhere(view: &View, local: &Local, datastore: Option<&str>) -> bool {
+pub fn is_from_elsewhere(state: &DatastoreState, local: &Local, datastore: Option<&str>) -> bool {
     let covered = local.ties.covered.as_ref();
     if let (Some(then), Some(now)) = (covered.and_then(|it| it.datastore.as_deref()), datastore) {
         return then != now;
     }
     let position = local.position.as_ref().or(covered.map(|covered| &covered.position));
     let written = local.writing.as_ref().map(|writing| &writing.replica_root);
-    written.or(position.map(|at| &at.replica_root)).is_some_and(|root| !view.root.matches(root))
+    written.or(position.map(|at| &at.replica_root)).is_some_and(|root| !state.root.matches(root))
 }
 
 /// What a restore learns of the copy that it is about to replace.

@@ -1,12 +1,12 @@
 use base::Txid;
 use proptest::prelude::*;
 
-use super::Currency::*;
+use super::Freshness::*;
 use super::Succession::*;
 use super::*;
 use crate::copy::{Covered, FileIdentity, Position, Ties, Writing};
 use crate::record::{FormatOne, Part};
-use crate::view::rules::tests::*;
+use crate::state::tests::*;
 
 const FILE: FileIdentity = FileIdentity { inode: 1, born: None };
 
@@ -50,8 +50,8 @@ fn of_another_service(mut local: Local) -> Local {
 }
 
 #[test]
-fn the_currency_table() {
-    let seven = view([published(7, 3, DIRECT)]);
+fn the_freshness_table() {
+    let seven = state([published(7, 3, DIRECT)]);
     let good = || copy(7, 42, 7, DIRECT);
     for (local, expected) in [
         (good(), Current),
@@ -67,24 +67,24 @@ fn the_currency_table() {
         (by_swamp(copy(7, 42, 7, PROXIED)), Foreign),
         (of_another_service(copy(7, 99, 7, DIRECT)), Foreign),
     ] {
-        assert_eq!(currency(&seven, &local, true), expected, "{local:?}");
+        assert_eq!(freshness(&seven, &local, true), expected, "{local:?}");
     }
-    assert_eq!(currency(&seven, &good(), false), Behind);
-    assert_eq!(currency(&view([]), &good(), true), NothingPublished);
+    assert_eq!(freshness(&seven, &good(), false), Behind);
+    assert_eq!(freshness(&state([]), &good(), true), NothingPublished);
 }
 
 #[test]
 fn an_unconfirmed_lineage_is_current_for_its_writer_until_another_starts() {
     let pending = |number| without(published(number, 7, DIRECT), Part::Confirmed);
     let local = copy(9, 1, 9, DIRECT);
-    assert_eq!(currency(&view([published(7, 3, DIRECT), pending(9)]), &local, true), Current);
-    let overtaken = view([published(7, 3, DIRECT), pending(9), pending(10)]);
-    assert_eq!(currency(&overtaken, &local, true), Foreign);
+    assert_eq!(freshness(&state([published(7, 3, DIRECT), pending(9)]), &local, true), Current);
+    let overtaken = state([published(7, 3, DIRECT), pending(9), pending(10)]);
+    assert_eq!(freshness(&overtaken, &local, true), Foreign);
 }
 
 #[test]
 fn the_succession_table() {
-    let seven = view([published(7, 3, DIRECT)]);
+    let seven = state([published(7, 3, DIRECT)]);
     let good = || copy(7, 42, 9, PROXIED);
     for (local, writer, broken, expected) in [
         (good(), 10, false, Continue(fence(7))),
@@ -103,7 +103,7 @@ fn the_succession_table() {
 
 #[test]
 fn a_copy_is_from_here_only_on_evidence() {
-    let seven = view([published(7, 3, DIRECT)]);
+    let seven = state([published(7, 3, DIRECT)]);
     for (local, marker, expected) in [
         (copy(7, 1, 7, PROXIED), None, true),
         (copy(3, 1, 3, PROXIED), Some("id"), true),
@@ -124,7 +124,7 @@ fn a_copy_is_from_here_only_on_evidence() {
 
 #[test]
 fn a_copy_is_from_elsewhere_only_on_evidence() {
-    let seven = view([published(7, 3, DIRECT)]);
+    let seven = state([published(7, 3, DIRECT)]);
     for (local, expected) in [
         (of_another_service(copy(7, 1, 7, DIRECT)), true),
         (by_swamp(copy(7, 1, 7, ELSEWHERE)), true),
@@ -171,18 +171,18 @@ fn a_copy_is_kept_unless_a_head_is_known_to_cover_it() {
 proptest! {
     #[test]
     fn a_writer_goes_on_only_from_the_newest_history(
-        view in any_view(),
+        state in any_state(),
         (lineage, later, txid) in (1..9u64, 0..3u64, 41..44u64),
     ) {
         let local = copy(lineage, txid, lineage + later, DIRECT);
-        let writer = Fence::after(fence_floor(&view, &local, None)).unwrap();
-        match succession(&view, &local, writer, false) {
-            Continue(own) => prop_assert!(view.ours().all(|other| other.fence <= own)),
+        let writer = Fence::after(fence_floor(&state, &local, None)).unwrap();
+        match succession(&state, &local, writer, false) {
+            Continue(own) => prop_assert!(state.ours().all(|other| other.fence <= own)),
             other => prop_assert_eq!(other, Restart),
         }
-        if let (Current, Some(head)) = (currency(&view, &local, true), view.current()) {
+        if let (Current, Some(head)) = (freshness(&state, &local, true), state.current()) {
             prop_assert!((lineage, txid) >= (head.fence.get(), head.txid.get()));
-            prop_assert!(currency(&view, &of_another_service(local), true).needs_restore());
+            prop_assert!(freshness(&state, &of_another_service(local), true).needs_restore());
         }
     }
 }

@@ -17,9 +17,11 @@ use store::{Backend, Put};
 use tokio::sync::{RwLock, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use state::{LeaseState, Tenancy};
+use state::legacy_holder;
+pub use state::{LeaseState, Tenancy, read};
 
 use crate::holder::Machine;
+use crate::marker::require_create_only;
 use crate::record::{Heartbeat, LEASES, LeaseRecord, encode, stamp};
 use crate::{Datastore, Fence};
 
@@ -87,36 +89,35 @@ pub enum Vacancy {
     Taken(String),
 }
 
-impl Datastore {
-    async fn lease_keys(&self) -> Result<Keys> {
-        let names = self.ask(self.records().children(LEASES)).await?;
-        Ok(names.iter().filter_map(|name| Key::parse(name)).collect())
-    }
+async fn lease_keys(datastore: &Datastore) -> Result<Keys> {
+    let names = datastore.ask(datastore.records().children(LEASES)).await?;
+    Ok(names.iter().filter_map(|name| Key::parse(name)).collect())
+}
 
-    pub async fn vacancy(&self, machine: &dyn Machine) -> Result<Vacancy> {
-        let (lease, legacy) = tokio::try_join!(biased; self.lease(), self.legacy_holder(machine))?;
-        let now = self.clock().now();
-        let held = lease.as_ref().filter(|lease| lease.tenancy(machine, now) == Tenancy::Held);
-        Ok(match held.map(LeaseState::to_string).or(legacy) {
-            Some(holder) => Vacancy::Taken(holder),
-            None => Vacancy::Free(lease.map(|lease| lease.fence)),
-        })
-    }
+pub async fn vacancy(datastore: &Datastore, machine: &dyn Machine) -> Result<Vacancy> {
+    let (lease, legacy) =
+        tokio::try_join!(biased; read(datastore), legacy_holder(datastore, machine))?;
+    let now = datastore.clock().now();
+    let held = lease.as_ref().filter(|lease| lease.tenancy(machine, now) == Tenancy::Held);
+    Ok(match held.map(LeaseState::to_string).or(legacy) {
+        Some(holder) => Vacancy::Taken(holder),
+        None => Vacancy::Free(lease.map(|lease| lease.fence)),
+    })
+}
 
-    /// Releases somebody else's lease, and returns it. `None` if it was not taken.
-    pub async fn force_release(&self) -> Result<Option<LeaseState>> {
-        let Some(lease) = self.lease().await?.filter(|lease| !lease.released) else {
-            return Ok(None);
-        };
-        // A fence's record never changes, so this cannot hit a holder who came after we looked.
-        self.mark_released(lease.fence, "force").await?;
-        Ok(Some(lease))
-    }
+/// Releases somebody else's lease, and returns it. `None` if it was not taken.
+pub async fn force_release(datastore: &Datastore) -> Result<Option<LeaseState>> {
+    let Some(lease) = read(datastore).await?.filter(|lease| !lease.released) else {
+        return Ok(None);
+    };
+    // A fence's record never changes, so this cannot hit a holder who came after we looked.
+    mark_released(datastore, lease.fence, "force").await?;
+    Ok(Some(lease))
+}
 
-    async fn mark_released(&self, fence: Fence, by: &str) -> Result<()> {
-        let record = json!({"fence": fence, "releasedAt": stamp(self.clock().now()), "by": by});
-        self.ensure(&Key::Released.at(fence), &record).await
-    }
+async fn mark_released(datastore: &Datastore, fence: Fence, by: &str) -> Result<()> {
+    let record = json!({"fence": fence, "releasedAt": stamp(datastore.clock().now()), "by": by});
+    datastore.ensure(&Key::Released.at(fence), &record).await
 }
 
 /// A lease that renews itself until it is released or dropped.
@@ -145,7 +146,7 @@ impl Lease {
         fence: Fence,
         ttl: Duration,
     ) -> Result<Option<Self>> {
-        datastore.require_create_only()?;
+        require_create_only(datastore)?;
         let record = LeaseRecord {
             holder: machine.me(),
             fence,
@@ -222,7 +223,7 @@ impl Lease {
             .take(PRUNE_KEYS_MAX)
             .collect();
         let release = async {
-            datastore.mark_released(fence, "holder").await?;
+            mark_released(datastore, fence, "holder").await?;
             match renewed.load(SeqCst) {
                 true => datastore.delete(&[Key::Heartbeat.at(fence)]).await,
                 false => Ok(()),
@@ -238,7 +239,7 @@ impl Tenure {
         if let Some(error) = self.lost.borrow().clone() {
             return Err(error);
         }
-        let mut keys = self.datastore.lease_keys().await?;
+        let mut keys = lease_keys(&self.datastore).await?;
         // A folder is not listed in one step, so a successor's key can be pruned before we reach
         // it. Ours is pruned first.
         if self.datastore.records().backend() == Backend::File

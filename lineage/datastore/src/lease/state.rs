@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use store::Backend;
 
-use super::{Key, TTL};
+use super::{Key, TTL, lease_keys};
 use crate::holder::Machine;
 use crate::record::{Heartbeat, LeaseRecord, decode, stamp};
 use crate::{Datastore, Fence};
@@ -87,48 +87,53 @@ struct LegacyLock {
     ttl_ms: u64,
 }
 
-impl Datastore {
-    /// `None` if nobody has ever written.
-    pub async fn lease(&self) -> Result<Option<LeaseState>> {
-        let keys = self.lease_keys().await?;
-        let fences = keys.iter().filter(|(_, key)| *key == Key::Fence);
-        let Some(fence) = fences.map(|&(fence, _)| fence).max() else { return Ok(None) };
-        let released = keys.contains(&(fence, Key::Released));
-        let (record, heartbeat) = tokio::try_join!(
-            biased;
-            self.lease_part::<LeaseRecord>((!released).then(|| Key::Fence.at(fence))),
-            self.lease_part::<Heartbeat>((!released).then(|| Key::Heartbeat.at(fence))),
-        )?;
-        let record = record.filter(|record| record.fence == fence);
-        let heartbeat = heartbeat.filter(|beat| {
-            beat.fence == fence && record.as_ref().is_none_or(|record| record.nonce == beat.nonce)
-        });
-        let renewed_at = heartbeat.map(|beat| beat.renewed_at);
-        Ok(Some(LeaseState { fence, released, record, renewed_at }))
-    }
+/// `None` if nobody has ever written.
+pub async fn read(datastore: &Datastore) -> Result<Option<LeaseState>> {
+    let keys = lease_keys(datastore).await?;
+    let fences = keys.iter().filter(|(_, key)| *key == Key::Fence);
+    let Some(fence) = fences.map(|&(fence, _)| fence).max() else { return Ok(None) };
+    let released = keys.contains(&(fence, Key::Released));
+    let (record, heartbeat) = tokio::try_join!(
+        biased;
+        lease_part::<LeaseRecord>(datastore, (!released).then(|| Key::Fence.at(fence))),
+        lease_part::<Heartbeat>(datastore, (!released).then(|| Key::Heartbeat.at(fence))),
+    )?;
+    let record = record.filter(|record| record.fence == fence);
+    let heartbeat = heartbeat.filter(|beat| {
+        beat.fence == fence && record.as_ref().is_none_or(|record| record.nonce == beat.nonce)
+    });
+    let renewed_at = heartbeat.map(|beat| beat.renewed_at);
+    Ok(Some(LeaseState { fence, released, record, renewed_at }))
+}
 
-    async fn lease_part<T: DeserializeOwned>(&self, key: Option<String>) -> Result<Option<T>> {
-        let Some(key) = key else { return Ok(None) };
-        match self.fetch(&key).await {
-            Err(error) if error.has_code(Code::BucketRecordTooLarge) => Ok(None),
-            found => Ok(found?.and_then(|bytes| decode(&bytes))),
-        }
+async fn lease_part<T: DeserializeOwned>(
+    datastore: &Datastore,
+    key: Option<String>,
+) -> Result<Option<T>> {
+    let Some(key) = key else { return Ok(None) };
+    match datastore.fetch(&key).await {
+        Err(error) if error.has_code(Code::BucketRecordTooLarge) => Ok(None),
+        found => Ok(found?.and_then(|bytes| decode(&bytes))),
     }
+}
 
-    /// Who blocks the lease with swamp's legacy lock, if anybody does.
-    pub(super) async fn legacy_holder(&self, machine: &dyn Machine) -> Result<Option<String>> {
-        if self.records().backend() != Backend::File {
-            return Ok(None);
-        }
-        let Some(bytes) = self.fetch(LEGACY_LOCK_KEY).await? else { return Ok(None) };
-        let Some(lock) = decode::<LegacyLock>(&bytes) else {
-            return Ok(Some(format!("an older swamp, whose {LEGACY_LOCK_KEY} is unreadable")));
-        };
-        let live = within(lock.acquired_at, Duration::from_millis(lock.ttl_ms), self.clock().now())
+/// Who blocks the lease with swamp's legacy lock, if anybody does.
+pub(super) async fn legacy_holder(
+    datastore: &Datastore,
+    machine: &dyn Machine,
+) -> Result<Option<String>> {
+    if datastore.records().backend() != Backend::File {
+        return Ok(None);
+    }
+    let Some(bytes) = datastore.fetch(LEGACY_LOCK_KEY).await? else { return Ok(None) };
+    let Some(lock) = decode::<LegacyLock>(&bytes) else {
+        return Ok(Some(format!("an older swamp, whose {LEGACY_LOCK_KEY} is unreadable")));
+    };
+    let live =
+        within(lock.acquired_at, Duration::from_millis(lock.ttl_ms), datastore.clock().now())
             && machine.may_be_running(&lock.hostname, lock.pid);
-        let (host, pid) = (printable(&lock.hostname), lock.pid);
-        Ok(live.then(|| format!("an older swamp on {host} (pid {pid}, {LEGACY_LOCK_KEY})")))
-    }
+    let (host, pid) = (printable(&lock.hostname), lock.pid);
+    Ok(live.then(|| format!("an older swamp on {host} (pid {pid}, {LEGACY_LOCK_KEY})")))
 }
 
 #[cfg(test)]

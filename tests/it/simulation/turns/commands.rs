@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use base::{Code, Error};
-use datastore::commit_log::Author;
+use commit_log::Author;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 use supervisor::turn::{self, Options, WriteTurn};

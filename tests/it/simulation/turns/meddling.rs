@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use base::paths::companion;
+use commit_log::{Author, writer_fence};
 use datastore::Fence;
-use datastore::commit_log::{Author, writer_fence};
 use engine::replicator::default_state_dir;
 use store::Backend;
 use tokio::time::sleep;

@@ -79,7 +79,7 @@ impl Launcher {
             site.world.settings(site.copy.db()),
             datastore.replica(lineage),
             process.clone(),
-            Some(datastore.standing_of(lineage)),
+            Some(datastore::state::standing_of(&datastore, lineage)),
         );
         let sidecar = Arc::new(Sidecar {
             process: process.clone(),

@@ -107,6 +107,7 @@ impl Site {
     pub fn checkout(self: &Arc<Self>, process: &Arc<Process>) -> Checkout {
         let (endpoint, world) = (*lock(&self.endpoint), self.world.clone());
         Checkout {
+            contents_of: commit_log::contents_of,
             datastore: self.datastore(process, endpoint),
             copy: self.copy.clone(),
             machine: process.machine(self.copy.db()),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base::clock::SystemClock;
+use commit_log::{Author, Data};
 use datastore::Fence;
-use datastore::commit_log::{Author, Data};
 use store::Folder;
 use testkit::{Backend, Kind, Sandbox, Tool, sqlite};
 use tokio::runtime::Runtime;

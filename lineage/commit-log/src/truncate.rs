@@ -2,30 +2,31 @@
 //!
 //! The mark is read before the sync, so even an exact restore can hold later commits.
 
-use base::{Code, Error, Result};
+use base::{Code, Result};
+use datastore::mark::Mark;
 use jiff::Timestamp;
 use rusqlite::Connection;
 
 use super::format::{Partition, snapshot};
 use super::log::{Detail, Log, NEWEST, SNAPSHOT_INTERVAL, partition_of, unsigned};
+use super::mark::{self, is_commit_log};
 use super::rules::State;
-use super::{Mark, is_commit_log};
 
 /// Checks that a restored database passes through `mark`, drops the commits past it, and counts them.
 ///
 /// With none to drop it writes nothing, and neither the schema nor any commit's JSON matters.
 pub fn truncate(db: &Connection, mark: &Mark, now: Timestamp) -> Result<u64> {
     if !is_commit_log(db)? {
-        return if mark.cursor == 0 { Ok(0) } else { Err(mismatch(mark)) };
+        return if mark.cursor == 0 { Ok(0) } else { Err(mark.mismatch()) };
     }
     let point = db.query_row("SELECT point FROM compaction", [], |row| unsigned(row, 0))?;
     if point > mark.cursor {
-        return Err(compacted_past(mark));
+        return Err(mark.compacted_past());
     }
-    if !mark.is_held_by(db)? {
-        return Err(mismatch(mark));
+    if !mark::is_held_by(mark, db)? {
+        return Err(mark.mismatch());
     }
-    if Mark::read(db)?.cursor == mark.cursor {
+    if mark::read(db)?.cursor == mark.cursor {
         return Ok(0);
     }
 
@@ -59,7 +60,7 @@ fn cut(log: &Log, of: &Partition, keep: u64, mark: &Mark, now: Timestamp) -> Res
     let later = earlier.take_if(|snapshot| snapshot.seq > keep);
     let is_compacted = log.seq_in("compacted_partitions", of)?.is_some();
     if is_compacted && later.is_some() {
-        return Err(compacted_past(mark));
+        return Err(mark.compacted_past());
     }
 
     let mut state = log.replay(of, earlier.unwrap_or_else(|| State::empty(&of.key)), keep)?;
@@ -91,18 +92,4 @@ fn cut(log: &Log, of: &Partition, keep: u64, mark: &Mark, now: Timestamp) -> Res
         return delete_from("partition_heads").map(drop);
     }
     log.set_head(of, &state)
-}
-
-fn mismatch(mark: &Mark) -> Error {
-    refuse(format!("the replica lacks the commit that the head names at cursor {}", mark.cursor))
-}
-
-fn compacted_past(mark: &Mark) -> Error {
-    refuse(format!("the replica is compacted past the head's mark at cursor {}", mark.cursor))
-}
-
-fn refuse(cause: String) -> Error {
-    Error::refused(format!("{cause}; the copy was not changed")).with_code(Code::RestoreFailed).with_hint(
-        "write once from the checkout that wrote last; failing that, see `swamp-sidecar lineage --help`",
-    )
 }

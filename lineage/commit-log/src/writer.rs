@@ -10,9 +10,9 @@ use super::format::{Commit, Op, Writer};
 use super::log::{Log, SNAPSHOT_INTERVAL};
 use super::rules::{Mode, Records, State};
 use super::tracker::Tracker;
-use crate::Fence;
-use crate::holder::Holder;
-use crate::record::stamp;
+use datastore::Fence;
+use datastore::holder::Holder;
+use datastore::record::stamp;
 
 /// Who commits, and under which lease.
 #[derive(Clone, Debug)]

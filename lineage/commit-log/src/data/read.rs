@@ -5,10 +5,10 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::Data;
-use crate::commit_log::format::{Content, Metadata, Version};
-use crate::commit_log::log::{Log, unreadable};
-use crate::commit_log::rules::{Name, State};
-use crate::commit_log::tracker::Tracker;
+use crate::format::{Content, Metadata, Version};
+use crate::log::{Log, unreadable};
+use crate::rules::{Name, State};
+use crate::tracker::Tracker;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]

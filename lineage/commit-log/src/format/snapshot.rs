@@ -8,7 +8,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{Sha256, Version};
-use crate::commit_log::rules::{Name, Records, State, VersionSet};
+use crate::rules::{Name, Records, State, VersionSet};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use base::{Context, Result};
 
-use crate::copy::LocalCopy;
+use datastore::copy::LocalCopy;
 
 pub struct LocalFile {
     copy: LocalCopy,

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use store::Put;
 
 use super::Data;
-use crate::commit_log::format::{Blob, Content, INLINE_BYTES_MAX, Part, Sha256};
+use crate::format::{Blob, Content, INLINE_BYTES_MAX, Part, Sha256};
 
 const PART_BYTES: usize = 8 << 20;
 const TRANSFERS_MAX: usize = 4;

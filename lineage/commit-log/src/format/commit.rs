@@ -8,7 +8,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{Blob, Content, Metadata, Model, Partition, Sha256, Version, is_segment};
-use crate::record::serialize_time;
+use datastore::record::serialize_time;
 
 const OPS_MAX: usize = 10_000;
 

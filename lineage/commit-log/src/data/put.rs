@@ -6,14 +6,14 @@ use serde_json::{Map, Value, json};
 
 use super::Data;
 use super::read::Found;
-use crate::commit_log::Author;
-use crate::commit_log::format::{
+use crate::Author;
+use crate::format::{
     Action, Content, DataIntent, Expect, INLINE_BYTES_MAX, Intent, Metadata, Op, Sha256, Version,
     check_name,
 };
-use crate::commit_log::log::unreadable;
-use crate::commit_log::rules::{Refusal, State};
-use crate::record::stamp;
+use crate::log::unreadable;
+use crate::rules::{Refusal, State};
+use datastore::record::stamp;
 
 /// swamp keeps this many versions of a name. Ours go only by `data delete` and `data gc`.
 const VERSIONS_KEPT_BY_SWAMP: u32 = i32::MAX as u32;

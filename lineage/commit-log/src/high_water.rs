@@ -19,7 +19,7 @@ use super::log::{Log, NEWEST, Stopwatch, partition_of, unreadable};
 use super::rules::State;
 use super::schema::{self, Schema};
 use super::{is_commit_log, raise_writer_fence};
-use crate::Fence;
+use datastore::Fence;
 
 type Names = BTreeMap<String, Version>;
 
@@ -104,11 +104,6 @@ impl HighWaters {
         let mut waiting = Self::read(&file)?.unwrap_or_default();
         self.partitions().for_each(|(of, names)| waiting.merge(of, names.clone()));
         file.replace_durably(&serde_json::to_vec(&waiting).expect("plain JSON"))
-    }
-
-    /// For a copy that passes to another datastore, where those names mean nothing.
-    pub fn forget_waiting(db_path: &Path) -> Result<()> {
-        base::files::remove(&waiting_file(db_path)?.path)
     }
 
     fn read(file: &LocalFile) -> Result<Option<Self>> {
@@ -196,7 +191,7 @@ impl HighWaters {
 }
 
 fn waiting_file(db_path: &Path) -> Result<LocalFile> {
-    LocalFile::beside(db_path, "high-waters.json")
+    LocalFile::beside(db_path, datastore::copy::SPENT_VERSIONS)
 }
 
 fn raise(names: &mut Names, name: String, version: Version) {

@@ -1,11 +1,31 @@
-//! Which lineage is current, what stands in its way, and what may be collected.
+//! A datastore at one moment: which lineage is current, what stands in its way, and what may be
+//! collected.
+
+mod lineage;
+mod read;
+
+use std::collections::BTreeMap;
 
 use base::{Code, Error, printable};
 use engine::replicator::Standing;
+pub use lineage::Lineage;
+pub(crate) use read::start_hash;
+pub use read::{
+    StateCache, check, forks, read, read_lineages, read_unchecked, refresh, standing_of,
+};
 
-use super::{Lineage, View};
-use crate::Fence;
+use crate::marker::Marker;
 use crate::record::{Head, Part};
+use crate::{Fence, Root};
+
+#[derive(Clone, Debug)]
+pub struct DatastoreState {
+    /// The root that the onlooker reaches the datastore by.
+    pub root: Root,
+    /// `None` for an empty prefix, or if only the lineages were read.
+    pub marker: Option<Marker>,
+    pub lineages: BTreeMap<Fence, Lineage>,
+}
 
 /// What collection does with a lineage below the current one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +34,11 @@ pub enum Fate {
     MarkKept,
 }
 
-impl View {
+impl DatastoreState {
+    pub fn datastore_id(&self) -> Option<String> {
+        self.marker.as_ref()?.id.clone()
+    }
+
     /// Whether a lineage has a valid start under this datastore's root.
     pub fn is_ours(&self, lineage: &Lineage) -> bool {
         lineage.recorded_root().is_some_and(|root| self.root.matches(root))

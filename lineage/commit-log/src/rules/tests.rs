@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::commit_log::format::{Model, snapshot};
+use crate::format::{Model, snapshot};
 
 const NAMES: [&str; 2] = ["a", "b"];
 const VERSION_MAX: u64 = 6;

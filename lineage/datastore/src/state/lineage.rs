@@ -1,22 +1,9 @@
-//! A datastore's lineages at one moment. [`rules`] says what follows from them.
+//! One lineage, as its records show it.
 
-mod read;
-pub(crate) mod rules;
+use std::collections::BTreeSet;
 
-use std::collections::{BTreeMap, BTreeSet};
-
-pub use read::Known;
-pub(crate) use read::start_hash;
-
+use crate::Fence;
 use crate::record::{Head, Part, Start};
-use crate::{Fence, Root};
-
-#[derive(Clone, Debug)]
-pub struct View {
-    /// The root that the onlooker reaches the datastore by.
-    pub root: Root,
-    pub lineages: BTreeMap<Fence, Lineage>,
-}
 
 /// One history on one replica path, as its records show it. Invalid records count as absent.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,11 +9,11 @@ use serde::Serialize;
 
 use super::Data;
 use super::read::{live_version, not_found};
-use crate::commit_log::Author;
-use crate::commit_log::format::{Action, Metadata, Op, Version};
-use crate::commit_log::log::{Log, NEWEST};
-use crate::commit_log::rules::{State, VersionSet};
-use crate::commit_log::writer::Appender;
+use crate::Author;
+use crate::format::{Action, Metadata, Op, Version};
+use crate::log::{Log, NEWEST};
+use crate::rules::{State, VersionSet};
+use crate::writer::Appender;
 
 /// Keeps a commit at about a thousand ops, and so its transaction short.
 const VERSIONS_PER_COMMIT: usize = 400;

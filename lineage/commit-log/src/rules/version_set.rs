@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::commit_log::format::Version;
+use crate::format::Version;
 
 type Ranges = Vec<(Version, Version)>;
 

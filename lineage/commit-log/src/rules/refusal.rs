@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use base::{Code, Error, printable};
 
-use crate::commit_log::format::Version;
+use crate::format::Version;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {

@@ -3,7 +3,7 @@ use proptest::prelude::*;
 
 use super::Fate::{Delete, MarkKept};
 use super::*;
-use crate::commit_log::Mark;
+use crate::mark::Mark;
 use crate::record::{FormatOne, Start};
 use crate::root::tests::s3;
 
@@ -66,23 +66,23 @@ pub(crate) fn kept(mut lineage: Lineage) -> Lineage {
     lineage
 }
 
-pub(crate) fn view(lineages: impl IntoIterator<Item = Lineage>) -> View {
+pub(crate) fn state(lineages: impl IntoIterator<Item = Lineage>) -> DatastoreState {
     let lineages = lineages.into_iter().map(|lineage| (lineage.fence, lineage)).collect();
-    View { root: s3("", "acme", "ds"), lineages }
+    DatastoreState { root: s3("", "acme", "ds"), marker: None, lineages }
 }
 
-fn forks(view: &View) -> Vec<u64> {
-    view.suspected_forks().iter().map(|head| head.fence.get()).collect()
+fn forks(state: &DatastoreState) -> Vec<u64> {
+    state.suspected_forks().iter().map(|head| head.fence.get()).collect()
 }
 
-fn fates(view: &View) -> Vec<(u64, Fate)> {
-    let collection = view.collection(view.current().unwrap().fence);
+fn fates(state: &DatastoreState) -> Vec<(u64, Fate)> {
+    let collection = state.collection(state.current().unwrap().fence);
     collection.into_iter().map(|(lineage, fate)| (lineage.fence.get(), fate)).collect()
 }
 
 #[test]
 fn the_current_lineage_needs_all_three_records() {
-    let current = |newest| view([published(3, 0, DIRECT), newest]).current().unwrap().fence.get();
+    let current = |newest| state([published(3, 0, DIRECT), newest]).current().unwrap().fence.get();
     assert_eq!(current(published(7, 3, PROXIED)), 7);
     for part in [Part::Started, Part::Head(fence(7)), Part::Confirmed] {
         assert_eq!(current(without(published(7, 3, DIRECT), part)), 3);
@@ -92,38 +92,38 @@ fn the_current_lineage_needs_all_three_records() {
 #[test]
 fn another_root_is_refused_only_where_it_outranks() {
     let started_elsewhere = without(published(7, 3, ELSEWHERE), Part::Confirmed);
-    let refusal = view([published(3, 0, DIRECT), started_elsewhere]).refusal().unwrap();
+    let refusal = state([published(3, 0, DIRECT), started_elsewhere]).refusal().unwrap();
     assert!(refusal.has_code(Code::ReplicaRootMismatch));
     assert!(["lineage 7", ELSEWHERE, DIRECT].iter().all(|text| refusal.message.contains(text)));
 
-    let adopted = view([published(3, 0, ELSEWHERE), published(7, 3, PROXIED)]);
+    let adopted = state([published(3, 0, ELSEWHERE), published(7, 3, PROXIED)]);
     assert_eq!((adopted.refusal(), fates(&adopted)), (None, vec![]));
 }
 
 #[test]
 fn a_datastore_whose_only_head_is_unusable_is_not_empty() {
-    let damaged = view([without(published(3, 0, DIRECT), Part::Head(fence(3)))]);
+    let damaged = state([without(published(3, 0, DIRECT), Part::Head(fence(3)))]);
     assert!(damaged.refusal().unwrap().has_code(Code::LineageRecordsDamaged));
-    assert_eq!(view([without(published(3, 0, DIRECT), Part::Confirmed)]).refusal(), None);
+    assert_eq!(state([without(published(3, 0, DIRECT), Part::Confirmed)]).refusal(), None);
 }
 
 #[test]
 fn a_legacy_start_under_another_spelling_forks() {
-    let forked = view([legacy(1, DIRECT), legacy(2, PROXIED), legacy(5, DIRECT)]);
+    let forked = state([legacy(1, DIRECT), legacy(2, PROXIED), legacy(5, DIRECT)]);
     assert_eq!((forks(&forked), fates(&forked)), (vec![2], vec![(1, Delete), (2, MarkKept)]));
     let message = forked.forked(&[fence(2)]).unwrap().message;
     assert!(message.contains("lineage 5") && message.contains("lineage 2"), "{message}");
 
-    let built_on = view([legacy(2, PROXIED), legacy(5, DIRECT), published(8, 5, PROXIED)]);
+    let built_on = state([legacy(2, PROXIED), legacy(5, DIRECT), published(8, 5, PROXIED)]);
     assert_eq!(forks(&built_on), [2]);
 
-    let settled = view([kept(legacy(2, PROXIED)), legacy(5, DIRECT)]);
+    let settled = state([kept(legacy(2, PROXIED)), legacy(5, DIRECT)]);
     assert_eq!((forks(&settled), fates(&settled)), (vec![], vec![]));
 }
 
 #[test]
 fn what_a_stale_writer_or_a_collection_left_is_no_fork() {
-    let left = view([
+    let left = state([
         published(1, 0, PROXIED),
         without(published(2, 1, PROXIED), Part::Started),
         published(4, 3, PROXIED),
@@ -137,21 +137,21 @@ fn what_a_stale_writer_or_a_collection_left_is_no_fork() {
 fn a_lineage_with_an_invalid_record_is_never_deleted() {
     let damaged = Lineage { invalid: vec![Part::Head(fence(4))], ..published(3, 0, DIRECT) };
     let unreadable = Lineage { start: None, invalid: vec![Part::Started], ..legacy(1, DIRECT) };
-    assert_eq!(fates(&view([unreadable, damaged, published(7, 3, DIRECT)])), [(3, MarkKept)]);
+    assert_eq!(fates(&state([unreadable, damaged, published(7, 3, DIRECT)])), [(3, MarkKept)]);
 }
 
 #[test]
 fn only_a_published_successor_supersedes() {
     let pending = without(published(7, 3, DIRECT), Part::Confirmed);
-    let standing = |newest| view([published(3, 0, DIRECT), newest]).standing_of(fence(3));
+    let standing = |newest| state([published(3, 0, DIRECT), newest]).standing_of(fence(3));
     assert_eq!(standing(pending), Standing::Current { head: Txid::new(42) });
     assert_eq!(standing(published(7, 3, DIRECT)), Standing::Superseded);
 }
 
-pub(crate) fn any_view() -> impl Strategy<Value = View> {
+pub(crate) fn any_state() -> impl Strategy<Value = DatastoreState> {
     let roots = prop::sample::select(vec![DIRECT, DIRECT, PROXIED, PROXIED, ELSEWHERE]);
     prop::collection::vec((0..8u64, roots, any::<bool>(), 0..8), 0..7).prop_map(|specs| {
-        view(specs.into_iter().zip(1..).map(|((follows, root, chained, flaw), number)| {
+        state(specs.into_iter().zip(1..).map(|((follows, root, chained, flaw), number)| {
             let whole =
                 if chained { published(number, follows, root) } else { legacy(number, root) };
             match flaw {
@@ -166,17 +166,17 @@ pub(crate) fn any_view() -> impl Strategy<Value = View> {
 
 proptest! {
     #[test]
-    fn collection_spares_what_anybody_could_need(view in any_view()) {
-        let Some(current) = view.current() else { return Ok(()) };
-        for (lineage, fate) in view.collection(current.fence) {
+    fn collection_spares_what_anybody_could_need(state in any_state()) {
+        let Some(current) = state.current() else { return Ok(()) };
+        for (lineage, fate) in state.collection(current.fence) {
             prop_assert!(lineage.fence < current.fence && !lineage.is_kept());
             prop_assert!(lineage.recorded_root() != Some(ELSEWHERE));
-            prop_assert!(fate == MarkKept || !forks(&view).contains(&lineage.fence.get()));
+            prop_assert!(fate == MarkKept || !forks(&state).contains(&lineage.fence.get()));
         }
     }
 
     #[test]
-    fn an_interrupted_collection_makes_no_fork_and_moves_no_head(before in any_view()) {
+    fn an_interrupted_collection_makes_no_fork_and_moves_no_head(before in any_state()) {
         let Some(current) = before.current() else { return Ok(()) };
         let mut after = before.clone();
         for (lineage, fate) in before.collection(current.fence) {

@@ -1,0 +1,73 @@
+//! What a turn learns from a commit log.
+
+use std::path::Path;
+
+use base::Result;
+use datastore::Fence;
+use datastore::contents::{AnyDatabase, Claim, Contents, Since, Spent};
+use datastore::mark::Mark;
+use jiff::Timestamp;
+use rusqlite::Connection;
+
+use crate::high_water::HighWaters;
+use crate::{mark, truncate};
+
+/// A blank database counts as a commit log, because a command may make one of it at any moment.
+pub fn contents_of(db: &Connection) -> Result<&'static dyn Contents> {
+    Ok(if mark::is_other_database(db)? { &AnyDatabase } else { &CommitLog })
+}
+
+struct CommitLog;
+
+impl Contents for CommitLog {
+    fn has_history(&self) -> bool {
+        true
+    }
+
+    fn mark(&self, db: &Connection) -> Result<Mark> {
+        mark::read(db)
+    }
+
+    fn holds(&self, db: &Connection, mark: &Mark) -> Result<bool> {
+        mark::is_held_by(mark, db)
+    }
+
+    fn is_compacted_to(&self, db: &Connection, mark: &Mark) -> Result<bool> {
+        mark::is_folded_in(mark, db)
+    }
+
+    fn since(&self, db: &Connection, mark: &Mark) -> Result<Since> {
+        mark::since(mark, db)
+    }
+
+    fn truncate(&self, db: &Connection, mark: &Mark, now: Timestamp) -> Result<bool> {
+        Ok(mark::is_commit_log(db)? && truncate::truncate(db, mark, now).map(|_| true)?)
+    }
+
+    fn writer_fence(&self, db: &Connection) -> Result<Option<Fence>> {
+        mark::writer_fence(db)
+    }
+
+    fn claim(&self, db: &Connection) -> Result<Option<Claim>> {
+        mark::claim(db)
+    }
+
+    fn begin_write(&self, db: &Connection, path: &Path, fence: Fence) -> Result<()> {
+        mark::raise_writer_fence(db, fence)?;
+        HighWaters::raise_waiting(db, path).map(drop)
+    }
+
+    fn spent_beyond(&self, db: &Connection, kept: &Connection) -> Result<Option<Box<dyn Spent>>> {
+        Ok(Some(Box::new(HighWaters::above(db, kept)?)))
+    }
+}
+
+impl Spent for HighWaters {
+    fn leave_beside(&self, path: &Path) -> Result<()> {
+        self.leave_beside(path)
+    }
+
+    fn raise(&self, db: &Connection, fence: Fence) -> Result<bool> {
+        self.raise(db, fence)
+    }
+}

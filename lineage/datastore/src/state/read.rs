@@ -1,0 +1,282 @@
+//! Reading a state: one listing, with the records that we expect to need fetched beside it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use base::{Code, Error, Result};
+use bytes::Bytes;
+use engine::replicator::{self, Standing};
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use sha2::{Digest, Sha256};
+
+use super::{DatastoreState, Lineage};
+use crate::copy::Local;
+use crate::record::{Confirmation, Head, LINEAGES, Part, Start, decode};
+use crate::{Datastore, Fence, marker};
+
+const LISTINGS_MAX: usize = 4;
+const LINEAGES_AT_ONCE: usize = 8;
+/// How many invalid heads of one lineage are passed over in search of a valid one.
+const HEADS_TRIED_MAX: usize = 16;
+
+/// What an onlooker knows before it lists. It saves round trips and never changes the result.
+#[derive(Clone, Debug, Default)]
+pub struct StateCache {
+    /// The lineage and the writer of the head that is probably current.
+    likely: Option<(Fence, Fence)>,
+    records: BTreeMap<(Fence, Part), Bytes>,
+}
+
+impl StateCache {
+    /// What the bucket holds if nothing has happened since this copy last looked.
+    pub fn for_copy(local: &Local) -> Self {
+        let covered = local.ties.covered.as_ref();
+        let likely = covered.map(|covered| (covered.position.lineage_fence, covered.writer_fence));
+        Self { likely, records: BTreeMap::new() }
+    }
+}
+
+/// Whether a listing may be believed. `vanished` is the highest lineage that lost a record under it.
+///
+/// A folder is not listed in one step: the walk can miss both a lineage that is being collected and
+/// its successor. It then finds no lineage, or only a kept one, and only a second look proves that.
+fn is_settled(state: &DatastoreState, vanished: Option<Fence>, seen_twice: bool) -> bool {
+    let current = state.current().map(|head| &state.lineages[&head.fence]);
+    let is_whole = vanished.is_none_or(|lost| current.is_some_and(|current| lost < current.fence));
+    is_whole && (seen_twice || current.is_some_and(|current| !current.is_kept()))
+}
+
+/// One lineage as read.
+struct Reading {
+    lineage: Lineage,
+    /// Its valid records that never change.
+    lasting: Vec<(Part, Bytes)>,
+    /// A listed record was gone, so the listing is out of date.
+    vanished: bool,
+}
+
+/// Reads the marker and the lineages, and refuses what no turn may build on.
+pub async fn read(datastore: &Datastore, cache: &mut StateCache) -> Result<DatastoreState> {
+    let state = read_unchecked(datastore, cache).await?;
+    check(datastore, &state).await?;
+    Ok(state)
+}
+
+/// Fails only if the prefix is no datastore or cannot be read.
+pub async fn read_unchecked(
+    datastore: &Datastore,
+    cache: &mut StateCache,
+) -> Result<DatastoreState> {
+    let (marker, state) =
+        tokio::join!(biased; marker::read(datastore), read_lineages(datastore, cache));
+    Ok(DatastoreState { marker: marker?, ..state? })
+}
+
+/// Reads the lineages again, and checks them. The marker never changes.
+pub async fn refresh(
+    datastore: &Datastore,
+    state: &mut DatastoreState,
+    cache: &mut StateCache,
+) -> Result<()> {
+    state.lineages = read_lineages(datastore, cache).await?.lineages;
+    check(datastore, state).await
+}
+
+/// Refuses another root, unusable records, a filesystem datastore and a fork.
+pub async fn check(datastore: &Datastore, state: &DatastoreState) -> Result<()> {
+    if let Some(refusal) = state.refusal() {
+        return Err(refusal);
+    }
+    if state.lineages.is_empty() {
+        marker::refuse_unreplicated(datastore).await?;
+    }
+    state.forked(&forks(datastore, state).await?).map_or(Ok(()), Err)
+}
+
+/// A collection deletes the replica first, so a lineage that still restores is no leftover.
+pub async fn forks(datastore: &Datastore, state: &DatastoreState) -> Result<Vec<Fence>> {
+    let mut forks = Vec::new();
+    for head in state.suspected_forks() {
+        if datastore.restorable(head.fence).await? >= Some(head.txid) {
+            forks.push(head.fence);
+        }
+    }
+    Ok(forks)
+}
+
+pub async fn read_lineages(
+    datastore: &Datastore,
+    cache: &mut StateCache,
+) -> Result<DatastoreState> {
+    let mut earlier = None;
+    for listing in 1..=LISTINGS_MAX {
+        let (state, vanished) = list_once(datastore, cache).await?;
+        let seen_twice = earlier.as_ref() == Some(&state.lineages) || listing == LISTINGS_MAX;
+        if is_settled(&state, vanished, seen_twice) {
+            return Ok(state);
+        }
+        earlier = Some(state.lineages);
+    }
+    Err(Error::of(
+        Code::StorageUnreachable,
+        format!("the lineages of {} keep changing", datastore.root()),
+    ))
+}
+
+/// Also returns the highest lineage that lost a record while it was being read.
+async fn list_once(
+    datastore: &Datastore,
+    cache: &mut StateCache,
+) -> Result<(DatastoreState, Option<Fence>)> {
+    let expected = (cache.likely.into_iter())
+        .flat_map(|(lineage, writer)| {
+            [Part::Started, Part::Confirmed, Part::Head(writer)].map(|part| (lineage, part))
+        })
+        .filter(|name| !cache.records.contains_key(name));
+    let prefetch = try_join_all(expected.map(|(lineage, part)| async move {
+        let bytes = datastore.fetch(&part.key(lineage)).await?;
+        Ok::<_, Error>(bytes.map(|bytes| ((lineage, part), bytes)))
+    }));
+    let (entries, prefetched) =
+        tokio::try_join!(biased; datastore.ask(datastore.records().list(LINEAGES)), prefetch)?;
+    let mut at_hand = std::mem::take(&mut cache.records);
+    at_hand.extend(prefetched.into_iter().flatten());
+
+    let mut listed = BTreeMap::<Fence, BTreeSet<Part>>::new();
+    for (lineage, part) in entries.iter().filter_map(|entry| Part::of_key(&entry.key)) {
+        listed.entry(lineage).or_default().insert(part);
+    }
+    let readings: Vec<Reading> = stream::iter(listed)
+        .map(|(fence, parts)| read_lineage(datastore, fence, parts, &at_hand))
+        .buffered(LINEAGES_AT_ONCE)
+        .try_collect()
+        .await?;
+
+    let mut state =
+        DatastoreState { root: datastore.root().clone(), marker: None, lineages: BTreeMap::new() };
+    let mut highest_vanished = None;
+    for Reading { lineage, lasting, vanished } in readings {
+        let fence = lineage.fence;
+        cache.records.extend(lasting.into_iter().map(|(part, bytes)| ((fence, part), bytes)));
+        highest_vanished = vanished.then_some(fence).or(highest_vanished);
+        state.lineages.insert(fence, lineage);
+    }
+    cache.likely = state.current().map(|head| (head.fence, head.writer_fence));
+    Ok((state, highest_vanished))
+}
+
+async fn read_lineage(
+    datastore: &Datastore,
+    fence: Fence,
+    parts: BTreeSet<Part>,
+    at_hand: &BTreeMap<(Fence, Part), Bytes>,
+) -> Result<Reading> {
+    let fetch = |part: Part| async move {
+        match at_hand.get(&(fence, part)) {
+            Some(bytes) => Ok::<_, Error>((part, Some(bytes.clone()))),
+            None => Ok((part, datastore.fetch(&part.key(fence)).await?)),
+        }
+    };
+    let lineage = Lineage::listed(fence, parts);
+    let heads: Vec<_> = lineage.writers().rev().take(HEADS_TRIED_MAX).map(Part::Head).collect();
+    let mut wanted = vec![Part::Started, Part::Confirmed];
+    wanted.retain(|part| lineage.parts.contains(part));
+    wanted.extend(heads.first());
+
+    let mut reading = Reading { lineage, lasting: Vec::new(), vanished: false };
+    for (part, bytes) in try_join_all(wanted.into_iter().map(fetch)).await? {
+        reading.take(part, bytes);
+    }
+    for &older in heads.iter().skip(1) {
+        if reading.lineage.head.is_some() || reading.vanished {
+            break;
+        }
+        reading.take(older, fetch(older).await?.1);
+    }
+    Ok(reading)
+}
+
+/// What a sidecar that replicates into `lineage` must know of this datastore.
+pub fn standing_of(datastore: &Datastore, lineage: Fence) -> Arc<dyn replicator::Lineage> {
+    Arc::new(Watcher { datastore: datastore.clone(), lineage, cache: Mutex::default() })
+}
+
+impl Reading {
+    fn take(&mut self, part: Part, bytes: Option<Bytes>) {
+        let Some(bytes) = bytes else {
+            self.vanished = true;
+            return;
+        };
+        let fence = self.lineage.fence;
+        let valid = match part {
+            Part::Started => {
+                self.lineage.start = decode(&bytes).filter(|start: &Start| start.fence == fence);
+                self.lineage.start_hash = Some(start_hash(&bytes));
+                self.lineage.start.is_some()
+            }
+            Part::Confirmed => {
+                self.lineage.confirmed =
+                    decode(&bytes).is_some_and(|record: Confirmation| record.fence == fence);
+                self.lineage.confirmed
+            }
+            Part::Head(writer) => {
+                let fits = |head: &Head| (head.fence, head.writer_fence) == (fence, writer);
+                self.lineage.head = decode(&bytes).filter(fits);
+                self.lineage.head.is_some()
+            }
+            Part::Kept => true,
+        };
+        match (valid, part) {
+            (false, _) => self.lineage.invalid.push(part),
+            (true, Part::Head(_)) => {}
+            (true, _) => self.lasting.push((part, bytes)),
+        }
+    }
+}
+
+pub(crate) fn start_hash(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+struct Watcher {
+    datastore: Datastore,
+    lineage: Fence,
+    cache: Mutex<StateCache>,
+}
+
+#[async_trait]
+impl replicator::Lineage for Watcher {
+    async fn standing(&self) -> Result<Standing> {
+        let lock = || self.cache.lock().expect("nothing panics under this lock");
+        let mut cache = lock().clone();
+        let state = read_lineages(&self.datastore, &mut cache).await?;
+        *lock() = cache;
+        Ok(state.standing_of(self.lineage))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::tests::{DIRECT, fence, kept, published, state};
+
+    #[test]
+    fn a_listing_that_may_have_missed_the_current_lineage_is_repeated() {
+        let three = || published(3, 0, DIRECT);
+        for (lineages, vanished, at_once, at_last) in [
+            (vec![three()], None, true, true),
+            (vec![three()], Some(2), true, true),
+            (vec![three()], Some(3), false, false),
+            (vec![], None, false, true),
+            (vec![], Some(3), false, false),
+            (vec![kept(three())], None, false, true),
+            (vec![kept(three()), published(5, 0, DIRECT)], None, true, true),
+        ] {
+            let state = state(lineages);
+            let settled = [false, true].map(|twice| is_settled(&state, vanished.map(fence), twice));
+            assert_eq!(settled, [at_once, at_last], "{state:?} {vanished:?}");
+        }
+    }
+}
