@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use base::{Context, Error, Result, printable};
-use engine::replicator::{Saved, default_state_dir, litestream_cache};
+use engine::state_dir::StateDir;
 
 use crate::cli::{ConfigArgs, database_path};
 use crate::output;
@@ -32,16 +32,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let db = database_path(args.db_path.as_deref(), "reset")?;
     let config = args.config.config.is_some().then(|| args.config.load()).transpose()?;
     let listed = config.and_then(|config| config.database(&db).ok());
-    let state_dir = listed.map_or_else(|| default_state_dir(&db), |it| it.settings.state_dir);
+    let state_dir = listed.map_or_else(|| StateDir::beside(&db), |it| it.settings.state_dir);
     if !db.exists() {
         return Err(Error::not_found(format!("database does not exist: {}", db.display())));
     }
-    let caches = [litestream_cache(&state_dir), Saved::path(&state_dir)];
-    let caches: Vec<_> = caches.iter().filter(|path| path.exists()).collect();
+    let caches = state_dir.caches();
     if caches.is_empty() {
         say("No local state to reset for", &db)?;
-        if !state_dir.exists() {
-            say("Meta directory does not exist:", &state_dir)?;
+        if !state_dir.path().exists() {
+            say("Meta directory does not exist:", state_dir.path())?;
         }
     } else if args.dry_run {
         say("Dry run: local Litestream state would be reset for:", &db)?;
@@ -49,7 +48,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         output::line("No files were removed.")?;
     } else {
         say("Resetting local Litestream state for:", &db)?;
-        for path in caches {
+        for path in &caches {
             say("Removing:", path)?;
             let remove = if path.is_dir() { fs::remove_dir_all } else { fs::remove_file };
             remove(path).during(|| format!("remove {}", path.display()))?;

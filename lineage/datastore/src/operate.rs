@@ -8,6 +8,7 @@ use base::clock::blocking;
 use base::{Code, Error, Kind, Result, Txid};
 use engine::replicator::{Replicator, Settings};
 use engine::restore::{self, Request, Seeding};
+use engine::state_dir::StateDir;
 
 use crate::collect::{delete_lineage, mark_kept};
 use crate::contents::ContentsOf;
@@ -147,7 +148,7 @@ async fn go_on_from(
         (datastore.replica(head.fence), datastore.replica(fence), datastore.clock());
     if !raised
         && let Seeding::Seeded { txid, .. } =
-            restore::seed(&from, head.txid, &to, dir.path(), clock).await?
+            restore::seed(&from, head.txid, &to, &StateDir::beside(&db), clock).await?
     {
         return Ok(Some(txid));
     }

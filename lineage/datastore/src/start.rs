@@ -2,8 +2,8 @@
 
 use base::clock::blocking;
 use base::{Code, Error, Result};
-use engine::replicator::default_state_dir;
 use engine::restore::{self, Seeding};
+use engine::state_dir::StateDir;
 
 use crate::contents::ContentsOf;
 use crate::copy::{LocalCopy, Previous, SnapshotTxid, Verdict, Writing};
@@ -90,7 +90,7 @@ impl NewLineage<'_> {
     async fn seed(&self, parent: &Head) -> Result<()> {
         let Self { datastore, copy, fence, .. } = *self;
         let (from, to) = (datastore.replica(parent.fence), datastore.replica(fence));
-        let state_dir = default_state_dir(copy.db());
+        let state_dir = StateDir::beside(copy.db());
         match restore::seed(&from, parent.txid, &to, &state_dir, datastore.clock()).await? {
             Seeding::Declined(reason) => {
                 tracing::debug!(%reason, "the lineage starts from an image")

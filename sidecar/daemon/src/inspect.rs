@@ -10,7 +10,6 @@ use base::clock::blocking;
 use base::paths::companion;
 use base::{Code, Result, Txid};
 use engine::capture::View;
-use engine::replicator::recorded_node;
 use futures::StreamExt;
 use ltx::Header;
 use replica::{Level, Replica};
@@ -90,14 +89,14 @@ fn as_told(state: &DatabaseState) -> Finding {
 
 /// The database is safe if it equals the last upload, or if its own uploads are seen to go on.
 async fn compare(Database { settings, location, .. }: &Database) -> Result<Finding> {
-    if !settings.state_dir.exists() {
+    if !settings.state_dir.path().exists() {
         return Ok(Finding::plain("not initialized", None));
     }
     let db = settings.db.clone();
     let digest = blocking(move || View::open(&db)?.table()).await?.digest();
     let replica = Replica::new(location.open(Patience::Brief), "");
     let deadline = Instant::now() + (settings.sync_interval + LAG_TOLERANCE).min(WATCH_TIME_MAX);
-    let node = recorded_node(&settings.state_dir);
+    let node = settings.state_dir.node();
     let first = newest(&replica).await?;
     let mut latest = first;
     loop {

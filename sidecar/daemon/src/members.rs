@@ -182,8 +182,8 @@ impl Members {
             let others = &old.database.settings;
             let shared = if old.url == new.url {
                 format!("the replica {}", new.url)
-            } else if others.state_dir.as_os_str() == settings.state_dir.as_os_str() {
-                format!("the meta-path {}", settings.state_dir.display())
+            } else if others.state_dir.path().as_os_str() == settings.state_dir.path().as_os_str() {
+                format!("the meta-path {}", settings.state_dir.path().display())
             } else {
                 continue;
             };

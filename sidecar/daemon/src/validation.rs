@@ -57,7 +57,7 @@ async fn verify(daemon: &Daemon, member: &Member) -> Result<()> {
     let check = Check {
         live: Some(member.path.clone()),
         replicator: member.replicator(),
-        ..Check::new(&setup.database.settings.state_dir)
+        ..Check::new(setup.database.settings.state_dir.path())
     };
     match restore::verify(&setup.replica, check, &daemon.0.clock).await {
         Verdict::Sound(_) => Ok(()),

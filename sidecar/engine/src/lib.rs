@@ -6,3 +6,4 @@
 pub mod capture;
 pub mod replicator;
 pub mod restore;
+pub mod state_dir;

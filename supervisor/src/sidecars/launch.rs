@@ -4,7 +4,6 @@
 //! lock is never free in between and racing commands start one sidecar. The sidecar closes its
 //! standard output when it is ready, which is the event that the caller waits for.
 
-use std::fs;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -14,7 +13,7 @@ use base::lock::FileLock;
 use base::{Context, Error, Result};
 use daemon::control::wire::Failure;
 use datastore::Fence;
-use engine::replicator::{default_state_dir, litestream_cache};
+use engine::state_dir::StateDir;
 use store::{Backend, Location};
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
@@ -112,10 +111,7 @@ impl Launcher {
 /// own state can stay, since it is checked against the replica at every start.
 fn claim_state_dir(locks: &SidecarLocks, lineage: Fence) -> Result<()> {
     if locks.copy.state_lineage() != Some(lineage) {
-        let staged = litestream_cache(&default_state_dir(locks.copy.db()));
-        if staged.exists() {
-            fs::remove_dir_all(&staged).during(|| format!("remove {}", staged.display()))?;
-        }
+        StateDir::beside(locks.copy.db()).remove_litestream_cache()?;
         locks.copy.set_state_lineage(lineage)?;
     }
     Ok(())

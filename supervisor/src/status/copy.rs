@@ -9,8 +9,8 @@ use daemon::config::format_duration;
 use daemon::control::wire::{DatabaseState, Databases, Listed};
 use datastore::Fence;
 use datastore::copy::{Local, Verdict};
-use engine::replicator::default_state_dir;
 use engine::restore::{Existing, existing, local_digest};
+use engine::state_dir::StateDir;
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
@@ -175,7 +175,7 @@ async fn compare_on_disk(locks: &SidecarLocks, local: Local) -> Result<(Option<T
     blocking(move || {
         let covered = local.ties.covered.filter(|it| Some(&it.position) == local.position.as_ref());
         let published_digest = covered.and_then(|covered| covered.digest);
-        match existing(&db, &default_state_dir(&db))? {
+        match existing(&db, &StateDir::beside(&db))? {
             Existing::Missing | Existing::Restored(_) => Ok((None, false)),
             Existing::Unreadable => {
                 Err(Error::of(Code::NotADatabase, "it is not a readable SQLite database")

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base::{Error, Result};
-use engine::replicator::{Settings, default_state_dir};
+use engine::replicator::Settings;
+use engine::state_dir::StateDir;
 use engine::{capture, restore};
 use replica::Replica;
 use replica::maintain::Policy;
@@ -99,9 +100,9 @@ impl Directory {
         database.location = database.location.join(relative);
         database.settings.db = path.into();
         database.settings.state_dir = match &self.state {
-            StateRoot::Beside => default_state_dir(path),
-            StateRoot::MetaDir(root) => root.join(format!("{relative}-litestream")),
-            StateRoot::MetaPath(root) => default_state_dir(&root.join(relative)),
+            StateRoot::Beside => StateDir::beside(path),
+            StateRoot::MetaDir(root) => StateDir::at(root.join(format!("{relative}-litestream"))),
+            StateRoot::MetaPath(root) => StateDir::beside(&root.join(relative)),
         };
         Some(database)
     }
@@ -159,7 +160,8 @@ pub(super) fn read(db: &Section, number: usize, shared: &Shared) -> Result<Entry
                 db.warn("path", "'pattern' and 'recursive' have no effect without 'dir'");
             }
             let mut database = database(db, path, shared)?;
-            database.settings.state_dir = meta_path.unwrap_or(database.settings.state_dir);
+            database.settings.state_dir =
+                meta_path.map_or(database.settings.state_dir, StateDir::at);
             Ok(Entry::Database(database))
         }
         (None, Some(dir)) => {

@@ -67,7 +67,7 @@ fn every_part_of_a_config_arrives() {
 
     let tenant = config.database("/tenants/eu/a.db".as_ref()).unwrap();
     assert_eq!(tenant.location.to_string(), "gs://b/all/eu/a.db");
-    assert_eq!(tenant.settings.state_dir, Path::new("/state/eu/a.db-litestream"));
+    assert_eq!(tenant.settings.state_dir.path(), Path::new("/state/eu/a.db-litestream"));
     assert!(tenant.settings.allow_bury && !settings.allow_bury);
     for stranger in [
         "/tenants/a.txt",

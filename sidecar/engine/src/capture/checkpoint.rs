@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use base::{PageSize, Result};
 
-use super::pin::{Database, Link};
+use super::read_lock::{Database, Link};
 use super::source::Source;
 use super::wal::{Frames, Index};
 

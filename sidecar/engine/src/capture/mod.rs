@@ -11,7 +11,7 @@
 mod checkpoint;
 mod descriptors;
 mod dirty;
-mod pin;
+mod read_lock;
 mod source;
 mod view;
 pub mod wal;
@@ -22,5 +22,5 @@ pub use view::View;
 
 pub(crate) use checkpoint::{Access, Checkpointer, Outcome, Thresholds};
 pub(crate) use dirty::Dirty;
-pub(crate) use source::{Glance, Source};
+pub(crate) use source::{Source, WalStatus};
 pub(crate) use watch::Watch;

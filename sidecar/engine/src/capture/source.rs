@@ -17,7 +17,7 @@ use base::{Context, Error, PageCount, PageSize, Pgno, Result};
 
 use super::descriptors::{Company, Held, Inode};
 use super::dirty::Dirty;
-use super::pin::{Database, Link, Pin};
+use super::read_lock::{Database, Link, ReadLock};
 use super::view::{InWal, View, shape};
 use super::wal::{Frames, Index, frame_bytes};
 
@@ -33,11 +33,11 @@ pub struct Source {
     wal: Arc<File>,
     /// As the user named it: a symbolic link may come to name another file.
     named: PathBuf,
-    pin: Arc<Pin>,
+    pin: Arc<ReadLock>,
     pub(super) database: Database,
     page_size: PageSize,
     pages: PageCount,
-    last: Glance,
+    last: WalStatus,
     /// Whether `last` was taken under the present pin alone.
     last_under_pin: bool,
     latest: Arc<BTreeMap<Pgno, Frames>>,
@@ -49,7 +49,7 @@ pub struct Source {
 
 /// The WAL index and the database file at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Glance {
+pub struct WalStatus {
     pub index: Index,
     file: FileStamp,
 }
@@ -60,7 +60,7 @@ struct FileStamp {
     modified: (i64, i64),
 }
 
-impl Glance {
+impl WalStatus {
     /// Whether no more than `frames` were appended since, and nothing else happened.
     pub fn is_near(&self, earlier: &Self, frames: u32) -> bool {
         let (now, then) = (&self.index, &earlier.index);
@@ -99,18 +99,18 @@ impl Source {
                     "SQLite cannot use WAL mode here, and stays in mode {mode}"
                 )));
             }
-            Self::on(db, database, Pin::begin(link.without_cache()?)?)
+            Self::on(db, database, ReadLock::begin(link.without_cache()?)?)
         };
         attach().during(|| format!("open {}", db.display()))
     }
 
-    pub(super) fn on(named: &Path, database: Database, pin: Arc<Pin>) -> Result<Self> {
+    pub(super) fn on(named: &Path, database: Database, pin: Arc<ReadLock>) -> Result<Self> {
         let (page_size, pages) = shape(&pin)?;
         let shm_path = database.sibling("-shm");
         let shm = database.held.shm(&shm_path)?;
         let shm_inode = Inode::of(&shm.metadata()?);
         let wal = Arc::new(File::open(database.sibling("-wal"))?);
-        let now = steady_glance(&shm, named, database.held.inode())?;
+        let now = steady_status(&shm, named, database.held.inode())?;
         let mut source = Self {
             shm,
             shm_inode,
@@ -135,13 +135,13 @@ impl Source {
 
     /// A look that takes a few microseconds and never waits. `None` calls for a capture, which
     /// either waits for the writer or says what is wrong.
-    pub fn glance(&self) -> Option<Glance> {
+    pub fn wal_status(&self) -> Option<WalStatus> {
         self.check_shm().ok().filter(|()| self.lost.is_none())?;
-        glance(&self.shm, &self.named, self.database.held.inode()).ok()?
+        wal_status(&self.shm, &self.named, self.database.held.inode()).ok()?
     }
 
     /// What the last capture saw.
-    pub fn captured(&self) -> &Glance {
+    pub fn captured(&self) -> &WalStatus {
         &self.last
     }
 
@@ -154,7 +154,7 @@ impl Source {
     }
 
     fn catch_up(&mut self) -> Result<()> {
-        let now = steady_glance(&self.shm, &self.named, self.database.held.inode())?;
+        let now = steady_status(&self.shm, &self.named, self.database.held.inode())?;
         self.check_shm()?;
         if self.last_under_pin && now.shows_overwrite_since(&self.last) {
             return Err(Error::unavailable("the database file was written from outside SQLite"));
@@ -170,7 +170,7 @@ impl Source {
         self.advance(now, before.committed)
     }
 
-    fn advance(&mut self, now: Glance, from: Frames) -> Result<()> {
+    fn advance(&mut self, now: WalStatus, from: Frames) -> Result<()> {
         if now.index.committed > from {
             let latest = Arc::make_mut(&mut self.latest);
             let read_at = |target: &mut [u8], offset| self.wal.read_exact_at(target, offset);
@@ -208,7 +208,7 @@ impl Source {
         if !Arc::ptr_eq(&spare.held, &self.database.held) {
             return Err(Error::unavailable("the database was attached again during a checkpoint"));
         }
-        let next = Pin::begin(spare)?;
+        let next = ReadLock::begin(spare)?;
         self.capture()?;
         // With the old pin gone, the WAL may be backfilled and restart before the next look.
         self.last_under_pin = false;
@@ -235,7 +235,7 @@ impl Source {
     /// About how much has changed since [`Self::take_changes`], captured or not. `None` unless
     /// frames were appended to the WAL and nothing else happened.
     pub fn bytes_to_compare(&self) -> Option<u64> {
-        let now = self.glance().filter(|now| now.is_near(&self.last, u32::MAX))?;
+        let now = self.wal_status().filter(|now| now.is_near(&self.last, u32::MAX))?;
         let uncaptured = now.index.committed.since(self.last.index.committed);
         let pages = u64::from(uncaptured) + self.dirty.count(self.pages, self.pages);
         Some(pages * u64::from(self.page_size.get()))
@@ -281,7 +281,7 @@ impl Source {
 
 /// The index is read twice. SQLite's own readers do so to pair a backfill count with its header: a
 /// checkpoint under a later header skips pages that this one still needs from the WAL.
-fn glance(shm: &File, db: &Path, inode: Inode) -> Result<Option<Glance>> {
+fn wal_status(shm: &File, db: &Path, inode: Inode) -> Result<Option<WalStatus>> {
     let read_index = || {
         let mut bytes = [0; Index::BYTES];
         shm.read_exact_at(&mut bytes, 0)
@@ -296,13 +296,13 @@ fn glance(shm: &File, db: &Path, inode: Inode) -> Result<Option<Glance>> {
         _ => return Err(Error::unavailable("the database file was deleted or replaced")),
     };
     let second = read_index()?;
-    Ok(first.filter(|_| first == second).map(|index| Glance { index, file }))
+    Ok(first.filter(|_| first == second).map(|index| WalStatus { index, file }))
 }
 
-fn steady_glance(shm: &File, db: &Path, inode: Inode) -> Result<Glance> {
+fn steady_status(shm: &File, db: &Path, inode: Inode) -> Result<WalStatus> {
     for attempt in 0..TORN_INDEX_SPINS + TORN_INDEX_WAITS {
-        if let Some(glance) = glance(shm, db, inode)? {
-            return Ok(glance);
+        if let Some(status) = wal_status(shm, db, inode)? {
+            return Ok(status);
         }
         if attempt >= TORN_INDEX_SPINS {
             std::thread::sleep(Duration::from_millis(1));

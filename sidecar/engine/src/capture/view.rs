@@ -14,7 +14,7 @@ use ltx::digest::PageHash;
 use ltx::page_table::PageTable;
 
 use super::descriptors::{Company, Held};
-use super::pin::{Database, Pin};
+use super::read_lock::{Database, ReadLock};
 use super::source::Source;
 use super::wal::Frames;
 
@@ -35,7 +35,7 @@ pub struct View {
     pub(super) pages: PageCount,
     /// The pages that the database file does not have yet.
     pub(super) in_wal: Option<InWal>,
-    pub(super) pin: Arc<Pin>,
+    pub(super) pin: Arc<ReadLock>,
     pub(super) held: Arc<Held>,
 }
 
@@ -53,7 +53,7 @@ impl View {
             let held = Arc::new(Held::open(&path, Company::Unknown)?);
             let database = Database { path, held, busy_timeout: Duration::from_secs(5) };
             let had_wal = database.sibling("-wal").exists();
-            let pin = Pin::begin(database.connect()?)?;
+            let pin = ReadLock::begin(database.connect()?)?;
             if !had_wal {
                 pin.tidy_on_close()?;
             }
@@ -187,7 +187,7 @@ impl View {
 }
 
 /// The page size and the size, as the pinned transaction sees them.
-pub(super) fn shape(pin: &Pin) -> Result<(PageSize, PageCount)> {
+pub(super) fn shape(pin: &ReadLock) -> Result<(PageSize, PageCount)> {
     let link = pin.link();
     let pragma = |name| link.connection.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
     let page_size =

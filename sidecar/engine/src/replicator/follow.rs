@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::shared::{Attached, Shared};
 use crate::capture::wal::{Frames, Index};
-use crate::capture::{Access, Checkpointer, Glance, Outcome, Thresholds, Watch};
+use crate::capture::{Access, Checkpointer, Outcome, Thresholds, WalStatus, Watch};
 
 const AFTER_EVENT: Duration = Duration::from_millis(1);
 const BACKOFF: u32 = 4;
@@ -67,7 +67,7 @@ enum Found {
 
 struct Follower<'a> {
     shared: &'a Arc<Shared>,
-    seen: Option<Glance>,
+    seen: Option<WalStatus>,
     attaches: u64,
     watch: Option<Watch>,
     last_change: Option<Instant>,
@@ -77,7 +77,7 @@ impl Follower<'_> {
     async fn look(&mut self) -> Found {
         let shared = self.shared;
         let mut found = Found::Nothing;
-        let now = shared.glance();
+        let now = shared.wal_status();
         if now.is_none() || now != self.seen {
             let before = self.seen.take();
             let report = |now: Attached<'_>| {
@@ -88,7 +88,7 @@ impl Follower<'_> {
                 .is_some_and(|(now, before)| now.is_near(&before, FRAMES_IN_PLACE_MAX));
             let captured =
                 if is_small { shared.capture_here(report) } else { shared.capture(report).await };
-            let (glance, has_changes, attaches) = match captured {
+            let (status, has_changes, attaches) = match captured {
                 Ok(captured) => captured,
                 Err(error) => {
                     shared.stall(&error);
@@ -101,7 +101,7 @@ impl Follower<'_> {
             if has_changes && !shared.settings.monitor_interval.is_zero() {
                 shared.changed.notify_one();
             }
-            if before.is_none_or(|before| !before.index.same_commit(&glance.index)) {
+            if before.is_none_or(|before| !before.index.same_commit(&status.index)) {
                 let earlier = self.last_change.replace(Instant::now());
                 found = if earlier.is_some_and(|at| at.elapsed() < BUSY_GAP) {
                     Found::Busy
@@ -109,7 +109,7 @@ impl Follower<'_> {
                     Found::Change
                 };
             }
-            self.seen = Some(glance);
+            self.seen = Some(status);
         }
         if matches!(found, Found::Busy) {
             self.watch = None;

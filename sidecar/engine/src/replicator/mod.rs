@@ -15,7 +15,6 @@ mod home;
 mod listing;
 mod ownership;
 mod round;
-mod saved;
 mod send;
 mod settings;
 mod shared;
@@ -33,10 +32,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 pub use budget::Budget;
-pub(crate) use home::create_dir;
-pub use home::{litestream_cache, recorded_node};
-pub use saved::Saved;
-pub use settings::{Settings, default_state_dir};
+pub use settings::Settings;
 pub use state::{State, Tally};
 
 use base::clock::{SharedClock, blocking};
@@ -102,7 +98,7 @@ impl Replicator {
                 if let Some(home) =
                     shared.home().filter(|_| reason.has_code(Code::ReplicaHasAnotherWriter))
                 {
-                    home.mark_overtaken();
+                    home.dir.mark_overtaken();
                 }
                 let closing = shared.clone();
                 blocking(move || closing.close()).await;

@@ -13,14 +13,14 @@ use ltx::page_table::PageTable;
 use replica::{FileId, Level};
 use tokio::time::Instant;
 
+use super::chores;
 use super::compare::{Against, Found, Step};
-use super::saved::Room;
 use super::shared::Shared;
 use super::ship::{Reached, Want};
 use super::tie::Tie;
 use super::upload::{Image, Upload};
-use super::{chores, home};
 use crate::capture::Dirty;
+use crate::state_dir::AppendBudget;
 
 pub struct Shipper {
     pub(super) shared: Arc<Shared>,
@@ -41,7 +41,7 @@ pub struct Shipper {
     pub(super) list_first: bool,
     /// A file is damaged, so the replica needs a snapshot however whole its listing looks.
     pub(super) damaged: bool,
-    pub(super) room: Option<Room>,
+    pub(super) room: Option<AppendBudget>,
     pub(super) streamed: bool,
     /// The attach whose database has been checked against the replica.
     checked: Option<u64>,
@@ -106,7 +106,7 @@ impl Shipper {
 
         let Found { image, step, attaches } = self.capture(tie).await?;
         if self.checked.replace(attaches).is_none() {
-            home::clear_overtaken(&self.shared.settings.state_dir);
+            self.shared.settings.state_dir.clear_overtaken();
         }
         // A view holds back checkpoints, so it is kept over the network only for a snapshot.
         // After a base, the database is captured again.

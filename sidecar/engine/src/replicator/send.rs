@@ -11,10 +11,10 @@ use tokio::time::Instant;
 use super::listing::Listing;
 use super::ownership::other_writer;
 use super::round::Shipper;
-use super::saved;
 use super::ship::Want;
 use super::upload::{Change, Upload};
 use crate::capture::Dirty;
+use crate::state_dir::SavedTable;
 
 /// How long a streamed upload of unknown outcome may hold back checkpoints.
 const STREAM_PATIENCE: Duration = Duration::from_secs(30);
@@ -126,12 +126,11 @@ impl Shipper {
     /// Moves the table to the state at `position`, in memory and on disk.
     pub(super) async fn advance(&mut self, change: &Change) {
         let table = self.table.insert(change.table.clone());
-        let dir = &self.shared.settings.state_dir;
         self.room = self
             .room
             .take()
             .zip(self.position)
-            .and_then(|(room, txid)| room.append(dir, txid, table, &change.pages));
+            .and_then(|(room, txid)| room.append(txid, table, &change.pages));
         if self.room.is_none() {
             self.save().await;
         }
@@ -141,7 +140,7 @@ impl Shipper {
     pub(super) async fn save(&mut self) {
         let Some((txid, table)) = self.position.zip(self.table.clone()) else { return };
         let written = self.shared.off_thread(move |shared| {
-            let room = saved::rewrite(&shared.settings.state_dir, txid, &table)?;
+            let room = shared.settings.state_dir.save_table(&SavedTable { txid, table })?;
             // The directory may have been deleted under us.
             shared.home().inspect(|home| home.record_node());
             Result::<_>::Ok(room)

@@ -1,16 +1,17 @@
 //! How one database is replicated.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use replica::maintain;
 
 use super::Budget;
+use crate::state_dir::StateDir;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub db: PathBuf,
-    pub state_dir: PathBuf,
+    pub state_dir: StateDir,
     /// How often to look for changes that no file event reported. Zero ships only on request.
     pub monitor_interval: Duration,
     /// The least time between uploads that nobody asked for.
@@ -36,7 +37,7 @@ impl Settings {
     /// Litestream's defaults.
     pub fn new(db: PathBuf) -> Self {
         Self {
-            state_dir: default_state_dir(&db),
+            state_dir: StateDir::beside(&db),
             db,
             monitor_interval: Duration::from_secs(1),
             sync_interval: Duration::from_secs(1),
@@ -54,12 +55,4 @@ impl Settings {
     pub(super) fn is_watched(&self) -> bool {
         self.watch && !self.monitor_interval.is_zero()
     }
-}
-
-/// `.<name>-litestream` beside the database.
-pub fn default_state_dir(db: &Path) -> PathBuf {
-    let mut name = std::ffi::OsString::from(".");
-    name.push(db.file_name().unwrap_or_default());
-    name.push("-litestream");
-    db.with_file_name(name)
 }

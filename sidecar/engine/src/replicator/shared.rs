@@ -15,7 +15,7 @@ use super::follow::CheckpointLog;
 use super::home::Home;
 use super::ship::{Reached, Request, Want};
 use super::{Lineage, Settings, Standing, State};
-use crate::capture::{Access, Glance, Source};
+use crate::capture::{Access, Source, WalStatus};
 
 pub type Orders = mpsc::UnboundedReceiver<(Order, oneshot::Sender<Result<()>>)>;
 
@@ -234,8 +234,8 @@ impl Shared {
     }
 
     /// A look that never waits: `None` if the database is detached, busy or in need of a capture.
-    pub fn glance(&self) -> Option<Glance> {
-        self.live.try_lock().ok()?.source.as_ref()?.glance()
+    pub fn wal_status(&self) -> Option<WalStatus> {
+        self.live.try_lock().ok()?.source.as_ref()?.wal_status()
     }
 
     /// How much a capture would now read, if that can be told without waiting.

@@ -153,9 +153,9 @@ pub async fn run(shared: &Arc<Shared>, mut requests: mpsc::UnboundedReceiver<Req
         }
         // Uploads that stream back to back would otherwise keep the WAL from ever restarting.
         if shipper.take_streamed()
-            && let Some(glance) = shared.glance()
+            && let Some(status) = shared.wal_status()
         {
-            follow::checkpoint_if_due(shared, glance.index).await;
+            follow::checkpoint_if_due(shared, status.index).await;
         }
     }
 }

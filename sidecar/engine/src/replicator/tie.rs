@@ -11,11 +11,11 @@ use ltx::digest::Digest;
 use ltx::page_table::PageTable;
 use replica::{Catalog, FileId, roll_forward, total_size};
 
-use super::Saved;
 use super::listing::Listing;
 use super::ownership::other_writer;
 use super::round::Shipper;
 use crate::capture::{Dirty, View};
+use crate::state_dir::SavedTable;
 
 /// What the replica's newest file said when we met it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,8 +33,8 @@ impl Shipper {
         let shared = self.shared.clone();
         let home = shared.capture(|now| Ok(now.home.clone())).await?;
         let known = match self.position.zip(self.table.as_ref()) {
-            Some((txid, table)) => Some(Saved { txid, table: table.clone() }),
-            None => shared.off_thread(|shared| Saved::load(&shared.settings.state_dir)).await,
+            Some((txid, table)) => Some(SavedTable { txid, table: table.clone() }),
+            None => shared.off_thread(|shared| shared.settings.state_dir.saved_table()).await,
         };
         // The newest file is most likely the one that we wrote last, so its header is asked for at once.
         // Even a poor guess opens the second connection, which a listing beside an upload will need.
@@ -69,13 +69,13 @@ impl Shipper {
             Some((known, header)) => self.bring_to(header, known, files).await?,
             None => None,
         };
-        let left_by_litestream = newest.is_some_and(|newest| home.litestream_reached(newest));
+        let left_by_litestream = newest.is_some_and(|newest| home.dir.litestream_reached(newest));
         let has_same_history =
             is_ours || left_by_litestream || table.as_ref().is_some_and(|(_, rolled)| !rolled);
         let stranger = newest.is_some() && !has_same_history;
-        let overtaken = stranger && home.was_overtaken();
+        let overtaken = stranger && home.dir.was_overtaken();
 
-        shared.off_thread(move |_| home.drop_litestream_files()).await?;
+        shared.off_thread(move |_| home.dir.remove_litestream_cache()).await?;
         self.tie = Some(Tie {
             shape,
             digest: header.and_then(|header| header.digest),
@@ -111,7 +111,7 @@ impl Shipper {
     async fn bring_to(
         &self,
         newest: Header,
-        mut known: Saved,
+        mut known: SavedTable,
         files: &Catalog,
     ) -> Result<Option<(PageTable, bool)>> {
         if newest.digest == Some(known.table.digest()) {

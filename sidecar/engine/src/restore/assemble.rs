@@ -16,10 +16,10 @@ use replica::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::point::{self, header_at};
-use super::receipt::Route;
 use super::rounds::{onward, rounds};
 use super::scratch::Scratch;
 use super::{Progress, Target};
+use crate::state_dir::Route;
 
 const ATTEMPTS_MAX: usize = 16;
 const WRITE_AHEAD_BYTES_MIN: u64 = 16 << 20;

@@ -21,10 +21,10 @@ use super::assemble::list;
 use super::draft::Draft;
 use super::integrity::{Finding, Integrity, examine};
 use super::local::State;
-use super::receipt::Receipt;
 use super::verify::{Check, Verdict};
 use crate::capture::View;
-use crate::replicator::default_state_dir;
+use crate::state_dir::Receipt;
+use crate::state_dir::StateDir;
 
 const POLL: Duration = Duration::from_millis(250);
 /// A page that is written back and forth can look unwritten once, but hardly this often.
@@ -49,7 +49,7 @@ impl Live {
                     blocking(move || {
                         let state = View::open(&db).and_then(|view| State::of(&view));
                         let state = state.during(|| format!("read {}", db.display()))?;
-                        let receipt = Receipt::load(&default_state_dir(&db));
+                        let receipt = StateDir::beside(&db).receipt();
                         Result::<_>::Ok(Self { db, state, seen_at, receipt })
                     })
                     .await?,

@@ -14,8 +14,8 @@ use rusqlite::Connection;
 
 use super::assemble::Assembly;
 use super::local::{State, connect};
-use super::receipt::{ORIGINALS_BYTES_MAX, Receipt};
 use crate::capture::View;
+use crate::state_dir::{ORIGINALS_BYTES_MAX, Receipt};
 
 pub(super) struct Draft {
     /// A read transaction. While it lasts, what the caller commits stays in the WAL, and the file

@@ -17,7 +17,6 @@ use super::integrity::Integrity;
 use super::local::{Existing, State};
 use super::point::header_at;
 use super::prepared::Prepared;
-use super::receipt::Receipt;
 use super::{Reached, Request, Target};
 
 /// Between listings, a poll only asks for the next level 0 file.
@@ -102,17 +101,11 @@ pub async fn follow(
     }
 }
 
-/// Holds the fingerprint of the last state whose install began. A kill may leave it with no receipt.
-fn intent_file(request: &Request) -> PathBuf {
-    request.state_dir.join("installing")
-}
-
 /// Only our own receipt of the noted TXID shows that a difference is not another follower's work.
 fn refuse_local_commits(request: &Request, prepared: &Prepared) -> Result<()> {
     let (Request { db, state_dir, hint, .. }, (found, _)) = (request, prepared.fingerprints());
-    let is_ours = Receipt::load(state_dir).is_some_and(|it| Some(it.header.max) == *hint);
-    let is_intended =
-        fs::read_to_string(intent_file(request)).ok() == found.map(|it| it.to_string());
+    let is_ours = state_dir.receipt().is_some_and(|it| Some(it.header.max) == *hint);
+    let is_intended = found.is_some_and(|found| state_dir.was_installing(found));
     if prepared.existing() != Existing::Altered || !is_ours || is_intended {
         return Ok(());
     }
@@ -152,9 +145,9 @@ impl Follower<'_> {
 
     async fn install(&mut self, prepared: Prepared) -> Result<()> {
         let (reached, position) = (prepared.reached(), position_file(&self.request.db));
-        let (intent, (_, fingerprint)) = (intent_file(&self.request), prepared.fingerprints());
+        let (dir, (_, fingerprint)) = (self.request.state_dir.clone(), prepared.fingerprints());
         // Where it cannot be written, neither can a receipt.
-        let _ = blocking(move || fs::write(intent, fingerprint.to_string())).await;
+        let _ = blocking(move || dir.note_installing(fingerprint)).await;
         let (_, state) = prepared.put_in_place(Manner::Follow, None).await?;
         blocking(move || {
             let draft = companion(&position, ".tmp");

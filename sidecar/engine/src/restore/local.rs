@@ -14,10 +14,10 @@ use ltx::page_table::PageTable;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
-use super::receipt::Receipt;
 use super::scratch::follow_links;
 use crate::capture::View;
-use crate::replicator::Saved;
+use crate::state_dir::Receipt;
+use crate::state_dir::StateDir;
 
 // Fields of the database header.
 const JOURNAL_MODE: Range<usize> = 18..20;
@@ -46,7 +46,7 @@ pub enum Existing {
 }
 
 /// Looks at a copy, without the network.
-pub fn existing(db: &Path, state_dir: &Path) -> Result<Existing> {
+pub fn existing(db: &Path, state_dir: &StateDir) -> Result<Existing> {
     Ok(Known::load(state_dir).judge(&Found::look(&follow_links(db)?, None)?))
 }
 
@@ -207,9 +207,9 @@ pub(super) struct Known {
 }
 
 impl Known {
-    pub fn load(state_dir: &Path) -> Self {
-        let saved = Saved::load(state_dir).map(|saved| (saved.txid, saved.table.digest()));
-        Self { receipt: Receipt::load(state_dir), replicated: saved.into_iter().collect() }
+    pub fn load(state_dir: &StateDir) -> Self {
+        let saved = state_dir.saved_table().map(|saved| (saved.txid, saved.table.digest()));
+        Self { receipt: state_dir.receipt(), replicated: saved.into_iter().collect() }
     }
 
     /// The receipt of this very state.

@@ -15,7 +15,6 @@ mod journal;
 mod local;
 mod point;
 mod prepared;
-mod receipt;
 mod rounds;
 mod scratch;
 mod seed;
@@ -44,7 +43,7 @@ use base::{Code, Kind, Result, Txid};
 use ltx::digest::Digest;
 use replica::{FileInfo, Replica};
 
-use crate::replicator::default_state_dir;
+use crate::state_dir::StateDir;
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 const LOCK_RETRY: Duration = Duration::from_millis(20);
@@ -56,7 +55,7 @@ pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 pub struct Request {
     /// Where the database goes. A copy that is already there is caught up.
     pub db: PathBuf,
-    pub state_dir: PathBuf,
+    pub state_dir: StateDir,
     /// Leave in `state_dir` what the next restore and the next replicator start from.
     pub remember: bool,
     pub target: Target,
@@ -71,7 +70,7 @@ impl Request {
     pub fn new(db: impl Into<PathBuf>) -> Self {
         let db = db.into();
         Self {
-            state_dir: default_state_dir(&db),
+            state_dir: StateDir::beside(&db),
             db,
             remember: true,
             target: Target::Latest,

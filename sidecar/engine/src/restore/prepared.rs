@@ -1,6 +1,5 @@
 //! A restore in two halves: everything that can fail for the replica's sake, then the change.
 
-use std::fs;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -17,10 +16,10 @@ use super::install::{Install, Manner};
 use super::integrity::{Finding, Integrity, examine};
 use super::local::{Existing, Found, Known, State};
 use super::point::{header_at, is_about_one_file};
-use super::receipt::Receipt;
 use super::scratch::{Scratch, follow_links, parent};
 use super::{Reached, Request, Target, patiently};
-use crate::replicator::{Saved, litestream_cache};
+use crate::state_dir::Receipt;
+use crate::state_dir::SavedTable;
 
 /// Whether the old copy is to be kept, and where.
 #[derive(Clone)]
@@ -214,8 +213,7 @@ impl Prepared {
     fn remember(&self, manner: Manner) -> Result<()> {
         let (Request { remember: true, state_dir, .. }, assembly) = (&self.request, &self.assembly)
         else {
-            Receipt::discard(&self.request.state_dir);
-            return Ok(());
+            return self.request.state_dir.discard_receipt();
         };
         let draft = &mut lock(&self.work).draft;
         let receipt = Receipt {
@@ -225,13 +223,14 @@ impl Prepared {
             fingerprint: draft.state.fingerprint(),
             originals: std::mem::take(&mut draft.originals),
         };
-        receipt.store(state_dir)?;
+        state_dir.save_receipt(&receipt)?;
         if manner == Manner::Follow {
             return Ok(());
         }
-        // Litestream would take its own files here for the position of the restored database.
-        let _ = fs::remove_dir_all(litestream_cache(state_dir));
-        Saved { txid: assembly.header.max, table: assembly.table.clone() }.store(state_dir)
+        state_dir.clear_overtaken();
+        state_dir.remove_litestream_cache()?;
+        let saved = SavedTable { txid: assembly.header.max, table: assembly.table.clone() };
+        state_dir.save_table(&saved).map(drop)
     }
 
     /// Runs file work. If the copy has changed under a catch-up, it restores in full and tries again.

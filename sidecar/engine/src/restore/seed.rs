@@ -1,7 +1,5 @@
 //! Starting a replica from a state of another in the same store, without moving the database.
 
-use std::path::Path;
-
 use base::clock::{SharedClock, blocking};
 use base::{Error, Kind, Result, Txid};
 use futures::{StreamExt, future, stream};
@@ -10,9 +8,9 @@ use replica::{Catalog, Created, FileId, FileInfo, Level, Replica, total_size};
 use store::{Entry, Pace};
 
 use super::point::header_at;
-use super::receipt::{Receipt, Route};
 use super::tail;
-use crate::replicator::Saved;
+use crate::state_dir::{Receipt, Route};
+use crate::state_dir::{SavedTable, StateDir};
 
 /// The highest level that is compacted into by default, so nothing compacts these files again.
 const SETTLED: Level = Level::new(3).unwrap();
@@ -40,7 +38,7 @@ pub async fn seed(
     parent: &Replica,
     txid: Txid,
     child: &Replica,
-    state_dir: &Path,
+    state_dir: &StateDir,
     clock: &SharedClock,
 ) -> Result<Seeding> {
     let (catalog, taken) = future::join(parent.list(), child.list()).await;
@@ -48,7 +46,7 @@ pub async fn seed(
         return Ok(Seeding::Declined(Error::refused("the new replica already has files")));
     }
     let dir = state_dir.to_owned();
-    let receipt = blocking(move || Receipt::load(&dir)).await;
+    let receipt = blocking(move || dir.receipt()).await;
     let source = match async { Source::find(parent, catalog?, txid, receipt).await }.await {
         Ok(source) => source,
         Err(reason) => return Ok(Seeding::Declined(reason)),
@@ -75,9 +73,9 @@ pub async fn seed(
     clock.reach("seed: stored, not yet recorded").await;
 
     let dir = state_dir.to_owned();
-    blocking(move || match Saved::load(&dir) {
+    blocking(move || match dir.saved_table() {
         Some(saved) if Some(saved.table.digest()) == last.digest => {
-            Saved { txid: next, ..saved }.store(&dir)
+            dir.save_table(&SavedTable { txid: next, ..saved }).map(drop)
         }
         _ => Ok(()),
     })

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use base::Code;
 use base::clock::SharedClock;
-use engine::replicator::default_state_dir;
 use engine::restore::{self, Request};
+use engine::state_dir::StateDir;
 use store::Backend;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
@@ -97,7 +97,7 @@ impl Run {
                 Hazard::LostFiles => self.lose_files().await,
                 Hazard::LostState => {
                     world.note(format_args!("the state directory is deleted"));
-                    drop(std::fs::remove_dir_all(default_state_dir(&server.db)));
+                    drop(std::fs::remove_dir_all(StateDir::beside(&server.db).path()));
                 }
                 Hazard::Nothing => {}
             },

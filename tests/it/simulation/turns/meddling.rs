@@ -7,7 +7,7 @@ use std::sync::Arc;
 use base::paths::companion;
 use commit_log::{Author, writer_fence};
 use datastore::Fence;
-use engine::replicator::default_state_dir;
+use engine::state_dir::StateDir;
 use store::Backend;
 use tokio::time::sleep;
 
@@ -97,7 +97,7 @@ pub fn damage_files(site: &Site) -> Result<(), Breach> {
     }
     let what = match world.below(5) {
         0 => {
-            drop(fs::remove_dir_all(default_state_dir(db)));
+            drop(fs::remove_dir_all(StateDir::beside(db).path()));
             *lock(&site.lost_its_state) = true;
             world.count("a state directory is deleted");
             world.note(format_args!("the state directory of {site} is deleted"));

@@ -36,7 +36,7 @@ async fn so_does_a_whole_database_in_level_0() {
     let (site, operations) = recorded();
     site.start().stop().await.unwrap();
     let settings = site.settings();
-    std::fs::remove_dir_all(&settings.state_dir).unwrap();
+    std::fs::remove_dir_all(settings.state_dir.path()).unwrap();
     site.app.execute_batch("CREATE TABLE later (x)").unwrap();
     let _spent: Vec<_> = std::iter::from_fn(|| settings.budget.image(4096)).collect();
 

@@ -64,7 +64,7 @@ async fn what_the_caller_alters_before_installing_does_not_cost_the_next_catch_u
         execute(&prepared.database().await.unwrap(), "DELETE FROM t WHERE id > 900");
         assert!(!world.install(prepared).await.unwrap().kept);
         assert_eq!(rows(&Connection::open(world.copy()).unwrap()), 900);
-        let saved = crate::replicator::Saved::load(&default_state_dir(&world.copy())).unwrap();
+        let saved = StateDir::beside(&world.copy()).saved_table().unwrap();
         assert!(saved.txid == txid(round) && saved.table == world.history.table(round));
         world.steps(1).await;
     }

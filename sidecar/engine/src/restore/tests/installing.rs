@@ -97,7 +97,7 @@ async fn whatever_is_at_the_path_gives_way() {
         assert_eq!(world.restore().await.0, expected);
         world.assert_current();
         assert_eq!(std::fs::read(&kept).ok(), before.filter(|_| expected != Existing::Missing));
-        assert_eq!(existing(&copy, &default_state_dir(&copy)), Ok(Existing::Restored(txid(1))));
+        assert_eq!(existing(&copy, &StateDir::beside(&copy)), Ok(Existing::Restored(txid(1))));
         std::fs::remove_file(&copy).unwrap();
         let _ = std::fs::remove_file(&kept);
     }

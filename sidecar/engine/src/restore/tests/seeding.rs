@@ -2,7 +2,6 @@ use replica::Level;
 use store::Call;
 
 use super::*;
-use crate::replicator::Saved;
 
 impl World {
     fn child(&self, name: impl std::fmt::Display) -> Replica {
@@ -10,7 +9,7 @@ impl World {
     }
 
     async fn seed(&self, child: &Replica) -> Result<Seeding> {
-        let (at, state_dir) = (txid(self.files.len() as u64), default_state_dir(&self.copy()));
+        let (at, state_dir) = (txid(self.files.len() as u64), StateDir::beside(&self.copy()));
         seed(&self.history.replica, at, child, &state_dir, &self.clock).await
     }
 
@@ -68,7 +67,7 @@ async fn the_saved_table_is_tied_to_the_child() {
     world.steps(2).await;
     world.restore().await;
     world.change_lineage().await;
-    let saved = Saved::load(&default_state_dir(&world.copy())).unwrap();
+    let saved = StateDir::beside(&world.copy()).saved_table().unwrap();
     let header = world.history.replica.header(world.files[3].id).await.unwrap().unwrap();
     assert_eq!((saved.txid, Some(saved.table.digest())), (txid(4), header.digest));
 }

@@ -18,8 +18,6 @@ use base::{Context, PageCount, PageSize, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
 use ltx::page_table::PageTable;
 
-use super::home::{clear_overtaken, create_dir};
-
 const MAGIC: [u8; 8] = *b"SSPAGES1";
 const ENTRY_BYTES: u64 = 20;
 /// Appended records may grow to the size of the table, or to this.
@@ -27,8 +25,8 @@ const APPENDED_BYTES_MIN: u64 = 256 << 10;
 /// More entries than this are not appended on the path of an acknowledgement.
 const APPENDED_ENTRIES_MAX: usize = 4096;
 
-/// The cache in a state directory: which state the replica had at which TXID.
-pub struct Saved {
+/// Which state the replica had at which TXID.
+pub struct SavedTable {
     pub txid: Txid,
     pub table: PageTable,
 }
@@ -38,15 +36,10 @@ fn field<const N: usize>(from: &mut impl Read) -> Option<[u8; N]> {
     from.read_exact(&mut bytes).ok().map(|()| bytes)
 }
 
-impl Saved {
-    /// It may be deleted at any time.
-    pub fn path(state_dir: &Path) -> PathBuf {
-        state_dir.join("pages")
-    }
-
-    /// `None` if there is no cache, or it is damaged.
-    pub fn load(state_dir: &Path) -> Option<Self> {
-        let file = File::open(Self::path(state_dir)).ok()?;
+impl SavedTable {
+    /// `None` if the file is missing or damaged.
+    pub(super) fn read(path: &Path) -> Option<Self> {
+        let file = File::open(path).ok()?;
         let mut left = file.metadata().ok()?.len().checked_sub(12)?;
         let from = &mut BufReader::with_capacity(64 << 10, file);
         field(from).filter(|magic| *magic == MAGIC)?;
@@ -74,10 +67,19 @@ impl Saved {
         Some(Self { txid: newest?, table })
     }
 
-    /// A restore leaves this behind, so that the next replicator ships only what differs.
-    pub fn store(&self, state_dir: &Path) -> Result<()> {
-        clear_overtaken(state_dir);
-        rewrite(state_dir, self.txid, &self.table).map(drop)
+    pub(super) fn write(&self, path: PathBuf) -> Result<AppendBudget> {
+        let Self { txid, table } = self;
+        let write = || {
+            let unfinished = path.with_extension("new");
+            let mut to = BufWriter::with_capacity(64 << 10, File::create(&unfinished)?);
+            to.write_all(&MAGIC)?;
+            to.write_all(&table.page_size().get().to_be_bytes())?;
+            write_record(&mut to, *txid, table, table.pages().pages(table.page_size()))?;
+            let end = to.into_inner()?.metadata()?.len();
+            fs::rename(unfinished, &path).map(|()| end)
+        };
+        let end = write().during(|| format!("write {}", path.display()))?;
+        Ok(AppendBudget { path, bytes: end.max(APPENDED_BYTES_MIN), end })
     }
 }
 
@@ -99,47 +101,26 @@ fn write_record(
 }
 
 /// How much may still be appended to a file that we wrote whole.
-pub(super) struct Room {
+pub(crate) struct AppendBudget {
+    path: PathBuf,
     bytes: u64,
     /// The file's length, by which we know that nobody has replaced it.
     end: u64,
 }
 
-pub(super) fn rewrite(state_dir: &Path, txid: Txid, table: &PageTable) -> Result<Room> {
-    create_dir(state_dir)?;
-    let path = Saved::path(state_dir);
-    let write = || {
-        let unfinished = path.with_extension("new");
-        let mut to = BufWriter::with_capacity(64 << 10, File::create(&unfinished)?);
-        to.write_all(&MAGIC)?;
-        to.write_all(&table.page_size().get().to_be_bytes())?;
-        write_record(&mut to, txid, table, table.pages().pages(table.page_size()))?;
-        let end = to.into_inner()?.metadata()?.len();
-        fs::rename(unfinished, &path)?;
-        io::Result::Ok(Room { bytes: end.max(APPENDED_BYTES_MIN), end })
-    };
-    write().during(|| format!("write {}", path.display()))
-}
-
-impl Room {
+impl AppendBudget {
     /// One small write. `None` means that the file must be written whole.
-    pub fn append(
-        self,
-        state_dir: &Path,
-        txid: Txid,
-        table: &PageTable,
-        changed: &[Pgno],
-    ) -> Option<Self> {
+    pub fn append(self, txid: Txid, table: &PageTable, changed: &[Pgno]) -> Option<Self> {
         if changed.len() > APPENDED_ENTRIES_MAX {
             return None;
         }
         let mut record = Vec::new();
         write_record(&mut record, txid, table, changed.iter().copied()).ok()?;
         let bytes = self.bytes.checked_sub(record.len() as u64)?;
-        let mut file = OpenOptions::new().append(true).open(Saved::path(state_dir)).ok()?;
+        let mut file = OpenOptions::new().append(true).open(&self.path).ok()?;
         file.metadata().ok().filter(|file| file.len() == self.end)?;
         file.write_all(&record).ok()?;
-        Some(Self { bytes, end: self.end + record.len() as u64 })
+        Some(Self { bytes, end: self.end + record.len() as u64, ..self })
     }
 }
 
@@ -151,7 +132,7 @@ mod tests {
     fn history(dir: &Path) -> Vec<(Txid, PageTable)> {
         let mut table = PageTable::new(PageSize::new(512).unwrap());
         let mut states = Vec::new();
-        let mut room: Option<Room> = None;
+        let mut room: Option<AppendBudget> = None;
         for (txid, size, changed) in
             [(1, 4, vec![1, 2, 3, 4]), (2, 6, vec![2, 5, 6]), (3, 3, vec![1])]
         {
@@ -160,8 +141,8 @@ mod tests {
             changed.iter().for_each(|&page| table.set(page, PageHash::of(page, &[txid as u8])));
             let txid = Txid::new(txid).unwrap();
             room = Some(match room {
-                Some(room) => room.append(dir, txid, &table, &changed).unwrap(),
-                None => rewrite(dir, txid, &table).unwrap(),
+                Some(room) => room.append(txid, &table, &changed).unwrap(),
+                None => SavedTable { txid, table: table.clone() }.write(dir.join("pages")).unwrap(),
             });
             states.push((txid, table.clone()));
         }
@@ -172,11 +153,12 @@ mod tests {
     fn a_file_cut_anywhere_loads_as_its_last_whole_record() {
         let dir = tempfile::tempdir().unwrap();
         let states = history(dir.path());
-        let whole = fs::read(Saved::path(dir.path())).unwrap();
+        let whole = fs::read(dir.path().join("pages")).unwrap();
         let mut loaded = Vec::new();
         for end in 0..=whole.len() {
-            fs::write(Saved::path(dir.path()), &whole[..end]).unwrap();
-            let saved = Saved::load(dir.path()).map(|saved| (saved.txid, saved.table));
+            fs::write(dir.path().join("pages"), &whole[..end]).unwrap();
+            let saved =
+                SavedTable::read(&dir.path().join("pages")).map(|saved| (saved.txid, saved.table));
             assert!(
                 saved.is_some() || loaded.is_empty(),
                 "a torn record at byte {end} lost the earlier ones"
@@ -191,12 +173,12 @@ mod tests {
     fn a_damaged_file_never_loads_as_a_table_that_was_not_saved() {
         let dir = tempfile::tempdir().unwrap();
         let states = history(dir.path());
-        let whole = fs::read(Saved::path(dir.path())).unwrap();
+        let whole = fs::read(dir.path().join("pages")).unwrap();
         for at in 0..whole.len() {
             let mut damaged = whole.clone();
             damaged[at] ^= 0x41;
-            fs::write(Saved::path(dir.path()), damaged).unwrap();
-            if let Some(saved) = Saved::load(dir.path()) {
+            fs::write(dir.path().join("pages"), damaged).unwrap();
+            if let Some(saved) = SavedTable::read(&dir.path().join("pages")) {
                 assert!(states.iter().any(|(_, table)| *table == saved.table), "byte {at}");
             }
         }

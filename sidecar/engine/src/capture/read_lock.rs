@@ -57,9 +57,9 @@ impl Database {
 /// Begun on a WAL with frames to backfill, it stops the WAL from restarting and stops checkpoints
 /// at its own frame. Begun on one without, it stops all backfilling, and lets the WAL restart only
 /// while no frame has been added.
-pub struct Pin(Mutex<Link>);
+pub struct ReadLock(Mutex<Link>);
 
-impl Pin {
+impl ReadLock {
     pub fn begin(link: Link) -> Result<Arc<Self>> {
         link.connection.execute_batch("BEGIN")?;
         // It takes the lock without parsing the application's schema.

@@ -1,11 +1,6 @@
 //! What the last restore installed. It is a cache: without it, a copy is merely restored in full.
 
-use std::fs;
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
-
-use base::{Context, Pgno, Result};
+use base::Pgno;
 use bytes::{Buf, BufMut};
 use ltx::Header;
 use ltx::digest::{Digest, PageHash};
@@ -13,16 +8,13 @@ use ltx::page_table::PageTable;
 use replica::{FileInfo, Replica};
 use twox_hash::XxHash3_128;
 
-use crate::replicator::create_dir;
-
-const FILE: &str = "restored";
 const MAGIC: &[u8; 4] = b"SSR1";
 /// Past this, the next restore is a full one.
-pub(super) const ORIGINALS_BYTES_MAX: usize = 16 << 20;
+pub(crate) const ORIGINALS_BYTES_MAX: usize = 16 << 20;
 
 /// Names the very files of a plan, in the very place where they lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Route(u128);
+pub(crate) struct Route(u128);
 
 impl Route {
     pub fn of(replica: &Replica, plan: &[FileInfo]) -> Self {
@@ -33,7 +25,7 @@ impl Route {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Receipt {
+pub(crate) struct Receipt {
     /// Of the state restored, and always with its digest.
     pub header: Header,
     /// The plan that the replica offered for it.
@@ -47,9 +39,8 @@ pub(super) struct Receipt {
 }
 
 impl Receipt {
-    /// `None` if there is none, or it is torn.
-    pub fn load(state_dir: &Path) -> Option<Self> {
-        let file = fs::read(state_dir.join(FILE)).ok()?;
+    /// `None` if the file is torn.
+    pub(super) fn parse(file: &[u8]) -> Option<Self> {
         let (body, &checksum) = file.split_last_chunk()?;
         if XxHash3_128::oneshot(body) != u128::from_be_bytes(checksum) {
             return None;
@@ -68,7 +59,7 @@ impl Receipt {
         Some(Self { header, route, sound, fingerprint, originals })
     }
 
-    pub fn store(&self, state_dir: &Path) -> Result<()> {
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
         let mut file = [MAGIC, &self.header.to_bytes()[..]].concat();
         file.put_u128(self.route.0);
         file.put_u8(self.sound.into());
@@ -78,25 +69,7 @@ impl Receipt {
             file.put_slice(content);
         }
         file.put_u128(XxHash3_128::oneshot(&file));
-
-        create_dir(state_dir)?;
-        let path = state_dir.join(FILE);
-        let write = || {
-            let mut options = fs::OpenOptions::new();
-            options
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .mode(0o600)
-                .open(&path)?
-                .write_all(&file)
-        };
-        write().during(|| format!("write {}", path.display()))
-    }
-
-    /// Usually there is none.
-    pub fn discard(state_dir: &Path) {
-        let _ = fs::remove_file(state_dir.join(FILE));
+        file
     }
 
     /// Turns the table of the untouched copy into that of the state that it was restored from.
