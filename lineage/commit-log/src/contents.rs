@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use rusqlite::Connection;
 
 use crate::high_water::HighWaters;
-use crate::{mark, truncate};
+use crate::{checkout_view, mark, schema, truncate};
 
 /// A blank database counts as a commit log, because a command may make one of it at any moment.
 pub fn contents_of(db: &Connection) -> Result<&'static dyn Contents> {
@@ -59,6 +59,30 @@ impl Contents for CommitLog {
 
     fn spent_beyond(&self, db: &Connection, kept: &Connection) -> Result<Option<Box<dyn Spent>>> {
         Ok(Some(Box::new(HighWaters::above(db, kept)?)))
+    }
+
+    fn is_all_commits(&self, db: &Connection) -> Result<bool> {
+        Ok(mark::is_commit_log(db)? && schema::has_only_known_tables(db)?)
+    }
+
+    fn has_commits_beyond(&self, old: &Connection, new: &Connection) -> Result<bool> {
+        let newest = mark::newest_commit(old)?;
+        Ok(newest.cursor > 0 && (newest.commit.is_none() || !mark::is_held_by(&newest, new)?))
+    }
+
+    fn before_install(
+        &self,
+        old: Option<&Connection>,
+        new: &Connection,
+        path: &Path,
+    ) -> Result<bool> {
+        let dropped = old.map(|old| self.has_commits_beyond(old, new)).transpose()?;
+        // swamp also rebuilds when it cannot compare: with no old copy, or no row for its last commit.
+        let is_folded = |old| mark::is_folded_in(&mark::read(old)?, new);
+        if dropped != Some(false) || old.map_or(Ok(true), is_folded)? {
+            checkout_view::invalidate(path)?;
+        }
+        Ok(dropped == Some(true))
     }
 }
 

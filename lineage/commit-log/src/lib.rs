@@ -7,6 +7,7 @@
 
 mod anchor;
 mod audit;
+mod checkout_view;
 mod chunks;
 mod compact;
 mod contents;

@@ -20,6 +20,18 @@ pub fn read(db: &Connection) -> Result<Mark> {
     db.query_row(sql, [], from_row).during(|| "read the mark of the commit log")
 }
 
+/// The mark, which names its commit even if compaction has deleted that row.
+pub fn newest_commit(db: &Connection) -> Result<Mark> {
+    let mark = read(db)?;
+    if mark.commit.is_some() || !is_log_with(db, "compaction_point_commit")? {
+        return Ok(mark);
+    }
+    let sql = "SELECT point, namespace, partition, seq, txn_id FROM compaction,
+               compaction_point_commit JOIN compacted_txns USING (namespace, partition, txn_id)";
+    let folded = db.query_row(sql, [], from_row).optional();
+    Ok(folded.during(|| "read the last compacted commit")?.unwrap_or(mark))
+}
+
 /// From the columns cursor, namespace, partition, seq and txnId; the last four may be null.
 fn from_row(row: &rusqlite::Row) -> rusqlite::Result<Mark> {
     let commit = match row.get(1)? {

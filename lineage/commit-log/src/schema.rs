@@ -56,6 +56,23 @@ pub fn is_blank(db: &Connection) -> Result<bool> {
     Ok(db.query_row(sql, [], |row| row.get(0))?)
 }
 
+/// The tables of schema 14, which include those of every older one.
+const TABLES: &str = "commits partition_heads partition_snapshots chunk_refs chunk_partitions \
+    released_chunks writer_fence log_identity datastore_owner compaction compaction_point_commit \
+    compacted_partitions compacted_txns compacted_txn_times base_records base_versions base_catalog \
+    base_forwards base_files base_removed base_sources difference_horizons follow_state \
+    staging_page_limits staged_partition staged_records staged_versions staged_catalog \
+    staged_forwards staged_files";
+
+/// Whether a log is one that we understand, with no table of an application's added to it.
+pub fn has_only_known_tables(db: &Connection) -> Result<bool> {
+    let sql =
+        "SELECT NOT EXISTS (SELECT 1 FROM sqlite_schema WHERE tbl_name NOT GLOB '_litestream_*'
+                   AND tbl_name NOT GLOB 'sqlite_*' AND NOT instr(?1, ' ' || tbl_name || ' '))
+                   AND user_version <= ?2 FROM pragma_user_version";
+    Ok(db.query_row(sql, (format!(" {TABLES} "), Schema::NEWEST.0), |row| row.get(0))?)
+}
+
 pub fn create(db: &Connection) -> Result<()> {
     Ok(db.execute_batch(include_str!("schema.sql"))?)
 }

@@ -67,6 +67,29 @@ pub trait Contents: Sync {
     fn spent_beyond(&self, _db: &Connection, _kept: &Connection) -> Result<Option<Box<dyn Spent>>> {
         Ok(None)
     }
+
+    /// Whether all of the user's work in `db` is in its commits. Pages that have changed without a
+    /// new commit, as by a migration or a compaction, are then nothing to publish or to keep.
+    fn is_all_commits(&self, _db: &Connection) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether `old` has a commit that `new` is not known to have.
+    fn has_commits_beyond(&self, _old: &Connection, _new: &Connection) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Runs before `new` replaces the copy at `path`, which is `old` unless it is missing or
+    /// unreadable. It invalidates what programs have derived from commits that are about to go, and
+    /// tells whether `old` has any.
+    fn before_install(
+        &self,
+        _old: Option<&Connection>,
+        _new: &Connection,
+        _path: &Path,
+    ) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 /// Any SQLite file. Its mark is `{"cursor":0}`, and it is restored to a head's exact TXID or not at all.

@@ -1,6 +1,6 @@
 //! What a restore does to a log: the mark, truncation, and the high waters of a history given up.
 
-use commit_log::HighWaters;
+use commit_log::{HighWaters, contents_of};
 use datastore::contents::Since;
 use datastore::mark::Mark;
 use rusqlite::Connection;
@@ -192,4 +192,70 @@ async fn high_waters_wait_for_a_log_that_can_take_them() {
     newer.sql("PRAGMA user_version = 14");
     assert_eq!(HighWaters::raise_waiting(&newer.db, &newer.path), Ok(true));
     assert_eq!(newer.put("n", "x").await, 9);
+}
+
+#[tokio::test]
+async fn a_log_is_judged_by_its_commits_unless_it_has_tables_of_somebody_elses() {
+    let published = Fixture::at(13);
+    published.put("n", "one").await;
+    let contents = contents_of(&published.db).unwrap();
+    let is_ahead = |copy: &Fixture| contents.has_commits_beyond(&copy.db, &published.db).unwrap();
+
+    let (touched, ahead) = (published.copy(), published.copy());
+    touched.compact(0).await;
+    touched.sql(
+        "CREATE INDEX another ON partition_heads (seq); CREATE TABLE _litestream_seq (id, seq);
+         REPLACE INTO writer_fence VALUES (1, 9); UPDATE log_identity SET log_id = 'migrated'",
+    );
+    ahead.put("n", "only here").await;
+    assert_eq!([&touched, &ahead, &Fixture::at(13)].map(is_ahead), [false, true, false]);
+
+    // The other history passes the same cursor, and then neither log has a row left to compare.
+    published.put("n", "two").await;
+    published.put("n", "three").await;
+    published.compact(0).await;
+    assert_eq!([&touched, &ahead].map(is_ahead), [false, true]);
+    ahead.compact(0).await;
+    assert!(is_ahead(&ahead));
+
+    let is_all_commits = |log: &Fixture| contents.is_all_commits(&log.db).unwrap();
+    assert_eq!(
+        [&touched, &Fixture::at(14), &Fixture::at(15)].map(is_all_commits),
+        [true, true, false]
+    );
+    touched.sql("CREATE TABLE notes (text)");
+    assert!(!is_all_commits(&touched));
+}
+
+#[tokio::test]
+async fn swamp_is_told_to_rebuild_its_files_before_commits_that_it_may_show_are_dropped() {
+    let published = Fixture::at(13);
+    published.put("n", "one").await;
+    let (behind, ahead) = (published.copy(), published.copy());
+    ahead.put("n", "only here").await;
+    published.put("n", "two").await;
+    let compacted = published.copy();
+    compacted.compact(0).await;
+
+    let swamp = published.path.with_file_name(".swamp");
+    let (copy, view) = (
+        swamp.join("_datastore_v3_copies/k/commits.db"),
+        swamp.join("_read_model_v3/checkout_view.json"),
+    );
+    let contents = contents_of(&published.db).unwrap();
+    assert_eq!(contents.before_install(Some(&ahead.db), &published.db, &copy), Ok(true));
+    assert!(!swamp.exists(), "a checkout that has projected nothing is left alone");
+
+    std::fs::create_dir_all(view.parent().unwrap()).unwrap();
+    for (old, new, dropped, rebuilding) in [
+        (Some(&behind), &published, false, false),
+        (Some(&ahead), &published, true, true),
+        (Some(&behind), &compacted, false, true),
+        (None, &published, false, true),
+    ] {
+        std::fs::write(&view, r#"{"v":1,"rebuilding":false}"#).unwrap();
+        assert_eq!(contents.before_install(old.map(|old| &old.db), &new.db, &copy), Ok(dropped));
+        let expected = json!({ "v": 1, "rebuilding": rebuilding }).to_string();
+        assert_eq!(std::fs::read_to_string(&view).unwrap(), expected);
+    }
 }
