@@ -1,7 +1,7 @@
 //! Replaying a whole log in search of reused versions and damage.
 //!
-//! Each partition is replayed from its oldest stored commit, not from its snapshot, which is checked
-//! on the way. Spent numbers that no commit explains are normal: restores leave them.
+//! Each partition is replayed from its oldest stored commit, and its snapshot is checked on the
+//! way. A high water above every version in the commits is normal: restores leave those.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -9,9 +9,10 @@ use std::fmt::{self, Display};
 use base::{Kind, Result, printable};
 use serde::Serialize;
 
-use super::format::{Commit, Op, Partition, Sha256, Version};
-use super::log::{Detail, Log, NEWEST, partition_of, placed, unreadable, unsigned};
-use super::rules::{Mode, Records, Reuse, State};
+use crate::format::{Commit, Op, Partition, Sha256, Version};
+use crate::log::{Detail, Log, NEWEST, locate_damage, partition_of, unreadable, unsigned};
+use crate::lookup;
+use crate::rules::{Mode, Records, Reuse, State};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Audit {
@@ -57,8 +58,8 @@ impl Display for Finding {
     }
 }
 
-/// It reads in short transactions. If it finds something while the log changes under it, it looks
-/// again in a single one, so that a write in progress raises no alarm.
+/// Reads in short transactions, so as not to hold up checkpoints. If it finds something and the log
+/// has changed meanwhile, it audits again in one transaction, since the change may be the cause.
 pub fn audit(log: &Log) -> Result<Audit> {
     let changes = || log.number("PRAGMA data_version", []);
     let before = changes()?;
@@ -95,13 +96,13 @@ impl<'a> Auditor<'a> {
         Ok(auditor.audit)
     }
 
-    /// Makes a finding of the damage that ends a check, and tells whether the check got through.
+    /// Runs a check. If that fails on damage, it records a finding and returns false.
     fn attempt(
         &mut self,
         what: impl Display,
         check: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<bool> {
-        match check(self).map_err(|error| placed(error, what)) {
+        match check(self).map_err(|error| locate_damage(error, what)) {
             Err(error) if error.kind == Kind::Damaged => {
                 self.audit.findings.push(Finding::Damage { message: error.message });
                 Ok(false)
@@ -179,15 +180,15 @@ impl<'a> Auditor<'a> {
         Ok(())
     }
 
-    /// The state after the folded commits, as far as the base tables know it.
+    /// The state at the compaction point, as far as the `base_*` tables record it.
     fn base(&mut self, of: &Partition) -> Result<State> {
         let log = self.log;
         let mut state = State::empty(&of.key);
         state.seq = log.seq_in("compacted_partitions", of)?.unwrap_or(0);
-        log.each_base_version(of, |live| {
+        lookup::each_base_version(log, of, |live| {
             state.raise(&live.name, live.version).live.insert(live.version)
         })?;
-        log.each_base_record(of, |key, content| {
+        lookup::each_base_record(log, of, |key, content| {
             self.count(of, content.chunks());
             state.records.get_or_insert_default().insert(key, content.sha256());
         })?;
@@ -239,7 +240,7 @@ fn tombstoned<'a>(state: &'a State, commit: &'a Commit) -> impl Iterator<Item = 
     })
 }
 
-/// How a snapshot contradicts the replay that has reached its seq. Knowing more is no contradiction.
+/// How a snapshot contradicts the replay that has reached its seq. It may have higher high waters.
 fn disagreement(replayed: &State, snapshot: &State) -> Option<String> {
     let live = |state: &'_ State, name: &str| {
         state.names.get(name).map(|name| name.live.clone()).unwrap_or_default()

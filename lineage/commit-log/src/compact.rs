@@ -1,7 +1,7 @@
-//! Folding the oldest commits into the base tables, a batch in each transaction.
+//! Compaction: folding the oldest commits into the `base_*` tables, a batch in each transaction.
 //!
-//! A partition's snapshot moves past its folded commits before the first of them goes, and that is
-//! what keeps its high waters. It moves once, not with each batch, or the work would be quadratic.
+//! Only a partition's snapshot keeps its high waters, so it is moved past all the commits to be
+//! folded before the first of them is deleted. Moving it with each batch would be quadratic.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,9 +9,10 @@ use base::clock::Clock;
 use base::{Code, Error, Result};
 use jiff::{SignedDuration, Timestamp};
 
-use super::format::{Action, Commit, Metadata, Op, Partition};
-use super::log::{Log, Stored, partition_of, unsigned};
-use super::writer::Author;
+use crate::format::{Action, Commit, Metadata, Op, Partition};
+use crate::log::{CommitRow, Log, partition_of, unsigned};
+use crate::writer::Author;
+use crate::{chunk_refs, lookup};
 
 const RELEASED_CHUNK_GRACE: SignedDuration = SignedDuration::from_hours(24);
 /// A day longer than swamp retries a commit.
@@ -54,7 +55,7 @@ pub fn compact(log: &Log, author: &Author, keep: u64, clock: &dyn Clock) -> Resu
         if batch.is_empty() {
             break;
         }
-        let commits = batch.iter().map(Stored::parse).collect::<Result<Vec<_>>>()?;
+        let commits = batch.iter().map(CommitRow::parse).collect::<Result<Vec<_>>>()?;
         let mut snapshots = Vec::new();
         for (of, seq) in batch.iter().filter_map(|stored| unsaved.remove_entry(&stored.partition)) {
             snapshots.extend(log.newer_snapshot(&of, seq)?.map(|body| (of, seq, body)));
@@ -76,8 +77,8 @@ pub fn compact(log: &Log, author: &Author, keep: u64, clock: &dyn Clock) -> Resu
 }
 
 /// The next batch of the commits up to cursor `target`.
-fn oldest(log: &Log, target: i64, enough_bytes: u64) -> Result<Vec<Stored>> {
-    let (mut batch, mut bytes) = (Vec::<Stored>::new(), 0);
+fn oldest(log: &Log, target: i64, enough_bytes: u64) -> Result<Vec<CommitRow>> {
+    let (mut batch, mut bytes) = (Vec::<CommitRow>::new(), 0);
     while bytes <= enough_bytes {
         let after = batch.last().map_or(0, |last| last.cursor as i64);
         let page =
@@ -95,7 +96,7 @@ fn oldest(log: &Log, target: i64, enough_bytes: u64) -> Result<Vec<Stored>> {
 ///
 /// Each table is visited in the order of its keys. The sorts are stable, so the ops on one record
 /// or one name keep their order.
-fn fold(log: &Log, batch: &[Stored], commits: &[Commit], now: Timestamp) -> Result<()> {
+fn fold(log: &Log, batch: &[CommitRow], commits: &[Commit], now: Timestamp) -> Result<()> {
     let folds = batch.iter().zip(commits).map(|(stored, commit)| Fold {
         log,
         of: &stored.partition,
@@ -133,7 +134,7 @@ fn fold(log: &Log, batch: &[Stored], commits: &[Commit], now: Timestamp) -> Resu
     log.execute("UPDATE compaction SET point = ?1", [last.cursor]).map(drop)
 }
 
-/// Forgets some of what has been kept long enough, and counts the rows.
+/// Deletes some expired txnIds and released chunks, and counts the rows.
 fn prune(log: &Log, now: Timestamp) -> Result<usize> {
     let before = |age: SignedDuration| now.as_millisecond() - age.as_millis() as i64;
     let chunks = log.execute(
@@ -159,7 +160,7 @@ fn prune(log: &Log, now: Timestamp) -> Result<usize> {
     Ok(chunks + expired.len())
 }
 
-/// One commit on its way into the base.
+/// One commit being folded.
 struct Fold<'a> {
     log: &'a Log<'a>,
     of: &'a Partition,
@@ -193,9 +194,10 @@ impl Fold<'_> {
         })
     }
 
-    /// Lets go of the commit and its chunks, and remembers its txnId.
+    /// Deletes the commit, releases its chunks, and records its txnId so that a retry is
+    /// recognised.
     fn retire(&self) -> Result<()> {
-        self.log.release_chunks(self.of, &self.commit.chunks(), self.now)?;
+        chunk_refs::release(self.log, self.of, &self.commit.chunks(), self.now)?;
         let (txn_id, at) = (&self.commit.txn_id, self.commit.at.as_millisecond());
         self.run("REPLACE INTO compacted_txns VALUES (?1, ?2, ?3, ?4)", &[txn_id, &self.seq()])?;
         self.run("REPLACE INTO compacted_txn_times VALUES (?1, ?2, ?3, ?4)", &[txn_id, &at])?;
@@ -203,9 +205,9 @@ impl Fold<'_> {
     }
 
     fn set_record(&self, key: &str, op: &Op) -> Result<()> {
-        let replaced = self.log.base_record(self.of, key)?;
+        let replaced = lookup::base_record(self.log, self.of, key)?;
         if let Op::Put { content, access, .. } = op {
-            self.log.retain_chunks(self.of, &content.chunks())?;
+            chunk_refs::retain(self.log, self.of, &content.chunks())?;
             let (digest, (inline, blob)) = (content.sha256().to_string(), content.to_columns());
             if self.log.schema.has_record_access() {
                 let sql = "REPLACE INTO base_records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)";
@@ -221,7 +223,8 @@ impl Fold<'_> {
                        WHERE namespace = ?1 AND owner = ?2 AND record_key = ?3";
             self.run(sql, &[&key])?;
         }
-        replaced.map_or(Ok(()), |old| self.log.release_chunks(self.of, &old.chunks(), self.now))
+        replaced
+            .map_or(Ok(()), |old| chunk_refs::release(self.log, self.of, &old.chunks(), self.now))
     }
 
     fn add_version(&self, metadata: &Metadata) -> Result<()> {
@@ -243,7 +246,7 @@ impl Fold<'_> {
             self.delete("base_versions", "name = ?3 AND version = ?4", &[&name, &version])?;
             return self.delete("base_catalog", "name = ?3 AND version = ?4", &[&name, &version]);
         }
-        // With no version it is the `latest` marker that goes: by expiry, or with the whole name.
+        // A tombstone with no version removes the `latest` record: the name expired or was deleted.
         match tombstone.data_intent() {
             Some(intent) if intent.kind == Action::Gc => {
                 self.delete("base_catalog", "name = ?3", &[&intent.name])

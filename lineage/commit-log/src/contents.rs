@@ -54,7 +54,7 @@ impl Contents for CommitLog {
 
     fn begin_write(&self, db: &Connection, path: &Path, fence: Fence) -> Result<()> {
         mark::raise_writer_fence(db, fence)?;
-        HighWaters::raise_waiting(db, path).map(drop)
+        HighWaters::raise_pending(db, path).map(drop)
     }
 
     fn spent_beyond(&self, db: &Connection, kept: &Connection) -> Result<Option<Box<dyn Spent>>> {

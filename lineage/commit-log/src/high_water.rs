@@ -1,9 +1,9 @@
-//! Carrying spent version numbers from a history that is given up into the one that goes on.
+//! Keeping version numbers spent when the commits that used them are dropped.
 //!
-//! A restore gives up the copy that it replaces, and a new lineage gives up the uploads past the
-//! head. Nobody acknowledged their versions, but a checkout may have shown them. Their high waters
-//! wait in a file beside the copy until a writer, who alone may change the log, raises it to them.
-//! An operator who chooses a lineage gives up the others, and holds the lease to raise it at once.
+//! A restore drops the unpublished commits of the old copy, and a new lineage drops the uploads
+//! past the head. Nobody acknowledged their versions, but a checkout may have shown them. Only the
+//! holder of the lease may change the log, so until then their high waters are *pending* in a file
+//! beside the copy.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,13 +12,14 @@ use base::{Context, Kind, Result};
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
-use super::anchor::{self, Anchor};
-use super::format::{Partition, Version, snapshot};
-use super::local::LocalFile;
-use super::log::{Log, NEWEST, Stopwatch, partition_of, unreadable};
-use super::rules::State;
-use super::schema::{self, Schema};
-use super::{is_commit_log, raise_writer_fence};
+use crate::format::{Partition, Version};
+use crate::log::{Log, NEWEST, Stopwatch, partition_of, unreadable};
+use crate::rules::State;
+use crate::schema::{self, Schema};
+use crate::side_file::SideFile;
+use crate::snapshot;
+use crate::tip::{self, Tip};
+use crate::{is_commit_log, raise_writer_fence};
 use datastore::Fence;
 
 type Names = BTreeMap<String, Version>;
@@ -38,7 +39,7 @@ impl HighWaters {
         let kept = is_commit_log(kept)?.then_some(kept);
         let known = Schema::of(other).is_ok() && kept.is_none_or(|db| Schema::of(db).is_ok());
         match Self::compare(other, kept) {
-            // Replication goes on whatever a later swamp makes of these tables.
+            // A schema that we do not understand must not stop replication.
             Err(error) if !known && matches!(error.kind, Kind::Failed | Kind::Damaged) => {
                 tracing::warn!("cannot read the data versions of this schema: {error}");
                 Ok(Self::default())
@@ -51,14 +52,14 @@ impl HighWaters {
         let mut above = Self::default();
         let mut shared = None;
         if let Some(kept) = kept {
-            if Anchor::of(other)?.map_or(Ok(false), |anchor| anchor.is_in(kept))? {
+            if Tip::of(other)?.map_or(Ok(false), |tip| tip.is_in(kept))? {
                 return Ok(above);
             }
-            if let Some(anchor) = Anchor::of(kept)? {
-                shared = anchor.commits_since(other)?.map(|_| anchor.cursor);
+            if let Some(tip) = Tip::of(kept)? {
+                shared = tip.commits_since(other)?.map(|_| tip.cursor);
             }
         }
-        // Rows are only scanned here, so the rules of no schema come into it.
+        // No rule is applied to these rows, so the schema version does not matter.
         let scanned = |db| Log { db, schema: Schema::NEWEST, stopwatch: Stopwatch::default() };
         let (other, kept) = (scanned(other), kept.map(scanned));
         let partitions = match shared {
@@ -95,18 +96,18 @@ impl HighWaters {
         })
     }
 
-    /// Adds these to the ones that wait beside the copy at `db_path`, durably.
+    /// Adds these to the pending ones of the copy at `db_path`, durably.
     pub fn leave_beside(&self, db_path: &Path) -> Result<()> {
         if self.0.is_empty() {
             return Ok(());
         }
-        let file = waiting_file(db_path)?;
-        let mut waiting = Self::read(&file)?.unwrap_or_default();
-        self.partitions().for_each(|(of, names)| waiting.merge(of, names.clone()));
-        file.replace_durably(&serde_json::to_vec(&waiting).expect("plain JSON"))
+        let file = pending_file(db_path)?;
+        let mut pending = Self::read(&file)?.unwrap_or_default();
+        self.partitions().for_each(|(of, names)| pending.merge(of, names.clone()));
+        file.replace_durably(&serde_json::to_vec(&pending).expect("plain JSON"))
     }
 
-    fn read(file: &LocalFile) -> Result<Option<Self>> {
+    fn read(file: &SideFile) -> Result<Option<Self>> {
         let Some(bytes) = file.read()? else { return Ok(None) };
         serde_json::from_slice(&bytes).map(Some).map_err(|cause| {
             unreadable(file.path.display(), cause).with_hint(
@@ -115,23 +116,21 @@ impl HighWaters {
         })
     }
 
-    /// Raises the copy to the high waters that wait beside it, and tells whether any did.
-    ///
-    /// Only the holder of the lease may call this. They go on waiting while the copy is not a log
-    /// that we can change.
-    pub fn raise_waiting(db: &Connection, db_path: &Path) -> Result<bool> {
-        let file = waiting_file(db_path)?;
-        let Some(waiting) = Self::read(&file)? else { return Ok(false) };
+    /// Raises the copy to its pending high waters, and tells whether there were any. They stay
+    /// pending while the copy is not a log that we can change. The caller must hold the lease.
+    pub fn raise_pending(db: &Connection, db_path: &Path) -> Result<bool> {
+        let file = pending_file(db_path)?;
+        let Some(pending) = Self::read(&file)? else { return Ok(false) };
         if !is_commit_log(db)? {
             return Ok(false);
         }
-        // The file goes next, so a power cut must not undo this transaction.
+        // The file is deleted next, so a power cut must not undo this transaction.
         let synchronous: i64 = db.pragma_query_value(None, "synchronous", |row| row.get(0))?;
         db.pragma_update(None, "synchronous", "FULL")?;
-        let raised = Log::of(db).and_then(|log| log.write(|| waiting.raise_in(&log)));
+        let raised = Log::of(db).and_then(|log| log.write(|| pending.raise_in(&log)));
         db.pragma_update(None, "synchronous", synchronous)?;
         match raised {
-            // These are the errors of the log's content, which must not stop its replication.
+            // A log that is damaged or not understood must still be replicated.
             Err(error) if error.code.is_some() || error.kind == Kind::Damaged => {
                 tracing::warn!("unacknowledged version numbers may be used again: {error}");
                 Ok(false)
@@ -141,12 +140,12 @@ impl HighWaters {
         }
     }
 
-    pub(super) fn are_waiting(db_path: &Path) -> Result<bool> {
-        Ok(waiting_file(db_path)?.path.try_exists()?)
+    pub(super) fn are_pending(db_path: &Path) -> Result<bool> {
+        Ok(pending_file(db_path)?.path.try_exists()?)
     }
 
-    /// Raises a log that nobody else has open, or makes one of a blank database, as the writer at
-    /// `fence`. It tells whether there was anything to raise.
+    /// Raises a log that nobody else has open, as the writer at `fence`; a blank database is made a
+    /// log first. False if there was nothing to raise.
     pub fn raise(&self, db: &Connection, fence: Fence) -> Result<bool> {
         if self.0.is_empty() {
             return Ok(false);
@@ -157,10 +156,10 @@ impl HighWaters {
         Ok(true)
     }
 
-    /// Makes a log of the blank copy at `db_path`, inside the caller's transaction. It is raised at
-    /// once: the history given up may have been the first.
+    /// Makes a log of the blank copy at `db_path`, inside the caller's transaction, and raises it
+    /// to the pending high waters: the very first commits may have been dropped.
     pub(super) fn create_log(db: &Connection, db_path: &Path, fence: Fence) -> Result<()> {
-        Self::read(&waiting_file(db_path)?)?.unwrap_or_default().raise_as(db, fence)
+        Self::read(&pending_file(db_path)?)?.unwrap_or_default().raise_as(db, fence)
     }
 
     fn raise_as(&self, db: &Connection, fence: Fence) -> Result<()> {
@@ -171,8 +170,8 @@ impl HighWaters {
         self.raise_in(&Log::of(db)?)
     }
 
-    /// Replay only ever raises a high water, so each goes into the snapshot at whatever seq that has.
-    /// None joins `removed`: another checkout may hold a live version of that number.
+    /// A replay never lowers a high water, so it is enough to raise the stored snapshot, whatever
+    /// its seq. The numbers do not join `removed`: another checkout may hold a live version of one.
     fn raise_in(&self, log: &Log) -> Result<()> {
         for (of, names) in self.partitions() {
             let body = match log.snapshot_row(&of)? {
@@ -186,12 +185,12 @@ impl HighWaters {
             }
             log.set_snapshot(&of, state.seq, &snapshot::encode_with(&state, records))?;
         }
-        anchor::leave_gap(log.db)
+        tip::leave_gap(log.db)
     }
 }
 
-fn waiting_file(db_path: &Path) -> Result<LocalFile> {
-    LocalFile::beside(db_path, datastore::copy::SPENT_VERSIONS)
+fn pending_file(db_path: &Path) -> Result<SideFile> {
+    SideFile::beside(db_path, datastore::copy::SPENT_VERSIONS)
 }
 
 fn raise(names: &mut Names, name: String, version: Version) {
@@ -199,7 +198,7 @@ fn raise(names: &mut Names, name: String, version: Version) {
     *held = version.max(*held);
 }
 
-/// A partition's high waters, from the few fields that hold them and with no replay.
+/// A partition's high waters. It reads only the fields that hold them, so it works on any schema.
 fn scan(log: &Log, of: &Partition) -> Result<Names> {
     #[derive(Default, Deserialize)]
     #[serde(default)]

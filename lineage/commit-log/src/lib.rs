@@ -1,27 +1,30 @@
-//! swamp's commit log, `commits.db`, at schemas 6 to 14, and the promise that it carries: an
-//! acknowledged version number never names two contents.
+//! swamp's commit log, `commits.db`, at schemas 6 to 14. It keeps one promise: an acknowledged
+//! version number never names two contents.
+//!
+//! Commits are grouped in partitions, one for each model. Compaction folds old commits into the
+//! `base_*` tables. A name's *high water* is the greatest version number that it has ever had.
 //!
 //! [`format`] is what the log stores and [`rules`] what a commit does to a partition; both are pure.
-//! A turn asks for the [`mark`], a restore calls [`truncate`] and keeps [`HighWaters`], and [`Data`]
-//! reads and writes versions.
+//! [`contents_of`] is what a turn asks of a log, and [`Data`] reads and writes versions.
 
-mod anchor;
 mod audit;
 mod checkout_view;
-mod chunks;
+mod chunk_refs;
 mod compact;
 mod contents;
 mod data;
 pub mod format;
 mod high_water;
-mod local;
 mod log;
 mod lookup;
 pub mod mark;
 pub mod rules;
 mod schema;
-mod tracker;
+mod side_file;
+pub mod snapshot;
+mod tip;
 mod truncate;
+mod version_cache;
 mod writer;
 
 pub use audit::{Audit, Finding};

@@ -1,7 +1,6 @@
-//! The tables of a log: its commits and snapshots, and the state that they rebuild.
+//! The tables of commits and snapshots, and the partition state that is rebuilt from them.
 //!
-//! Outside a transaction each statement here is a short one of its own, and parsing happens between
-//! them.
+//! Commits are read in pages, so that outside a transaction no read lock is held while parsing.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -13,14 +12,15 @@ use rusqlite::{
     CachedStatement, Connection, OptionalExtension, Params, Row, Transaction, TransactionBehavior,
 };
 
-use super::format::{Commit, Partition, snapshot};
-use super::rules::{Mode, State};
-use super::schema::Schema;
+use crate::format::{Commit, Partition};
+use crate::rules::{Mode, State};
+use crate::schema::Schema;
+use crate::snapshot;
 
 /// A snapshot is due whenever a partition's seq reaches a multiple of this.
 pub const SNAPSHOT_INTERVAL: u64 = 1000;
 
-/// The end of a range of seqs that has none.
+/// As the end of a range of seqs: up to the newest commit.
 pub const NEWEST: u64 = i64::MAX as u64;
 
 /// A page of commits ends at whichever of these it reaches first.
@@ -33,7 +33,7 @@ pub struct Log<'db> {
     pub stopwatch: Stopwatch,
 }
 
-/// Remembers the longest transaction. It only measures: nothing is decided by it.
+/// Records the longest transaction, for the benchmark.
 #[derive(Clone, Debug, Default)]
 pub struct Stopwatch(Arc<AtomicU64>);
 
@@ -58,7 +58,7 @@ pub enum Detail {
 }
 
 /// A row of `commits`.
-pub struct Stored {
+pub struct CommitRow {
     pub cursor: u64,
     pub partition: Partition,
     pub seq: u64,
@@ -66,7 +66,7 @@ pub struct Stored {
     pub body: String,
 }
 
-impl Stored {
+impl CommitRow {
     pub fn parse(&self) -> Result<Commit> {
         let commit = Commit::parse(&self.body).map_err(|cause| self.unreadable(cause))?;
         if (&commit.of(), commit.seq, &commit.txn_id) != (&self.partition, self.seq, &self.txn_id) {
@@ -85,8 +85,8 @@ pub fn unreadable(what: impl Display, cause: impl Display) -> Error {
         .with_hint("`swamp-sidecar data audit` lists what is damaged or not understood in the log")
 }
 
-/// Says where SQLite met damage. What our own checks find already says so.
-pub fn placed(error: Error, what: impl Display) -> Error {
+/// Adds `what` to an error of SQLite's about damage. Our own errors already name the place.
+pub fn locate_damage(error: Error, what: impl Display) -> Error {
     match error {
         Error { kind: Kind::Damaged, code: None, message, .. } => unreadable(what, message),
         error => error,
@@ -98,7 +98,7 @@ pub fn unsigned(row: &Row, column: usize) -> rusqlite::Result<u64> {
     u64::try_from(value).map_err(|_| rusqlite::Error::IntegralValueOutOfRange(column, value))
 }
 
-/// From the first two columns.
+/// Reads a partition from the first two columns of a row.
 pub fn partition_of(row: &Row) -> rusqlite::Result<Partition> {
     Ok(Partition { namespace: row.get(0)?, key: row.get(1)? })
 }
@@ -169,7 +169,7 @@ impl<'db> Log<'db> {
             .ok_or_else(|| unreadable("the table compaction", "it has lost its row"))
     }
 
-    /// Every partition that has a head or a snapshot; one that a restore emptied has only the latter.
+    /// Every partition that has a head or a snapshot. One that a truncation emptied has no head.
     pub fn partitions(&self) -> Result<Vec<Partition>> {
         let sql = "SELECT namespace, partition FROM partition_heads
                    UNION SELECT namespace, partition FROM partition_snapshots";
@@ -177,7 +177,7 @@ impl<'db> Log<'db> {
     }
 
     /// The first few commits that `filter`, a `WHERE` with an `ORDER BY`, selects.
-    pub fn page(&self, filter: &str, values: impl Params) -> Result<Vec<Stored>> {
+    pub fn page(&self, filter: &str, values: impl Params) -> Result<Vec<CommitRow>> {
         let sql =
             format!("SELECT namespace, partition, cursor, seq, txn_id, body FROM commits {filter}");
         self.stopwatch.time(|| {
@@ -191,7 +191,7 @@ impl<'db> Log<'db> {
                 let (partition, cursor, seq) =
                     (partition_of(row)?, unsigned(row, 2)?, unsigned(row, 3)?);
                 let stored =
-                    Stored { partition, cursor, seq, txn_id: row.get(4)?, body: row.get(5)? };
+                    CommitRow { partition, cursor, seq, txn_id: row.get(4)?, body: row.get(5)? };
                 bytes += stored.body.len();
                 page.push(stored);
             }
@@ -205,7 +205,7 @@ impl<'db> Log<'db> {
         of: &Partition,
         mut after: u64,
         last: u64,
-    ) -> impl Iterator<Item = Result<Stored>> {
+    ) -> impl Iterator<Item = Result<CommitRow>> {
         let filter =
             "WHERE namespace = ?1 AND partition = ?2 AND seq > ?3 AND seq <= ?4 ORDER BY seq";
         let mut page = Vec::new().into_iter();

@@ -1,12 +1,12 @@
-//! What every turn asks of a database: a few indexed rows, whatever its size or schema version.
+//! Reading the mark, the writer fence and the claim. Each takes a few indexed rows, at any schema.
 
 use base::{Context, Error, Result};
 use datastore::contents::{Claim, Since};
 use datastore::mark::{Mark, MarkedCommit};
 use rusqlite::{Connection, OptionalExtension};
 
-use super::log::unsigned;
-use super::schema::is_blank;
+use crate::log::unsigned;
+use crate::schema::is_blank;
 use datastore::Fence;
 
 /// The newest commit of a log. A log whose mark cannot be read is an error, never cursor 0.
@@ -105,9 +105,9 @@ pub fn is_commit_log(db: &Connection) -> Result<bool> {
     has_tables(db, &["commits", "partition_heads", "compaction"])
 }
 
-/// Whether it is no commit log, and has too much in it to become one.
+/// Whether it is an application's database: neither a commit log nor blank.
 pub fn is_other_database(db: &Connection) -> Result<bool> {
-    // Blank is asked first: a log that another process creates meanwhile stays one.
+    // In this order, a log that another process creates between the two queries counts as a log.
     Ok(!is_blank(db)? && !is_commit_log(db)?)
 }
 
@@ -128,7 +128,7 @@ pub fn writer_fence(db: &Connection) -> Result<Option<Fence>> {
         .map_err(|error| Error::damaged(error).during("writer_fence"))
 }
 
-/// Shuts lower fences out of a log. It never lowers the fence, and leaves any other database alone.
+/// Makes the log refuse writers below `fence`. Any other database is left alone.
 pub fn raise_writer_fence(db: &Connection, fence: Fence) -> Result<()> {
     if is_log_with(db, "writer_fence")? {
         let sql = "INSERT INTO writer_fence (id, fence) VALUES (1, ?1)

@@ -48,7 +48,7 @@ impl Schema {
     }
 }
 
-/// Whether a log can be made here without touching anything of an application's.
+/// Whether the database holds nothing of an application's, so that a log can be created in it.
 pub fn is_blank(db: &Connection) -> Result<bool> {
     let sql = "SELECT user_version = 0 AND NOT EXISTS (SELECT 1 FROM sqlite_schema
                    WHERE tbl_name NOT GLOB '_litestream_*' AND tbl_name NOT GLOB 'sqlite_*')

@@ -1,16 +1,17 @@
-//! Cutting a restored log back to the head's mark, without forgetting the numbers that it spent.
+//! Cutting a restored log back to the head's mark, while the dropped version numbers stay spent.
 //!
-//! The mark is read before the sync, so even an exact restore can hold later commits.
+//! The mark is read before the sync, so even a restore to the head's TXID can hold later commits.
 
 use base::{Code, Result};
 use datastore::mark::Mark;
 use jiff::Timestamp;
 use rusqlite::Connection;
 
-use super::format::{Partition, snapshot};
-use super::log::{Detail, Log, NEWEST, SNAPSHOT_INTERVAL, partition_of, unsigned};
-use super::mark::{self, is_commit_log};
-use super::rules::State;
+use crate::format::Partition;
+use crate::log::{Detail, Log, NEWEST, SNAPSHOT_INTERVAL, partition_of, unsigned};
+use crate::mark::{self, is_commit_log};
+use crate::rules::State;
+use crate::{chunk_refs, snapshot};
 
 /// Checks that a restored database passes through `mark`, drops the commits past it, and counts them.
 ///
@@ -68,7 +69,7 @@ fn cut(log: &Log, of: &Partition, keep: u64, mark: &Mark, now: Timestamp) -> Res
     for stored in log.commits(of, keep, NEWEST) {
         let commit = stored?.parse()?;
         commit.versions().for_each(|dropped| state.retire(&dropped.name, dropped.version));
-        log.release_chunks(of, &commit.chunks(), now)?;
+        chunk_refs::release(log, of, &commit.chunks(), now)?;
     }
     if let Some(later) = &later {
         state.inherit(later);

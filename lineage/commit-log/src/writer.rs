@@ -6,10 +6,11 @@
 use base::clock::Clock;
 use base::{Code, Error, Result, printable};
 
-use super::format::{Commit, Op, Writer};
-use super::log::{Log, SNAPSHOT_INTERVAL};
-use super::rules::{Mode, Records, State};
-use super::tracker::Tracker;
+use crate::format::{Commit, Op, Writer};
+use crate::log::{Log, SNAPSHOT_INTERVAL};
+use crate::rules::{Mode, Records, State};
+use crate::version_cache::VersionCache;
+use crate::{chunk_refs, lookup};
 use datastore::Fence;
 use datastore::holder::Holder;
 use datastore::record::stamp;
@@ -41,7 +42,7 @@ impl Author {
     }
 }
 
-/// Each holds the commit's seq.
+/// The outcome of an append, with the commit's seq.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Appended {
     New(u64),
@@ -50,15 +51,15 @@ pub enum Appended {
 }
 
 pub struct Appender<'a> {
-    pub tracker: Tracker<'a>,
+    pub cache: VersionCache<'a>,
     author: &'a Author,
     clock: &'a dyn Clock,
     snapshot_due: Option<u64>,
 }
 
 impl<'a> Appender<'a> {
-    pub fn new(tracker: Tracker<'a>, author: &'a Author, clock: &'a dyn Clock) -> Self {
-        Self { tracker, author, clock, snapshot_due: None }
+    pub fn new(cache: VersionCache<'a>, author: &'a Author, clock: &'a dyn Clock) -> Self {
+        Self { cache, author, clock, snapshot_due: None }
     }
 
     /// Commits the ops that `build` makes of the current state. Call it inside a write transaction.
@@ -71,14 +72,14 @@ impl<'a> Appender<'a> {
         txn_id: String,
         build: impl FnOnce(&State) -> Result<Vec<Op>>,
     ) -> Result<Appended> {
-        let (log, of) = (self.tracker.log, self.tracker.partition);
+        let (log, of) = (self.cache.log, self.cache.partition);
         let earlier = "SELECT seq FROM commits WHERE namespace = ?1 AND partition = ?2 AND txn_id = ?3
             UNION ALL SELECT seq FROM compacted_txns WHERE namespace = ?1 AND partition = ?2 AND txn_id = ?3";
         if let Some(seq) = log.number(earlier, (&of.namespace, &of.key, &txn_id))? {
             return Ok(Appended::Duplicate(seq));
         }
 
-        let mut state = self.tracker.take()?;
+        let mut state = self.cache.take()?;
         let Author { fence, host, pid } = self.author.clone();
         let writer = Writer { host, pid, instance: "swamp-sidecar".into() };
         let mut commit = Commit::new(of, state.seq + 1, txn_id, writer, self.clock.now());
@@ -90,7 +91,9 @@ impl<'a> Appender<'a> {
 
         let mut expected = Records::new();
         for key in commit.ops.iter().filter(|op| op.expect().is_some()).filter_map(Op::key) {
-            expected.extend(log.record(of, key)?.map(|content| (key.to_owned(), content.sha256())));
+            expected.extend(
+                lookup::record(log, of, key)?.map(|content| (key.to_owned(), content.sha256())),
+            );
         }
         state.records = Some(expected);
         (state, _) = state.apply(&commit, Mode::Write, log.schema)?;
@@ -110,21 +113,21 @@ impl<'a> Appender<'a> {
                 serde_json::to_string(&commit).expect("plain JSON"),
             ),
         )?;
-        log.retain_chunks(of, &commit.chunks())?;
+        chunk_refs::retain(log, of, &commit.chunks())?;
         log.set_head(of, &state)?;
-        self.tracker.give_back(state, commit.ops.len())?;
+        self.cache.put_back(state, commit.ops.len())?;
         if commit.seq.is_multiple_of(SNAPSHOT_INTERVAL) {
             self.snapshot_due = Some(commit.seq);
         }
         Ok(Appended::New(commit.seq))
     }
 
-    /// Writes the snapshot that has come due. The commits stand without it, so it is prepared
-    /// outside their transaction, and failing to write it is no failure of theirs.
+    /// Writes the snapshot if one has come due. The commits are valid without it, so a failure is
+    /// only a warning.
     pub fn finish(self) {
-        self.tracker.save();
+        self.cache.save();
         let Some(seq) = self.snapshot_due else { return };
-        let (log, of) = (self.tracker.log, self.tracker.partition);
+        let (log, of) = (self.cache.log, self.cache.partition);
         let written = log.newer_snapshot(of, seq).and_then(|body| {
             let Some(body) = body else { return Ok(()) };
             log.write(|| self.author.check(log).and_then(|()| log.advance_snapshot(of, seq, &body)))

@@ -54,7 +54,7 @@ async fn no_sequence_of_operations_hands_out_a_number_twice() {
                     let lost = log.copy();
                     spent.insert(name, lost.put(name, "shown, then lost").await);
                     HighWaters::above(&lost.db, &log.db).unwrap().leave_beside(&log.path).unwrap();
-                    HighWaters::raise_waiting(&log.db, &log.path).unwrap();
+                    HighWaters::raise_pending(&log.db, &log.path).unwrap();
                 }
                 _ => {
                     let version = log.put(name, content.clone()).await;

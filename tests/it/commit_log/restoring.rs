@@ -156,13 +156,13 @@ async fn the_high_waters_of_a_history_given_up_are_raised_and_nothing_is_removed
     second.truncate(&behind.mark()).unwrap();
 
     assert_eq!(HighWaters::above(&behind.db, &kept.db), Ok(HighWaters::default()));
-    assert_eq!(HighWaters::raise_waiting(&kept.db, &kept.path), Ok(false));
+    assert_eq!(HighWaters::raise_pending(&kept.db, &kept.path), Ok(false));
     let mark = kept.mark();
     for lost in [&first, &second] {
         HighWaters::above(&lost.db, &kept.db).unwrap().leave_beside(&kept.path).unwrap();
     }
-    assert_eq!(HighWaters::raise_waiting(&kept.db, &kept.path), Ok(true));
-    assert_eq!(HighWaters::raise_waiting(&kept.db, &kept.path), Ok(false));
+    assert_eq!(HighWaters::raise_pending(&kept.db, &kept.path), Ok(true));
+    assert_eq!(HighWaters::raise_pending(&kept.db, &kept.path), Ok(false));
 
     assert_eq!(kept.mark(), mark);
     assert!(!kept.snapshot().to_string().contains("removed"));
@@ -185,12 +185,12 @@ async fn high_waters_wait_for_a_log_that_can_take_them() {
     for kept in [&blank, &newer] {
         let before = dump(&kept.db);
         HighWaters::above(&lost.db, &kept.db).unwrap().leave_beside(&kept.path).unwrap();
-        assert_eq!(HighWaters::raise_waiting(&kept.db, &kept.path), Ok(false));
+        assert_eq!(HighWaters::raise_pending(&kept.db, &kept.path), Ok(false));
         assert_eq!(dump(&kept.db), before);
     }
     assert_eq!(blank.put("n", "x").await, 9);
     newer.sql("PRAGMA user_version = 14");
-    assert_eq!(HighWaters::raise_waiting(&newer.db, &newer.path), Ok(true));
+    assert_eq!(HighWaters::raise_pending(&newer.db, &newer.path), Ok(true));
     assert_eq!(newer.put("n", "x").await, 9);
 }
 

@@ -3,7 +3,7 @@
 //! The caller holds the turn. Each operation opens the copy for itself, and several processes may
 //! run them at once under one lease.
 
-mod blobs;
+mod chunks;
 mod put;
 mod read;
 mod remove;
@@ -13,17 +13,18 @@ use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
 use base::{Code, Context, Error, Result, printable};
+use bytes::Bytes;
 pub use put::PutOptions;
 pub use read::Listed;
 pub use remove::Removed;
 use rusqlite::{Connection, OpenFlags};
 use store::SharedStore;
 
-use super::format::{Model, Op, Partition, is_segment};
-use super::log::{Log, Stopwatch, placed};
-use super::tracker::Tracker;
-use super::writer::Appender;
-use super::{Appended, Audit, Author, HighWaters, audit, compact, is_commit_log, schema};
+use crate::format::{Model, Op, Partition, Version, is_segment};
+use crate::log::{Log, Stopwatch, locate_damage};
+use crate::version_cache::VersionCache;
+use crate::writer::Appender;
+use crate::{Appended, Audit, Author, HighWaters, audit, compact, is_commit_log, schema};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -66,7 +67,7 @@ impl Data {
         self.stopwatch.longest()
     }
 
-    /// Refuses a database of some other kind, before a turn would replicate it or replace it.
+    /// Refuses an application's database, before a turn would replicate it or replace it.
     pub async fn check_kind(&self) -> Result<()> {
         let data = self.clone();
         match blocking(move || data.open(None).map(drop)).await {
@@ -76,11 +77,56 @@ impl Data {
         }
     }
 
+    /// Commits content, and returns its version. That is acknowledged once the turn is confirmed.
+    pub async fn put(
+        &self,
+        author: &Author,
+        name: &str,
+        bytes: Bytes,
+        options: &PutOptions,
+    ) -> Result<Version> {
+        put::put(self, author, name, bytes, options).await
+    }
+
+    /// Commits many small versions, a commit each, at a fraction of the cost of as many puts.
+    pub async fn put_many(
+        &self,
+        author: &Author,
+        versions: impl Iterator<Item = (String, Vec<u8>)> + Send + 'static,
+    ) -> Result<()> {
+        put::put_many(self, author, versions).await
+    }
+
+    /// Every name that has had a version, in order.
+    pub async fn list(&self) -> Result<Vec<Listed>> {
+        read::list(self).await
+    }
+
+    /// The content of a version; by default, of the greatest live one.
+    pub async fn get(&self, name: &str, version: Option<Version>) -> Result<Bytes> {
+        read::get(self, name, version).await
+    }
+
+    /// Deletes one version of a name, or all of them.
+    pub async fn delete(
+        &self,
+        author: &Author,
+        name: &str,
+        version: Option<Version>,
+    ) -> Result<Removed> {
+        remove::delete(self, author, name, version).await
+    }
+
+    /// Deletes every version that was created more than `age` ago, the latest of a name included.
+    pub async fn gc(&self, author: &Author, age: Duration) -> Result<Removed> {
+        remove::gc(self, author, age).await
+    }
+
     /// Commits ops that the caller has built. A second call with the same `txn_id` writes nothing.
     pub async fn commit(&self, author: &Author, txn_id: &str, ops: Vec<Op>) -> Result<Appended> {
         let txn_id = txn_id.to_owned();
         self.append(author, |_, appender| {
-            let log = appender.tracker.log;
+            let log = appender.cache.log;
             log.write(|| appender.append_as(txn_id, |_| Ok(ops)))
         })
         .await
@@ -102,7 +148,7 @@ impl Data {
         })
     }
 
-    /// Runs `work` with the means to commit, in a log that is created if there is none.
+    /// Runs `work` with an [`Appender`]. A missing log is created.
     async fn append<T: Send + 'static>(
         &self,
         author: &Author,
@@ -120,25 +166,26 @@ impl Data {
         author: &Author,
         work: impl FnOnce(&Self, &mut Appender) -> Result<T>,
     ) -> Result<T> {
-        let tracker = Tracker::new(log, &self.partition, &self.db)?;
-        let mut appender = Appender::new(tracker, author, &*self.clock);
+        let cache = VersionCache::new(log, &self.partition, &self.db)?;
+        let mut appender = Appender::new(cache, author, &*self.clock);
         let value = work(self, &mut appender)?;
         appender.finish();
         Ok(value)
     }
 
-    /// Runs a writer's `work` on the log. It creates one only to publish high waters that wait.
+    /// Runs a writer's `work` on the log. A missing log is created only if high waters are pending.
     async fn change<T: Send + 'static>(
         &self,
         author: &Author,
         work: impl FnOnce(&Self, &Log, &Author) -> Result<T> + Send + 'static,
     ) -> Result<Option<T>> {
-        let creator = HighWaters::are_waiting(&self.db)?.then(|| author.clone());
+        let creator = HighWaters::are_pending(&self.db)?.then(|| author.clone());
         let author = author.clone();
         self.run(creator, move |data, log| work(data, log, &author)).await
     }
 
-    /// Runs `work` on the log. Where there is none yet, a `creator` makes one; otherwise it is `None`.
+    /// Runs `work` on the log, off the runtime. A missing log is created for a `creator`, and
+    /// otherwise gives `None`.
     async fn run<T: Send + 'static>(
         &self,
         creator: Option<Author>,
@@ -148,7 +195,7 @@ impl Data {
         blocking(move || {
             let Some(db) = data.open(creator.as_ref())? else { return Ok(None) };
             let log = Log { stopwatch: data.stopwatch.clone(), ..Log::of(&db)? };
-            work(&data, &log).map(Some).map_err(|error| placed(error, "the commit log"))
+            work(&data, &log).map(Some).map_err(|error| locate_damage(error, "the commit log"))
         })
         .await
     }
@@ -170,7 +217,8 @@ impl Data {
         // Only the sidecar checkpoints.
         db.execute_batch("PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 0")?;
 
-        // Blank is asked first: a log that another process creates meanwhile stays one.
+        // In this order, a log that another process creates between the two queries counts as a
+        // log.
         if schema::is_blank(&db)? {
             let Some(creator) = creator else { return Ok(None) };
             db.pragma_update(None, "journal_mode", "WAL")?;

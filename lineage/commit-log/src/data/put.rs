@@ -5,13 +5,15 @@ use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
 use super::Data;
-use super::read::Found;
+use super::chunks::{load_content, store_content};
+use super::read::{Found, find, look};
 use crate::Author;
 use crate::format::{
     Action, Content, DataIntent, Expect, INLINE_BYTES_MAX, Intent, Metadata, Op, Sha256, Version,
     check_name,
 };
 use crate::log::unreadable;
+use crate::lookup;
 use crate::rules::{Refusal, State};
 use datastore::record::stamp;
 
@@ -55,205 +57,199 @@ struct Draft {
     content_type: String,
 }
 
-impl Data {
-    /// Commits content, and returns its version. That is acknowledged once the turn is confirmed.
-    pub async fn put(
-        &self,
-        author: &Author,
-        name: &str,
-        bytes: Bytes,
-        options: &PutOptions,
-    ) -> Result<Version> {
-        options.check(name)?;
-        let mut attempts = 1;
-        loop {
-            match self.put_once(author, name, bytes.clone(), options).await {
-                Err(error)
-                    if error.has_code(Code::ExpectFailed) && attempts < APPEND_ATTEMPTS_MAX =>
-                {
-                    attempts += 1;
+pub async fn put(
+    data: &Data,
+    author: &Author,
+    name: &str,
+    bytes: Bytes,
+    options: &PutOptions,
+) -> Result<Version> {
+    options.check(name)?;
+    let mut attempts = 1;
+    loop {
+        match put_once(data, author, name, bytes.clone(), options).await {
+            Err(error) if error.has_code(Code::ExpectFailed) && attempts < APPEND_ATTEMPTS_MAX => {
+                attempts += 1;
+            }
+            result => return result,
+        }
+    }
+}
+
+async fn put_once(
+    data: &Data,
+    author: &Author,
+    name: &str,
+    bytes: Bytes,
+    options: &PutOptions,
+) -> Result<Version> {
+    // This also refuses a database that we cannot write before anything is uploaded for it.
+    let latest = match options.append || bytes.len() > INLINE_BYTES_MAX {
+        true => latest(data, name, options.append).await?,
+        false => None,
+    };
+    let seen = options.append.then(|| latest.as_ref().map(|(found, _)| found.metadata.version));
+    if let Some((found, digest)) = latest.filter(|(found, _)| !found.metadata.is_marker) {
+        return extend(data, author, found, digest, bytes).await;
+    }
+
+    let (size, content_type) = (bytes.len(), options.content_type.clone());
+    let content = store_content(data, bytes).await?;
+    let draft = Draft { name: name.into(), content, size, content_type };
+    data.append(author, move |data, appender| {
+        let log = appender.cache.log;
+        let mut allocated = Version::FIRST;
+        log.write(|| {
+            appender.append(|state| {
+                if seen.is_some_and(|seen| seen != latest_in(state, &draft.name)) {
+                    let key = data.model.latest_key(&draft.name);
+                    return Err(Refusal::ExpectFailed { key }.into());
                 }
-                result => return result,
-            }
-        }
-    }
-
-    async fn put_once(
-        &self,
-        author: &Author,
-        name: &str,
-        bytes: Bytes,
-        options: &PutOptions,
-    ) -> Result<Version> {
-        // This also refuses a database that we cannot write before anything is uploaded for it.
-        let latest = match options.append || bytes.len() > INLINE_BYTES_MAX {
-            true => self.latest(name, options.append).await?,
-            false => None,
-        };
-        let seen = options.append.then(|| latest.as_ref().map(|(found, _)| found.metadata.version));
-        if let Some((found, digest)) = latest.filter(|(found, _)| !found.metadata.is_marker) {
-            return self.extend(author, found, digest, bytes).await;
-        }
-
-        let (size, content_type) = (bytes.len(), options.content_type.clone());
-        let content = self.store_content(bytes).await?;
-        let draft = Draft { name: name.into(), content, size, content_type };
-        self.append(author, move |data, appender| {
-            let log = appender.tracker.log;
-            let mut allocated = Version::FIRST;
-            log.write(|| {
-                appender.append(|state| {
-                    if seen.is_some_and(|seen| seen != latest_in(state, &draft.name)) {
-                        let key = data.model.latest_key(&draft.name);
-                        return Err(Refusal::ExpectFailed { key }.into());
-                    }
-                    allocated = allocate(state, &draft.name)?;
-                    Ok(data.save_ops(draft, allocated))
-                })
-            })?;
-            Ok(allocated)
-        })
-        .await
-    }
-
-    /// Commits many small versions, a commit each, at a fraction of the cost of as many puts.
-    pub async fn put_many(
-        &self,
-        author: &Author,
-        versions: impl Iterator<Item = (String, Vec<u8>)> + Send + 'static,
-    ) -> Result<()> {
-        self.append(author, |data, appender| {
-            let log = appender.tracker.log;
-            let mut versions = versions.peekable();
-            while versions.peek().is_some() {
-                log.write(|| {
-                    for (name, bytes) in versions.by_ref().take(COMMITS_PER_TRANSACTION) {
-                        check_name(&name)?;
-                        let size = bytes.len();
-                        if size > INLINE_BYTES_MAX {
-                            return Err(Error::usage("content over the inline limit needs a put"));
-                        }
-                        let content_type = PutOptions::default().content_type;
-                        let draft =
-                            Draft { name, content: Content::Inline(bytes), size, content_type };
-                        appender.append(|state| {
-                            let version = allocate(state, &draft.name)?;
-                            Ok(data.save_ops(draft, version))
-                        })?;
-                    }
-                    Ok(())
-                })?;
-            }
-            Ok(())
-        })
-        .await
-    }
-
-    /// If `wanted`, a name's latest version and the digest of its `metadata.yaml`.
-    async fn latest(&self, name: &str, wanted: bool) -> Result<Option<(Found, Option<Sha256>)>> {
-        let name = name.to_owned();
-        let latest = self.run(None, move |data, log| {
-            log.read(|| {
-                let latest = data.look(log, |state| latest_in(state, &name))?;
-                let Some(version) = latest.filter(|_| wanted) else { return Ok(None) };
-                let yaml = log.record(&data.partition, &data.model.metadata_key(&name, version))?;
-                Ok(Some((data.find(log, &name, version)?, yaml.map(|yaml| yaml.sha256()))))
+                allocated = allocate(state, &draft.name)?;
+                Ok(save_ops(data, draft, allocated))
             })
-        });
-        Ok(latest.await?.flatten())
-    }
+        })?;
+        Ok(allocated)
+    })
+    .await
+}
 
-    async fn extend(
-        &self,
-        author: &Author,
-        Found { metadata, content }: Found,
-        yaml_digest: Option<Sha256>,
-        more: Bytes,
-    ) -> Result<Version> {
-        let whole = [self.load_content(content).await?, more].concat();
-        let mut fields: Map<String, Value> = serde_json::from_str(metadata.json())
-            .map_err(|cause| unreadable(&self.partition, cause))?;
-        fields.insert("size".into(), whole.len().into());
-        fields.shift_remove("checksum");
-        let metadata = to_metadata(&fields);
+pub async fn put_many(
+    data: &Data,
+    author: &Author,
+    versions: impl Iterator<Item = (String, Vec<u8>)> + Send + 'static,
+) -> Result<()> {
+    data.append(author, |data, appender| {
+        let log = appender.cache.log;
+        let mut versions = versions.peekable();
+        while versions.peek().is_some() {
+            log.write(|| {
+                for (name, bytes) in versions.by_ref().take(COMMITS_PER_TRANSACTION) {
+                    check_name(&name)?;
+                    let size = bytes.len();
+                    if size > INLINE_BYTES_MAX {
+                        return Err(Error::usage("content over the inline limit needs a put"));
+                    }
+                    let content_type = PutOptions::default().content_type;
+                    let draft = Draft { name, content: Content::Inline(bytes), size, content_type };
+                    appender.append(|state| {
+                        let version = allocate(state, &draft.name)?;
+                        Ok(save_ops(data, draft, version))
+                    })?;
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    })
+    .await
+}
 
-        let content = self.store_content(whole.into()).await?;
-        let yaml = self.store_content(Bytes::copy_from_slice(metadata.json().as_bytes())).await?;
-        let version = metadata.version;
-        let expect = yaml_digest.map_or(Expect::Absent, Expect::Sha256);
-        let ops = self.version_ops(Action::Append, metadata, content, yaml, Some(expect));
-        self.append(author, |_, appender| {
-            let log = appender.tracker.log;
-            log.write(|| appender.append(|_| Ok(ops)))
+/// If `wanted`, a name's latest version and the digest of its `metadata.yaml`.
+async fn latest(data: &Data, name: &str, wanted: bool) -> Result<Option<(Found, Option<Sha256>)>> {
+    let name = name.to_owned();
+    let latest = data.run(None, move |data, log| {
+        log.read(|| {
+            let latest = look(data, log, |state| latest_in(state, &name))?;
+            let Some(version) = latest.filter(|_| wanted) else { return Ok(None) };
+            let yaml =
+                lookup::record(log, &data.partition, &data.model.metadata_key(&name, version))?;
+            Ok(Some((find(data, log, &name, version)?, yaml.map(|yaml| yaml.sha256()))))
         })
-        .await
-        .map(|_| version)
-    }
+    });
+    Ok(latest.await?.flatten())
+}
 
-    fn save_ops(&self, draft: Draft, version: Version) -> Vec<Op> {
-        let Draft { name, content, size, content_type } = draft;
-        // Every version of a name has one id. Deriving it spares a search for the previous version.
-        let seed = Sha256::of(self.model.latest_key(&name).as_bytes()).0;
-        let id = uuid::Builder::from_random_bytes(std::array::from_fn(|at| seed[at])).into_uuid();
-        let metadata = to_metadata(&json!({
-            "name": name,
-            "id": id.to_string(),
-            "version": version,
-            "contentType": content_type,
-            "lifetime": "infinite",
-            "garbageCollection": VERSIONS_KEPT_BY_SWAMP,
-            "streaming": false,
-            "tags": { "type": "resource" },
-            "ownerDefinition": { "ownerType": "manual", "ownerRef": self.model.id() },
-            "createdAt": stamp(self.clock.now()),
-            "size": size,
-        }));
-        // JSON is YAML, and needs no rules for which strings to quote.
-        let yaml = Content::Inline(metadata.json().into());
-        let mut ops = self.version_ops(Action::Save, metadata, content, yaml, None);
-        ops.push(self.set_latest(self.intent(Action::Save, &name, Some(version)), &name, version));
-        ops
-    }
+async fn extend(
+    data: &Data,
+    author: &Author,
+    Found { metadata, content }: Found,
+    yaml_digest: Option<Sha256>,
+    more: Bytes,
+) -> Result<Version> {
+    let whole = [load_content(data, content).await?, more].concat();
+    let mut fields: Map<String, Value> = serde_json::from_str(metadata.json())
+        .map_err(|cause| unreadable(&data.partition, cause))?;
+    fields.insert("size".into(), whole.len().into());
+    fields.shift_remove("checksum");
+    let metadata = to_metadata(&fields);
 
-    fn version_ops(
-        &self,
-        action: Action,
-        metadata: Metadata,
-        content: Content,
-        yaml: Content,
-        expect: Option<Expect>,
-    ) -> Vec<Op> {
-        let (name, version) = (&metadata.name, metadata.version);
-        let intent = self.intent(action, name, Some(version));
-        let put = |key, content, expect| Op::Put {
-            intent: intent.clone(),
-            key,
-            content,
-            expect,
-            access: None,
-        };
-        let key = self.model.metadata_key(name, version);
-        vec![
-            put(self.model.content_key(name, version), content, None),
-            put(key.clone(), yaml, expect),
-            Op::DataVersion { key, metadata },
-        ]
-    }
+    let content = store_content(data, whole.into()).await?;
+    let yaml = store_content(data, Bytes::copy_from_slice(metadata.json().as_bytes())).await?;
+    let version = metadata.version;
+    let expect = yaml_digest.map_or(Expect::Absent, Expect::Sha256);
+    let ops = version_ops(data, Action::Append, metadata, content, yaml, Some(expect));
+    data.append(author, |_, appender| {
+        let log = appender.cache.log;
+        log.write(|| appender.append(|_| Ok(ops)))
+    })
+    .await
+    .map(|_| version)
+}
 
-    pub(super) fn set_latest(&self, intent: Intent, name: &str, version: Version) -> Op {
-        let content = Content::Inline(version.to_string().into());
-        Op::Put { intent, key: self.model.latest_key(name), content, expect: None, access: None }
-    }
+fn save_ops(data: &Data, draft: Draft, version: Version) -> Vec<Op> {
+    let Draft { name, content, size, content_type } = draft;
+    // Every version of a name has one id. Deriving it spares a search for the previous version.
+    let seed = Sha256::of(data.model.latest_key(&name).as_bytes()).0;
+    let id = uuid::Builder::from_random_bytes(std::array::from_fn(|at| seed[at])).into_uuid();
+    let metadata = to_metadata(&json!({
+        "name": name,
+        "id": id.to_string(),
+        "version": version,
+        "contentType": content_type,
+        "lifetime": "infinite",
+        "garbageCollection": VERSIONS_KEPT_BY_SWAMP,
+        "streaming": false,
+        "tags": { "type": "resource" },
+        "ownerDefinition": { "ownerType": "manual", "ownerRef": data.model.id() },
+        "createdAt": stamp(data.clock.now()),
+        "size": size,
+    }));
+    // JSON is YAML, and needs no rules for which strings to quote.
+    let yaml = Content::Inline(metadata.json().into());
+    let mut ops = version_ops(data, Action::Save, metadata, content, yaml, None);
+    ops.push(set_latest(data, intent(data, Action::Save, &name, Some(version)), &name, version));
+    ops
+}
 
-    pub(super) fn intent(&self, kind: Action, name: &str, version: Option<Version>) -> Intent {
-        Intent::Data(DataIntent {
-            kind,
-            model: self.model.clone(),
-            name: name.into(),
-            version,
-            to: None,
-        })
-    }
+fn version_ops(
+    data: &Data,
+    action: Action,
+    metadata: Metadata,
+    content: Content,
+    yaml: Content,
+    expect: Option<Expect>,
+) -> Vec<Op> {
+    let (name, version) = (&metadata.name, metadata.version);
+    let intent = intent(data, action, name, Some(version));
+    let put = |key, content, expect| Op::Put {
+        intent: intent.clone(),
+        key,
+        content,
+        expect,
+        access: None,
+    };
+    let key = data.model.metadata_key(name, version);
+    vec![
+        put(data.model.content_key(name, version), content, None),
+        put(key.clone(), yaml, expect),
+        Op::DataVersion { key, metadata },
+    ]
+}
+
+pub(super) fn set_latest(data: &Data, intent: Intent, name: &str, version: Version) -> Op {
+    let content = Content::Inline(version.to_string().into());
+    Op::Put { intent, key: data.model.latest_key(name), content, expect: None, access: None }
+}
+
+pub(super) fn intent(data: &Data, kind: Action, name: &str, version: Option<Version>) -> Intent {
+    Intent::Data(DataIntent {
+        kind,
+        model: data.model.clone(),
+        name: name.into(),
+        version,
+        to: None,
+    })
 }
 
 fn latest_in(state: &State, name: &str) -> Option<Version> {

@@ -5,10 +5,12 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::Data;
+use super::chunks::load_content;
 use crate::format::{Content, Metadata, Version};
 use crate::log::{Log, unreadable};
+use crate::lookup;
 use crate::rules::{Name, State};
-use crate::tracker::Tracker;
+use crate::version_cache::VersionCache;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,63 +27,50 @@ pub(super) struct Found {
     pub content: Content,
 }
 
-impl Data {
-    /// Every name that has had a version, in order.
-    pub async fn list(&self) -> Result<Vec<Listed>> {
-        let listed = |(name, of): (&String, &Name)| Listed {
-            name: name.clone(),
-            versions: of.live.iter().collect(),
-            high_water: of.high_water,
-        };
-        let names = self.run(None, move |data, log| {
-            log.read(|| data.look(log, |state| state.names.iter().map(listed).collect()))
-        });
-        Ok(names.await?.unwrap_or_default())
-    }
+pub async fn list(data: &Data) -> Result<Vec<Listed>> {
+    let listed = |(name, of): (&String, &Name)| Listed {
+        name: name.clone(),
+        versions: of.live.iter().collect(),
+        high_water: of.high_water,
+    };
+    let names = data.run(None, move |data, log| {
+        log.read(|| look(data, log, |state| state.names.iter().map(listed).collect()))
+    });
+    Ok(names.await?.unwrap_or_default())
+}
 
-    /// The content of a version; by default, of the greatest live one.
-    pub async fn get(&self, name: &str, version: Option<Version>) -> Result<Bytes> {
-        let wanted = name.to_owned();
-        let found = self.run(None, move |data, log| {
-            log.read(|| {
-                let version = data.look(log, |state| live_version(state, &wanted, version))??;
-                data.find(log, &wanted, version)
-            })
-        });
-        let Found { metadata, content } =
-            found.await?.ok_or_else(|| not_found(name, version, None))?;
-        if metadata.is_marker {
-            let fate =
-                metadata.renamed_to.map_or("deleted".into(), |to| format!("renamed to \"{to}\""));
-            return Err(Error::of(
-                Code::DataNotFound,
-                printable(&format!("\"{name}\" was {fate}")),
-            )
+pub async fn get(data: &Data, name: &str, version: Option<Version>) -> Result<Bytes> {
+    let wanted = name.to_owned();
+    let found = data.run(None, move |data, log| {
+        log.read(|| {
+            let version = look(data, log, |state| live_version(state, &wanted, version))??;
+            find(data, log, &wanted, version)
+        })
+    });
+    let Found { metadata, content } = found.await?.ok_or_else(|| not_found(name, version, None))?;
+    if metadata.is_marker {
+        let fate =
+            metadata.renamed_to.map_or("deleted".into(), |to| format!("renamed to \"{to}\""));
+        return Err(Error::of(Code::DataNotFound, printable(&format!("\"{name}\" was {fate}")))
             .with_hint("--version reads what it held before"));
-        }
-        self.load_content(content).await
     }
+    load_content(data, content).await
+}
 
-    /// Looks at the current versions. Call it inside a transaction.
-    pub(super) fn look<T>(&self, log: &Log, look: impl FnOnce(&State) -> T) -> Result<T> {
-        let mut tracker = Tracker::new(log, &self.partition, &self.db)?;
-        tracker.with(look).inspect(|_| tracker.save())
-    }
+/// Looks at the current versions. Call it inside a transaction.
+pub(super) fn look<T>(data: &Data, log: &Log, inspect: impl FnOnce(&State) -> T) -> Result<T> {
+    let mut cache = VersionCache::new(log, &data.partition, &data.db)?;
+    cache.with(inspect).inspect(|_| cache.save())
+}
 
-    pub(super) fn find(&self, log: &Log, name: &str, version: Version) -> Result<Found> {
-        let (of, key) = (&self.partition, self.model.metadata_key(name, version));
-        let metadata = log.metadata(of, &key, (name, version.get()))?;
-        let content = log.record(of, &self.model.content_key(name, version))?;
-        metadata.zip(content).map(|(metadata, content)| Found { metadata, content }).ok_or_else(
-            || {
-                unreadable(
-                    of,
-                    format!("version {version} of \"{name}\" is live, but its records are gone"),
-                )
-                .with_hint("look for it in another checkout's copy, or `data delete` that version")
-            },
-        )
-    }
+pub(super) fn find(data: &Data, log: &Log, name: &str, version: Version) -> Result<Found> {
+    let (of, key) = (&data.partition, data.model.metadata_key(name, version));
+    let metadata = lookup::metadata(log, of, &key, (name, version.get()))?;
+    let content = lookup::record(log, of, &data.model.content_key(name, version))?;
+    metadata.zip(content).map(|(metadata, content)| Found { metadata, content }).ok_or_else(|| {
+        unreadable(of, format!("version {version} of \"{name}\" is live, but its records are gone"))
+            .with_hint("look for it in another checkout's copy, or `data delete` that version")
+    })
 }
 
 /// The version asked for if it is live; by default, the greatest that is.

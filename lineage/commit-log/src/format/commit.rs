@@ -67,7 +67,7 @@ impl Commit {
         Ok(commit)
     }
 
-    /// What the types alone do not say. It runs before a commit is written and after it is read.
+    /// Checks the limits that the types do not express, before a write and after a read.
     pub fn validate(&self) -> Result<(), &'static str> {
         let require = |holds: bool, rule| holds.then_some(()).ok_or(rule);
         require(self.v == 3, "a commit has v 3")?;
@@ -174,7 +174,7 @@ impl Op {
     }
 }
 
-/// serde's tagged enums buffer their input, which loses raw JSON.
+/// Every field of every kind of op. A tagged enum would buffer its input, which loses raw JSON.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct OpFields {
@@ -242,7 +242,7 @@ pub enum Expect {
     Sha256(Sha256),
 }
 
-/// Why a record changes. Only the data intents bear on versions, so the others pass unread.
+/// Why a record changes. Only data intents affect versions, so the others are kept unparsed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(untagged, try_from = "Box<RawValue>")]
 pub enum Intent {

@@ -1,4 +1,4 @@
-//! What describes one version. It is kept as written, since it has fields that are not ours to drop.
+//! The metadata of one version. Its JSON is kept as written, with the fields that we do not know.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};

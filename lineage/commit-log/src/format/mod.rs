@@ -4,7 +4,6 @@ mod commit;
 mod content;
 mod ids;
 mod metadata;
-pub mod snapshot;
 
 pub use commit::{Action, Commit, DataIntent, Expect, Intent, Op, Writer};
 pub use content::{Blob, Content, INLINE_BYTES_MAX, Part, Sha256};

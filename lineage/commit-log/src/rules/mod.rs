@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub use version_set::VersionSet;
 
-use super::format::{Action, Commit, Expect, Op, Sha256, Version};
-use super::schema::Schema;
+use crate::format::{Action, Commit, Expect, Op, Sha256, Version};
+use crate::schema::Schema;
 
 pub type Records = BTreeMap<String, Sha256>;
 
@@ -42,11 +42,12 @@ pub struct Name {
 pub enum Mode {
     /// A commit of ours: every new version must be above the high water.
     Write,
-    /// A stored commit. swamp's parallel writers fill lower numbers, and its old builds reuse them.
+    /// A stored commit. swamp's parallel writers use numbers out of order, and its old builds reuse
+    /// them.
     Replay,
 }
 
-/// A removed version that a replayed commit brought back with no append.
+/// A deleted version number that a replayed commit uses again, other than by an append.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reuse {
     pub name: String,
@@ -150,7 +151,8 @@ impl State {
         holds.then_some(()).ok_or_else(|| Refusal::ExpectFailed { key: key.clone() })
     }
 
-    /// Whether a version that may be written is a reuse. `appends` uses up the commit's pass for it.
+    /// Refuses a version that may not be written, or tells whether it is a reuse. `appends` tells
+    /// whether the commit appends to this version, and answers true only once.
     fn admit(
         &self,
         name: &str,
@@ -172,7 +174,7 @@ impl State {
         Ok(removed.contains(version) && !appends())
     }
 
-    /// Spends the numbers of a name up to `version`, without saying what became of them.
+    /// Raises the high water of a name to `version`, which becomes neither live nor removed.
     pub fn raise(&mut self, name: &str, version: Version) -> &mut Name {
         let name = self.names.entry(name.into()).or_insert_with(|| Name {
             live: VersionSet::default(),
@@ -183,7 +185,7 @@ impl State {
         name
     }
 
-    /// Remembers a version whose commit is being dropped.
+    /// Keeps the number of a version spent when its commit is dropped.
     pub fn retire(&mut self, name: &str, version: Version) {
         let name = self.raise(name, version);
         if !name.live.contains(version) {

@@ -6,7 +6,8 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::format::{Model, snapshot};
+use crate::format::Model;
+use crate::snapshot;
 
 const NAMES: [&str; 2] = ["a", "b"];
 const VERSION_MAX: u64 = 6;

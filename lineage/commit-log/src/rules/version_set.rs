@@ -1,4 +1,4 @@
-//! A set of versions, held as ranges so that its size follows the text that describes it.
+//! A set of versions, held as ranges: a snapshot can list billions of removed ones in a few bytes.
 
 use std::collections::BTreeMap;
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Sha256, Version};
+use crate::format::{Sha256, Version};
 use crate::rules::{Name, Records, State, VersionSet};
 
 #[derive(Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Our own files in the shared directory of a copy, under names that swamp ignores.
+//! A file of ours in a copy's `.NAME-replication/` folder, under a name that swamp ignores.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -8,12 +8,12 @@ use base::{Context, Result};
 
 use datastore::copy::LocalCopy;
 
-pub struct LocalFile {
+pub struct SideFile {
     copy: LocalCopy,
     pub path: PathBuf,
 }
 
-impl LocalFile {
+impl SideFile {
     pub fn beside(db_path: &Path, name: &str) -> Result<Self> {
         let copy = LocalCopy::locate(db_path)?;
         copy.check_dir()?;

@@ -1,24 +1,25 @@
-//! Knowing from a few rows that a log has only grown since it was last seen.
+//! Telling from a few rows that a log has only gained commits since it was last seen.
 //!
-//! Apart from a commit, two things change a partition's versions: a truncation and a raise of its
-//! high waters. Both leave a gap in the cursors, the first by its nature and the second on purpose.
-//! So a commit with no gap after it stands for the whole state of the log, in any copy that has it.
+//! Besides a commit, only a truncation or a raised high water changes a partition's versions, and
+//! each leaves a gap in the cursors. So the newest commit, if no gap follows it, identifies the
+//! whole state of the log, in any copy that has it.
 
 use base::Result;
 use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 
-use super::format::Sha256;
-use super::log::unsigned;
+use crate::format::Sha256;
+use crate::log::unsigned;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Anchor {
+pub struct Tip {
     pub cursor: u64,
-    /// Of the body, which has the fence and the time. A txnId alone can recur in another history.
+    /// The digest of the commit's JSON. A txnId would not do: a retry can use it in another
+    /// history.
     sha256: Sha256,
 }
 
-impl Anchor {
+impl Tip {
     /// The log's newest commit, if it is stored and nothing has happened since.
     pub fn of(db: &Connection) -> Result<Option<Self>> {
         Self::at(db, last_cursor_issued(db)?)
@@ -30,12 +31,12 @@ impl Anchor {
         Ok(body.map(|body| Self { cursor, sha256: Sha256::of(body.as_bytes()) }))
     }
 
-    /// Whether `db` descends from the state that this anchor stands for.
+    /// Whether `db` descends from the state that this tip identifies.
     pub fn is_in(&self, db: &Connection) -> Result<bool> {
         Ok(Self::at(db, self.cursor)? == Some(*self))
     }
 
-    /// How many commits follow this one in `db`, if they are all that has happened.
+    /// How many commits follow this one in `db`. `None` if anything else has changed the log.
     pub fn commits_since(&self, db: &Connection) -> Result<Option<u64>> {
         if !self.is_in(db)? {
             return Ok(None);
@@ -51,7 +52,7 @@ fn last_cursor_issued(db: &Connection) -> Result<u64> {
     Ok(db.prepare_cached(sql)?.query_row([], |row| unsigned(row, 0))?)
 }
 
-/// Skips a cursor, so that no earlier anchor stands for the log any more.
+/// Skips a cursor, which invalidates every earlier [`Tip`].
 pub fn leave_gap(db: &Connection) -> Result<()> {
     db.execute("UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'commits'", [])?;
     Ok(())
