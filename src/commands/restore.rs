@@ -47,7 +47,7 @@ pub struct Args {
     #[arg(long, value_name = "RFC3339")]
     timestamp: Option<String>,
 
-    /// Do nothing, successfully, if the output exists
+    /// Do nothing, successfully, if the output exists and is not empty
     #[arg(long)]
     if_db_not_exists: bool,
 
@@ -55,7 +55,8 @@ pub struct Args {
     #[arg(long)]
     if_replica_exists: bool,
 
-    /// Overwrite the output. An older copy of the same database fetches only what it lacks
+    /// Replace the output. Unless it is provably a state of the replica, it is first saved as
+    /// OUTPUT.kept-TIME. An older copy of the same database fetches only what it lacks
     #[arg(long)]
     force: bool,
 
@@ -116,7 +117,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let output = args.output.as_ref().or(settings.as_ref().map(|settings| &settings.db));
     let output = output.expect("a URL needs -o");
 
-    if args.if_db_not_exists && output.exists() {
+    if args.if_db_not_exists && !restore::is_absent(output)? {
         tracing::info!("database already exists, skipping");
         return Ok(ExitCode::SUCCESS);
     }
@@ -145,6 +146,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     match args.restore(&replica, request, integrity).await {
         Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
             tracing::info!("no matching backups found");
+        }
+        Err(error) if args.if_db_not_exists && error.has_code(Code::OutputExists) => {
+            tracing::info!("database already exists, skipping");
         }
         Err(error) if error.has_code(Code::ReplicaEmpty) => {
             return Err(error.with_hint("check the URL; `read` fetches what `write` has stored"));
@@ -188,7 +192,9 @@ impl Args {
         let path = output.display();
         let beside = ["-wal", "-shm", "-journal"].map(|suffix| companion(output, suffix));
         let refusal = if found.is_dir() {
-            format!("cannot restore, output path is a directory: {path}")
+            return Err(Error::refused(format!(
+                "cannot restore, output path is a directory: {path}"
+            )));
         } else if self.force || (self.follow && position_file(output).exists()) {
             return Ok(());
         } else if found.len() > 0 && self.follow {
@@ -201,7 +207,7 @@ impl Args {
                 "cannot restore, output path already exists and is not empty: {path}. \
                  Use -force to overwrite"
             )
-        } else if let Some(other) = beside.iter().find(|other| other.exists()) {
+        } else if let Some(other) = beside.iter().find(|it| it.exists() && !self.if_db_not_exists) {
             format!(
                 "cannot restore, SQLite sidecar path already exists: {}. Use -force to overwrite",
                 other.display()
@@ -209,7 +215,7 @@ impl Args {
         } else {
             return Ok(());
         };
-        Err(Error::refused(refusal))
+        Err(Error::of(Code::OutputExists, refusal))
     }
 
     async fn restore(
@@ -246,23 +252,34 @@ impl Args {
             prepared = prepare => prepared?,
             _ = signals.next() => return Err(Error::failed("interrupted")),
         };
-        // The download may have been long.
-        self.check_output(&output)?;
-        let reached = prepared.reached();
+        let install = async {
+            let replaces = self.force && !self.if_db_not_exists;
+            if replaces { prepared.overwrite().await } else { prepared.create().await }
+        };
         // A failure must mean that nothing has changed, so one signal does not cut this short.
-        signals.unless_repeated(prepared.overwrite()).await?;
+        let reached = signals.unless_repeated(install).await?;
 
+        if let Some(kept) = &reached.kept {
+            output::note(format!(
+                "The old database may hold commits that the replica lacks. It is kept as {}",
+                base::printable(&kept.to_string_lossy())
+            ));
+        }
         if let Target::Time(_) = target {
             output::note(format!("Restored TXID {}, captured at {}", reached.txid, reached.time));
         }
         if self.json {
-            output::json(&json!({
+            let mut result = json!({
                 "db_path": output.to_string_lossy(),
                 "replica": backend,
                 "txid": reached.txid.to_string(),
                 "duration_ms": started.elapsed().as_millis() as u64,
                 "integrity_check": self.integrity_check,
-            }))?;
+            });
+            if let Some(kept) = &reached.kept {
+                result["kept_path"] = kept.to_string_lossy().into();
+            }
+            output::json(&result)?;
         }
         Ok(())
     }

@@ -57,8 +57,9 @@ async fn export_head(
 ) -> Result<()> {
     restore_head(datastore, contents_of, head, export_request(path, events), false)
         .await?
-        .overwrite()
+        .create()
         .await
+        .map(drop)
 }
 
 /// Makes the history go on from `lineage`, under this root, and keeps every other.

@@ -63,15 +63,14 @@ impl<'a> Update<'a> {
             copy.forget_spent_versions()?;
         }
         let keeping = must_keep(local, &self.examine_copy(from_here).await?);
-        let (examined, reached) = (self.prepared.existing(), self.prepared.reached());
-        let kept_path = copy.path_to_keep(datastore.clock().now());
-        let when = Arc::new(move |now| keeping || now != examined);
+        let keep = if keeping { Keep::Always } else { Keep::IfChanged };
 
         // From here a crash leaves a copy that claims nothing, so the next turn restores it again.
         copy.forget()?;
         datastore.clock().reach("turn: copy forgotten").await;
-        if self.prepared.install(Keep { path: kept_path.clone(), when }).await?.kept {
-            events(Event::Kept(kept_path));
+        let reached = self.prepared.install(keep).await?;
+        if let Some(path) = reached.kept {
+            events(Event::Kept(path));
         }
 
         let (lineage_fence, txid) = (head.fence, head.txid);

@@ -130,10 +130,13 @@ codes! {
         ReplicaHasGap = "replica_has_gap", Damaged, "Files that the state needs are missing";
         ReplicaDamaged = "replica_damaged", AsItsCause, "A file that the state needs is damaged, and no other can stand in for it";
         ReplicaLayoutUnsupported = "replica_layout_unsupported", Refused, "The replica is Litestream 0.3's, or was copied from another kind of store";
+        OutputExists = "output_exists", Refused, "There is a file at the output path, or one appeared during the restore. It was not changed";
+        FollowerOutputChanged = "follower_output_changed", Refused, "Something else wrote to the output of `restore -f`, so the follower stopped and left it as it is";
         CopyChangedDuringRestore = "copy_changed_during_restore", Failed, "The copy changed under a catch-up. The restore starts over by itself";
         ReplicaBroken = "replica_broken", Damaged, "Verification found that the replica does not restore, or not to the right bytes";
         ReplicaHasDamagedFiles = "replica_has_damaged_files", Damaged, "The newest state restores, but an older one may not";
         ReplicaDiffers = "replica_differs", Damaged, "The database has changes that the replica lacks";
+        ReplicaStale = "replica_stale", Failed, "The replica is sound, but its newest commit is older than `verify --max-age`";
         DatabaseDamaged = "database_damaged", AsItsCause, "The live database fails SQLite's check, so the replica can be neither judged by it nor mended from it";
         ReplicaUnchecked = "replica_unchecked", AsItsCause, "Verification could not run, and the cause has no code of its own";
     }

@@ -47,15 +47,18 @@ async fn restore_missing(config: &Config) -> Result<()> {
 
 async fn restore_if_missing(database: &Database) -> Result<()> {
     let (db, path) = (&database.settings.db, database.settings.db.display());
-    if db.try_exists().during(|| &path)? {
+    if !restore::is_absent(db)? {
         info!(%path, "database exists, skipping restore");
         return Ok(());
     }
     let request = Request { state_dir: database.settings.state_dir.clone(), ..Request::new(db) };
-    match restore::to_file(&database.replica(), request, &SystemClock::shared()).await {
+    match restore::create(&database.replica(), request, &SystemClock::shared()).await {
         Ok(_) => info!(%path, "restore completed"),
         Err(error) if error.has_code(Code::ReplicaEmpty) => {
             info!(%path, "no backup found, starting fresh")
+        }
+        Err(error) if error.has_code(Code::OutputExists) => {
+            info!(%path, "database was created meanwhile, skipping restore")
         }
         Err(error) => return Err(error.during(format!("restore {path}"))),
     }

@@ -34,6 +34,11 @@ impl PageTable {
         self.pages
     }
 
+    /// Every page but the lock page, ascending.
+    pub fn page_numbers(&self) -> impl Iterator<Item = Pgno> + Clone + use<> {
+        self.pages.pages(self.page_size)
+    }
+
     pub fn digest(&self) -> Digest {
         self.digest
     }

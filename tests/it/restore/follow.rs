@@ -123,11 +123,28 @@ fn a_follower_keeps_local_commits_unless_forced_and_notices_another_history() {
     let forced = restore(&sandbox, &replica, &output, &flags).spawn();
     forced.wait_for_log("following the replica");
     assert_same_rows(&first.path, &output);
+    let kept = beside(&output).into_iter().find(|name| name.starts_with("follower.db.kept-"));
+    assert!(fs::read(sandbox.path(kept.unwrap())).unwrap() == promoted);
 
     fs::remove_dir_all(replica.folder()).unwrap();
     fs::rename(other.folder(), replica.folder()).unwrap();
     let count = |db: &Path| sqlite::query(db, "SELECT count(*) FROM records");
     wait_until("the other history", || count(&output) == count(&second.path));
+}
+
+#[test]
+fn a_running_follower_stops_at_a_local_commit() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = shipped(&sandbox, Kind::Folder);
+    let output = sandbox.path("follower.db");
+    let mut follower = follower(&sandbox, &replica, &output);
+    wait_for_txid(&output, 2);
+    App::open(&output).execute("CREATE TABLE promoted AS SELECT 1");
+    let promoted = sqlite::rows(&output);
+    app.step();
+    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    follower.wait().assert_code(1).assert_says("has been written to");
+    sqlite::assert_rows(&promoted, &output);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Restoring, following and verifying, with real Litestream as the other party.
 
+mod accidents;
 mod command_line;
 mod cost;
 mod failures;
@@ -27,6 +28,14 @@ fn hex(txid: u64) -> String {
 /// Ships what the database has now, as one run of `replicate`.
 fn ship(sandbox: &Sandbox, tool: Tool, app: &App, replica: &Backend, flags: &[&str]) {
     sandbox.tool(tool, ["replicate", "-once"]).args(flags).arg(&app.path).arg(replica.url()).ok();
+}
+
+/// `app.db` with a few rows, and a replica that has them.
+fn shipped(sandbox: &Sandbox, kind: Kind) -> (App, Backend) {
+    let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(kind));
+    app.step();
+    ship(sandbox, Tool::Ours, &app, &replica, &[]);
+    (app, replica)
 }
 
 /// `app.db`, with the empty tables `a` and `b`.

@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 
 use base::clock::blocking;
 use base::{Code, Context, Error, Kind, Result};
-use jiff::Timestamp;
 use rusqlite::Connection;
 
 use self::database::open;
@@ -243,30 +242,8 @@ impl LocalCopy {
         }
     }
 
-    /// A free name beside the copy, for its present state.
-    pub(crate) fn path_to_keep(&self, now: Timestamp) -> PathBuf {
-        let name = format!("{}{}", self.kept_prefix(), now.strftime("%Y%m%dT%H%M%SZ"));
-        let names = std::iter::once(name.clone()).chain((2..).map(|n| format!("{name}-{n}")));
-        let mut paths = names.map(|name| self.db.with_file_name(name));
-        paths.find(|path| path.symlink_metadata().is_err()).expect("the names never end")
-    }
-
     /// The earlier states that restores have set aside, oldest first.
     pub fn kept_copies(&self) -> Vec<PathBuf> {
-        let prefix = self.kept_prefix();
-        let is_kept = |name: &str| {
-            name.starts_with(&prefix) && name.ends_with(|c: char| c == 'Z' || c.is_ascii_digit())
-        };
-        let entries = fs::read_dir(self.folder()).into_iter().flatten().flatten();
-        let mut kept: Vec<_> = entries
-            .filter(|entry| is_kept(&entry.file_name().to_string_lossy()))
-            .map(|entry| entry.path())
-            .collect();
-        kept.sort();
-        kept
-    }
-
-    fn kept_prefix(&self) -> String {
-        format!("{}.kept-", self.db.file_name().unwrap_or_default().display())
+        engine::restore::kept_copies(&self.db)
     }
 }

@@ -6,6 +6,9 @@ use std::path::Path;
 
 use crate::{Context, Result};
 
+/// Reading and writing at an offset, which several threads may do on one descriptor.
+pub use std::os::unix::fs::FileExt;
+
 /// Tells apart the files that exist at one moment. A deleted file's number is soon used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Inode {

@@ -1,5 +1,6 @@
 //! Calls to the operating system. No other module makes them.
 
+pub mod access;
 pub mod fs;
 pub mod platform;
 pub mod process;

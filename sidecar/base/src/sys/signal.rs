@@ -42,7 +42,7 @@ impl Signals {
     }
 
     /// For work that a first signal would only ask for.
-    pub async fn unless_repeated(&mut self, work: impl Future<Output = Result<()>>) -> Result<()> {
+    pub async fn unless_repeated<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = std::pin::pin!(work);
         if !self.has_had_one {
             tokio::select! {

@@ -89,7 +89,7 @@ impl Directory {
         let is_companion = ["-wal", "-shm", "-journal"].iter().any(|end| relative.ends_with(end));
         let is_reached = self.recursive || !relative.contains('/');
         // A restore or a validation in progress holds a copy of a database.
-        let is_ours = restore::is_scratch(relative.as_ref());
+        let is_ours = restore::is_scratch(relative.as_ref()) || restore::is_kept_copy(path);
         if relative.is_empty() || is_companion || is_ours || !is_reached {
             return None;
         }

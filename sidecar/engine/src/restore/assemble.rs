@@ -61,7 +61,7 @@ pub(super) struct Assembler {
     pub durable: bool,
     /// The latest listing.
     pub catalog: Catalog,
-    pub received: AtomicU64,
+    received: AtomicU64,
 }
 
 /// Lists again if there is a gap. A listing is no snapshot: it can miss both a deleted file and the
@@ -115,6 +115,11 @@ impl Assembler {
             catalog,
             received: AtomicU64::new(0),
         })
+    }
+
+    /// How many bytes have been downloaded.
+    pub fn received(&self) -> u64 {
+        self.received.load(Ordering::Relaxed)
     }
 
     pub async fn assemble(

@@ -1,4 +1,4 @@
-//! Keeping a database for readers equal to a replica.
+//! `restore -f`: keeping a database for readers equal to a replica.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
 use base::paths::companion;
-use base::{Context, Error, Kind, Result, Txid};
-use ltx::digest::Digest;
+use base::sys::access::give_to_folder_owner;
+use base::{Code, Context, Error, Kind, Result};
 use replica::{FileId, Replica};
 
 use super::assemble::Assembler;
-use super::install::Manner;
+use super::install::Mode;
 use super::integrity::Integrity;
 use super::local::{Existing, State};
 use super::point::header_at;
-use super::prepared::Prepared;
-use super::{Reached, Request, Target};
+use super::prepared::{Guard, Keep, Prepared};
+use super::{Request, Restored, Target};
 
 /// Between listings, a poll only asks for the next level 0 file.
 const POLLS_PER_LISTING: u32 = 10;
@@ -27,12 +27,13 @@ pub fn position_file(db: &Path) -> PathBuf {
     companion(db, "-txid")
 }
 
-/// Restores the latest state to `request.db`, then each later one, until `stop`. It fails only on
-/// an error that waiting cannot mend, or when the first restore fails.
+/// Restores the latest state to `request.db`, then each later one, until `stop`. It fails only when
+/// the first restore fails, or on an error that waiting cannot mend.
 ///
-/// Without `force`, it refuses an output that was written to since an earlier follower left it.
+/// Something else that writes to the output stops it. So does, without `force`, an output that was
+/// written to since an earlier follower left it.
 ///
-/// An install is never cut short: read-only connections could not finish its journal.
+/// `stop` never cuts an install short, because read-only connections could not finish its journal.
 pub async fn follow(
     replica: &Replica,
     request: Request,
@@ -48,25 +49,22 @@ pub async fn follow(
     let request = Request { hint, target: Target::Latest, ..request };
     let first = async {
         let assembler = Assembler::start(replica, clock, Target::Latest).await?;
-        let mut prepared = Prepared::new(assembler, request.clone(), Manner::Follow, None).await?;
-        if !force {
-            refuse_local_commits(&request, &prepared)?;
-        }
+        let mut prepared = Prepared::new(assembler, request.clone(), Mode::Follow, None).await?;
+        let guard = first_guard(&request, &prepared, force).await?;
         if let Some(depth) = integrity {
             prepared.check_integrity(depth).await?;
         }
-        Result::<_>::Ok(prepared)
+        Result::<_>::Ok((prepared, guard))
     };
-    let prepared = tokio::select! {
+    let (prepared, guard) = tokio::select! {
         biased;
         () = &mut stop => return Ok(()),
-        prepared = first => prepared?,
+        first = first => first?,
     };
-    let (request, Reached { txid, digest, .. }) =
-        (Request { progress: None, ..request }, prepared.reached());
-    let mut follower = Follower { replica, clock, request, txid, digest, state: None };
-    follower.install(prepared).await?;
-    tracing::info!(%txid, "following the replica");
+    let request = Request { progress: None, ..request };
+    let (at, state) = install(&request, prepared, guard).await?;
+    tracing::info!(txid = %at.txid, "following the replica");
+    let mut follower = Follower { replica, clock, request, at, state };
 
     let mut trouble: Option<Error> = None;
     let mut polls = 0;
@@ -82,7 +80,7 @@ pub async fn follow(
             polled = poll => polled,
         };
         let outcome = match polled {
-            Ok(Some(prepared)) => follower.install(prepared).await,
+            Ok(Some(prepared)) => follower.update(prepared).await,
             other => other.map(drop),
         };
         match outcome {
@@ -93,7 +91,7 @@ pub async fn follow(
             }
             Err(error) => {
                 if polls == 0 || trouble.as_ref() != Some(&error) {
-                    tracing::warn!(%error, txid = %follower.txid, "cannot follow the replica");
+                    tracing::warn!(%error, txid = %follower.at.txid, "cannot follow the replica");
                 }
                 trouble = Some(error);
             }
@@ -101,66 +99,96 @@ pub async fn follow(
     }
 }
 
-/// Only our own receipt of the noted TXID shows that a difference is not another follower's work.
-fn refuse_local_commits(request: &Request, prepared: &Prepared) -> Result<()> {
-    let (Request { db, state_dir, hint, .. }, (found, _)) = (request, prepared.fingerprints());
-    let is_ours = state_dir.receipt().is_some_and(|it| Some(it.header.max) == *hint);
-    let is_intended = found.is_some_and(|found| state_dir.was_installing(found));
-    if prepared.existing() != Existing::Altered || !is_ours || is_intended {
-        return Ok(());
+async fn first_guard(request: &Request, prepared: &Prepared, force: bool) -> Result<Guard> {
+    let Request { db, state_dir, hint, .. } = request;
+    let (existing, found) = (prepared.existing(), prepared.fingerprints().0);
+    if existing == Existing::Altered && found.is_some_and(|it| state_dir.was_installing(it)) {
+        return prepared.guard(Keep::IfChanged).await;
     }
-    Err(Error::refused(format!(
-        "cannot resume follow mode: {} has been written to since it was restored; it was not changed",
-        db.display()
-    ))
-    .with_hint("move it away, or use -force to discard those commits"))
+    // With no receipt of the noted TXID, the difference may be the work of Litestream's follower.
+    let is_ours = state_dir.receipt().is_some_and(|it| Some(it.header.max) == *hint);
+    match existing {
+        Existing::Missing if !force && found.is_none() => Ok(prepared.guard_new_file()),
+        Existing::Altered if !force && is_ours => {
+            Err(written_to(db).during("cannot resume follow mode"))
+        }
+        _ => prepared.guard(Keep::UnlessInReplica).await,
+    }
+}
+
+fn written_to(db: &Path) -> Error {
+    let db = db.display();
+    Error::of(
+        Code::FollowerOutputChanged,
+        format!("{db} has been written to since it was restored; it was not changed"),
+    )
+    .with_hint("move it away, or use -force to follow again, which saves it as a kept copy")
+}
+
+async fn install(request: &Request, prepared: Prepared, guard: Guard) -> Result<(Restored, State)> {
+    let (state_dir, fingerprint) = (request.state_dir.clone(), prepared.fingerprints().1);
+    // Where this cannot be written, neither can the receipt that it stands in for.
+    let _ = blocking(move || state_dir.note_installing(fingerprint)).await;
+    let (restored, state) = prepared.put_in_place(Mode::Follow, guard).await?;
+    if let Some(kept) = &restored.kept {
+        tracing::warn!(path = %kept.display(), "kept the old output, which may hold commits that the replica lacks");
+    }
+    let (position, text) = (position_file(&request.db), format!("{}\n", restored.txid));
+    blocking(move || {
+        let draft = companion(&position, ".tmp");
+        let write = || {
+            fs::write(&draft, text)?;
+            give_to_folder_owner(&draft);
+            fs::rename(&draft, &position)
+        };
+        write().during(|| format!("write {}", position.display()))
+    })
+    .await?;
+    tracing::debug!(txid = %restored.txid, bytes = restored.bytes, "applied updates");
+    Ok((restored, state))
 }
 
 struct Follower<'a> {
     replica: &'a Replica,
     clock: &'a SharedClock,
     request: Request,
-    txid: Txid,
-    digest: Digest,
-    state: Option<State>,
+    /// What was installed last.
+    at: Restored,
+    state: State,
 }
 
 impl Follower<'_> {
     /// The next state to install, if there is one.
-    async fn poll(&mut self, list: bool) -> Result<Option<Prepared>> {
-        if !list && self.replica.header(FileId::level0(self.txid.next())).await?.is_none() {
+    async fn poll(&self, list: bool) -> Result<Option<Prepared>> {
+        let txid = self.at.txid;
+        if !list && self.replica.header(FileId::level0(txid.next())).await?.is_none() {
             return Ok(None);
         }
         let assembler = Assembler::start(self.replica, self.clock, Target::Latest).await?;
-        if assembler.catalog.newest() == Some(self.txid) && self.request.db.exists() {
+        if assembler.catalog.newest() == Some(txid) && self.request.db.exists() {
             // Another history may have taken the replica's place, and have as many TXIDs.
-            let newest = header_at(self.replica, &assembler.catalog, self.txid).await?;
-            if newest.digest.is_none_or(|digest| digest == self.digest) {
+            let newest = header_at(self.replica, &assembler.catalog, txid).await?;
+            if newest.digest.is_none_or(|digest| digest == self.at.digest) {
                 return Ok(None);
             }
         }
-        let request = Request { hint: Some(self.txid), ..self.request.clone() };
-        Prepared::new(assembler, request, Manner::Follow, self.state.take()).await.map(Some)
+        let request = Request { hint: Some(txid), ..self.request.clone() };
+        Prepared::new(assembler, request, Mode::Follow, Some(self.state.clone())).await.map(Some)
     }
 
-    async fn install(&mut self, prepared: Prepared) -> Result<()> {
-        let (reached, position) = (prepared.reached(), position_file(&self.request.db));
-        let (dir, (_, fingerprint)) = (self.request.state_dir.clone(), prepared.fingerprints());
-        // Where it cannot be written, neither can a receipt.
-        let _ = blocking(move || dir.note_installing(fingerprint)).await;
-        let (_, state) = prepared.put_in_place(Manner::Follow, None).await?;
-        blocking(move || {
-            let draft = companion(&position, ".tmp");
-            fs::write(&draft, format!("{}\n", reached.txid))
-                .and_then(|()| fs::rename(&draft, &position))
-                .during(|| format!("write {}", position.display()))
-        })
-        .await?;
-        if reached.txid < self.txid {
-            tracing::warn!(from = %self.txid, to = %reached.txid, "the replica went back");
+    async fn update(&mut self, prepared: Prepared) -> Result<()> {
+        let (from, to) = (self.at.txid, prepared.reached().txid);
+        let installed = Some(self.state.fingerprint());
+        if to < from {
+            tracing::warn!(%from, %to, "the replica went back");
         }
-        tracing::debug!(txid = %reached.txid, bytes = reached.bytes, "applied updates");
-        (self.txid, self.digest, self.state) = (reached.txid, reached.digest, Some(state));
+        // If the replica has lost commits, the output may be their only copy.
+        let guard = if to <= from && prepared.fingerprints().0 == installed {
+            Guard::Keep { except: None }
+        } else {
+            Guard::Refuse { except: installed, error: written_to(&self.request.db) }
+        };
+        (self.at, self.state) = install(&self.request, prepared, guard).await?;
         Ok(())
     }
 }

@@ -1,38 +1,42 @@
-//! Putting a draft in the place of whatever is there.
+//! Putting a draft in the place of whatever is at the output path.
 //!
 //! | There | How |
 //! |---|---|
-//! | nothing, or no database | rename |
-//! | a database that nobody else is using | the pages that differ, through a [`journal`] |
-//! | a database that others have open | SQLite's backup, which is one write transaction |
+//! | nothing, or a file that is no database | rename |
+//! | a database with other hard links, which must keep their content | rename |
+//! | an empty file, or a database that nobody else is using | the pages that differ, through a [`journal`] |
+//! | a database that others have open in WAL mode | SQLite's backup, which is one write transaction |
 //!
-//! Each way checks, with its lock held, that the copy is still the one that was judged. An error of
-//! `Kind::Unavailable` means that nothing has changed, and that another try may work.
+//! Each way checks, with its lock held, that the file is still the one that was examined. An error
+//! of `Kind::Unavailable` means that nothing has changed, and that another try may work.
 
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use base::paths::companion;
-use base::{Context, Error, Kind, Pgno, Result};
+use base::paths::{companion, parent};
+use base::sys::access::{copy_access, give_to_owner_of, has_other_links};
+use base::{Context, Error, Kind, Pgno, Result, files};
+use jiff::Timestamp;
 use rusqlite::backup::{Backup, StepResult};
 use rusqlite::config::DbConfig;
 
 use super::draft::{Draft, base_moved, copy_pages, empty_wal, write_pages};
-use super::journal;
-use super::local::{Found, Local, connect};
-use super::scratch::{Scratch, move_to_new, remove_if_present, sync_parent};
+use super::local::{Found, Local, connect, is_absent};
+use super::scratch::{Scratch, move_to_new};
+use super::{journal, kept};
 use crate::capture::View;
 
 /// Long enough for readers to finish while new ones are held back.
 const FOLLOWER_LOCK_WAIT: Duration = Duration::from_secs(1);
+const COMPANIONS: [&str; 3] = ["-wal", "-shm", "-journal"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Manner {
-    /// No connection is ever left with an unlinked database.
-    Careful,
-    /// The result has the replica's very bytes, unless the database is in use in WAL mode.
+pub(super) enum Mode {
+    /// Connections that are open on the database go on with the new state.
+    Live,
+    /// The result has exactly the replica's bytes, unless the database is in use in WAL mode.
     Overwrite,
     /// The result is in rollback mode, in which idle readers hold no lock.
     Follow,
@@ -42,9 +46,10 @@ pub(super) struct Install<'a> {
     pub db: &'a Path,
     pub scratch: &'a Scratch,
     pub draft: &'a mut Draft,
-    pub manner: Manner,
-    /// Where the old copy is to be kept.
-    pub keep: Option<&'a Path>,
+    pub mode: Mode,
+    /// Whether an old database is saved as a kept copy. An unreadable one always is.
+    pub keep: bool,
+    pub now: Timestamp,
 }
 
 fn changed() -> Error {
@@ -52,75 +57,162 @@ fn changed() -> Error {
 }
 
 impl Install<'_> {
-    pub fn over(mut self, found: &mut Found) -> Result<()> {
-        if self.manner == Manner::Follow {
+    /// Returns the path of the kept copy, if one was made.
+    pub fn over(mut self, found: &mut Found) -> Result<Option<PathBuf>> {
+        if self.mode == Mode::Follow {
             self.draft.state.leave_wal_mode();
         }
-        let overwrite = self.manner == Manner::Overwrite;
-        match found {
-            Found::Nothing => self.rename(false),
-            Found::EmptyFile if self.manner == Manner::Careful => self.back_up(None),
-            Found::EmptyFile | Found::Unreadable => self.rename(true),
-            Found::Database(local) if overwrite && !local.is_wal => {
-                // A writer would lose its journal. A file that we cannot write is replaced anyway.
-                let replaced =
-                    match local.connection.execute_batch("BEGIN IMMEDIATE").map_err(Error::from) {
-                        Err(error) if error.kind == Kind::Unavailable => return Err(error),
-                        _ => self.rename(true),
-                    };
+        let local = match found {
+            Found::Nothing => return self.create().map(|()| None),
+            Found::EmptyFile => return self.fill_empty_file().map(|()| None),
+            Found::Unreadable => return self.replace_unreadable().map(Some),
+            Found::Database(local) => local,
+        };
+        let copy = self.keep.then(|| self.copy_aside(local)).transpose()?;
+        let is_linked = has_other_links(&fs::metadata(self.db)?);
+        let is_overwrite = self.mode == Mode::Overwrite;
+        if (is_linked || (is_overwrite && !local.is_wal)) && !self.is_mount_point()? {
+            self.finish_draft()?;
+            if self.lock_for_rename(local)? {
+                let replaced = self.replace(local, copy);
                 *found = Found::Nothing;
-                replaced
-            }
-            Found::Database(local) => {
-                let kept = self.keep.map(|_| self.copy_aside(local)).transpose()?;
-                if !self.lock_out_others(local)? {
-                    return self.back_up(Some((local, kept)));
-                }
-                let file = OpenOptions::new().write(true).open(self.db);
-                let patched = match &file {
-                    Ok(file) => self.patch(local, kept, file),
-                    Err(error) => Err(Error::failed(error)),
-                };
-                // The connection closes first, because closing the file drops its locks.
-                *found = Found::Nothing;
-                patched
+                return replaced;
             }
         }
+        if is_linked && is_overwrite {
+            return Err(Error::unavailable(
+                "it is open or mounted, so it cannot be replaced by a new file, \
+                 and writing to it would change its other hard links",
+            ));
+        }
+        if !self.lock_out_others(local)? {
+            return self.back_up(local, copy);
+        }
+        let file = self.open_for_writing();
+        let patched =
+            file.as_ref().map_err(Error::clone).and_then(|it| self.patch(local, copy, it));
+        // The connection closes first, because closing the file drops its locks.
+        *found = Found::Nothing;
+        patched
     }
 
-    fn rename(&mut self, replace: bool) -> Result<()> {
-        let (db, draft) = (self.db, &mut *self.draft);
-        draft.fill(db)?;
+    /// Makes the draft a complete database on disk, ready to be renamed.
+    fn finish_draft(&mut self) -> Result<()> {
+        let draft = &mut *self.draft;
+        draft.fill(self.db)?;
         write_pages(&draft.file, draft.page_size(), &[Pgno::FIRST], &draft.state.first_page)?;
-        draft.file.sync_all().during(|| "sync the restored database")?;
-        if !replace && db.exists() {
+        draft.file.sync_all().during(|| "sync the restored database")
+    }
+
+    fn create(&mut self) -> Result<()> {
+        self.finish_draft()?;
+        give_to_owner_of(&fs::metadata(parent(self.db))?, &self.draft.path);
+        // SQLite would apply these to the new database. They are looked for first, so that those of
+        // a database that is being created at this moment are not among them.
+        let stale = COMPANIONS.map(|it| Some(companion(self.db, it)).filter(|it| it.exists()));
+        self.keep_orphaned_wal()?;
+        if self.db.exists() {
             return Err(changed());
         }
-        for suffix in ["", "-wal", "-journal"] {
-            let old = companion(db, suffix);
-            if let Some(kept) = self.keep.filter(|_| replace && old.exists()) {
-                keep(&old, &companion(kept, suffix))?;
-            }
-        }
-        // SQLite would apply what an earlier database left here to the new one.
-        for suffix in ["-wal", "-shm", "-journal"] {
-            remove_if_present(&companion(db, suffix))?;
-        }
-        if replace {
-            fs::rename(&draft.path, db)?;
-            return sync_parent(db);
-        }
-        match move_to_new(&draft.path, db) {
+        stale.iter().flatten().try_for_each(|path| files::remove(path))?;
+        match move_to_new(&self.draft.path, self.db) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(changed()),
             moved => Ok(moved?),
         }
+    }
+
+    /// The file stays the same file, since it may be a bind mount or open in the application.
+    fn fill_empty_file(&mut self) -> Result<()> {
+        self.draft.fill(self.db)?;
+        self.keep_orphaned_wal()?;
+        let file = match self.open_for_writing() {
+            Ok(file) if !has_other_links(&file.metadata()?) || self.is_mount_point()? => file,
+            Err(error) if self.is_mount_point()? => return Err(error),
+            _ => {
+                self.finish_draft()?;
+                let is_empty = is_absent(self.db)?;
+                return if is_empty { self.rename_over() } else { Err(changed()) };
+            }
+        };
+        let lock = connect(self.db)?;
+        if lock.pragma_query_value(None, "page_count", |row| row.get::<_, u32>(0))? > 0 {
+            return Err(changed());
+        }
+        // Without a journal file of its own, this transaction leaves ours alone when it ends.
+        lock.execute_batch("PRAGMA journal_mode = memory; BEGIN EXCLUSIVE")?;
+        if file.metadata()?.len() > 0 {
+            return Err(changed());
+        }
+        let pages: Vec<_> = self.draft.state.table.page_numbers().collect();
+        journal::replace(self.scratch, self.draft, &pages, self.db, &file)
+    }
+
+    /// A database that was moved away or emptied may have left its last commits in its WAL.
+    fn keep_orphaned_wal(&self) -> Result<()> {
+        let wal = companion(self.db, "-wal");
+        if self.mode == Mode::Overwrite && !is_absent(&wal)? && is_absent(self.db)? {
+            let path = kept::store(&self.link_aside(&wal)?, self.db, "-wal", self.now)?;
+            tracing::warn!(path = %path.display(), "kept the WAL of a database that is gone");
+        }
+        Ok(())
+    }
+
+    fn replace_unreadable(&mut self) -> Result<PathBuf> {
+        self.finish_draft()?;
+        let mounted = self.is_mount_point()?.then(|| self.open_for_writing()).transpose()?;
+        let kept = kept::store(&self.link_aside(self.db)?, self.db, "", self.now)?;
+        for suffix in ["-wal", "-journal"].into_iter().filter(|it| companion(self.db, it).exists())
+        {
+            move_to_new(&companion(self.db, suffix), &companion(&kept, suffix))?;
+        }
+        match mounted {
+            Some(file) => {
+                file.set_len(0)?;
+                self.fill_empty_file()?;
+            }
+            None => self.rename_over()?,
+        }
+        Ok(kept)
+    }
+
+    /// Keeps writers out. False if the database is in WAL mode and others are connected.
+    fn lock_for_rename(&self, local: &Local) -> Result<bool> {
+        if local.is_wal {
+            return self.lock_out_others(local);
+        }
+        match local.connection.execute_batch("BEGIN IMMEDIATE").map_err(Error::from) {
+            Err(error) if error.kind == Kind::Unavailable => Err(error),
+            // A file that this user cannot write can still be replaced.
+            _ => Ok(true),
+        }
+    }
+
+    fn replace(&self, local: &Local, copy: Option<PathBuf>) -> Result<Option<PathBuf>> {
+        if !local.is_unchanged()? {
+            return Err(changed());
+        }
+        let kept = self.store_kept(copy)?;
+        self.rename_over()?;
+        if self.mode == Mode::Follow {
+            tracing::warn!(
+                "the output had other hard links and is now a new file; readers must open it again"
+            );
+        }
+        Ok(kept)
+    }
+
+    fn rename_over(&self) -> Result<()> {
+        copy_access(&fs::metadata(self.db)?, &self.draft.path)?;
+        COMPANIONS.iter().try_for_each(|suffix| files::remove(&companion(self.db, suffix)))?;
+        fs::rename(&self.draft.path, self.db)?;
+        files::flush(parent(self.db))
     }
 
     /// False if the database is in WAL mode and others are connected.
     fn lock_out_others(&self, local: &Local) -> Result<bool> {
         let connection = &local.connection;
         if !local.is_wal {
-            let follows = self.manner == Manner::Follow;
+            let follows = self.mode == Mode::Follow;
             connection.busy_timeout(if follows { FOLLOWER_LOCK_WAIT } else { Duration::ZERO })?;
             connection.execute_batch("BEGIN EXCLUSIVE")?;
             return Ok(true);
@@ -136,17 +228,22 @@ impl Install<'_> {
         }
     }
 
-    fn patch(&mut self, local: &Local, kept: Option<PathBuf>, file: &fs::File) -> Result<()> {
+    fn patch(
+        &mut self,
+        local: &Local,
+        copy: Option<PathBuf>,
+        file: &File,
+    ) -> Result<Option<PathBuf>> {
         if !local.is_unchanged()? {
             return Err(changed());
         }
         let (old, draft) = (&local.state, &mut *self.draft);
         if !local.is_wal {
-            draft.state.succeed(old);
+            draft.state.advance_counters_past(old);
         }
         let new = &draft.state.table;
-        let pages = new.pages().pages(new.page_size());
-        let pages: Vec<_> = pages.filter(|&page| new.get(page) != old.table.get(page)).collect();
+        let pages: Vec<_> =
+            new.page_numbers().filter(|&it| new.get(it) != old.table.get(it)).collect();
         if pages.iter().any(|page| draft.absent.binary_search(page).is_ok()) {
             return Err(base_moved());
         }
@@ -154,23 +251,20 @@ impl Install<'_> {
             return Err(changed());
         }
         local.connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
-        let unchanged = *new == old.table;
-        self.keep_copy(kept)?;
-        if unchanged {
-            return Ok(());
+        let is_same = *new == old.table;
+        let kept = self.store_kept(copy)?;
+        if is_same {
+            return Ok(kept);
         }
-        if local.is_wal {
-            // SQLite does not sync the truncation. Frames that came back after a power cut would
-            // be laid over the new state.
-            fs::File::open(companion(self.db, "-wal"))?.sync_all().during(|| "sync the WAL")?;
-        }
-        journal::replace(self.scratch, self.draft, &pages, self.db, file)
+        // SQLite does not sync the truncation of the WAL. Frames that came back after a power cut
+        // would be applied to the new state.
+        files::flush(&companion(self.db, "-wal"))?;
+        journal::replace(self.scratch, self.draft, &pages, self.db, file).map(|()| kept)
     }
 
-    fn back_up(&mut self, old: Option<(&Local, Option<PathBuf>)>) -> Result<()> {
-        let (local, kept) = old.unzip();
+    fn back_up(&mut self, local: &Local, copy: Option<PathBuf>) -> Result<Option<PathBuf>> {
         let size = self.draft.page_size();
-        if local.is_some_and(|local| local.state.table.page_size() != size) {
+        if local.state.table.page_size() != size {
             return Err(Error::unavailable(format!(
                 "its page size cannot change to {size} while another connection has it open"
             )));
@@ -179,43 +273,58 @@ impl Install<'_> {
         let (source, mut target) = (connect(&self.draft.path)?, connect(self.db)?);
         let backup = Backup::new(&source, &mut target)?;
         // A step of no pages takes the write lock.
-        let locked = backup.step(0)? == StepResult::More;
-        let unchanged = match local {
-            Some(local) => local.is_unchanged()?,
-            None => fs::metadata(self.db)?.len() == 0,
-        };
-        if !(locked && unchanged) {
+        if backup.step(0)? != StepResult::More || !local.is_unchanged()? {
             return Err(changed());
         }
-        self.keep_copy(kept.flatten())?;
+        let kept = self.store_kept(copy)?;
         if backup.step(-1)? != StepResult::Done {
             return Err(changed());
         }
         drop(backup);
         // The WAL now holds a whole database. If a reader is in the way, it shrinks later.
         let _ = empty_wal(&target);
-        Ok(())
+        Ok(kept)
     }
 
-    /// Copies the old state, WAL included, into the scratch folder.
+    fn open_for_writing(&self) -> Result<File> {
+        File::options().write(true).open(self.db).during(|| "open it for writing")
+    }
+
+    /// A file that is mounted by itself, as by `docker run -v`, can be neither linked nor renamed.
+    fn is_mount_point(&self) -> Result<bool> {
+        let link = self.scratch.path("link")?;
+        let linked = fs::hard_link(self.db, &link);
+        files::remove(&link)?;
+        Ok(linked.is_err_and(|error| error.kind() == ErrorKind::CrossesDevices))
+    }
+
+    /// Copies the old database, with its WAL applied, into the scratch folder.
     fn copy_aside(&self, local: &Local) -> Result<PathBuf> {
         let (path, file) = self.scratch.file("kept")?;
         let table = &local.state.table;
-        let pages: Vec<_> = table.pages().pages(table.page_size()).collect();
+        let pages: Vec<_> = table.page_numbers().collect();
         match copy_pages(&View::open(self.db)?, &pages, table, &file) {
             Err(error) if error == base_moved() => return Err(changed()),
-            copied => copied?,
+            copied => copied.during(|| "keep a copy of the old database")?,
         }
         file.set_len(table.pages().bytes(table.page_size()))?;
+        copy_access(&fs::metadata(self.db)?, &path)?;
         file.sync_all()?;
         Ok(path)
     }
 
-    fn keep_copy(&self, copy: Option<PathBuf>) -> Result<()> {
-        copy.zip(self.keep).map_or(Ok(()), |(copy, name)| keep(&copy, name))
+    /// Links a file into the scratch folder, or copies it where that is not possible.
+    fn link_aside(&self, file: &Path) -> Result<PathBuf> {
+        let path = self.scratch.path("kept")?;
+        if fs::hard_link(file, &path).is_err() {
+            fs::copy(file, &path).during(|| format!("keep a copy of {}", file.display()))?;
+            give_to_owner_of(&fs::metadata(file)?, &path);
+            files::flush(&path)?;
+        }
+        Ok(path)
     }
-}
 
-fn keep(file: &Path, name: &Path) -> Result<()> {
-    move_to_new(file, name).during(|| format!("keep the old copy as {}", name.display()))
+    fn store_kept(&self, copy: Option<PathBuf>) -> Result<Option<PathBuf>> {
+        copy.map(|copy| kept::store(&copy, self.db, "", self.now)).transpose()
+    }
 }

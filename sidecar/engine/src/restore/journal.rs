@@ -5,16 +5,16 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use base::paths::companion;
-use base::{Context, Pgno, Result};
+use base::paths::{companion, parent};
+use base::sys::access::copy_access;
+use base::{Context, Pgno, Result, files};
 use bytes::BufMut;
 use ltx::batch_pages;
 
 use super::draft::{Draft, write_pages};
-use super::scratch::{Scratch, sync_parent};
+use super::scratch::Scratch;
 
 const MAGIC: [u8; 8] = [0xd9, 0xd5, 0x05, 0xf9, 0x20, 0xa1, 0x63, 0xd7];
 /// The header fills one sector.
@@ -32,16 +32,20 @@ pub(super) fn replace(
     file: &File,
 ) -> Result<()> {
     let (size, length) = (draft.page_size(), file.metadata()?.len());
+    let shrink_back = |_: &_| drop(file.set_len(length));
+    if length == 0 {
+        // SQLite ignores the journal of an empty file, so emptying it again undoes everything.
+        commit(scratch, draft, pages, db)?;
+        return apply(draft, pages, db, file).inspect_err(shrink_back);
+    }
     let (present, added) =
         pages.split_at(pages.partition_point(|&page| size.offset_of(page) < length));
     // SQLite ignores what lies past the size in the header. So the file grows first, while a full
     // disk can still leave the old state, and not a journal that nobody has the room to finish.
-    write(draft, added, file).and_then(|()| commit(scratch, draft, pages, db)).inspect_err(
-        |_| {
-            let _ = file.set_len(length);
-        },
-    )?;
+    let grown = write(draft, added, file);
+    grown.and_then(|()| commit(scratch, draft, pages, db)).inspect_err(shrink_back)?;
     apply(draft, present, db, file)
+        .during(|| "the restore is in the database's journal, and ends when it is next opened")
 }
 
 /// Makes the new state certain.
@@ -68,27 +72,21 @@ pub(super) fn commit(scratch: &Scratch, draft: &Draft, pages: &[Pgno], db: &Path
     bytes.put_bytes(0, 16);
     file.write_all(&bytes)?;
 
-    // Whoever can open the database must be able to finish the change. Only root can give it away.
-    let owner = fs::metadata(db)?;
-    let _ = std::os::unix::fs::fchown(&file, Some(owner.uid()), Some(owner.gid()));
-    file.set_permissions(owner.permissions())?;
+    // Whoever can open the database must be able to finish the change.
+    copy_access(&fs::metadata(db)?, &path)?;
     file.sync_all()?;
     fs::rename(path, companion(db, "-journal"))?;
-    sync_parent(db)
+    files::flush(parent(db))
 }
 
 /// Does what the journal says, so that no reader has to.
 fn apply(draft: &Draft, pages: &[Pgno], db: &Path, file: &File) -> Result<()> {
-    let size = draft.page_size();
-    let apply = || {
-        write(draft, pages, file)?;
-        file.set_len(draft.state.table.pages().bytes(size))?;
-        file.sync_data()?;
-        fs::remove_file(companion(db, "-journal"))?;
-        // A journal that came back after a power cut would undo later commits.
-        sync_parent(db)
-    };
-    apply().during(|| "the restore is in the database's journal, and ends when it is next opened")
+    write(draft, pages, file)?;
+    file.set_len(draft.state.table.pages().bytes(draft.page_size()))?;
+    file.sync_data()?;
+    fs::remove_file(companion(db, "-journal"))?;
+    // A journal that came back after a power cut would undo later commits.
+    files::flush(parent(db))
 }
 
 fn write(draft: &Draft, pages: &[Pgno], file: &File) -> Result<()> {

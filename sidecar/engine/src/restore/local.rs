@@ -7,14 +7,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use base::paths::companion;
+use base::paths::{companion, real_path};
 use base::{Context, Error, Kind, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
 use ltx::page_table::PageTable;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
-use super::scratch::follow_links;
 use crate::capture::View;
 use crate::state_dir::Receipt;
 use crate::state_dir::StateDir;
@@ -47,12 +46,25 @@ pub enum Existing {
 
 /// Looks at a copy, without the network.
 pub fn existing(db: &Path, state_dir: &StateDir) -> Result<Existing> {
-    Ok(Known::load(state_dir).judge(&Found::look(&follow_links(db)?, None)?))
+    Ok(Known::load(state_dir).judge(&Found::look(&real_path(db)?, None)?))
 }
 
 /// The digest of a copy, with its WAL applied. `None` if it is missing, empty or unreadable.
 pub fn local_digest(db: &Path) -> Result<Option<Digest>> {
-    Ok(Found::look(&follow_links(db)?, None)?.state().map(|state| state.table.digest()))
+    Ok(Found::look(&real_path(db)?, None)?.state().map(|state| state.table.digest()))
+}
+
+/// As [`local_digest`], but the same however the state was installed.
+pub fn local_fingerprint(db: &Path) -> Result<Option<Digest>> {
+    Ok(Found::look(&real_path(db)?, None)?.state().map(State::fingerprint))
+}
+
+/// Whether there is no file at the path, or an empty one.
+pub fn is_absent(db: &Path) -> Result<bool> {
+    match fs::metadata(db) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(true),
+        found => Ok(found.during(|| format!("cannot access {}", db.display()))?.len() == 0),
+    }
 }
 
 /// One state of a database file.
@@ -85,7 +97,7 @@ impl State {
     }
 
     /// Makes connections that have read `old` in rollback mode drop their pages and their schema.
-    pub fn succeed(&mut self, old: &Self) {
+    pub fn advance_counters_past(&mut self, old: &Self) {
         let next = |field: Range<usize>| {
             let bytes = old.first_page[field].try_into().expect("four bytes");
             u32::from_be_bytes(bytes).wrapping_add(1).to_be_bytes()
@@ -192,6 +204,8 @@ pub(super) fn connect(db: &Path) -> Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags(db, flags)?;
     connection.busy_timeout(Duration::ZERO)?;
+    // On macOS a plain fsync leaves the data in the drive's cache.
+    connection.pragma_update(None, "checkpoint_fullfsync", true)?;
     Ok(connection)
 }
 

@@ -5,6 +5,7 @@
 //! [`follow`] does both again and again, [`verify`] does only the first, and [`seed`] starts one
 //! replica from another. `docs/restore.md` says what each promises.
 
+mod ancestry;
 mod assemble;
 mod compare;
 mod draft;
@@ -12,6 +13,7 @@ mod follow;
 mod install;
 mod integrity;
 mod journal;
+mod kept;
 mod local;
 mod point;
 mod prepared;
@@ -23,30 +25,27 @@ mod tail;
 mod tests;
 mod verify;
 
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 
 pub use follow::{follow, position_file};
 pub use integrity::Integrity;
-pub use local::{Existing, existing, local_digest};
+pub use kept::{is_kept_copy, kept_copies};
+pub use local::{Existing, existing, is_absent, local_digest, local_fingerprint};
 pub use point::Target;
-pub use prepared::{Installed, Keep, Prepared, prepare};
+pub use prepared::{Keep, Prepared, prepare};
 pub use scratch::is_scratch;
 pub use seed::{Seeding, seed};
 pub use verify::{Check, Report, Verdict, verify};
 
-use base::clock::{SharedClock, blocking};
-use base::{Code, Kind, Result, Txid};
+use base::clock::SharedClock;
+use base::{Result, Txid};
 use ltx::digest::Digest;
 use replica::{FileInfo, Replica};
 
 use crate::state_dir::StateDir;
-
-const LOCK_PATIENCE: Duration = Duration::from_secs(10);
-const LOCK_RETRY: Duration = Duration::from_millis(20);
 
 /// Hears how many bytes have been fetched, and of how many.
 pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
@@ -56,7 +55,8 @@ pub struct Request {
     /// Where the database goes. A copy that is already there is caught up.
     pub db: PathBuf,
     pub state_dir: StateDir,
-    /// Leave in `state_dir` what the next restore and the next replicator start from.
+    /// Create `state_dir`, with what the next restore and the next replicator start from. One that
+    /// exists is always brought up to date.
     pub remember: bool,
     pub target: Target,
     /// The TXID that the copy is believed to be at. A wrong one costs only time.
@@ -82,8 +82,8 @@ impl Request {
 }
 
 /// The state that a restore arrived at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Reached {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Restored {
     pub txid: Txid,
     /// When that state was captured.
     pub time: Timestamp,
@@ -92,14 +92,25 @@ pub struct Reached {
     pub newest: Txid,
     /// What was downloaded.
     pub bytes: u64,
+    /// Where the old database now is, if it was saved as a kept copy.
+    pub kept: Option<PathBuf>,
 }
 
-/// Restores to `request.db`, over whatever is there.
-pub async fn to_file(replica: &Replica, request: Request, clock: &SharedClock) -> Result<Reached> {
-    let prepared = prepare(replica, request, clock).await?;
-    let reached = prepared.reached();
-    prepared.overwrite().await?;
-    Ok(reached)
+/// Restores to a path that has no file, or an empty one. If a database appears there meanwhile, it
+/// is left alone and the error is `OutputExists`.
+pub async fn create(replica: &Replica, request: Request, clock: &SharedClock) -> Result<Restored> {
+    prepare(replica, request, clock).await?.create().await
+}
+
+/// Brings a database to the target while an application may have it open. A commit that is made
+/// meanwhile ends up in the kept copy or on top of the new state. No replicator may be attached.
+pub async fn catch_up(
+    replica: &Replica,
+    request: Request,
+    keep: Keep,
+    clock: &SharedClock,
+) -> Result<Restored> {
+    prepare(replica, request, clock).await?.install(keep).await
 }
 
 /// The files that a full restore would fetch.
@@ -107,28 +118,4 @@ pub async fn plan(replica: &Replica, target: Target) -> Result<Vec<FileInfo>> {
     let mut catalog = replica.list().await?;
     let goal = point::resolve(replica, &mut catalog, target).await?;
     catalog.plan(goal)
-}
-
-/// Runs file work off the runtime, again and again while SQLite reports a lock in its way.
-async fn patiently<T: Send + 'static>(
-    db: &Path,
-    work: impl FnMut() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let work = Arc::new(Mutex::new(work));
-    let deadline = tokio::time::Instant::now() + LOCK_PATIENCE;
-    loop {
-        let work = work.clone();
-        match blocking(move || work.lock().expect("a panic ends the restore")()).await {
-            Err(error) if error.kind == Kind::Unavailable => {
-                if tokio::time::Instant::now() >= deadline {
-                    return Err(error
-                        .during(format!("{} is in use, and was not changed", db.display()))
-                        .with_code(Code::CopyBusy)
-                        .with_hint("end the other transaction on it, and try again"));
-                }
-                tokio::time::sleep(LOCK_RETRY).await;
-            }
-            outcome => return outcome,
-        }
-    }
 }

@@ -1,40 +1,49 @@
-//! A restore in two halves: everything that can fail for the replica's sake, then the change.
+//! A restore in two steps: first everything that depends on the replica, then the local change.
 
-use std::path::PathBuf;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
-use base::{Code, Context, Result};
+use base::mutex::lock;
+use base::paths::{parent, real_path};
+use base::{Code, Context, Error, Kind, Result};
 use ltx::Header;
 use ltx::digest::Digest;
 use replica::Replica;
 
+use super::ancestry::{has_digest, has_state};
 use super::assemble::{Assembler, Assembly, Base};
 use super::draft::Draft;
-use super::install::{Install, Manner};
+use super::install::{Install, Mode};
 use super::integrity::{Finding, Integrity, examine};
-use super::local::{Existing, Found, Known, State};
+use super::local::{Existing, Found, Known, State, is_absent};
 use super::point::{header_at, is_about_one_file};
-use super::scratch::{Scratch, follow_links, parent};
-use super::{Reached, Request, Target, patiently};
-use crate::state_dir::Receipt;
-use crate::state_dir::SavedTable;
+use super::scratch::Scratch;
+use super::{Request, Restored, Target};
+use crate::state_dir::{Receipt, SavedTable};
 
-/// Whether the old copy is to be kept, and where.
-#[derive(Clone)]
-pub struct Keep {
-    /// A free name on the copy's file system.
-    pub path: PathBuf,
-    /// Asked about the copy as it is at the moment when it is replaced. One that was altered after
-    /// [`prepare`] looked at it is kept unasked, since the caller cannot have judged that.
-    pub when: Arc<dyn Fn(Existing) -> bool + Send + Sync>,
+const LOCK_WAIT: Duration = Duration::from_secs(10);
+const LOCK_RETRY: Duration = Duration::from_millis(20);
+
+/// When the database that a restore replaces is saved as a kept copy.
+///
+/// Whatever the choice, it is kept if it cannot be read or was written to after [`prepare`] looked
+/// at it, and is not kept if it has nothing in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    Always,
+    /// Unless it is provably a state that the replica has held.
+    UnlessInReplica,
+    /// The caller has found that it holds nothing of its own.
+    IfChanged,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Installed {
-    /// Whether the old copy is now at [`Keep::path`].
-    pub kept: bool,
+/// What an install does with a database whose fingerprint is not `except`.
+#[derive(Clone)]
+pub(super) enum Guard {
+    Keep { except: Option<Digest> },
+    Refuse { except: Option<Digest>, error: Error },
 }
 
 /// A verified state that is not yet installed. Dropping it leaves no trace.
@@ -43,47 +52,47 @@ pub struct Prepared {
     assembler: Assembler,
     assembly: Assembly,
     existing: Existing,
-    work: Arc<Mutex<Work>>,
-    scratch: Arc<Scratch>,
+    /// The fingerprint of the old database when the restore began.
+    first_seen: Option<Digest>,
+    files: Arc<Mutex<Files>>,
 }
 
-/// What the threads that do file work share with [`Prepared`].
-struct Work {
+/// What [`Prepared`] lends to the threads that do file work.
+struct Files {
     found: Found,
-    /// The fingerprint of the copy when the restore began.
-    first_seen: Option<Digest>,
     known: Known,
     draft: Draft,
+    scratch: Arc<Scratch>,
 }
 
 /// Builds the target beside `request.db`. Nothing that exists is changed.
 pub async fn prepare(replica: &Replica, request: Request, clock: &SharedClock) -> Result<Prepared> {
     let assembler = Assembler::start(replica, clock, request.target).await?;
-    Prepared::new(assembler, request, Manner::Careful, None).await
+    Prepared::new(assembler, request, Mode::Live, None).await
 }
 
 impl Prepared {
-    /// `installed` is what an earlier round of following left.
+    /// `installed` is the state that a follower installed last.
     pub(super) async fn new(
         mut assembler: Assembler,
         mut request: Request,
-        manner: Manner,
+        mode: Mode,
         installed: Option<State>,
     ) -> Result<Self> {
-        request.db = follow_links(&request.db)?;
+        request.db = real_path(&request.db)?;
         assembler.progress = request.progress.clone();
         if let Some(requests) = request.parallelism {
             assembler.read_ahead.requests = requests.max(1);
         }
-        let (db, state_dir) = (request.db.clone(), request.state_dir.clone());
-        let (found, mut known, scratch) = patiently(&request.db, move || {
+        let Request { db, state_dir, .. } = request.clone();
+        let (found, mut known, scratch) = retry_while_locked(&request, move || {
             let found = Found::look(&db, installed.as_ref())?;
-            Ok((found, Known::load(&state_dir), Scratch::create(parent(&db))?))
+            Ok((found, Known::load(&state_dir), Arc::new(Scratch::create(parent(&db))?)))
         })
         .await?;
 
         assembler.durable = found.state().is_none();
-        let base = base(&found, &known, &request, manner);
+        let base = base(&found, &known, &request, mode);
         let assembly = assembler.assemble(&scratch, request.target, base.as_ref()).await?;
         let draft = Draft::new(&assembly, found.state().map(|it| (it, known.receipt_of(it))))?;
 
@@ -95,31 +104,31 @@ impl Prepared {
                 header => known.replicated.extend(digest_of(&header?)),
             }
         }
-        let existing = known.judge(&found);
+        let (existing, first_seen) = (known.judge(&found), found.state().map(State::fingerprint));
         assembler.clock.reach("restore: prepared").await;
-        let first_seen = found.state().map(State::fingerprint);
-        let work = Arc::new(Mutex::new(Work { found, first_seen, known, draft }));
-        Ok(Self { request, assembler, assembly, existing, work, scratch: Arc::new(scratch) })
+        let files = Arc::new(Mutex::new(Files { found, known, draft, scratch }));
+        Ok(Self { request, assembler, assembly, existing, first_seen, files })
     }
 
-    /// Of the copy as it was found, and of the state that is to replace it.
-    pub(super) fn fingerprints(&self) -> (Option<Digest>, Digest) {
-        let work = lock(&self.work);
-        (work.first_seen, work.draft.state.fingerprint())
-    }
-
-    pub fn reached(&self) -> Reached {
+    /// The state that installing will give.
+    pub fn reached(&self) -> Restored {
         let Header { max: txid, time, .. } = self.assembly.header;
-        Reached {
+        Restored {
             txid,
             time,
             digest: self.assembly.table.digest(),
             newest: self.assembler.catalog.newest().unwrap_or(txid),
-            bytes: self.assembler.received.load(Ordering::Relaxed),
+            bytes: self.assembler.received(),
+            kept: None,
         }
     }
 
-    /// What the copy was when the restore began.
+    /// Of the old database when the restore began, and of the state that is to replace it.
+    pub fn fingerprints(&self) -> (Option<Digest>, Digest) {
+        (self.first_seen, lock(&self.files).draft.state.fingerprint())
+    }
+
+    /// What was at the output path when the restore began.
     pub fn existing(&self) -> Existing {
         self.existing
     }
@@ -130,10 +139,10 @@ impl Prepared {
     /// After a catch-up this copies the whole database, which installing alone does not.
     pub async fn database(&mut self) -> Result<PathBuf> {
         let db = self.request.db.clone();
-        self.run(move |work, _| {
-            work.draft.fill(&db)?;
-            work.draft.lend().during(|| "open the restored database")?;
-            Ok(work.draft.path.clone())
+        self.run(move |Files { draft, .. }| {
+            draft.fill(&db)?;
+            draft.lend().during(|| "open the restored database")?;
+            Ok(draft.path.clone())
         })
         .await
     }
@@ -158,64 +167,100 @@ impl Prepared {
 
     async fn examine(&mut self, depth: Integrity) -> Result<Finding> {
         let db = self.request.db.clone();
-        self.run(move |work, _| {
-            work.draft.fill(&db)?;
-            examine(&work.draft.path, depth)
+        self.run(move |Files { draft, .. }| {
+            draft.fill(&db)?;
+            examine(&draft.path, depth)
         })
         .await
     }
 
-    /// Makes the copy the restored state, durably. A connection that is open on it sees the old
-    /// state or the new. No replicator may be attached.
-    pub async fn install(self, keep: Keep) -> Result<Installed> {
-        Ok(self.put_in_place(Manner::Careful, Some(keep)).await?.0)
+    /// Durably replaces a database that an application may have open. Its connections see the old
+    /// state or the new one. No replicator may be attached.
+    pub async fn install(self, keep: Keep) -> Result<Restored> {
+        let guard = self.guard(keep).await?;
+        Ok(self.put_in_place(Mode::Live, guard).await?.0)
     }
 
-    /// Installs, keeping nothing. A file that is not a database in WAL mode is simply replaced.
-    pub async fn overwrite(self) -> Result<()> {
-        self.put_in_place(Manner::Overwrite, None).await.map(drop)
+    /// As `restore -force`: a database that is not in WAL mode is replaced by a new file.
+    pub async fn overwrite(self) -> Result<Restored> {
+        let guard = self.guard(Keep::UnlessInReplica).await?;
+        Ok(self.put_in_place(Mode::Overwrite, guard).await?.0)
     }
 
+    /// Installs where there is no file or an empty one, and otherwise fails with `OutputExists`.
+    pub async fn create(self) -> Result<Restored> {
+        let guard = self.guard_new_file();
+        Ok(self.put_in_place(Mode::Overwrite, guard).await?.0)
+    }
+
+    pub(super) fn guard_new_file(&self) -> Guard {
+        let db = self.request.db.display();
+        let message = format!("{db} was created while it was being restored, and was not changed");
+        Guard::Refuse { except: None, error: Error::of(Code::OutputExists, message) }
+    }
+
+    pub(super) async fn guard(&self, keep: Keep) -> Result<Guard> {
+        let is_expendable = match keep {
+            Keep::Always => false,
+            Keep::UnlessInReplica => self.is_in_replica().await?,
+            Keep::IfChanged => true,
+        };
+        Ok(Guard::Keep { except: self.first_seen.filter(|_| is_expendable) })
+    }
+
+    /// Whether the old database is a state of this very replica. The local records alone cannot
+    /// say so: they may speak of another replica, or of files that this one has lost.
+    async fn is_in_replica(&self) -> Result<bool> {
+        let (digest, receipt) = {
+            let Files { found, known, .. } = &*lock(&self.files);
+            let Some(state) = found.state() else { return Ok(false) };
+            (state.table.digest(), known.receipt_of(state).map(|receipt| receipt.header))
+        };
+        let Assembler { replica, catalog, .. } = &self.assembler;
+        if self.first_seen == Some(self.fingerprints().1)
+            || self.assembly.passed.iter().any(|header| header.digest == Some(digest))
+        {
+            return Ok(true);
+        }
+        match receipt {
+            Some(header) => has_state(replica, catalog, header).await,
+            // A later state is kept, since damage to it is one reason to restore an earlier one.
+            None => has_digest(replica, catalog, self.assembly.header.max, digest).await,
+        }
+    }
+
+    /// Also returns the state as it now is on disk.
     pub(super) async fn put_in_place(
         mut self,
-        manner: Manner,
-        keep: Option<Keep>,
-    ) -> Result<(Installed, State)> {
-        let db = self.request.db.clone();
-        let installing = self.run(move |Work { found, first_seen, known, draft }, scratch| {
+        mode: Mode,
+        guard: Guard,
+    ) -> Result<(Restored, State)> {
+        let (db, now) = (self.request.db.clone(), self.assembler.clock.now());
+        let installing = self.run(move |Files { found, known, draft, scratch }| {
             draft.take_back()?;
-            found.refresh(&db)?;
-            let existing = known.judge(found);
-            let is_unjudged = existing == Existing::Altered
-                && found.state().map(State::fingerprint) != *first_seen;
-            let keep = keep.as_ref().filter(|keep| {
-                is_unjudged || (existing != Existing::Missing && (keep.when)(existing))
-            });
-            let keep = keep.map(|keep| keep.path.as_path());
-            let install = Install { db: &db, scratch, draft, manner, keep };
-            install.over(found).during(|| format!("install {}", db.display()))?;
-            Ok(Installed { kept: keep.is_some() })
+            let keep = guard.apply(&db, found)? && known.judge(found) != Existing::Missing;
+            let install = Install { db: &db, scratch, draft, mode, keep, now };
+            install.over(found).during(|| format!("install {}", db.display()))
         });
-        let installed = installing.await?;
+        let kept = installing.await?;
         self.assembler.clock.reach("restore: installed, not yet recorded").await;
 
         blocking(move || {
-            // These are caches, and the database is already in place.
-            if let Err(error) = self.remember(manner) {
+            // Without a receipt, the next restore might have to keep yet another copy.
+            let remember =
+                self.request.remember || kept.is_some() || self.request.state_dir.path().exists();
+            if remember && let Err(error) = self.remember(mode) {
                 tracing::warn!(%error, "the next restore or upload may move the whole database");
             }
-            let state = lock(&self.work).draft.state.clone();
-            Ok((installed, state))
+            let state = lock(&self.files).draft.state.clone();
+            Ok((Restored { kept, ..self.reached() }, state))
         })
         .await
     }
 
-    fn remember(&self, manner: Manner) -> Result<()> {
-        let (Request { remember: true, state_dir, .. }, assembly) = (&self.request, &self.assembly)
-        else {
-            return self.request.state_dir.discard_receipt();
-        };
-        let draft = &mut lock(&self.work).draft;
+    fn remember(&self, mode: Mode) -> Result<()> {
+        let (state_dir, assembly) = (&self.request.state_dir, &self.assembly);
+        let draft = &mut lock(&self.files).draft;
         let receipt = Receipt {
             header: Header { digest: Some(assembly.table.digest()), ..assembly.header },
             route: assembly.route,
@@ -224,7 +269,7 @@ impl Prepared {
             originals: std::mem::take(&mut draft.originals),
         };
         state_dir.save_receipt(&receipt)?;
-        if manner == Manner::Follow {
+        if mode == Mode::Follow {
             return Ok(());
         }
         state_dir.clear_overtaken();
@@ -233,18 +278,20 @@ impl Prepared {
         state_dir.save_table(&saved).map(drop)
     }
 
-    /// Runs file work. If the copy has changed under a catch-up, it restores in full and tries again.
+    /// Runs file work. If a catch-up finds that the pages it relied on have changed, it restores in
+    /// full and tries again.
     async fn run<T: Send + 'static>(
         &mut self,
-        step: impl Fn(&mut Work, &Scratch) -> Result<T> + Clone + Send + 'static,
+        step: impl Fn(&mut Files) -> Result<T> + Clone + Send + 'static,
     ) -> Result<T> {
         loop {
-            let (work, scratch, step) = (self.work.clone(), self.scratch.clone(), step.clone());
-            match patiently(&self.request.db, move || step(&mut lock(&work), &scratch)).await {
+            let (files, step) = (self.files.clone(), step.clone());
+            match retry_while_locked(&self.request, move || step(&mut lock(&files))).await {
                 Err(error) if error.has_code(Code::CopyChangedDuringRestore) => {
                     let target = Target::Txid(self.assembly.header.max);
-                    self.assembly = self.assembler.assemble(&self.scratch, target, None).await?;
-                    lock(&self.work).draft = Draft::new(&self.assembly, None)?;
+                    let scratch = lock(&self.files).scratch.clone();
+                    self.assembly = self.assembler.assemble(&scratch, target, None).await?;
+                    lock(&self.files).draft = Draft::new(&self.assembly, None)?;
                 }
                 outcome => return outcome,
             }
@@ -252,12 +299,53 @@ impl Prepared {
     }
 }
 
-fn lock(work: &Mutex<Work>) -> MutexGuard<'_, Work> {
-    work.lock().expect("a panic ends the restore")
+impl Guard {
+    /// Brings `found` up to date, and says whether it must be kept.
+    fn apply(&self, db: &Path, found: &mut Found) -> Result<bool> {
+        // Not even opened, since a lock of ours could fail the application that has just created it.
+        if let Self::Refuse { except: None, error } = self
+            && !is_absent(db)?
+        {
+            return Err(error.clone());
+        }
+        found.refresh(db)?;
+        let is_excepted = |except: &Option<Digest>| match &*found {
+            Found::Nothing | Found::EmptyFile => true,
+            Found::Unreadable => false,
+            Found::Database(local) => *except == Some(local.state.fingerprint()),
+        };
+        match self {
+            Self::Keep { except } => Ok(!is_excepted(except)),
+            Self::Refuse { except, .. } if is_excepted(except) => Ok(false),
+            Self::Refuse { error, .. } => Err(error.clone()),
+        }
+    }
 }
 
-/// The copy as a state of the replica, and the best guess at which.
-fn base(found: &Found, known: &Known, request: &Request, manner: Manner) -> Option<Base> {
+/// Runs file work off the runtime, again and again while SQLite reports a lock in its way.
+async fn retry_while_locked<T: Send + 'static>(
+    request: &Request,
+    work: impl Fn() -> Result<T> + Clone + Send + 'static,
+) -> Result<T> {
+    let deadline = tokio::time::Instant::now() + LOCK_WAIT;
+    loop {
+        match blocking(work.clone()).await {
+            Err(error) if error.kind == Kind::Unavailable => {
+                if tokio::time::Instant::now() >= deadline {
+                    return Err(error
+                        .during(format!("{} is in use, and was not changed", request.db.display()))
+                        .with_code(Code::CopyBusy)
+                        .with_hint("end the other transaction on it, and try again"));
+                }
+                tokio::time::sleep(LOCK_RETRY).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// The old database as a state of the replica to build on, with the best guess at its TXID.
+fn base(found: &Found, known: &Known, request: &Request, mode: Mode) -> Option<Base> {
     let state = found.state()?;
     let mut table = state.table.clone();
     let receipt = known.receipt_of(state);
@@ -269,6 +357,6 @@ fn base(found: &Found, known: &Known, request: &Request, manner: Manner) -> Opti
         Existing::Altered => request.hint.or(known.replicated.first().map(|saved| saved.0)),
         Existing::Missing | Existing::Unreadable => return None,
     };
-    let anchor = receipt.filter(|_| manner == Manner::Follow).map(|receipt| receipt.header);
+    let anchor = receipt.filter(|_| mode == Mode::Follow).map(|receipt| receipt.header);
     Some(Base { table, hint, anchor })
 }

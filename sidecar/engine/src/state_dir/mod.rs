@@ -80,10 +80,6 @@ impl StateDir {
         files::replace(&self.create(RECEIPT)?, &receipt.to_bytes())
     }
 
-    pub(crate) fn discard_receipt(&self) -> Result<()> {
-        files::remove(&self.0.join(RECEIPT))
-    }
-
     /// Notes the state that a follower is about to install, since a kill may leave it with no receipt.
     pub(crate) fn note_installing(&self, fingerprint: Digest) -> Result<()> {
         files::replace(&self.create(INSTALLING)?, fingerprint.to_string().as_bytes())

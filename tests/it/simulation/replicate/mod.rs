@@ -197,7 +197,10 @@ async fn checked_restore(scene: &Scene, process: &Arc<Process>, to: &Path) -> Re
     let Scene { world, court, .. } = scene;
     let identify = || lock(&world.history).identify_file(to);
     let (began, before, clock) = (world.elapsed(), identify()?, process.clone() as SharedClock);
-    let restored = restore::to_file(&scene.replica(process), Request::new(to), &clock).await;
+    let replica = scene.replica(process);
+    let restored =
+        async { restore::prepare(&replica, Request::new(to), &clock).await?.overwrite().await }
+            .await;
     let after = identify()?;
     world.note(format_args!("{process} restores {after}: {}", restored.is_ok()));
     let what = match restored {

@@ -45,8 +45,7 @@ async fn an_older_copy_with_no_record_is_found_by_its_digest() {
     for (at, most) in [(61, 0), (58, 70_000), (35, 140_000)] {
         let db = world.path(&format!("{at}.db"));
         std::fs::write(&db, &world.history.states[at - 1]).unwrap();
-        let reached =
-            to_file(&world.history.replica, Request::new(&db), &world.clock).await.unwrap();
+        let reached = world.force(&db).await.unwrap();
         assert!(reached.bytes <= most, "{} bytes from TXID {at}", reached.bytes);
         assert!(bytes(&db) == world.latest());
     }
@@ -62,7 +61,7 @@ async fn what_the_caller_alters_before_installing_does_not_cost_the_next_catch_u
             assert!(prepared.reached().bytes < SMALL);
         }
         execute(&prepared.database().await.unwrap(), "DELETE FROM t WHERE id > 900");
-        assert!(!world.install(prepared).await.unwrap().kept);
+        assert!(!world.install(prepared).await.unwrap());
         assert_eq!(rows(&Connection::open(world.copy()).unwrap()), 900);
         let saved = StateDir::beside(&world.copy()).saved_table().unwrap();
         assert!(saved.txid == txid(round) && saved.table == world.history.table(round));
@@ -87,10 +86,10 @@ async fn a_copy_altered_behind_our_back_is_kept_and_restored_in_full() {
         let prepared = world.prepare(Target::Latest).await.unwrap();
         assert_eq!(prepared.existing() == Existing::Altered, early);
         (!early).then(alter);
-        assert!(world.install(prepared).await.unwrap().kept);
+        assert!(world.install(prepared).await.unwrap());
 
         world.assert_current();
-        let kept = Connection::open(world.path("kept.db")).unwrap();
+        let kept = Connection::open(world.kept().unwrap()).unwrap();
         assert_eq!(number(&kept, "SELECT id FROM t WHERE v = 'mine'"), 500);
     }
 }
@@ -98,7 +97,7 @@ async fn a_copy_altered_behind_our_back_is_kept_and_restored_in_full() {
 #[tokio::test]
 async fn a_copy_of_another_history_at_the_same_txid_is_not_built_on() {
     let (mut world, other) = (World::new(500).await, World::new(500).await);
-    to_file(&other.history.replica, Request::new(world.copy()), &world.clock).await.unwrap();
+    other.force(&world.copy()).await.unwrap();
     world.steps(2).await;
     let (_, fetched) = world.restore().await;
     assert_eq!(fetched, world.files.iter().map(|file| file.size).sum::<u64>());

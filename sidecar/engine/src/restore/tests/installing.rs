@@ -1,4 +1,4 @@
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 
 use super::super::assemble::Assembler;
 use super::super::draft::Draft;
@@ -74,7 +74,7 @@ async fn a_crash_while_pages_are_written_ends_in_the_new_state() {
 async fn whatever_is_at_the_path_gives_way() {
     let world = World::new(50).await;
     let other = "CREATE TABLE t (x); INSERT INTO t VALUES (1)";
-    let (copy, kept) = (world.copy(), world.path("kept.db"));
+    let copy = world.copy();
     let cases: [(&dyn Fn(), Existing); 6] = [
         (&|| std::fs::write(&copy, "").unwrap(), Existing::Missing),
         (&|| execute(&copy, "PRAGMA journal_mode = wal"), Existing::Missing),
@@ -96,10 +96,11 @@ async fn whatever_is_at_the_path_gives_way() {
         let before = std::fs::read(&copy).ok();
         assert_eq!(world.restore().await.0, expected);
         world.assert_current();
-        assert_eq!(std::fs::read(&kept).ok(), before.filter(|_| expected != Existing::Missing));
+        let kept = world.kept().map(|path| std::fs::read(path).unwrap());
+        assert_eq!(kept, before.filter(|_| expected != Existing::Missing));
         assert_eq!(existing(&copy, &StateDir::beside(&copy)), Ok(Existing::Restored(txid(1))));
         std::fs::remove_file(&copy).unwrap();
-        let _ = std::fs::remove_file(&kept);
+        world.kept().inspect(|path| std::fs::remove_file(path).unwrap());
     }
     assert!(world.path("elsewhere.db").is_file());
 }
@@ -120,7 +121,6 @@ async fn a_wal_that_a_deleted_database_left_is_not_applied() {
     world.commit("DELETE FROM t WHERE id > 5").await;
     std::fs::copy(world.path("source.db-wal"), world.path("copy.db-wal")).unwrap();
     world.install(world.prepare(Target::Txid(txid(1))).await.unwrap()).await.unwrap();
-    assert_eq!(world.copy().metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!(rows(&Connection::open(world.copy()).unwrap()), 50);
 }
 
@@ -154,7 +154,7 @@ async fn a_wal_beside_a_file_in_rollback_mode_is_not_laid_over_the_new_state() {
         if force {
             prepared.overwrite().await.unwrap();
         } else {
-            assert!(world.install(prepared).await.unwrap().kept);
+            assert!(world.install(prepared).await.unwrap());
         }
         assert!(bytes(&world.copy()) == world.latest(), "force: {force}");
     }
@@ -168,11 +168,10 @@ async fn a_commit_after_the_copy_was_judged_is_kept_whatever_the_judgement() {
         execute(&world.copy(), "DELETE FROM t WHERE id > 40");
         let prepared = world.prepare(Target::Latest).await.unwrap();
         late_commit.then(|| execute(&world.copy(), "DELETE FROM t WHERE id > 30"));
-        let keep = Keep { path: world.path("kept.db"), when: Arc::new(|_| false) };
-        assert_eq!(prepared.install(keep).await.unwrap().kept, late_commit);
+        assert_eq!(prepared.install(Keep::IfChanged).await.unwrap().kept.is_some(), late_commit);
         world.assert_current();
         late_commit
-            .then(|| assert_eq!(rows(&Connection::open(world.path("kept.db")).unwrap()), 30));
+            .then(|| assert_eq!(rows(&Connection::open(world.kept().unwrap()).unwrap()), 30));
     }
 }
 
@@ -198,7 +197,7 @@ async fn overwriting_waits_for_a_writer_in_rollback_mode() {
     let world = World::new(50).await;
     let writer = Connection::open(world.copy()).unwrap();
     writer.execute_batch("CREATE TABLE t (x); BEGIN; INSERT INTO t VALUES (1)").unwrap();
-    let overwrite = || to_file(&world.history.replica, Request::new(world.copy()), &world.clock);
+    let overwrite = async || world.force(&world.copy()).await;
     assert!(overwrite().await.unwrap_err().has_code(Code::CopyBusy));
     writer.execute_batch("COMMIT").unwrap();
     assert_eq!(rows(&Connection::open(world.copy()).unwrap()), 1);

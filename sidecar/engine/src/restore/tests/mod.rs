@@ -2,12 +2,14 @@
 
 mod catching_up;
 mod installing;
+mod keeping;
 mod routes;
 mod seeding;
 mod verifying;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use base::clock::SystemClock;
 use replica::fixture::{History, txid};
@@ -78,10 +80,20 @@ impl World {
         prepare(&self.history.replica, request, &self.clock).await
     }
 
-    /// Keeps a copy that may have commits of its own as `kept.db`.
-    async fn install(&self, prepared: Prepared) -> Result<Installed> {
-        let when = |existing| matches!(existing, Existing::Altered | Existing::Unreadable);
-        prepared.install(Keep { path: self.path("kept.db"), when: Arc::new(when) }).await
+    /// Whether the old copy was kept, as one that may have commits of its own is.
+    async fn install(&self, prepared: Prepared) -> Result<bool> {
+        let is_altered = prepared.existing() == Existing::Altered;
+        let keep = if is_altered { Keep::Always } else { Keep::IfChanged };
+        Ok(prepared.install(keep).await?.kept.is_some())
+    }
+
+    /// As `restore -force`.
+    async fn force(&self, db: &Path) -> Result<Restored> {
+        prepare(&self.history.replica, Request::new(db), &self.clock).await?.overwrite().await
+    }
+
+    fn kept(&self) -> Option<PathBuf> {
+        kept_copies(&self.copy()).pop()
     }
 
     /// What the copy was, and how many bytes it took to bring it up to date.

@@ -1,0 +1,64 @@
+//! Whether a replica has held a given state of a database.
+
+use base::{Result, Txid};
+use futures::{StreamExt, TryStreamExt, stream};
+use ltx::Header;
+use ltx::digest::Digest;
+use replica::{Catalog, FileInfo, Replica};
+
+use super::point::is_about_one_file;
+
+/// How many of the newest states a search for a digest looks at.
+const SEARCH_STATES_MAX: usize = 512;
+const SEARCH_READS: usize = 16;
+
+/// Whether one of the states up to `last` has this digest.
+pub(super) async fn has_digest(
+    replica: &Replica,
+    catalog: &Catalog,
+    last: Txid,
+    digest: Digest,
+) -> Result<bool> {
+    let files = catalog.ends().into_iter().rev().filter(move |file| file.id.max <= last);
+    let headers =
+        stream::iter(files.take(SEARCH_STATES_MAX)).map(|file| readable_header(replica, file));
+    let digests = headers.buffered(SEARCH_READS).map_ok(|header| header.and_then(|it| it.digest));
+    digests.try_any(|found| async move { found == Some(digest) }).await
+}
+
+/// Whether the state that was once restored with this header came from this replica, which can
+/// still restore it or a state that follows it.
+pub(super) async fn has_state(replica: &Replica, catalog: &Catalog, state: Header) -> Result<bool> {
+    if catalog.points().last().is_none_or(|&last| last < state.max) {
+        return Ok(false);
+    }
+    let ends = catalog.ends();
+    let (before, after) = ends.split_at(ends.partition_point(|file| file.id.max < state.max));
+    if after[0].id.max == state.max {
+        for &file in catalog.ending_at(state.max) {
+            let is_same = |it: Header| match it.digest {
+                Some(_) => it.digest == state.digest,
+                None => (it.time, it.commit) == (state.time, state.commit),
+            };
+            if readable_header(replica, file).await?.is_some_and(is_same) {
+                return Ok(true);
+            }
+        }
+        return Ok(false);
+    }
+    // Compaction has merged the state away, so it must fit between the states around it.
+    if let Some(&file) = before.last()
+        && readable_header(replica, file).await?.is_none_or(|it| it.time > state.time)
+    {
+        return Ok(false);
+    }
+    let next = readable_header(replica, after[0]).await?;
+    Ok(next.is_some_and(|it| it.node == state.node && it.time >= state.time))
+}
+
+async fn readable_header(replica: &Replica, file: FileInfo) -> Result<Option<Header>> {
+    match replica.header(file.id).await {
+        Err(error) if is_about_one_file(&error) => Ok(None),
+        read => read,
+    }
+}

@@ -1,0 +1,133 @@
+//! Ordinary mistakes with `restore`, none of which may lose a commit.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use super::*;
+
+fn kept_copies(db: &Path) -> Vec<PathBuf> {
+    let names = beside(db).into_iter().filter(|name| name.contains(".kept-"));
+    names.map(|name| db.with_file_name(name)).collect()
+}
+
+#[test]
+fn force_keeps_commits_that_the_replica_lacks_and_replication_goes_on() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = shipped(&sandbox, Kind::Folder);
+    let (db, replicated) = (app.path.clone(), sqlite::rows(&app.path));
+    app.step();
+    let local = sqlite::rows(&db);
+    drop(app);
+
+    let run = restore(&sandbox, &replica, &db, &["-force", "-json"]).ok();
+    let [kept] = &kept_copies(&db)[..] else { panic!("{run}") };
+    run.assert_says(&format!("kept as {}", kept.display()));
+    assert_eq!(run.json()["kept_path"], kept.to_str().unwrap());
+    sqlite::assert_rows(&local, kept);
+    sqlite::assert_rows(&replicated, &db);
+
+    let mut app = App::open(&db);
+    app.step();
+    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    sandbox.assert_restores(&db, &replica);
+    restore(&sandbox, &replica, &db, &["-force"]).ok();
+    assert_eq!(kept_copies(&db).len(), 1, "a database that the replica has is not kept");
+}
+
+#[test]
+fn forcing_again_and_again_does_not_pile_up_kept_copies() {
+    for (writer, kept) in [(Tool::Ours, 0), (Tool::Litestream, 1)] {
+        let sandbox = Sandbox::new();
+        let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(Kind::Folder));
+        let output = sandbox.path("out/copy.db");
+        for _ in 0..4 {
+            app.step();
+            ship(&sandbox, writer, &app, &replica, &[]);
+            restore(&sandbox, &replica, &output, &["-force"]).ok();
+        }
+        // Litestream's files have no digest, so the first old copy cannot be recognised.
+        assert_eq!(kept_copies(&output).len(), kept, "{writer:?}");
+    }
+}
+
+#[test]
+fn force_leaves_other_hard_links_alone() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = shipped(&sandbox, Kind::Folder);
+    let (output, backup) = (sandbox.path("out/copy.db"), sandbox.path("backup.db"));
+    restore(&sandbox, &replica, &output, &[]).ok();
+    fs::hard_link(&output, &backup).unwrap();
+    let before = fs::read(&backup).unwrap();
+    app.step();
+    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    restore(&sandbox, &replica, &output, &["-force"]).ok();
+    assert_same_bytes(&app.path, &output);
+    assert!(fs::read(&backup).unwrap() == before);
+}
+
+#[test]
+fn the_wal_of_a_database_that_was_moved_away_is_kept() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = shipped(&sandbox, Kind::Folder);
+    app.step();
+    let output = sandbox.path("out/app.db");
+    let wal = sqlite::companion(&output, "-wal");
+    sqlite::copy(sqlite::companion(&app.path, "-wal"), &wal);
+    let content = fs::read(&wal).unwrap();
+    restore(&sandbox, &replica, &output, &[]).ok().assert_says("kept the WAL");
+    assert!(fs::read(&kept_copies(&output)[0]).unwrap() == content && !wal.exists());
+}
+
+#[test]
+fn a_failed_restore_leaves_no_folder_that_it_made() {
+    let sandbox = Sandbox::new();
+    let (_app, replica) = shipped(&sandbox, Kind::Folder);
+    let output = sandbox.dir().join("new/deep/app.db");
+    flip_bit(&replica, &replica.ltx_keys(9)[0]);
+    for flags in [&[][..], &["-f"]] {
+        restore(&sandbox, &replica, &output, flags).run().assert_code(1).assert_says("checksum");
+        assert!(!sandbox.dir().join("new").exists());
+    }
+}
+
+#[test]
+fn a_database_that_appears_during_a_restore_is_left_alone() {
+    let sandbox = Sandbox::new();
+    let (_app, replica) = shipped(&sandbox, Kind::S3);
+    let (proxy, slow) = replica.proxied();
+    for (line, code, says) in [
+        ("restore -o", 1, "was created while"),
+        ("restore -f -o", 1, "was created while"),
+        ("restore -if-db-not-exists -o", 0, "skipping"),
+        ("replicate -once -restore-if-db-not-exists", 1, "created meanwhile"),
+    ] {
+        let db = sandbox.fresh_path(".db");
+        let hold = proxy.rule(When::download(), Fault::HoldBefore);
+        let mut restoring =
+            sandbox.sidecar(line.split(' ')).arg(&db).arg(slow.url()).on(&slow).spawn();
+        hold.wait_hit();
+        let app = App::open(&db);
+        app.execute("CREATE TABLE mine (x); INSERT INTO mine VALUES (1)");
+        let rows = sqlite::rows(&db);
+        drop(hold);
+        let run = restoring.wait();
+        run.assert_says(says);
+        assert!(line.starts_with("replicate") || run.code() == Some(code), "{run}");
+        sqlite::assert_rows(&rows, &db);
+    }
+}
+
+#[test]
+fn an_empty_file_counts_as_absent_and_stays_the_same_file() {
+    let sandbox = Sandbox::new();
+    let (app, replica) = shipped(&sandbox, Kind::Folder);
+    for line in
+        ["restore -o", "restore -if-db-not-exists -o", "replicate -once -restore-if-db-not-exists"]
+    {
+        let db = sandbox.fresh_path(".db");
+        let inode = fs::File::create(&db).unwrap().metadata().unwrap().ino();
+        sandbox.sidecar(line.split(' ')).arg(&db).arg(replica.url()).ok();
+        assert_same_rows(&app.path, &db);
+        assert_eq!(db.metadata().unwrap().ino(), inode, "{line}");
+    }
+}
