@@ -11,7 +11,8 @@ use base::paths::companion;
 use base::sys::signal::Signals;
 use base::{Code, Error, Result, Txid};
 use daemon::config::{is_url, parse_duration};
-use engine::restore::{self, Integrity, Request, Target, position_file};
+use engine::follow::{follow, position_file};
+use engine::restore::{self, Integrity, Request, Target};
 use replica::{FileInfo, Replica};
 use serde_json::json;
 
@@ -122,7 +123,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     if args.dry_run {
-        let files = restore::plan(&replica, target).await?;
+        let files = replica::point::plan(&replica, target).await?;
         print_plan(&args, source, output, &replica, &files)?;
         return Ok(ExitCode::SUCCESS);
     }
@@ -232,10 +233,7 @@ impl Args {
             let stop = async {
                 signals.next().await;
             };
-            return restore::follow(
-                replica, request, interval, integrity, self.force, &clock, stop,
-            )
-            .await;
+            return follow(replica, request, interval, integrity, self.force, &clock, stop).await;
         }
         let (output, target) = (request.db.clone(), request.target);
         let backend = replica.store.backend().name();

@@ -13,7 +13,8 @@ use datastore::Datastore;
 use datastore::StateCache;
 use datastore::copy::LocalCopy;
 use datastore::decide::freshness;
-use engine::restore::{self, Check, Report, Target, Verdict};
+use engine::restore::Target;
+use engine::verify::{Check, Report, Verdict};
 use replica::Replica;
 use serde_json::json;
 use store::Location;
@@ -132,7 +133,7 @@ impl Args {
             progress: Some(Arc::new(move |done, total| progress.bytes(done, total))),
             ..Check::new(scratch_dir.unwrap_or_else(std::env::temp_dir))
         };
-        match restore::verify(&subject.replica, check, &SystemClock::shared()).await {
+        match engine::verify::verify(&subject.replica, check, &SystemClock::shared()).await {
             Verdict::Unchecked(error)
                 if subject.target != Target::Latest
                     && (error.has_code(Code::ReplicaLacksRestorePoint)

@@ -96,7 +96,7 @@ impl NewLineage<'_> {
                 tracing::debug!(%reason, "the lineage starts from an image")
             }
             // The same files, so the same verdict, as old as it was.
-            Seeding::Seeded { txid, snapshot } => {
+            Seeding::Seeded { txid, snapshot, .. } => {
                 if let Some(verdict) = copy.verdict().filter(|verdict| verdict.ok) {
                     let snapshot_txid = Some(SnapshotTxid(snapshot));
                     copy.set_verdict(&Verdict {

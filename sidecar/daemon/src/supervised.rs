@@ -7,7 +7,7 @@ use axum::Router;
 use base::clock::SharedClock;
 use base::{Error, Result, Txid};
 use engine::replicator::{Lineage, Replicator, Settings};
-use engine::restore::{self, Check, Verdict};
+use engine::verify::{Check, Verdict};
 use replica::Replica;
 
 use crate::{Daemon, control};
@@ -50,7 +50,7 @@ impl Supervised {
             replicator: Some(self.replicator.clone()),
             ..Check::new(scratch_dir)
         };
-        match restore::verify(&self.replica, check, &self.clock).await {
+        match engine::verify::verify(&self.replica, check, &self.clock).await {
             Verdict::Unchecked(error) => Err(error),
             Verdict::Broken(error) | Verdict::Differs(error) => Ok(Some(error)),
             Verdict::Sound(_) | Verdict::Flawed(..) => Ok(None),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use base::mutex::lock;
 use base::{Error, Kind, Result};
-use engine::restore::{self, Check, Verdict};
+use engine::verify::{Check, Verdict};
 use tracing::{error, info, warn};
 
 use super::Daemon;
@@ -59,7 +59,7 @@ async fn verify(daemon: &Daemon, member: &Member) -> Result<()> {
         replicator: member.replicator(),
         ..Check::new(setup.database.settings.state_dir.path())
     };
-    match restore::verify(&setup.replica, check, &daemon.0.clock).await {
+    match engine::verify::verify(&setup.replica, check, &daemon.0.clock).await {
         Verdict::Sound(_) => Ok(()),
         Verdict::Flawed(_, error) => {
             warn!(db = %member.path.display(), %error, "the replica restores, around a damaged file");

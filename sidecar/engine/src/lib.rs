@@ -4,6 +4,8 @@
 //! [`restore`] brings it back.
 
 pub mod capture;
+pub mod follow;
 pub mod replicator;
 pub mod restore;
 pub mod state_dir;
+pub mod verify;

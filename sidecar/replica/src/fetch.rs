@@ -12,7 +12,7 @@ use super::{FileId, FileInfo, Replica};
 
 /// An error, and the file that is to blame if it is damaged or gone.
 #[derive(Debug)]
-pub struct FetchError {
+pub(crate) struct FetchError {
     pub error: Error,
     pub file: Option<FileId>,
 }

@@ -70,7 +70,8 @@ impl History {
         let catalog = self.replica.list().await.unwrap();
         let files =
             catalog.files(Level::ZERO).filter(|file| (min..=max).contains(&file.id.max.get()));
-        let (header, file) = self.replica.merge(&files.copied().collect::<Vec<_>>()).await.unwrap();
+        let (header, file) =
+            crate::merge::merge(&self.replica, &files.copied().collect::<Vec<_>>()).await.unwrap();
         stored(
             self.replica
                 .create_chunks(Level::new(level).unwrap(), &header, file, Pace::Fast)

@@ -2,12 +2,10 @@
 
 use std::fmt::{self, Display};
 
-use base::{Code, Error, Result, Txid};
+use base::{Error, Result, Txid};
 use jiff::Timestamp;
 use ltx::Header;
-use store::{Backend, Entry};
-
-use super::Catalog;
+use store::Backend;
 
 /// 0 holds what was captured, 1 to 8 what was compacted, and 9 snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -113,41 +111,10 @@ pub(super) fn key(backend: Backend, id: FileId) -> String {
 }
 
 /// Only the very key that we would write counts, so that one file never has two spellings.
-fn parse(backend: Backend, text: &str) -> Option<FileId> {
+pub(super) fn parse(backend: Backend, text: &str) -> Option<FileId> {
     let (folder, name) = text.rsplit_once('/')?;
     let (min, max) = name.strip_suffix(".ltx")?.split_once('-')?;
     let level = Level::new(folder.trim_start_matches("ltx/").parse().ok()?)?;
     let id = FileId { level, min: min.parse().ok()?, max: max.parse().ok()? };
     (id.min <= id.max && key(backend, id) == text).then_some(id)
-}
-
-pub(super) fn catalog(backend: Backend, prefix: &str, entries: &[Entry]) -> Result<Catalog> {
-    let keys = || entries.iter().filter_map(|entry| Some((entry.key.strip_prefix(prefix)?, entry)));
-    let catalog: Catalog = keys()
-        .filter_map(|(key, entry)| {
-            Some(FileInfo { id: parse(backend, key)?, size: entry.size, time: entry.time })
-        })
-        .collect();
-    if !catalog.is_empty() {
-        return Ok(catalog);
-    }
-    if keys().any(|(key, _)| key.starts_with("generations/") && key.ends_with(".lz4")) {
-        return Err(Error::of(
-            Code::ReplicaLayoutUnsupported,
-            "the replica is in the layout of Litestream 0.3 (generations/), which is not supported",
-        )
-        .with_hint("restore it with Litestream, then replicate the database to a new path"));
-    }
-    let (other, found, wanted) = match backend {
-        Backend::S3 => (Backend::File, "ltx/0/ to ltx/9/", "0000/ to 0009/"),
-        Backend::File | Backend::Gcs => (Backend::S3, "0000/ to 0009/", "ltx/0/ to ltx/9/"),
-    };
-    if keys().any(|(key, _)| parse(other, key).is_some()) {
-        return Err(Error::of(
-            Code::ReplicaLayoutUnsupported,
-            format!("the replica has another back end's layout: its levels are in {found}"),
-        )
-        .with_hint(format!("rename those folders to {wanted}")));
-    }
-    Ok(catalog)
 }

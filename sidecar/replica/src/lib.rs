@@ -1,14 +1,20 @@
 //! A replica: LTX files under one prefix of a store.
 
+pub mod ancestry;
+pub mod assemble;
 mod catalog;
+mod decode;
 mod fetch;
 #[cfg(any(test, feature = "fixture"))]
 pub mod fixture;
 mod layout;
+mod listing;
 pub mod maintain;
 mod merge;
 mod overlay;
-mod plan;
+pub mod point;
+mod routes;
+pub mod seed;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -20,15 +26,16 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 
 pub use catalog::Catalog;
-pub use fetch::{FetchError, ReadAhead};
+pub use decode::check_files;
+pub use fetch::ReadAhead;
 pub use layout::{FileId, FileInfo, Level, total_size};
 pub use overlay::roll_forward;
-pub use overlay::{Overlay, check_files};
 pub use stream::encode_stream;
 
-use base::{Context, Result};
+use base::{Code, Context, Result};
 use ltx::Header;
 use store::{Chunks, Pace, Put, SharedStore, Written};
+use twox_hash::XxHash3_128;
 
 #[derive(Clone)]
 pub struct Replica {
@@ -59,7 +66,17 @@ impl Replica {
     /// empty replica.
     pub async fn list(&self) -> Result<Catalog> {
         let entries = self.store.list(&self.prefix).await?;
-        layout::catalog(self.store.backend(), &self.prefix, &entries)
+        listing::catalog(self.store.backend(), &self.prefix, &entries)
+    }
+
+    /// Lists again if there is a gap. A listing is no snapshot: it can miss both a deleted file and the
+    /// one that replaced it.
+    pub async fn list_settled(&self) -> Result<Catalog> {
+        let catalog = self.list().await?;
+        match catalog.latest().and_then(|latest| catalog.plan(latest)) {
+            Err(error) if error.has_code(Code::ReplicaHasGap) => self.list().await,
+            _ => Ok(catalog),
+        }
     }
 
     /// One ranged read. `None` if the file does not exist.
@@ -98,6 +115,18 @@ impl Replica {
     /// Deletes in no particular order. A missing file is no error.
     pub async fn delete(&self, files: &[FileId]) -> Result<()> {
         self.store.delete(&files.iter().map(|&id| self.key(id)).collect::<Vec<_>>()).await
+    }
+}
+
+/// Names the very files of a plan, in the very place where they lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PlanId(pub u128);
+
+impl PlanId {
+    pub fn of(replica: &Replica, plan: &[FileInfo]) -> Self {
+        let describe =
+            |file: &FileInfo| format!("{} {} {}\n", replica.key(file.id), file.size, file.time);
+        Self(XxHash3_128::oneshot(plan.iter().map(describe).collect::<String>().as_bytes()))
     }
 }
 

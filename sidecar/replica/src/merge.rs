@@ -19,45 +19,44 @@ const CHUNK_BYTES_MAX: u64 = 1 << 20;
 /// Each leaves a connection behind, with its buffers.
 const READS_MAX: usize = 12;
 
-impl Replica {
-    /// The one file that does what `files`, in order, do. The stream ends in an error, before the
-    /// file is whole, if an input fails its checksum or an image fails its digest.
-    ///
-    /// Memory is about 8 MB, or 64 kB for each input if that is more, and the page index.
-    pub async fn merge(&self, files: &[FileInfo]) -> Result<(Header, Chunks)> {
-        self.merge_from(files, files.first().map_or(Txid::FIRST, |file| file.id.min)).await
-    }
+/// The one file that does what `files`, in order, do. The stream ends in an error, before the
+/// file is whole, if an input fails its checksum or an image fails its digest.
+///
+/// Memory is about 8 MB, or 64 kB for each input if that is more, and the page index.
+pub async fn merge(replica: &Replica, files: &[FileInfo]) -> Result<(Header, Chunks)> {
+    merge_from(replica, files, files.first().map_or(Txid::FIRST, |file| file.id.min)).await
+}
 
-    /// The same, named as starting at `min`, which may lie inside the first file.
-    pub async fn merge_from(&self, files: &[FileInfo], min: Txid) -> Result<(Header, Chunks)> {
-        check_chain(files)?;
-        let chunk_bytes =
-            (CHUNKS_BYTES / files.len() as u64).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
-        let read_ahead = ReadAhead { chunk_bytes, bytes: chunk_bytes, requests: 1 };
-        let source =
-            Self::new(Limits::of_requests(READS_MAX).apply(self.store.clone()), &self.prefix);
-        let opening: Vec<_> = files
-            .iter()
-            .map(|&file| Input::open(Fetch::new(&source, [file], read_ahead)))
-            .collect();
-        let opened: Vec<_> = stream::iter(opening).buffered(READS_MAX).try_collect().await?;
-        let (headers, inputs): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
+/// The same, named as starting at `min`, which may lie inside the first file.
+pub async fn merge_from(
+    replica: &Replica,
+    files: &[FileInfo],
+    min: Txid,
+) -> Result<(Header, Chunks)> {
+    check_chain(files)?;
+    let chunk_bytes = (CHUNKS_BYTES / files.len() as u64).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
+    let read_ahead = ReadAhead { chunk_bytes, bytes: chunk_bytes, requests: 1 };
+    let source =
+        Replica::new(Limits::of_requests(READS_MAX).apply(replica.store.clone()), &replica.prefix);
+    let opening: Vec<_> =
+        files.iter().map(|&file| Input::open(Fetch::new(&source, [file], read_ahead))).collect();
+    let opened: Vec<_> = stream::iter(opening).buffered(READS_MAX).try_collect().await?;
+    let (headers, inputs): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
 
-        let header = Header { min, ..headers[headers.len() - 1] };
-        if headers.iter().any(|other| other.page_size != header.page_size) {
-            return Err(Error::damaged("input files have mismatched page sizes"));
-        }
-        let mut merge = Merge { header, inputs, heads: BTreeSet::new() };
-        for input in 0..files.len() {
-            merge.queue(input).await?;
-        }
-        let jobs = stream::try_unfold(merge, move |mut merge| async move {
-            let records = merge.batch().await?;
-            let more = !records.is_empty();
-            Ok(more.then_some((move || Batch::reuse(header.page_size, &records), merge)))
-        });
-        Ok((header, crate::encode_stream(header, jobs)))
+    let header = Header { min, ..headers[headers.len() - 1] };
+    if headers.iter().any(|other| other.page_size != header.page_size) {
+        return Err(Error::damaged("input files have mismatched page sizes"));
     }
+    let mut merge = Merge { header, inputs, heads: BTreeSet::new() };
+    for input in 0..files.len() {
+        merge.queue(input).await?;
+    }
+    let jobs = stream::try_unfold(merge, move |mut merge| async move {
+        let records = merge.batch().await?;
+        let more = !records.is_empty();
+        Ok(more.then_some((move || Batch::reuse(header.page_size, &records), merge)))
+    });
+    Ok((header, crate::encode_stream(header, jobs)))
 }
 
 pub(super) fn check_chain(files: &[FileInfo]) -> Result<()> {

@@ -4,26 +4,19 @@
 //! once, by whichever thread decodes it, and the work can stop as soon as an older state that is
 //! already at hand supplies the rest.
 
-use std::collections::VecDeque;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use base::clock::blocking;
-use base::{Context, Error, Kind, PageCount, Pgno, Result};
-use ltx::digest::PageHash;
+use base::{Error, PageCount, Pgno, Result};
 use ltx::page_table::PageTable;
-use ltx::{Checksum, Decoded, Header, Piece, Record};
-use tokio_util::task::AbortOnDropHandle;
+use ltx::{Header, Record};
 
-use super::fetch::Fetch;
-use super::merge::check_chain;
-use super::stream::JOBS_MAX;
-use super::{FetchError, FileId, FileInfo, ReadAhead, Replica};
+use crate::decode::{Decoder, Hashes};
+use crate::fetch::{Fetch, FetchError, ReadAhead};
+use crate::merge::check_chain;
+use crate::{FileInfo, Replica};
 
-type Hashes = Vec<(Pgno, PageHash)>;
-
-pub struct Overlay {
+pub(crate) struct Overlay {
     /// Takes each page at its place in the database.
     output: Option<Arc<File>>,
     /// The most pages that the files and the older state can supply, whatever a header claims.
@@ -76,24 +69,24 @@ impl Overlay {
         progress: &(dyn Fn(u64) + Sync),
     ) -> Result<(), FetchError> {
         let mut fetch = Fetch::new(replica, files.iter().rev().copied(), read_ahead);
-        let mut jobs = Jobs::default();
+        let mut decoder = Decoder::default();
         let mut reading = None;
         while let Some((id, piece)) = fetch.piece().await? {
             if reading.replace(id) != Some(id)
                 && let Err(error) = self.meet(piece.header)
             {
                 // The header that this one disagrees with may be the damaged one.
-                while jobs.settle().await?.is_some() {}
+                while decoder.settle().await?.is_some() {}
                 return Err(FetchError::in_file(id, error));
             }
             let wanted = piece.records.iter().map(|record| self.claim(record.page)).collect();
-            jobs.start(id, piece, wanted, self.output.clone());
-            if jobs.running.len() == JOBS_MAX {
-                self.note(jobs.settle().await?.unwrap_or_default());
+            decoder.start(id, piece, wanted, self.output.clone());
+            if decoder.is_full() {
+                self.note(decoder.settle().await?.unwrap_or_default());
             }
             progress(fetch.received);
         }
-        while let Some(hashes) = jobs.settle().await? {
+        while let Some(hashes) = decoder.settle().await? {
             self.note(hashes);
         }
         Ok(())
@@ -135,50 +128,6 @@ impl Overlay {
     }
 }
 
-type Job = AbortOnDropHandle<Result<(Decoded, Hashes)>>;
-
-/// Pieces being decoded, in the order of their files.
-#[derive(Default)]
-struct Jobs {
-    running: VecDeque<(FileId, Job)>,
-    checksum: Checksum,
-}
-
-impl Jobs {
-    fn start(&mut self, id: FileId, piece: Piece, wanted: Vec<bool>, output: Option<Arc<File>>) {
-        let job = tokio::spawn(blocking(move || unpack(&piece, &wanted, output.as_deref())));
-        self.running.push_back((id, AbortOnDropHandle::new(job)));
-    }
-
-    /// Waits for the oldest.
-    async fn settle(&mut self) -> Result<Option<Hashes>, FetchError> {
-        let Some((id, job)) = self.running.pop_front() else { return Ok(None) };
-        let unpacked = job.await.map_err(Error::failed)?;
-        unpacked
-            .and_then(|(decoded, hashes)| self.checksum.add(decoded).map(|()| Some(hashes)))
-            .map_err(|error| FetchError::in_file(id, error))
-    }
-}
-
-/// Decodes a piece, hashes the wanted pages, and writes each run of them at once.
-fn unpack(piece: &Piece, wanted: &[bool], output: Option<&File>) -> Result<(Decoded, Hashes)> {
-    let (content, decoded) = piece.decode()?;
-    let size = piece.header.page_size;
-    let slots: Vec<_> = (piece.records.iter().enumerate().zip(wanted))
-        .filter_map(|((slot, record), &wanted)| wanted.then_some((slot, record.page)))
-        .collect();
-    let bytes = |slot: usize, pages: usize| &content[slot * size.bytes()..][..pages * size.bytes()];
-    if let Some(output) = output {
-        for run in slots.chunk_by(|a, b| a.1.get() + 1 == b.1.get()) {
-            let (slot, page) = run[0];
-            (output.write_all_at(bytes(slot, run.len()), size.offset_of(page)))
-                .during(|| "write the restored database")?;
-        }
-    }
-    let hashes = slots.iter().map(|&(slot, page)| (page, PageHash::of(page, bytes(slot, 1))));
-    Ok((decoded, hashes.collect()))
-}
-
 /// Applies a chain of later files to a table, and returns the last header. If that has a digest, the
 /// result was checked against it. On an error the table is as it was.
 pub async fn roll_forward(
@@ -191,39 +140,6 @@ pub async fn roll_forward(
     overlay.add(replica, files, ReadAhead::narrow(), &|_| ()).await?;
     *table = overlay.complete(Some(table))?;
     Ok(overlay.headers[0])
-}
-
-/// Reads files through, and returns those that are damaged. One that is gone has merely expired.
-pub async fn check_files(
-    replica: &Replica,
-    mut files: &[FileInfo],
-    read_ahead: ReadAhead,
-) -> Result<Vec<(FileId, Error)>> {
-    let mut damaged = Vec::new();
-    loop {
-        let mut fetch = Fetch::new(replica, files.iter().copied(), read_ahead);
-        let mut jobs = Jobs::default();
-        let fault = loop {
-            let settled = match fetch.piece().await {
-                Ok(Some((id, piece))) => {
-                    jobs.start(id, piece, Vec::new(), None);
-                    jobs.settle().await
-                }
-                Ok(None) => return Ok(damaged),
-                Err(fault) => Err(fault),
-            };
-            if let Err(fault) = settled {
-                break fault;
-            }
-        };
-        let Some(at) = files.iter().position(|file| Some(file.id) == fault.file) else {
-            return Err(fault.error);
-        };
-        if fault.error.kind == Kind::Damaged {
-            damaged.push((files[at].id, fault.error));
-        }
-        files = &files[at + 1..];
-    }
 }
 
 #[cfg(test)]
@@ -240,6 +156,6 @@ mod tests {
         let mut overlay = Overlay::new(None, &[large], PageCount(0));
         overlay.aim_at(Header { commit: PageCount((1 << 24) + 1), ..header }).unwrap();
         assert_eq!(overlay.table.as_ref().unwrap().pages(), PageCount(0));
-        assert_eq!(overlay.complete(None).unwrap_err().kind, Kind::Damaged);
+        assert_eq!(overlay.complete(None).unwrap_err().kind, base::Kind::Damaged);
     }
 }

@@ -3,6 +3,7 @@ use futures::TryStreamExt;
 use store::{Backend, Entry};
 
 use super::fixture::{History, txid};
+use super::merge::merge;
 use super::*;
 
 /// Level, first TXID, last TXID, size in kB.
@@ -93,7 +94,7 @@ fn no_route_is_cheaper_than_the_plan() {
 fn other_names_are_skipped_and_other_layouts_are_named() {
     let list = |backend, key: &str| {
         let entry = Entry { key: format!("db/{key}"), size: 200, time: History::time(1) };
-        layout::catalog(backend, "db/", &[entry]).map(|files| files.len())
+        listing::catalog(backend, "db/", &[entry]).map(|files| files.len())
     };
     let name = "000000000000000a-000000000000000b.ltx";
     assert_eq!(list(Backend::S3, &format!("0009/{name}")), Ok(1));
@@ -127,7 +128,7 @@ async fn random_history(seed: u64) -> (History, Vec<FileInfo>) {
 async fn merged_files_lead_where_their_inputs_do() {
     for seed in 0..3 {
         let (history, files) = random_history(seed).await;
-        let (_, image) = history.replica.merge(&files).await.unwrap();
+        let (_, image) = merge(&history.replica, &files).await.unwrap();
         let image: Vec<_> = image.try_collect().await.unwrap();
         let (header, _, content) = ltx::decode(image.concat().into()).unwrap();
         assert!(content == history.states[5], "seed {seed}");
@@ -150,10 +151,10 @@ async fn a_bad_input_or_a_wrong_start_is_an_error() {
     let wrong_start = roll_forward(replica, &files[5..], &mut table).await.unwrap_err();
     assert_eq!(wrong_start.kind, Kind::Damaged);
     assert!(table == history.table(1));
-    assert!(replica.merge(&[files[0], files[2]]).await.is_err());
+    assert!(merge(replica, &[files[0], files[2]]).await.is_err());
 
     history.damage(files[0]).await;
-    let merged = async { replica.merge(&files).await?.1.try_collect::<Vec<_>>().await };
+    let merged = async { merge(replica, &files).await?.1.try_collect::<Vec<_>>().await };
     assert_eq!(
         merged.await.unwrap_err().message,
         format!("{}: file checksum mismatch", files[0].id)

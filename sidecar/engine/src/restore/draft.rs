@@ -12,12 +12,12 @@ use ltx::digest::PageHash;
 use ltx::page_table::PageTable;
 use rusqlite::Connection;
 
-use super::assemble::Assembly;
 use super::local::{State, connect};
 use crate::capture::View;
 use crate::state_dir::{ORIGINALS_BYTES_MAX, Receipt};
+use replica::assemble::Assembly;
 
-pub(super) struct Draft {
+pub(crate) struct Draft {
     /// A read transaction. While it lasts, what the caller commits stays in the WAL, and the file
     /// keeps the replica's version of every page.
     pin: Option<Connection>,
@@ -31,7 +31,7 @@ pub(super) struct Draft {
     pub originals: Vec<(Pgno, Vec<u8>)>,
 }
 
-pub(super) fn base_moved() -> Error {
+pub(crate) fn base_moved() -> Error {
     Error::of(Code::CopyChangedDuringRestore, "the copy changed during the restore")
 }
 
@@ -118,14 +118,14 @@ impl Draft {
 }
 
 /// Moves the whole WAL into the database file. False if another connection is in the way.
-pub(super) fn empty_wal(connection: &Connection) -> Result<bool> {
+pub(crate) fn empty_wal(connection: &Connection) -> Result<bool> {
     let busy: bool =
         connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
     Ok(!busy)
 }
 
 /// Copies ascending pages, each of which must have its hash in `expected`.
-pub(super) fn copy_pages(
+pub(crate) fn copy_pages(
     view: &View,
     pages: &[Pgno],
     expected: &PageTable,
@@ -150,7 +150,7 @@ fn runs(pages: &[Pgno]) -> impl Iterator<Item = &[Pgno]> {
     pages.chunk_by(|a, b| a.get() + 1 == b.get())
 }
 
-pub(super) fn read_pages(file: &File, size: PageSize, pages: &[Pgno]) -> Result<Vec<u8>> {
+pub(crate) fn read_pages(file: &File, size: PageSize, pages: &[Pgno]) -> Result<Vec<u8>> {
     let mut content = vec![0; pages.len() * size.bytes()];
     let mut rest = &mut content[..];
     for run in runs(pages) {
@@ -162,7 +162,7 @@ pub(super) fn read_pages(file: &File, size: PageSize, pages: &[Pgno]) -> Result<
     Ok(content)
 }
 
-pub(super) fn write_pages(
+pub(crate) fn write_pages(
     file: &File,
     size: PageSize,
     pages: &[Pgno],

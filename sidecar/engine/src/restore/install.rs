@@ -33,7 +33,7 @@ const FOLLOWER_LOCK_WAIT: Duration = Duration::from_secs(1);
 const COMPANIONS: [&str; 3] = ["-wal", "-shm", "-journal"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Mode {
+pub(crate) enum Mode {
     /// Connections that are open on the database go on with the new state.
     Live,
     /// The result has exactly the replica's bytes, unless the database is in use in WAL mode.

@@ -13,14 +13,14 @@ pub enum Integrity {
     Full,
 }
 
-pub(super) enum Finding {
+pub(crate) enum Finding {
     Sound,
     Damaged(Error),
     /// The schema needs the application's own collations, functions or tokenizers.
     Unknown(Error),
 }
 
-pub(super) fn examine(db: &Path, depth: Integrity) -> Result<Finding> {
+pub(crate) fn examine(db: &Path, depth: Integrity) -> Result<Finding> {
     let pragma = match depth {
         Integrity::Quick => "PRAGMA quick_check(5)",
         Integrity::Full => "PRAGMA integrity_check(5)",

@@ -69,7 +69,7 @@ pub fn is_absent(db: &Path) -> Result<bool> {
 
 /// One state of a database file.
 #[derive(Clone)]
-pub(super) struct State {
+pub(crate) struct State {
     pub table: PageTable,
     pub first_page: Vec<u8>,
 }
@@ -117,7 +117,7 @@ impl State {
     }
 }
 
-pub(super) enum Found {
+pub(crate) enum Found {
     Nothing,
     EmptyFile,
     Unreadable,
@@ -162,7 +162,7 @@ impl Found {
 }
 
 /// A database, and a connection that tells whether it is still as it was seen.
-pub(super) struct Local {
+pub(crate) struct Local {
     pub db: PathBuf,
     pub connection: Connection,
     pub state: State,
@@ -200,7 +200,7 @@ impl Local {
 }
 
 /// Opens an existing database. It never waits for a lock.
-pub(super) fn connect(db: &Path) -> Result<Connection> {
+pub(crate) fn connect(db: &Path) -> Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags(db, flags)?;
     connection.busy_timeout(Duration::ZERO)?;
@@ -215,7 +215,7 @@ fn data_version(connection: &Connection) -> Result<i64> {
 
 /// The states that a copy can be recognised as.
 #[derive(Default)]
-pub(super) struct Known {
+pub(crate) struct Known {
     pub receipt: Option<Receipt>,
     pub replicated: Vec<(Txid, Digest)>,
 }

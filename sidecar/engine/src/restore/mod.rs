@@ -5,50 +5,39 @@
 //! [`follow`] does both again and again, [`verify`] does only the first, and [`seed`] starts one
 //! replica from another. `docs/restore.md` says what each promises.
 
-mod ancestry;
-mod assemble;
-mod compare;
-mod draft;
-mod follow;
+pub(crate) mod draft;
 mod install;
-mod integrity;
+pub(crate) mod integrity;
 mod journal;
 mod kept;
-mod local;
-mod point;
-mod prepared;
-mod rounds;
-mod scratch;
+pub(crate) mod local;
+pub(crate) mod prepared;
+pub(crate) mod scratch;
 mod seed;
-mod tail;
 #[cfg(test)]
 mod tests;
-mod verify;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use jiff::Timestamp;
 
-pub use follow::{follow, position_file};
+pub(crate) use install::Mode;
 pub use integrity::Integrity;
 pub use kept::{is_kept_copy, kept_copies};
 pub use local::{Existing, existing, is_absent, local_digest, local_fingerprint};
-pub use point::Target;
 pub use prepared::{Keep, Prepared, prepare};
+pub use replica::assemble::Progress;
+pub use replica::point::Target;
+pub use replica::seed::Seeding;
 pub use scratch::is_scratch;
-pub use seed::{Seeding, seed};
-pub use verify::{Check, Report, Verdict, verify};
+pub use seed::seed;
 
 use base::clock::SharedClock;
 use base::{Result, Txid};
 use ltx::digest::Digest;
-use replica::{FileInfo, Replica};
+use replica::Replica;
 
 use crate::state_dir::StateDir;
-
-/// Hears how many bytes have been fetched, and of how many.
-pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Request {
@@ -111,11 +100,4 @@ pub async fn catch_up(
     clock: &SharedClock,
 ) -> Result<Restored> {
     prepare(replica, request, clock).await?.install(keep).await
-}
-
-/// The files that a full restore would fetch.
-pub async fn plan(replica: &Replica, target: Target) -> Result<Vec<FileInfo>> {
-    let mut catalog = replica.list().await?;
-    let goal = point::resolve(replica, &mut catalog, target).await?;
-    catalog.plan(goal)
 }

@@ -12,16 +12,16 @@ use ltx::Header;
 use ltx::digest::Digest;
 use replica::Replica;
 
-use super::ancestry::{has_digest, has_state};
-use super::assemble::{Assembler, Assembly, Base};
 use super::draft::Draft;
 use super::install::{Install, Mode};
 use super::integrity::{Finding, Integrity, examine};
 use super::local::{Existing, Found, Known, State, is_absent};
-use super::point::{header_at, is_about_one_file};
 use super::scratch::Scratch;
 use super::{Request, Restored, Target};
 use crate::state_dir::{Receipt, SavedTable};
+use replica::ancestry::{has_digest, has_state};
+use replica::assemble::{Assembler, Assembly, Base};
+use replica::point::{header_at, is_about_one_file};
 
 const LOCK_WAIT: Duration = Duration::from_secs(10);
 const LOCK_RETRY: Duration = Duration::from_millis(20);
@@ -41,7 +41,7 @@ pub enum Keep {
 
 /// What an install does with a database whose fingerprint is not `except`.
 #[derive(Clone)]
-pub(super) enum Guard {
+pub(crate) enum Guard {
     Keep { except: Option<Digest> },
     Refuse { except: Option<Digest>, error: Error },
 }
@@ -62,7 +62,7 @@ struct Files {
     found: Found,
     known: Known,
     draft: Draft,
-    scratch: Arc<Scratch>,
+    scratch: Scratch,
 }
 
 /// Builds the target beside `request.db`. Nothing that exists is changed.
@@ -73,7 +73,7 @@ pub async fn prepare(replica: &Replica, request: Request, clock: &SharedClock) -
 
 impl Prepared {
     /// `installed` is the state that a follower installed last.
-    pub(super) async fn new(
+    pub(crate) async fn new(
         mut assembler: Assembler,
         mut request: Request,
         mode: Mode,
@@ -87,13 +87,14 @@ impl Prepared {
         let Request { db, state_dir, .. } = request.clone();
         let (found, mut known, scratch) = retry_while_locked(&request, move || {
             let found = Found::look(&db, installed.as_ref())?;
-            Ok((found, Known::load(&state_dir), Arc::new(Scratch::create(parent(&db))?)))
+            Ok((found, Known::load(&state_dir), Scratch::create(parent(&db))?))
         })
         .await?;
 
         assembler.durable = found.state().is_none();
         let base = base(&found, &known, &request, mode);
-        let assembly = assembler.assemble(&scratch, request.target, base.as_ref()).await?;
+        let assembly =
+            assembler.assemble(&scratch.path("db")?, request.target, base.as_ref()).await?;
         let draft = Draft::new(&assembly, found.state().map(|it| (it, known.receipt_of(it))))?;
 
         let digest_of = |header: &Header| Some((header.max, header.digest?));
@@ -193,13 +194,13 @@ impl Prepared {
         Ok(self.put_in_place(Mode::Overwrite, guard).await?.0)
     }
 
-    pub(super) fn guard_new_file(&self) -> Guard {
+    pub(crate) fn guard_new_file(&self) -> Guard {
         let db = self.request.db.display();
         let message = format!("{db} was created while it was being restored, and was not changed");
         Guard::Refuse { except: None, error: Error::of(Code::OutputExists, message) }
     }
 
-    pub(super) async fn guard(&self, keep: Keep) -> Result<Guard> {
+    pub(crate) async fn guard(&self, keep: Keep) -> Result<Guard> {
         let is_expendable = match keep {
             Keep::Always => false,
             Keep::UnlessInReplica => self.is_in_replica().await?,
@@ -230,7 +231,7 @@ impl Prepared {
     }
 
     /// Also returns the state as it now is on disk.
-    pub(super) async fn put_in_place(
+    pub(crate) async fn put_in_place(
         mut self,
         mode: Mode,
         guard: Guard,
@@ -263,7 +264,7 @@ impl Prepared {
         let draft = &mut lock(&self.files).draft;
         let receipt = Receipt {
             header: Header { digest: Some(assembly.table.digest()), ..assembly.header },
-            route: assembly.route,
+            plan: assembly.route,
             sound: assembly.avoided.is_empty(),
             fingerprint: draft.state.fingerprint(),
             originals: std::mem::take(&mut draft.originals),
@@ -289,8 +290,8 @@ impl Prepared {
             match retry_while_locked(&self.request, move || step(&mut lock(&files))).await {
                 Err(error) if error.has_code(Code::CopyChangedDuringRestore) => {
                     let target = Target::Txid(self.assembly.header.max);
-                    let scratch = lock(&self.files).scratch.clone();
-                    self.assembly = self.assembler.assemble(&scratch, target, None).await?;
+                    let path = self.assembly.path.clone();
+                    self.assembly = self.assembler.assemble(&path, target, None).await?;
                     lock(&self.files).draft = Draft::new(&self.assembly, None)?;
                 }
                 outcome => return outcome,

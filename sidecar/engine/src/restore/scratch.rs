@@ -15,7 +15,7 @@ const PREFIX: &str = ".swamp-sidecar-restore-";
 const MARKER: &str = "in-use";
 
 /// Removed when dropped, or by the next restore in the same place if its process was killed.
-pub(super) struct Scratch {
+pub(crate) struct Scratch {
     dir: TempDir,
     _lock: Option<FileLock>,
     _parents: CreatedFolders,
@@ -100,7 +100,7 @@ fn remove_abandoned(parent: &Path) {
 }
 
 /// Durably renames a file to a name that must be free.
-pub(super) fn move_to_new(from: &Path, to: &Path) -> io::Result<()> {
+pub(crate) fn move_to_new(from: &Path, to: &Path) -> io::Result<()> {
     let mut file = TempPath::try_from_path(from)?;
     file.disable_cleanup(true);
     file.persist_noclobber(to)?;

@@ -1,39 +1,14 @@
-//! Starting a replica from a state of another in the same store, without moving the database.
+//! Seeding a replica with the help of a copy's state folder.
 
 use base::clock::{SharedClock, blocking};
-use base::{Error, Kind, Result, Txid};
-use futures::{StreamExt, future, stream};
-use ltx::{self, Header};
-use replica::{Catalog, Created, FileId, FileInfo, Level, Replica, total_size};
-use store::{Entry, Pace};
+use base::{Result, Txid};
+use replica::Replica;
+use replica::seed::{CheckedPlan, Seeding};
 
-use super::point::header_at;
-use super::tail;
-use crate::state_dir::{Receipt, Route};
 use crate::state_dir::{SavedTable, StateDir};
 
-/// The highest level that is compacted into by default, so nothing compacts these files again.
-const SETTLED: Level = Level::new(3).unwrap();
-const COPIES_MAX: usize = 40;
-/// A plan may be twice the database and this much more before an image is the better start.
-const BULK_ALLOWANCE_BYTES: u64 = 4 << 20;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Seeding {
-    Seeded {
-        /// Of the child's one level 0 file, which is empty and follows the parent's TXID.
-        txid: Txid,
-        /// The last TXID of its level 9 file.
-        snapshot: Txid,
-    },
-    /// The child is ready for a replicator to upload an image. This is why.
-    Declined(Error),
-}
-
-/// Makes the empty `child` restore what `parent` does at `txid`, on its own. If `state_dir` has the
-/// page table of that state, the child's first replicator ships only what differs from it.
-///
-/// After an error, copies may still land in the child, and it must not be used.
+/// As [`replica::seed::seed`]. If `state_dir` has the page table of that state, the first replicator
+/// of `child` uploads only what differs from it.
 pub async fn seed(
     parent: &Replica,
     txid: Txid,
@@ -41,131 +16,18 @@ pub async fn seed(
     state_dir: &StateDir,
     clock: &SharedClock,
 ) -> Result<Seeding> {
-    let (catalog, taken) = future::join(parent.list(), child.list()).await;
-    if !taken?.is_empty() {
-        return Ok(Seeding::Declined(Error::refused("the new replica already has files")));
-    }
-    let dir = state_dir.to_owned();
+    let dir = state_dir.clone();
     let receipt = blocking(move || dir.receipt()).await;
-    let source = match async { Source::find(parent, catalog?, txid, receipt).await }.await {
-        Ok(source) => source,
-        Err(reason) => return Ok(Seeding::Declined(reason)),
-    };
-
-    let steps = source.steps();
-    let copying: Vec<_> = steps.iter().map(|step| step.run(parent, child)).collect();
-    let outcomes: Vec<_> = stream::iter(copying).buffer_unordered(COPIES_MAX).collect().await;
-    let failures: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
-    clock.reach("seed: copied").await;
-
-    let next = txid.next();
-    let last = Header { min: next, max: next, time: clock.now(), node: 0, ..source.header };
-    if let Some(reason) = failures.first() {
-        let written: Vec<_> = steps.iter().map(Step::result).collect();
-        let cleared = child.delete(&written).await.is_ok();
-        // A copy with no answer may yet land. With this TXID taken, the image goes above it.
-        if !cleared || failures.iter().any(|error| error.kind == Kind::Unavailable) {
-            finish(child, &last).await?;
-        }
-        return Ok(Seeding::Declined(reason.clone()));
+    let checked =
+        receipt.map(|it| CheckedPlan { id: it.plan, header: it.sound.then_some(it.header) });
+    let seeding = replica::seed::seed(parent, txid, child, checked, clock).await?;
+    if let Seeding::Seeded { txid, digest, .. } = seeding {
+        let dir = state_dir.clone();
+        blocking(move || match dir.saved_table().filter(|saved| saved.table.digest() == digest) {
+            Some(saved) => dir.save_table(&SavedTable { txid, ..saved }).map(drop),
+            None => Ok(()),
+        })
+        .await?;
     }
-    finish(child, &last).await?;
-    clock.reach("seed: stored, not yet recorded").await;
-
-    let dir = state_dir.to_owned();
-    blocking(move || match dir.saved_table() {
-        Some(saved) if Some(saved.table.digest()) == last.digest => {
-            dir.save_table(&SavedTable { txid: next, ..saved }).map(drop)
-        }
-        _ => Ok(()),
-    })
-    .await?;
-    Ok(Seeding::Seeded { txid: next, snapshot: source.image.id.max })
-}
-
-/// The level 0 file that a replica must end with. Whatever Litestream wrote there speaks of the WAL
-/// of another copy, so it is never the parent's.
-async fn finish(child: &Replica, header: &Header) -> Result<()> {
-    let id = FileId::level0(header.max);
-    if child.create(Level::ZERO, header, ltx::encode(header, &[], &[])?).await? == Created::Exists
-        && child.header(id).await?.is_none_or(|stored| stored.digest != header.digest)
-    {
-        return Err(Error::refused(format!("another writer created {id} in the new replica")));
-    }
-    Ok(())
-}
-
-struct Source {
-    /// Of the state, with its digest.
-    header: Header,
-    image: FileInfo,
-    increments: Vec<FileInfo>,
-}
-
-impl Source {
-    async fn find(
-        parent: &Replica,
-        catalog: Catalog,
-        txid: Txid,
-        receipt: Option<Receipt>,
-    ) -> Result<Self> {
-        let plan = catalog.plan(txid)?;
-        let header = match receipt.filter(|receipt| receipt.route == Route::of(parent, &plan)) {
-            Some(receipt) if receipt.sound => receipt.header,
-            Some(_) => return Err(Error::damaged("the old replica has a damaged file")),
-            None => header_at(parent, &catalog, txid).await?,
-        };
-        if header.digest.is_none() {
-            return Err(Error::refused("nothing proves what the old replica holds"));
-        }
-        let bytes = total_size(&plan);
-        if bytes > 2 * header.commit.bytes(header.page_size) + BULK_ALLOWANCE_BYTES {
-            return Err(Error::refused("the old replica is much larger than the database"));
-        }
-        Ok(Self { header, image: plan[0], increments: tail::increments(&catalog, &plan) })
-    }
-
-    fn steps(&self) -> Vec<Step<'_>> {
-        let files = &self.increments;
-        let sizes: Vec<_> = files.iter().map(|file| file.size).collect();
-        let run = tail::run_to_merge(&sizes).unwrap_or_default();
-        let copied = files[..run.start].iter().chain(&files[run.end..]);
-        let merged = (!run.is_empty()).then(|| Step::Merge(&files[run]));
-        let image = Step::Copy(&self.image, Level::SNAPSHOT);
-        [image]
-            .into_iter()
-            .chain(merged)
-            .chain(copied.map(|file| Step::Copy(file, SETTLED)))
-            .collect()
-    }
-}
-
-enum Step<'a> {
-    Copy(&'a FileInfo, Level),
-    Merge(&'a [FileInfo]),
-}
-
-impl Step<'_> {
-    fn result(&self) -> FileId {
-        match *self {
-            Self::Copy(file, level) => FileId { level, ..file.id },
-            Self::Merge(files) => {
-                FileId { level: SETTLED, min: files[0].id.min, max: files[files.len() - 1].id.max }
-            }
-        }
-    }
-
-    async fn run(&self, parent: &Replica, child: &Replica) -> Result<()> {
-        match *self {
-            Self::Copy(&FileInfo { id, size, time }, _) => {
-                let from = Entry { key: parent.key(id), size, time };
-                child.store.copy(&from, &child.key(self.result())).await
-            }
-            Self::Merge(files) => {
-                let (header, file) = parent.merge(files).await?;
-                // The replica was empty, so a file that exists is this one, from an earlier attempt.
-                child.create_chunks(SETTLED, &header, file, Pace::Fast).await.map(drop)
-            }
-        }
-    }
+    Ok(seeding)
 }

@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-pub(crate) use receipt::{ORIGINALS_BYTES_MAX, Receipt, Route};
+pub(crate) use receipt::{ORIGINALS_BYTES_MAX, Receipt};
 pub(crate) use saved_table::AppendBudget;
 pub use saved_table::SavedTable;
 

@@ -5,31 +5,19 @@ use bytes::{Buf, BufMut};
 use ltx::Header;
 use ltx::digest::{Digest, PageHash};
 use ltx::page_table::PageTable;
-use replica::{FileInfo, Replica};
+use replica::PlanId;
 use twox_hash::XxHash3_128;
 
 const MAGIC: &[u8; 4] = b"SSR1";
 /// Past this, the next restore is a full one.
 pub(crate) const ORIGINALS_BYTES_MAX: usize = 16 << 20;
 
-/// Names the very files of a plan, in the very place where they lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Route(u128);
-
-impl Route {
-    pub fn of(replica: &Replica, plan: &[FileInfo]) -> Self {
-        let describe =
-            |file: &FileInfo| format!("{} {} {}\n", replica.key(file.id), file.size, file.time);
-        Self(XxHash3_128::oneshot(plan.iter().map(describe).collect::<String>().as_bytes()))
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Receipt {
     /// Of the state restored, and always with its digest.
     pub header: Header,
     /// The plan that the replica offered for it.
-    pub route: Route,
+    pub plan: PlanId,
     /// False if a damaged file had to be avoided.
     pub sound: bool,
     /// Of the copy as it was installed.
@@ -47,7 +35,7 @@ impl Receipt {
         }
         let (header, mut rest) = body.strip_prefix(MAGIC)?.split_at_checked(Header::BYTES)?;
         let header = Header::parse(header).ok()?;
-        let route = Route(rest.try_get_u128().ok()?);
+        let plan = PlanId(rest.try_get_u128().ok()?);
         let sound = rest.try_get_u8().ok()? == 1;
         let fingerprint = Digest(rest.try_get_u128().ok()?);
         let original = |mut record: &[u8]| {
@@ -56,12 +44,12 @@ impl Receipt {
         };
         let originals =
             rest.chunks_exact(4 + header.page_size.bytes()).map(original).collect::<Option<_>>()?;
-        Some(Self { header, route, sound, fingerprint, originals })
+        Some(Self { header, plan, sound, fingerprint, originals })
     }
 
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         let mut file = [MAGIC, &self.header.to_bytes()[..]].concat();
-        file.put_u128(self.route.0);
+        file.put_u128(self.plan.0);
         file.put_u8(self.sound.into());
         file.put_u128(self.fingerprint.0);
         for (page, content) in &self.originals {

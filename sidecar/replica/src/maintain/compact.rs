@@ -3,6 +3,7 @@
 use base::{Context, Error, Kind, Result, Txid};
 use store::Pace;
 
+use crate::merge::merge_from;
 use crate::{Created, FileId, FileInfo, Level, Replica, total_size};
 
 /// Nobody waits for a compaction, so it saves memory unless it is too large to keep up that way.
@@ -47,7 +48,7 @@ pub async fn compact(replica: &Replica, job: &Compaction) -> Result<FileInfo> {
 }
 
 async fn write(replica: &Replica, job: &Compaction, files: &[FileInfo]) -> Result<FileInfo> {
-    let (header, content) = replica.merge_from(files, job.min).await?;
+    let (header, content) = merge_from(replica, files, job.min).await?;
     let id = FileId::of(job.level, &header);
     let pace = if total_size(files) <= FRUGAL_BYTES_MAX { Pace::Frugal } else { Pace::Fast };
     match replica.create_chunks(job.level, &header, content, pace).await? {

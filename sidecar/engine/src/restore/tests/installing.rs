@@ -1,17 +1,18 @@
 use std::os::unix::fs::MetadataExt;
 
-use super::super::assemble::Assembler;
 use super::super::draft::Draft;
 use super::super::scratch::Scratch;
 use super::*;
 use base::Code;
+use replica::assemble::Assembler;
 
 /// The latest state, and all of its pages.
 async fn draft_of(world: &World) -> (Scratch, Draft, Vec<base::Pgno>) {
     let scratch = Scratch::create(world.dir.path()).unwrap();
     let mut assembler =
         Assembler::start(&world.history.replica, &world.clock, Target::Latest).await.unwrap();
-    let assembly = assembler.assemble(&scratch, Target::Latest, None).await.unwrap();
+    let assembly =
+        assembler.assemble(&scratch.path("db").unwrap(), Target::Latest, None).await.unwrap();
     let pages = assembly.header.commit.pages(assembly.header.page_size).collect();
     (scratch, Draft::new(&assembly, None).unwrap(), pages)
 }

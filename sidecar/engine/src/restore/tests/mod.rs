@@ -12,13 +12,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base::clock::SystemClock;
+use replica::FileInfo;
 use replica::fixture::{History, txid};
+use replica::point::plan;
 use rusqlite::Connection;
 use store::{Fault, Operation, faulty};
 use tempfile::TempDir;
 
 use super::*;
 use crate::capture::View;
+use crate::follow::{follow, position_file};
+use crate::verify::{Check, Report, Verdict, verify};
 
 struct World {
     app: Connection,

@@ -5,7 +5,8 @@
 //! never gives a wrong result, and wastes little.
 
 use base::Txid;
-use replica::{Catalog, FileInfo};
+
+use crate::{Catalog, FileInfo};
 
 /// The search for a copy of unknown age starts with this much, and doubles.
 const FIRST_GUESS_BYTES: u64 = 64 << 10;

@@ -11,13 +11,12 @@ use base::sys::access::give_to_folder_owner;
 use base::{Code, Context, Error, Kind, Result};
 use replica::{FileId, Replica};
 
-use super::assemble::Assembler;
-use super::install::Mode;
-use super::integrity::Integrity;
-use super::local::{Existing, State};
-use super::point::header_at;
-use super::prepared::{Guard, Keep, Prepared};
-use super::{Request, Restored, Target};
+use crate::restore::integrity::Integrity;
+use crate::restore::local::{Existing, State};
+use crate::restore::prepared::{Guard, Keep, Prepared};
+use crate::restore::{Mode, Request, Restored, Target};
+use replica::assemble::Assembler;
+use replica::point::header_at;
 
 /// Between listings, a poll only asks for the next level 0 file.
 const POLLS_PER_LISTING: u32 = 10;

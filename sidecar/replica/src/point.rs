@@ -7,7 +7,8 @@ use base::{Code, Error, Kind, Result, Txid};
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use ltx::Header;
-use replica::{Catalog, FileId, FileInfo, Level, ReadAhead, Replica, check_files};
+
+use crate::{Catalog, FileId, FileInfo, Level, ReadAhead, Replica, check_files};
 
 /// Three rounds of this many reads search 4,000 files.
 const PROBES: usize = 16;
@@ -20,6 +21,13 @@ pub enum Target {
     Txid(Txid),
     /// The last state from strictly before this time.
     Time(Timestamp),
+}
+
+/// The files that a full restore would fetch.
+pub async fn plan(replica: &Replica, target: Target) -> Result<Vec<FileInfo>> {
+    let mut catalog = replica.list().await?;
+    let goal = resolve(replica, &mut catalog, target).await?;
+    catalog.plan(goal)
 }
 
 /// The TXID of the target. Files that would overshoot a time are taken out of the catalog.
@@ -112,7 +120,7 @@ async fn captured(replica: &Replica, catalog: &Catalog, file: &FileInfo) -> Resu
 }
 
 /// The header of the first readable file that ends at a TXID.
-pub(super) async fn header_at(replica: &Replica, catalog: &Catalog, txid: Txid) -> Result<Header> {
+pub async fn header_at(replica: &Replica, catalog: &Catalog, txid: Txid) -> Result<Header> {
     let mut outcome = Err(Error::not_found(format!("no file ends at TXID {txid}")));
     for file in catalog.ending_at(txid) {
         outcome = header(replica, file.id).await;
@@ -123,7 +131,7 @@ pub(super) async fn header_at(replica: &Replica, catalog: &Catalog, txid: Txid) 
     outcome
 }
 
-pub(super) fn is_about_one_file(error: &Error) -> bool {
+pub fn is_about_one_file(error: &Error) -> bool {
     matches!(error.kind, Kind::Damaged | Kind::NotFound)
 }
 

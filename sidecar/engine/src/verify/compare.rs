@@ -17,12 +17,11 @@ use ltx::{Header, batch_pages};
 use replica::{Replica, roll_forward};
 use tokio::time::{Instant, sleep};
 
-use super::assemble::list;
-use super::draft::Draft;
-use super::integrity::{Finding, Integrity, examine};
-use super::local::State;
-use super::verify::{Check, Verdict};
+use super::{Check, Verdict};
 use crate::capture::View;
+use crate::restore::draft::Draft;
+use crate::restore::integrity::{Finding, Integrity, examine};
+use crate::restore::local::State;
 use crate::state_dir::Receipt;
 use crate::state_dir::StateDir;
 
@@ -84,7 +83,7 @@ impl Live {
                 replicator.sync().await.map_err(unchecked)?;
                 syncs += 1;
             }
-            let catalog = list(replica).await?;
+            let catalog = replica.list_settled().await?;
             let files = catalog.plan_from(Some(header.max), catalog.latest()?)?;
             let earlier = stored.clone();
             if !files.is_empty() {

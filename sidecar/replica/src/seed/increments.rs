@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use replica::{Catalog, FileInfo};
+use crate::{Catalog, FileInfo};
 
 /// A merge usually moves no more than this each way.
 const MERGE_BYTES: u64 = 80 << 10;

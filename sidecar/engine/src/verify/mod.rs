@@ -1,5 +1,7 @@
 //! Proving that a replica restores to the right bytes.
 
+mod compare;
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,13 +11,13 @@ use base::{Code, Error, Kind, Result, Txid};
 use jiff::Timestamp;
 use replica::{ReadAhead, Replica, check_files};
 
-use super::assemble::Assembler;
-use super::compare::{Live, live_damage};
-use super::draft::Draft;
-use super::integrity::{Finding, Integrity, examine};
-use super::scratch::Scratch;
-use super::{Progress, Target};
+use self::compare::{Live, live_damage};
 use crate::replicator::Replicator;
+use crate::restore::draft::Draft;
+use crate::restore::integrity::{Finding, Integrity, examine};
+use crate::restore::scratch::Scratch;
+use crate::restore::{Progress, Target};
+use replica::assemble::Assembler;
 
 #[derive(Clone)]
 pub struct Check {
@@ -108,7 +110,7 @@ async fn run(
     }
     let dir = check.scratch_dir.clone();
     let scratch = blocking(move || Scratch::create(&dir)).await?;
-    let assembly = assembler.assemble(&scratch, check.target, None).await?;
+    let assembly = assembler.assemble(&scratch.path("db")?, check.target, None).await?;
     if let Some((_, damage)) = assembly.avoided.first() {
         return Err(damage.clone());
     }

@@ -4,16 +4,16 @@ use base::{Result, Txid};
 use futures::{StreamExt, TryStreamExt, stream};
 use ltx::Header;
 use ltx::digest::Digest;
-use replica::{Catalog, FileInfo, Replica};
 
-use super::point::is_about_one_file;
+use crate::point::is_about_one_file;
+use crate::{Catalog, FileInfo, Replica};
 
 /// How many of the newest states a search for a digest looks at.
 const SEARCH_STATES_MAX: usize = 512;
 const SEARCH_READS: usize = 16;
 
 /// Whether one of the states up to `last` has this digest.
-pub(super) async fn has_digest(
+pub async fn has_digest(
     replica: &Replica,
     catalog: &Catalog,
     last: Txid,
@@ -28,7 +28,7 @@ pub(super) async fn has_digest(
 
 /// Whether the state that was once restored with this header came from this replica, which can
 /// still restore it or a state that follows it.
-pub(super) async fn has_state(replica: &Replica, catalog: &Catalog, state: Header) -> Result<bool> {
+pub async fn has_state(replica: &Replica, catalog: &Catalog, state: Header) -> Result<bool> {
     if catalog.points().last().is_none_or(|&last| last < state.max) {
         return Ok(false);
     }

@@ -1,32 +1,35 @@
 //! From a listing to a verified state in a temporary file, by another route if one fails.
 
+mod rounds;
+
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
-use base::{Code, Error, Kind, Pgno, Result, Txid};
+use base::sys::access::create_group_file;
+use base::{Code, Context, Error, Kind, Pgno, Result, Txid, files};
 use ltx::Header;
 use ltx::page_table::PageTable;
-use replica::{
-    Catalog, FetchError, FileId, FileInfo, Level, Overlay, ReadAhead, Replica, total_size,
-};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::point::{self, header_at};
-use super::rounds::{onward, rounds};
-use super::scratch::Scratch;
-use super::{Progress, Target};
-use crate::state_dir::Route;
+use self::rounds::{onward, rounds};
+use crate::fetch::{FetchError, ReadAhead};
+use crate::overlay::Overlay;
+use crate::point::{self, Target, header_at};
+use crate::{Catalog, FileId, FileInfo, Level, PlanId, Replica, total_size};
+
+/// Is told how many bytes have been fetched, and of how many.
+pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
 const ATTEMPTS_MAX: usize = 16;
 const WRITE_AHEAD_BYTES_MIN: u64 = 16 << 20;
 const WRITE_AHEAD_PAUSE: Duration = Duration::from_millis(25);
 
 /// An older state whose pages are at hand.
-pub(super) struct Base {
+pub struct Base {
     pub table: PageTable,
     pub hint: Option<Txid>,
     /// Build on it even where no digest can confirm the result, if a file that ends at `hint` still
@@ -35,7 +38,7 @@ pub(super) struct Base {
 }
 
 /// A state that has passed every check. Its file lacks the pages that the base supplies.
-pub(super) struct Assembly {
+pub struct Assembly {
     pub path: PathBuf,
     pub file: Arc<File>,
     /// Of the last file.
@@ -47,12 +50,12 @@ pub(super) struct Assembly {
     pub passed: Vec<Header>,
     /// The files of a full restore, and their name.
     pub plan: Vec<FileInfo>,
-    pub route: Route,
+    pub route: PlanId,
     /// The files that could not be used, and why.
     pub avoided: Vec<(FileId, Error)>,
 }
 
-pub(super) struct Assembler {
+pub struct Assembler {
     pub replica: Replica,
     pub clock: SharedClock,
     pub read_ahead: ReadAhead,
@@ -62,16 +65,6 @@ pub(super) struct Assembler {
     /// The latest listing.
     pub catalog: Catalog,
     received: AtomicU64,
-}
-
-/// Lists again if there is a gap. A listing is no snapshot: it can miss both a deleted file and the
-/// one that replaced it.
-pub(super) async fn list(replica: &Replica) -> Result<Catalog> {
-    let catalog = replica.list().await?;
-    match catalog.latest().and_then(|latest| catalog.plan(latest)) {
-        Err(error) if error.has_code(Code::ReplicaHasGap) => replica.list().await,
-        _ => Ok(catalog),
-    }
 }
 
 /// Has the disk write while the rest is decoded, so that little is left for the final sync.
@@ -99,7 +92,7 @@ fn refuse_without_snapshot(avoided: &[(FileId, Error)]) -> Result<()> {
 impl Assembler {
     /// Lists the replica, and fails if that shows no way to the target.
     pub async fn start(replica: &Replica, clock: &SharedClock, target: Target) -> Result<Self> {
-        let catalog = list(replica).await?;
+        let catalog = replica.list_settled().await?;
         let latest = catalog.latest()?;
         match target {
             Target::Latest => drop(catalog.plan(latest)?),
@@ -124,29 +117,29 @@ impl Assembler {
 
     pub async fn assemble(
         &mut self,
-        scratch: &Scratch,
+        path: &Path,
         target: Target,
         mut base: Option<&Base>,
     ) -> Result<Assembly> {
         let mut avoided: Vec<(FileId, Error)> = Vec::new();
         let mut attempts = 0;
         loop {
-            let FetchError { error, file } =
-                match self.attempt(scratch, target, base, &avoided).await {
-                    Ok(Some(assembly)) => return Ok(assembly),
-                    Ok(None) => {
-                        base = None;
-                        continue;
-                    }
-                    Err(fault) => fault,
-                };
+            let FetchError { error, file } = match self.attempt(path, target, base, &avoided).await
+            {
+                Ok(Some(assembly)) => return Ok(assembly),
+                Ok(None) => {
+                    base = None;
+                    continue;
+                }
+                Err(fault) => fault,
+            };
             attempts += 1;
             // Errors of planning have a code, and another attempt would only repeat them.
             if attempts == ATTEMPTS_MAX || error.code.is_some() {
                 return Err(error);
             }
             match (error.kind, file) {
-                (Kind::NotFound, _) => self.catalog = list(&self.replica).await?,
+                (Kind::NotFound, _) => self.catalog = self.replica.list_settled().await?,
                 (Kind::Damaged, Some(id)) => {
                     tracing::warn!(%error, "avoiding a damaged file");
                     avoided.push((id, error));
@@ -170,10 +163,10 @@ impl Assembler {
         &self,
         target: Target,
         avoided: &[(FileId, Error)],
-    ) -> Result<(Catalog, Vec<FileInfo>, Route)> {
+    ) -> Result<(Catalog, Vec<FileInfo>, PlanId)> {
         let mut usable = self.catalog.clone();
         let goal = point::resolve(&self.replica, &mut usable, target).await?;
-        let route = Route::of(&self.replica, &usable.plan(goal)?);
+        let route = PlanId::of(&self.replica, &usable.plan(goal)?);
         for (id, _) in avoided {
             usable.remove(*id);
         }
@@ -205,7 +198,7 @@ impl Assembler {
     /// `None` if nothing could confirm a result that was built on the base.
     async fn attempt(
         &self,
-        scratch: &Scratch,
+        path: &Path,
         target: Target,
         base: Option<&Base>,
         avoided: &[(FileId, Error)],
@@ -218,10 +211,12 @@ impl Assembler {
         };
         self.clock.reach("restore: planned").await;
 
-        let (path, file) = scratch.file("db")?;
-        let file = Arc::new(file);
+        // A thread of an earlier attempt may still write to the old file.
+        files::remove(path)?;
+        let file =
+            Arc::new(create_group_file(path).during(|| format!("create {}", path.display()))?);
         let large = plan.iter().any(|file| file.size >= WRITE_AHEAD_BYTES_MIN);
-        let _writing = (self.durable && large).then(|| write_ahead(path.clone()));
+        let _writing = (self.durable && large).then(|| write_ahead(path.into()));
         let older = base.map(|base| &base.table);
         let older_pages = older.map(PageTable::pages).unwrap_or_default();
         let mut overlay = Overlay::new(Some(file.clone()), &rounds.concat(), older_pages);
@@ -251,7 +246,7 @@ impl Assembler {
             let from_base = pages.filter(|&page| !overlay.has(page)).collect();
             let (passed, avoided) = (overlay.headers().to_vec(), avoided.to_vec());
             return Ok(Some(Assembly {
-                path,
+                path: path.into(),
                 file,
                 header,
                 table,

@@ -1,0 +1,56 @@
+//! The cheapest chain of files to each state.
+
+use std::collections::BTreeMap;
+
+use base::Txid;
+
+use crate::layout::FileInfo;
+
+/// What one more request costs, in bytes.
+const REQUEST_COST: u64 = 2048;
+
+/// The cheapest way to every state that can be reached from one.
+pub(crate) struct Routes<'a> {
+    start: Option<Txid>,
+    /// The last file on the way to a state, and the state that it is applied to.
+    last_steps: BTreeMap<Txid, (&'a FileInfo, Option<Txid>)>,
+}
+
+impl<'a> Routes<'a> {
+    pub fn explore(start: Option<Txid>, files: impl Iterator<Item = &'a FileInfo>) -> Self {
+        let mut files: Vec<_> = files.filter(|file| Some(file.id.max) > start).collect();
+        files.sort_by_key(|file| (file.id.max, file.id.min, std::cmp::Reverse(file.id.level)));
+        // A file applies to every state from just before its first TXID, so a state is worth
+        // building on only while no later one is as cheap. These ascend in both TXID and cost.
+        let mut frontier = vec![(start, 0u64)];
+        let mut last_steps = BTreeMap::new();
+        for rivals in files.chunk_by(|a, b| a.id.max == b.id.max) {
+            let steps = rivals.iter().filter_map(|&file| {
+                let first = frontier.partition_point(|&(state, _)| !file.id.continues(state));
+                let &(state, cost) = frontier.get(first)?;
+                Some((cost.saturating_add(file.size).saturating_add(REQUEST_COST), file, state))
+            });
+            let Some((cost, file, state)) = steps.min_by_key(|step| step.0) else { continue };
+            last_steps.insert(file.id.max, (file, state));
+            frontier.truncate(frontier.partition_point(|&(_, other)| other < cost));
+            frontier.push((Some(file.id.max), cost));
+        }
+        Self { start, last_steps }
+    }
+
+    /// Ascending.
+    pub fn reachable(self) -> Vec<Txid> {
+        self.last_steps.into_keys().collect()
+    }
+
+    pub fn to(&self, goal: Txid) -> Option<Vec<FileInfo>> {
+        let (mut state, mut files) = (Some(goal), Vec::new());
+        while state != self.start {
+            let &(file, before) = self.last_steps.get(&state?)?;
+            files.push(*file);
+            state = before;
+        }
+        files.reverse();
+        Some(files)
+    }
+}
