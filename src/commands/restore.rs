@@ -90,7 +90,7 @@ pub struct Args {
     source: Option<PathBuf>,
 }
 
-/// To Litestream, TXID zero means the latest.
+/// As in Litestream, TXID zero means the latest.
 fn txid(text: &str) -> Result<Target> {
     if text == "0000000000000000" {
         Ok(Target::Latest)
@@ -137,7 +137,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         progress: Some(Arc::new(move |done, total| progress.bytes(done, total))),
         ..Request::new(output)
     };
-    // The database that the config names is about to be replicated again.
+    // The config's own database will be replicated next, and its state folder saves an upload.
     if let Some(settings) = &settings
         && std::path::absolute(output)? == settings.db
     {
@@ -254,7 +254,7 @@ impl Args {
             let replaces = self.force && !self.if_db_not_exists;
             if replaces { prepared.overwrite().await } else { prepared.create().await }
         };
-        // A failure must mean that nothing has changed, so one signal does not cut this short.
+        // An error must mean that nothing has changed, so it takes a second signal to stop this.
         let reached = signals.unless_repeated(install).await?;
 
         if let Some(kept) = &reached.kept {

@@ -71,7 +71,7 @@ struct Subject {
     replica: Replica,
     target: Target,
     live: Option<PathBuf>,
-    /// Why there is no `live`, if the user might expect one.
+    /// Why the replica is not compared with a database, where the user might expect that.
     uncompared: Option<&'static str>,
 }
 
@@ -129,7 +129,7 @@ impl Args {
             target: subject.target,
             every_file: !self.quick,
             live: subject.live.clone(),
-            patience: self.wait,
+            wait: self.wait,
             progress: Some(Arc::new(move |done, total| progress.bytes(done, total))),
             ..Check::new(scratch_dir.unwrap_or_else(std::env::temp_dir))
         };

@@ -9,9 +9,9 @@ use crate::digest::Digest;
 
 const MAGIC: &[u8; 4] = b"LTX1";
 const NO_DATABASE_CHECKSUMS: u32 = 2;
-/// Says that the other 16 reserved bytes are a [`Digest`], and by which method it was made.
+/// Starts the 20 reserved bytes when the other 16 hold a [`Digest`] of this version.
 const DIGEST_TAG: u32 = u32::from_be_bytes(*b"SSD1");
-/// With size and salts of zero, this makes Litestream take over with a full image.
+/// With a WAL size and salts of zero, this makes a Litestream that takes over upload every page.
 const WAL_OFFSET: i64 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub struct Header {
     pub max: Txid,
     /// Stored in whole milliseconds.
     pub time: Timestamp,
-    /// The copy that wrote the file, or zero.
+    /// Identifies the copy of the database that the file was written from. Litestream writes zero.
     pub node: u64,
     /// Of the whole database once the file is applied. Litestream's files have none.
     pub digest: Option<Digest>,
@@ -42,7 +42,7 @@ impl Header {
         u64::from(self.commit.0) - u64::from(self.commit.holds(self.page_size.lock_page()))
     }
 
-    /// The time as it reads back.
+    /// The time in whole milliseconds, as it is stored.
     pub fn stamp(&self) -> Timestamp {
         Timestamp::from_millisecond(self.time.as_millisecond()).unwrap_or(self.time)
     }
@@ -104,7 +104,7 @@ impl Header {
         Ok(Self { page_size, commit, min, max, time, node, digest })
     }
 
-    /// The state that the file leads to must have the digest that it promises.
+    /// Fails if the header has a digest, and it is not `found`.
     pub fn check_digest(&self, found: Digest) -> Result<()> {
         match self.digest {
             Some(expected) if expected != found => Err(Error::damaged(format!(

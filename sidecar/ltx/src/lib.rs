@@ -52,7 +52,7 @@ impl PageOrder {
         Self { header, last: None, count: 0 }
     }
 
-    fn admit(&mut self, page: Pgno) -> Result<()> {
+    fn add(&mut self, page: Pgno) -> Result<()> {
         let PageCount(commit) = self.header.commit;
         if let Some(last) = self.last.filter(|&last| last >= page) {
             return Err(Error::damaged(format!("page {page} follows page {last}")));

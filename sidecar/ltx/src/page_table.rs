@@ -16,7 +16,7 @@ type Block = Arc<Vec<PageHash>>;
 pub struct PageTable {
     page_size: PageSize,
     pages: PageCount,
-    /// All but the last are full.
+    /// Every block but the last has [`BLOCK_PAGES`] hashes.
     blocks: Arc<Vec<Block>>,
     digest: Digest,
 }

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use super::record::{self, Record};
 use super::{CHECKSUM_FLAG, Crc, Header, PageOrder, TRAILER_BYTES, batch_pages, new_crc};
 
-/// Three varints.
+/// A page's number, offset and length, each as a varint.
 const INDEX_ENTRY_BYTES_MAX: u64 = 30;
 
 /// Cuts a file of known size into [`Piece`]s, from chunks of any length. It does no I/O.
@@ -15,7 +15,7 @@ pub struct Reader {
     /// `None` until the header is read.
     order: Option<PageOrder>,
     part: Part,
-    /// The header's bytes, until a piece takes them.
+    /// The header's bytes, which the first piece adds to the checksum.
     lead: Bytes,
 }
 
@@ -60,7 +60,7 @@ impl Reader {
             let measure = |bytes: &[u8]| record::measure(bytes, header.page_size);
             let Some(bytes) = self.input.take(measure)? else { break };
             if let Some(record) = Record::new(bytes.clone()) {
-                order.admit(record.page)?;
+                order.add(record.page)?;
                 records.push(record);
                 continue;
             }
@@ -95,7 +95,7 @@ impl Reader {
     }
 }
 
-/// Hands out whole units of the file, copying only those that straddle two chunks.
+/// Hands out whole headers, records and trailers, copying only those that straddle two chunks.
 struct Input {
     chunk: Bytes,
     /// The start of a unit that the previous chunk ended in.
@@ -131,7 +131,7 @@ impl Input {
         }
     }
 
-    /// What is at hand of the bytes before the last `left`.
+    /// As much of the chunk as lies before the file's last `left` bytes.
     fn take_until_left(&mut self, left: u64) -> Option<Bytes> {
         let length = (self.chunk.len() as u64).min(self.left - left);
         self.left -= length;
@@ -139,7 +139,7 @@ impl Input {
     }
 }
 
-/// A stretch of a file: at most [`batch_pages`] records, and what lies around them.
+/// A part of a file: at most [`batch_pages`] records, with any header, index or trailer next to them.
 pub struct Piece {
     pub header: Header,
     pub records: Vec<Record>,
@@ -156,7 +156,7 @@ pub struct Decoded {
 }
 
 impl Piece {
-    /// The content of the records, end to end. It is unproven until the file's checksum is.
+    /// The content of the records, end to end. It may be damaged, until the [`Checksum`] passes.
     pub fn decode(&self) -> Result<(Vec<u8>, Decoded)> {
         let size = self.header.page_size.bytes();
         let mut content = vec![0; self.records.len() * size];
@@ -172,7 +172,7 @@ impl Piece {
     }
 }
 
-/// Takes the pieces of a file in order, and judges it at the last. Then it is ready for another.
+/// Takes the pieces of a file in order, and checks its checksum at the last. Then it starts over.
 #[derive(Default)]
 pub struct Checksum(Option<Crc>);
 

@@ -1,4 +1,4 @@
-//! One compressed page, in either encoding.
+//! One compressed page, as an LZ4 block or as the LZ4 frame that Litestream wrote up to 0.5.15.
 
 use std::io::Read;
 
@@ -10,7 +10,7 @@ use super::{Crc, END_MARKER};
 
 /// The page number and the flags.
 const HEAD_BYTES: usize = 6;
-/// Those, and the length of the block.
+/// The page number, the flags and the length of the block.
 const BLOCK_HEAD_BYTES: usize = 10;
 const FLAG_FRAME: u16 = 0;
 const FLAG_BLOCK: u16 = 1;

@@ -32,7 +32,7 @@ impl Batch {
             if record.is_block() {
                 record.expand(&mut content, &mut batch.crc)?;
                 batch.bytes.put_slice(&record.bytes);
-                batch.note(record.page, &content, record.bytes.len());
+                batch.add_page(record.page, &content, record.bytes.len());
             } else {
                 record.expand(&mut content, &mut new_crc())?;
                 batch = batch.compress(&[record.page], &content)?;
@@ -55,12 +55,12 @@ impl Batch {
         for (&page, content) in pages.iter().zip(content.chunks_exact(size.bytes())) {
             let start = self.bytes.len();
             record::compress(page, content, &mut scratch, &mut self.bytes, &mut self.crc);
-            self.note(page, content, self.bytes.len() - start);
+            self.add_page(page, content, self.bytes.len() - start);
         }
         Ok(self)
     }
 
-    fn note(&mut self, page: Pgno, content: &[u8], length: usize) {
+    fn add_page(&mut self, page: Pgno, content: &[u8], length: usize) {
         self.lengths.push((page, length));
         self.digest.add(PageHash::of(page, content));
     }
@@ -115,7 +115,7 @@ impl Writer {
             return Err(Error::failed("a batch and its file have mismatched page sizes"));
         }
         for &(page, length) in &batch.lengths {
-            self.order.admit(page)?;
+            self.order.add(page)?;
             for number in [page.get().into(), self.offset, length as u64] {
                 put_varint(&mut self.index, number);
             }
@@ -137,7 +137,7 @@ fn put_varint(out: &mut Vec<u8>, mut number: u64) {
 /// A whole file, on this thread. `content` holds the ascending `pages` end to end.
 pub fn encode(header: &Header, pages: &[Pgno], content: &[u8]) -> Result<Bytes> {
     let (mut writer, start) = Writer::start(header)?;
-    // Combining two checksums takes longer than a few pages do, so this batch continues the file's.
+    // Combining two CRCs is slower than summing a few pages, so the batch continues the file's CRC.
     let mut batch = Batch::new(header.page_size, content.len() + 256, writer.crc);
     batch.bytes.put_slice(&start);
     let mut batch = batch.compress(pages, content)?;

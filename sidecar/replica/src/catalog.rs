@@ -43,7 +43,7 @@ impl Catalog {
         self.levels[usize::from(level.get())].values()
     }
 
-    /// The file of a level that reaches furthest.
+    /// The file of a level that has its highest TXID.
     pub fn last(&self, level: Level) -> Option<&FileInfo> {
         self.files(level).next_back()
     }
@@ -64,7 +64,7 @@ impl Catalog {
         self.levels.iter().flat_map(move |files| files.range(range.clone()).map(|(_, file)| file))
     }
 
-    /// For each TXID at which a file ends, ascending, the one of the lowest level.
+    /// One file for each TXID at which any ends, ascending. Of several, the lowest level's.
     pub fn ends(&self) -> Vec<FileInfo> {
         let mut files: Vec<_> = self.iter().copied().collect();
         files.sort_by_key(|file| file.id.max);
@@ -88,8 +88,8 @@ impl Catalog {
         let route = match position.filter(|&position| position < goal) {
             Some(position) => Routes::explore(Some(position), usable).to(goal),
             None => {
-                // A snapshot is read from the live database, so it mends whatever the files before
-                // it lost. If the newest leads nowhere, no older one does.
+                // Always start at the newest snapshot. It was read from the live database, so it
+                // has any commit that the files before it missed.
                 let snapshot = (usable.clone())
                     .rfind(|file| file.id.level == Level::SNAPSHOT && file.id.is_image());
                 let base = snapshot.map(|file| file.id.max);
@@ -97,7 +97,7 @@ impl Catalog {
                 Routes::explore(None, later.chain(snapshot)).to(goal)
             }
         };
-        route.ok_or_else(|| self.explain(goal))
+        route.ok_or_else(|| self.why_unreachable(goal))
     }
 
     /// Every TXID that can be restored, ascending.
@@ -105,7 +105,7 @@ impl Catalog {
         Routes::explore(None, self.iter()).reachable()
     }
 
-    /// [`Self::newest`], for a caller that cannot do with an empty replica.
+    /// As [`Self::newest`], but an empty replica is an error.
     pub fn latest(&self) -> Result<Txid> {
         self.newest().ok_or_else(|| {
             Error::of(Code::ReplicaEmpty, format!("{NO_MATCH}: the replica is empty"))
@@ -118,22 +118,22 @@ impl Catalog {
             return Err(Error::of(Code::ReplicaLacksRestorePoint, format!(
                 "{NO_MATCH}: timestamp does not exist: the replica has nothing from before {time}"
             ))
-            .with_hint(self.nearest(None)));
+            .with_hint(self.nearest_points(None)));
         };
         match self.first_after(found) {
             Some(next) if next > txid.next() => {
-                Err(gap(found, next).with_hint(self.nearest(found)))
+                Err(gap(found, next).with_hint(self.nearest_points(found)))
             }
             _ => Ok(txid),
         }
     }
 
-    /// Where the earliest file that reaches beyond `position` starts.
+    /// The lowest first TXID among the files that end after `position`.
     fn first_after(&self, position: Option<Txid>) -> Option<Txid> {
         self.iter().filter(|file| Some(file.id.max) > position).map(|file| file.id.min).min()
     }
 
-    fn explain(&self, goal: Txid) -> Error {
+    fn why_unreachable(&self, goal: Txid) -> Error {
         let reached = self.points().into_iter().rfind(|&point| point < goal);
         let error = match self.first_after(reached) {
             Some(next) if next > Txid::after(reached) => {
@@ -152,10 +152,10 @@ impl Catalog {
                 Error::of(Code::ReplicaLacksRestorePoint, format!("{NO_MATCH}: TXID {goal} {why}"))
             }
         };
-        error.with_hint(self.nearest(Some(goal)))
+        error.with_hint(self.nearest_points(Some(goal)))
     }
 
-    fn nearest(&self, wanted: Option<Txid>) -> String {
+    fn nearest_points(&self, wanted: Option<Txid>) -> String {
         let points = self.points();
         let (before, after) =
             points.split_at(points.partition_point(|&point| Some(point) <= wanted));

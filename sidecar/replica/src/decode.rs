@@ -41,8 +41,8 @@ impl Decoder {
         self.running.push_back((id, AbortOnDropHandle::new(job)));
     }
 
-    /// Waits for the oldest.
-    pub async fn settle(&mut self) -> Result<Option<Hashes>, FetchError> {
+    /// Waits for the oldest piece, and returns the hashes of its wanted pages.
+    pub async fn finish_oldest(&mut self) -> Result<Option<Hashes>, FetchError> {
         let Some((id, job)) = self.running.pop_front() else { return Ok(None) };
         let unpacked = job.await.map_err(Error::failed)?;
         unpacked
@@ -70,7 +70,7 @@ fn unpack(piece: &Piece, wanted: &[bool], output: Option<&File>) -> Result<(Deco
     Ok((decoded, hashes.collect()))
 }
 
-/// Reads files through, and returns those that are damaged. One that is gone has merely expired.
+/// Reads files to their ends, and returns the damaged ones. One that is gone has merely expired.
 pub async fn check_files(
     replica: &Replica,
     mut files: &[FileInfo],
@@ -80,24 +80,24 @@ pub async fn check_files(
     loop {
         let mut fetch = Fetch::new(replica, files.iter().copied(), read_ahead);
         let mut decoder = Decoder::default();
-        let fault = loop {
-            let settled = match fetch.piece().await {
+        let failure = loop {
+            let decoded = match fetch.piece().await {
                 Ok(Some((id, piece))) => {
                     decoder.start(id, piece, Vec::new(), None);
-                    decoder.settle().await
+                    decoder.finish_oldest().await
                 }
                 Ok(None) => return Ok(damaged),
-                Err(fault) => Err(fault),
+                Err(failure) => Err(failure),
             };
-            if let Err(fault) = settled {
-                break fault;
+            if let Err(failure) = decoded {
+                break failure;
             }
         };
-        let Some(at) = files.iter().position(|file| Some(file.id) == fault.file) else {
-            return Err(fault.error);
+        let Some(at) = files.iter().position(|file| Some(file.id) == failure.file) else {
+            return Err(failure.error);
         };
-        if fault.error.kind == Kind::Damaged {
-            damaged.push((files[at].id, fault.error));
+        if failure.error.kind == Kind::Damaged {
+            damaged.push((files[at].id, failure.error));
         }
         files = &files[at + 1..];
     }

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{FileId, FileInfo, Replica};
 
-/// An error, and the file that is to blame if it is damaged or gone.
+/// An error, with the file that caused it if that is damaged or gone.
 #[derive(Debug)]
 pub(crate) struct FetchError {
     pub error: Error,
@@ -47,7 +47,7 @@ pub struct ReadAhead {
 }
 
 impl ReadAhead {
-    /// For a user who is waiting. A folder has no latency to hide.
+    /// For a restore that someone waits for. A local folder gains little from parallel reads.
     pub fn wide(replica: &Replica) -> Self {
         match replica.store.backend() {
             Backend::File => Self { chunk_bytes: 1 << 20, bytes: 4 << 20, requests: 8 },
@@ -72,12 +72,12 @@ struct Request {
 pub(super) struct Fetch {
     replica: Replica,
     read_ahead: ReadAhead,
-    /// The files that are not wholly requested, and how much of the first is.
+    /// The files with bytes still to request, and the next offset in the first of them.
     unrequested: VecDeque<FileInfo>,
     offset: u64,
     requests: VecDeque<Request>,
     requested_bytes: u64,
-    /// The files that are not wholly read, and the reader of the first.
+    /// The files with bytes still to parse, and the reader of the first of them.
     unread: VecDeque<FileInfo>,
     reader: Option<Reader>,
     /// The bytes received so far.

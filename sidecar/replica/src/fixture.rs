@@ -43,7 +43,7 @@ impl History {
         PageCount(u32::MAX).pages(self.page_size).zip(state)
     }
 
-    /// Ships the next state as a level 0 file.
+    /// Uploads the next state as a level 0 file.
     pub async fn push(&mut self, state: Vec<u8>) -> FileInfo {
         self.states.push(state);
         let at = self.states.len() as u64;

@@ -69,7 +69,7 @@ impl FileId {
         Error::not_found(format!("{self} was deleted after it was listed"))
     }
 
-    /// Plans are made from names, so a file must be what its name says.
+    /// Plans are made from file names, so a header that disagrees with the name is damage.
     pub(super) fn check(self, header: Header) -> Result<Header> {
         if Self::of(self.level, &header) != self {
             return Err(Error::damaged(format!("it holds TXIDs {}-{}", header.min, header.max)));
@@ -93,7 +93,7 @@ pub struct FileInfo {
 }
 
 impl FileInfo {
-    /// The one kind of damage that a listing shows.
+    /// Whether the file is too short to hold anything but a header.
     pub fn is_cut_short(&self) -> bool {
         self.size <= Header::BYTES as u64
     }
@@ -110,7 +110,7 @@ pub(super) fn key(backend: Backend, id: FileId) -> String {
     }
 }
 
-/// Only the very key that we would write counts, so that one file never has two spellings.
+/// Accepts only the exact key that [`key`] gives, so that one file never has two names.
 pub(super) fn parse(backend: Backend, text: &str) -> Option<FileId> {
     let (folder, name) = text.rsplit_once('/')?;
     let (min, max) = name.strip_suffix(".ltx")?.split_once('-')?;

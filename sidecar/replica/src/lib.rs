@@ -1,4 +1,11 @@
-//! A replica: LTX files under one prefix of a store.
+//! A replica: the LTX files under one prefix of a store. Nothing here needs SQLite.
+//!
+//! A listing gives a [`Catalog`], which plans the files that lead to a state. [`point`] chooses the
+//! state, [`assemble`] builds and verifies it, [`seed`] starts one replica from another, and
+//! [`maintain`] compacts and expires files.
+//!
+//! An *image* is a file that starts at TXID 1, and so holds every page. A *snapshot* is an image in
+//! level 9.
 
 pub mod ancestry;
 pub mod assemble;
@@ -69,8 +76,8 @@ impl Replica {
         listing::catalog(self.store.backend(), &self.prefix, &entries)
     }
 
-    /// Lists again if there is a gap. A listing is no snapshot: it can miss both a deleted file and the
-    /// one that replaced it.
+    /// Lists a second time if there is a gap. A listing is not atomic: during a compaction it can
+    /// miss both a deleted file and the one that replaced it.
     pub async fn list_settled(&self) -> Result<Catalog> {
         let catalog = self.list().await?;
         match catalog.latest().and_then(|latest| catalog.plan(latest)) {
@@ -79,7 +86,7 @@ impl Replica {
         }
     }
 
-    /// One ranged read. `None` if the file does not exist.
+    /// Reads only the header. `None` if the file does not exist.
     pub async fn header(&self, id: FileId) -> Result<Option<Header>> {
         let bytes = self.store.get(&self.key(id), 0..Header::BYTES as u64).await?;
         let parse = |bytes: Bytes| Header::parse(&bytes).and_then(|header| id.check(header));
@@ -118,7 +125,7 @@ impl Replica {
     }
 }
 
-/// Names the very files of a plan, in the very place where they lie.
+/// A hash of the keys, sizes and times of the files of a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PlanId(pub u128);
 

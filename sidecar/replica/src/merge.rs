@@ -12,14 +12,14 @@ use store::{Chunks, Limits};
 use super::fetch::Fetch;
 use super::{FileInfo, ReadAhead, Replica};
 
-/// Shared among the inputs, each of which has one chunk in hand and one under way.
+/// Divided among the inputs. Each holds one chunk while it fetches the next.
 const CHUNKS_BYTES: u64 = 4 << 20;
 const CHUNK_BYTES_MIN: u64 = 32 << 10;
 const CHUNK_BYTES_MAX: u64 = 1 << 20;
-/// Each leaves a connection behind, with its buffers.
+/// Each parallel read leaves an idle connection, whose buffers cost memory.
 const READS_MAX: usize = 12;
 
-/// The one file that does what `files`, in order, do. The stream ends in an error, before the
+/// One file with the effect of applying `files` in order. The stream ends in an error, before the
 /// file is whole, if an input fails its checksum or an image fails its digest.
 ///
 /// Memory is about 8 MB, or 64 kB for each input if that is more, and the page index.
@@ -27,7 +27,7 @@ pub async fn merge(replica: &Replica, files: &[FileInfo]) -> Result<(Header, Chu
     merge_from(replica, files, files.first().map_or(Txid::FIRST, |file| file.id.min)).await
 }
 
-/// The same, named as starting at `min`, which may lie inside the first file.
+/// As [`merge`], with `min` as the first TXID, which may lie inside the first file.
 pub async fn merge_from(
     replica: &Replica,
     files: &[FileInfo],
@@ -119,7 +119,7 @@ impl Input {
         Ok((header, input))
     }
 
-    /// Takes in the next piece. Its pages are expanded only for the checksum, and are not kept.
+    /// Reads the next piece. Its pages are decompressed only for the checksum, and are not kept.
     async fn read(&mut self) -> Result<Option<Header>> {
         let Some((id, piece)) = self.fetch.piece().await? else { return Ok(None) };
         let is_light = piece.records.len() * piece.header.page_size.bytes() <= IN_PLACE_BYTES_MAX;

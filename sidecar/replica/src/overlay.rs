@@ -1,6 +1,6 @@
 //! Building a state from its files, newest first.
 //!
-//! The first version of a page that is met is the one that counts. Each page is therefore written
+//! So the first version of a page that is read is the one that counts. Each page is therefore written
 //! once, by whichever thread decodes it, and the work can stop as soon as an older state that is
 //! already at hand supplies the rest.
 
@@ -17,7 +17,7 @@ use crate::merge::check_chain;
 use crate::{FileInfo, Replica};
 
 pub(crate) struct Overlay {
-    /// Takes each page at its place in the database.
+    /// Each page is written here, at its offset in the database.
     output: Option<Arc<File>>,
     /// The most pages that the files and the older state can supply, whatever a header claims.
     pages_max: u64,
@@ -44,23 +44,23 @@ impl Overlay {
         self.supplied.get(page.index()) == Some(&true)
     }
 
-    /// Says which state is being built, where its last file may not have to be read.
-    pub fn aim_at(&mut self, header: Header) -> Result<()> {
+    /// Sets the state that is being built. Needed only if its last file is not read.
+    pub fn set_target(&mut self, header: Header) -> Result<()> {
         if header.commit.0 == 0 || header.stored_pages() > self.pages_max {
             return Err(Error::damaged(format!(
                 "the replica cannot hold a database of {} pages",
                 header.commit.0
             )));
         }
-        // No checksum has proved the size yet, so the table grows only as pages arrive.
+        // No checksum has confirmed the size in the header yet, so the table grows only as pages arrive.
         self.table = Some(PageTable::new(header.page_size));
         self.supplied = vec![false; header.commit.0 as usize];
         self.headers = vec![header];
         Ok(())
     }
 
-    /// Lays `files`, given oldest first, beneath those that were added before. `progress` hears of
-    /// the bytes received. After a fault the overlay is of no use.
+    /// Adds `files`, given oldest first, which are older than any added before. `progress` is told
+    /// the bytes received. After an error the overlay must be dropped.
     pub async fn add(
         &mut self,
         replica: &Replica,
@@ -73,21 +73,21 @@ impl Overlay {
         let mut reading = None;
         while let Some((id, piece)) = fetch.piece().await? {
             if reading.replace(id) != Some(id)
-                && let Err(error) = self.meet(piece.header)
+                && let Err(error) = self.add_header(piece.header)
             {
-                // The header that this one disagrees with may be the damaged one.
-                while decoder.settle().await?.is_some() {}
+                // The earlier file may be the damaged one, so its checksum is waited for first.
+                while decoder.finish_oldest().await?.is_some() {}
                 return Err(FetchError::in_file(id, error));
             }
             let wanted = piece.records.iter().map(|record| self.claim(record.page)).collect();
             decoder.start(id, piece, wanted, self.output.clone());
             if decoder.is_full() {
-                self.note(decoder.settle().await?.unwrap_or_default());
+                self.add_hashes(decoder.finish_oldest().await?.unwrap_or_default());
             }
             progress(fetch.received);
         }
-        while let Some(hashes) = decoder.settle().await? {
-            self.note(hashes);
+        while let Some(hashes) = decoder.finish_oldest().await? {
+            self.add_hashes(hashes);
         }
         Ok(())
     }
@@ -108,8 +108,8 @@ impl Overlay {
         Ok(table)
     }
 
-    fn meet(&mut self, header: Header) -> Result<()> {
-        let Some(newest) = self.headers.first() else { return self.aim_at(header) };
+    fn add_header(&mut self, header: Header) -> Result<()> {
+        let Some(newest) = self.headers.first() else { return self.set_target(header) };
         if newest.page_size != header.page_size {
             return Err(Error::damaged("input files have mismatched page sizes"));
         }
@@ -121,7 +121,7 @@ impl Overlay {
         self.supplied.get_mut(page.index()).is_some_and(|taken| !std::mem::replace(taken, true))
     }
 
-    fn note(&mut self, hashes: Hashes) {
+    fn add_hashes(&mut self, hashes: Hashes) {
         if let Some(table) = &mut self.table {
             hashes.into_iter().for_each(|(page, hash)| table.set(page, hash));
         }
@@ -154,7 +154,7 @@ mod tests {
         let header = history.replica.header(file.id).await.unwrap().unwrap();
         let large = FileInfo { size: 2 << 30, ..file };
         let mut overlay = Overlay::new(None, &[large], PageCount(0));
-        overlay.aim_at(Header { commit: PageCount((1 << 24) + 1), ..header }).unwrap();
+        overlay.set_target(Header { commit: PageCount((1 << 24) + 1), ..header }).unwrap();
         assert_eq!(overlay.table.as_ref().unwrap().pages(), PageCount(0));
         assert_eq!(overlay.complete(None).unwrap_err().kind, base::Kind::Damaged);
     }

@@ -10,12 +10,12 @@ use ltx::Header;
 
 use crate::{Catalog, FileId, FileInfo, Level, ReadAhead, Replica, check_files};
 
-/// Three rounds of this many reads search 4,000 files.
+/// How many headers a search by time reads at once. Three rounds cover 4,000 files.
 const PROBES: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Target {
-    /// The highest TXID at any level, and never an older one in its place.
+    /// The highest TXID at any level. If that cannot be restored, no older one is taken instead.
     #[default]
     Latest,
     Txid(Txid),
@@ -30,7 +30,8 @@ pub async fn plan(replica: &Replica, target: Target) -> Result<Vec<FileInfo>> {
     catalog.plan(goal)
 }
 
-/// The TXID of the target. Files that would overshoot a time are taken out of the catalog.
+/// The TXID of the target. Snapshots that may hold commits from after a target time are removed
+/// from the catalog.
 pub(super) async fn resolve(
     replica: &Replica,
     catalog: &mut Catalog,
@@ -92,7 +93,7 @@ async fn proven_last_before(
     }
 }
 
-/// Going by the headers.
+/// The last TXID from before `time`, if the headers are undamaged.
 async fn last_before(
     replica: &Replica,
     catalog: &Catalog,
@@ -111,7 +112,8 @@ async fn last_before(
     Ok(found)
 }
 
-/// A damaged file that the restore may not even need goes by its listed time, which is no earlier.
+/// When a file's state was captured. With a damaged header it is the listed time, which is no
+/// earlier: the restore may not even need that file.
 async fn captured(replica: &Replica, catalog: &Catalog, file: &FileInfo) -> Result<Timestamp> {
     match header_at(replica, catalog, file.id.max).await {
         Err(error) if error.kind == Kind::Damaged => Ok(file.time),
@@ -131,6 +133,7 @@ pub async fn header_at(replica: &Replica, catalog: &Catalog, txid: Txid) -> Resu
     outcome
 }
 
+/// Whether the error is that of a damaged or deleted file, so that other files may still be read.
 pub fn is_about_one_file(error: &Error) -> bool {
     matches!(error.kind, Kind::Damaged | Kind::NotFound)
 }

@@ -6,7 +6,7 @@ use base::Txid;
 
 use crate::layout::FileInfo;
 
-/// What one more request costs, in bytes.
+/// A request is counted as costing as much as this many bytes.
 const REQUEST_COST: u64 = 2048;
 
 /// The cheapest way to every state that can be reached from one.
@@ -20,12 +20,12 @@ impl<'a> Routes<'a> {
     pub fn explore(start: Option<Txid>, files: impl Iterator<Item = &'a FileInfo>) -> Self {
         let mut files: Vec<_> = files.filter(|file| Some(file.id.max) > start).collect();
         files.sort_by_key(|file| (file.id.max, file.id.min, std::cmp::Reverse(file.id.level)));
-        // A file applies to every state from just before its first TXID, so a state is worth
-        // building on only while no later one is as cheap. These ascend in both TXID and cost.
+        // A file can be applied to any state from just before its first TXID on, so a state is of
+        // no use once a later one is as cheap. The useful ones ascend in both TXID and cost.
         let mut frontier = vec![(start, 0u64)];
         let mut last_steps = BTreeMap::new();
-        for rivals in files.chunk_by(|a, b| a.id.max == b.id.max) {
-            let steps = rivals.iter().filter_map(|&file| {
+        for same_end in files.chunk_by(|a, b| a.id.max == b.id.max) {
+            let steps = same_end.iter().filter_map(|&file| {
                 let first = frontier.partition_point(|&(state, _)| !file.id.continues(state));
                 let &(state, cost) = frontier.get(first)?;
                 Some((cost.saturating_add(file.size).saturating_add(REQUEST_COST), file, state))

@@ -13,7 +13,7 @@ fn kept_copies(db: &Path) -> Vec<PathBuf> {
 #[test]
 fn force_keeps_commits_that_the_replica_lacks_and_replication_goes_on() {
     let sandbox = Sandbox::new();
-    let (mut app, replica) = shipped(&sandbox, Kind::Folder);
+    let (mut app, replica) = replicated(&sandbox, Kind::Folder);
     let (db, replicated) = (app.path.clone(), sqlite::rows(&app.path));
     app.step();
     let local = sqlite::rows(&db);
@@ -28,7 +28,7 @@ fn force_keeps_commits_that_the_replica_lacks_and_replication_goes_on() {
 
     let mut app = App::open(&db);
     app.step();
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
     sandbox.assert_restores(&db, &replica);
     restore(&sandbox, &replica, &db, &["-force"]).ok();
     assert_eq!(kept_copies(&db).len(), 1, "a database that the replica has is not kept");
@@ -42,7 +42,7 @@ fn forcing_again_and_again_does_not_pile_up_kept_copies() {
         let output = sandbox.path("out/copy.db");
         for _ in 0..4 {
             app.step();
-            ship(&sandbox, writer, &app, &replica, &[]);
+            replicate_once(&sandbox, writer, &app, &replica, &[]);
             restore(&sandbox, &replica, &output, &["-force"]).ok();
         }
         // Litestream's files have no digest, so the first old copy cannot be recognised.
@@ -53,13 +53,13 @@ fn forcing_again_and_again_does_not_pile_up_kept_copies() {
 #[test]
 fn force_leaves_other_hard_links_alone() {
     let sandbox = Sandbox::new();
-    let (mut app, replica) = shipped(&sandbox, Kind::Folder);
+    let (mut app, replica) = replicated(&sandbox, Kind::Folder);
     let (output, backup) = (sandbox.path("out/copy.db"), sandbox.path("backup.db"));
     restore(&sandbox, &replica, &output, &[]).ok();
     fs::hard_link(&output, &backup).unwrap();
     let before = fs::read(&backup).unwrap();
     app.step();
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
     restore(&sandbox, &replica, &output, &["-force"]).ok();
     assert_same_bytes(&app.path, &output);
     assert!(fs::read(&backup).unwrap() == before);
@@ -68,7 +68,7 @@ fn force_leaves_other_hard_links_alone() {
 #[test]
 fn the_wal_of_a_database_that_was_moved_away_is_kept() {
     let sandbox = Sandbox::new();
-    let (mut app, replica) = shipped(&sandbox, Kind::Folder);
+    let (mut app, replica) = replicated(&sandbox, Kind::Folder);
     app.step();
     let output = sandbox.path("out/app.db");
     let wal = sqlite::companion(&output, "-wal");
@@ -81,7 +81,7 @@ fn the_wal_of_a_database_that_was_moved_away_is_kept() {
 #[test]
 fn a_failed_restore_leaves_no_folder_that_it_made() {
     let sandbox = Sandbox::new();
-    let (_app, replica) = shipped(&sandbox, Kind::Folder);
+    let (_app, replica) = replicated(&sandbox, Kind::Folder);
     let output = sandbox.dir().join("new/deep/app.db");
     flip_bit(&replica, &replica.ltx_keys(9)[0]);
     for flags in [&[][..], &["-f"]] {
@@ -93,7 +93,7 @@ fn a_failed_restore_leaves_no_folder_that_it_made() {
 #[test]
 fn a_database_that_appears_during_a_restore_is_left_alone() {
     let sandbox = Sandbox::new();
-    let (_app, replica) = shipped(&sandbox, Kind::S3);
+    let (_app, replica) = replicated(&sandbox, Kind::S3);
     let (proxy, slow) = replica.proxied();
     for (line, code, says) in [
         ("restore -o", 1, "was created while"),
@@ -120,7 +120,7 @@ fn a_database_that_appears_during_a_restore_is_left_alone() {
 #[test]
 fn an_empty_file_counts_as_absent_and_stays_the_same_file() {
     let sandbox = Sandbox::new();
-    let (app, replica) = shipped(&sandbox, Kind::Folder);
+    let (app, replica) = replicated(&sandbox, Kind::Folder);
     for line in
         ["restore -o", "restore -if-db-not-exists -o", "replicate -once -restore-if-db-not-exists"]
     {

@@ -30,7 +30,7 @@ fn restore_and_ltx_answer_as_litestream_does() {
     let mut app = App::open(sandbox.path("app.db"));
     for flags in [&[][..], &["-force-snapshot"], &[]] {
         app.step();
-        ship(&sandbox, Tool::Litestream, &app, &replica, flags);
+        replicate_once(&sandbox, Tool::Litestream, &app, &replica, flags);
     }
     let config =
         format!("dbs:\n  - path: {:?}\n    replica:\n      url: {}\n", app.path, replica.url());
@@ -94,10 +94,7 @@ fn restore_and_ltx_answer_as_litestream_does() {
 #[test]
 fn a_failed_restore_changes_nothing() {
     let sandbox = Sandbox::new();
-    let replica = sandbox.backend(Kind::Folder);
-    let mut app = App::open(sandbox.path("app.db"));
-    app.step();
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    let (mut app, replica) = replicated(&sandbox, Kind::Folder);
     let output = sandbox.path("out/app.db");
     restore(&sandbox, &replica, &output, &[]).ok();
     assert_eq!(beside(&output), ["app.db"]);
@@ -119,7 +116,7 @@ fn force_replaces_an_output_of_a_format_that_sqlite_refuses() {
     let sandbox = Sandbox::new();
     let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(Kind::Folder));
     app.step();
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
     let mut image = sqlite::image(&app.path);
     image[47] = 5;
     let output = sandbox.write_file("out.db", image);

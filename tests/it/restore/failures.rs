@@ -85,7 +85,7 @@ fn broken_replica_taken_for_none() {
     let mut app = App::open(sandbox.path("app.db"));
     for _ in 0..4 {
         app.step();
-        ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+        replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
     }
     let output = sandbox.path("out/o");
     let attempt = || restore(&sandbox, &replica, &output, &["-if-replica-exists"]).run();
@@ -107,7 +107,7 @@ fn cleanup_during_a_restore() {
     let mut app = App::open(sandbox.path("app.db"));
     for ending in ["replaced", "deleted", "interrupted"] {
         app.step();
-        ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+        replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
         let (output, inputs) = (sandbox.path(format!("{ending}/o")), replica.keys());
         let hold = proxy.rule(When::download(), Fault::HoldBefore);
         let mut restoring = restore(&sandbox, &slow, &output, &[]).spawn();
@@ -115,7 +115,7 @@ fn cleanup_during_a_restore() {
         match ending {
             "replaced" => {
                 app.step();
-                ship(&sandbox, Tool::Ours, &app, &replica, &["-force-snapshot"]);
+                replicate_once(&sandbox, Tool::Ours, &app, &replica, &["-force-snapshot"]);
                 inputs.iter().for_each(|key| replica.delete(key));
             }
             "deleted" => replica.clear(),
@@ -139,7 +139,7 @@ fn damaged_file() {
     let mut app = App::open(sandbox.path("app.db"));
     for flags in [&[][..], &[], &["-force-snapshot"], &[]] {
         app.step();
-        ship(&sandbox, Tool::Ours, &app, &replica, flags);
+        replicate_once(&sandbox, Tool::Ours, &app, &replica, flags);
     }
     let (snapshot, increments) = (replica.ltx_keys(9).pop().unwrap(), replica.ltx_keys(0));
     let damages: [fn(&mut Vec<u8>); 5] = [
@@ -180,10 +180,7 @@ fn damaged_file() {
 #[test]
 fn a_signal_during_the_install_does_not_make_a_failure_of_a_change() {
     let sandbox = Sandbox::new();
-    let replica = sandbox.backend(Kind::Folder);
-    let mut app = App::open(sandbox.path("app.db"));
-    app.step();
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    let (app, replica) = replicated(&sandbox, Kind::Folder);
     let output = sandbox.path("other.db");
     let writer = App::open(&output);
     writer.execute("BEGIN IMMEDIATE");

@@ -62,7 +62,7 @@ fn a_follower_restarted_at_a_snapshot_of_litestreams_does_not_fetch_it_again() {
     app.insert(900);
     for flags in [&[][..], &["-force-snapshot"]] {
         app.commit();
-        ship(&sandbox, Tool::Litestream, &app, &replica, flags);
+        replicate_once(&sandbox, Tool::Litestream, &app, &replica, flags);
     }
     for round in 0..3 {
         let mut follower = follower(&sandbox, &counted, &sandbox.path("follower.db"));
@@ -76,10 +76,7 @@ fn a_follower_restarted_at_a_snapshot_of_litestreams_does_not_fetch_it_again() {
 #[test]
 fn follower_left_behind() {
     let sandbox = Sandbox::new();
-    let replica = sandbox.backend(Kind::Folder);
-    let mut app = App::open(sandbox.path("app.db"));
-    app.step();
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    let (mut app, replica) = replicated(&sandbox, Kind::Folder);
     let output = sandbox.path("follower.db");
     let follower = follower(&sandbox, &replica, &output);
     wait_for_txid(&output, 2);
@@ -87,7 +84,7 @@ fn follower_left_behind() {
     follower.signal(Signal::SIGSTOP);
     for flags in [&[][..], &[], &["-force-snapshot"]] {
         app.step();
-        ship(&sandbox, Tool::Ours, &app, &replica, flags);
+        replicate_once(&sandbox, Tool::Ours, &app, &replica, flags);
     }
     let newest = [0, 9].map(|level| replica.ltx_keys(level).pop().unwrap());
     replica.keys().iter().filter(|key| !newest.contains(key)).for_each(|key| replica.delete(key));
@@ -106,7 +103,7 @@ fn a_follower_keeps_local_commits_unless_forced_and_notices_another_history() {
         let (mut app, replica) =
             (App::open(sandbox.fresh_path(".db")), sandbox.backend(Kind::Folder));
         app.insert(rows);
-        ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+        replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
         (app, replica)
     });
     let output = sandbox.path("follower.db");
@@ -135,14 +132,14 @@ fn a_follower_keeps_local_commits_unless_forced_and_notices_another_history() {
 #[test]
 fn a_running_follower_stops_at_a_local_commit() {
     let sandbox = Sandbox::new();
-    let (mut app, replica) = shipped(&sandbox, Kind::Folder);
+    let (mut app, replica) = replicated(&sandbox, Kind::Folder);
     let output = sandbox.path("follower.db");
     let mut follower = follower(&sandbox, &replica, &output);
     wait_for_txid(&output, 2);
     App::open(&output).execute("CREATE TABLE promoted AS SELECT 1");
     let promoted = sqlite::rows(&output);
     app.step();
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
     follower.wait().assert_code(1).assert_says("has been written to");
     sqlite::assert_rows(&promoted, &output);
 }
@@ -154,7 +151,7 @@ fn a_follower_resumes_on_what_another_restore_left() {
     let output = sandbox.path("follower.db");
     let mut commit = || {
         app.step();
-        ship(&sandbox, Tool::Ours, &app, &replica, &["-force-snapshot"]);
+        replicate_once(&sandbox, Tool::Ours, &app, &replica, &["-force-snapshot"]);
     };
     let follow_to = |txid| {
         let mut follower = follower(&sandbox, &replica, &output);
@@ -184,7 +181,7 @@ fn a_follower_resumes_on_what_another_restore_left() {
 fn a_follower_takes_the_snapshot_that_mends_what_litestream_lost() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::Folder);
-    let app = two_tables_shipped_by_litestream(&sandbox, &replica);
+    let app = two_tables_replicated_by_litestream(&sandbox, &replica);
     lose_a_row_to_litestream(&sandbox, &app, &replica);
     let output = sandbox.path("follower.db");
     let _follower = follower(&sandbox, &replica, &output);
@@ -193,7 +190,7 @@ fn a_follower_takes_the_snapshot_that_mends_what_litestream_lost() {
 
     for flags in [&["-force-snapshot"][..], &[]] {
         app.execute("INSERT INTO b VALUES ('later')");
-        ship(&sandbox, Tool::Litestream, &app, &replica, flags);
+        replicate_once(&sandbox, Tool::Litestream, &app, &replica, flags);
     }
     wait_for_txid(&output, 4);
     assert_same_rows(&app.path, &output);

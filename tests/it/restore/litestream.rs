@@ -44,7 +44,7 @@ fn a_replica_by_old_litestream_restores_and_is_continued() {
     let replica = sandbox.backend(Kind::Folder);
     let mut app = App::open(sandbox.path("app.db"));
     let states = history(&mut app, |app| {
-        ship(&sandbox, Tool::OldLitestream, app, &replica, &[]);
+        replicate_once(&sandbox, Tool::OldLitestream, app, &replica, &[]);
         replica.ltx_keys(0).len() as u64
     });
     let first_record = &replica.get(&replica.ltx_keys(0)[0]).unwrap()[100..110];
@@ -57,7 +57,7 @@ fn a_replica_by_old_litestream_restores_and_is_continued() {
     sandbox.assert_restores(&app.path, &replica);
 
     app.step();
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
     sandbox.assert_restores(&app.path, &replica);
     sandbox.sidecar(["verify", "--db"]).arg(&app.path).arg(replica.url()).ok();
 }

@@ -25,25 +25,25 @@ fn hex(txid: u64) -> String {
     format!("{txid:016x}")
 }
 
-/// Ships what the database has now, as one run of `replicate`.
-fn ship(sandbox: &Sandbox, tool: Tool, app: &App, replica: &Backend, flags: &[&str]) {
+/// Uploads what the database has now, as one run of `replicate`.
+fn replicate_once(sandbox: &Sandbox, tool: Tool, app: &App, replica: &Backend, flags: &[&str]) {
     sandbox.tool(tool, ["replicate", "-once"]).args(flags).arg(&app.path).arg(replica.url()).ok();
 }
 
 /// `app.db` with a few rows, and a replica that has them.
-fn shipped(sandbox: &Sandbox, kind: Kind) -> (App, Backend) {
+fn replicated(sandbox: &Sandbox, kind: Kind) -> (App, Backend) {
     let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(kind));
     app.step();
-    ship(sandbox, Tool::Ours, &app, &replica, &[]);
+    replicate_once(sandbox, Tool::Ours, &app, &replica, &[]);
     (app, replica)
 }
 
 /// `app.db`, with the empty tables `a` and `b`.
-fn two_tables_shipped_by_litestream(sandbox: &Sandbox, replica: &Backend) -> App {
+fn two_tables_replicated_by_litestream(sandbox: &Sandbox, replica: &Backend) -> App {
     let mut app = App::open_with(sandbox.path("app.db"), "PRAGMA wal_autocheckpoint = 0");
     app.execute("CREATE TABLE a (x); CREATE TABLE b (x)");
     app.insert(50);
-    ship(sandbox, Tool::Litestream, &app, replica, &[]);
+    replicate_once(sandbox, Tool::Litestream, &app, replica, &[]);
     app
 }
 
@@ -53,7 +53,7 @@ fn lose_a_row_to_litestream(sandbox: &Sandbox, app: &App, replica: &Backend) {
     app.execute("INSERT INTO a VALUES ('lost')");
     assert!(app.checkpoint("PASSIVE"));
     app.execute("INSERT INTO b VALUES ('shipped')");
-    ship(sandbox, Tool::Litestream, app, replica, &[]);
+    replicate_once(sandbox, Tool::Litestream, app, replica, &[]);
 }
 
 /// `restore FLAGS… -o OUTPUT URL`.

@@ -8,7 +8,7 @@ use super::*;
 fn a_row_that_litestream_lost_is_found_though_the_integrity_check_passes() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::Folder);
-    let app = two_tables_shipped_by_litestream(&sandbox, &replica);
+    let app = two_tables_replicated_by_litestream(&sandbox, &replica);
     let compare =
         || sandbox.sidecar(["verify", "-wait=0s", "-db"]).arg(&app.path).arg(replica.url());
     compare().ok().assert_says("equal").assert_says("none in the replica");
@@ -20,7 +20,7 @@ fn a_row_that_litestream_lost_is_found_though_the_integrity_check_passes() {
 
     sandbox.sidecar(["verify", &replica.url()]).ok();
     compare().run().assert_code(1).assert_says("replica_differs").assert_says("1 of its pages");
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
     compare().ok().assert_says("matches");
 }
 
@@ -72,7 +72,7 @@ fn a_corrupt_database_is_broken_and_a_missing_replica_is_unchecked() {
          PRAGMA writable_schema = on;
          UPDATE sqlite_schema SET sql = 'CREATE INDEX i ON t (y)' WHERE name = 'i'",
     );
-    ship(&sandbox, Tool::Ours, &app, &replica, &[]);
+    replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
     verdict().assert_code(1).assert_says("replica_broken").assert_says("missing from index i");
     let output = sandbox.path("out/o");
     let run = restore(&sandbox, &replica, &output, &["-integrity-check", "full"]).run();

@@ -1,11 +1,11 @@
-//! The database that is about to be installed.
+//! The restored database in its temporary file, before it is installed.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use base::paths::companion;
+use base::sys::fs::FileExt;
 use base::{Code, Context, Error, PageSize, Pgno, Result};
 use ltx::batch_pages;
 use ltx::digest::PageHash;
@@ -20,7 +20,7 @@ use replica::assemble::Assembly;
 pub(crate) struct Draft {
     /// A read transaction. While it lasts, what the caller commits stays in the WAL, and the file
     /// keeps the replica's version of every page.
-    pin: Option<Connection>,
+    read_lock: Option<Connection>,
     pub path: PathBuf,
     pub file: Arc<File>,
     /// What is to be installed.
@@ -31,29 +31,29 @@ pub(crate) struct Draft {
     pub originals: Vec<(Pgno, Vec<u8>)>,
 }
 
-pub(crate) fn base_moved() -> Error {
+pub(crate) fn older_state_changed() -> Error {
     Error::of(Code::CopyChangedDuringRestore, "the copy changed during the restore")
 }
 
 impl Draft {
-    /// `base` is the copy that the assembly was built on, and its receipt if that played a part.
-    pub fn new(assembly: &Assembly, base: Option<(&State, Option<&Receipt>)>) -> Result<Self> {
+    /// `older` is the database that the assembly was built on, with the receipt of its restore.
+    pub fn new(assembly: &Assembly, older: Option<(&State, Option<&Receipt>)>) -> Result<Self> {
         let (file, size) = (assembly.file.clone(), assembly.header.page_size);
         file.set_len(assembly.header.commit.bytes(size)).during(|| "size the restored database")?;
-        let mut absent = assembly.from_base.clone();
-        if let Some((state, receipt)) = base {
+        let mut absent = assembly.from_older.clone();
+        if let Some((state, receipt)) = older {
             let first = [(Pgno::FIRST, state.first_page.clone())];
             let originals = receipt.map_or(&first[..], |receipt| &receipt.originals);
             absent.retain(|page| originals.binary_search_by_key(page, |it| it.0).is_err());
             for (page, content) in originals {
-                if assembly.from_base.binary_search(page).is_ok() {
+                if assembly.from_older.binary_search(page).is_ok() {
                     write_pages(&file, size, &[*page], content)?;
                 }
             }
         }
         let first_page = read_pages(&file, size, &[Pgno::FIRST])?;
         Ok(Self {
-            pin: None,
+            read_lock: None,
             path: assembly.path.clone(),
             file,
             originals: vec![(Pgno::FIRST, first_page.clone())],
@@ -66,7 +66,7 @@ impl Draft {
         self.state.table.page_size()
     }
 
-    /// Ascending pages that the file has, end to end.
+    /// The content of some ascending pages that are not absent.
     pub fn read(&self, pages: &[Pgno]) -> Result<Vec<u8>> {
         let mut content = read_pages(&self.file, self.page_size(), pages)?;
         if pages.first() == Some(&Pgno::FIRST) {
@@ -78,7 +78,7 @@ impl Draft {
     /// Copies in the pages that the existing copy was to supply.
     pub fn fill(&mut self, db: &Path) -> Result<()> {
         if !self.absent.is_empty() {
-            let view = View::open(db).map_err(|_| base_moved())?;
+            let view = View::open(db).map_err(|_| older_state_changed())?;
             copy_pages(&view, &self.absent, &self.state.table, &self.file)?;
             self.absent.clear();
         }
@@ -86,31 +86,31 @@ impl Draft {
     }
 
     /// Lets the caller open the filled file with SQLite.
-    pub fn lend(&mut self) -> Result<()> {
-        if self.pin.is_none() {
-            let pin = connect(&self.path)?;
-            pin.execute_batch("BEGIN")?;
-            pin.pragma_query_value(None, "schema_version", |_| Ok(()))?;
-            self.pin = Some(pin);
+    pub fn open_for_commits(&mut self) -> Result<()> {
+        if self.read_lock.is_none() {
+            let read_lock = connect(&self.path)?;
+            read_lock.execute_batch("BEGIN")?;
+            read_lock.pragma_query_value(None, "schema_version", |_| Ok(()))?;
+            self.read_lock = Some(read_lock);
         }
         Ok(())
     }
 
-    /// Takes in what the caller committed.
-    pub fn take_back(&mut self) -> Result<()> {
-        let Some(pin) = self.pin.take() else { return Ok(()) };
+    /// Checkpoints what the caller committed, after saving the replica's version of those pages.
+    pub fn absorb_commits(&mut self) -> Result<()> {
+        let Some(read_lock) = self.read_lock.take() else { return Ok(()) };
         if companion(&self.path, "-wal").metadata().is_ok_and(|wal| wal.len() > 0) {
             let altered = State::of(&View::open(&self.path)?)?;
             let (before, size) = (&self.state.table, self.page_size());
-            let differing = before.pages().pages(size).skip(1);
+            let differing = before.page_numbers().skip(1);
             let differing = differing.filter(|&page| before.get(page) != altered.table.get(page));
             for page in differing.take(ORIGINALS_BYTES_MAX / size.bytes()) {
                 self.originals.push((page, read_pages(&self.file, size, &[page])?));
             }
             self.state = altered;
         }
-        pin.execute_batch("COMMIT")?;
-        if !empty_wal(&pin)? {
+        read_lock.execute_batch("COMMIT")?;
+        if !empty_wal(&read_lock)? {
             return Err(Error::failed("the restored database is still in use"));
         }
         Ok(())
@@ -133,13 +133,13 @@ pub(crate) fn copy_pages(
 ) -> Result<()> {
     let size = expected.page_size();
     if view.page_size() != size || pages.last().is_some_and(|&page| !view.pages().holds(page)) {
-        return Err(base_moved());
+        return Err(older_state_changed());
     }
     for batch in pages.chunks(batch_pages(size)) {
         let content = view.read(batch)?;
         let mut found = batch.iter().zip(content.chunks_exact(size.bytes()));
         if found.any(|(&page, bytes)| expected.get(page) != Some(PageHash::of(page, bytes))) {
-            return Err(base_moved());
+            return Err(older_state_changed());
         }
         write_pages(to, size, batch, &content)?;
     }

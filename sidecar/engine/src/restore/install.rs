@@ -17,13 +17,13 @@ use std::time::Duration;
 
 use base::paths::{companion, parent};
 use base::sys::access::{copy_access, give_to_owner_of, has_other_links};
-use base::{Context, Error, Kind, Pgno, Result, files};
+use base::{Code, Context, Error, Kind, Pgno, Result, files};
 use jiff::Timestamp;
 use rusqlite::backup::{Backup, StepResult};
 use rusqlite::config::DbConfig;
 
-use super::draft::{Draft, base_moved, copy_pages, empty_wal, write_pages};
-use super::local::{Found, Local, connect, is_absent};
+use super::draft::{Draft, copy_pages, empty_wal, older_state_changed, write_pages};
+use super::local::{Database, Output, connect, is_absent};
 use super::scratch::{Scratch, move_to_new};
 use super::{journal, kept};
 use crate::capture::View;
@@ -58,15 +58,15 @@ fn changed() -> Error {
 
 impl Install<'_> {
     /// Returns the path of the kept copy, if one was made.
-    pub fn over(mut self, found: &mut Found) -> Result<Option<PathBuf>> {
+    pub fn over(mut self, found: &mut Output) -> Result<Option<PathBuf>> {
         if self.mode == Mode::Follow {
             self.draft.state.leave_wal_mode();
         }
         let local = match found {
-            Found::Nothing => return self.create().map(|()| None),
-            Found::EmptyFile => return self.fill_empty_file().map(|()| None),
-            Found::Unreadable => return self.replace_unreadable().map(Some),
-            Found::Database(local) => local,
+            Output::Nothing => return self.create().map(|()| None),
+            Output::EmptyFile => return self.fill_empty_file().map(|()| None),
+            Output::Unreadable => return self.replace_unreadable().map(Some),
+            Output::Database(local) => local,
         };
         let copy = self.keep.then(|| self.copy_aside(local)).transpose()?;
         let is_linked = has_other_links(&fs::metadata(self.db)?);
@@ -75,7 +75,7 @@ impl Install<'_> {
             self.finish_draft()?;
             if self.lock_for_rename(local)? {
                 let replaced = self.replace(local, copy);
-                *found = Found::Nothing;
+                *found = Output::Nothing;
                 return replaced;
             }
         }
@@ -92,7 +92,7 @@ impl Install<'_> {
         let patched =
             file.as_ref().map_err(Error::clone).and_then(|it| self.patch(local, copy, it));
         // The connection closes first, because closing the file drops its locks.
-        *found = Found::Nothing;
+        *found = Output::Nothing;
         patched
     }
 
@@ -176,7 +176,7 @@ impl Install<'_> {
     }
 
     /// Keeps writers out. False if the database is in WAL mode and others are connected.
-    fn lock_for_rename(&self, local: &Local) -> Result<bool> {
+    fn lock_for_rename(&self, local: &Database) -> Result<bool> {
         if local.is_wal {
             return self.lock_out_others(local);
         }
@@ -187,7 +187,7 @@ impl Install<'_> {
         }
     }
 
-    fn replace(&self, local: &Local, copy: Option<PathBuf>) -> Result<Option<PathBuf>> {
+    fn replace(&self, local: &Database, copy: Option<PathBuf>) -> Result<Option<PathBuf>> {
         if !local.is_unchanged()? {
             return Err(changed());
         }
@@ -209,7 +209,7 @@ impl Install<'_> {
     }
 
     /// False if the database is in WAL mode and others are connected.
-    fn lock_out_others(&self, local: &Local) -> Result<bool> {
+    fn lock_out_others(&self, local: &Database) -> Result<bool> {
         let connection = &local.connection;
         if !local.is_wal {
             let follows = self.mode == Mode::Follow;
@@ -230,7 +230,7 @@ impl Install<'_> {
 
     fn patch(
         &mut self,
-        local: &Local,
+        local: &Database,
         copy: Option<PathBuf>,
         file: &File,
     ) -> Result<Option<PathBuf>> {
@@ -245,7 +245,7 @@ impl Install<'_> {
         let pages: Vec<_> =
             new.page_numbers().filter(|&it| new.get(it) != old.table.get(it)).collect();
         if pages.iter().any(|page| draft.absent.binary_search(page).is_ok()) {
-            return Err(base_moved());
+            return Err(older_state_changed());
         }
         if local.is_wal && !empty_wal(&local.connection)? {
             return Err(changed());
@@ -262,7 +262,7 @@ impl Install<'_> {
         journal::replace(self.scratch, self.draft, &pages, self.db, file).map(|()| kept)
     }
 
-    fn back_up(&mut self, local: &Local, copy: Option<PathBuf>) -> Result<Option<PathBuf>> {
+    fn back_up(&mut self, local: &Database, copy: Option<PathBuf>) -> Result<Option<PathBuf>> {
         let size = self.draft.page_size();
         if local.state.table.page_size() != size {
             return Err(Error::unavailable(format!(
@@ -299,12 +299,12 @@ impl Install<'_> {
     }
 
     /// Copies the old database, with its WAL applied, into the scratch folder.
-    fn copy_aside(&self, local: &Local) -> Result<PathBuf> {
+    fn copy_aside(&self, local: &Database) -> Result<PathBuf> {
         let (path, file) = self.scratch.file("kept")?;
         let table = &local.state.table;
         let pages: Vec<_> = table.page_numbers().collect();
         match copy_pages(&View::open(self.db)?, &pages, table, &file) {
-            Err(error) if error == base_moved() => return Err(changed()),
+            Err(error) if error.has_code(Code::CopyChangedDuringRestore) => return Err(changed()),
             copied => copied.during(|| "keep a copy of the old database")?,
         }
         file.set_len(table.pages().bytes(table.page_size()))?;

@@ -48,7 +48,7 @@ pub(super) fn replace(
         .during(|| "the restore is in the database's journal, and ends when it is next opened")
 }
 
-/// Makes the new state certain.
+/// Stores the journal durably. From then on, a crash ends in the new state.
 pub(super) fn commit(scratch: &Scratch, draft: &Draft, pages: &[Pgno], db: &Path) -> Result<()> {
     let size = draft.page_size();
     let (path, mut file) = scratch.file("journal")?;
@@ -68,7 +68,7 @@ pub(super) fn commit(scratch: &Scratch, draft: &Draft, pages: &[Pgno], db: &Path
         }
         file.write_all(&std::mem::take(&mut bytes))?;
     }
-    // SQLite looks at the end of a journal for the name of another; no page may pass for one.
+    // SQLite looks for the name of a super-journal at the end. No page may be mistaken for one.
     bytes.put_bytes(0, 16);
     file.write_all(&bytes)?;
 
@@ -79,7 +79,7 @@ pub(super) fn commit(scratch: &Scratch, draft: &Draft, pages: &[Pgno], db: &Path
     files::flush(parent(db))
 }
 
-/// Does what the journal says, so that no reader has to.
+/// Writes the pages and removes the journal, so that no reader has to play it back.
 fn apply(draft: &Draft, pages: &[Pgno], db: &Path, file: &File) -> Result<()> {
     write(draft, pages, file)?;
     file.set_len(draft.state.table.pages().bytes(draft.page_size()))?;

@@ -1,13 +1,13 @@
-//! What lies at the path that a restore goes to.
+//! What is at the output path of a restore.
 
 use std::fs;
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base::paths::{companion, real_path};
+use base::sys::fs::Inode;
 use base::{Context, Error, Kind, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
 use ltx::page_table::PageTable;
@@ -46,17 +46,17 @@ pub enum Existing {
 
 /// Looks at a copy, without the network.
 pub fn existing(db: &Path, state_dir: &StateDir) -> Result<Existing> {
-    Ok(Known::load(state_dir).judge(&Found::look(&real_path(db)?, None)?))
+    Ok(Records::load(state_dir).classify(&Output::examine(&real_path(db)?, None)?))
 }
 
 /// The digest of a copy, with its WAL applied. `None` if it is missing, empty or unreadable.
 pub fn local_digest(db: &Path) -> Result<Option<Digest>> {
-    Ok(Found::look(&real_path(db)?, None)?.state().map(|state| state.table.digest()))
+    Ok(Output::examine(&real_path(db)?, None)?.state().map(|state| state.table.digest()))
 }
 
 /// As [`local_digest`], but the same however the state was installed.
 pub fn local_fingerprint(db: &Path) -> Result<Option<Digest>> {
-    Ok(Found::look(&real_path(db)?, None)?.state().map(State::fingerprint))
+    Ok(Output::examine(&real_path(db)?, None)?.state().map(State::fingerprint))
 }
 
 /// Whether there is no file at the path, or an empty one.
@@ -117,16 +117,16 @@ impl State {
     }
 }
 
-pub(crate) enum Found {
+pub(crate) enum Output {
     Nothing,
     EmptyFile,
     Unreadable,
-    Database(Box<Local>),
+    Database(Box<Database>),
 }
 
-impl Found {
-    /// `installed` is a state in rollback mode that was put there. It saves hashing the copy again.
-    pub fn look(db: &Path, installed: Option<&State>) -> Result<Self> {
+impl Output {
+    /// `installed` is what a follower put there last. If it is still there, it is not hashed again.
+    pub fn examine(db: &Path, installed: Option<&State>) -> Result<Self> {
         let metadata = match fs::metadata(db) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::Nothing),
             found => found.during(|| format!("cannot access output path {}", db.display()))?,
@@ -137,18 +137,18 @@ impl Found {
         if metadata.len() == 0 {
             return Ok(Self::EmptyFile);
         }
-        match Local::open(db, metadata.ino(), installed) {
+        match Database::open(db, Inode::of(&metadata), installed) {
             Ok(local) => Ok(Self::Database(Box::new(local))),
             Err(error) if error.kind == Kind::Damaged => Ok(Self::Unreadable),
             Err(error) => Err(error.during(format!("read {}", db.display()))),
         }
     }
 
-    /// Looks again if the file may have changed.
+    /// Examines it again if the file may have changed.
     pub fn refresh(&mut self, db: &Path) -> Result<()> {
         if !matches!(self, Self::Database(local) if local.is_unchanged()?) {
             *self = Self::Nothing;
-            *self = Self::look(db, None)?;
+            *self = Self::examine(db, None)?;
         }
         Ok(())
     }
@@ -162,18 +162,18 @@ impl Found {
 }
 
 /// A database, and a connection that tells whether it is still as it was seen.
-pub(crate) struct Local {
+pub(crate) struct Database {
     pub db: PathBuf,
     pub connection: Connection,
     pub state: State,
     /// As SQLite has it: a `-wal` with content counts, whatever the header says.
     pub is_wal: bool,
-    inode: u64,
+    inode: Inode,
     version: i64,
 }
 
-impl Local {
-    fn open(db: &Path, inode: u64, installed: Option<&State>) -> Result<Self> {
+impl Database {
+    fn open(db: &Path, inode: Inode, installed: Option<&State>) -> Result<Self> {
         let had_wal = companion(db, "-wal").exists();
         let connection = connect(db)?;
         // Looking must not fold a WAL into the database, nor leave one where there was none.
@@ -194,7 +194,7 @@ impl Local {
     }
 
     pub fn is_unchanged(&self) -> Result<bool> {
-        Ok(fs::metadata(&self.db).is_ok_and(|file| file.ino() == self.inode)
+        Ok(fs::metadata(&self.db).is_ok_and(|file| Inode::of(&file) == self.inode)
             && data_version(&self.connection)? == self.version)
     }
 }
@@ -213,29 +213,29 @@ fn data_version(connection: &Connection) -> Result<i64> {
     Ok(connection.pragma_query_value(None, "data_version", |row| row.get(0))?)
 }
 
-/// The states that a copy can be recognised as.
+/// The states that the state folder and the replica have on record, by which a copy is recognised.
 #[derive(Default)]
-pub(crate) struct Known {
+pub(crate) struct Records {
     pub receipt: Option<Receipt>,
     pub replicated: Vec<(Txid, Digest)>,
 }
 
-impl Known {
+impl Records {
     pub fn load(state_dir: &StateDir) -> Self {
         let saved = state_dir.saved_table().map(|saved| (saved.txid, saved.table.digest()));
         Self { receipt: state_dir.receipt(), replicated: saved.into_iter().collect() }
     }
 
-    /// The receipt of this very state.
+    /// The receipt, if the copy is untouched since that restore.
     pub fn receipt_of(&self, state: &State) -> Option<&Receipt> {
         self.receipt.as_ref().filter(|receipt| receipt.fingerprint == state.fingerprint())
     }
 
-    pub fn judge(&self, found: &Found) -> Existing {
+    pub fn classify(&self, found: &Output) -> Existing {
         let state = match found {
-            Found::Nothing | Found::EmptyFile => return Existing::Missing,
-            Found::Unreadable => return Existing::Unreadable,
-            Found::Database(local) => &local.state,
+            Output::Nothing | Output::EmptyFile => return Existing::Missing,
+            Output::Unreadable => return Existing::Unreadable,
+            Output::Database(local) => &local.state,
         };
         if let Some(receipt) = self.receipt_of(state) {
             return Existing::Restored(receipt.header.max);

@@ -1,9 +1,9 @@
 //! Bringing a database back from a replica.
 //!
 //! [`prepare`] builds and verifies the state in a temporary folder, fetching only what an existing
-//! copy lacks. [`Prepared::install`] then puts it in place. Until then nothing has changed.
-//! [`follow`] does both again and again, [`verify`] does only the first, and [`seed`] starts one
-//! replica from another. `docs/restore.md` says what each promises.
+//! database lacks. [`Prepared`] then puts it in place. Until then nothing has changed.
+//!
+//! `install.rs` says what that does to a file that is open, and `kept.rs` what is saved of it.
 
 pub(crate) mod draft;
 mod install;

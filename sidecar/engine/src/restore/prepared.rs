@@ -15,12 +15,12 @@ use replica::Replica;
 use super::draft::Draft;
 use super::install::{Install, Mode};
 use super::integrity::{Finding, Integrity, examine};
-use super::local::{Existing, Found, Known, State, is_absent};
+use super::local::{Existing, Output, Records, State, is_absent};
 use super::scratch::Scratch;
 use super::{Request, Restored, Target};
 use crate::state_dir::{Receipt, SavedTable};
 use replica::ancestry::{has_digest, has_state};
-use replica::assemble::{Assembler, Assembly, Base};
+use replica::assemble::{Assembler, Assembly, OlderState};
 use replica::point::{header_at, is_about_one_file};
 
 const LOCK_WAIT: Duration = Duration::from_secs(10);
@@ -57,10 +57,10 @@ pub struct Prepared {
     files: Arc<Mutex<Files>>,
 }
 
-/// What [`Prepared`] lends to the threads that do file work.
+/// What [`Prepared`] shares with the threads that do file work.
 struct Files {
-    found: Found,
-    known: Known,
+    found: Output,
+    records: Records,
     draft: Draft,
     scratch: Scratch,
 }
@@ -85,29 +85,30 @@ impl Prepared {
             assembler.read_ahead.requests = requests.max(1);
         }
         let Request { db, state_dir, .. } = request.clone();
-        let (found, mut known, scratch) = retry_while_locked(&request, move || {
-            let found = Found::look(&db, installed.as_ref())?;
-            Ok((found, Known::load(&state_dir), Scratch::create(parent(&db))?))
+        let (found, mut records, scratch) = retry_while_locked(&request, move || {
+            let found = Output::examine(&db, installed.as_ref())?;
+            Ok((found, Records::load(&state_dir), Scratch::create(parent(&db))?))
         })
         .await?;
 
         assembler.durable = found.state().is_none();
-        let base = base(&found, &known, &request, mode);
+        let older = older_state(&found, &records, &request, mode);
         let assembly =
-            assembler.assemble(&scratch.path("db")?, request.target, base.as_ref()).await?;
-        let draft = Draft::new(&assembly, found.state().map(|it| (it, known.receipt_of(it))))?;
+            assembler.assemble(&scratch.path("db")?, request.target, older.as_ref()).await?;
+        let draft = Draft::new(&assembly, found.state().map(|it| (it, records.receipt_of(it))))?;
 
         let digest_of = |header: &Header| Some((header.max, header.digest?));
-        known.replicated.extend(assembly.passed.iter().filter_map(digest_of));
-        if let (Existing::Altered, Some(hint)) = (known.judge(&found), request.hint) {
+        records.replicated.extend(assembly.headers.iter().filter_map(digest_of));
+        if let (Existing::Altered, Some(hint)) = (records.classify(&found), request.hint) {
             match header_at(&assembler.replica, &assembler.catalog, hint).await {
                 Err(error) if is_about_one_file(&error) => {}
-                header => known.replicated.extend(digest_of(&header?)),
+                header => records.replicated.extend(digest_of(&header?)),
             }
         }
-        let (existing, first_seen) = (known.judge(&found), found.state().map(State::fingerprint));
+        let (existing, first_seen) =
+            (records.classify(&found), found.state().map(State::fingerprint));
         assembler.clock.reach("restore: prepared").await;
-        let files = Arc::new(Mutex::new(Files { found, known, draft, scratch }));
+        let files = Arc::new(Mutex::new(Files { found, records, draft, scratch }));
         Ok(Self { request, assembler, assembly, existing, first_seen, files })
     }
 
@@ -142,7 +143,7 @@ impl Prepared {
         let db = self.request.db.clone();
         self.run(move |Files { draft, .. }| {
             draft.fill(&db)?;
-            draft.lend().during(|| "open the restored database")?;
+            draft.open_for_commits().during(|| "open the restored database")?;
             Ok(draft.path.clone())
         })
         .await
@@ -213,13 +214,13 @@ impl Prepared {
     /// say so: they may speak of another replica, or of files that this one has lost.
     async fn is_in_replica(&self) -> Result<bool> {
         let (digest, receipt) = {
-            let Files { found, known, .. } = &*lock(&self.files);
+            let Files { found, records, .. } = &*lock(&self.files);
             let Some(state) = found.state() else { return Ok(false) };
-            (state.table.digest(), known.receipt_of(state).map(|receipt| receipt.header))
+            (state.table.digest(), records.receipt_of(state).map(|receipt| receipt.header))
         };
         let Assembler { replica, catalog, .. } = &self.assembler;
         if self.first_seen == Some(self.fingerprints().1)
-            || self.assembly.passed.iter().any(|header| header.digest == Some(digest))
+            || self.assembly.headers.iter().any(|header| header.digest == Some(digest))
         {
             return Ok(true);
         }
@@ -237,9 +238,9 @@ impl Prepared {
         guard: Guard,
     ) -> Result<(Restored, State)> {
         let (db, now) = (self.request.db.clone(), self.assembler.clock.now());
-        let installing = self.run(move |Files { found, known, draft, scratch }| {
-            draft.take_back()?;
-            let keep = guard.apply(&db, found)? && known.judge(found) != Existing::Missing;
+        let installing = self.run(move |Files { found, records, draft, scratch }| {
+            draft.absorb_commits()?;
+            let keep = guard.apply(&db, found)? && records.classify(found) != Existing::Missing;
             let install = Install { db: &db, scratch, draft, mode, keep, now };
             install.over(found).during(|| format!("install {}", db.display()))
         });
@@ -264,7 +265,7 @@ impl Prepared {
         let draft = &mut lock(&self.files).draft;
         let receipt = Receipt {
             header: Header { digest: Some(assembly.table.digest()), ..assembly.header },
-            plan: assembly.route,
+            plan: assembly.plan_id,
             sound: assembly.avoided.is_empty(),
             fingerprint: draft.state.fingerprint(),
             originals: std::mem::take(&mut draft.originals),
@@ -302,7 +303,7 @@ impl Prepared {
 
 impl Guard {
     /// Brings `found` up to date, and says whether it must be kept.
-    fn apply(&self, db: &Path, found: &mut Found) -> Result<bool> {
+    fn apply(&self, db: &Path, found: &mut Output) -> Result<bool> {
         // Not even opened, since a lock of ours could fail the application that has just created it.
         if let Self::Refuse { except: None, error } = self
             && !is_absent(db)?
@@ -311,9 +312,9 @@ impl Guard {
         }
         found.refresh(db)?;
         let is_excepted = |except: &Option<Digest>| match &*found {
-            Found::Nothing | Found::EmptyFile => true,
-            Found::Unreadable => false,
-            Found::Database(local) => *except == Some(local.state.fingerprint()),
+            Output::Nothing | Output::EmptyFile => true,
+            Output::Unreadable => false,
+            Output::Database(local) => *except == Some(local.state.fingerprint()),
         };
         match self {
             Self::Keep { except } => Ok(!is_excepted(except)),
@@ -346,18 +347,23 @@ async fn retry_while_locked<T: Send + 'static>(
 }
 
 /// The old database as a state of the replica to build on, with the best guess at its TXID.
-fn base(found: &Found, known: &Known, request: &Request, mode: Mode) -> Option<Base> {
+fn older_state(
+    found: &Output,
+    records: &Records,
+    request: &Request,
+    mode: Mode,
+) -> Option<OlderState> {
     let state = found.state()?;
     let mut table = state.table.clone();
-    let receipt = known.receipt_of(state);
+    let receipt = records.receipt_of(state);
     if let Some(receipt) = receipt {
         receipt.undo_differences(&mut table);
     }
-    let hint = match known.judge(found) {
+    let hint = match records.classify(found) {
         Existing::Restored(txid) | Existing::Replicated(txid) => Some(txid),
-        Existing::Altered => request.hint.or(known.replicated.first().map(|saved| saved.0)),
+        Existing::Altered => request.hint.or(records.replicated.first().map(|saved| saved.0)),
         Existing::Missing | Existing::Unreadable => return None,
     };
-    let anchor = receipt.filter(|_| mode == Mode::Follow).map(|receipt| receipt.header);
-    Some(Base { table, hint, anchor })
+    let origin = receipt.filter(|_| mode == Mode::Follow).map(|receipt| receipt.header);
+    Some(OlderState { table, hint, origin })
 }

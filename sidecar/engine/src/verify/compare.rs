@@ -26,8 +26,9 @@ use crate::state_dir::Receipt;
 use crate::state_dir::StateDir;
 
 const POLL: Duration = Duration::from_millis(250);
-/// A page that is written back and forth can look unwritten once, but hardly this often.
-const SYNCS_TO_CONVICT: usize = 6;
+/// How many syncs a difference must outlast. A page that the application changes and changes back
+/// can look unwritten after one sync, but hardly after this many.
+const SYNCS_MAX: usize = 6;
 /// Where page 1 names the first page of the free list.
 const FREE_LIST_OFFSET: usize = 32;
 
@@ -62,7 +63,7 @@ impl Live {
         Ok(live)
     }
 
-    /// `None` if the replica, of which `draft` is the state at `header`, lacks nothing.
+    /// `draft` is the replica's state at `header`. Returns `None` if the replica lacks nothing.
     pub async fn compare(
         self,
         replica: &Replica,
@@ -76,7 +77,7 @@ impl Live {
         })
         .await?;
         let before = &live.state.table;
-        let deadline = Instant::now() + check.patience;
+        let deadline = Instant::now() + check.wait;
         let mut syncs = 0;
         while !suspects.is_empty() {
             if let Some(replicator) = &check.replicator {
@@ -107,7 +108,7 @@ impl Live {
                 live.db.display(),
                 suspects.len(),
             ));
-            if syncs == SYNCS_TO_CONVICT {
+            if syncs == SYNCS_MAX {
                 return Ok(Some(Verdict::Broken(difference)));
             }
             if syncs == 0 && Instant::now() >= deadline {
@@ -141,7 +142,8 @@ impl Live {
 pub(super) async fn live_damage(check: &Check) -> Option<Error> {
     let db = check.live.clone()?;
     blocking(move || {
-        // It keeps this process's descriptors open, and the check's connection from being the last.
+        // While this is open, closing the check's connection neither checkpoints the database nor
+        // drops this process's locks on it.
         let _view = View::open(&db).ok()?;
         let Ok(Finding::Damaged(error)) = examine(&db, Integrity::Full) else { return None };
         let error = unchecked(error).during(format!("{} itself is damaged", db.display()));
@@ -154,6 +156,7 @@ pub(super) async fn live_damage(check: &Check) -> Option<Error> {
     .await
 }
 
+/// Damage to the live database must not be reported as damage to the replica.
 fn unchecked(error: Error) -> Error {
     if error.kind == Kind::Damaged { Error { kind: Kind::Failed, ..error } } else { error }
 }

@@ -28,10 +28,10 @@ pub struct Check {
     pub every_file: bool,
     /// The database that the replica should equal. It may be written meanwhile.
     pub live: Option<PathBuf>,
-    /// Its replicator. A difference that outlasts a sync is no lag.
+    /// The replicator of `live`. With it, syncs are forced, which tells a lost commit from a late one.
     pub replicator: Option<Replicator>,
     /// Without a replicator, how long a difference may take to go away.
-    pub patience: Duration,
+    pub wait: Duration,
     pub progress: Option<Progress>,
 }
 
@@ -43,7 +43,7 @@ impl Check {
             every_file: false,
             live: None,
             replicator: None,
-            patience: Duration::from_secs(5),
+            wait: Duration::from_secs(5),
             progress: None,
         }
     }
@@ -68,12 +68,12 @@ pub struct Report {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Sound(Report),
-    /// The target restores, but another file is damaged. A new base would change nothing.
+    /// The target restores, but another file is damaged. A new snapshot would not mend it.
     Flawed(Report, Error),
-    /// A file of the plan is damaged or missing, or the result is wrong. A new base mends it.
+    /// A file of the plan is damaged or missing, or the result is wrong. A new snapshot mends it.
     Broken(Error),
     /// The live database has changes that the replica lacks. Without its replicator, a commit that
-    /// was lost cannot be told from one that is not yet shipped.
+    /// was lost cannot be told from one that is not yet uploaded.
     Differs(Error),
     /// The check could not run, or the live database is damaged. That says nothing of the replica.
     Unchecked(Error),
@@ -117,8 +117,8 @@ async fn run(
     let draft = Draft::new(&assembly, None)?;
     let path = draft.path.clone();
     let finding = blocking(move || examine(&path, Integrity::Full)).await?;
-    // `Broken` has the replica mended from the live database. Damage there would survive that, or
-    // replace a sound state.
+    // On `Broken` a sidecar uploads the live database again. If that has the same damage, this would
+    // mend nothing, so the database is blamed instead.
     let shared_damage = match &finding {
         Finding::Damaged(error) => Some(live_damage(check).await.ok_or_else(|| error.clone())?),
         _ => None,

@@ -1,4 +1,5 @@
-//! From a listing to a verified state in a temporary file, by another route if one fails.
+//! Building a verified state in a local file. If a file of the plan is damaged or gone, another
+//! plan is tried.
 
 mod rounds;
 
@@ -25,32 +26,34 @@ use crate::{Catalog, FileId, FileInfo, Level, PlanId, Replica, total_size};
 pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
 const ATTEMPTS_MAX: usize = 16;
-const WRITE_AHEAD_BYTES_MIN: u64 = 16 << 20;
-const WRITE_AHEAD_PAUSE: Duration = Duration::from_millis(25);
+const EARLY_FLUSH_BYTES_MIN: u64 = 16 << 20;
+const EARLY_FLUSH_PAUSE: Duration = Duration::from_millis(25);
 
-/// An older state whose pages are at hand.
-pub struct Base {
+/// An older state whose pages the caller has, so that they need not be fetched.
+pub struct OlderState {
     pub table: PageTable,
+    /// The TXID that it is believed to be at. A wrong one costs only time.
     pub hint: Option<Txid>,
-    /// Build on it even where no digest can confirm the result, if a file that ends at `hint` still
-    /// has this header's time and size.
-    pub anchor: Option<Header>,
+    /// The header that it was restored with. Litestream's files have no digest to confirm a result,
+    /// so there it is built on only if the replica still has a file with this time and size.
+    pub origin: Option<Header>,
 }
 
-/// A state that has passed every check. Its file lacks the pages that the base supplies.
+/// A state that has passed every check. Its file lacks the pages that the older state supplies.
 pub struct Assembly {
     pub path: PathBuf,
     pub file: Arc<File>,
     /// Of the last file.
     pub header: Header,
     pub table: PageTable,
-    /// Ascending.
-    pub from_base: Vec<Pgno>,
-    /// The digests of the states that were passed on the way.
-    pub passed: Vec<Header>,
-    /// The files of a full restore, and their name.
+    /// The pages that the older state supplies, ascending.
+    pub from_older: Vec<Pgno>,
+    /// Of every file that was read, newest first.
+    pub headers: Vec<Header>,
+    /// The files of a full restore.
     pub plan: Vec<FileInfo>,
-    pub route: PlanId,
+    /// Of the plan that the replica offered, before any file was avoided.
+    pub plan_id: PlanId,
     /// The files that could not be used, and why.
     pub avoided: Vec<(FileId, Error)>,
 }
@@ -67,19 +70,20 @@ pub struct Assembler {
     received: AtomicU64,
 }
 
-/// Has the disk write while the rest is decoded, so that little is left for the final sync.
-fn write_ahead(path: PathBuf) -> AbortOnDropHandle<()> {
+/// Flushes the file while the rest is decoded, so that little is left for the final fsync.
+fn flush_meanwhile(path: PathBuf) -> AbortOnDropHandle<()> {
     AbortOnDropHandle::new(tokio::spawn(async move {
         loop {
-            tokio::time::sleep(WRITE_AHEAD_PAUSE).await;
+            tokio::time::sleep(EARLY_FLUSH_PAUSE).await;
             let path = path.clone();
-            // On a descriptor of its own, so that the final sync hears of a failure too.
+            // Linux reports a failed write once per descriptor, so this must not use the final one.
             let _ = blocking(move || File::open(path)?.sync_data()).await;
         }
     }))
 }
 
-/// Litestream's snapshot may hold commits that its other files lost, and only a digest could tell.
+/// Litestream's snapshot may hold commits that its older files missed. With no digest to prove the
+/// result, those files cannot stand in for a damaged snapshot.
 fn refuse_without_snapshot(avoided: &[(FileId, Error)]) -> Result<()> {
     let Some((_, cause)) = avoided.iter().find(|(id, _)| id.level == Level::SNAPSHOT) else {
         return Ok(());
@@ -119,22 +123,22 @@ impl Assembler {
         &mut self,
         path: &Path,
         target: Target,
-        mut base: Option<&Base>,
+        mut older: Option<&OlderState>,
     ) -> Result<Assembly> {
         let mut avoided: Vec<(FileId, Error)> = Vec::new();
         let mut attempts = 0;
         loop {
-            let FetchError { error, file } = match self.attempt(path, target, base, &avoided).await
+            let FetchError { error, file } = match self.attempt(path, target, older, &avoided).await
             {
                 Ok(Some(assembly)) => return Ok(assembly),
                 Ok(None) => {
-                    base = None;
+                    older = None;
                     continue;
                 }
                 Err(fault) => fault,
             };
             attempts += 1;
-            // Errors of planning have a code, and another attempt would only repeat them.
+            // An error with a code comes from planning or from the store, and would only recur.
             if attempts == ATTEMPTS_MAX || error.code.is_some() {
                 return Err(error);
             }
@@ -144,7 +148,7 @@ impl Assembler {
                     tracing::warn!(%error, "avoiding a damaged file");
                     avoided.push((id, error));
                 }
-                (Kind::Damaged, None) if base.is_some() => base = None,
+                (Kind::Damaged, None) if older.is_some() => older = None,
                 (Kind::Damaged, None) => {
                     let suspects = self.replaceable(target, &avoided).await?;
                     if suspects.is_empty() {
@@ -158,7 +162,7 @@ impl Assembler {
         }
     }
 
-    /// The files that may be used, the plan among them, and the name of the plan among all.
+    /// The catalog without the avoided files, the plan in it, and the id of the plan with them.
     async fn plan(
         &self,
         target: Target,
@@ -166,21 +170,21 @@ impl Assembler {
     ) -> Result<(Catalog, Vec<FileInfo>, PlanId)> {
         let mut usable = self.catalog.clone();
         let goal = point::resolve(&self.replica, &mut usable, target).await?;
-        let route = PlanId::of(&self.replica, &usable.plan(goal)?);
+        let plan_id = PlanId::of(&self.replica, &usable.plan(goal)?);
         for (id, _) in avoided {
             usable.remove(*id);
         }
-        let plan = usable.plan(goal).map_err(|no_route| match avoided.last() {
+        let plan = usable.plan(goal).map_err(|no_plan| match avoided.last() {
             Some((_, cause)) => {
-                Error { code: Some(Code::ReplicaDamaged), hint: no_route.hint, ..cause.clone() }
+                Error { code: Some(Code::ReplicaDamaged), hint: no_plan.hint, ..cause.clone() }
             }
-            None => no_route,
+            None => no_plan,
         })?;
-        Ok((usable, plan, route))
+        Ok((usable, plan, plan_id))
     }
 
-    /// The files of the plan that others could stand in for. When whole files are sound and their
-    /// sum is not, nothing says which is wrong.
+    /// The files of the plan that others could replace. When every checksum is right and the digest
+    /// is wrong, any of them may be the cause.
     async fn replaceable(
         &self,
         target: Target,
@@ -195,18 +199,18 @@ impl Assembler {
         Ok(replaceable.map(|file| file.id).collect())
     }
 
-    /// `None` if nothing could confirm a result that was built on the base.
+    /// `None` if nothing could confirm a result that was built on the older state.
     async fn attempt(
         &self,
         path: &Path,
         target: Target,
-        base: Option<&Base>,
+        older: Option<&OlderState>,
         avoided: &[(FileId, Error)],
     ) -> Result<Option<Assembly>, FetchError> {
-        let (usable, plan, route) = self.plan(target, avoided).await?;
+        let (usable, plan, plan_id) = self.plan(target, avoided).await?;
         let goal = plan[plan.len() - 1].id.max;
-        let rounds = match base {
-            Some(base) => rounds(&usable, &plan, base.hint),
+        let rounds = match older {
+            Some(older) => rounds(&usable, &plan, older.hint),
             None => vec![plan.clone()],
         };
         self.clock.reach("restore: planned").await;
@@ -215,45 +219,46 @@ impl Assembler {
         files::remove(path)?;
         let file =
             Arc::new(create_group_file(path).during(|| format!("create {}", path.display()))?);
-        let large = plan.iter().any(|file| file.size >= WRITE_AHEAD_BYTES_MIN);
-        let _writing = (self.durable && large).then(|| write_ahead(path.into()));
-        let older = base.map(|base| &base.table);
-        let older_pages = older.map(PageTable::pages).unwrap_or_default();
+        let large = plan.iter().any(|file| file.size >= EARLY_FLUSH_BYTES_MIN);
+        let _writing = (self.durable && large).then(|| flush_meanwhile(path.into()));
+        let older_table = older.map(|older| &older.table);
+        let older_pages = older_table.map(PageTable::pages).unwrap_or_default();
         let mut overlay = Overlay::new(Some(file.clone()), &rounds.concat(), older_pages);
         for (number, round) in rounds.iter().enumerate() {
             if round.is_empty() {
-                overlay.aim_at(header_at(&self.replica, &usable, goal).await?)?;
+                overlay.set_target(header_at(&self.replica, &usable, goal).await?)?;
             }
             self.fetch(&mut overlay, round).await?;
             let mut header = overlay.headers()[0];
             if header.digest.is_none() {
                 refuse_without_snapshot(avoided)?;
-                if let Some(base) = base
-                    && !self.is_anchored(&usable, base, &plan).await?
+                if let Some(older) = older
+                    && !self.has_origin(&usable, older, &plan).await?
                 {
                     return Ok(None);
                 }
-                // The anchor may be a snapshot that is younger than the first file of its TXID.
-                let anchor = base.and_then(|base| base.anchor).filter(|it| it.max == goal);
-                header.time = anchor.map_or(header.time, |anchor| anchor.time);
+                // The state may have come from a snapshot, whose time is later than that of the
+                // level 0 file of the same TXID. The next comparison needs that later time.
+                let origin = older.and_then(|older| older.origin).filter(|it| it.max == goal);
+                header.time = origin.map_or(header.time, |origin| origin.time);
             }
             let last = number + 1 == rounds.len();
-            let table = match overlay.complete(older.filter(|_| !last)) {
+            let table = match overlay.complete(older_table.filter(|_| !last)) {
                 Err(_) if !last && header.digest.is_some() => continue,
                 table => table?,
             };
             let pages = table.pages().pages(table.page_size());
-            let from_base = pages.filter(|&page| !overlay.has(page)).collect();
-            let (passed, avoided) = (overlay.headers().to_vec(), avoided.to_vec());
+            let from_older = pages.filter(|&page| !overlay.has(page)).collect();
+            let (headers, avoided) = (overlay.headers().to_vec(), avoided.to_vec());
             return Ok(Some(Assembly {
                 path: path.into(),
                 file,
                 header,
                 table,
-                from_base,
-                passed,
+                from_older,
+                headers,
                 plan,
-                route,
+                plan_id,
                 avoided,
             }));
         }
@@ -272,23 +277,29 @@ impl Assembler {
         overlay.add(&self.replica, files, self.read_ahead, &report).await
     }
 
-    async fn is_anchored(&self, usable: &Catalog, base: &Base, plan: &[FileInfo]) -> Result<bool> {
+    /// Whether the older state is still a state of the replica, by the header it was restored with.
+    async fn has_origin(
+        &self,
+        usable: &Catalog,
+        older: &OlderState,
+        plan: &[FileInfo],
+    ) -> Result<bool> {
         let (image, goal) = (plan[0], plan[plan.len() - 1].id.max);
-        let Some(anchor) = base.anchor else { return Ok(false) };
-        if onward(usable, Some(anchor.max), goal).is_none() {
+        let Some(origin) = older.origin else { return Ok(false) };
+        if onward(usable, Some(origin.max), goal).is_none() {
             return Ok(false);
         }
-        // A later snapshot may hold commits that the files before it lost. Its listed time may be
-        // only that of its upload.
+        // A later snapshot may hold commits that the files before it missed. S3 lists the time of
+        // the upload, so the header decides.
         if image.id.level == Level::SNAPSHOT
-            && image.time > anchor.time
-            && self.replica.header(image.id).await?.is_none_or(|it| it.time > anchor.time)
+            && image.time > origin.time
+            && self.replica.header(image.id).await?.is_none_or(|it| it.time > origin.time)
         {
             return Ok(false);
         }
-        for file in usable.ending_at(anchor.max) {
+        for file in usable.ending_at(origin.max) {
             let header = self.replica.header(file.id).await?;
-            if header.is_some_and(|it| (it.time, it.commit) == (anchor.time, anchor.commit)) {
+            if header.is_some_and(|it| (it.time, it.commit) == (origin.time, origin.commit)) {
                 return Ok(true);
             }
         }

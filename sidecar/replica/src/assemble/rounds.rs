@@ -1,18 +1,18 @@
-//! In which order to fetch files when an older copy is at hand. Pure.
+//! In which order to fetch files when there is an older copy to build on.
 //!
-//! Files are laid beneath one another, newest first. After each round the digest says whether the
-//! copy supplies the rest. The last round completes a full restore, so a wrong guess about the copy
+//! Files are read newest first, in rounds. After each round the digest says whether the copy
+//! supplies every other page. The last round completes a full restore, so a wrong guess about the copy
 //! never gives a wrong result, and wastes little.
 
 use base::Txid;
 
 use crate::{Catalog, FileInfo};
 
-/// The search for a copy of unknown age starts with this much, and doubles.
+/// For a copy of unknown age, the first round fetches this much, and each later one doubles it.
 const FIRST_GUESS_BYTES: u64 = 64 << 10;
-/// It gives up at this fraction of a full restore.
+/// Those rounds together may cost one part in this many of a full restore.
 const GUESS_SHARE: u64 = 4;
-/// A request counts as at least this much.
+/// A small file costs a request all the same, so it counts as this large.
 const FILE_BYTES_MIN: u64 = 4 << 10;
 
 /// Each round is oldest first. `full` is the plan from nothing. The first round leads on from
@@ -24,7 +24,7 @@ pub(super) fn rounds(
 ) -> Vec<Vec<FileInfo>> {
     let Some(goal) = full.last().map(|file| file.id.max) else { return Vec::new() };
     let first = onward(catalog, hint, goal).unwrap_or_default();
-    // The TXID above which every change is covered.
+    // The rounds so far cover every TXID above this one.
     let mut floor = first.first().map_or(Some(goal), |file| file.id.min.previous());
     let mut rounds = vec![first];
 

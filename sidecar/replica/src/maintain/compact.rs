@@ -6,7 +6,7 @@ use store::Pace;
 use crate::merge::merge_from;
 use crate::{Created, FileId, FileInfo, Level, Replica, total_size};
 
-/// Nobody waits for a compaction, so it saves memory unless it is too large to keep up that way.
+/// A compaction up to this size uploads one part at a time, to save memory. Larger ones need speed.
 const FRUGAL_BYTES_MAX: u64 = 64 << 20;
 
 /// One file for a level, starting at `min`.
@@ -14,10 +14,10 @@ const FRUGAL_BYTES_MAX: u64 = 64 << 20;
 pub struct Compaction {
     pub level: Level,
     pub min: Txid,
-    /// A chain from the level below. Empty where that level has a hole.
+    /// A chain from the level below. Empty where that level has a gap.
     pub inputs: Vec<FileInfo>,
-    /// Snapshots from the end of that stretch on, oldest first. Each holds every page, so it can
-    /// bridge the stretch if the inputs are lost or damaged.
+    /// The snapshots at or after the last input, oldest first. Each holds every page, so it can
+    /// replace inputs that are lost or damaged.
     pub fallbacks: Vec<FileInfo>,
 }
 
@@ -31,8 +31,8 @@ impl Compaction {
 
 /// Streams the file into the replica, and deletes nothing.
 ///
-/// `Kind::Damaged` or `Kind::NotFound` means that the inputs are no good and that no snapshot
-/// covers them: after a new base, the next compaction goes through.
+/// `Kind::Damaged` or `Kind::NotFound` means that the inputs are unusable and that no snapshot
+/// covers them: after a new snapshot, the next compaction goes through.
 pub async fn compact(replica: &Replica, job: &Compaction) -> Result<FileInfo> {
     let mut outcome = Err(Error::not_found("there are no inputs"));
     for (passed_over, files) in job.sources().enumerate() {
@@ -53,7 +53,7 @@ async fn write(replica: &Replica, job: &Compaction, files: &[FileInfo]) -> Resul
     let pace = if total_size(files) <= FRUGAL_BYTES_MAX { Pace::Frugal } else { Pace::Fast };
     match replica.create_chunks(job.level, &header, content, pace).await? {
         Created::Stored(file) => Ok(file),
-        // An attempt whose reply was lost. Only a listing knows its size.
+        // An earlier attempt stored it, and its reply was lost. Only a listing has its size.
         Created::Exists => (replica.list().await?.get(id).copied())
             .ok_or_else(|| Error::unavailable(format!("{id} is taken, but is not listed"))),
     }

@@ -1,7 +1,7 @@
 //! Which files may be deleted, and when.
 //!
-//! Files go only up to a point that the remaining files restore, so whatever is kept above that
-//! point keeps its whole chain.
+//! Files are deleted only up to a TXID that the remaining files can restore, so every later state
+//! stays restorable.
 
 use base::Txid;
 use jiff::Timestamp;
@@ -16,7 +16,7 @@ pub struct Expiry<'a> {
     pub keep_from: Option<Txid>,
 }
 
-/// The files up to a TXID may go at a time.
+/// The files up to the TXID `at` may be deleted from the time `due`.
 struct Cut {
     at: Txid,
     due: Timestamp,
@@ -32,11 +32,14 @@ impl Expiry<'_> {
         if !raw.is_empty() {
             return raw;
         }
-        highest_due(self.floors(), now).into_iter().flat_map(|at| self.under(at)).collect()
+        highest_due(self.snapshot_cuts(), now)
+            .into_iter()
+            .flat_map(|at| self.replaced_by(at))
+            .collect()
     }
 
     pub fn due(self) -> Option<Timestamp> {
-        let cuts = self.level0_cuts().into_iter().chain(self.floors());
+        let cuts = self.level0_cuts().into_iter().chain(self.snapshot_cuts());
         cuts.map(|cut| cut.due).min().filter(|_| self.policy.delete)
     }
 
@@ -45,7 +48,7 @@ impl Expiry<'_> {
         self.deletable_level0().take_while(move |id| Some(id.max) <= cut)
     }
 
-    /// Level 0, less its newest file and those from the head on.
+    /// Level 0, less its newest file and those from `keep_from` on.
     fn deletable_level0(self) -> impl Iterator<Item = FileId> {
         let newest = self.catalog.last(Level::ZERO).map(|file| file.id.max);
         let kept = newest.into_iter().chain(self.keep_from).min();
@@ -53,13 +56,16 @@ impl Expiry<'_> {
         files.take_while(move |id| Some(id.max) < kept)
     }
 
-    /// Level 0 goes by whole level 1 files: a young TXID needs its older neighbours in the same one.
+    /// Level 0 is deleted only up to the end of a compacted file. A TXID in the middle of one can be
+    /// restored only through the level 0 files before it.
     fn level0_cuts(self) -> Vec<Cut> {
         let Self { catalog, policy, keep_from } = self;
         let oldest = self.deletable_level0().next().filter(|_| !policy.l0_retention.is_zero());
         let merged = levels::steps(policy).next().map_or(catalog.newest(), |s| s.position(catalog));
         let limit = merged.map(|merged| merged.min(keep_from.unwrap_or(merged)));
-        let (Some(oldest), Some(safe)) = (oldest, limit.and_then(|at| reach(catalog, at))) else {
+        let (Some(oldest), Some(safe)) =
+            (oldest, limit.and_then(|at| restorable_without_level0(catalog, at)))
+        else {
             return Vec::new();
         };
         (Level::all().skip(1).flat_map(|level| beyond(catalog, level, oldest.max.previous())))
@@ -74,19 +80,19 @@ impl Expiry<'_> {
 
     /// A snapshot replaces what came before it once it is itself older than the retention. Until
     /// then, some moment within the retention needs those files.
-    fn floors(self) -> impl Iterator<Item = Cut> {
+    fn snapshot_cuts(self) -> impl Iterator<Item = Cut> {
         snapshots(self.catalog)
             .filter(move |file| self.keep_from.is_none_or(|head| file.id.max <= head))
-            .filter(move |file| self.under(file.id.max).next().is_some())
+            .filter(move |file| self.replaced_by(file.id.max).next().is_some())
             .map(move |file| Cut {
                 at: file.id.max,
                 due: later(file.time, self.policy.snapshot_retention),
             })
     }
 
-    /// What a snapshot at `floor` replaces. A level keeps its newest file, which says where it
-    /// resumes, and the files that the next level has yet to merge.
-    fn under(self, floor: Txid) -> impl Iterator<Item = FileId> {
+    /// What a snapshot at `floor` replaces. A level keeps its newest file, which says where its
+    /// compaction resumes, and the files that the next level has yet to merge.
+    fn replaced_by(self, floor: Txid) -> impl Iterator<Item = FileId> {
         let Self { catalog, policy, .. } = self;
         let merged = compacted_levels().flat_map(move |level| {
             let next = levels::steps(policy).find(|step| step.source == level);
@@ -109,7 +115,7 @@ fn compacted_levels() -> impl DoubleEndedIterator<Item = Level> {
 }
 
 /// The highest TXID up to `limit` that can be restored without level 0.
-fn reach(catalog: &Catalog, limit: Txid) -> Option<Txid> {
+fn restorable_without_level0(catalog: &Catalog, limit: Txid) -> Option<Txid> {
     let mut position = snapshots(catalog).map(|file| file.id.max).rfind(|&at| at <= limit);
     loop {
         let before = position;

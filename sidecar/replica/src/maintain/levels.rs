@@ -1,7 +1,7 @@
 //! Which files each level merges next, and when.
 //!
 //! Litestream resumes a level after its highest TXID, and fails on inputs that are not contiguous.
-//! So a level may start late, above the base, but from there on it has no gap.
+//! So a level may start late, above the first snapshot, but from there on it has no gap.
 
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use crate::{Catalog, FileInfo, Level};
 
 /// The inputs of a merge share its memory, so more of them would mean smaller and slower reads.
 const INPUTS_MAX: usize = 64;
-/// A backlog of level 0 is worked off in stretches of the interval, or of this if it is longer.
+/// A backlog of level 0 becomes one file for each interval, or for this long if that is longer.
 const STRETCH_MIN: Duration = Duration::from_secs(30);
 
-/// A level, and the one that feeds it.
+/// A level, and the level below from which it is compacted.
 #[derive(Clone, Copy)]
 pub struct Step {
     pub source: Level,
@@ -44,7 +44,7 @@ impl Step {
     }
 
     /// Whether the files that the level has yet to merge are not contiguous, or one is cut short.
-    pub fn has_hole_ahead(self, catalog: &Catalog) -> bool {
+    pub fn has_gap_ahead(self, catalog: &Catalog) -> bool {
         let mut reached = catalog.last(self.level).map(|last| last.id.max);
         beyond(catalog, self.source, reached).into_iter().any(|file| {
             let before = reached.replace(file.id.max);
@@ -52,7 +52,7 @@ impl Step {
         })
     }
 
-    pub fn next_run(self, catalog: &Catalog, now: Timestamp) -> Option<(Timestamp, Task)> {
+    pub fn next_compaction(self, catalog: &Catalog, now: Timestamp) -> Option<(Timestamp, Task)> {
         let position = self.position(catalog)?;
         let pending = beyond(catalog, self.source, Some(position));
         let (first, last) = (pending.first()?, pending.last()?);
@@ -76,7 +76,7 @@ impl Step {
                 if bridge.fallbacks.is_empty() { Task::Snapshot } else { Task::Compact(bridge) };
             return Some((now, task));
         };
-        // Litestream could not take over a replica with a hole ahead, so that does not wait.
+        // Litestream could not take over a replica with such a gap, so it is bridged at once.
         let due = if reached < Some(last.id.max) {
             now
         } else if chain.iter().all(|file| is_empty(file)) {
@@ -84,14 +84,14 @@ impl Step {
         } else {
             unless_misdated(oldest, now, period_end(oldest.time, self.interval))
         };
-        let inputs = self.one_run(catalog, &chain);
+        let inputs = self.next_inputs(catalog, &chain);
         let end = inputs.last()?.id.max;
         Some((due, Task::Compact(job(inputs, end))))
     }
 
-    /// The front of a chain that becomes one file. It stops at a snapshot, so that it expires with
-    /// that snapshot, and can be replaced by it.
-    fn one_run(self, catalog: &Catalog, chain: &[&FileInfo]) -> Vec<FileInfo> {
+    /// The first files of a chain, which become one file. They end at a snapshot at the latest, so
+    /// that the result can expire once that snapshot replaces it.
+    fn next_inputs(self, catalog: &Catalog, chain: &[&FileInfo]) -> Vec<FileInfo> {
         let oldest = chain[0];
         let snapshot = snapshots(catalog).map(|file| file.id.max).find(|&at| at >= oldest.id.max);
         // The ends of level 1 files are the restore points that outlast level 0.

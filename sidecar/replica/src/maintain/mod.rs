@@ -1,10 +1,10 @@
 //! Compaction, snapshots and retention.
 //!
 //! What is due follows from the catalog and the time alone, so a process that lives for a minute
-//! does what one that lives for a year would. Whoever drives this does a [`Task`], brings the
+//! does what one that lives for a year would. The caller does a [`Task`], brings the
 //! catalog up to date, and asks again.
 //!
-//! `keep_from` is a published head: it and every TXID above it stay exactly restorable.
+//! Where a function takes `keep_from`, that TXID and every later one stay exactly restorable.
 
 mod compact;
 mod expire;
@@ -22,7 +22,7 @@ use base::Txid;
 use self::expire::Expiry;
 use crate::{Catalog, FileId, FileInfo, Level, total_size};
 
-/// The size of a file with no pages, such as the one that follows a base.
+/// The size of a file with no pages, such as the level 0 file that follows a first snapshot.
 const EMPTY_FILE_BYTES: u64 = 131;
 /// A file dated further ahead than this was written under a wrong clock, and is not waited for.
 const CLOCK_SKEW_MAX: Duration = Duration::from_mins(15);
@@ -66,7 +66,7 @@ pub enum Task {
     Compact(Compaction),
     /// Write a level 9 file at the newest TXID, from the live database.
     Snapshot,
-    /// These may go in any order.
+    /// The files may be deleted in any order.
     Delete(Vec<FileId>),
 }
 
@@ -79,7 +79,7 @@ impl Task {
     }
 }
 
-/// The most pressing of what is due at `now`.
+/// The most urgent task that is due at `now`.
 pub fn next_task(
     catalog: &Catalog,
     policy: &Policy,
@@ -103,17 +103,17 @@ pub fn task_before_exit(
 ) -> Option<Task> {
     next_task(catalog, policy, now, keep_from).or_else(|| {
         let first = levels::steps(policy).next()?;
-        first.next_run(catalog, now).map(|(_, task)| task)
+        first.next_compaction(catalog, now).map(|(_, task)| task)
     })
 }
 
-/// The next step across a hole, which Litestream could not compact past.
+/// The next compaction of a level whose inputs have a gap. Litestream could not get past one.
 pub fn gap_task(catalog: &Catalog, policy: &Policy, now: Timestamp) -> Option<Task> {
-    let mut blocked = levels::steps(policy).filter(|step| step.has_hole_ahead(catalog));
-    blocked.find_map(|step| step.next_run(catalog, now)).map(|(_, task)| task)
+    let mut blocked = levels::steps(policy).filter(|step| step.has_gap_ahead(catalog));
+    blocked.find_map(|step| step.next_compaction(catalog, now)).map(|(_, task)| task)
 }
 
-/// When [`next_task`] first has something, which may be in the past. `None` until the next upload.
+/// When [`next_task`] will next return a task, which may be in the past. `None` until the next upload.
 pub fn next_due(
     catalog: &Catalog,
     policy: &Policy,
@@ -137,22 +137,23 @@ pub fn level0_counts(
     Level0Counts { eligible, not_compacted, too_recent: kept.count() as u64 - not_compacted }
 }
 
-/// The next run of each level from the lowest, then the next snapshot, each with its time.
+/// The next compaction of each level from the lowest, then the next snapshot, each with its due time.
 fn writes<'a>(
     catalog: &'a Catalog,
     policy: &'a Policy,
     now: Timestamp,
 ) -> impl Iterator<Item = (Timestamp, Task)> + 'a {
-    let runs = levels::steps(policy).filter_map(move |step| step.next_run(catalog, now));
+    let runs = levels::steps(policy).filter_map(move |step| step.next_compaction(catalog, now));
     runs.chain(snapshot_due(catalog, policy, now).map(|due| (due, Task::Snapshot)))
 }
 
-/// A snapshot is due by its predecessor's age, so a young base is not written again at midnight.
+/// A snapshot is due one interval after the previous one, so a new replica does not get a second
+/// one at midnight.
 fn snapshot_due(catalog: &Catalog, policy: &Policy, now: Timestamp) -> Option<Timestamp> {
     let newest = catalog.newest()?;
     let Some(last) = snapshots(catalog).next_back() else { return Some(now) };
-    let only_empty = newest == last.id.max.next() && catalog.ending_at(newest).any(is_empty);
-    (newest > last.id.max && !only_empty)
+    let has_no_change = newest == last.id.max.next() && catalog.ending_at(newest).any(is_empty);
+    (newest > last.id.max && !has_no_change)
         .then(|| unless_misdated(last, now, later(last.time, policy.snapshot_interval)))
 }
 

@@ -1,4 +1,4 @@
-//! Which files a seeded replica gets, and which of them are merged on the way. Pure.
+//! Which files a seeded replica gets, and which of them are merged on the way.
 //!
 //! Copying a file costs a request and merging costs its bytes twice, so small files are left alone
 //! until there are enough to be worth it. The newest are never merged: a copy that is a turn or two
@@ -8,21 +8,22 @@ use std::ops::Range;
 
 use crate::{Catalog, FileInfo};
 
-/// A merge usually moves no more than this each way.
+/// A merge usually downloads and uploads no more than this.
 const MERGE_BYTES: u64 = 80 << 10;
 const NEVER_MERGED: usize = 4;
 /// From this many files on, a long run of small ones is merged.
 const FILES_FEW: usize = 12;
 const LONG_RUN: usize = 6;
-/// From this many on, any run of small ones is.
+/// From this many files on, any run of small ones is merged.
 const FILES_MANY: usize = 24;
-/// From this many on, the cheapest run that brings them back to [`FILES_MANY`] is, at any size.
+/// From this many files on, the cheapest run that brings them back to [`FILES_MANY`] is merged,
+/// whatever its size.
 const FILES_MAX: usize = 40;
 
-/// Files from before a new snapshot come along while there are fewer than this.
+/// Files from before the snapshot are copied too, while there are fewer files than this.
 const HISTORY_FILES: usize = 8;
 const HISTORY_BYTES: u64 = 1 << 20;
-// They must never be merged with later ones, which would lay them over a snapshot that mends them.
+// Merged with later files, their pages would be applied over those of the snapshot.
 const _: () = assert!(HISTORY_FILES < FILES_FEW);
 
 /// The files after the plan's image, preceded by a few that the image makes needless for a full

@@ -15,9 +15,9 @@ use crate::point::header_at;
 use crate::{Catalog, Created, FileId, FileInfo, Level, PlanId, Replica, total_size};
 
 /// The highest level that is compacted into by default, so nothing compacts these files again.
-const SETTLED: Level = Level::new(3).unwrap();
+const COMPACTED: Level = Level::new(3).unwrap();
 const COPIES_MAX: usize = 40;
-/// A plan may be twice the database and this much more before an image is the better start.
+/// If the files exceed twice the database by this much, uploading an image is the better start.
 const BULK_ALLOWANCE_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub enum Seeding {
         snapshot: Txid,
         digest: Digest,
     },
-    /// The child is ready for a replicator to upload an image. This is why.
+    /// Nothing was seeded, for this reason, and the child's replicator must upload an image.
     Declined(Error),
 }
 
@@ -71,7 +71,7 @@ pub async fn seed(
     if let Some(reason) = failures.first() {
         let written: Vec<_> = steps.iter().map(Step::result).collect();
         let cleared = child.delete(&written).await.is_ok();
-        // A copy with no answer may yet land. With this TXID taken, the image goes above it.
+        // A copy that got no reply may still land. Taking this TXID puts the image above it.
         if !cleared || failures.iter().any(|error| error.kind == Kind::Unavailable) {
             finish(child, &last).await?;
         }
@@ -82,8 +82,8 @@ pub async fn seed(
     Ok(Seeding::Seeded { txid: next, snapshot: source.image.id.max, digest: source.digest })
 }
 
-/// The level 0 file that a replica must end with. Whatever Litestream wrote there speaks of the WAL
-/// of another copy, so it is never the parent's.
+/// Writes the level 0 file that a replica must end with. The parent's is never copied, because one
+/// by Litestream records a position in the WAL of another machine.
 async fn finish(child: &Replica, header: &Header) -> Result<()> {
     let id = FileId::level0(header.max);
     if child.create(Level::ZERO, header, ltx::encode(header, &[], &[])?).await? == Created::Exists
@@ -134,7 +134,7 @@ impl Source {
         [image]
             .into_iter()
             .chain(merged)
-            .chain(copied.map(|file| Step::Copy(file, SETTLED)))
+            .chain(copied.map(|file| Step::Copy(file, COMPACTED)))
             .collect()
     }
 }
@@ -148,9 +148,11 @@ impl Step<'_> {
     fn result(&self) -> FileId {
         match *self {
             Self::Copy(file, level) => FileId { level, ..file.id },
-            Self::Merge(files) => {
-                FileId { level: SETTLED, min: files[0].id.min, max: files[files.len() - 1].id.max }
-            }
+            Self::Merge(files) => FileId {
+                level: COMPACTED,
+                min: files[0].id.min,
+                max: files[files.len() - 1].id.max,
+            },
         }
     }
 
@@ -163,7 +165,7 @@ impl Step<'_> {
             Self::Merge(files) => {
                 let (header, file) = merge(parent, files).await?;
                 // The replica was empty, so a file that exists is this one, from an earlier attempt.
-                child.create_chunks(SETTLED, &header, file, Pace::Fast).await.map(drop)
+                child.create_chunks(COMPACTED, &header, file, Pace::Fast).await.map(drop)
             }
         }
     }

@@ -3,11 +3,8 @@ use base::Code;
 
 impl World {
     async fn verdict_against(&self, live: &Path) -> Verdict {
-        let check = Check {
-            live: Some(live.into()),
-            patience: Duration::ZERO,
-            ..Check::new(self.dir.path())
-        };
+        let check =
+            Check { live: Some(live.into()), wait: Duration::ZERO, ..Check::new(self.dir.path()) };
         verify(&self.history.replica, check, &self.clock).await
     }
 }
