@@ -63,9 +63,9 @@ impl DatastoreArgs {
         let location = self.replica.location()?;
         let datastore = Datastore::open(&location.clone().like(copy.db()), SystemClock::shared())?;
         // A command may change its directory before it runs one of ours.
-        let replica = match location {
-            Location::Folder(_) => location.url(),
-            _ => self.replica.replica.clone(),
+        let replica = match location.local_path() {
+            Some(_) => location.url(),
+            None => self.replica.replica.clone(),
         };
         let screen = Screen::default();
         let (for_events, for_uploads) = (screen.clone(), screen.clone());

@@ -71,7 +71,7 @@ impl ConfigArgs {
             self.refuse_with_url()?;
             let location = config::replica_at(url)?;
             location.validate()?;
-            let store = location.open(store::Patience::Long);
+            let store = location.open(store::RetryPolicy::Long);
             return Ok(Source { replica: Replica::new(store, ""), database: None });
         }
         let config = self.load().map_err(|error| match self.is_present() {

@@ -9,7 +9,6 @@ use base::{Result, printable};
 use commit_log::contents_of;
 use datastore::operate::{self, Chosen};
 use datastore::{Datastore, Events, Fence};
-use store::Location;
 use supervisor::identity::ThisMachine;
 
 use crate::checkout::{ReplicaArg, Screen};
@@ -90,11 +89,13 @@ async fn export(Target { lineage, replica }: Target, output: Option<PathBuf>) ->
 
 async fn choose(Target { lineage, replica }: Target) -> Result<String> {
     let mut location = replica.location()?;
-    if let Location::Folder(folder) = &mut location {
+    if location.local_path().is_some() {
         // New files get the mode that the lineage's own have.
         let source = replica.open()?.replica(lineage);
         let files = source.store.list(&source.prefix).await?;
-        folder.like = files.first().map(|file| folder.path.join(&file.key));
+        if let Some(model) = files.first().map(|file| location.path().join(&file.key)) {
+            location = location.like(model);
+        }
     }
     let datastore = Datastore::open(&location, SystemClock::shared())?;
     // No checkout is involved, so there is no record of a writer to find.

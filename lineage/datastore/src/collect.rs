@@ -3,7 +3,6 @@
 use base::{Result, Txid};
 use replica::{FileId, Level};
 use serde_json::json;
-use store::Backend;
 
 use crate::record::{Part, REPLICAS};
 use crate::state::{self, Fate, Lineage, StateCache};
@@ -58,8 +57,8 @@ async fn delete_replica(datastore: &Datastore, lineage: Fence) -> Result<()> {
     let replica = datastore.replica(lineage);
     let files = datastore.ask(replica.store.list(&replica.prefix)).await?;
     let mut keys: Vec<_> = files.into_iter().map(|file| file.key).collect();
-    if replica.store.backend() == Backend::File {
-        // No listing shows a killed upload's draft. It goes with any deletion in its directory.
+    if replica.store.capabilities().leaves_temp_files {
+        // No listing shows a killed upload's temporary file. It goes with any deletion in its directory.
         let first_at = |level| FileId { level, ..FileId::level0(Txid::FIRST) };
         keys.extend(Level::all().map(|level| replica.key(first_at(level))));
     }

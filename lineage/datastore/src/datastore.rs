@@ -7,7 +7,7 @@ use base::{Code, Error, Kind, Result, Txid};
 use bytes::Bytes;
 use replica::Replica;
 use serde::Serialize;
-use store::{Location, Patience, Put, SharedStore, Written};
+use store::{Location, Put, RetryPolicy, SharedStore, Written};
 use tokio::time::sleep;
 
 use crate::record::{MARKER_KEY, RECORD_BYTES_MAX, REPLICAS, encode};
@@ -29,9 +29,10 @@ impl Datastore {
     /// Sends no request and creates nothing.
     pub fn open(location: &Location, clock: SharedClock) -> Result<Self> {
         location.validate()?;
-        let mut datastore = Self::new(location.open(Patience::Brief), Root::of(location)?, clock);
-        if let Location::Folder(folder) = location {
-            datastore.records = Location::folder(&folder.path).open(Patience::Brief);
+        let mut datastore =
+            Self::new(location.open(RetryPolicy::Brief), Root::of(location)?, clock);
+        if let Some(folder) = location.local_path() {
+            datastore.records = Location::folder(folder).open(RetryPolicy::Brief);
         }
         Ok(datastore)
     }

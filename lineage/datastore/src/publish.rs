@@ -3,13 +3,11 @@
 //! A successor creates its fence and then reads the head. So if our check finds no higher fence,
 //! every successor will see this head, and the commits may be acknowledged.
 
-use std::time::Duration;
-
 use base::clock::blocking;
 use base::paths::companion;
 use base::{Code, Error, Kind, Result, Txid};
 use replica::FileId;
-use store::{Backend, Put};
+use store::Put;
 use tokio::time::{Instant, sleep_until};
 
 use crate::contents::Since;
@@ -19,9 +17,6 @@ use crate::mark::Mark;
 use crate::record::{Confirmation, FormatOne, Head, Part, encode, stamp};
 use crate::state::Lineage;
 use crate::{Datastore, Fence};
-
-/// GCS takes one write a second to an object.
-const GCS_HEAD_SPACING: Duration = Duration::from_millis(1200);
 
 /// How far the commits since the last acknowledgement have got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,8 +136,9 @@ impl Publisher {
                 self.copy.extend_writing(lease.advance().await?)?;
             } else {
                 in_doubt = last.in_doubt;
-                if self.datastore.records().backend() == Backend::Gcs {
-                    sleep_until(last.ended + GCS_HEAD_SPACING).await;
+                let spacing = self.datastore.records().capabilities().rewrite_interval;
+                if !spacing.is_zero() {
+                    sleep_until(last.ended + spacing).await;
                 }
             }
         }

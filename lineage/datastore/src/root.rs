@@ -17,29 +17,24 @@ pub enum Root {
         bucket: String,
         prefix: String,
     },
-    Gcs {
-        bucket: String,
-        prefix: String,
-    },
+    /// Any other kind of bucket, whose root string has no endpoint.
+    Bucket { kind: &'static str, bucket: String, prefix: String },
 }
 
 impl Root {
     pub fn of(location: &Location) -> Result<Self> {
-        Ok(match location {
-            Location::Folder(folder) => {
-                let path = real_path(&folder.path)?.into_os_string().into_string();
-                Self::Folder(path.map_err(|path| {
-                    Error::usage(format!("the datastore's path {path:?} is not UTF-8"))
-                })?)
+        if let Some(folder) = location.local_path() {
+            let path = real_path(folder)?.into_os_string().into_string();
+            let unusable =
+                |path| Error::usage(format!("the datastore's path {path:?} is not UTF-8"));
+            return path.map(Self::Folder).map_err(unusable);
+        }
+        let (bucket, prefix) = (location.bucket().into(), location.path().display().to_string());
+        Ok(match location.backend().description().swamp_name {
+            "s3" => {
+                Self::S3 { endpoint: location.text("endpoint").unwrap_or_default(), bucket, prefix }
             }
-            Location::S3(s3) => Self::S3 {
-                endpoint: s3.endpoint.clone().unwrap_or_default(),
-                bucket: s3.bucket.clone(),
-                prefix: s3.prefix.clone(),
-            },
-            Location::Gcs(gcs) => {
-                Self::Gcs { bucket: gcs.bucket.clone(), prefix: gcs.prefix.clone() }
-            }
+            kind => Self::Bucket { kind, bucket, prefix },
         })
     }
 
@@ -81,7 +76,7 @@ impl Display for Root {
         match self {
             Self::Folder(path) => write!(f, "file:{path}"),
             Self::S3 { endpoint, bucket, prefix } => write!(f, "s3:{endpoint}:{bucket}:{prefix}"),
-            Self::Gcs { bucket, prefix } => write!(f, "gcs:{bucket}:{prefix}"),
+            Self::Bucket { kind, bucket, prefix } => write!(f, "{kind}:{bucket}:{prefix}"),
         }
     }
 }
@@ -125,7 +120,7 @@ pub(crate) mod tests {
 
     #[test]
     fn other_kinds_match_only_their_own_string() {
-        let gcs = Root::Gcs { bucket: "acme".into(), prefix: "ds".into() };
+        let gcs = Root::Bucket { kind: "gcs", bucket: "acme".into(), prefix: "ds".into() };
         assert!(gcs.matches("gcs:acme:ds") && !gcs.matches("s3::acme:ds"));
         let folder = Root::Folder("/srv/ds".into());
         assert!(folder.matches("file:/srv/ds") && !folder.matches("file:/mnt/srv/ds"));

@@ -13,7 +13,7 @@ use engine::capture::View;
 use futures::StreamExt;
 use ltx::Header;
 use replica::{Level, Replica};
-use store::Patience;
+use store::RetryPolicy;
 use tokio::time::Instant;
 
 use crate::config::{Config, Database, real_path};
@@ -94,7 +94,7 @@ async fn compare(Database { settings, location, .. }: &Database) -> Result<Findi
     }
     let db = settings.db.clone();
     let digest = blocking(move || View::open(&db)?.table()).await?.digest();
-    let replica = Replica::new(location.open(Patience::Brief), "");
+    let replica = Replica::new(location.open(RetryPolicy::Brief), "");
     let deadline = Instant::now() + (settings.sync_interval + LAG_TOLERANCE).min(WATCH_TIME_MAX);
     let node = settings.state_dir.node();
     let first = newest(&replica).await?;

@@ -5,7 +5,6 @@ use std::collections::VecDeque;
 use base::{Error, Kind, Result};
 use bytes::Bytes;
 use ltx::{Piece, Reader};
-use store::Backend;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{FileId, FileInfo, Replica};
@@ -49,11 +48,9 @@ pub struct ReadAhead {
 impl ReadAhead {
     /// For a restore that someone waits for. A local folder gains little from parallel reads.
     pub fn wide(replica: &Replica) -> Self {
-        match replica.store.backend() {
-            Backend::File => Self { chunk_bytes: 1 << 20, bytes: 4 << 20, requests: 8 },
-            Backend::S3 | Backend::Gcs => {
-                Self { chunk_bytes: 4 << 20, bytes: 32 << 20, requests: 64 }
-            }
+        match replica.store.capabilities().remote {
+            false => Self { chunk_bytes: 1 << 20, bytes: 4 << 20, requests: 8 },
+            true => Self { chunk_bytes: 4 << 20, bytes: 32 << 20, requests: 64 },
         }
     }
 

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use base::{Error, Result, Txid};
 use jiff::Timestamp;
 use ltx::Header;
-use store::Backend;
+use store::Layout;
 
 /// 0 holds what was captured, 1 to 8 what was compacted, and 9 snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -103,18 +103,18 @@ pub fn total_size(files: &[FileInfo]) -> u64 {
     files.iter().map(|file| file.size).fold(0, u64::saturating_add)
 }
 
-pub(super) fn key(backend: Backend, id: FileId) -> String {
-    match backend {
-        Backend::S3 => format!("{:04x}/{}", id.level.0, id.name()),
-        Backend::File | Backend::Gcs => format!("ltx/{}/{}", id.level, id.name()),
+pub(super) fn key(layout: Layout, id: FileId) -> String {
+    match layout {
+        Layout::Flat => format!("{:04x}/{}", id.level.0, id.name()),
+        Layout::Nested => format!("ltx/{}/{}", id.level, id.name()),
     }
 }
 
 /// Accepts only the exact key that [`key`] gives, so that one file never has two names.
-pub(super) fn parse(backend: Backend, text: &str) -> Option<FileId> {
+pub(super) fn parse(layout: Layout, text: &str) -> Option<FileId> {
     let (folder, name) = text.rsplit_once('/')?;
     let (min, max) = name.strip_suffix(".ltx")?.split_once('-')?;
     let level = Level::new(folder.trim_start_matches("ltx/").parse().ok()?)?;
     let id = FileId { level, min: min.parse().ok()?, max: max.parse().ok()? };
-    (id.min <= id.max && key(backend, id) == text).then_some(id)
+    (id.min <= id.max && key(layout, id) == text).then_some(id)
 }

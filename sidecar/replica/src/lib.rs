@@ -66,14 +66,14 @@ impl Replica {
     }
 
     pub fn key(&self, id: FileId) -> String {
-        format!("{}{}", self.prefix, layout::key(self.store.backend(), id))
+        format!("{}{}", self.prefix, layout::key(self.store.capabilities().layout, id))
     }
 
     /// One listing of every level. Files in a layout that we cannot read are an error, never an
     /// empty replica.
     pub async fn list(&self) -> Result<Catalog> {
         let entries = self.store.list(&self.prefix).await?;
-        listing::catalog(self.store.backend(), &self.prefix, &entries)
+        listing::catalog(self.store.capabilities().layout, &self.prefix, &entries)
     }
 
     /// Lists a second time if there is a gap. A listing is not atomic: during a compaction it can

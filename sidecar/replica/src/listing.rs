@@ -1,16 +1,16 @@
 //! Reading a listing of a store as a catalog.
 
 use base::{Code, Error, Result};
-use store::{Backend, Entry};
+use store::{Entry, Layout};
 
 use crate::catalog::Catalog;
 use crate::layout::{FileInfo, parse};
 
-pub(super) fn catalog(backend: Backend, prefix: &str, entries: &[Entry]) -> Result<Catalog> {
+pub(super) fn catalog(layout: Layout, prefix: &str, entries: &[Entry]) -> Result<Catalog> {
     let keys = || entries.iter().filter_map(|entry| Some((entry.key.strip_prefix(prefix)?, entry)));
     let catalog: Catalog = keys()
         .filter_map(|(key, entry)| {
-            Some(FileInfo { id: parse(backend, key)?, size: entry.size, time: entry.time })
+            Some(FileInfo { id: parse(layout, key)?, size: entry.size, time: entry.time })
         })
         .collect();
     if !catalog.is_empty() {
@@ -23,9 +23,9 @@ pub(super) fn catalog(backend: Backend, prefix: &str, entries: &[Entry]) -> Resu
         )
         .with_hint("restore it with Litestream, then replicate the database to a new path"));
     }
-    let (other, found, wanted) = match backend {
-        Backend::S3 => (Backend::File, "ltx/0/ to ltx/9/", "0000/ to 0009/"),
-        Backend::File | Backend::Gcs => (Backend::S3, "0000/ to 0009/", "ltx/0/ to ltx/9/"),
+    let (other, found, wanted) = match layout {
+        Layout::Flat => (Layout::Nested, "ltx/0/ to ltx/9/", "0000/ to 0009/"),
+        Layout::Nested => (Layout::Flat, "0000/ to 0009/", "ltx/0/ to ltx/9/"),
     };
     if keys().any(|(key, _)| parse(other, key).is_some()) {
         return Err(Error::of(

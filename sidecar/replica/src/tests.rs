@@ -1,6 +1,6 @@
 use base::{Code, Kind};
 use futures::TryStreamExt;
-use store::{Backend, Entry};
+use store::{Entry, Layout};
 
 use super::fixture::{History, txid};
 use super::merge::merge;
@@ -97,14 +97,14 @@ fn other_names_are_skipped_and_other_layouts_are_named() {
         listing::catalog(backend, "db/", &[entry]).map(|files| files.len())
     };
     let name = "000000000000000a-000000000000000b.ltx";
-    assert_eq!(list(Backend::S3, &format!("0009/{name}")), Ok(1));
-    assert_eq!(list(Backend::Gcs, &format!("ltx/9/{name}")), Ok(1));
+    assert_eq!(list(Layout::Flat, &format!("0009/{name}")), Ok(1));
+    assert_eq!(list(Layout::Nested, &format!("ltx/9/{name}")), Ok(1));
     for key in [format!("ltx/0/{name}.tmp"), format!("ltx/10/{name}"), format!("x/ltx/0/{name}")] {
-        assert_eq!(list(Backend::File, &key), Ok(0), "{key}");
+        assert_eq!(list(Layout::Nested, &key), Ok(0), "{key}");
     }
-    let copied = list(Backend::File, &format!("0000/{name}")).unwrap_err();
+    let copied = list(Layout::Nested, &format!("0000/{name}")).unwrap_err();
     assert!(copied.has_code(Code::ReplicaLayoutUnsupported));
-    let old = list(Backend::S3, "generations/0123456789abcdef/snapshots/00000000.snapshot.lz4");
+    let old = list(Layout::Flat, "generations/0123456789abcdef/snapshots/00000000.snapshot.lz4");
     assert!(old.unwrap_err().message.contains("Litestream 0.3"));
 }
 

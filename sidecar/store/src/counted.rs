@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use base::Result;
 use prometheus::{HistogramVec, IntCounterVec, register_histogram_vec, register_int_counter_vec};
 
-use super::layer::{self, Attempt, Call, Layer, Operation};
-use super::{Backend, SharedStore};
+use crate::layer::{self, Attempt, Call, Layer, Operation};
+use crate::{Backend, SharedStore};
 
 struct Metrics {
     operations: IntCounterVec,
@@ -82,7 +82,7 @@ impl Layer for Counted {
         })
     }
 
-    fn moved(&self, operation: Operation, bytes: usize) {
+    fn transferred(&self, operation: Operation, bytes: usize) {
         METRICS.bytes.with_label_values(&self.labels(operation)).inc_by(bytes as u64);
     }
 }

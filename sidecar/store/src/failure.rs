@@ -1,8 +1,38 @@
 //! What a failed request means, whichever provider refused it.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 
 use base::{Code, Error, printable};
+
+/// An error, with the reply's details for callers that expect some failures.
+#[derive(Clone, Debug)]
+pub(super) struct RequestError {
+    /// Zero where there was no reply.
+    pub status: u16,
+    /// The provider's name for the failure, or empty.
+    pub code: String,
+    pub error: Error,
+}
+
+impl Display for RequestError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for RequestError {}
+
+impl From<Error> for RequestError {
+    fn from(error: Error) -> Self {
+        Self { status: 0, code: String::new(), error }
+    }
+}
+
+impl From<RequestError> for Error {
+    fn from(failed: RequestError) -> Self {
+        failed.error
+    }
+}
 
 pub(super) fn unreachable(cause: impl Display) -> Error {
     Error::of(Code::BucketUnreachable, cause)
@@ -22,11 +52,16 @@ pub(super) fn no_source(key: &str) -> Error {
     Error::not_found(format!("cannot copy {}: it does not exist", printable(key)))
 }
 
-/// Sorts a refusal by its HTTP status. `said` is the provider's own text.
+/// Classifies a reply by its HTTP status. `said` is the provider's own text.
 pub(super) fn of_status(status: u16, said: &str) -> Error {
+    of_status_meaning(status, status, said)
+}
+
+/// The same for a reply whose error code tells that it means what the status `meant` does.
+pub(super) fn of_status_meaning(meant: u16, status: u16, said: &str) -> Error {
     let said: String = format!("HTTP {status} {said}").chars().take(400).collect();
     let said = printable(said.trim_end());
-    match status {
+    match meant {
         401 => credentials(format!("the credentials were rejected ({said})")),
         403 => Error::of(Code::BucketAccessDenied, format!("access denied ({said})"))
             .with_hint("check that these credentials may do this under the bucket's prefix"),

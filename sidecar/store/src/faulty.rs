@@ -5,8 +5,8 @@ use std::time::Duration;
 use base::{Error, Result};
 use tokio::time::sleep;
 
-use super::layer::{self, Attempt, Call, Layer};
-use super::{SharedStore, failure};
+use crate::layer::{self, Attempt, Call, Layer};
+use crate::{SharedStore, failure};
 
 #[derive(Clone, Debug)]
 pub enum Fault {
@@ -35,7 +35,7 @@ impl Fault {
     }
 }
 
-/// Asks `choose` before each operation. One that only takes notes makes a recorder.
+/// Asks `choose` before each operation whether to inject a fault.
 pub fn faulty(
     store: SharedStore,
     choose: impl Fn(&Call<'_>) -> Option<Fault> + Send + Sync + 'static,

@@ -16,15 +16,29 @@ use reqwest::{Certificate, Client, Url};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
-use super::patience::Pulse;
-use super::shared::Shared;
-use super::{failure, variable};
+use crate::cache::WeakCache;
+use crate::retry::Progress;
+use crate::{failure, variable};
 
+/// The environment variables that choose proxies and trust roots.
+pub const NETWORK_VARIABLES: &[&str] = &[
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+    "http_proxy",
+    "https_proxy",
+    "all_proxy",
+    "no_proxy",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+];
 /// How long an unused connection is kept, if the provider keeps it too.
-const WARM: Duration = Duration::from_mins(15);
+const IDLE_TIMEOUT: Duration = Duration::from_mins(15);
 const FRAME_BYTES: usize = 64 << 10;
-/// What a connection takes within this time only fills buffers, as it would for a black hole.
-const FIRST_GULP: Duration = Duration::from_millis(250);
+/// Bytes sent within this time only fill socket buffers, even if nothing answers, so they are no
+/// progress.
+const BUFFER_FILL_TIME: Duration = Duration::from_millis(250);
 /// The most that the buffers between us and the provider are taken to hold.
 const BUFFERED_BYTES_MAX: u64 = 4 << 20;
 /// The slowest rate at which those buffers are taken to drain.
@@ -38,8 +52,8 @@ tokio::task_local! {
     static WORK_BYTES: u64;
 }
 
-/// Runs requests that make the provider work through `bytes` before it answers.
-pub async fn laborious<T>(bytes: u64, requests: impl Future<Output = T>) -> T {
+/// Runs requests whose answer is slow because the provider first copies or assembles `bytes`.
+pub async fn with_server_work<T>(bytes: u64, requests: impl Future<Output = T>) -> T {
     WORK_BYTES.scope(bytes, requests).await
 }
 
@@ -58,7 +72,7 @@ impl Debug for Http {
 
 impl Http {
     pub fn shared(skip_verify: bool) -> Arc<Self> {
-        static POOLS: Shared<bool, Http> = Shared::new();
+        static POOLS: WeakCache<bool, Http> = WeakCache::new();
         POOLS.get(skip_verify, |_| Self {
             skip_verify,
             plain: OnceCell::new(),
@@ -77,25 +91,26 @@ impl Http {
         let (head, content) = request.into_parts();
         let url = Url::parse(&keep_dots(&head.uri.to_string())).map_err(Error::usage)?;
         let client = self.client(url.scheme() == "https").await?;
-        let (pulse, sending) = (Pulse::current(), Pulse::default());
+        let (progress, sending) = (Progress::current(), Progress::default());
         let grace = (content.len() as u64).min(BUFFERED_BYTES_MAX) / DRAIN_BYTES_PER_SECOND
             + WORK_BYTES.try_get().unwrap_or(0) / WORK_BYTES_PER_SECOND;
         let mut request = client.request(head.method, url.clone()).headers(head.headers);
         if !content.is_empty() {
-            let pulses = [pulse.clone(), sending.clone()];
-            request = request.body(reqwest::Body::wrap(Outgoing { content, pulses, began: None }));
+            let listeners = [progress.clone(), sending.clone()];
+            request =
+                request.body(reqwest::Body::wrap(Outgoing { content, listeners, began: None }));
         }
         let mut reply = tokio::select! {
             biased;
             reply = request.send() => reply.map_err(|error| failure::of_transport(&error))?,
-            never = vouch(client, &url, grace, &sending, &pulse) => match never {},
+            never = report_hidden_progress(client, &url, grace, &sending, &progress) => match never {},
         };
         let room = reply.content_length().unwrap_or(0).min(RESERVED_BYTES_MAX);
         let mut content = Vec::with_capacity(room as usize);
         let broken = |error: reqwest::Error| failure::of_transport(&error.with_url(url.clone()));
         loop {
             if reply.status().is_success() {
-                pulse.beat();
+                progress.report();
             }
             let Some(chunk) = reply.chunk().await.map_err(broken)? else { break };
             content.extend_from_slice(&chunk);
@@ -108,12 +123,12 @@ impl Http {
 }
 
 fn build_client(secure: bool, skip_verify: bool) -> Result<Client> {
-    // One request a connection: a retry cannot share a dead one, and parts do not share a window.
+    // With HTTP/2 a retry would share the dead connection, and parts would share one TCP window.
     let mut builder = Client::builder()
         .http1_only()
         .no_decompression()
         .redirect(reqwest::redirect::Policy::none())
-        .pool_idle_timeout(WARM)
+        .pool_idle_timeout(IDLE_TIMEOUT)
         .tls_danger_accept_invalid_certs(skip_verify);
     if !secure {
         builder = builder.tls_certs_only([]);
@@ -136,12 +151,12 @@ fn keep_dots(uri: &str) -> String {
 ///
 /// For `grace` seconds after the last byte left us, any answer from the same server to a trivial
 /// request counts as progress. In an outage there is none, and the deadline runs as usual.
-async fn vouch(
+async fn report_hidden_progress(
     client: &Client,
     url: &Url,
     grace: u64,
-    sending: &Pulse,
-    pulse: &Pulse,
+    sending: &Progress,
+    progress: &Progress,
 ) -> Infallible {
     let mut left = grace;
     loop {
@@ -153,7 +168,7 @@ async fn vouch(
             left -= 1;
             let probe = client.head(url.origin().ascii_serialization()).send().await;
             if probe.is_ok_and(|reply| !matches!(reply.status().as_u16(), 502..=504)) {
-                pulse.beat();
+                progress.report();
             }
         }
     }
@@ -162,7 +177,7 @@ async fn vouch(
 /// A request body that reports each piece that the connection takes.
 struct Outgoing {
     content: Bytes,
-    pulses: [Pulse; 2],
+    listeners: [Progress; 2],
     began: Option<Instant>,
 }
 
@@ -174,8 +189,8 @@ impl http_body::Body for Outgoing {
         mut self: Pin<&mut Self>,
         _: &mut TaskContext<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        if self.began.get_or_insert_with(Instant::now).elapsed() > FIRST_GULP {
-            self.pulses.iter().for_each(Pulse::beat);
+        if self.began.get_or_insert_with(Instant::now).elapsed() > BUFFER_FILL_TIME {
+            self.listeners.iter().for_each(Progress::report);
         }
         let length = self.content.len().min(FRAME_BYTES);
         Poll::Ready((length > 0).then(|| Ok(Frame::data(self.content.split_to(length)))))

@@ -10,7 +10,7 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 
-use super::{Backend, Chunks, Entry, Put, SharedStore, Store, Written};
+use crate::{Backend, Chunks, Entry, Put, SharedStore, Store, Written};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Operation {
@@ -56,8 +56,8 @@ pub(super) trait Layer: Send + Sync + 'static {
         self.around(call, attempt)
     }
 
-    /// Hears of content that was read or written.
-    fn moved(&self, _operation: Operation, _bytes: usize) {}
+    /// Called with the size of content that was read or written.
+    fn transferred(&self, _operation: Operation, _bytes: usize) {}
 }
 
 pub(super) fn wrap(inner: SharedStore, layer: impl Layer) -> SharedStore {
@@ -70,7 +70,7 @@ struct Layered<L> {
 }
 
 impl<L: Layer> Layered<L> {
-    /// Each attempt owns its arguments, so that it can outlive the call as a late request does.
+    /// Each attempt owns its arguments, so that a layer can run it on a task of its own.
     async fn run<T, F>(
         &self,
         operation: Operation,
@@ -110,7 +110,7 @@ impl<L: Layer> Store for Layered<L> {
         let get =
             |store: SharedStore, key: String| async move { store.get(&key, start..end).await };
         let content = self.run(Operation::Get, key, get).await?;
-        self.layer.moved(Operation::Get, content.as_ref().map_or(0, Bytes::len));
+        self.layer.transferred(Operation::Get, content.as_ref().map_or(0, Bytes::len));
         Ok(content)
     }
 
@@ -124,7 +124,7 @@ impl<L: Layer> Store for Layered<L> {
             async move { store.put(&key, content, how).await }
         };
         let written = self.run(Operation::Put, key, put).await?;
-        self.layer.moved(Operation::Put, content.len());
+        self.layer.transferred(Operation::Put, content.len());
         Ok(written)
     }
 
@@ -134,13 +134,14 @@ impl<L: Layer> Store for Layered<L> {
             async move { store.put_once(&key, content, how).await }.boxed()
         };
         let written = self.layer.around_once(Call { operation: Operation::Put, key }, &put).await?;
-        self.layer.moved(Operation::Put, content.len());
+        self.layer.transferred(Operation::Put, content.len());
         Ok(written)
     }
 
     async fn put_chunks(&self, key: &str, content: Chunks, how: Put) -> Result<Written> {
         let layer = self.layer.clone();
-        let content = content.inspect_ok(move |chunk| layer.moved(Operation::Put, chunk.len()));
+        let content =
+            content.inspect_ok(move |chunk| layer.transferred(Operation::Put, chunk.len()));
         let content = Mutex::new(Some(content.boxed()));
         let put = |store: SharedStore, key: String| {
             let content = content.lock().unwrap().take().expect("no layer repeats a stream");

@@ -2,7 +2,12 @@
 //!
 //! A [`Location`] opens a [`Store`]. The back ends make one attempt at each request; deadlines,
 //! retries, metrics and injected faults are layers around them.
+//!
+//! A back end is a folder of this crate and a line of the list below. Its `mod.rs` has a
+//! `DESCRIPTION`, a `Settings` type that implements `Driver`, and a type that implements [`Store`].
 
+mod backend;
+mod cache;
 mod counted;
 mod failure;
 mod faulty;
@@ -13,60 +18,97 @@ mod layer;
 mod limited;
 mod location;
 mod memory;
+mod names;
 mod objects;
-mod patience;
+mod retry;
 mod s3;
-mod shared;
+mod setting;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use base::Result;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use jiff::Timestamp;
 
+use self::backend::Driver;
+pub use self::backend::{Capabilities, Description, Layout};
 pub use self::faulty::{Fault, faulty};
 pub use self::folder::Folder;
+pub use self::http::NETWORK_VARIABLES;
 pub use self::layer::{Call, Operation};
 pub use self::limited::{Limits, STREAMS_MAX};
-pub use self::location::{FolderLocation, GcsLocation, Location, S3Location, Secret, Service};
+pub use self::location::{Location, Service};
 pub use self::memory::Memory;
-pub use self::patience::{Patience, retrying};
-use base::Result;
+pub use self::retry::{RetryPolicy, retrying};
+pub use self::setting::{Scope, Setting, Slot};
 
-/// Litestream's replica types that we lack.
-pub const OTHER_BACK_ENDS: [&str; 6] = ["abs", "sftp", "webdav", "webdavs", "nats", "oss"];
+/// Makes the enums that have a variant for each back end.
+macro_rules! backends {
+    ($($name:ident in $module:ident,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Backend { $($name),+ }
+
+        impl Backend {
+            pub const ALL: &[Self] = &[$(Self::$name),+];
+
+            pub fn description(self) -> &'static Description {
+                match self { $(Self::$name => &$module::DESCRIPTION),+ }
+            }
+
+            pub fn name(self) -> &'static str {
+                self.description().name
+            }
+
+            pub fn capabilities(self) -> Capabilities {
+                self.description().capabilities
+            }
+
+            fn default_settings(self) -> Settings {
+                match self { $(Self::$name => Settings::$name(Box::default())),+ }
+            }
+        }
+
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        enum Settings { $($name(Box<$module::Settings>)),+ }
+
+        impl Settings {
+            fn backend(&self) -> Backend {
+                match self { $(Self::$name(_) => Backend::$name),+ }
+            }
+
+            fn driver(&self) -> &dyn Driver {
+                match self { $(Self::$name(settings) => &**settings),+ }
+            }
+
+            fn driver_mut(&mut self) -> &mut dyn Driver {
+                match self { $(Self::$name(settings) => &mut **settings),+ }
+            }
+        }
+    };
+}
+
+backends! {
+    File in folder,
+    S3 in s3,
+    Gcs in gcs,
+}
 
 pub type SharedStore = Arc<dyn Store>;
 
 /// The content of a large object. An error from it abandons the upload.
 pub type Chunks = BoxStream<'static, Result<Bytes>>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Backend {
-    File,
-    S3,
-    Gcs,
-}
-
-impl Backend {
-    /// The replica type, as Litestream spells it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::File => "file",
-            Self::S3 => "s3",
-            Self::Gcs => "gs",
-        }
-    }
-}
-
 /// An object, as a listing shows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub key: String,
     pub size: u64,
-    /// The stamp on a folder and on GCS. S3 lists only the time of the upload.
+    /// Its stamp where the back end [lists those](Capabilities::lists_stamps), else the upload's time.
     pub time: Timestamp,
 }
 
@@ -74,12 +116,12 @@ pub struct Entry {
 pub struct Put {
     /// Leave an existing object alone, and answer [`Written::Exists`].
     pub create_only: bool,
-    /// Kept as the file's mtime, or as the object's `litestream-timestamp` metadata.
+    /// The time of the content: the file's mtime, or the object's `litestream-timestamp` metadata.
     pub stamp: Option<Timestamp>,
     pub pace: Pace,
 }
 
-/// How a large object goes to S3, whose parts are held in memory until they are stored.
+/// How many parts of a multipart upload are sent at once. Each is in memory until it is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
     /// Several parts at once.
@@ -110,7 +152,11 @@ pub enum Written {
 pub trait Store: Send + Sync {
     fn backend(&self) -> Backend;
 
-    /// Whether the provider is known to take create-only writes. Where not, they overwrite.
+    fn capabilities(&self) -> Capabilities {
+        self.backend().capabilities()
+    }
+
+    /// False once the provider is known to lack create-only writes. They then overwrite.
     fn has_create_only(&self) -> bool {
         true
     }

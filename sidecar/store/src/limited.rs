@@ -6,8 +6,8 @@ use base::{Error, Result};
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::layer::{Attempt, Layer, wrap};
-use super::{Call, Operation, SharedStore};
+use crate::layer::{Attempt, Layer, wrap};
+use crate::{Call, Operation, SharedStore};
 
 /// Each streamed upload holds buffers, so their number bounds memory.
 pub const STREAMS_MAX: usize = 8;
@@ -45,16 +45,17 @@ impl Layer for Limits {
         attempt: Attempt<'_, T>,
     ) -> Result<T> {
         let is_stream = call.operation == Operation::PutChunks;
-        let places = if is_stream { &self.streams } else { &self.requests }.clone();
+        let permits = if is_stream { &self.streams } else { &self.requests }.clone();
         let request = attempt();
         let admitted = async move {
-            let _place = places.acquire().await;
+            let _permit = permits.acquire().await;
             request.await
         };
         if call.operation != Operation::Get {
             return admitted.await;
         }
-        // A read ahead may go unpolled while its stream queues, and must not keep a place meanwhile.
+        // A read-ahead is not polled while the upload that it feeds waits for a permit. On a task of
+        // its own it still finishes, and gives its permit back.
         AbortOnDropHandle::new(tokio::spawn(admitted)).await.map_err(Error::failed)?
     }
 }

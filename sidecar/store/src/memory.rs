@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use jiff::Timestamp;
 
-use super::{Backend, Chunks, Entry, Put, Store, Written, clip, failure};
+use crate::{Backend, Chunks, Entry, Put, Store, Written, clip, failure};
 
 pub struct Memory {
     clock: SharedClock,
@@ -27,7 +27,7 @@ struct Object {
 }
 
 impl Memory {
-    /// An empty store that passes for `backend`, and lists the times that it would.
+    /// An empty store with the name and the capabilities of `backend`.
     pub fn new(clock: SharedClock, backend: Backend) -> Arc<Self> {
         Arc::new(Self { clock, backend, objects: Mutex::default() })
     }
@@ -44,7 +44,7 @@ impl Store for Memory {
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
-        let lists_stamps = self.backend != Backend::S3;
+        let lists_stamps = self.capabilities().lists_stamps;
         let objects = self.objects();
         let under =
             objects.range(prefix.to_owned()..).take_while(|(key, _)| key.starts_with(prefix));

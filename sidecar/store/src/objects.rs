@@ -1,4 +1,4 @@
-//! What the object stores have in common: stamps, ranges, parts and pages.
+//! What the buckets have in common: timestamps, ranges, parts and paged listings.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use bytes::{Bytes, BytesMut};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
-use super::{Chunks, Entry};
+use crate::{Chunks, Entry};
 
 pub const CONTENT_TYPE: &str = "application/octet-stream";
 /// How many single deletions run at once.
@@ -65,7 +65,7 @@ pub struct Listing {
 
 impl Listing {
     /// Notes where the next page starts, and says whether there is one.
-    pub fn goes_on(&mut self, token: Option<String>) -> Result<bool> {
+    pub fn has_more(&mut self, token: Option<String>) -> Result<bool> {
         let token = token.filter(|token| !token.is_empty());
         if token.is_some() && token == self.token {
             return Err(Error::failed("the provider's listing repeats a page for ever"));
@@ -74,7 +74,7 @@ impl Listing {
         Ok(self.token.is_some())
     }
 
-    /// The objects, with keys relative to `root`. A console's folder placeholders are none.
+    /// The objects, with keys relative to `root`, without the placeholders that consoles make for folders.
     pub fn objects(self, root: &str) -> Vec<Entry> {
         let mut entries: Vec<Entry> = self
             .entries
@@ -86,6 +86,7 @@ impl Listing {
         entries
     }
 
+    /// The names of the objects and folders directly under `prefix`, sorted.
     pub fn names(self, prefix: &str) -> Vec<String> {
         let keys = self.entries.into_iter().map(|entry| entry.key).chain(self.folders);
         let mut names: Vec<String> =

@@ -23,7 +23,6 @@ use daemon::control::wire::Failure;
 use datastore::copy::LocalCopy;
 use datastore::{Datastore, files};
 use engine::replicator::Replicator;
-use store::{Location, Secret};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info};
 
@@ -137,8 +136,8 @@ impl Running {
         let (db, lineage, clock) = (locks.copy.db(), arguments.lineage, SystemClock::shared());
         let configured = config::load(&locks.private.config())?;
         let mut location = config::datastore_of(&configured.location, lineage)?.like(db);
-        if let (Location::S3(s3), Ok(key)) = (&mut location, std::env::var(CUSTOMER_KEY_VAR)) {
-            s3.sse_customer_key = Some(Secret(key));
+        if let Ok(key) = std::env::var(CUSTOMER_KEY_VAR) {
+            location.set_parameter("sse-customer-key", &key)?;
         }
         let datastore = Datastore::open(&location, clock.clone())?;
         let standing = datastore::state::standing_of(&datastore, lineage);

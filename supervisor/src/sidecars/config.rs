@@ -1,12 +1,12 @@
 //! The `litestream.yml` of a supervised sidecar, in the form that swamp writes and its tools read.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use base::{Error, Result};
 use daemon::config::{Config, Database, Variables};
 use datastore::Fence;
 use serde_json::{Value, json};
-use store::Location;
+use store::{Location, Scope, Slot};
 
 /// Where a lineage's replica lies beneath its datastore.
 pub fn replica_of(datastore: &Location, lineage: Fence) -> Location {
@@ -20,13 +20,7 @@ pub fn datastore_of(replica: &Location, lineage: Fence) -> Result<Location> {
     let Some(above) = above.filter(|above| above.is_empty() || above.ends_with('/')) else {
         return Err(Error::failed(format!("{replica} is not the replica of lineage {lineage}")));
     };
-    let mut datastore = replica.clone();
-    match &mut datastore {
-        Location::Folder(folder) => folder.path = Path::new(above).components().collect(),
-        Location::S3(s3) => (s3.prefix, s3.bare_root) = (above.trim_end_matches('/').into(), true),
-        Location::Gcs(gcs) => gcs.prefix = above.trim_end_matches('/').into(),
-    }
-    Ok(datastore)
+    Ok(replica.with_path(Path::new(above).components().collect::<PathBuf>()))
 }
 
 fn below(lineage: Fence) -> String {
@@ -35,34 +29,30 @@ fn below(lineage: Fence) -> String {
 
 /// swamp's `replicaPath`.
 pub fn replica_path(replica: &Location) -> String {
-    match replica {
-        Location::Folder(folder) => folder.path.display().to_string(),
-        Location::S3(s3) => s3.prefix.clone(),
-        Location::Gcs(gcs) => gcs.prefix.clone(),
-    }
+    replica.path().display().to_string()
 }
 
 /// The text of the config. It holds no credential.
 pub fn text(db: &Path, socket: &Path, replica: &Location) -> String {
     let mut keys = vec![("path", json!(replica_path(replica)))];
-    match replica {
-        Location::Folder(_) => {}
-        Location::Gcs(gcs) if gcs.endpoint.is_none() => keys.push(("bucket", json!(gcs.bucket))),
-        // The config has no key for the endpoint of a `gs` replica. Only its URL can carry one.
-        Location::Gcs(_) => keys = vec![("url", json!(replica.url()))],
-        Location::S3(s3) => keys.extend([
-            ("bucket", json!(s3.bucket)),
-            ("region", json!(s3.region)),
-            ("endpoint", json!(s3.endpoint)),
-            ("force-path-style", json!(s3.force_path_style.or(s3.endpoint.as_ref().map(|_| true)))),
-            ("skip-verify", json!(s3.skip_verify.then_some(true))),
-            ("sign-payload", json!(s3.sign_payload)),
-            ("require-content-md5", json!(s3.require_content_md5)),
-            ("storage-class", json!(s3.storage_class)),
-            ("part-size", json!(s3.part_size)),
-            ("concurrency", json!(s3.concurrency)),
-            ("sse-kms-key-id", json!(s3.sse_kms_key_id)),
-        ]),
+    if replica.local_path().is_none() {
+        keys.push(("bucket", json!(replica.bucket())));
+    }
+    let mut spelled_out = replica.clone();
+    if replica.text("endpoint").is_some() {
+        for setting in spelled_out.settings() {
+            match (setting.key, setting.slot) {
+                // swamp writes this default out.
+                ("force-path-style", Slot::Flag(value)) => *value = value.or(Some(true)),
+                // The config has no key for it, so only a URL can name this replica.
+                ("endpoint", _) if setting.scope == Scope::Url => keys.clear(),
+                _ => {}
+            }
+        }
+    }
+    match keys.is_empty() {
+        true => keys.push(("url", json!(replica.url()))),
+        false => keys.extend(spelled_out.public_settings()),
     }
     let quoted = |path: &Path| Value::from(path.to_string_lossy());
     let mut text = format!(
@@ -72,7 +62,7 @@ pub fn text(db: &Path, socket: &Path, replica: &Location) -> String {
         quoted(db),
         replica.backend().name(),
     );
-    for (key, value) in keys.into_iter().filter(|(_, value)| !value.is_null()) {
+    for (key, value) in keys {
         text += &format!("      {key}: {value}\n");
     }
     text

@@ -33,8 +33,8 @@ pub struct Detached {
 
 impl Detached {
     pub fn new(db: &Path, mut datastore: Location) -> Result<Self> {
-        if let Location::Folder(folder) = &mut datastore {
-            folder.path = base::paths::real_path(&folder.path)?;
+        if let Some(folder) = datastore.local_path() {
+            datastore = datastore.with_path(base::paths::real_path(folder)?);
         }
         let launcher = Arc::new(Launcher::new(&datastore)?);
         Ok(Self {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use sha2::{Digest, Sha256};
-use store::{Backend, Location};
+use store::{Backend, Location, NETWORK_VARIABLES};
 
 use crate::identity::HOSTNAME_FILE_VAR;
 
@@ -13,41 +13,8 @@ pub const CUSTOMER_KEY_VAR: &str = "SWAMP_SIDECAR_SSE_CUSTOMER_KEY";
 
 /// A name that ends in `*` stands for all that begin so.
 const ALWAYS: &[&str] = &["HOME", "PATH", HOSTNAME_FILE_VAR];
-const NETWORK: &[&str] = &[
-    "HTTP_PROXY",
-    "HTTPS_PROXY",
-    "ALL_PROXY",
-    "NO_PROXY",
-    "http_proxy",
-    "https_proxy",
-    "all_proxy",
-    "no_proxy",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-];
-const S3: &[&str] = &["AWS_*", "LITESTREAM_ACCESS_KEY_ID", "LITESTREAM_SECRET_ACCESS_KEY"];
-const GCS: &[&str] = &["GOOGLE_APPLICATION_CREDENTIALS*", "STORAGE_EMULATOR_HOST", "CLOUDSDK_*"];
-
-/// The variables that decide which server a bucket's name leads to. None is a secret.
-const ROUTE: &[&str] = &[
-    "AWS_ENDPOINT_URL*",
-    "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
-    "AWS_PROFILE",
-    "AWS_CONFIG_FILE",
-    "STORAGE_EMULATOR_HOST",
-];
-/// The variables that name a file. They are made absolute, since the sidecar runs in another folder.
-const PATHS: &[&str] = &[
-    HOSTNAME_FILE_VAR,
-    "SSL_CERT_FILE",
-    "AWS_CA_BUNDLE",
-    "AWS_CONFIG_FILE",
-    "AWS_SHARED_CREDENTIALS_FILE",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-    "GOOGLE_APPLICATION_CREDENTIALS",
-    "CLOUDSDK_CONFIG",
-];
+/// Those that name a file, which the sidecar would look for in its own working directory.
+const PATHS: &[&str] = &[HOSTNAME_FILE_VAR, "SSL_CERT_FILE"];
 
 fn is_among(patterns: &[&str], name: &str) -> bool {
     patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
@@ -62,23 +29,19 @@ impl Environment {
     /// What a sidecar of `location` needs of this process's environment.
     pub fn for_sidecar(location: &Location) -> Self {
         let mut kept = Self::keep(location.backend(), std::env::vars_os());
-        if let Location::S3(s3) = location
-            && let Some(key) = &s3.sse_customer_key
-        {
-            kept.0.insert(CUSTOMER_KEY_VAR.into(), key.0.clone().into());
+        if let Some(key) = location.secret("sse-customer-key") {
+            kept.0.insert(CUSTOMER_KEY_VAR.into(), key.expose().into());
         }
         kept
     }
 
     fn keep(backend: Backend, all: impl Iterator<Item = (OsString, OsString)>) -> Self {
-        let wanted = match backend {
-            Backend::File => ALWAYS.to_vec(),
-            Backend::S3 => [ALWAYS, NETWORK, S3].concat(),
-            Backend::Gcs => [ALWAYS, NETWORK, GCS].concat(),
-        };
+        let own = &backend.description().variables;
+        let network = if backend.capabilities().remote { NETWORK_VARIABLES } else { &[] };
+        let (wanted, paths) = ([ALWAYS, network, own.read].concat(), [PATHS, own.paths].concat());
         let keep = |(name, value): (OsString, OsString)| {
             let name = name.into_string().ok().filter(|name| is_among(&wanted, name))?;
-            let is_path = is_among(PATHS, &name) && !value.as_encoded_bytes().starts_with(b"~");
+            let is_path = is_among(&paths, &name) && !value.as_encoded_bytes().starts_with(b"~");
             let absolute = std::path::absolute(&value).ok().filter(|_| is_path);
             Some((name, absolute.map_or(value, Into::into)))
         };
@@ -87,7 +50,9 @@ impl Environment {
 
     /// Equal for two environments that lead to the same service.
     pub fn route(&self) -> String {
-        let route: Vec<_> = self.0.iter().filter(|(name, _)| is_among(ROUTE, name)).collect();
+        let routing = Backend::ALL.iter().map(|backend| backend.description().variables.routing);
+        let routing = routing.collect::<Vec<_>>().concat();
+        let route: Vec<_> = self.0.iter().filter(|(name, _)| is_among(&routing, name)).collect();
         hex::encode(Sha256::digest(format!("{route:?}")))
     }
 }

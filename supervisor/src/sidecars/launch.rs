@@ -14,7 +14,7 @@ use base::{Context, Error, Result};
 use daemon::control::wire::Failure;
 use datastore::Fence;
 use engine::state_dir::StateDir;
-use store::{Backend, Location};
+use store::Location;
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
@@ -67,16 +67,12 @@ impl Launcher {
             config::text(db, &private.socket(), replica).as_bytes(),
         )?;
 
-        let replica_type = match replica.backend() {
-            Backend::Gcs => "gcs",
-            other => other.name(),
-        };
         let arguments = Arguments {
             db: db.into(),
             private_root: private.root().into(),
             lineage,
             replica_path: config::replica_path(replica),
-            replica_type: Some(replica_type.into()),
+            replica_type: Some(replica.backend().description().swamp_name.into()),
             idle: self.idle,
             stop_wait: STOP_WAIT,
             tick: TICK.min(self.idle),

@@ -8,7 +8,7 @@ use base::Txid;
 use jiff::Timestamp;
 use replica::maintain::{Policy, Task, compact, task_before_exit};
 use replica::{Catalog, FileId, Level, Replica};
-use store::Patience;
+use store::RetryPolicy;
 use tokio::runtime::Runtime;
 
 use crate::storage::locate;
@@ -39,7 +39,7 @@ impl Scene {
         let place = sandbox.backend(kind);
         Self {
             app: App::open(sandbox.path("app.db")),
-            replica: Replica::new(locate(&place).open(Patience::Long), ""),
+            replica: Replica::new(locate(&place).open(RetryPolicy::Long), ""),
             place,
             states: BTreeMap::new(),
             runtime: Runtime::new().unwrap(),

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use store::{Call, Fault, Operation, Patience, SharedStore, faulty, retrying};
+use store::{Call, Fault, Operation, RetryPolicy, SharedStore, faulty, retrying};
 
 use super::bucket::Bucket;
 use super::process::{Process, Role};
@@ -13,10 +13,10 @@ use super::world::{Promise, lock};
 pub const LATE_MAX_MS: u64 = 45_000;
 const OUTAGE_MAX_MS: u64 = 15_000;
 
-pub fn connect(bucket: &Arc<Bucket>, process: &Arc<Process>, patience: Patience) -> SharedStore {
+pub fn connect(bucket: &Arc<Bucket>, process: &Arc<Process>, policy: RetryPolicy) -> SharedStore {
     let line = Line { process: process.clone(), down_until: Mutex::default() };
     let network = faulty(bucket.door(process), move |call| Some(line.fate(call)));
-    let patient = retrying(network, patience, process.clone());
+    let patient = retrying(network, policy, process.clone());
     let process = process.clone();
     faulty(patient, move |call| schedule(&process, call))
 }

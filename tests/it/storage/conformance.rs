@@ -5,7 +5,7 @@ use base::{Error, Kind as ErrorKind};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use store::{self, Entry, Memory, Patience, Put, SharedStore, Written};
+use store::{self, Entry, Memory, Put, RetryPolicy, SharedStore, Written};
 
 use super::{WHOLE, chunks, locate, noise};
 use crate::support::*;
@@ -44,7 +44,7 @@ async fn served(kind: Kind, objects: usize) {
     let place = sandbox.backend(kind);
     let neighbour = place.with_prefix(&format!("{}2", place.prefix));
     neighbour.put("other", "not ours");
-    let store = locate(&place).open(Patience::Long);
+    let store = locate(&place).open(RetryPolicy::Long);
     conforms(&store).await;
     lists_and_deletes(&store, objects).await;
     assert_eq!((place.keys().len(), neighbour.keys().len()), (0, 1));

@@ -4,10 +4,10 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use base::Code;
 use serde_json::json;
-use store::{self, Patience, Put, S3Location, Secret};
+use store::{self, Put, RetryPolicy};
 
 use super::mock::Mock;
-use super::{WHOLE, locate, open_s3, s3_settings};
+use super::{WHOLE, locate, s3_as};
 use crate::support::*;
 
 #[tokio::test]
@@ -16,7 +16,7 @@ async fn a_missing_bucket_is_never_a_missing_key() {
     for kind in [Kind::S3, Kind::Gcs] {
         let mut place = sandbox.backend(kind);
         place.bucket.push_str("-missing");
-        let store = locate(&place).open(Patience::Long);
+        let store = locate(&place).open(RetryPolicy::Long);
         for error in [
             store.list("").await.unwrap_err(),
             store.get("k", WHOLE).await.unwrap_err(),
@@ -33,12 +33,9 @@ async fn a_missing_bucket_is_never_a_missing_key() {
 #[tokio::test]
 async fn minio_rejects_wrong_keys() {
     let sandbox = Sandbox::new();
-    let right = s3_settings(&sandbox.backend(Kind::Minio).url());
-    for wrong in [
-        S3Location { secret_access_key: Some(Secret("hunter2".into())), ..right.clone() },
-        S3Location { access_key_id: Some("nobody".into()), ..right },
-    ] {
-        let error = open_s3(wrong, Patience::Long).stamp("k").await.unwrap_err();
+    let url = sandbox.backend(Kind::Minio).url();
+    for (id, secret) in [(ACCESS_KEY, "hunter2"), ("nobody", SECRET_KEY)] {
+        let error = s3_as(&url, id, secret).open(RetryPolicy::Long).stamp("k").await.unwrap_err();
         assert!(
             error.has_code(Code::BucketCredentialsRejected) && !error.message.contains("hunter2")
         );

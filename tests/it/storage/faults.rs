@@ -9,11 +9,11 @@ use axum::response::IntoResponse;
 use base::{Code, Error, Kind as ErrorKind};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
-use store::{Patience, Put, Written};
+use store::{Put, RetryPolicy, Written};
 use tokio::time::sleep;
 
 use super::mock::{Mock, s3_ok};
-use super::{WHOLE, chunks, locate, noise, open_s3, s3_settings};
+use super::{WHOLE, chunks, locate, noise, s3};
 use crate::support::*;
 
 #[tokio::test]
@@ -27,7 +27,7 @@ async fn an_outage_ends_every_brief_operation_within_ten_seconds() {
         if refused {
             proxy.down();
         }
-        let (store, began) = (locate(&via).open(Patience::Brief), Instant::now());
+        let (store, began) = (locate(&via).open(RetryPolicy::Brief), Instant::now());
         let errors = tokio::join!(
             async { store.list("").await.unwrap_err() },
             async { store.stamp("k").await.unwrap_err() },
@@ -51,7 +51,7 @@ async fn an_outage_ends_every_brief_operation_within_ten_seconds() {
 #[tokio::test]
 async fn two_writes_into_a_black_hole_end_within_ten_seconds() {
     let mock = Mock::start(|_| std::future::pending()).await;
-    let (store, began) = (open_s3(s3_settings(&mock.s3_url()), Patience::Brief), Instant::now());
+    let (store, began) = (s3(&mock.s3_url()).open(RetryPolicy::Brief), Instant::now());
     for length in [100_000, 100] {
         store.put("k", noise(length), Put::CREATE).await.unwrap_err();
     }
@@ -63,7 +63,7 @@ async fn one_bad_exchange_is_retried_unless_the_caller_forbids_it() {
     let sandbox = Sandbox::new();
     join_all([Kind::S3, Kind::Gcs].map(async |kind| {
         let (proxy, via) = sandbox.backend(kind).proxied();
-        let (store, content) = (locate(&via).open(Patience::Brief), noise(20_000));
+        let (store, content) = (locate(&via).open(RetryPolicy::Brief), noise(20_000));
         for (fault, outcome) in [
             (Fault::Swallow, Written::Stored),
             (Fault::Status(503), Written::Stored),
@@ -87,7 +87,7 @@ async fn one_bad_exchange_is_retried_unless_the_caller_forbids_it() {
 async fn a_multipart_upload_retries_its_steps_and_is_aborted_when_it_fails() {
     let sandbox = Sandbox::new();
     let (proxy, via) = sandbox.backend(Kind::S3).proxied();
-    let (store, content) = (locate(&via).open(Patience::Long), noise(6 << 20));
+    let (store, content) = (locate(&via).open(RetryPolicy::Long), noise(6 << 20));
     let part = proxy.rule(When::upload().path("partNumber=2").once(), Fault::CutRequest);
     let completion = proxy.rule(When::method("POST").path("uploadId").once(), Fault::DropReply);
     // After the lost reply, Amazon answers as it did before, and others that the upload is gone.
@@ -114,7 +114,7 @@ async fn a_frugal_upload_holds_one_part_at_a_time() {
     const DELAY: Duration = Duration::from_millis(500);
     let sandbox = Sandbox::new();
     let (proxy, via) = sandbox.backend(Kind::S3).proxied();
-    let (store, content) = (locate(&via).open(Patience::Long), noise(6 << 20));
+    let (store, content) = (locate(&via).open(RetryPolicy::Long), noise(6 << 20));
     let _slow = proxy.rule(When::upload().path("partNumber=1"), Fault::Delay(DELAY));
     let how = Put { pace: store::Pace::Frugal, ..Put::CREATE };
     assert_eq!(store.put_chunks("a", chunks(&content), how).await, Ok(Written::Stored));
@@ -129,7 +129,7 @@ async fn a_frugal_upload_holds_one_part_at_a_time() {
 async fn a_lost_reply_to_a_gcs_chunk_never_leaves_a_wrong_object() {
     let sandbox = Sandbox::new();
     let (proxy, via) = sandbox.backend(Kind::Gcs).proxied();
-    let (store, content) = (locate(&via).open(Patience::Long), noise(9 << 20));
+    let (store, content) = (locate(&via).open(RetryPolicy::Long), noise(9 << 20));
     for (chunk, second_try) in [(0, Written::Stored), (1, Written::Exists)] {
         let key = chunk.to_string();
         let _rule = proxy.rule(When::method("PUT").skip(chunk).once(), Fault::DropReply);
@@ -169,7 +169,7 @@ async fn slow_transfers_outlast_the_deadline() {
         _ => s3_ok(""),
     })
     .await;
-    let store = open_s3(s3_settings(&mock.s3_url()), Patience::Brief);
+    let store = s3(&mock.s3_url()).open(RetryPolicy::Brief);
     let outcomes = tokio::join!(store.put("k", noise(400_000), Put::CREATE), store.get("k", WHOLE));
     assert_eq!(outcomes, (Ok(Written::Stored), Ok(Some("x".repeat(12).into()))));
     assert_eq!(UPLOADS.load(Ordering::Relaxed), 1);
@@ -182,7 +182,7 @@ async fn many_stores_share_one_connection_and_a_write_is_one_request() {
         let (proxy, via) = sandbox.backend(kind).proxied();
         let location = locate(&via);
         let stores: Vec<_> =
-            (0..1000).map(|n| location.join(&n.to_string()).open(Patience::Long)).collect();
+            (0..1000).map(|n| location.join(&n.to_string()).open(RetryPolicy::Long)).collect();
         for store in stores.iter().step_by(100) {
             assert_eq!(store.put("k", "x".into(), Put::CREATE).await, Ok(Written::Stored));
         }

@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use futures::channel::mpsc;
 use futures::{SinkExt, StreamExt};
-use store::{Folder, Put, Store, Written};
+use store::{Folder, Location, Put, RetryPolicy, Store, Written};
 
 use super::WHOLE;
 use crate::support::*;
@@ -35,7 +35,7 @@ async fn reading_creates_nothing_and_no_key_leaves_the_folder() {
 async fn files_take_the_mode_of_their_database_and_copies_are_links() {
     let sandbox = Sandbox::new();
     let (root, database) = (sandbox.path("replica"), sandbox.write_file("app.db", ""));
-    let store = Folder::new(&root).like(&database);
+    let store = Location::folder(&root).like(&database).open(RetryPolicy::Long);
     for mode in [0o600, 0o660] {
         fs::set_permissions(&database, Permissions::from_mode(mode)).unwrap();
         assert_eq!(store.put("a/x", "x".into(), Put::OVERWRITE).await, Ok(Written::Stored));

@@ -7,9 +7,10 @@ mod folder;
 mod mock;
 mod providers;
 
+use base::Secret;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use store::{Chunks, Location, Patience, S3Location, Secret, SharedStore};
+use store::{Chunks, Location, Slot};
 
 use crate::support::*;
 
@@ -18,24 +19,30 @@ const WHOLE: std::ops::Range<u64> = 0..u64::MAX;
 /// Reaches the place with nothing from the environment of the test process.
 pub fn locate(place: &Backend) -> Location {
     match place.kind {
-        Kind::Folder => Location::parse(&place.url()),
-        Kind::Gcs => Location::parse(&format!("{}?endpoint={}", place.url(), place.endpoint())),
-        _ => Ok(Location::S3(Box::new(s3_settings(&place.url())))),
-    }
-    .unwrap()
-}
-
-fn s3_settings(url: &str) -> S3Location {
-    let Location::S3(settings) = Location::parse(url).unwrap() else { panic!("{url}") };
-    S3Location {
-        access_key_id: Some(ACCESS_KEY.into()),
-        secret_access_key: Some(Secret(SECRET_KEY.into())),
-        ..*settings
+        Kind::Folder => Location::parse(&place.url()).unwrap(),
+        Kind::Gcs => gcs(&place.url(), &place.endpoint()),
+        _ => s3(&place.url()),
     }
 }
 
-fn open_s3(settings: S3Location, patience: Patience) -> SharedStore {
-    Location::S3(Box::new(settings)).open(patience)
+fn gcs(url: &str, endpoint: &str) -> Location {
+    Location::parse(&format!("{url}?endpoint={endpoint}")).unwrap()
+}
+
+fn s3(url: &str) -> Location {
+    s3_as(url, ACCESS_KEY, SECRET_KEY)
+}
+
+fn s3_as(url: &str, id: &str, secret: &str) -> Location {
+    let mut location = Location::parse(url).unwrap();
+    for setting in location.settings() {
+        match (setting.key, setting.slot) {
+            ("access-key-id", Slot::Text(slot)) => *slot = Some(id.into()),
+            ("secret-access-key", Slot::Secret(slot)) => *slot = Some(Secret::new(secret)),
+            _ => {}
+        }
+    }
+    location
 }
 
 fn noise(length: usize) -> Bytes {

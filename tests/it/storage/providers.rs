@@ -7,11 +7,11 @@ use axum::response::{IntoResponse, Response};
 use base::{Code, Kind as ErrorKind};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use store::{self, Entry, Location, Patience, Put, S3Location, Secret, Written};
+use store::{self, Entry, Put, RetryPolicy, Written};
 
 use super::conformance::{conforms, lists_and_deletes};
 use super::mock::{Mock, Seen, s3_error, s3_ok};
-use super::{WHOLE, chunks, noise, open_s3, s3_settings};
+use super::{WHOLE, chunks, gcs, noise, s3};
 use crate::support::*;
 
 /// Refuses chunked bodies and the newer checksums, wants Content-MD5 on a batch deletion, lists
@@ -46,13 +46,13 @@ async fn a_picky_provider_works_or_the_setting_is_named() {
         async { picky(Seen::read(request).await, upstream).await }
     })
     .await;
-    let settings = s3_settings(&place.url().replace(&place.endpoint(), &mock.endpoint));
-    let store = open_s3(settings, Patience::Long);
+    let location = s3(&place.url().replace(&place.endpoint(), &mock.endpoint));
+    let store = location.open(RetryPolicy::Long);
     conforms(&store).await;
     lists_and_deletes(&store, 10).await;
 
     let (mock, _) = Mock::scripted(|_, _| s3_error(400, "MissingContentMD5")).await;
-    let store = open_s3(s3_settings(&(mock.s3_url() + "&requireContentMD5=false")), Patience::Long);
+    let store = s3(&(mock.s3_url() + "&requireContentMD5=false")).open(RetryPolicy::Long);
     let error = store.delete(&["a".into(), "b".into()]).await.unwrap_err();
     assert!(error.hint.unwrap().contains("require-content-md5"));
 }
@@ -69,7 +69,7 @@ async fn refusals_are_sorted_by_the_callers_next_move() {
     ];
     let checks = cases.map(async |(status, code, kind, ours)| {
         let (mock, log) = Mock::scripted(move |_, _| s3_error(status, code)).await;
-        let store = open_s3(s3_settings(&mock.s3_url()), Patience::Brief);
+        let store = s3(&mock.s3_url()).open(RetryPolicy::Brief);
         let error = store.get("k", WHOLE).await.unwrap_err();
         assert_eq!((error.kind, error.code), (kind, ours), "{error}");
         assert_eq!(log.lock().unwrap().len() > 1, kind == ErrorKind::Unavailable, "{code}");
@@ -81,10 +81,8 @@ async fn refusals_are_sorted_by_the_callers_next_move() {
 async fn a_web_page_is_no_empty_bucket_and_no_stored_object() {
     for page in ["", "<html><body>Welcome</body></html>"] {
         let (mock, _) = Mock::scripted(move |_, _| page.into_response()).await;
-        let gcs = Location::parse(&format!("gs://bkt/p?endpoint={}", mock.endpoint)).unwrap();
-        for store in
-            [open_s3(s3_settings(&mock.s3_url()), Patience::Long), gcs.open(Patience::Long)]
-        {
+        let gcs = gcs("gs://bkt/p", &mock.endpoint);
+        for store in [s3(&mock.s3_url()).open(RetryPolicy::Long), gcs.open(RetryPolicy::Long)] {
             let listed = store.list("").await.unwrap_err();
             let put = store.put("k", "x".into(), Put::CREATE).await.unwrap_err();
             assert!([listed, put].iter().all(|error| error.message.contains("does not answer as")));
@@ -99,7 +97,7 @@ async fn a_conflict_between_creates_is_retried_until_one_has_won() {
         _ => s3_error(412, "PreconditionFailed"),
     })
     .await;
-    let store = open_s3(s3_settings(&mock.s3_url()), Patience::Long);
+    let store = s3(&mock.s3_url()).open(RetryPolicy::Long);
     assert_eq!(store.put("k", "x".into(), Put::CREATE).await, Ok(Written::Exists));
 }
 
@@ -110,11 +108,11 @@ async fn without_conditional_writes_a_turn_refuses_and_a_replicator_goes_on() {
         _ => s3_error(501, "NotImplemented"),
     })
     .await;
-    let turn = open_s3(s3_settings(&mock.s3_url()), Patience::Brief);
+    let turn = s3(&mock.s3_url()).open(RetryPolicy::Brief);
     let refusal = turn.put("k", "x".into(), Put::CREATE).await.unwrap_err();
     assert!(refusal.has_code(Code::BucketLacksCreateOnly));
     drop(turn);
-    let store = open_s3(s3_settings(&mock.s3_url()), Patience::Long);
+    let store = s3(&mock.s3_url()).open(RetryPolicy::Long);
     assert!(store.has_create_only());
     assert_eq!(store.put("k", "x".into(), Put::CREATE).await, Ok(Written::Stored));
     assert!(!store.has_create_only());
@@ -129,12 +127,12 @@ async fn the_region_is_learnt_once_and_a_wrong_one_is_named() {
         ([("x-amz-bucket-region", "eu-west-3")], s3_error(301, "PermanentRedirect")).into_response()
     })
     .await;
-    let location = Location::S3(Box::new(s3_settings(&mock.s3_url())));
-    for store in ["a", "b"].map(|database| location.join(database).open(Patience::Long)).iter() {
+    let location = s3(&mock.s3_url());
+    for store in ["a", "b"].map(|database| location.join(database).open(RetryPolicy::Long)).iter() {
         assert_eq!(store.get("k", WHOLE).await, Ok(Some("x".into())));
     }
     assert_eq!(log.lock().unwrap().len(), 3);
-    let store = open_s3(s3_settings(&(mock.s3_url() + "&region=us-west-1")), Patience::Long);
+    let store = s3(&(mock.s3_url() + "&region=us-west-1")).open(RetryPolicy::Long);
     assert!(store.get("k", WHOLE).await.unwrap_err().message.contains("region eu-west-3"));
 }
 
@@ -156,14 +154,11 @@ async fn encryption_and_storage_class_go_with_every_request_that_takes_them() {
     let key = BASE64_STANDARD.encode([0; 32]);
     for customer in [true, false] {
         let (mock, log) = Mock::scripted(agreeable).await;
-        let settings = S3Location {
-            storage_class: Some("STANDARD_IA".into()),
-            sign_payload: Some(false),
-            sse_customer_key: customer.then(|| Secret(key.clone())),
-            sse_kms_key_id: (!customer).then(|| "alias/k".into()),
-            ..s3_settings(&mock.s3_url())
-        };
-        let store = open_s3(settings, Patience::Long);
+        let sse =
+            if customer { format!("sseCustomerKey={key}") } else { "sseKmsKeyId=alias/k".into() };
+        let location =
+            s3(&format!("{}&storageClass=STANDARD_IA&signPayload=false&{sse}", mock.s3_url()));
+        let store = location.open(RetryPolicy::Long);
         let _ = store.put("a", "x".into(), Put::CREATE).await.unwrap();
         let _ = store.put_chunks("b", chunks(&noise(5 << 20)), Put::CREATE).await.unwrap();
         store.get("a", WHOLE).await.unwrap();
@@ -202,7 +197,7 @@ async fn a_key_that_a_batch_deletion_keeps_is_an_error() {
     let kept =
         "<DeleteResult><Error><Key>p/a</Key><Code>AccessDenied</Code></Error></DeleteResult>";
     let (mock, _) = Mock::scripted(move |_, _| s3_ok(kept)).await;
-    let store = open_s3(s3_settings(&mock.s3_url()), Patience::Long);
+    let store = s3(&mock.s3_url()).open(RetryPolicy::Long);
     let error = store.delete(&["a".into(), "b".into()]).await.unwrap_err();
     assert!(error.has_code(Code::BucketAccessDenied));
 }
@@ -230,8 +225,8 @@ async fn a_gcs_session_resumes_where_the_server_says_and_can_lose_at_the_end() {
         }
     })
     .await;
-    let location = Location::parse(&format!("gs://bkt/p?endpoint={}", mock.endpoint)).unwrap();
-    let (store, content) = (location.open(Patience::Long), noise(9 << 20));
+    let location = gcs("gs://bkt/p", &mock.endpoint);
+    let (store, content) = (location.open(RetryPolicy::Long), noise(9 << 20));
     assert_eq!(store.put_chunks("k", chunks(&content), Put::CREATE).await, Ok(Written::Exists));
     assert!(*KEPT.lock().unwrap() == content);
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use base::{Code, Error, Result};
 use serde_json::json;
-use store::{Backend, Put};
+use store::Put;
 use tokio::sync::{RwLock, watch};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -242,7 +242,7 @@ impl Tenure {
         let mut keys = lease_keys(&self.datastore).await?;
         // A folder is not listed in one step, so a successor's key can be pruned before we reach
         // it. Ours is pruned first.
-        if self.datastore.records().backend() == Backend::File
+        if !self.datastore.records().capabilities().lists_atomically
             && self.datastore.fetch(&Key::Fence.at(fence)).await?.is_none()
         {
             keys.remove(&(fence, Key::Fence));

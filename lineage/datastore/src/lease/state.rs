@@ -7,7 +7,6 @@ use base::{Code, Result, printable};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use store::Backend;
 
 use super::{Key, TTL, lease_keys};
 use crate::holder::Machine;
@@ -122,7 +121,7 @@ pub(super) async fn legacy_holder(
     datastore: &Datastore,
     machine: &dyn Machine,
 ) -> Result<Option<String>> {
-    if datastore.records().backend() != Backend::File {
+    if datastore.records().capabilities().remote {
         return Ok(None);
     }
     let Some(bytes) = datastore.fetch(LEGACY_LOCK_KEY).await? else { return Ok(None) };

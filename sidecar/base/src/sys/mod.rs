@@ -1,6 +1,7 @@
 //! Calls to the operating system. No other module makes them.
 
 pub mod access;
+pub mod disk;
 pub mod fs;
 pub mod platform;
 pub mod process;

@@ -9,10 +9,10 @@ use engine::state_dir::StateDir;
 use engine::{capture, restore};
 use replica::Replica;
 use replica::maintain::Policy;
-use store::{Location, Patience};
+use store::{Location, RetryPolicy};
 use walkdir::WalkDir;
 
-use super::location::{self, Defaults};
+use super::location;
 use super::section::Section;
 
 #[derive(Clone, Debug)]
@@ -61,7 +61,7 @@ impl Database {
 
     /// Files in a folder get the database's mode and owner.
     pub fn replica(&self) -> Replica {
-        Replica::new(self.location.clone().like(&self.settings.db).open(Patience::Long), "")
+        Replica::new(self.location.clone().like(&self.settings.db).open(RetryPolicy::Long), "")
     }
 }
 
@@ -132,10 +132,11 @@ impl Directory {
 }
 
 /// What the top level says for every database.
-pub(super) struct Shared {
+pub(super) struct Shared<'a> {
     pub policy: Policy,
     pub allow_bury: bool,
-    pub replica: Defaults,
+    /// Its replica keys are the defaults of every replica.
+    pub top: &'a Section<'a>,
 }
 
 pub(super) fn read(db: &Section, number: usize, shared: &Shared) -> Result<Entry> {
@@ -187,7 +188,7 @@ fn pattern(text: &str) -> Result<glob::Pattern> {
 }
 
 fn database(db: &Section, path: PathBuf, shared: &Shared) -> Result<Database> {
-    let (location, sync_interval) = location::read(&replica_section(db)?, &shared.replica)?;
+    let (location, sync_interval) = location::read(&replica_section(db)?, shared.top)?;
     let mut settings = Settings::new(path);
     let set = |setting: &mut Duration, key| -> Result<()> {
         *setting = db.duration(key)?.unwrap_or(*setting);
@@ -204,7 +205,7 @@ fn database(db: &Section, path: PathBuf, shared: &Shared) -> Result<Database> {
     settings.min_checkpoint_pages = min_pages.unwrap_or(settings.min_checkpoint_pages);
     let truncate_pages = db.integer("truncate-page-n")?.filter(|&pages| pages > 0);
     settings.truncate_pages = truncate_pages.unwrap_or(settings.truncate_pages);
-    // A capture of any size streams, so there is nothing to bound.
+    // Accepted and unused: an upload of any size is streamed.
     db.integer::<u64>("max-sync-wal-bytes")?;
     settings.maintenance = Some(shared.policy.clone());
     settings.allow_bury = db.flag("allow-bury")?.unwrap_or(shared.allow_bury);

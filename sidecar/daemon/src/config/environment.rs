@@ -3,7 +3,7 @@
 use base::{Error, Result};
 
 use super::FILE_BYTES_MAX;
-use super::section::Warnings;
+use super::warnings::Warnings;
 
 pub fn lookup(name: &str) -> Option<String> {
     match name {

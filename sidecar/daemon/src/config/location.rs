@@ -3,13 +3,15 @@
 use std::path::Path;
 use std::time::Duration;
 
-use base::{Context, Error, Result};
-use store::{GcsLocation, Location, OTHER_BACK_ENDS, S3Location, Secret};
+use base::{Context, Error, Result, Secret};
+use store::{Backend, Location, Scope, Setting, Slot};
 
+use super::paths::expand_path;
+use super::scalars;
 use super::section::Section;
-use super::{expand_path, scalars};
 
-const OTHER_BACK_ENDS_KEYS: [&str; 25] = [
+/// The keys of Litestream's replica types that we lack.
+const UNSUPPORTED_KEYS: [&str; 25] = [
     "account-name",
     "account-key",
     "sas-token",
@@ -36,9 +38,6 @@ const OTHER_BACK_ENDS_KEYS: [&str; 25] = [
     "reconnect-wait",
     "timeout",
 ];
-/// Keys that promise encryption, which only S3 gives.
-const ENCRYPTION_KEYS: [&str; 3] = ["sse-customer-key", "sse-customer-key-path", "sse-kms-key-id"];
-const S3_KEYS: [&str; 5] = ["endpoint", "region", "storage-class", "part-size", "concurrency"];
 /// Litestream 0.3's keys, and where each setting lives now.
 const MOVED_KEYS: [(&str, &str); 4] = [
     ("retention", "snapshot.retention"),
@@ -64,128 +63,46 @@ pub fn replica_at(url: &str) -> Result<Location> {
     Location::parse_replica(url)
 }
 
-fn unknown_type(name: &str) -> Error {
-    Error::usage(if OTHER_BACK_ENDS.contains(&name) {
-        format!("replica type {name:?} is not supported; only file, s3 and gs are")
-    } else {
-        format!("unknown replica type in config: {name:?}")
-    })
+/// Checks the replica keys of the top level, so that a mistake shows even if no replica uses them.
+pub(super) fn check_defaults(top: &Section) -> Result<()> {
+    top.text("bucket")?;
+    read_common(top)?;
+    Backend::ALL.iter().try_for_each(|&backend| apply(top, &mut blank(backend), Level::Top))
 }
 
-/// The settings that a replica takes from the top level unless it has its own.
-#[derive(Clone, Default)]
-pub(super) struct Defaults {
-    sync_interval: Option<Duration>,
-    bucket: Option<String>,
-    region: Option<String>,
-    endpoint: Option<String>,
-    access_key_id: Option<String>,
-    secret_access_key: Option<String>,
-    storage_class: Option<String>,
-    sse_customer_algorithm: Option<String>,
-    sse_customer_key: Option<String>,
-    sse_kms_key_id: Option<String>,
-    force_path_style: Option<bool>,
-    skip_verify: Option<bool>,
-    sign_payload: Option<bool>,
-    require_content_md5: Option<bool>,
-}
-
-impl Defaults {
-    pub fn read(section: &Section, above: &Self) -> Result<Self> {
-        refuse_age(section)?;
-        for key in OTHER_BACK_ENDS_KEYS.into_iter().filter(|key| section.has(key)) {
-            section.warn(key, "has no effect on a file, s3 or gs replica");
-        }
-        // Nothing is staged on disk, recovery needs no permission, and that header is never sent.
-        section.integer::<u64>("max-sync-ltx-files")?;
-        section.flag("auto-recover")?;
-        section.flag("sign-accept-encoding")?;
-        let text =
-            |key, above: &Option<String>| Ok::<_, Error>(section.text(key)?.or(above.clone()));
-        let key_in_file = section.value("sse-customer-key-path", read_key)?;
-        let sync_interval = section.interval("sync-interval", "sync interval")?;
-        Ok(Self {
-            sync_interval: sync_interval.or(above.sync_interval),
-            bucket: text("bucket", &above.bucket)?,
-            region: text("region", &above.region)?,
-            endpoint: text("endpoint", &above.endpoint)?,
-            access_key_id: text("access-key-id", &above.access_key_id)?,
-            secret_access_key: text("secret-access-key", &above.secret_access_key)?,
-            storage_class: text("storage-class", &above.storage_class)?,
-            sse_customer_algorithm: text("sse-customer-algorithm", &above.sse_customer_algorithm)?,
-            sse_customer_key: key_in_file.or(text("sse-customer-key", &above.sse_customer_key)?),
-            sse_kms_key_id: text("sse-kms-key-id", &above.sse_kms_key_id)?,
-            force_path_style: section.flag("force-path-style")?.or(above.force_path_style),
-            skip_verify: section.flag("skip-verify")?.or(above.skip_verify),
-            sign_payload: section.flag("sign-payload")?.or(above.sign_payload),
-            require_content_md5: section.flag("require-content-md5")?.or(above.require_content_md5),
-        })
-    }
-
-    /// A key beats what the URL's query says.
-    fn apply(self, s3: &mut S3Location) {
-        s3.region = self.region.or(s3.region.take());
-        s3.endpoint = self.endpoint.or(s3.endpoint.take());
-        if let (Some(id), Some(secret)) = (self.access_key_id, self.secret_access_key) {
-            (s3.access_key_id, s3.secret_access_key) = (Some(id), Some(Secret(secret)));
-        }
-        s3.storage_class = self.storage_class.or(s3.storage_class.take());
-        s3.sse_customer_algorithm =
-            self.sse_customer_algorithm.or(s3.sse_customer_algorithm.take());
-        s3.sse_customer_key = self.sse_customer_key.map(Secret).or(s3.sse_customer_key.take());
-        s3.sse_kms_key_id = self.sse_kms_key_id.or(s3.sse_kms_key_id.take());
-        s3.force_path_style = self.force_path_style.or(s3.force_path_style);
-        s3.skip_verify = self.skip_verify.unwrap_or(s3.skip_verify);
-        s3.sign_payload = self.sign_payload.or(s3.sign_payload);
-        s3.require_content_md5 = self.require_content_md5.or(s3.require_content_md5);
-    }
-}
-
-fn read_key(path: &str) -> Result<String> {
-    let path = expand_path(Path::new(path))?;
-    Ok(std::fs::read_to_string(&path).during(|| format!("read {}", path.display()))?.trim().into())
-}
-
-fn refuse_age(section: &Section) -> Result<()> {
-    let age = section.section("age")?;
-    match ["identities", "recipients"].into_iter().find(|key| age.has(key)) {
-        Some(key) => Err(age.wrong(key, "age encryption is not supported; remove the setting")),
-        None => Ok(()),
-    }
-}
-
-/// Where the replica is, and its `sync-interval`.
-pub(super) fn read(replica: &Section, above: &Defaults) -> Result<(Location, Option<Duration>)> {
+/// Where the replica is, and its `sync-interval`. Its keys beat the top level's, which beat its URL's.
+pub(super) fn read(replica: &Section, top: &Section) -> Result<(Location, Option<Duration>)> {
     replica.text("name")?;
     for (key, now) in MOVED_KEYS.into_iter().filter(|(key, _)| replica.has(key)) {
         replica.warn(key, format!("has no effect on a replica; set {now} at the top level"));
     }
-    let keys = Defaults::read(replica, above)?;
-    let sync_interval = keys.sync_interval;
-    let mut location = place(replica, keys.bucket.clone())?;
-    if let Location::S3(s3) = &mut location {
-        if keys.access_key_id.is_some() != keys.secret_access_key.is_some() {
-            replica.warn("access-key-id", "it and secret-access-key count only if both are set");
-        }
-        keys.apply(s3);
-        s3.part_size = replica.value("part-size", scalars::size)?.or(s3.part_size);
-        s3.concurrency = replica.integer("concurrency")?.or(s3.concurrency);
-    } else {
-        if let Some(key) = ENCRYPTION_KEYS.into_iter().find(|key| replica.has(key)) {
-            return Err(replica.wrong(key, "only an s3 replica can be encrypted this way"));
-        }
-        for key in S3_KEYS.into_iter().filter(|key| replica.has(key)) {
-            replica.warn(key, format!("has no effect on a {} replica", location.backend().name()));
-        }
-    }
+    let sync_interval = read_common(replica)?.or(top.interval("sync-interval", "sync interval")?);
+    let mut location = place(replica, top)?;
+    apply(top, &mut location, Level::Top)?;
+    apply(replica, &mut location, Level::Replica)?;
+    check_keys_apply(replica, top, &mut location)?;
     location.validate().map_err(|error| replica.mistake(error))?;
     Ok((location, sync_interval))
 }
 
-fn place(replica: &Section, bucket: Option<String>) -> Result<Location> {
-    let (kind, path) = (replica.text("type")?, replica.text("path")?);
-    if let Some(path) = path.as_deref().filter(|path| is_url(path)) {
+/// Reads the keys that belong to no back end, and returns `sync-interval`.
+fn read_common(section: &Section) -> Result<Option<Duration>> {
+    let age = section.section("age")?;
+    if let Some(key) = ["identities", "recipients"].into_iter().find(|key| age.has(key)) {
+        return Err(age.wrong(key, "age encryption is not supported; remove the setting"));
+    }
+    for key in UNSUPPORTED_KEYS.into_iter().filter(|key| section.has(key)) {
+        section.warn(key, "has no effect on a file, s3 or gs replica");
+    }
+    // Accepted and unused: we stage no file on disk, and always recover.
+    section.integer::<u64>("max-sync-ltx-files")?;
+    section.flag("auto-recover")?;
+    section.interval("sync-interval", "sync interval")
+}
+
+fn place(replica: &Section, top: &Section) -> Result<Location> {
+    let (kind, path) = (replica.text("type")?, replica.text("path")?.unwrap_or_default());
+    if is_url(&path) {
         let message = "replica path cannot be a url, please use the 'url' field instead";
         return Err(replica.mistake(format!("{message}: {path}")));
     }
@@ -199,23 +116,84 @@ fn place(replica: &Section, bucket: Option<String>) -> Result<Location> {
             None => Ok(location),
         };
     }
-    let kind = kind.as_deref().unwrap_or("file");
-    let bucket =
-        || bucket.ok_or_else(|| replica.mistake(format!("bucket required for {kind} replica")));
-    let prefix = path.as_deref().unwrap_or_default().trim_matches('/').to_owned();
-    match kind {
-        "file" if replica.has("bucket") => {
+    let backend = kind.as_deref().map_or(Ok(Backend::File), Location::backend_named);
+    let backend = backend.map_err(|error| replica.mistake(error))?;
+    match replica.text("bucket")? {
+        bucket if backend.capabilities().remote => {
+            let bucket = bucket.or(top.text("bucket")?).unwrap_or_default();
+            Ok(Location::in_bucket(backend, bucket, &path))
+        }
+        Some(_) => {
             Err(replica.wrong("bucket", "a file replica has none; add `type: s3` or `type: gs`"))
         }
-        "file" => {
-            let missing = || replica.mistake("file replica path required");
-            Ok(Location::folder(replica.path("path")?.ok_or_else(missing)?))
-        }
-        "s3" => {
-            let s3 = S3Location { bucket: bucket()?, prefix, ..S3Location::default() };
-            Ok(Location::S3(Box::new(s3)))
-        }
-        "gs" => Ok(Location::Gcs(GcsLocation { bucket: bucket()?, prefix, endpoint: None })),
-        other => Err(replica.mistake(unknown_type(other))),
+        None => Ok(Location::folder(replica.path("path")?.unwrap_or_default())),
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Level {
+    Top,
+    Replica,
+}
+
+/// Gives the location each of its back end's settings that the section has.
+fn apply(section: &Section, location: &mut Location, level: Level) -> Result<()> {
+    fn set<T>(slot: &mut Option<T>, value: Option<T>) {
+        *slot = value.or(slot.take());
+    }
+    for Setting { key, slot, scope, file_key, .. } in location.settings() {
+        if scope == Scope::Url || (scope == Scope::Replica && level == Level::Top) {
+            continue;
+        }
+        match slot {
+            Slot::Text(slot) => set(slot, section.text(key)?),
+            Slot::Flag(slot) => set(slot, section.flag(key)?),
+            Slot::Bytes(slot) => set(slot, section.value(key, scalars::size)?),
+            Slot::Count(slot) => set(slot, section.integer(key)?),
+            Slot::Secret(slot) => {
+                set(slot, section.text(key)?.map(Secret::new));
+                set(slot, file_key.map_or(Ok(None), |key| section.value(key, read_secret))?);
+            }
+            Slot::Unused => drop(section.text(key)?),
+        }
+    }
+    Ok(())
+}
+
+fn read_secret(path: &str) -> Result<Secret> {
+    let path = expand_path(Path::new(path))?;
+    let text = std::fs::read_to_string(&path).during(|| format!("read {}", path.display()))?;
+    Ok(Secret::new(text.trim()))
+}
+
+/// Warns of the replica's keys that do nothing, and refuses those that promise encryption.
+fn check_keys_apply(replica: &Section, top: &Section, location: &mut Location) -> Result<()> {
+    let name = location.backend().name();
+    let mut own = location.settings();
+    own.retain(|setting| setting.scope != Scope::Url);
+    let is_set = |key| replica.has(key) || top.has(key);
+    for setting in &own {
+        if let Some(other) = setting.needs.filter(|other| is_set(setting.key) && !is_set(other)) {
+            replica.warn(setting.key, format!("it and {other} count only if both are set"));
+        }
+    }
+    for &backend in Backend::ALL {
+        for foreign in blank(backend).settings() {
+            let is_foreign =
+                foreign.scope != Scope::Url && own.iter().all(|setting| setting.key != foreign.key);
+            let keys = [Some(foreign.key), foreign.file_key].into_iter().flatten();
+            for key in keys.filter(|key| is_foreign && replica.has(key)) {
+                if foreign.encrypts {
+                    let reason = format!("only an {} replica can be encrypted", backend.name());
+                    return Err(replica.wrong(key, reason + " this way"));
+                }
+                replica.warn(key, format!("has no effect on a {name} replica"));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn blank(backend: Backend) -> Location {
+    Location::in_bucket(backend, String::new(), "")
 }

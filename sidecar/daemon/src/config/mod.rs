@@ -13,6 +13,7 @@ mod section;
 #[cfg(test)]
 mod tests;
 mod top;
+mod warnings;
 mod yaml;
 
 use std::fs::File;
@@ -153,7 +154,7 @@ impl Config {
             return Err(Error::usage(format!("line {line} of the config file is not UTF-8"))
                 .with_hint("save the file as UTF-8"));
         }
-        let warnings = section::Warnings::default();
+        let warnings = warnings::Warnings::default();
         if variables == Variables::Expand {
             text = environment::expand(&text, environment::lookup, &warnings)?.into();
         }
@@ -161,7 +162,7 @@ impl Config {
             yaml::parse(&text, &warnings).and_then(|document| top::read(&document, &warnings));
         let config =
             config.map_err(|error| match text.lines().position(|it| it.contains('\u{a0}')) {
-                // Text from a web page has them, and they look like what YAML wants.
+                // Text pasted from a web page often has them, and they look like plain spaces.
                 Some(index) => error.with_hint(format!("line {} has a no-break space", index + 1)),
                 None => error,
             })?;

@@ -1,15 +1,14 @@
 //! Paths as people write them.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use base::{Context, Error, Result};
 
 /// Drops a leading `sqlite://`, expands `~`, and makes the path absolute without following links.
 pub fn expand_path(path: &Path) -> Result<PathBuf> {
-    let bytes = path.as_os_str().as_bytes();
+    let bytes = path.as_os_str().as_encoded_bytes();
     let bare = bytes.strip_prefix(b"sqlite://").or_else(|| bytes.strip_prefix(b"sqlite3://"));
-    let path = Path::new(std::ffi::OsStr::from_bytes(bare.unwrap_or(bytes)));
+    let path = Path::new(base::sys::fs::os_str(bare.unwrap_or(bytes)));
     let path = match path.strip_prefix("~") {
         Ok(rest) => std::env::home_dir()
             .ok_or_else(|| Error::usage("cannot expand ~: there is no home directory"))?
@@ -27,12 +26,7 @@ pub fn expand_path(path: &Path) -> Result<PathBuf> {
     Ok(clean)
 }
 
-/// The path with links resolved, as far down as it exists.
+/// The path with its links resolved, or as it is if that fails.
 pub fn real_path(path: &Path) -> PathBuf {
-    let resolve = |above: &Path| {
-        let mut real = above.canonicalize().ok()?;
-        real.extend(path.strip_prefix(above).ok()?);
-        Some(real)
-    };
-    path.ancestors().find_map(resolve).unwrap_or_else(|| path.into())
+    base::paths::real_path(path).unwrap_or_else(|_| path.into())
 }

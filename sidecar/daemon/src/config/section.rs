@@ -9,32 +9,13 @@ use std::time::Duration;
 
 use base::{Error, Result};
 
+use super::duration::format_duration;
+use super::paths::expand_path;
+use super::scalars;
+use super::warnings::Warnings;
 use super::yaml::{Field, Map, Node};
-use super::{expand_path, format_duration, scalars};
 
-/// Past this many, the file is not a config, and more would only cost time.
-const WARNINGS_MAX: usize = 100;
 const KEY_CHARS_SHOWN: usize = 64;
-
-/// In the order of their lines, and once each however often an alias repeats them.
-#[derive(Default)]
-pub struct Warnings(RefCell<BTreeSet<(usize, String)>>);
-
-impl Warnings {
-    pub fn add(&self, line: usize, text: String) {
-        if !self.is_full() {
-            self.0.borrow_mut().insert((line, text));
-        }
-    }
-
-    fn is_full(&self) -> bool {
-        self.0.borrow().len() >= WARNINGS_MAX
-    }
-
-    pub fn into_lines(self) -> Vec<String> {
-        self.0.into_inner().iter().map(|(line, text)| format!("line {line}: {text}")).collect()
-    }
-}
 
 /// The known name that is the fewest edits from `name`, if any is at all like it.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

@@ -1,6 +1,5 @@
 use base::Code;
 use proptest::prelude::*;
-use store::{Location, S3Location, Secret};
 
 use super::*;
 
@@ -52,18 +51,10 @@ fn every_part_of_a_config_arrives() {
     assert_eq!(policy.levels, [10, 5400].map(Duration::from_secs));
     assert_eq!((policy.l0_retention, policy.delete), (Duration::ZERO, false));
     assert_eq!(policy.snapshot_interval, Duration::from_hours(1));
-    let Location::S3(s3) = location else { panic!("{location}") };
-    let expected = S3Location {
-        bucket: "bucket".into(),
-        prefix: "app".into(),
-        region: Some("eu-west-1".into()),
-        endpoint: Some("http://127.0.0.1:1".into()),
-        access_key_id: Some("007".into()),
-        secret_access_key: Some(Secret("no".into())),
-        part_size: Some(6 << 20),
-        ..*s3.clone()
-    };
-    assert_eq!(*s3, expected);
+    let url = "s3://bucket/app?endpoint=http://127.0.0.1:1&partSize=6291456&region=eu-west-1";
+    assert_eq!(location.url(), url);
+    assert_eq!(location.secret("secret-access-key").unwrap().expose(), "no");
+    assert!(format!("{location:?}").contains(r#"access_key_id: Some("007")"#));
 
     let tenant = config.database("/tenants/eu/a.db".as_ref()).unwrap();
     assert_eq!(tenant.location.to_string(), "gs://b/all/eu/a.db");

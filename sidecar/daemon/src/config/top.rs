@@ -7,8 +7,9 @@ use base::{Error, Result};
 use replica::maintain::Policy;
 
 use super::database::{self, Entry, Shared};
-use super::location::Defaults;
-use super::section::{Section, Warnings};
+use super::location;
+use super::section::Section;
+use super::warnings::Warnings;
 use super::yaml::Node;
 use super::{
     Config, DEFAULT_SOCKET, FinalSync, Heartbeat, LogFormat, Logging, Socket, format_duration,
@@ -21,12 +22,13 @@ const LEVELS_MAX: usize = 8;
 pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
     let top = Section::root(document, warnings)?;
     let dbs = top.sections("dbs")?;
+    location::check_defaults(&top)?;
     let shared = Shared {
         policy: policy(&top, &dbs)?,
         allow_bury: top.flag("allow-bury")?.unwrap_or(false),
-        replica: Defaults::read(&top, &Defaults::default())?,
+        top: &top,
     };
-    // Compaction always checks that its inputs join up.
+    // Accepted and unused: compaction always checks that its inputs have no gap.
     top.flag("verify-compaction")?;
     let validation_interval = top.section("validation")?.duration("interval")?;
     Ok(Config {

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use base::{Error, Result};
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
-use super::section::Warnings;
+use super::warnings::Warnings;
 
 const DEPTH_MAX: usize = 32;
 /// The most values that aliases may stand for in all, since each level of them can multiply.

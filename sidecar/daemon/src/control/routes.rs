@@ -10,7 +10,7 @@ use base::{Code, Error, Result};
 use http::{StatusCode, header};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use store::Location;
+use store::Backend;
 
 use super::LITESTREAM_VERSION;
 use super::wire::{DatabaseState, Databases, Failure, Info, Listed, Outcome, Request, number};
@@ -212,9 +212,13 @@ async fn register(State(daemon): State<Daemon>, request: Request) -> Reply {
     }
     let mut database = config::Database::from_url(request.path.clone(), &request.replica_url)
         .map_err(|error| bad(error.during("invalid replica url")))?;
-    if let Location::S3(s3) = &mut database.location {
-        let fallback = std::env::var("LITESTREAM_S3_ENDPOINT").ok().filter(|it| !it.is_empty());
-        s3.endpoint = s3.endpoint.take().or(fallback);
+    let location = &mut database.location;
+    let fallback = std::env::var("LITESTREAM_S3_ENDPOINT").ok().filter(|it| !it.is_empty());
+    if let Some(endpoint) = fallback.filter(|_| location.backend() == Backend::S3)
+        && location.text("endpoint").is_none()
+    {
+        let scheme = if endpoint.contains("://") { "" } else { "https://" };
+        location.set_parameter("endpoint", &format!("{scheme}{endpoint}")).map_err(bad)?;
     }
     let status = if daemon.register(database).await? { "registered" } else { "already_registered" };
     Ok(reply(outcome(status, &request.path, None)))

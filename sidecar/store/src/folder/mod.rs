@@ -1,47 +1,70 @@
 //! A store in a folder. A key is a path, and a stamp is an mtime.
 
-mod draft;
+mod temp_file;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use base::clock::blocking;
+use base::paths::parent;
+use base::sys::disk;
 use base::{Code, Error, Result, printable};
 use bytes::Bytes;
 use futures::TryStreamExt;
 use jiff::Timestamp;
 use walkdir::WalkDir;
 
-use self::draft::{Draft, parent};
-use super::{Backend, Chunks, Entry, Put, Store, Written, failure};
+use self::temp_file::TempFile;
+use crate::backend::{Capabilities, Description, Driver, Place, Variables};
+use crate::{Backend, Chunks, Entry, Put, RetryPolicy, SharedStore, Store, Written, failure};
+
+pub const DESCRIPTION: Description = Description {
+    name: "file",
+    swamp_name: "file",
+    capabilities: Capabilities {
+        remote: false,
+        lists_atomically: false,
+        leaves_temp_files: true,
+        ..Capabilities::BUCKET
+    },
+    variables: Variables { read: &[], routing: &[], paths: &[] },
+};
 
 const COPY_CHUNK_BYTES: u64 = 4 << 20;
 /// A stream that ends within this is written in one go.
 const WHOLE_BYTES_MAX: usize = 256 << 10;
 
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings;
+
+impl Driver for Settings {
+    fn validate(&self, _bucket: &str) -> Result<()> {
+        Ok(())
+    }
+
+    fn open(&self, Place { path, like, .. }: Place, _: RetryPolicy) -> SharedStore {
+        Arc::new(Folder { like: like.map(Into::into), ..Folder::new(path) })
+    }
+}
+
 /// The folder is created by the first write. Until then the store is empty.
 #[derive(Clone)]
 pub struct Folder {
     root: Arc<Path>,
+    /// New files get the mode and owner of this one, in place of those that the umask allows.
     like: Option<Arc<Path>>,
-    /// The directories in which this store has already removed the drafts of dead writers.
+    /// The directories in which this store has already removed the temporary files of dead writers.
     swept: Arc<Mutex<BTreeSet<PathBuf>>>,
 }
 
 impl Folder {
     pub fn new(root: impl Into<PathBuf>) -> Self {
         Self { root: root.into().into(), like: None, swept: Arc::default() }
-    }
-
-    /// Gives new files the mode and owner of `model`, in place of those that the umask allows.
-    pub fn like(self, model: &Path) -> Self {
-        Self { like: Some(model.into()), ..self }
     }
 
     fn path(&self, key: &str) -> Result<PathBuf> {
@@ -61,31 +84,31 @@ impl Folder {
         let (folder, path) = (self.clone(), self.path(key)?);
         blocking(move || work(&folder, &path)).await.map_err(|error| {
             let path = printable(&self.root.join(key).to_string_lossy());
-            sorted(error).during(format!("cannot {verb} {path}"))
+            classify(error).during(format!("cannot {verb} {path}"))
         })
     }
 
-    fn draft(&self, path: &Path) -> io::Result<Draft> {
+    fn start_file(&self, path: &Path) -> io::Result<TempFile> {
         if self.swept.lock().unwrap().insert(parent(path).into()) {
-            draft::sweep(parent(path));
+            temp_file::sweep(parent(path));
         }
-        Draft::new(parent(path), self.like.as_deref())
+        TempFile::new(parent(path), self.like.as_deref())
     }
 
-    /// Links where it can. Another user's file, or a file system without links, is copied.
+    /// Makes a hard link where it can. Another user's file, or a file system without links, is copied.
     fn duplicate(&self, source: &Path, target: &Path) -> io::Result<Option<()>> {
         let Some(file) = open(source)? else { return Ok(None) };
-        draft::create_directory(parent(target), self.like.as_deref())?;
+        temp_file::create_directory(parent(target), self.like.as_deref())?;
         if fs::hard_link(source, target).is_ok() {
-            return draft::sync_parent(target).map(Some);
+            return temp_file::sync_parent(target).map(Some);
         }
         let metadata = file.metadata()?;
-        let mut draft = Draft::new(parent(target), Some(source))?;
+        let mut temp = TempFile::new(parent(target), Some(source))?;
         for start in (0..metadata.len()).step_by(COPY_CHUNK_BYTES as usize) {
-            draft.append(&read(&file, start..start + COPY_CHUNK_BYTES)?)?;
+            temp.append(&read(&file, start..start + COPY_CHUNK_BYTES)?)?;
         }
         let how = Put { stamp: Some(mtime(&metadata)?), ..Put::OVERWRITE };
-        draft.publish(target, how).map(|_| Some(()))
+        temp.publish(target, how).map(|_| Some(()))
     }
 
     fn remove(&self, root: &Path, paths: &[PathBuf]) -> io::Result<()> {
@@ -101,7 +124,7 @@ impl Folder {
             found(fs::remove_file(path))?;
         }
         for directory in directories.into_iter().rev() {
-            draft::sweep(directory);
+            temp_file::sweep(directory);
             for empty in directory.ancestors().take_while(|&above| above != &*self.root) {
                 if fs::remove_dir(empty).is_err() {
                     break;
@@ -168,9 +191,9 @@ impl Store for Folder {
 
     async fn put(&self, key: &str, content: Bytes, how: Put) -> Result<Written> {
         self.at("write", key, move |folder, path| {
-            let mut draft = folder.draft(path)?;
-            draft.append(&content)?;
-            draft.publish(path, how)
+            let mut temp = folder.start_file(path)?;
+            temp.append(&content)?;
+            temp.publish(path, how)
         })
         .await
     }
@@ -183,15 +206,15 @@ impl Store for Folder {
             };
             start.extend_from_slice(&chunk);
         }
-        let mut draft = self.at("write", key, Self::draft).await?;
+        let mut temp = self.at("write", key, Self::start_file).await?;
         let mut next = Some(Bytes::from(start));
         while let Some(chunk) = next {
             // The next chunk is made while this one is written.
-            let write =
-                self.at("write", key, move |_, _| draft.append_early(&chunk).map(|()| draft));
-            (draft, next) = futures::try_join!(write, content.try_next())?;
+            let write = self
+                .at("write", key, move |_, _| temp.append_and_write_back(&chunk).map(|()| temp));
+            (temp, next) = futures::try_join!(write, content.try_next())?;
         }
-        self.at("write", key, move |_, path| draft.publish(path, how)).await
+        self.at("write", key, move |_, path| temp.publish(path, how)).await
     }
 
     async fn copy(&self, from: &Entry, to: &str) -> Result<()> {
@@ -206,10 +229,10 @@ impl Store for Folder {
     }
 }
 
-/// The files at or beneath a path, less drafts and whatever is deleted during the walk.
+/// The files at or beneath a path, without temporary files and whatever is deleted during the walk.
 fn files_under(path: &Path) -> impl Iterator<Item = io::Result<PathBuf>> + use<> {
     WalkDir::new(path).follow_links(true).into_iter().filter_map(|entry| match entry {
-        Ok(entry) => (entry.file_type().is_file() && !draft::is_draft(entry.file_name()))
+        Ok(entry) => (entry.file_type().is_file() && !temp_file::is_temp_file(entry.file_name()))
             .then(|| Ok(entry.into_path())),
         Err(error) => found(Err(error.into())).transpose(),
     })
@@ -217,7 +240,7 @@ fn files_under(path: &Path) -> impl Iterator<Item = io::Result<PathBuf>> + use<>
 
 /// Opens a regular file. A pipe in its place does not block.
 fn open(path: &Path) -> io::Result<Option<File>> {
-    match found(File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path))? {
+    match found(disk::open_without_blocking(path))? {
         Some(file) if file.metadata()?.is_file() => Ok(Some(file)),
         _ => Ok(None),
     }
@@ -245,7 +268,7 @@ fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn sorted(error: io::Error) -> Error {
+fn classify(error: io::Error) -> Error {
     let cause = printable(&error.to_string());
     match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
@@ -259,4 +282,5 @@ fn sorted(error: io::Error) -> Error {
         }
         _ => Error::failed(cause),
     }
+    .with_source(error)
 }

@@ -5,6 +5,7 @@ mod upload;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use base::{Error, Result};
@@ -18,17 +19,59 @@ use gcloud_storage::http::objects::list::{ListObjectsRequest, ListObjectsRespons
 use gcloud_storage::http::objects::rewrite::RewriteObjectRequest;
 use jiff::Timestamp;
 
-use self::service::{Refusal, Service};
-use super::http::laborious;
-use super::location::clean;
-use super::objects::{self, DELETIONS_AT_ONCE, Listing};
-use super::patience::Retry;
-use super::{Backend, Chunks, Entry, GcsLocation, Patience, Put, Store, Written, clip, failure};
+use self::service::{EMULATOR, NO_SUCH_OBJECT, Service};
+use crate::backend::{Capabilities, Description, Driver, Place, Variables};
+use crate::failure::{self, RequestError};
+use crate::http::with_server_work;
+use crate::names::{check_bucket, clean, endpoint_url};
+use crate::objects::{self, DELETIONS_AT_ONCE, Listing};
+use crate::retry::{Retry, RetryPolicy};
+use crate::setting::{Scope, Setting, Slot};
+use crate::{Backend, Chunks, Entry, Put, SharedStore, Store, Written, clip};
+
+pub const DESCRIPTION: Description = Description {
+    name: "gs",
+    swamp_name: "gcs",
+    // The limit is one write a second.
+    capabilities: Capabilities {
+        rewrite_interval: Duration::from_millis(1200),
+        ..Capabilities::BUCKET
+    },
+    variables: Variables {
+        read: &["GOOGLE_APPLICATION_CREDENTIALS*", EMULATOR, "CLOUDSDK_*"],
+        routing: &[EMULATOR],
+        paths: &["GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG"],
+    },
+};
 
 /// The largest page that GCS gives. An emulator pages only when it is asked to.
 const PAGE_ENTRIES: i32 = 1000;
 
-pub struct Gcs {
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    /// As spelled. Without one: `STORAGE_EMULATOR_HOST`, or else Google.
+    endpoint: Option<String>,
+}
+
+impl Driver for Settings {
+    fn settings(&mut self) -> Vec<Setting<'_>> {
+        // In a config, `endpoint` is S3's.
+        vec![Setting::new("endpoint", Slot::Text(&mut self.endpoint)).only_in(Scope::Url)]
+    }
+
+    fn validate(&self, bucket: &str) -> Result<()> {
+        check_bucket(bucket, ".-_")?;
+        self.endpoint.as_deref().map(endpoint_url).transpose().map(drop)
+    }
+
+    fn open(&self, Place { bucket, root, .. }: Place, policy: RetryPolicy) -> SharedStore {
+        let (service, prefix) = (Service::shared(self.endpoint.clone()), clean(&root));
+        let root = if prefix.is_empty() { prefix } else { prefix + "/" };
+        Arc::new(Gcs { service, bucket: bucket.into(), root, retry: Retry::new(policy) })
+    }
+}
+
+struct Gcs {
     service: Arc<Service>,
     bucket: String,
     /// What goes before every key.
@@ -37,16 +80,6 @@ pub struct Gcs {
 }
 
 impl Gcs {
-    pub fn new(location: &GcsLocation, patience: Patience) -> Self {
-        let prefix = clean(&location.prefix);
-        Self {
-            service: Service::shared(location.endpoint.clone()),
-            bucket: location.bucket.clone(),
-            root: if prefix.is_empty() { prefix } else { prefix + "/" },
-            retry: Retry::new(patience),
-        }
-    }
-
     fn full(&self, key: &str) -> String {
         format!("{}{key}", self.root)
     }
@@ -60,16 +93,16 @@ impl Gcs {
     }
 
     /// For a request that needs no object to exist, a 404 is about the bucket.
-    fn about_bucket(&self, refusal: Refusal) -> Error {
-        if refusal.status == 404 { failure::no_bucket(&self.bucket) } else { refusal.error }
+    fn about_bucket(&self, failed: RequestError) -> Error {
+        if failed.status == 404 { failure::no_bucket(&self.bucket) } else { failed.error }
     }
 
     /// `None` where the object is missing, and its bucket is not.
-    async fn found<T>(&self, reply: Result<T, Refusal>) -> Result<Option<T>> {
+    async fn found<T>(&self, reply: Result<T, RequestError>) -> Result<Option<T>> {
         match reply {
             Ok(value) => Ok(Some(value)),
-            Err(refusal) if refusal.status != 404 => Err(refusal.error),
-            Err(refusal) if refusal.error.message.contains("No such object") => Ok(None),
+            Err(failed) if failed.status != 404 => Err(failed.error),
+            Err(failed) if failed.code == NO_SUCH_OBJECT => Ok(None),
             Err(_) => {
                 let request = ListObjectsRequest { max_results: Some(1), ..self.under("") };
                 self.page(&request).await.map(|_| None)
@@ -101,7 +134,7 @@ impl Gcs {
                 key: object.name,
             }));
             listing.folders.extend(page.prefixes.into_iter().flatten());
-            if !listing.goes_on(page.next_page_token)? {
+            if !listing.has_more(page.next_page_token)? {
                 return Ok(listing);
             }
             request.page_token.clone_from(&listing.token);
@@ -113,7 +146,7 @@ impl Gcs {
         let request =
             DeleteObjectRequest { bucket, object, if_generation_match, ..Default::default() };
         let reply = self.service.client().await?.delete_object(&request).await;
-        self.found(reply.map_err(Refusal::from)).await.map(drop)
+        self.found(reply.map_err(RequestError::from)).await.map(drop)
     }
 }
 
@@ -136,8 +169,8 @@ impl Store for Gcs {
         let (first, last) = objects::byte_range(&range);
         let (object, bytes) = (self.object(key), ByteRange(Some(first), last));
         let reply = self.service.client().await?.download_object(&object, &bytes).await;
-        let content = match reply.map_err(Refusal::from) {
-            Err(refusal) if refusal.status == 416 => Some(Vec::new()),
+        let content = match reply.map_err(RequestError::from) {
+            Err(failed) if failed.status == 416 => Some(Vec::new()),
             other => self.found(other).await?,
         };
         Ok(content.map(|content| clip(&content.into(), &(0..range.end.saturating_sub(first)))))
@@ -145,15 +178,15 @@ impl Store for Gcs {
 
     async fn stamp(&self, key: &str) -> Result<Option<Timestamp>> {
         let reply = self.service.client().await?.get_object(&self.object(key)).await;
-        Ok(self.found(reply.map_err(Refusal::from)).await?.as_ref().map(stamp_of))
+        Ok(self.found(reply.map_err(RequestError::from)).await?.as_ref().map(stamp_of))
     }
 
     async fn put(&self, key: &str, content: Bytes, how: Put) -> Result<Written> {
-        self.upload(key, content, how).await
+        upload::whole(self, key, content, how).await
     }
 
     async fn put_chunks(&self, key: &str, content: Chunks, how: Put) -> Result<Written> {
-        self.upload_chunks(key, content, how).await
+        upload::resumable(self, key, content, how).await
     }
 
     async fn copy(&self, from: &Entry, to: &str) -> Result<()> {
@@ -168,8 +201,8 @@ impl Store for Gcs {
             ..Default::default()
         };
         loop {
-            let reply = laborious(from.size, client.rewrite_object(&request)).await;
-            let step = self.found(reply.map_err(Refusal::from)).await?;
+            let reply = with_server_work(from.size, client.rewrite_object(&request)).await;
+            let step = self.found(reply.map_err(RequestError::from)).await?;
             let step = step.ok_or_else(|| failure::no_source(&from.key))?;
             if step.done {
                 return Ok(());

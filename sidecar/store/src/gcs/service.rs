@@ -1,6 +1,6 @@
 //! The client of one GCS endpoint, shared by all its buckets, and the meaning of its errors.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -14,12 +14,15 @@ use http_body_util::BodyExt;
 use reqwest_middleware::{ClientBuilder, Middleware, Next};
 use tokio::sync::OnceCell;
 
+use crate::cache::WeakCache;
+use crate::failure::{self, RequestError};
 use crate::http::Http;
-use crate::location::endpoint_url;
-use crate::shared::Shared;
-use crate::{failure, variable};
+use crate::names::endpoint_url;
+use crate::variable;
 
-const EMULATOR: &str = "STORAGE_EMULATOR_HOST";
+pub const EMULATOR: &str = "STORAGE_EMULATOR_HOST";
+/// How GCS starts its message when the object is missing and the bucket is not. It has no code for that.
+pub const NO_SUCH_OBJECT: &str = "No such object";
 
 pub struct Service {
     endpoint: Option<String>,
@@ -28,7 +31,7 @@ pub struct Service {
 
 impl Service {
     pub fn shared(endpoint: Option<String>) -> Arc<Self> {
-        static SERVICES: Shared<Option<String>, Service> = Shared::new();
+        static SERVICES: WeakCache<Option<String>, Service> = WeakCache::new();
         SERVICES
             .get(endpoint, |endpoint| Self { endpoint: endpoint.clone(), client: OnceCell::new() })
     }
@@ -88,34 +91,7 @@ fn unauthenticated(error: &(dyn std::error::Error + 'static)) -> Error {
     }
 }
 
-/// An error, with the status for callers that expect some. It is zero where there was no reply.
-#[derive(Clone, Debug)]
-pub struct Refusal {
-    pub status: u16,
-    pub error: Error,
-}
-
-impl Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl std::error::Error for Refusal {}
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        Self { status: 0, error }
-    }
-}
-
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        refusal.error
-    }
-}
-
-impl From<ClientError> for Refusal {
+impl From<ClientError> for RequestError {
     fn from(error: ClientError) -> Self {
         match error {
             ClientError::HttpMiddleware(error) => {
@@ -133,11 +109,11 @@ pub fn not_gcs(sign: impl Display) -> Error {
     Error::failed(format!("the endpoint does not answer as GCS does ({sign})"))
 }
 
-/// Sends the library's requests through our exchange, and reads refusals more leniently than it.
+/// Sends the library's requests through our exchange, and reads error replies that are not JSON too.
 struct Transport(Arc<Http>);
 
 impl Transport {
-    async fn send(&self, request: reqwest::Request) -> Result<reqwest::Response, Refusal> {
+    async fn send(&self, request: reqwest::Request) -> Result<reqwest::Response, RequestError> {
         let query = request.url().query().unwrap_or_default();
         let opens_session = request.method() == "POST" && query.contains("uploadType=resumable");
         let (head, body) =
@@ -154,7 +130,12 @@ impl Transport {
                     serde_json::from_slice(reply.body()).unwrap_or_default();
                 let text = String::from_utf8_lossy(reply.body());
                 let said = json["error"]["message"].as_str().unwrap_or(&text);
-                Err(Refusal { status, error: failure::of_status(status, said) })
+                let code = if said.starts_with(NO_SUCH_OBJECT) { NO_SUCH_OBJECT } else { "" };
+                Err(RequestError {
+                    status,
+                    code: code.into(),
+                    error: failure::of_status(status, said),
+                })
             }
         }
     }

@@ -24,15 +24,15 @@ pub struct Adapter {
     http: Arc<Http>,
     /// Added to every request, unsigned.
     headers: HeaderMap,
-    /// Only the clients that fetch credentials set one.
-    limit: Option<Duration>,
+    /// The SDK's timeout. Only its clients that fetch credentials set one.
+    timeout: Option<Duration>,
     /// Each request holds it for reading while it is in flight.
     in_flight: Arc<RwLock<()>>,
 }
 
 impl Adapter {
     pub fn new(skip_verify: bool, headers: HeaderMap) -> Self {
-        Self { http: Http::shared(skip_verify), headers, limit: None, in_flight: Arc::default() }
+        Self { http: Http::shared(skip_verify), headers, timeout: None, in_flight: Arc::default() }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -47,9 +47,9 @@ impl Adapter {
         let logged =
             variable("LITESTREAM_S3_DEBUG").map(|_| format!("{} {}", head.method, head.uri));
         let exchange = self.http.exchange(http::Request::from_parts(head, content));
-        let reply = match self.limit {
+        let reply = match self.timeout {
             None => exchange.await?,
-            Some(limit) => tokio::time::timeout(limit, exchange)
+            Some(timeout) => tokio::time::timeout(timeout, exchange)
                 .await
                 .map_err(|_| failure::unreachable("the source of credentials did not answer"))??,
         };
@@ -66,8 +66,8 @@ impl HttpClient for Adapter {
         settings: &HttpConnectorSettings,
         _: &RuntimeComponents,
     ) -> SharedHttpConnector {
-        let limit = settings.connect_timeout().max(settings.read_timeout());
-        SharedHttpConnector::new(Self { limit, ..self.clone() })
+        let timeout = settings.connect_timeout().max(settings.read_timeout());
+        SharedHttpConnector::new(Self { timeout, ..self.clone() })
     }
 }
 

@@ -10,22 +10,26 @@ use aws_sdk_s3::config::{
     Builder, Credentials, Region, RequestChecksumCalculation, ResponseChecksumValidation,
     StalledStreamProtectionConfig,
 };
-use base::Result;
+use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
+use base::{Error, Result, Secret};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, HeaderValue};
 use md5::{Digest, Md5};
 
 use super::adapter::Adapter;
-use super::ambient::{self, Ambient, DEFAULT_REGION};
+use super::environment::{self, DEFAULT_REGION, Environment};
+use super::errors;
 use super::provider::Provider;
-use crate::location::endpoint_url;
-use crate::shared::Shared;
-use crate::{S3Location, Secret};
+use super::settings::Settings;
+use crate::cache::WeakCache;
+use crate::failure::RequestError;
+use crate::names::endpoint_url;
 
 pub struct Bucket {
-    /// The location, with no prefix.
-    pub settings: S3Location,
-    ambient: Arc<Ambient>,
+    /// A name, or the ARN of an access point.
+    pub name: String,
+    pub settings: Settings,
+    environment: Arc<Environment>,
     connection: Mutex<Option<Arc<Connection>>>,
     has_create_only: AtomicBool,
 }
@@ -36,10 +40,10 @@ pub struct Connection {
     pub customer_key: Option<CustomerKey>,
 }
 
-/// The three values that SSE-C sends with every request for an object.
+/// What SSE-C sends with every request for an object, in base64.
+#[derive(Clone)]
 pub struct CustomerKey {
-    pub algorithm: String,
-    pub key: String,
+    pub key: Secret,
     pub md5: String,
 }
 
@@ -48,13 +52,14 @@ pub fn md5_base64(content: &[u8]) -> String {
 }
 
 impl Bucket {
-    pub fn shared(location: &S3Location) -> Arc<Self> {
-        static BUCKETS: Shared<S3Location, Bucket> = Shared::new();
-        BUCKETS.get(S3Location { prefix: String::new(), ..location.clone() }, |settings| {
+    pub fn shared(name: &str, settings: &Settings) -> Arc<Self> {
+        static BUCKETS: WeakCache<(String, Settings), Bucket> = WeakCache::new();
+        BUCKETS.get((name.into(), settings.clone()), |_| {
             let endpoint = settings.endpoint.as_deref().and_then(|text| endpoint_url(text).ok());
             Self {
+                name: name.into(),
                 settings: settings.clone(),
-                ambient: Ambient::shared(),
+                environment: Environment::shared(),
                 connection: Mutex::default(),
                 has_create_only: Provider::at(endpoint.as_ref()).has_create_only().into(),
             }
@@ -70,29 +75,45 @@ impl Bucket {
     }
 
     pub async fn connection(&self) -> Result<Arc<Connection>> {
-        let ambient = self.ambient.config().await;
+        let defaults = self.environment.config().await;
         let mut slot = self.connection.lock().unwrap();
         match &*slot {
             Some(connection) => Ok(connection.clone()),
-            None => Ok(slot.insert(Arc::new(self.connect(ambient)?)).clone()),
+            None => Ok(slot.insert(Arc::new(self.connect(defaults)?)).clone()),
         }
     }
 
-    /// Signs later requests for the region that the provider named.
-    pub fn move_to(&self, region: &str) {
+    /// What a failed request means. A region that was only a guess is corrected for the next attempt.
+    pub fn classify<E>(&self, error: SdkError<E>) -> RequestError
+    where
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        let (failed, region) = errors::classify(&error, &self.name);
+        let Some(region) = region else { return failed };
+        let message = format!("the bucket {} is in the region {region}", self.name);
+        let error = if self.settings.region.is_some() {
+            Error::failed(message).with_hint(format!("set region to {region}, or omit it"))
+        } else {
+            self.set_region(region);
+            Error::unavailable(message)
+        };
+        RequestError { error, ..failed }
+    }
+
+    fn set_region(&self, region: &str) {
         if let Some(connection) = &mut *self.connection.lock().unwrap() {
             let config = connection.client.config().to_builder();
             let client = Client::from_conf(config.region(Region::new(region.to_owned())).build());
-            let customer_key = self.customer_key().ok().flatten();
+            let customer_key = connection.customer_key.clone();
             *connection = Arc::new(Connection { client, customer_key, ..**connection });
         }
     }
 
-    fn connect(&self, ambient: &aws_config::SdkConfig) -> Result<Connection> {
-        let settings = &self.settings;
-        let endpoint = settings.endpoint.clone().or_else(|| ambient::endpoint(ambient));
-        S3Location { endpoint: endpoint.clone(), ..settings.clone() }.validate()?;
-        let endpoint = endpoint.as_deref().map(endpoint_url).transpose()?;
+    fn connect(&self, defaults: &aws_config::SdkConfig) -> Result<Connection> {
+        let mut settings = self.settings.clone();
+        settings.endpoint = settings.endpoint.or_else(|| environment::endpoint(defaults));
+        settings.check()?;
+        let endpoint = settings.endpoint.as_deref().map(endpoint_url).transpose()?;
         let provider = Provider::at(endpoint.as_ref());
         if !provider.has_create_only() {
             self.note_lack_of_create_only();
@@ -101,9 +122,9 @@ impl Bucket {
         if provider == Provider::Tigris {
             headers.insert("x-tigris-consistent", HeaderValue::from_static("true"));
         }
-        let path_style = endpoint.is_some() && !settings.bucket.starts_with("arn:");
-        let mut config = Builder::from(ambient)
-            .http_client(Adapter::new(settings.skip_verify, headers))
+        let path_style = endpoint.is_some() && !self.name.starts_with("arn:");
+        let mut config = Builder::from(defaults)
+            .http_client(Adapter::new(settings.skip_verify == Some(true), headers))
             .force_path_style(settings.force_path_style.unwrap_or(path_style))
             .retry_config(RetryConfig::disabled())
             .timeout_config(TimeoutConfig::disabled())
@@ -114,30 +135,24 @@ impl Bucket {
                 _ => RequestChecksumCalculation::WhenRequired,
             });
         config.set_endpoint_url(endpoint.map(|url| url.as_str().trim_end_matches('/').into()));
-        let for_endpoint = settings.endpoint.is_some().then(|| DEFAULT_REGION.into());
-        if let Some(region) =
-            settings.region.clone().filter(|name| !name.is_empty()).or(for_endpoint)
-        {
+        let for_endpoint = self.settings.endpoint.is_some().then(|| DEFAULT_REGION.into());
+        if let Some(region) = settings.region.clone().or(for_endpoint) {
             config = config.region(Region::new(region));
         }
-        if let Some(keys) = self.keys().or_else(ambient::litestream_keys) {
+        if let Some(keys) = self.keys().or_else(environment::litestream_keys) {
             config = config.credentials_provider(keys);
         }
         let client = Client::from_conf(config.build());
-        Ok(Connection { client, provider, customer_key: self.customer_key()? })
+        let customer_key = settings.customer_key()?.map(|key| CustomerKey {
+            key: Secret::new(BASE64_STANDARD.encode(key.expose())),
+            md5: md5_base64(key.expose()),
+        });
+        Ok(Connection { client, provider, customer_key })
     }
 
     fn keys(&self) -> Option<Credentials> {
         let id = self.settings.access_key_id.as_ref()?;
-        let Secret(key) = self.settings.secret_access_key.as_ref()?;
-        (!id.is_empty() && !key.is_empty()).then(|| Credentials::new(id, key, None, None, "config"))
-    }
-
-    fn customer_key(&self) -> Result<Option<CustomerKey>> {
-        Ok(self.settings.customer_key()?.map(|key| CustomerKey {
-            algorithm: "AES256".into(),
-            key: BASE64_STANDARD.encode(key),
-            md5: md5_base64(&key),
-        }))
+        let key = self.settings.secret_access_key.as_ref()?;
+        Some(Credentials::new(id, key.expose(), None, None, "config"))
     }
 }

@@ -1,11 +1,13 @@
 //! A store under a prefix of an S3 bucket.
 
 mod adapter;
-mod ambient;
 mod bucket;
+mod environment;
+mod errors;
 mod multipart;
 mod provider;
-mod refusal;
+mod settings;
+mod url;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,13 +22,43 @@ use jiff::Timestamp;
 use percent_encoding::utf8_percent_encode;
 
 use self::bucket::{Bucket, md5_base64};
+use self::errors::not_s3;
 use self::provider::Provider;
-use self::refusal::{Refusal, not_s3};
-use super::http::laborious;
-use super::location::ESCAPED;
-use super::objects::{self, CONTENT_TYPE, DELETIONS_AT_ONCE, Listing};
-use super::patience::Retry;
-use super::{Backend, Chunks, Entry, Patience, Put, S3Location, Store, Written, clip, failure};
+pub use self::settings::Settings;
+use crate::backend::{Capabilities, Description, Driver, Layout, Place, Variables};
+use crate::failure::{self, RequestError};
+use crate::http::with_server_work;
+use crate::names::{ESCAPED, check_bucket};
+use crate::objects::{self, CONTENT_TYPE, DELETIONS_AT_ONCE, Listing};
+use crate::retry::{Retry, RetryPolicy};
+use crate::setting::Setting;
+use crate::{Backend, Chunks, Entry, Put, SharedStore, Store, Written, clip};
+
+pub const DESCRIPTION: Description = Description {
+    name: "s3",
+    swamp_name: "s3",
+    capabilities: Capabilities {
+        layout: Layout::Flat,
+        lists_stamps: false,
+        ..Capabilities::BUCKET
+    },
+    variables: Variables {
+        read: &["AWS_*", "LITESTREAM_ACCESS_KEY_ID", "LITESTREAM_SECRET_ACCESS_KEY"],
+        routing: &[
+            "AWS_ENDPOINT_URL*",
+            "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+            "AWS_PROFILE",
+            "AWS_CONFIG_FILE",
+        ],
+        paths: &[
+            "AWS_CA_BUNDLE",
+            "AWS_CONFIG_FILE",
+            "AWS_SHARED_CREDENTIALS_FILE",
+            "AWS_WEB_IDENTITY_TOKEN_FILE",
+            "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+        ],
+    },
+};
 
 const DELETE_KEYS_MAX: usize = 1000;
 const SINGLE_COPY_BYTES_MAX: u64 = 5 << 30;
@@ -35,10 +67,10 @@ const SINGLE_COPY_BYTES_MAX: u64 = 5 << 30;
 macro_rules! object {
     ($store:expr, $connection:expr, $operation:ident, $key:expr) => {{
         let key = $connection.customer_key.as_ref();
-        ($connection.client.$operation().bucket(&$store.bucket.settings.bucket))
+        ($connection.client.$operation().bucket(&$store.bucket.name))
             .key($store.full($key))
-            .set_sse_customer_algorithm(key.map(|key| key.algorithm.clone()))
-            .set_sse_customer_key(key.map(|key| key.key.clone()))
+            .set_sse_customer_algorithm(key.map(|_| "AES256".into()))
+            .set_sse_customer_key(key.map(|key| key.key.expose().clone()))
             .set_sse_customer_key_md5(key.map(|key| key.md5.clone()))
     }};
 }
@@ -59,8 +91,8 @@ macro_rules! copying {
     ($store:expr, $connection:expr, $request:expr, $from:expr) => {{
         let key = $connection.customer_key.as_ref();
         ($request.copy_source($store.copy_source($from)))
-            .set_copy_source_sse_customer_algorithm(key.map(|key| key.algorithm.clone()))
-            .set_copy_source_sse_customer_key(key.map(|key| key.key.clone()))
+            .set_copy_source_sse_customer_algorithm(key.map(|_| "AES256".into()))
+            .set_copy_source_sse_customer_key(key.map(|key| key.key.expose().clone()))
             .set_copy_source_sse_customer_key_md5(key.map(|key| key.md5.clone()))
     }};
 }
@@ -72,13 +104,34 @@ macro_rules! send_content {
         if $store.bucket.settings.sign_payload == Some(false) {
             request = request.disable_payload_signing();
         }
-        request.send().await.map_err(|error| $store.bucket.refusal(error))
+        request.send().await.map_err(|error| $store.bucket.classify(error))
     }};
 }
 
 use {copying, new_object, object, send_content};
 
-pub struct S3 {
+impl Driver for Settings {
+    fn settings(&mut self) -> Vec<Setting<'_>> {
+        self.all()
+    }
+
+    fn split_url<'a>(&mut self, text: &'a str) -> Result<(String, &'a str)> {
+        let (host, path) = url::split(text)?;
+        (self.endpoint, self.region) = (host.endpoint, host.region);
+        Ok((host.bucket, path))
+    }
+
+    fn validate(&self, bucket: &str) -> Result<()> {
+        check_bucket(bucket, if bucket.starts_with("arn:") { ".-_:/" } else { ".-_" })?;
+        self.check()
+    }
+
+    fn open(&self, Place { bucket, root, .. }: Place, policy: RetryPolicy) -> SharedStore {
+        Arc::new(S3 { bucket: Bucket::shared(bucket, self), root, retry: Retry::new(policy) })
+    }
+}
+
+struct S3 {
     bucket: Arc<Bucket>,
     /// What goes before every key.
     root: String,
@@ -86,27 +139,21 @@ pub struct S3 {
 }
 
 impl S3 {
-    pub fn new(location: &S3Location, patience: Patience) -> Self {
-        let bare = location.prefix.is_empty() && location.bare_root;
-        let root = if bare { String::new() } else { format!("{}/", location.prefix) };
-        Self { bucket: Bucket::shared(location), root, retry: Retry::new(patience) }
-    }
-
     fn full(&self, key: &str) -> String {
         format!("{}{key}", self.root)
     }
 
     fn copy_source(&self, key: &str) -> String {
-        let bucket = &self.bucket.settings.bucket;
+        let bucket = &self.bucket.name;
         let kind = if bucket.starts_with("arn:") { "/object" } else { "" };
         format!("{bucket}{kind}/{}", utf8_percent_encode(&self.full(key), ESCAPED))
     }
 
-    /// The `If-None-Match` of a write. A turn must not mistake an overwrite for a won race.
+    /// The `If-None-Match` of a write. A lease must never rest on a write that could overwrite.
     fn condition(&self, how: Put) -> Result<Option<String>> {
         match (how.create_only, self.has_create_only()) {
             (true, true) => Ok(Some("*".into())),
-            (true, false) if self.retry.patience == Patience::Brief => Err(Error::of(
+            (true, false) if self.retry.policy == RetryPolicy::Brief => Err(Error::of(
                 Code::BucketLacksCreateOnly,
                 "the provider has no create-only writes (If-None-Match)",
             )),
@@ -114,15 +161,15 @@ impl S3 {
         }
     }
 
-    /// What the refusal of a write with that condition means.
-    fn unwritten(&self, refusal: Refusal, conditional: bool) -> Result<Written> {
-        match refusal.status {
+    /// What a failed write means, if it had that condition.
+    fn failed_write(&self, failed: RequestError, conditional: bool) -> Result<Written> {
+        match failed.status {
             412 if conditional => Ok(Written::Exists),
             501 if conditional => {
                 self.bucket.note_lack_of_create_only();
-                Err(Error::unavailable(refusal.error))
+                Err(Error::unavailable(failed.error))
             }
-            _ => Err(refusal.error),
+            _ => Err(failed.error),
         }
     }
 
@@ -130,13 +177,13 @@ impl S3 {
         let connection = self.bucket.connection().await?;
         let mut listing = Listing::default();
         loop {
-            let page = (connection.client.list_objects_v2().bucket(&self.bucket.settings.bucket))
+            let page = (connection.client.list_objects_v2().bucket(&self.bucket.name))
                 .prefix(self.full(prefix))
                 .set_delimiter(delimiter.map(String::from))
                 .set_continuation_token(listing.token.clone())
                 .send()
                 .await
-                .map_err(|error| self.bucket.refusal(error))?;
+                .map_err(|error| self.bucket.classify(error))?;
             listing.entries.extend(page.contents.into_iter().flatten().map(|object| Entry {
                 key: object.key.unwrap_or_default(),
                 size: object.size.unwrap_or(0).max(0) as u64,
@@ -144,12 +191,12 @@ impl S3 {
             }));
             let folders = page.common_prefixes.into_iter().flatten();
             listing.folders.extend(folders.filter_map(|folder| folder.prefix));
-            let goes_on = listing.goes_on(page.next_continuation_token)?;
+            let has_more = listing.has_more(page.next_continuation_token)?;
             match page.is_truncated {
-                Some(true) if !goes_on => return Err(not_s3("a listing stops with no token")),
+                Some(true) if !has_more => return Err(not_s3("a listing stops with no token")),
                 None if page.name.is_none() => return Err(not_s3("the reply is no listing")),
                 Some(false) => return Ok(listing),
-                _ if !goes_on => return Ok(listing),
+                _ if !has_more => return Ok(listing),
                 _ => {}
             }
         }
@@ -170,9 +217,10 @@ impl S3 {
 
     async fn delete_one(&self, key: &str) -> Result<()> {
         let connection = self.bucket.connection().await?;
-        let request = connection.client.delete_object().bucket(&self.bucket.settings.bucket);
-        match request.key(self.full(key)).send().await.map_err(|error| self.bucket.refusal(error)) {
-            Err(refusal) if refusal.code != "NoSuchKey" => Err(refusal.error),
+        let request = connection.client.delete_object().bucket(&self.bucket.name);
+        match request.key(self.full(key)).send().await.map_err(|error| self.bucket.classify(error))
+        {
+            Err(failed) if failed.code != "NoSuchKey" => Err(failed.error),
             _ => Ok(()),
         }
     }
@@ -189,11 +237,11 @@ impl S3 {
         let objects = objects.collect::<Result<_, _>>().map_err(Error::failed)?;
         let batch = Delete::builder().quiet(true).set_objects(Some(objects)).build();
         let with_md5 = settings.require_content_md5.unwrap_or(provider != Provider::Tigris);
-        let reply = (connection.client.delete_objects().bucket(&settings.bucket))
+        let reply = (connection.client.delete_objects().bucket(&self.bucket.name))
             .delete(batch.map_err(Error::failed)?)
             .customize()
             .mutate_request(move |request| {
-                // The older checksum stands in for the one that the SDK adds, which many refuse.
+                // Many providers refuse the CRC32 that the SDK adds, and want Content-MD5 instead.
                 if let Some(md5) = request.body().bytes().filter(|_| with_md5).map(md5_base64) {
                     request.headers_mut().insert("content-md5", md5);
                     if provider != Provider::Amazon {
@@ -204,16 +252,21 @@ impl S3 {
             })
             .send()
             .await;
-        match reply.map_err(|error| self.bucket.refusal(error)) {
+        match reply.map_err(|error| self.bucket.classify(error)) {
             Ok(reply) => match reply.errors().iter().find(|e| e.code() != Some("NoSuchKey")) {
                 None => Ok(true),
                 Some(kept) => {
                     let code = kept.code().unwrap_or("Unknown");
-                    Err(self.bucket.answered(200, code, kept.message().unwrap_or_default()))
+                    Err(errors::of_code(
+                        200,
+                        code,
+                        kept.message().unwrap_or_default(),
+                        &self.bucket.name,
+                    ))
                 }
             },
-            Err(refusal) if matches!(refusal.status, 405 | 501) => Ok(false),
-            Err(refusal) => Err(refusal.error),
+            Err(failed) if matches!(failed.status, 405 | 501) => Ok(false),
+            Err(failed) => Err(failed.error),
         }
     }
 }
@@ -242,7 +295,7 @@ impl Store for S3 {
         let last = last.map(|last| last.to_string()).unwrap_or_default();
         let request = object!(self, connection, get_object, key);
         let reply = request.range(format!("bytes={first}-{last}")).send().await;
-        match reply.map_err(|error| self.bucket.refusal(error)) {
+        match reply.map_err(|error| self.bucket.classify(error)) {
             Ok(reply) => {
                 // A server may ignore the range, and send everything.
                 let skipped = if reply.content_range.is_some() { range.start } else { 0 };
@@ -250,9 +303,9 @@ impl Store for S3 {
                 let wanted = range.start - skipped..range.end.saturating_sub(skipped);
                 Ok(Some(clip(&content.into_bytes(), &wanted)))
             }
-            Err(refusal) if refusal.code == "NoSuchKey" => Ok(None),
-            Err(refusal) if refusal.status == 416 => Ok(Some(Bytes::new())),
-            Err(refusal) => Err(refusal.error),
+            Err(failed) if failed.code == "NoSuchKey" => Ok(None),
+            Err(failed) if failed.status == 416 => Ok(Some(Bytes::new())),
+            Err(failed) => Err(failed.error),
         }
     }
 
@@ -271,7 +324,7 @@ impl Store for S3 {
         match send_content!(self, request, content) {
             Ok(reply) if reply.e_tag.is_none() => Err(not_s3("an upload got no ETag")),
             Ok(_) => Ok(Written::Stored),
-            Err(refusal) => self.unwritten(refusal, condition.is_some()),
+            Err(failed) => self.failed_write(failed, condition.is_some()),
         }
     }
 
@@ -282,17 +335,18 @@ impl Store for S3 {
         if first.len() < size {
             return self.retry.run(|| self.put(key, first.clone(), how)).await;
         }
-        self.put_parts(key, stream::iter([Ok(first)]).chain(parts).boxed(), how).await
+        multipart::upload(self, key, stream::iter([Ok(first)]).chain(parts).boxed(), how).await
     }
 
     async fn copy(&self, from: &Entry, to: &str) -> Result<()> {
         if from.size > SINGLE_COPY_BYTES_MAX {
-            return self.copy_parts(from, to).await;
+            return multipart::copy(self, from, to).await;
         }
         let connection = self.bucket.connection().await?;
         let request = new_object!(self, connection, copy_object, to);
-        let reply = laborious(from.size, copying!(self, connection, request, &from.key).send());
-        reply.await.map(drop).map_err(|error| uncopied(self.bucket.refusal(error), from))
+        let reply =
+            with_server_work(from.size, copying!(self, connection, request, &from.key).send());
+        reply.await.map(drop).map_err(|error| failed_copy(self.bucket.classify(error), from))
     }
 
     async fn delete(&self, keys: &[String]) -> Result<()> {
@@ -306,8 +360,8 @@ impl Store for S3 {
     }
 }
 
-fn uncopied(refusal: Refusal, from: &Entry) -> Error {
-    if refusal.code == "NoSuchKey" { failure::no_source(&from.key) } else { refusal.error }
+fn failed_copy(failed: RequestError, from: &Entry) -> Error {
+    if failed.code == "NoSuchKey" { failure::no_source(&from.key) } else { failed.error }
 }
 
 fn timestamp(time: Option<DateTime>) -> Timestamp {

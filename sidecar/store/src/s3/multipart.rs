@@ -9,16 +9,16 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
 use super::bucket::Connection;
+use super::errors::not_s3;
 use super::provider::Provider;
-use super::refusal::not_s3;
-use super::{S3, copying, new_object, object, send_content, uncopied};
-use crate::http::laborious;
+use super::{S3, copying, failed_copy, new_object, object, send_content};
+use crate::http::with_server_work;
 use crate::objects::{self, CONTENT_TYPE, Metadata};
 use crate::{Chunks, Entry, Pace, Put, Written, failure};
 
 const PARTS_MAX: i32 = 10_000;
 const COPY_PART_BYTES: u64 = 1 << 30;
-/// An outage that failed the upload must not be waited out a second time.
+/// How long to wait for an abort. The outage that failed the upload may still last.
 const ABORT_LIMIT: Duration = Duration::from_secs(1);
 
 /// An upload in progress. Its parts are billed until it is completed or aborted.
@@ -27,66 +27,65 @@ struct Upload<'a> {
     connection: Arc<Connection>,
     key: &'a str,
     id: String,
-    settled: bool,
+    finished: bool,
 }
 
-impl S3 {
-    /// Each step is retried by itself, because the content cannot be had again.
-    pub(super) async fn put_parts(&self, key: &str, parts: Chunks, how: Put) -> Result<Written> {
-        let upload = self.retry.run(|| self.begin(key, objects::metadata(how.stamp))).await?;
-        let outcome = async {
-            let (upload, mut bytes) = (&upload, 0);
-            let sent: Vec<CompletedPart> = parts
-                .try_filter(|part| future::ready(!part.is_empty()))
-                .inspect_ok(|part| bytes += part.len() as u64)
-                .zip(stream::iter(1..))
-                .map(|(part, number)| async move {
-                    let part = part?;
-                    self.retry.run(|| upload.send(number, part.clone())).await
-                })
-                .buffer_unordered(if how.pace == Pace::Frugal { 1 } else { upload.parts_at_once() })
-                .try_collect()
-                .await?;
-            self.retry.run(|| upload.complete(sent.clone(), bytes, how)).await
-        };
-        let outcome = outcome.await;
-        upload.settle(outcome).await
-    }
+/// Each step is retried by itself, because the content cannot be had again.
+pub(super) async fn upload(store: &S3, key: &str, parts: Chunks, how: Put) -> Result<Written> {
+    let upload =
+        store.retry.run(|| Upload::begin(store, key, objects::metadata(how.stamp))).await?;
+    let outcome = async {
+        let (upload, mut bytes) = (&upload, 0);
+        let sent: Vec<CompletedPart> = parts
+            .try_filter(|part| future::ready(!part.is_empty()))
+            .inspect_ok(|part| bytes += part.len() as u64)
+            .zip(stream::iter(1..))
+            .map(|(part, number)| async move {
+                let part = part?;
+                store.retry.run(|| upload.send(number, part.clone())).await
+            })
+            .buffer_unordered(if how.pace == Pace::Frugal { 1 } else { upload.parts_at_once() })
+            .try_collect()
+            .await?;
+        store.retry.run(|| upload.complete(sent.clone(), bytes, how)).await
+    };
+    let outcome = outcome.await;
+    upload.finish(outcome).await
+}
 
-    pub(super) async fn copy_parts(&self, from: &Entry, to: &str) -> Result<()> {
-        let head = self.head(&from.key).await?;
-        let (metadata, _) = head.ok_or_else(|| failure::no_source(&from.key))?;
-        let upload = self.begin(to, metadata).await?;
-        let outcome = async {
-            let starts = (0..from.size).step_by(COPY_PART_BYTES as usize);
-            let copied = stream::iter(starts.zip(1..))
-                .map(|(start, number)| upload.copy(number, from, start))
-                .buffer_unordered(upload.parts_at_once())
-                .try_collect()
-                .await?;
-            upload.complete(copied, from.size, Put::OVERWRITE).await
-        };
-        let outcome = outcome.await;
-        upload.settle(outcome).await.map(drop)
-    }
+pub(super) async fn copy(store: &S3, from: &Entry, to: &str) -> Result<()> {
+    let head = store.head(&from.key).await?;
+    let (metadata, _) = head.ok_or_else(|| failure::no_source(&from.key))?;
+    let upload = Upload::begin(store, to, metadata).await?;
+    let outcome = async {
+        let starts = (0..from.size).step_by(COPY_PART_BYTES as usize);
+        let copied = stream::iter(starts.zip(1..))
+            .map(|(start, number)| upload.copy(number, from, start))
+            .buffer_unordered(upload.parts_at_once())
+            .try_collect()
+            .await?;
+        upload.complete(copied, from.size, Put::OVERWRITE).await
+    };
+    let outcome = outcome.await;
+    upload.finish(outcome).await.map(drop)
+}
 
-    async fn begin<'a>(&'a self, key: &'a str, metadata: Option<Metadata>) -> Result<Upload<'a>> {
-        let connection = self.bucket.connection().await?;
+impl<'a> Upload<'a> {
+    async fn begin(store: &'a S3, key: &'a str, metadata: Option<Metadata>) -> Result<Self> {
+        let connection = store.bucket.connection().await?;
         let checksum =
             (connection.provider == Provider::Amazon).then_some(ChecksumAlgorithm::Crc32);
-        let reply = new_object!(self, connection, create_multipart_upload, key)
+        let reply = new_object!(store, connection, create_multipart_upload, key)
             .content_type(CONTENT_TYPE)
             .set_metadata(metadata)
             .set_checksum_algorithm(checksum)
             .send()
             .await
-            .map_err(|error| self.bucket.refusal(error))?;
+            .map_err(|error| store.bucket.classify(error))?;
         let id = reply.upload_id.ok_or_else(|| not_s3("a multipart upload got no id"))?;
-        Ok(Upload { store: self, connection, key, id, settled: false })
+        Ok(Self { store, connection, key, id, finished: false })
     }
-}
 
-impl Upload<'_> {
     fn parts_at_once(&self) -> usize {
         let given = self.store.bucket.settings.concurrency;
         given.unwrap_or(self.connection.provider.parts_at_once())
@@ -111,8 +110,8 @@ impl Upload<'_> {
             .part_number(number)
             .copy_source_range(format!("bytes={start}-{last}"));
         let request = copying!(self.store, self.connection, request, &from.key);
-        let reply = laborious(COPY_PART_BYTES, request.send()).await;
-        let reply = reply.map_err(|error| uncopied(self.store.bucket.refusal(error), from))?;
+        let reply = with_server_work(COPY_PART_BYTES, request.send()).await;
+        let reply = reply.map_err(|error| failed_copy(self.store.bucket.classify(error), from))?;
         let copied = reply.copy_part_result.map(|part| (part.e_tag, part.checksum_crc32));
         let (tag, checksum) = copied.unwrap_or_default();
         self.part(number, tag, checksum)
@@ -139,31 +138,34 @@ impl Upload<'_> {
             .upload_id(&self.id)
             .multipart_upload(CompletedMultipartUpload::builder().set_parts(Some(parts)).build())
             .set_if_none_match(condition.clone());
-        match laborious(bytes, request.send()).await.map_err(|error| store.bucket.refusal(error)) {
+        match with_server_work(bytes, request.send())
+            .await
+            .map_err(|error| store.bucket.classify(error))
+        {
             Ok(_) => Ok(Written::Stored),
-            // An earlier attempt completed it, and its reply was lost; or a rival ended it.
-            Err(refusal) if refusal.code == "NoSuchUpload" || refusal.status == 409 => {
+            // An earlier attempt completed it, and its reply was lost; or another writer took the key.
+            Err(failed) if failed.code == "NoSuchUpload" || failed.status == 409 => {
                 match store.head(self.key).await? {
                     Some(_) if how.create_only => Ok(Written::Exists),
-                    _ => Err(Error::unavailable(refusal.error)),
+                    _ => Err(Error::unavailable(failed.error)),
                 }
             }
-            Err(refusal) => store.unwritten(refusal, condition.is_some()),
+            Err(failed) => store.failed_write(failed, condition.is_some()),
         }
     }
 
     /// Aborts the upload unless it became the object.
-    async fn settle(mut self, outcome: Result<Written>) -> Result<Written> {
+    async fn finish(mut self, outcome: Result<Written>) -> Result<Written> {
         if outcome != Ok(Written::Stored) {
             self.abort().await;
         }
-        self.settled = true;
+        self.finished = true;
         outcome
     }
 
     fn abort(&self) -> impl Future<Output = ()> + use<> {
         let request = (self.connection.client.abort_multipart_upload())
-            .bucket(&self.store.bucket.settings.bucket)
+            .bucket(&self.store.bucket.name)
             .key(self.store.full(self.key))
             .upload_id(&self.id);
         // On a task of its own it goes on after the wait ends, for as long as the process lives.
@@ -174,7 +176,7 @@ impl Upload<'_> {
 
 impl Drop for Upload<'_> {
     fn drop(&mut self) {
-        if !self.settled && tokio::runtime::Handle::try_current().is_ok() {
+        if !self.finished && tokio::runtime::Handle::try_current().is_ok() {
             drop(self.abort());
         }
     }

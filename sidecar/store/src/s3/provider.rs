@@ -1,4 +1,4 @@
-//! How the services that speak S3 differ, told by their endpoint.
+//! How the services that speak S3 differ. Each is recognised by its endpoint.
 
 use url::Url;
 

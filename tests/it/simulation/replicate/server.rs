@@ -9,7 +9,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use replica::Replica;
 use rusqlite::Connection;
-use store::Patience;
+use store::RetryPolicy;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
@@ -42,7 +42,7 @@ pub struct Server {
 
 impl Scene {
     pub fn replica(&self, process: &Arc<Process>) -> Replica {
-        Replica::new(network::connect(&self.bucket, process, Patience::Long), PREFIX)
+        Replica::new(network::connect(&self.bucket, process, RetryPolicy::Long), PREFIX)
     }
 
     fn report(&self, process: &Process, error: &base::Error) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use datastore::copy::LocalCopy;
 use datastore::{Datastore, Event, Root};
-use store::{Backend, Patience};
+use store::{Backend, RetryPolicy};
 use supervisor::turn::Checkout;
 use tokio::sync::RwLock;
 
@@ -94,13 +94,13 @@ impl Site {
         let (bucket, prefix) = ("acme".into(), "team/ds".into());
         match self.backend {
             Backend::S3 => Root::S3 { endpoint: endpoint.into(), bucket, prefix },
-            Backend::Gcs => Root::Gcs { bucket, prefix },
+            Backend::Gcs => Root::Bucket { kind: "gcs", bucket, prefix },
             Backend::File => Root::Folder("/srv/ds".into()),
         }
     }
 
     pub fn datastore(&self, process: &Arc<Process>, endpoint: &str) -> Datastore {
-        let store = network::connect(&self.bucket, process, Patience::Brief);
+        let store = network::connect(&self.bucket, process, RetryPolicy::Brief);
         Datastore::new(store, self.root(endpoint), process.clone())
     }
 

@@ -1,12 +1,10 @@
+use base::Result;
 use proptest::prelude::*;
 
-use super::*;
+use crate::Location;
 
-fn s3(location: Result<Location>) -> S3Location {
-    match location.unwrap() {
-        Location::S3(s3) => *s3,
-        other => panic!("{other:?}"),
-    }
+fn text(location: &Result<Location>, key: &str) -> String {
+    location.as_ref().unwrap().text(key).unwrap_or_default()
 }
 
 #[test]
@@ -24,10 +22,9 @@ fn hosts_give_bucket_endpoint_and_region() {
         ("b.s3.fr-par.scw.cloud", "b", "https://s3.fr-par.scw.cloud", "fr-par"),
         (arn, arn, "", "eu-west-1"),
     ] {
-        let s3 = s3(Location::parse(&format!("s3://{host}//a/./b%20c/")));
-        let found = (s3.endpoint.unwrap_or_default(), s3.region.unwrap_or_default());
-        assert_eq!((&*s3.bucket, &*s3.prefix), (bucket, "a/b c"));
-        assert_eq!((&*found.0, &*found.1), (endpoint, region), "{host}");
+        let s3 = Location::parse(&format!("s3://{host}//a/./b%20c/"));
+        assert_eq!([text(&s3, "endpoint"), text(&s3, "region")], [endpoint, region], "{host}");
+        assert_eq!(s3.unwrap().to_string(), format!("s3://{bucket}/a/b c"));
     }
 }
 
@@ -39,8 +36,7 @@ fn an_endpoint_keeps_its_spelling_and_a_local_one_gets_http() {
         ("nas.local", "http://nas.local"),
         ("s3.example.org", "s3.example.org"),
     ] {
-        let s3 = s3(Location::parse(&format!("s3://b/p?endpoint={given}")));
-        assert_eq!(s3.endpoint.as_deref(), Some(kept));
+        assert_eq!(text(&Location::parse(&format!("s3://b/p?endpoint={given}")), "endpoint"), kept);
     }
 }
 
@@ -52,10 +48,12 @@ fn options_survive_a_round_trip_and_secrets_do_not() {
          &sign-payload=false&requireContentMD5=0&storageClass=X&partSize=6000000&sseCustomerKey={key}"
     ))
     .unwrap();
-    let full = s3(Ok(location.clone()));
-    assert_eq!(full.sse_customer_key, Some(Secret(key)));
-    assert_eq!((full.part_size, full.sign_payload), (Some(6_000_000), Some(false)));
-    assert_eq!(s3(Location::parse(&location.url())), S3Location { sse_customer_key: None, ..full });
+    assert_eq!(location.secret("sse-customer-key").unwrap().expose(), &key);
+    let settings = location.public_settings();
+    assert!(settings.contains(&("part-size", 6_000_000.into())) && settings.len() == 9);
+    assert!(settings.contains(&("sign-payload", false.into())));
+    let again = Location::parse(&location.url()).unwrap();
+    assert_eq!((again.public_settings(), again.secret("sse-customer-key")), (settings, None));
     assert!(!format!("{location} {location:?}").contains("++"));
 }
 
@@ -87,9 +85,8 @@ fn a_bad_url_is_refused_with_its_cause() {
 
 #[test]
 fn a_replica_url_names_what_litestream_wrote() {
-    assert_eq!(s3(Location::parse_replica("s3://b")).prefix, ".");
-    assert!(!s3(Location::parse_replica("s3://b/")).bare_root);
-    assert_eq!(s3(Location::parse_replica("s3://b").map(|root| root.join("x/y"))).prefix, "x/y");
+    let s3 = Location::parse_replica("s3://b").unwrap();
+    assert_eq!([s3.to_string(), s3.join("x/y").to_string()], ["s3://b/.", "s3://b/x/y"]);
     assert_eq!(Location::parse_replica("file://a/b?x=1").unwrap(), Location::folder("/a/b"));
 
     let directory = tempfile::tempdir().unwrap();

@@ -15,8 +15,8 @@ use http::HeaderMap;
 use tokio::sync::OnceCell;
 
 use super::adapter::Adapter;
-use crate::patience::Pulse;
-use crate::shared::Shared;
+use crate::cache::WeakCache;
+use crate::retry::Progress;
 use crate::variable;
 
 pub const DEFAULT_REGION: &str = "us-east-1";
@@ -24,12 +24,12 @@ pub const DEFAULT_REGION: &str = "us-east-1";
 const SIGN_IN_LIMIT: Duration = Duration::from_mins(2);
 
 #[derive(Default)]
-pub struct Ambient(OnceCell<SdkConfig>);
+pub struct Environment(OnceCell<SdkConfig>);
 
-impl Ambient {
+impl Environment {
     pub fn shared() -> Arc<Self> {
-        static AMBIENT: Shared<(), Ambient> = Shared::new();
-        AMBIENT.get((), |()| Self::default())
+        static ENVIRONMENT: WeakCache<(), Environment> = WeakCache::new();
+        ENVIRONMENT.get((), |()| Self::default())
     }
 
     pub async fn config(&self) -> &SdkConfig {
@@ -50,7 +50,7 @@ async fn load() -> SdkConfig {
         .load()
         .await;
     let chain = config.credentials_provider().expect("the loader supplies the default chain");
-    let provider = SharedCredentialsProvider::new(Unhurried { chain, adapter });
+    let provider = SharedCredentialsProvider::new(PatientChain { chain, adapter });
     config.into_builder().credentials_provider(provider).build()
 }
 
@@ -71,14 +71,15 @@ pub fn litestream_keys() -> Option<Credentials> {
     Some(Credentials::new(id, key, variable("AWS_SESSION_TOKEN"), None, "environment"))
 }
 
-/// Keeps the time that a local helper takes from counting as the provider's silence.
+/// The default credential chain. While it waits for a local program, such as a `credential_process`,
+/// it reports progress, so that the request does not time out.
 #[derive(Debug)]
-struct Unhurried {
+struct PatientChain {
     chain: SharedCredentialsProvider,
     adapter: Adapter,
 }
 
-impl ProvideCredentials for Unhurried {
+impl ProvideCredentials for PatientChain {
     fn provide_credentials<'a>(&'a self) -> future::ProvideCredentials<'a>
     where
         Self: 'a,
@@ -88,7 +89,7 @@ impl ProvideCredentials for Unhurried {
             loop {
                 match tokio::time::timeout(Duration::from_millis(500), &mut credentials).await {
                     Ok(outcome) => return outcome,
-                    Err(_) if self.adapter.is_idle() => Pulse::current().beat(),
+                    Err(_) if self.adapter.is_idle() => Progress::current().report(),
                     Err(_) => {}
                 }
             }

@@ -1,21 +1,21 @@
 //! Deadlines on progress, and retries.
 //!
-//! An operation has an allowance of wasted time. Silence wastes it, and so do the pauses between
-//! attempts; bytes on the move do not, so a slow transfer may take as long as it needs. A back end
-//! reports that movement on the [`Pulse`] of the attempt that it is running in.
+//! An operation fails when it has gone too long without progress. Silence counts towards that, and
+//! so do the pauses between attempts; a transfer that moves bytes may take as long as it needs. A
+//! back end reports such movement on the [`Progress`] of the attempt that it is running in.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use base::clock::{SharedClock, SystemClock};
-use base::{Error, Kind, Result};
+use base::{Backoff, Error, Kind, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
-use super::layer::{self, Attempt, Call, Layer, Operation};
-use super::{SharedStore, failure};
+use crate::layer::{self, Attempt, Call, Layer, Operation};
+use crate::{SharedStore, failure};
 
 /// Silence is counted in ticks, so that time for which this process was stopped is not held against
 /// the provider.
@@ -23,7 +23,7 @@ const TICK: Duration = Duration::from_millis(250);
 const PAUSE_FIRST: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Patience {
+pub enum RetryPolicy {
     /// Somebody is waiting for the command: give up after 4 s without progress.
     Brief,
     /// For Litestream's commands: ten attempts, or a minute without progress.
@@ -32,43 +32,42 @@ pub enum Patience {
 
 struct Limits {
     attempts: u32,
-    pause: Duration,
+    pauses: Backoff,
     /// The silence after which another attempt starts beside the first, on another connection.
-    silence: Duration,
-    waste: Duration,
+    hedge_after: Duration,
+    timeout: Duration,
 }
 
-impl Patience {
+impl RetryPolicy {
     fn limits(self) -> Limits {
-        let secs = Duration::from_secs;
-        match self {
-            Self::Brief => Limits { attempts: 7, pause: secs(1), silence: secs(2), waste: secs(4) },
-            Self::Long => {
-                Limits { attempts: 10, pause: secs(3), silence: secs(10), waste: secs(60) }
-            }
-        }
+        let (attempts, seconds) = match self {
+            Self::Brief => (7, [1, 2, 4]),
+            Self::Long => (10, [3, 10, 60]),
+        };
+        let [longest_pause, hedge_after, timeout] = seconds.map(Duration::from_secs);
+        Limits { attempts, pauses: Backoff::new(PAUSE_FIRST, longest_pause), hedge_after, timeout }
     }
 }
 
 tokio::task_local! {
-    static PULSE: Pulse;
+    static PROGRESS: Progress;
 }
 
 /// Where an attempt reports progress.
 #[derive(Clone, Default)]
-pub(super) struct Pulse(Arc<AtomicBool>);
+pub(super) struct Progress(Arc<AtomicBool>);
 
-impl Pulse {
-    /// That of the running attempt. Outside one, nobody listens to it.
+impl Progress {
+    /// The handle of the running attempt. Outside an attempt, reports go nowhere.
     pub fn current() -> Self {
-        PULSE.try_with(Self::clone).unwrap_or_default()
+        PROGRESS.try_with(Self::clone).unwrap_or_default()
     }
 
-    pub fn beat(&self) {
+    pub fn report(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
 
-    /// Whether it beat since the last look.
+    /// Whether progress was reported since the last call.
     pub fn take(&self) -> bool {
         self.0.swap(false, Ordering::Relaxed)
     }
@@ -77,13 +76,13 @@ impl Pulse {
 /// Gives every operation a deadline, and repeats those that end in [`Kind::Unavailable`].
 ///
 /// A streamed upload passes straight through: its back end retries each part.
-pub fn retrying(store: SharedStore, patience: Patience, clock: SharedClock) -> SharedStore {
-    layer::wrap(store, Retry { patience, clock })
+pub fn retrying(store: SharedStore, policy: RetryPolicy, clock: SharedClock) -> SharedStore {
+    layer::wrap(store, Retry { policy, clock })
 }
 
 #[derive(Clone)]
 pub(super) struct Retry {
-    pub patience: Patience,
+    pub policy: RetryPolicy,
     clock: SharedClock,
 }
 
@@ -104,34 +103,34 @@ impl Layer for Retry {
         _: Call<'_>,
         attempt: Attempt<'_, T>,
     ) -> Result<T> {
-        self.within(Limits { attempts: 1, ..self.patience.limits() }, attempt).await
+        self.within(Limits { attempts: 1, ..self.policy.limits() }, attempt).await
     }
 }
 
 impl Retry {
-    pub fn new(patience: Patience) -> Self {
-        Self { patience, clock: SystemClock::shared() }
+    pub fn new(policy: RetryPolicy) -> Self {
+        Self { policy, clock: SystemClock::shared() }
     }
 
-    /// Runs attempts until one has a definite outcome, or patience ends.
+    /// Runs attempts until one has a definite outcome, or the policy gives up.
     pub async fn run<T, F>(&self, attempt: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        self.within(self.patience.limits(), attempt).await
+        self.within(self.policy.limits(), attempt).await
     }
 
-    async fn within<T, F>(&self, limits: Limits, attempt: impl Fn() -> F) -> Result<T>
+    async fn within<T, F>(&self, mut limits: Limits, attempt: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let began = Instant::now();
-        let pulse = Pulse::default();
-        let start = || PULSE.scope(pulse.clone(), attempt());
+        let progress = Progress::default();
+        let start = || PROGRESS.scope(progress.clone(), attempt());
         let mut running = FuturesUnordered::from_iter([start()]);
         let mut attempts = 1;
-        // What earlier attempts wasted, and how long the running ones have been silent.
-        let (mut wasted, mut silent) = (Duration::ZERO, Duration::ZERO);
+        // The time without progress in earlier attempts, and how long the running ones have been silent.
+        let (mut lost, mut silent) = (Duration::ZERO, Duration::ZERO);
         let last = loop {
             let ticked = Instant::now();
             tokio::select! {
@@ -145,23 +144,25 @@ impl Retry {
                     if !running.is_empty() {
                         continue;
                     }
-                    let pause = self.pause(attempts, limits.pause);
-                    wasted += std::mem::take(&mut silent) + pause;
-                    if attempts >= limits.attempts || wasted >= limits.waste {
+                    // Up to a quarter shorter, so that many clients do not retry in step.
+                    let pause = limits.pauses.pause();
+                    let pause = pause - pause * u32::from(self.clock.random() as u8) / 1024;
+                    lost += std::mem::take(&mut silent) + pause;
+                    if attempts >= limits.attempts || lost >= limits.timeout {
                         break error;
                     }
                     tracing::debug!(%error, attempts, "retrying a storage request");
                     sleep(pause).await;
-                    pulse.take();
+                    progress.take();
                     attempts += 1;
                     running.push(start());
                 }
                 () = sleep(TICK) => {
-                    silent = if pulse.take() { Duration::ZERO } else { silent + TICK };
-                    if wasted + silent >= limits.waste {
+                    silent = if progress.take() { Duration::ZERO } else { silent + TICK };
+                    if lost + silent >= limits.timeout {
                         break failure::unreachable("timed out: the provider stopped answering");
                     }
-                    let overdue = silent >= limits.silence * running.len() as u32;
+                    let overdue = silent >= limits.hedge_after * running.len() as u32;
                     if overdue && attempts < limits.attempts {
                         tracing::warn!(?silent, "storage request timed out, retrying on a new connection");
                         attempts += 1;
@@ -174,12 +175,6 @@ impl Retry {
         let message = format!("{last} (gave up at attempt {attempts}, after {seconds:.1} s)");
         Err(Error { message, ..last })
     }
-
-    /// Doubles with each attempt, less up to a quarter so that many clients fall out of step.
-    fn pause(&self, attempts: u32, longest: Duration) -> Duration {
-        let full = (PAUSE_FIRST * 2u32.pow(attempts - 1)).min(longest);
-        full - full * u32::from(self.clock.random() as u8) / 1024
-    }
 }
 
 #[cfg(test)]
@@ -191,11 +186,11 @@ mod tests {
 
     /// The outcome, the number of attempts and the seconds taken, where `attempt` gets its number.
     async fn play(
-        patience: Patience,
+        policy: RetryPolicy,
         attempt: impl AsyncFn(u32) -> Result<()>,
     ) -> (Result<()>, u32, f64) {
         let (attempts, began) = (Cell::new(0), Instant::now());
-        let retry = Retry::new(patience);
+        let retry = Retry::new(policy);
         let outcome = retry.run(|| attempt(attempts.replace(attempts.get() + 1))).await;
         (outcome, attempts.get(), began.elapsed().as_secs_f64())
     }
@@ -204,7 +199,7 @@ mod tests {
     async fn every_shape_of_outage_ends_a_brief_operation_in_about_four_seconds() {
         for refusals in 0..9 {
             for delay_ms in [0, 200, 900, 3000] {
-                let (outcome, _, seconds) = play(Patience::Brief, async |number| {
+                let (outcome, _, seconds) = play(RetryPolicy::Brief, async |number| {
                     if number >= refusals {
                         pending::<()>().await;
                     }
@@ -220,10 +215,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_transfer_that_moves_is_left_alone() {
-        let (outcome, attempts, _) = play(Patience::Brief, async |_| {
+        let (outcome, attempts, _) = play(RetryPolicy::Brief, async |_| {
             for _ in 0..3600 {
                 sleep(Duration::from_secs(1)).await;
-                Pulse::current().beat();
+                Progress::current().report();
             }
             Ok(())
         })
@@ -232,22 +227,23 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn of_a_silent_attempt_and_its_stand_in_the_first_to_answer_wins() {
+    async fn of_a_silent_attempt_and_its_hedge_the_first_to_answer_wins() {
         let swallowed = async |number| if number == 0 { pending().await } else { Ok(()) };
-        assert_eq!(play(Patience::Brief, swallowed).await, (Ok(()), 2, 2.0));
+        assert_eq!(play(RetryPolicy::Brief, swallowed).await, (Ok(()), 2, 2.0));
         let slow = async |_| {
             sleep(Duration::from_secs(3)).await;
             Ok(())
         };
-        assert_eq!(play(Patience::Brief, slow).await, (Ok(()), 2, 3.0));
+        assert_eq!(play(RetryPolicy::Brief, slow).await, (Ok(()), 2, 3.0));
     }
 
     #[tokio::test(start_paused = true)]
     async fn only_outages_are_retried_and_the_last_cause_is_kept() {
-        let (_, attempts, _) = play(Patience::Long, async |_| Err(failure::no_bucket("b"))).await;
+        let (_, attempts, _) =
+            play(RetryPolicy::Long, async |_| Err(failure::no_bucket("b"))).await;
         assert_eq!(attempts, 1);
         let (outcome, attempts, _) =
-            play(Patience::Long, async |_| Err(failure::of_status(429, ""))).await;
+            play(RetryPolicy::Long, async |_| Err(failure::of_status(429, ""))).await;
         assert!(outcome.unwrap_err().has_code(base::Code::BucketWriteRateLimited));
         assert_eq!(attempts, 10);
     }

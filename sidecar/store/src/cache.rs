@@ -1,4 +1,4 @@
-//! One value for each key, for as long as somebody uses it.
+//! Sharing clients and connection pools: one for each key, for as long as any store uses it.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -7,9 +7,9 @@ use tokio::runtime::{Handle, Id};
 /// A connection dies with the runtime that drives it, so runtimes share nothing.
 type Slot<K, V> = (Option<Id>, K, Weak<V>);
 
-pub struct Shared<K, V>(Mutex<Vec<Slot<K, V>>>);
+pub struct WeakCache<K, V>(Mutex<Vec<Slot<K, V>>>);
 
-impl<K: PartialEq, V> Shared<K, V> {
+impl<K: PartialEq, V> WeakCache<K, V> {
     pub const fn new() -> Self {
         Self(Mutex::new(Vec::new()))
     }

@@ -1,46 +1,45 @@
 //! A file on its way into a folder: written under a temporary name, then renamed into place.
 //!
-//! Its writer holds a lock on it, so a draft that can be locked was left by a process that died.
+//! Its writer holds a lock on it, so one that can be locked was left by a process that died.
 
 use std::ffi::OsStr;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, fchown};
 use std::path::Path;
 
+use base::paths::parent;
+use base::sys::disk;
 use tempfile::NamedTempFile;
 
 use crate::{Put, Written};
 
 const PREFIX: &str = ".swamp-sidecar-";
 const SUFFIX: &str = ".tmp";
-/// How often to start over because a deletion took the directory or a sweep took the draft.
+/// How often to start over because a deletion took the directory or another process swept the file away.
 const RACES_MAX: usize = 16;
 
-pub struct Draft(NamedTempFile);
+pub struct TempFile(NamedTempFile);
 
-impl Draft {
+impl TempFile {
     /// Starts a file in `directory`, with the mode and owner of `like` if there is one.
     pub fn new(directory: &Path, like: Option<&Path>) -> io::Result<Self> {
         let model = like.and_then(|path| fs::metadata(path).ok());
         let mode = if like.is_some() { 0o600 } else { 0o666 };
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(PREFIX).suffix(SUFFIX).permissions(Permissions::from_mode(mode));
         for _ in 0..RACES_MAX {
-            let file = match builder.tempfile_in(directory) {
+            let file = match disk::temp_file(directory, PREFIX, SUFFIX, mode) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     create_directory(directory, like)?;
                     continue;
                 }
                 other => other?,
             };
-            // Where the file system has no locks, no sweep can take one either.
+            // Any other error means that the file system has no locks, and then no sweep removes it.
             let swept = matches!(file.as_file().try_lock(), Err(fs::TryLockError::WouldBlock));
-            if swept || file.as_file().metadata()?.nlink() == 0 {
+            if swept || disk::is_deleted(file.as_file())? {
                 continue;
             }
             if let Some(model) = &model {
-                imitate(file.as_file(), model)?;
+                disk::restrict_like(file.as_file(), model)?;
             }
             return Ok(Self(file));
         }
@@ -52,10 +51,10 @@ impl Draft {
     }
 
     /// Appends a piece of a large file, and has the disk start on it while the next is made.
-    pub fn append_early(&mut self, content: &[u8]) -> io::Result<()> {
+    pub fn append_and_write_back(&mut self, content: &[u8]) -> io::Result<()> {
         let start = self.0.as_file_mut().stream_position()?;
         self.append(content)?;
-        start_writeback(self.0.as_file(), start);
+        disk::start_writeback(self.0.as_file(), start);
         Ok(())
     }
 
@@ -70,28 +69,13 @@ impl Draft {
             if how.create_only { self.0.persist_noclobber(path) } else { self.0.persist(path) };
         let written = match renamed {
             Ok(_) => Written::Stored,
-            Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists => Written::Exists,
-            Err(refusal) => return Err(refusal.error),
+            Err(failed) if failed.error.kind() == ErrorKind::AlreadyExists => Written::Exists,
+            Err(failed) => return Err(failed.error),
         };
         // A name that was taken is synced too: its writer may have died before this step.
         directory.sync_all()?;
         Ok(written)
     }
-}
-
-/// Takes the model's owner as far as this user may, and lets nobody read who cannot read the model.
-fn imitate(file: &File, model: &fs::Metadata) -> io::Result<()> {
-    let mut mode = model.mode() & 0o666;
-    let own = file.metadata()?;
-    let same_group = (own.uid(), own.gid()) == (model.uid(), model.gid())
-        || fchown(file, Some(model.uid()), Some(model.gid())).is_ok()
-        || fchown(file, None, Some(model.gid())).is_ok();
-    if !same_group {
-        mode &= 0o606 | (mode & 0o006) << 3;
-    }
-    // A file system without modes refuses this. The file then keeps the private mode it asked for.
-    file.set_permissions(Permissions::from_mode(mode)).ok();
-    Ok(())
 }
 
 /// Creates a directory and its missing parents, durably.
@@ -104,14 +88,13 @@ pub fn create_directory(directory: &Path, like: Option<&Path>) -> io::Result<()>
         created = fs::create_dir(directory);
     }
     if let (Ok(()), Some(model)) = (&created, like.and_then(|path| fs::metadata(path).ok())) {
-        // Only root may give it away.
-        chown(directory, Some(model.uid()), None).ok();
+        disk::copy_user(directory, &model);
     }
     let synced = match created {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
         _ => sync_parent(directory),
     };
-    // A deletion that took the parent meanwhile shows at the caller's next step, which starts over.
+    // If a deletion removed the parent meanwhile, the caller's next step fails and starts over.
     synced.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
@@ -119,18 +102,14 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(parent(path))?.sync_all()
 }
 
-pub fn parent(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-pub fn is_draft(name: &OsStr) -> bool {
+pub fn is_temp_file(name: &OsStr) -> bool {
     name.to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX))
 }
 
-/// Removes the drafts of dead writers. One that cannot be removed harms nothing, and is left.
+/// Removes the temporary files of dead writers. One that cannot be removed harms nothing, and is left.
 pub fn sweep(directory: &Path) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-        if is_draft(&entry.file_name())
+        if is_temp_file(&entry.file_name())
             && entry.file_type().is_ok_and(|kind| kind.is_file())
             && let Ok(file) = File::options().write(true).open(entry.path())
             && file.try_lock().is_ok()
@@ -139,13 +118,3 @@ pub fn sweep(directory: &Path) {
         }
     }
 }
-
-/// Linux starts writing out the pages that it is told will not be needed. It is only advice.
-#[cfg(target_os = "linux")]
-fn start_writeback(file: &File, from: u64) {
-    use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
-    posix_fadvise(file, from.cast_signed(), 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED).ok();
-}
-
-#[cfg(not(target_os = "linux"))]
-fn start_writeback(_file: &File, _from: u64) {}

@@ -1,0 +1,100 @@
+//! What a back end says about itself, and what it must implement beside [`Store`](crate::Store).
+
+use std::path::Path;
+use std::time::Duration;
+
+use base::Result;
+
+use crate::SharedStore;
+use crate::retry::RetryPolicy;
+use crate::setting::Setting;
+
+pub struct Description {
+    /// Litestream's replica type, which is also the scheme of a URL.
+    pub name: &'static str,
+    /// The same in swamp's records and arguments.
+    pub swamp_name: &'static str,
+    pub capabilities: Capabilities,
+    pub variables: Variables,
+}
+
+/// How a back end behaves. Callers ask this, and never compare its name.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    pub layout: Layout,
+    /// Reached over a network. Otherwise it is a folder, whose path is a local path.
+    pub remote: bool,
+    /// A listing cannot miss both a key that is created during it and one deleted after that.
+    pub lists_atomically: bool,
+    /// A listing gives each object's stamp, and not the time of its upload.
+    pub lists_stamps: bool,
+    /// A killed writer leaves a file that no listing shows. It goes with any deletion beside it.
+    pub leaves_temp_files: bool,
+    /// How long to leave between two writes of one key, to stay within the provider's limit.
+    pub rewrite_interval: Duration,
+}
+
+impl Capabilities {
+    /// Those of a typical bucket.
+    pub(crate) const BUCKET: Self = Self {
+        layout: Layout::Nested,
+        remote: true,
+        lists_atomically: true,
+        lists_stamps: true,
+        leaves_temp_files: false,
+        rewrite_interval: Duration::ZERO,
+    };
+}
+
+/// How Litestream names the folders of a replica's levels on a back end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// `0000/` to `0009/`.
+    Flat,
+    /// `ltx/0/` to `ltx/9/`.
+    Nested,
+}
+
+/// Environment variables. A name that ends in `*` stands for all that begin so.
+pub struct Variables {
+    /// All that the back end reads.
+    pub read: &'static [&'static str],
+    /// Those that can choose the service behind a bucket's name. None is a secret.
+    pub routing: &'static [&'static str],
+    /// Those that name a file.
+    pub paths: &'static [&'static str],
+}
+
+/// The part of a location that every back end has.
+pub(crate) struct Place<'a> {
+    /// Empty for a folder.
+    pub bucket: &'a str,
+    /// A folder's path, or a key prefix with no slash at its end.
+    pub path: &'a Path,
+    /// The file whose mode and owner new files copy, on a back end that has such things.
+    pub like: Option<&'a Path>,
+    /// What goes before every key in a bucket.
+    pub root: String,
+}
+
+/// Implemented by each back end's settings.
+pub(crate) trait Driver {
+    /// Every setting, for URLs and config files alike.
+    fn settings(&mut self) -> Vec<Setting<'_>> {
+        Vec::new()
+    }
+
+    /// Splits what lies between a URL's `://` and `?` into the bucket and the path as typed, and
+    /// takes any setting that the host implies.
+    fn split_url<'a>(&mut self, text: &'a str) -> Result<(String, &'a str)> {
+        let (bucket, path) = text.split_at(text.find('/').unwrap_or(text.len()));
+        Ok((bucket.into(), path))
+    }
+
+    /// Refuses settings that cannot work, and names them.
+    fn validate(&self, bucket: &str) -> Result<()>;
+
+    /// Makes no request. The store attempts each operation once; `policy` is for the steps of a
+    /// streamed upload, which cannot be repeated as a whole.
+    fn open(&self, place: Place, policy: RetryPolicy) -> SharedStore;
+}

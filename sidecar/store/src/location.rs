@@ -1,0 +1,296 @@
+//! Where a store is, and how to reach it.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use base::clock::SystemClock;
+use base::{Error, Result, Secret, printable};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+use serde_json::Value;
+
+use crate::backend::Place;
+use crate::counted::counted;
+use crate::names::{ESCAPED, clean, endpoint_url, is_private};
+use crate::retry::{RetryPolicy, retrying};
+use crate::setting::{Setting, Slot};
+use crate::{Backend, Settings, SharedStore};
+
+/// Litestream's replica types that we lack.
+const UNSUPPORTED: [&str; 6] = ["abs", "sftp", "webdav", "webdavs", "nats", "oss"];
+const FORMS: &str = "use s3://bucket/prefix, gs://bucket/prefix, file:///folder or a folder's path";
+const ESCAPED_BY_LITESTREAM: &AsciiSet =
+    &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'^').add(b'{').add(b'|').add(b'}');
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    settings: Settings,
+    bucket: String,
+    path: PathBuf,
+    like: Option<PathBuf>,
+    dialect: Dialect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Dialect {
+    Datastore,
+    Litestream,
+}
+
+/// Equal for locations that are likely to be slow or down together.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Service(Backend, [Option<String>; 2]);
+
+impl Location {
+    pub fn folder(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), ..Self::blank(Backend::File) }
+    }
+
+    fn blank(backend: Backend) -> Self {
+        let (settings, dialect) = (backend.default_settings(), Dialect::Datastore);
+        Self { settings, bucket: String::new(), path: PathBuf::new(), like: None, dialect }
+    }
+
+    /// A replica from the `bucket` and `path` of a config. It is not yet validated.
+    pub fn in_bucket(backend: Backend, bucket: String, path: &str) -> Self {
+        let (path, dialect) = (path.trim_matches('/').into(), Dialect::Litestream);
+        Self { bucket, path, dialect, ..Self::blank(backend) }
+    }
+
+    /// The back end of a replica `type`, or of a URL's scheme.
+    pub fn backend_named(name: &str) -> Result<Backend> {
+        let known = Backend::ALL.iter().copied().find(|backend| backend.name() == name);
+        known.ok_or_else(|| match UNSUPPORTED.contains(&name) {
+            true => Error::usage(format!("replica type {name:?} is not supported")),
+            false => Error::usage(format!("unknown replica type in config: {name:?}")),
+        })
+    }
+
+    /// Reads the URL or the folder of a datastore.
+    pub fn parse(text: &str) -> Result<Self> {
+        let location = Self::parse_as(text, Dialect::Datastore)?;
+        location.validate().map(|()| location)
+    }
+
+    /// Reads a replica URL so that it names the objects that it names for Litestream. A config
+    /// may still add to it, so it is not yet validated.
+    pub fn parse_replica(text: &str) -> Result<Self> {
+        Self::parse_as(text, Dialect::Litestream)
+    }
+
+    fn parse_as(text: &str, dialect: Dialect) -> Result<Self> {
+        let is_scheme = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || c == '+');
+        let Some((scheme, rest)) = text.trim().split_once("://").filter(|url| is_scheme(url.0))
+        else {
+            return plain_path(text).map(Self::folder);
+        };
+        let backend = Self::backend_named(&scheme.to_ascii_lowercase());
+        let backend = backend.map_err(|error| error.with_hint(FORMS))?;
+        let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
+        if !backend.capabilities().remote {
+            return file_url(place, dialect).map(Self::folder);
+        }
+        let mut location = Self { dialect, ..Self::blank(backend) };
+        let (bucket, path) = location.settings.driver_mut().split_url(place)?;
+        let has_password = place.split_once('@').is_some_and(|(user, _)| user.contains(':'));
+        if bucket.contains('@') || (has_password && !place.starts_with("arn:")) {
+            return Err(Error::usage("a replica URL must not hold credentials")
+                .with_hint("give them in the environment or in the config file"));
+        }
+        let decoded = percent_decode_str(path).decode_utf8();
+        let decoded = decoded.map_err(|_| Error::usage("the replica URL's path is not UTF-8"))?;
+        let is_dot = dialect == Dialect::Litestream && backend == Backend::S3 && path.is_empty();
+        location.bucket = bucket;
+        location.path = if is_dot { ".".into() } else { clean(&decoded).into() };
+        for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
+            // An unset variable leaves an empty value.
+            if value.is_empty() || location.set_parameter(&name, &value)? {
+                continue;
+            }
+            // A misspelt `endpoint` would reach another service, but Litestream ignores it.
+            let message = format!("unknown parameter \"{}\" in the replica URL", printable(&name));
+            match dialect {
+                Dialect::Datastore => return Err(Error::usage(message)),
+                Dialect::Litestream => tracing::warn!("{message}"),
+            }
+        }
+        Ok(location)
+    }
+
+    /// Sets what a URL's parameter would. False if the back end has no such setting.
+    pub fn set_parameter(&mut self, name: &str, value: &str) -> Result<bool> {
+        let mut settings = self.settings();
+        let Some(setting) = settings.iter_mut().find(|it| it.is_called(name)) else {
+            return Ok(false);
+        };
+        let is_plain_http = setting.key == "endpoint"
+            && is_private(&endpoint_url(value)?)
+            && !value.contains("://");
+        let scheme = if is_plain_http { "http://" } else { "" };
+        setting.set(name, &format!("{scheme}{value}")).map(|()| true)
+    }
+
+    pub fn settings(&mut self) -> Vec<Setting<'_>> {
+        self.settings.driver_mut().settings()
+    }
+
+    /// The settings that have a value, without any credential.
+    pub fn public_settings(&self) -> Vec<(&'static str, Value)> {
+        let public = |setting: &Setting| Some((setting.key, setting.public_value()?));
+        self.clone().settings().iter().filter_map(public).collect()
+    }
+
+    /// The value of a setting that is text.
+    pub fn text(&self, key: &str) -> Option<String> {
+        let (_, value) = self.public_settings().into_iter().find(|(name, _)| *name == key)?;
+        value.as_str().map(String::from)
+    }
+
+    pub fn secret(&self, key: &str) -> Option<Secret> {
+        self.clone().settings().into_iter().find_map(|setting| match setting.slot {
+            Slot::Secret(value) if setting.key == key => value.take(),
+            _ => None,
+        })
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.settings.backend()
+    }
+
+    /// Empty for a folder.
+    pub fn bucket(&self) -> &str {
+        &self.bucket
+    }
+
+    /// The folder's path, or the prefix in the bucket with no slash at either end.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The path, if this is a folder.
+    pub fn local_path(&self) -> Option<&Path> {
+        (!self.backend().capabilities().remote).then_some(&self.path)
+    }
+
+    pub fn service(&self) -> Service {
+        Service(self.backend(), ["endpoint", "region"].map(|key| self.text(key)))
+    }
+
+    /// The same bucket and settings at exactly this path, as for a datastore.
+    pub fn with_path(&self, path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), dialect: Dialect::Datastore, ..self.clone() }
+    }
+
+    /// The location of a relative path beneath this one.
+    pub fn join(&self, below: &str) -> Self {
+        let path = match self.local_path() {
+            Some(folder) => folder.join(below.trim_matches('/')),
+            None => clean(&format!("{}/{below}", self.path.display())).into(),
+        };
+        Self { path, ..self.clone() }
+    }
+
+    /// Makes the files of a folder no more readable than `database`. A bucket has its own rules.
+    pub fn like(self, database: impl AsRef<Path>) -> Self {
+        Self { like: Some(database.as_ref().into()), ..self }
+    }
+
+    /// Refuses settings that cannot work, and names them.
+    pub fn validate(&self) -> Result<()> {
+        let name = self.backend().name();
+        match self.local_path() {
+            Some(path) if path.as_os_str().is_empty() => {
+                Err(Error::usage(format!("{name} replica path required")))
+            }
+            None if self.bucket.is_empty() => {
+                Err(Error::usage(format!("bucket required for {name} replica")))
+            }
+            _ => self.settings.driver().validate(&self.bucket),
+        }
+    }
+
+    /// A URL that parses back to this location, without its credentials.
+    pub fn url(&self) -> String {
+        let escape = |bytes: &[u8]| percent_encode(bytes, ESCAPED).to_string();
+        let absolute = self.local_path().and_then(|path| std::path::absolute(path).ok());
+        let path = escape(absolute.as_ref().unwrap_or(&self.path).as_os_str().as_encoded_bytes());
+        let slash = if absolute.is_some() { "" } else { "/" };
+        let parameter = |(key, value): (&str, Value)| {
+            let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+            format!("{}={}", camel_case(key), escape(text.as_bytes()).replace("%3A", ":"))
+        };
+        let mut query: Vec<String> = self.public_settings().into_iter().map(parameter).collect();
+        query.sort();
+        let mark = if query.is_empty() { "" } else { "?" };
+        format!("{}://{}{slash}{path}{mark}{}", self.backend().name(), self.bucket, query.join("&"))
+    }
+
+    /// Makes no request. Stores that are reached the same way share connections and credentials.
+    ///
+    /// A folder has no deadlines and no retries, whatever the policy.
+    pub fn open(&self, policy: RetryPolicy) -> SharedStore {
+        let path = self.path.to_string_lossy();
+        let is_slashed = self.dialect == Dialect::Litestream && self.backend() == Backend::S3;
+        let root = if path.is_empty() && !is_slashed { String::new() } else { format!("{path}/") };
+        let place =
+            Place { bucket: &self.bucket, path: &self.path, like: self.like.as_deref(), root };
+        let store = counted(self.settings.driver().open(place, policy));
+        match store.capabilities().remote {
+            true => retrying(store, policy, SystemClock::shared()),
+            false => store,
+        }
+    }
+}
+
+/// The path, or the bucket and prefix, safe to print.
+impl Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.local_path().is_none() {
+            write!(f, "{}://{}/", self.backend().name(), printable(&self.bucket))?;
+        }
+        f.write_str(&printable(&self.path.to_string_lossy()))
+    }
+}
+
+fn camel_case(key: &str) -> String {
+    let mut words = key.split('-');
+    let first = words.next().unwrap_or_default().to_owned();
+    words.fold(first, |name, word| name + &word[..1].to_ascii_uppercase() + &word[1..])
+}
+
+fn plain_path(text: &str) -> Result<PathBuf> {
+    if text.is_empty() {
+        return Err(Error::usage("the replica URL is empty").with_hint(FORMS));
+    }
+    // A mistyped URL must not quietly become a local folder.
+    if let Some((scheme, _)) = text.trim().to_ascii_lowercase().split_once([':', '/'])
+        && (text.contains(':') || text.contains("//"))
+        && (Location::backend_named(scheme).is_ok() || matches!(scheme, "gcs" | "http" | "https"))
+    {
+        return Err(Error::usage(format!("invalid replica URL: \"{scheme}\" needs :// after it"))
+            .with_hint("put ./ before the path if it does name a folder"));
+    }
+    // A shell leaves the tilde of `--replica=~/folder` alone.
+    let path = match (text.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(below), Some(home)) => home.join(below),
+        _ => text.into(),
+    };
+    Ok(std::path::absolute(path)?.components().collect())
+}
+
+fn file_url(place: &str, dialect: Dialect) -> Result<PathBuf> {
+    if place.is_empty() {
+        return Err(Error::usage("file replica path required").with_hint(FORMS));
+    }
+    if dialect == Dialect::Datastore && place.starts_with(['.', '~']) {
+        return Err(Error::usage("a file:// URL holds an absolute path")
+            .with_hint("give a relative folder as a plain path"));
+    }
+    // For a datastore, as in a plain path, `..` is the system's to resolve: it may follow a symlink.
+    let path = if dialect == Dialect::Datastore { place.into() } else { clean(place) };
+    let escaped = format!("/{}", percent_encode(path.as_bytes(), ESCAPED_BY_LITESTREAM));
+    if dialect == Dialect::Litestream && escaped.contains('%') && Path::new(&escaped).is_dir() {
+        return Ok(escaped.into());
+    }
+    let decoded: Vec<u8> = percent_decode_str(&path).collect();
+    Ok(Path::new("/").join(base::sys::fs::os_str(&decoded)).components().collect())
+}
