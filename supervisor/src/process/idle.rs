@@ -8,13 +8,14 @@ use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::verifier::Verifier;
-use crate::sidecars::{Arguments, SidecarLocks};
+use crate::sidecars::{Arguments, Serve, SidecarLocks};
 
 /// Returns `use.lock`, held exclusively, so that no command can begin before the exit is over.
-/// `None` means that a check found the lineage superseded.
+/// A sidecar is not idle while its owner lives. `None` means that a check found the lineage superseded.
 pub async fn until_idle(
     verifier: &mut Verifier,
     arguments: &Arguments,
+    owner: Option<Serve>,
 ) -> Result<Option<FileLock>> {
     let locks = verifier.locks.clone();
     let mut unused = Unused { last_use: locks.last_use(), since: Instant::now() };
@@ -23,7 +24,8 @@ pub async fn until_idle(
         if verifier.run_if_due(false).await.is_break() {
             return Ok(None);
         }
-        if unused.time(&locks) < arguments.idle || locks.is_in_use()? {
+        let is_owned = owner.as_ref().is_some_and(|serve| serve.is_alive(&*locks.table));
+        if is_owned || unused.time(&locks) < arguments.idle || locks.is_in_use()? {
             continue;
         }
         // These may take long, so they run before `use.lock` is taken, and hold up no command.

@@ -31,7 +31,7 @@ use crate::identity::System;
 use crate::sidecars::about::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE, build_of};
 use crate::sidecars::environment::{CUSTOMER_KEY_VAR, Environment};
 use crate::sidecars::presence::Presence;
-use crate::sidecars::{Arguments, CappedLog, PrivateDir, SidecarLocks, config, pause};
+use crate::sidecars::{Arguments, CappedLog, PrivateDir, Serve, SidecarLocks, config, pause};
 
 /// swamp keeps `supervisor.lock` until its call to spawn the supervisor has returned.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
@@ -84,7 +84,7 @@ impl SupervisorLock {
         self.locks.is_supervisor_lock(&self.lock)
     }
 
-    fn announce(&self, arguments: &Arguments) -> Result<()> {
+    fn announce(&self, arguments: &Arguments, owner: Option<Serve>) -> Result<()> {
         let (table, me) = (&self.locks.table, self.locks.table.me());
         let presence = Presence {
             supervisor_pid: me.pid,
@@ -94,6 +94,7 @@ impl SupervisorLock {
             lineage_fence: arguments.lineage,
             replica_path: arguments.replica_path.clone(),
             litestream_pid: Some(me.pid),
+            owner: owner.map(Box::new),
         };
         files::write_json(&self.locks.presence_path(), &presence)
     }
@@ -110,6 +111,7 @@ impl Drop for SupervisorLock {
 
 struct Running {
     verifier: Verifier,
+    owner: Option<Serve>,
     server: Server,
     /// Last, so that the lock is released last.
     lock: SupervisorLock,
@@ -118,10 +120,12 @@ struct Running {
 impl Running {
     /// `None` if another sidecar has the copy.
     async fn start(arguments: &Arguments, log_to: impl FnOnce(CappedLog)) -> Result<Option<Self>> {
+        let parent = process::parent_pid();
         process::detach()?;
         let copy = LocalCopy::locate(&arguments.db)?;
         let private = PrivateDir::new(arguments.private_root.clone(), copy.db());
         let locks = SidecarLocks { copy, table: System::shared(), private };
+        let owner = Serve::from_arguments(&arguments.unknown, parent, &*locks.table);
         locks.copy.prepare_dir()?;
         locks.private.prepare()?;
         let Some(lock) = SupervisorLock::take(&locks, arguments.hand_over).await? else {
@@ -129,7 +133,7 @@ impl Running {
         };
         log_to(CappedLog::open(&locks.private.log())?);
         locks.clear_leftovers()?;
-        lock.announce(arguments)?;
+        lock.announce(arguments, owner.clone())?;
         locks.note_use();
         base::files::remove(&locks.private.socket())?;
 
@@ -166,11 +170,11 @@ impl Running {
         let server = Server::start(&locks.private.socket(), 0o600, routes).await?;
         attach(&database.replicator).await?;
         info!(pid = locks.table.me().pid, %lineage, datastore = %location, "sidecar started");
-        Ok(Some(Self { verifier, server, lock }))
+        Ok(Some(Self { verifier, owner, server, lock }))
     }
 
     async fn serve(self, arguments: &Arguments, signalled: impl Future<Output = ()>) -> Result<()> {
-        let Self { mut verifier, server, lock } = self;
+        let Self { mut verifier, owner, server, lock } = self;
         let (replicator, recorder) = (verifier.database.replicator.clone(), verifier.clone());
         let superseded = async {
             match replicator.halted().await {
@@ -193,7 +197,7 @@ impl Running {
             () = superseded => (SUPERSEDED, false, None),
             () = signalled => ("it was signalled", true, None),
             () = files_deleted => ("its files were deleted", lock.is_intact(), None),
-            idle = idle::until_idle(&mut verifier, arguments) => match idle? {
+            idle = idle::until_idle(&mut verifier, arguments, owner) => match idle? {
                 Some(alone) => ("it is idle", true, Some(alone)),
                 None => (SUPERSEDED, false, None),
             },

@@ -1,5 +1,6 @@
 //! The command line that swamp gives its supervisor.
 
+use std::cell::RefCell;
 use std::ffi::OsString;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
@@ -32,18 +33,24 @@ pub struct Arguments {
     pub tick: Duration,
     pub verify_interval: Option<Duration>,
     pub hand_over: bool,
+    /// The other keys and their values, among which a `swamp serve` names itself.
+    pub unknown: Vec<(String, String)>,
 }
 
 impl Arguments {
-    /// Reads the pairs that follow the marker, and ignores keys that it does not know.
+    /// Reads the pairs that follow the marker.
     pub fn parse(words: &[String]) -> Result<Self> {
+        let is_pair = |pair: &&[String]| pair[0].starts_with("--") && !pair[1].starts_with("--");
+        let pairs = words.windows(2).filter(is_pair).map(|pair| (pair[0].clone(), pair[1].clone()));
+        let unread = RefCell::new(pairs.collect::<Vec<_>>());
         let optional =
-            |key: &str| words.windows(2).find(|pair| pair[0] == key).map(|pair| pair[1].clone());
+            |key: &str| Some(unread.borrow_mut().extract_if(.., |pair| pair.0 == key).next()?.1);
         let text = |key| optional(key).ok_or_else(|| Error::usage(format!("{key} is required")));
-        let number = |key| {
+        let parse = |key, text: String| {
             let wrong = |_| Error::usage(format!("{key} must be a positive integer"));
-            Ok::<_, Error>(text(key)?.parse::<NonZeroU64>().map_err(wrong)?.get())
+            text.parse::<NonZeroU64>().map(NonZeroU64::get).map_err(wrong)
         };
+        let number = |key| parse(key, text(key)?);
         let duration = |key| number(key).map(Duration::from_millis);
         let verify = "--verify-interval-ms";
         Ok(Self {
@@ -55,8 +62,12 @@ impl Arguments {
             idle: duration("--idle-ms")?,
             stop_wait: duration("--stop-wait-ms")?,
             tick: duration("--tick-ms")?,
-            verify_interval: optional(verify).map(|_| duration(verify)).transpose()?,
+            verify_interval: optional(verify)
+                .map(|text| parse(verify, text))
+                .transpose()?
+                .map(Duration::from_millis),
             hand_over: optional(HAND_OVER).is_some(),
+            unknown: unread.take(),
         })
     }
 
@@ -76,7 +87,8 @@ impl Arguments {
             (HAND_OVER, self.hand_over.then(|| "stdio".into())),
         ];
         let given = pairs.into_iter().filter_map(|(key, value)| Some([key.into(), value?]));
-        std::iter::once(MARKER.into()).chain(given.flatten()).collect()
+        let unknown = self.unknown.iter().map(|(key, value)| [key.into(), value.into()]);
+        std::iter::once(MARKER.into()).chain(given.chain(unknown).flatten()).collect()
     }
 }
 
@@ -92,10 +104,10 @@ mod tests {
     }
 
     #[test]
-    fn swamps_line_comes_back_as_it_was_less_unknown_keys() {
+    fn swamps_line_comes_back_as_it_was() {
         let arguments = parse(&format!("--new-flag {SWAMPS} --owner-pid 9")).unwrap();
         let line = arguments.to_words().join(" ".as_ref());
-        assert_eq!(line.to_str().unwrap(), format!("{MARKER} {SWAMPS}"));
+        assert_eq!(line.to_str().unwrap(), format!("{MARKER} {SWAMPS} --owner-pid 9"));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The `litestream.yml` of a supervised sidecar, in the form that swamp writes and its tools read.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use base::{Error, Result};
 use daemon::config::{Config, Database, Variables};
@@ -33,7 +34,12 @@ pub fn replica_path(replica: &Location) -> String {
 }
 
 /// The text of the config. It holds no credential.
-pub fn text(db: &Path, socket: &Path, replica: &Location) -> String {
+pub fn text(
+    db: &Path,
+    socket: &Path,
+    replica: &Location,
+    snapshot_interval: Option<Duration>,
+) -> String {
     let mut keys = vec![("path", json!(replica_path(replica)))];
     if replica.local_path().is_none() {
         keys.push(("bucket", json!(replica.bucket())));
@@ -55,8 +61,10 @@ pub fn text(db: &Path, socket: &Path, replica: &Location) -> String {
         false => keys.extend(spelled_out.public_settings()),
     }
     let quoted = |path: &Path| Value::from(path.to_string_lossy());
+    let minutes = snapshot_interval.map(|interval| interval.as_secs() / 60);
+    let snapshot = minutes.map(|it| format!("snapshot:\n  interval: {it}m\n")).unwrap_or_default();
     let mut text = format!(
-        "socket:\n  enabled: true\n  path: {}\nlogging:\n  level: warn\n\
+        "socket:\n  enabled: true\n  path: {}\nlogging:\n  level: warn\n{snapshot}\
          dbs:\n  - path: {}\n    replica:\n      type: {}\n",
         quoted(socket),
         quoted(db),
@@ -73,9 +81,12 @@ pub fn load(path: &Path) -> Result<Database> {
     only_database(Config::load(path, Variables::Keep)?)
 }
 
-/// Whether the config at `path`, which swamp may have written, leads where `wanted` does.
-pub fn agrees(path: &Path, wanted: &str) -> bool {
-    let place = |database: Database| database.location.url();
+/// Whether the config at `path`, which swamp may have written, leads where `wanted` does, and has
+/// the snapshot interval if one is given.
+pub fn agrees(path: &Path, wanted: &str, snapshot_interval: Option<Duration>) -> bool {
+    let place = |Database { location, settings, .. }| {
+        (location.url(), snapshot_interval.and(settings.maintenance).map(|it| it.snapshot_interval))
+    };
     let parsed = || Config::parse(wanted.as_bytes(), Variables::Keep).and_then(only_database);
     std::fs::read(path).is_ok_and(|text| text == wanted.as_bytes())
         || load(path).is_ok_and(|running| Ok(place(running)) == parsed().map(place))
@@ -93,7 +104,7 @@ mod tests {
     fn config_for(url: &str) -> (Location, String) {
         let datastore = Location::parse(url).unwrap();
         let replica = replica_of(&datastore, 7.try_into().unwrap());
-        (datastore, text(Path::new("/data/commits.db"), Path::new("/p/ls.sock"), &replica))
+        (datastore, text(Path::new("/data/commits.db"), Path::new("/p/ls.sock"), &replica, None))
     }
 
     #[test]

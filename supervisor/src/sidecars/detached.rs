@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use base::lock::{Access, FileLock};
@@ -16,7 +17,7 @@ use super::about::build_of;
 use super::launch::Launcher;
 use super::plan::{Answer, Observation, Plan, plan};
 use super::stop::{find, kill, kill_orphan, take_use_lock};
-use super::{InUse, LockHolder, RunningSidecar, SidecarLocks, Sidecars, config, pause};
+use super::{InUse, LockHolder, PrivateDir, RunningSidecar, SidecarLocks, Sidecars, config, pause};
 
 /// More than this in one command means that sidecars die as they start, or that two callers keep
 /// replacing each other's.
@@ -28,6 +29,7 @@ pub struct Detached {
     locks: SidecarLocks,
     datastore: Location,
     launcher: Arc<Launcher>,
+    snapshot_interval: Option<Duration>,
     on_upload: Arc<dyn Fn(u64, u64) + Send + Sync>,
 }
 
@@ -41,6 +43,7 @@ impl Detached {
             locks: SidecarLocks::of(db)?,
             datastore,
             launcher,
+            snapshot_interval: None,
             on_upload: Arc::new(|_, _| {}),
         })
     }
@@ -48,6 +51,15 @@ impl Detached {
     /// Reports the bytes sent and the bytes in all, while a confirmation waits for a long upload.
     pub fn on_upload(self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
         Self { on_upload: Arc::new(report), ..self }
+    }
+
+    /// In whole minutes. A sidecar with another is replaced; with `None`, any will do.
+    pub fn snapshot_interval(self, snapshot_interval: Option<Duration>) -> Self {
+        Self { snapshot_interval, ..self }
+    }
+
+    fn config(&self, private: &PrivateDir, replica: &Location) -> String {
+        config::text(self.locks.copy.db(), &private.socket(), replica, self.snapshot_interval)
     }
 
     async fn hold(&self, lineage: Fence) -> Result<Held> {
@@ -63,10 +75,7 @@ impl Detached {
         loop {
             let (looked_at, holder) = (Instant::now(), locks.holder()?);
             let seen = self.observe(&holder, &replica).await;
-            let pid = match &holder {
-                LockHolder::Ours(sidecar) => Some(sidecar.pid()),
-                _ => None,
-            };
+            let pid = holder.ours().map(RunningSidecar::pid);
             if pid != watched {
                 (watched, since) = (pid, looked_at);
             }
@@ -92,7 +101,8 @@ impl Detached {
                 (Plan::Start, _) => match locks.try_supervisor_lock()? {
                     Some(lock) => {
                         launches += 1;
-                        self.launcher.launch(locks, lock, &replica, lineage).await?;
+                        let config = self.config(&locks.private, &replica);
+                        self.launcher.launch(locks, lock, &replica, lineage, &config).await?;
                     }
                     None => pause(since).await,
                 },
@@ -117,11 +127,11 @@ impl Detached {
             }
             Ok(_) => Answer::Ready,
         };
-        let wanted = config::text(self.locks.copy.db(), &sidecar.private.socket(), replica);
+        let wanted = self.config(&sidecar.private, replica);
         Observation::Ours {
             lineage: sidecar.presence.lineage_fence,
             marked: self.locks.is_marked(sidecar),
-            same_config: config::agrees(&sidecar.private.config(), &wanted),
+            same_config: config::agrees(&sidecar.private.config(), &wanted, self.snapshot_interval),
             answer,
         }
     }

@@ -14,11 +14,13 @@ use base::{Context, Error, Result};
 use daemon::control::wire::Failure;
 use datastore::Fence;
 use engine::state_dir::StateDir;
+use serde_json::json;
 use store::Location;
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
 use super::environment::Environment;
+use super::presence::Record;
 use super::stop::kill_orphan;
 use super::{Arguments, SidecarLocks, config};
 
@@ -57,15 +59,18 @@ impl Launcher {
         lock: FileLock,
         replica: &Location,
         lineage: Fence,
+        config: &str,
     ) -> Result<()> {
         let (db, private) = (locks.copy.db(), &locks.private);
         kill_orphan(locks).await?;
+        // A serve that owned the last sidecar would replace one that did not name it too.
+        let owner = match locks.record() {
+            Record::Valid(last) => last.owner.filter(|serve| serve.is_alive(&*locks.table)),
+            _ => None,
+        };
         base::files::remove(&locks.presence_path())?;
         claim_state_dir(locks, lineage)?;
-        base::files::replace(
-            &private.config(),
-            config::text(db, &private.socket(), replica).as_bytes(),
-        )?;
+        base::files::replace(&private.config(), config.as_bytes())?;
 
         let arguments = Arguments {
             db: db.into(),
@@ -78,6 +83,10 @@ impl Launcher {
             tick: TICK.min(self.idle),
             verify_interval: None,
             hand_over: true,
+            unknown: owner
+                .iter()
+                .map(|serve| ("--owner".into(), json!(serve).to_string()))
+                .collect(),
         };
         // The command owns our descriptor of the lock, and closes it at the end of this statement.
         let mut child = Command::new(&self.program)

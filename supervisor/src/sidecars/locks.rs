@@ -38,6 +38,12 @@ pub enum LockHolder {
     NotOurs(Owner, Option<Presence>),
 }
 
+impl LockHolder {
+    pub fn ours(&self) -> Option<&RunningSidecar> {
+        if let Self::Ours(sidecar) = self { Some(sidecar) } else { None }
+    }
+}
+
 impl SidecarLocks {
     /// Creates nothing.
     pub fn of(db: &Path) -> Result<Self> {

@@ -15,6 +15,7 @@ pub mod plan;
 pub mod presence;
 mod private;
 mod running;
+mod serve;
 mod stop;
 
 use std::time::Duration;
@@ -30,6 +31,7 @@ pub use self::locks::{LockHolder, SidecarLocks};
 pub use self::log::CappedLog;
 pub use self::private::PrivateDir;
 pub use self::running::RunningSidecar;
+pub use self::serve::Serve;
 pub use self::stop::{Shutdown, shutdown};
 
 /// Sleeps between two polls for a tenth of the time waited so far: a short wait then ends promptly,

@@ -9,6 +9,7 @@ use datastore::Fence;
 use datastore::holder::Process;
 use serde::{Deserialize, Serialize};
 
+use super::Serve;
 use super::arguments::after_private_root;
 use crate::identity::rules::{Kernel, kernel, namespace};
 use crate::identity::{Me, ProcessTable, Running};
@@ -30,6 +31,12 @@ pub struct Presence {
     /// Our sidecar gives its own pid. swamp's supervisor adds its child's once that has started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub litestream_pid: Option<u32>,
+    #[serde(
+        default,
+        deserialize_with = "Serve::if_valid",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub owner: Option<Box<Serve>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -143,3 +143,36 @@ fn started_as_swamp_starts_it_the_sidecar_passes_swamps_checks() {
     sidecar.stop().assert_ok();
     assert!(!a.shared("presence.json").exists() && !control.path.exists());
 }
+
+#[test]
+fn a_serves_sidecar_and_its_replacements_name_that_serve_until_it_dies() {
+    let sb = Sandbox::new();
+    let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
+    let mut serve = sb.command("sleep").arg("600").spawn();
+    let table = System::shared();
+    let mut process = table.me().process.clone();
+    process.start_time = table.running(serve.pid()).unwrap().start_time;
+    let owner = json!({ "pid": serve.pid(), "process": process });
+
+    let short = |word: String| if word == "300000" || word == "5000" { "20".into() } else { word };
+    let arguments = prepare_as_swamp(&a).into_iter().map(short);
+    let _first = sb.sidecar(arguments).args(["--owner-pid", &serve.pid().to_string()]).spawn();
+    wait_until("the socket", || Control::new(a.private("ls.sock")).answers());
+    let pid = a.pid();
+    assert_eq!(a.presence()["owner"], owner);
+    // Long past its idle time, a caller with no owner finds and reuses it.
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    a.insert().ok();
+    assert_eq!(a.pid(), pid);
+
+    sb.set_env("SWAMP_SIDECAR_IDLE_MS", "20");
+    fs::write(a.shared(&format!("replace-{pid}")), "").unwrap();
+    a.insert().ok();
+    assert!(a.pid() != pid && a.presence()["owner"] == owner);
+
+    serve.kill();
+    wait_until("the idle exit", || !a.is_locked("supervisor.lock"));
+    sb.set_env("SWAMP_SIDECAR_IDLE_MS", "60000");
+    a.insert().ok();
+    assert_eq!((a.presence().get("owner"), a.published_rows()), (None, 3));
+}
