@@ -121,6 +121,8 @@ codes! {
         ReplicaPageSizeDiffers = "replica_page_size_differs", Refused, "The database's page size is not the replica's; use a new replica path";
         LineageSuperseded = "lineage_superseded", Refused, "Another checkout has started a later lineage, so this sidecar has stopped";
         DatabaseHasAnotherSidecar = "database_has_another_sidecar", AsItsCause, "Another process replicates the database; this one waits for it";
+        DatabaseNotWritable = "database_not_writable", Failed, "The sidecar's user cannot write the database, its WAL or its state folder, or would lock the application out of them";
+        TooManyDatabases = "too_many_databases", Failed, "The limit on open files leaves no room for this database";
         DatabaseMissing = "database_missing", NotFound, "The database does not exist yet";
         ReplicatorStopped = "replicator_stopped", Failed, "Replication of the database ended before the request was done";
     }

@@ -2,25 +2,29 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use base::clock::blocking;
 use base::mutex::lock;
-use base::{Error, Result};
+use base::{Context, Result};
 use futures::future::join_all;
 use notify::{Event, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use super::Daemon;
 use crate::config::{Directory, real_path};
+use crate::daemon::Daemon;
 
 /// Lets a new database get its header, and a burst of events end.
 const SETTLING_TIME: Duration = Duration::from_millis(250);
 /// A whole scan finds what no event reported, as on a network file system.
 const SCAN_INTERVAL: Duration = Duration::from_secs(60);
+/// With no events to go by, as when a limit of inotify is reached.
+const SCAN_INTERVAL_WITHOUT_EVENTS: Duration = Duration::from_secs(2);
 
 pub struct Watch {
     daemon: Daemon,
@@ -28,13 +32,14 @@ pub struct Watch {
     /// The databases already added or refused, which later scans skip.
     known: BTreeSet<PathBuf>,
     changes: Arc<Changes>,
-    _watcher: RecommendedWatcher,
+    _watcher: Option<RecommendedWatcher>,
 }
 
 #[derive(Default)]
 struct Changes {
     paths: Mutex<BTreeSet<PathBuf>>,
     arrived: Notify,
+    events_failed: AtomicBool,
 }
 
 impl Changes {
@@ -42,40 +47,52 @@ impl Changes {
         lock(&self.paths).insert(path);
         self.arrived.notify_one();
     }
+
+    fn note_failure(&self, dir: &Path, error: notify::Error) {
+        if !self.events_failed.swap(true, Ordering::Relaxed) {
+            let hint = "on Linux, raise fs.inotify.max_user_instances and max_user_watches";
+            warn!(dir = %dir.display(), %error, hint, "cannot watch directory; scanning it instead");
+        }
+        self.add(dir.into());
+    }
 }
 
 impl Watch {
     pub fn new(directory: Directory, daemon: &Daemon) -> Result<Self> {
         let changes = Arc::new(Changes::default());
         changes.add(directory.dir.clone());
-        let watcher = subscribe(&directory, changes.clone()).map_err(|error| {
-            Error::failed(error).during(format!("watch directory {}", directory.dir.display()))
-        })?;
+        let dir = &directory.dir;
+        dir.read_dir().during(|| format!("watch directory {}", dir.display()))?;
+        let watcher = subscribe(&directory, changes.clone());
+        let watcher = watcher.map_err(|error| changes.note_failure(dir, error)).ok();
         let (daemon, directory) = (daemon.clone(), Arc::new(directory));
         Ok(Self { daemon, directory, known: BTreeSet::new(), changes, _watcher: watcher })
     }
 
     /// Ends with a whole scan, so that a database made in the last moment is not missed.
     pub async fn run(mut self, closing: CancellationToken) {
-        let mut scans = tokio::time::interval(SCAN_INTERVAL);
-        scans.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        scans.reset();
-        let mut is_last = false;
+        let (mut scanned, mut is_last) = (Instant::now(), false);
         while !is_last {
+            let events_failed = self.changes.events_failed.load(Ordering::Relaxed);
+            let interval = if events_failed { SCAN_INTERVAL_WITHOUT_EVENTS } else { SCAN_INTERVAL };
             tokio::select! {
                 biased;
                 () = closing.cancelled() => {
                     is_last = true;
                     self.changes.add(self.directory.dir.clone());
                 }
-                _ = scans.tick() => self.changes.add(self.directory.dir.clone()),
-                () = self.changes.arrived.notified() => tokio::time::sleep(SETTLING_TIME).await,
+                () = sleep_until(scanned + interval) => {
+                    scanned = Instant::now();
+                    self.changes.add(self.directory.dir.clone());
+                }
+                () = self.changes.arrived.notified() => sleep(SETTLING_TIME).await,
             }
             self.catch_up().await;
+            self.daemon.launch_queued();
         }
     }
 
-    /// Looks at every path that changed. Deleted ones go first, since a rename also adds one.
+    /// Queues or removes the databases whose paths changed. Deleted ones go first, since a rename also adds one.
     pub async fn catch_up(&mut self) {
         let changed = std::mem::take(&mut *lock(&self.changes.paths));
         let is_changed = |path: &Path| path.ancestors().any(|above| changed.contains(above));
@@ -92,8 +109,8 @@ impl Watch {
             }
             match self.daemon.add(database) {
                 // Another path to the file is a member. If that goes away, this one takes over.
-                Ok(false) => continue,
-                Ok(true) => {}
+                Ok(None) => continue,
+                Ok(Some(_)) => {}
                 Err(error) => error!(path = %path.display(), %error, "cannot replicate database"),
             }
             self.known.insert(path);
@@ -101,7 +118,7 @@ impl Watch {
     }
 
     async fn forget(&self, path: &Path) {
-        match self.daemon.remove(path, self.daemon.0.final_sync.timeout).await {
+        match self.daemon.remove(path, self.daemon.final_sync.timeout).await {
             Ok(_) => info!(path = %path.display(), "removed database from replication"),
             Err(error) => warn!(path = %path.display(), %error, "database went away"),
         }
@@ -120,7 +137,8 @@ fn subscribe(directory: &Directory, changes: Arc<Changes>) -> notify::Result<Rec
                 inside.filter(|path| !path.as_os_str().as_encoded_bytes().ends_with(b"-wal"));
             news.for_each(|relative| changes.add(dir.join(relative)));
         }
-        _ => changes.add(dir.clone()),
+        Ok(_) => changes.add(dir.clone()),
+        Err(error) => changes.note_failure(&dir, error),
     };
     let config = notify::Config::default().with_event_kinds(EventKindMask::CORE);
     let mut watcher = RecommendedWatcher::new(on_event, config)?;

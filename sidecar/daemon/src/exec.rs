@@ -1,12 +1,12 @@
 //! The command of `-exec`.
 
-use std::process::{ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
+use base::sys::group::{Group, reap_orphans};
 use base::sys::process;
-use base::sys::signal::Signals;
+use base::sys::signal::{Signal, Signals};
 use base::{Context, Error, Result};
-use tokio::process::Command;
-use tracing::info;
+use tracing::{error, info};
 
 pub struct CommandLine {
     program: String,
@@ -27,9 +27,13 @@ impl CommandLine {
         Ok(Self { program, arguments: words.collect() })
     }
 
-    /// Runs it to its end, passing signals on. Gives its status if it failed, which dying of a
-    /// signal that we passed on is not.
-    pub async fn run(self, signals: &mut Signals) -> Result<Option<ExitStatus>> {
+    /// Runs it until it ends or `halted` resolves, and then ends every process that it has left.
+    /// Gives its status if it failed, which dying of a signal that we passed on is not.
+    pub async fn run(
+        self,
+        signals: &mut Signals,
+        halted: impl Future<Output = Error>,
+    ) -> Result<Option<ExitStatus>> {
         let mut command = Command::new(&self.program);
         command.args(self.arguments).stdin(Stdio::null());
         for key in ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY"] {
@@ -39,25 +43,42 @@ impl CommandLine {
             }
         }
         let action = || format!("cannot start exec command: exec: {:?}", self.program);
-        let mut child = command.spawn().during(action)?;
-        let mut passed_on = Vec::new();
-        let status = loop {
-            let signal = tokio::select! {
-                biased;
-                signal = signals.next() => signal,
-                status = child.wait() => break status.during(|| "cannot wait for exec process")?,
-            };
-            info!(%signal, "signal received, sending it to the exec process");
-            passed_on.push(signal as i32);
-            if let Some(pid) = child.id() {
-                process::send(pid, signal);
+        let mut group = Group::spawn(command).during(action)?;
+        let ended = tokio::select! {
+            biased;
+            ended = attend(&mut group, signals) => ended,
+            reason = halted => {
+                error!("a database is not being replicated; stopping the exec process");
+                Err(reason.during("the exec process was stopped"))
             }
         };
-        info!("subprocess exited, litestream shutting down");
-        let was_asked =
-            process::fatal_signal(status).is_some_and(|signal| passed_on.contains(&signal));
-        Ok((!status.success() && !was_asked).then_some(status))
+        group.stop().await;
+        ended
     }
+}
+
+async fn attend(group: &mut Group, signals: &mut Signals) -> Result<Option<ExitStatus>> {
+    let mut passed_on = Vec::new();
+    let status = loop {
+        let signal = tokio::select! {
+            biased;
+            signal = signals.next() => signal,
+            status = group.leader.wait() => break status.during(|| "cannot wait for exec process")?,
+            () = reap_orphans(Some(group.id)) => continue,
+        };
+        info!(%signal, "signal received, sending it to the exec process");
+        let from_keyboard = matches!(signal, Signal::SIGINT | Signal::SIGQUIT);
+        let signal = if from_keyboard { signal } else { Signal::SIGTERM };
+        passed_on.push(signal as i32);
+        // The terminal no longer reaches the group, and a shell waits for its child to get Ctrl-C.
+        match from_keyboard && process::is_in_foreground() {
+            true => process::send_to_group(group.id, signal),
+            false => process::send(group.id, signal),
+        };
+    };
+    info!("subprocess exited, litestream shutting down");
+    let was_asked = process::fatal_signal(status).is_some_and(|it| passed_on.contains(&it));
+    Ok((!status.success() && !was_asked).then_some(status))
 }
 
 /// The first character outside quotes that only a shell would understand.

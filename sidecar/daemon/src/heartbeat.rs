@@ -5,8 +5,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tracing::{debug, error};
 
-use super::{Daemon, DatabaseStatus};
 use crate::config::Heartbeat;
+use crate::daemon::Daemon;
+use crate::status::DatabaseStatus;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const REQUEST_TIME_MAX: Duration = Duration::from_secs(30);

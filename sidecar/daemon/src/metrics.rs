@@ -1,16 +1,17 @@
-//! Prometheus metrics, worked out from the replicators' states when they are asked for.
+//! `/metrics` and `/healthz`, worked out from the replicators' states, with no request to a store.
 
 use axum::Router;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::routing::get;
-use base::Txid;
+use base::{Txid, printable};
 use engine::replicator::Tally;
 use http::{StatusCode, header};
 use jiff::Timestamp;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
-use super::{Daemon, DatabaseStatus};
+use crate::daemon::Daemon;
+use crate::status::DatabaseStatus;
 
 /// A name without its `litestream_`, the help, and how to read the value.
 type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
@@ -48,7 +49,19 @@ const CHECKPOINT_COUNTERS: [Metric<Tally>; 3] = [
 ];
 
 pub fn routes(daemon: Daemon) -> Router {
-    Router::new().route("/metrics", get(scrape)).with_state(daemon)
+    Router::new().route("/metrics", get(scrape)).route("/healthz", get(health)).with_state(daemon)
+}
+
+/// One line for each database that is not replicating.
+async fn health(State(daemon): State<Daemon>) -> (StatusCode, String) {
+    let line = |db: &DatabaseStatus| {
+        let reason = db.why_not_replicating(daemon.now())?;
+        Some(printable(&format!("{}: {reason}", db.path.display())) + "\n")
+    };
+    match daemon.statuses().iter().filter_map(line).collect::<String>() {
+        reasons if reasons.is_empty() => (StatusCode::OK, "ok\n".into()),
+        reasons => (StatusCode::SERVICE_UNAVAILABLE, reasons),
+    }
 }
 
 async fn scrape(State(daemon): State<Daemon>) -> impl IntoResponse {

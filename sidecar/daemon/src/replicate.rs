@@ -1,21 +1,24 @@
 //! The life of `replicate`: restore what is missing, replicate, and upload the last commits.
 
-use std::path::Path;
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base::clock::SystemClock;
+use base::sys::group::reap_orphans;
 use base::sys::process::raise_open_files_limit;
-use base::sys::signal::Signals;
-use base::{Code, Context, Error, Result};
+use base::sys::signal::{Signals, interrupted};
+use base::{Code, Context, Error, Kind, Result};
 use engine::restore::{self, Request};
+use futures::future::try_join_all;
+use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
 use replica::maintain::Policy;
 use tracing::info;
 
-use crate::Daemon;
 use crate::config::{Config, Database, Entry};
 use crate::exec::CommandLine;
+use crate::member::Member;
 use crate::service::Service;
 
 /// How many databases are restored, or synced under `-once`, at a time.
@@ -36,7 +39,6 @@ pub struct Once {
 }
 
 async fn restore_missing(config: &Config) -> Result<()> {
-    raise_open_files_limit();
     let listed = config.entries.iter().filter_map(Entry::database);
     futures::stream::iter(listed.filter(|database| database.restore_if_missing))
         .map(restore_if_missing)
@@ -71,54 +73,121 @@ pub async fn serve(
     command: Option<CommandLine>,
     signals: &mut Signals,
 ) -> Result<Ended> {
-    signals.unless_interrupted(restore_missing(&config)).await?;
-    let service = Service::start(config, SystemClock::shared()).await?;
+    let service = start(config, signals).await?;
     let ended = match command {
-        Some(command) => command.run(signals).await,
+        Some(command) => run_command(&service, command, signals).await,
         None => {
-            let signal = signals.next().await;
-            info!(%signal, "signal received, litestream shutting down");
+            wait_for_signal(signals).await;
             Ok(None)
         }
     };
-    let closed = signals.unless_repeated(service.close()).await;
+    let closed = close(service, signals).await;
     Ok(Ended { command_failure: ended?, error: closed.err() })
 }
 
-/// Uploads what there is, and returns.
-pub async fn once(config: Config, args: Once, signals: &mut Signals) -> Result<()> {
+async fn start(config: Config, signals: &mut Signals) -> Result<Service> {
+    raise_open_files_limit();
     signals.unless_interrupted(restore_missing(&config)).await?;
-    signals.unless_interrupted(upload_all(config, args)).await
+    Service::start(config, SystemClock::shared()).await
 }
 
-/// One database's failure does not keep the others from being uploaded.
-async fn upload_all(mut config: Config, args: Once) -> Result<()> {
+async fn wait_for_signal(signals: &mut Signals) {
+    tokio::select! {
+        signal = signals.next() => info!(%signal, "signal received, litestream shutting down"),
+        () = reap_orphans(None) => {}
+    }
+}
+
+/// The application does not run on a database that can have no backup. An outage passes, so it is no
+/// such case. Nor is one database of a directory, which must not take down all the others.
+async fn run_command(
+    service: &Service,
+    command: CommandLine,
+    signals: &mut Signals,
+) -> Result<Option<ExitStatus>> {
+    let admit = async |member: Arc<Member>| {
+        let Ok(replicator) = member.replicator() else { return Ok(()) };
+        match replicator.sync().await {
+            Err(error)
+                if (error.kind == Kind::Refused || error.has_code(Code::DatabaseNotWritable))
+                    && service.listed.iter().any(|listed| Arc::ptr_eq(listed, &member)) =>
+            {
+                Err(error.during(member.path.display()))
+            }
+            _ => Ok(()),
+        }
+    };
+    tokio::select! {
+        biased;
+        () = wait_for_signal(signals) => return Ok(None),
+        admitted = try_join_all(service.daemon.members().into_iter().map(admit)) => {
+            admitted.during(|| "the exec process was not started")?;
+        }
+    }
+    let halt = async |member: &Arc<Member>| member.halted().await.during(member.path.display());
+    let mut halts: FuturesUnordered<_> = service.listed.iter().map(halt).collect();
+    let halted = async {
+        match halts.next().await {
+            Some(reason) => reason,
+            None => std::future::pending().await,
+        }
+    };
+    command.run(signals, halted).await
+}
+
+/// A second signal gives up on the uploads that are failing, but not on one that may yet succeed.
+async fn close(service: Service, signals: &mut Signals) -> Result<()> {
+    let daemon = service.daemon.clone();
+    let all_are_failing = || {
+        let mut running = daemon.statuses().into_iter().filter(|db| db.running).peekable();
+        running.peek().is_some() && running.all(|db| db.state.error.is_some())
+    };
+    let given_up = async {
+        let signal = signals.repeated().await;
+        while !all_are_failing() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Err(interrupted(signal))
+    };
+    tokio::select! {
+        biased;
+        closed = service.close() => closed,
+        given_up = given_up => given_up,
+    }
+}
+
+/// Uploads what there is, and returns. One database's failure does not hold back the others.
+pub async fn once(mut config: Config, args: Once, signals: &mut Signals) -> Result<()> {
     let mut policy = None;
     for database in config.entries.iter_mut().map(Entry::template_mut) {
         policy = database.settings.maintenance.take();
     }
-    config.final_sync.timeout = Duration::ZERO;
-    let service = Service::start(config, SystemClock::shared()).await?;
-    let daemon = service.daemon();
-    let outcomes: Vec<_> = futures::stream::iter(daemon.statuses())
-        .map(async |database| {
-            let outcome = upload(daemon, &database.path, args, policy.clone()).await;
-            outcome.during(|| format!("sync database {}", database.path.display()))
+    let service = start(config, signals).await?;
+    // Each database is stopped when it is done, which makes room for one that is queued.
+    let mut members = service.daemon.members();
+    members.sort_by_key(|member| member.is_queued());
+    let uploads = futures::stream::iter(members)
+        .map(async |member| {
+            member.launched().await;
+            let uploaded = upload(&member, args, policy.clone()).await;
+            let stopped = service.daemon.stop(&member.path, Duration::ZERO).await;
+            uploaded
+                .and(stopped.map(drop))
+                .during(|| format!("sync database {}", member.path.display()))
         })
         .buffered(DATABASES_AT_ONCE)
-        .collect()
-        .await;
-    let closed = service.close().await;
-    outcomes.into_iter().collect::<Result<()>>().and(closed)?;
+        .fold(Ok(()), async |all, one| all.and(one));
+    let uploaded = signals.unless_interrupted(uploads).await;
+    uploaded.and(close(service, signals).await)?;
     info!("one-shot replication complete");
     Ok(())
 }
 
-async fn upload(daemon: &Daemon, db: &Path, args: Once, policy: Option<Policy>) -> Result<()> {
-    if !db.exists() {
+async fn upload(member: &Member, args: Once, policy: Option<Policy>) -> Result<()> {
+    if !member.path.exists() {
         return Err(Error::not_found("no position, waiting for data: the database does not exist"));
     }
-    let replicator = daemon.replicator(db)?;
+    let replicator = member.replicator()?;
     replicator.sync().await?;
     if args.force_snapshot {
         replicator.snapshot().await?;

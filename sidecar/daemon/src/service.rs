@@ -1,25 +1,32 @@
 //! A daemon with everything that its config asks for around it.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
-use base::{Error, Result};
+use base::mutex::lock;
+use base::{Code, Error, Result};
 use futures::future::join_all;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use super::directory::Watch;
-use super::{Daemon, heartbeat, metrics, validation};
 use crate::config::{Config, Database, Directory, Entry, Socket};
 use crate::control::{self, Server};
+use crate::daemon::Daemon;
+use crate::directory::Watch;
+use crate::member::Member;
+use crate::{heartbeat, metrics, status_file, validation};
 
 /// How often to try again for a socket or a port, which a predecessor may still hold.
 const LISTEN_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Service {
-    daemon: Daemon,
+    pub daemon: Daemon,
+    /// The databases that the config names one by one, and not by their directory.
+    pub listed: Vec<Arc<Member>>,
+    status_files: Arc<Mutex<status_file::Writer>>,
     /// Tasks that are cut off at the end.
     background: JoinSet<()>,
     /// Tasks that end by themselves once `closing` is cancelled.
@@ -36,24 +43,42 @@ impl Service {
         if config.entries.is_empty() {
             error!("no databases specified in configuration");
         }
-        let (mut databases, mut watches) = (Vec::new(), Vec::new());
+        let (mut listed, mut watches) = (Vec::new(), Vec::new());
+        let add = |database: Database| {
+            let path = database.settings.db.clone();
+            if daemon.add(database)?.is_none() {
+                warn!(path = %path.display(), "database is listed twice; only its first entry counts");
+            }
+            daemon.member(&path)
+        };
         for entry in config.entries {
             match entry {
-                Entry::Database(database) => databases.push(database),
+                Entry::Database(database) => listed.push(add(database)?),
                 Entry::Directory(dir) if dir.watch => watches.push(Watch::new(dir, &daemon)?),
-                Entry::Directory(dir) => databases.extend(blocking(move || found_in(&dir)).await?),
+                Entry::Directory(dir) => {
+                    for database in blocking(move || found_in(&dir)).await? {
+                        add(database)?;
+                    }
+                }
             }
         }
-        let repeated = daemon.add_all(databases)?;
-        for path in repeated {
-            warn!(path = %path.display(), "database is listed twice; only its first entry counts");
-        }
+        let is_watching = !watches.is_empty();
         for mut watch in watches {
             watch.catch_up().await;
             graceful.spawn(watch.run(closing.clone()));
         }
-        join_all(daemon.members().iter().map(|member| member.await_attach())).await;
+        daemon.launch_queued();
+        let attached = join_all(daemon.members().iter().map(|member| member.attached())).await;
+        let is_denied = |it: &Result<()>| {
+            it.as_ref().is_err_and(|error| error.has_code(Code::DatabaseNotWritable))
+        };
+        if !is_watching && attached.iter().all(is_denied) {
+            attached.into_iter().collect::<Result<()>>()?;
+        }
 
+        let status_files = Arc::new(Mutex::new(status_file::Writer::new()));
+        write_statuses(&daemon, &status_files).await;
+        background.spawn(keep_writing_statuses(daemon.clone(), status_files.clone()));
         if let Some(addr) = config.addr {
             background.spawn(serve_metrics(daemon.clone(), addr));
         }
@@ -68,11 +93,7 @@ impl Service {
             let first = listen(&daemon, &socket).await;
             graceful.spawn(serve_control(daemon.clone(), socket, first, closing.clone()));
         }
-        Ok(Self { daemon, background, graceful, closing })
-    }
-
-    pub fn daemon(&self) -> &Daemon {
-        &self.daemon
+        Ok(Self { daemon, listed, status_files, background, graceful, closing })
     }
 
     /// Takes no more requests, then stops every database after a final upload.
@@ -80,7 +101,24 @@ impl Service {
         self.background.shutdown().await;
         self.closing.cancel();
         self.graceful.join_all().await;
-        self.daemon.shut_down().await
+        let closed = tokio::select! {
+            closed = self.daemon.shut_down() => closed,
+            () = keep_writing_statuses(self.daemon.clone(), self.status_files.clone()) => unreachable!("it is endless"),
+        };
+        write_statuses(&self.daemon, &self.status_files).await;
+        closed
+    }
+}
+
+async fn write_statuses(daemon: &Daemon, writer: &Arc<Mutex<status_file::Writer>>) {
+    let (members, writer) = (daemon.members(), writer.clone());
+    blocking(move || lock(&writer).write_changes(&members)).await;
+}
+
+async fn keep_writing_statuses(daemon: Daemon, writer: Arc<Mutex<status_file::Writer>>) {
+    loop {
+        tokio::time::sleep(status_file::WRITE_INTERVAL).await;
+        write_statuses(&daemon, &writer).await;
     }
 }
 

@@ -49,6 +49,15 @@ impl DatabaseStatus {
         };
         Some(format!("lag {}: {cause}", format_duration(Duration::from_secs(lag.as_secs()))))
     }
+
+    /// A stall, or else a stop, or that the replica has not yet caught up since the start.
+    pub fn why_not_replicating(&self, now: Timestamp) -> Option<String> {
+        self.stall(now).or_else(|| match (self.running, self.state.last_sync) {
+            (false, _) => Some("stopped".into()),
+            (true, None) => Some("starting".into()),
+            (true, Some(_)) => None,
+        })
+    }
 }
 
 #[cfg(test)]

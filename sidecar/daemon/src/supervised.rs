@@ -10,7 +10,8 @@ use engine::replicator::{Lineage, Replicator, Settings};
 use engine::verify::{Check, Verdict};
 use replica::Replica;
 
-use crate::{Daemon, control};
+use crate::control;
+use crate::daemon::Daemon;
 
 #[derive(Clone)]
 pub struct Supervised {

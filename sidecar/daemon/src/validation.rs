@@ -4,24 +4,44 @@ use std::time::Duration;
 
 use base::mutex::lock;
 use base::{Error, Kind, Result};
-use engine::verify::{Check, Verdict};
+use engine::verify::{self, Check, Verdict};
+use jiff::Timestamp;
 use tracing::{error, info, warn};
 
-use super::Daemon;
-use super::members::Member;
+use crate::daemon::Daemon;
+use crate::member::Member;
+use crate::status::Validation;
+
+/// A validation that did not pass is repeated after this long at most.
+const RETRY_AFTER: Duration = Duration::from_hours(1);
 
 /// One database at a time, since each costs a whole restore.
 pub async fn run(daemon: Daemon, interval: Duration) {
+    // The first pause also keeps a validation that is overdue out of the way of the start.
+    let pause = (interval / 20).clamp(Duration::from_millis(50), Duration::from_mins(1));
     loop {
-        tokio::time::sleep(interval).await;
+        tokio::time::sleep(pause).await;
         for member in daemon.members() {
-            validate(&daemon, &member).await;
+            if is_due(&member.status().validation, interval, daemon.now()) {
+                validate(&daemon, &member).await;
+            }
         }
     }
 }
 
+/// A time in the future was taken from a wrong clock, and says nothing.
+fn is_due(last: &Validation, interval: Duration, now: Timestamp) -> bool {
+    let is_within =
+        |time, span| Duration::try_from(now.duration_since(time)).is_ok_and(|age| age < span);
+    match &last.error {
+        Some((failed_at, _)) => !is_within(*failed_at, interval.min(RETRY_AFTER)),
+        None => !last.passed_at.is_some_and(|time| is_within(time, interval)),
+    }
+}
+
 async fn validate(daemon: &Daemon, member: &Member) {
-    let Some(replicator) = member.replicator().filter(|it| it.state().txid.is_some()) else {
+    let Some(replicator) = member.replicator().ok().filter(|it| it.state().last_sync.is_some())
+    else {
         return;
     };
     let db = member.path.display();
@@ -56,10 +76,10 @@ async fn verify(daemon: &Daemon, member: &Member) -> Result<()> {
     let setup = member.setup()?;
     let check = Check {
         live: Some(member.path.clone()),
-        replicator: member.replicator(),
+        replicator: member.replicator().ok(),
         ..Check::new(setup.database.settings.state_dir.path())
     };
-    match engine::verify::verify(&setup.replica, check, &daemon.0.clock).await {
+    match verify::verify(&setup.replica, check, &daemon.clock).await {
         Verdict::Sound(_) => Ok(()),
         Verdict::Flawed(_, error) => {
             warn!(db = %member.path.display(), %error, "the replica restores, around a damaged file");

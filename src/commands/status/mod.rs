@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use base::Result;
+use daemon::inspect;
 use supervisor::sidecars::SidecarLocks;
 use supervisor::status::{Report, copies_with_a_sidecar};
 
@@ -26,7 +27,7 @@ use crate::output;
   swamp-sidecar status --replica s3://acme/team --json
   swamp-sidecar status -config /etc/litestream.yml")]
 pub struct Args {
-    /// A copy: its sidecar, its TXIDs and its last check
+    /// A copy, or a database that `replicate` has: its sidecar, its TXIDs and its last check
     #[arg(long, value_name = "PATH", conflicts_with_all = ["all", "config", "db_path"])]
     db: Option<PathBuf>,
 
@@ -60,13 +61,16 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             (db, replica) = (inherited(DB_VAR).map(Into::into), inherited(REPLICA_VAR));
         }
     }
-    let copies = match db.or(db_path) {
+    let db = db.or(db_path);
+    let config = db.as_ref().and_then(|_| litestream.load_quietly().ok());
+    let state_dir = db.as_ref().map(|db| inspect::state_dir_of(db, config.as_ref()));
+    let copies = match db {
         Some(db) => vec![SidecarLocks::of(&db)?],
         None if all || replica.is_none() => copies_with_a_sidecar()?,
         None => Vec::new(),
     };
     let datastore = replica.map(|replica| ReplicaArg { replica }.open()).transpose()?;
-    let report = Report::gather(&copies, datastore.as_ref()).await;
+    let report = Report::gather(&copies, state_dir.as_ref(), datastore.as_ref()).await;
     if json {
         output::json(&report)?;
     } else {

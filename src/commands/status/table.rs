@@ -18,29 +18,32 @@ pub async fn print(config: &ConfigArgs, filter: Option<&Path>, json: bool) -> Re
         databases.retain(|database| real_path(&database.settings.db) == real_path(&wanted));
     }
     let findings = inspect::findings(&config, &databases).await;
-    let rows: Vec<_> =
-        databases.iter().zip(findings).map(|(it, found)| row(&it.settings.db, found)).collect();
+    let is_healthy = !findings.iter().any(Finding::is_problem);
+    let rows =
+        databases.iter().zip(&findings).map(|(it, found)| (cells(&it.settings.db, found), found));
     if json {
-        let item = |([database, status, txid, wal], reason): &([String; 4], Option<String>)| {
+        let item = |([database, status, txid, wal], found): ([String; 4], &Finding)| {
             let mut item = json!({ "database": database, "status": status, "local_txid": txid, "wal_size": wal });
-            reason.iter().for_each(|reason| item["reason"] = json!(reason));
+            found.reason.iter().for_each(|reason| item["reason"] = json!(reason));
+            found.hint.iter().for_each(|hint| item["hint"] = json!(hint));
             item
         };
-        output::json(&rows.iter().map(item).collect::<Vec<_>>())?;
+        output::json(&rows.map(item).collect::<Vec<_>>())?;
     } else {
         let header = ["database", "status", "local txid", "wal size"];
-        output::table(header, rows.iter().map(|(cells, _)| cells.clone()))?;
-        for ([db, ..], reason) in &rows {
+        output::table(header, rows.clone().map(|(cells, _)| cells))?;
+        for ([db, ..], Finding { reason, hint, .. }) in rows {
             reason.iter().for_each(|why| output::note(printable(&format!("Warning: {db}: {why}"))));
+            hint.iter().for_each(|hint| output::note(printable(&format!("Hint: {hint}"))));
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn row(db: &Path, Finding { status, txid, reason }: Finding) -> ([String; 4], Option<String>) {
+fn cells(db: &Path, Finding { status, txid, .. }: &Finding) -> [String; 4] {
     let wal_size = if db.exists() { si_bytes(inspect::wal_bytes(db)) } else { "-".into() };
     let txid = txid.map_or("-".into(), |txid| txid.to_string());
-    ([db.display().to_string(), status.into(), txid, wal_size], reason)
+    [db.display().to_string(), status.to_string(), txid, wal_size]
 }
 
 /// Two significant digits at least, as in `4.2 MB` and `16 kB`.

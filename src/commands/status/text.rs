@@ -53,6 +53,15 @@ fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts
         return;
     }
     screen.line("");
+    if let Some(facts) = &copy.replicate {
+        screen.line(format_args!("Database {}", copy.db));
+        screen
+            .field("replicate", facts.pid.map_or("not running".into(), |pid| format!("pid {pid}")));
+        screen.field("replica", &facts.replica);
+        progress(screen, copy);
+        return screen
+            .field("validated", facts.validated_at.map_or("not yet".into(), whole_seconds));
+    }
     screen.line(format_args!("Copy {}", copy.db));
     match &copy.sidecar {
         Some(facts) => sidecar(screen, facts, copy.in_use),
@@ -65,15 +74,7 @@ fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts
     });
     let behind = if is_behind { " (behind the datastore; `read` catches up)" } else { "" };
     screen.field("lineage", format_args!("{}{behind}", or_dash(copy.lineage)));
-    let changes = if copy.local_changes { " and later commits" } else { "" };
-    screen.field("local", format_args!("{}{changes}", or_dash(copy.local_txid)));
-    screen.field("replicated", or_dash(copy.replicated_txid));
-    screen.field("published", or_dash(copy.published_txid));
-    screen.field("lag", or_dash(copy.lag_seconds.map(|lag| format!("{lag:.1}s"))));
-    screen.field("WAL", DecimalBytes(copy.wal_bytes));
-    let error =
-        copy.last_error.as_ref().map(|it| format!("{}: {}", whole_seconds(it.at), it.message));
-    screen.field("last error", error.as_deref().unwrap_or("none"));
+    progress(screen, copy);
     let verified = copy.verification.as_ref().map(|it| {
         let finding = if it.ok { "sound" } else { "BROKEN" };
         format!("{}: {finding} at {}", whole_seconds(it.checked_at), it.txid)
@@ -82,6 +83,20 @@ fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts
     for kept in &copy.kept_copies {
         screen.field("kept copy", format_args!("{kept} (has commits that the datastore lacks)"));
     }
+}
+
+fn progress(screen: &mut Screen, copy: &CopyFacts) {
+    let changes = if copy.local_changes { " and later commits" } else { "" };
+    screen.field("local", format_args!("{}{changes}", or_dash(copy.local_txid)));
+    screen.field("replicated", or_dash(copy.replicated_txid));
+    if copy.replicate.is_none() {
+        screen.field("published", or_dash(copy.published_txid));
+    }
+    screen.field("lag", or_dash(copy.lag_seconds.map(|lag| format!("{lag:.1}s"))));
+    screen.field("WAL", DecimalBytes(copy.wal_bytes));
+    let error =
+        copy.last_error.as_ref().map(|it| format!("{}: {}", whole_seconds(it.at), it.message));
+    screen.field("last error", error.as_deref().unwrap_or("none"));
 }
 
 fn sidecar(screen: &mut Screen, sidecar: &SidecarFacts, in_use: bool) {

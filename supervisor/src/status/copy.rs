@@ -7,17 +7,19 @@ use base::clock::blocking;
 use base::{Code, Error, Result, Txid};
 use daemon::config::format_duration;
 use daemon::control::wire::{DatabaseState, Databases, Listed};
+use daemon::inspect::{self, Replicated};
 use datastore::Fence;
 use datastore::copy::{Local, Verdict};
 use engine::restore::{Existing, existing, local_digest};
 use engine::state_dir::StateDir;
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
+use tokio::time::Instant;
 
+use crate::sidecars::plan::{FROZEN_AFTER, is_refused};
 use crate::sidecars::presence::{Owner, Presence};
-use crate::sidecars::{LockHolder, RunningSidecar, SidecarLocks};
+use crate::sidecars::{LockHolder, RunningSidecar, SidecarLocks, pause};
 
-const ANSWER_WAIT: Duration = Duration::from_secs(2);
 /// Litestream syncs every second, and notes the time even when there was nothing to send.
 const LITESTREAM_LAG_MAX: Duration = Duration::from_secs(5);
 
@@ -47,6 +49,8 @@ pub struct CopyFacts {
     pub verification: Option<Verdict>,
     pub kept_copies: Vec<String>,
     pub sidecar: Option<SidecarFacts>,
+    /// Set for a database that `replicate` has, or had last, and that is no copy of a datastore.
+    pub replicate: Option<ReplicateFacts>,
     /// Why some of the above could not be found out.
     #[serde(skip)]
     pub obstacle: Option<Error>,
@@ -75,37 +79,53 @@ pub struct SidecarFacts {
     pub log: Option<String>,
 }
 
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ReplicateFacts {
+    /// `None` if it is not running.
+    pub pid: Option<u32>,
+    pub replica: String,
+    pub validated_at: Option<Timestamp>,
+    #[serde(skip)]
+    pub problem: Option<Error>,
+}
+
 pub(super) fn hex<S: Serializer>(txid: &Option<Txid>, to: S) -> Result<S::Ok, S::Error> {
     txid.map(|txid| txid.to_string()).serialize(to)
 }
 
 impl CopyFacts {
-    pub async fn gather(locks: &SidecarLocks) -> Self {
+    pub async fn gather(locks: &SidecarLocks, state_dir: Option<&StateDir>) -> Self {
         let (copy, db) = (&locks.copy, locks.copy.db());
         let text = |path: &PathBuf| path.display().to_string();
         let mut facts = Self {
             db: db.display().to_string(),
             exists: db.exists(),
-            wal_bytes: daemon::inspect::wal_bytes(db),
+            wal_bytes: inspect::wal_bytes(db),
             kept_copies: copy.kept_copies().iter().map(text).collect(),
             ..Self::default()
         };
-        facts.obstacle = facts.fill(locks).await.err();
+        facts.obstacle = facts.fill(locks, state_dir).await.err();
         facts
     }
 
     /// The sidecar is asked before the records are read. A turn that uploads in between is then seen
     /// either in progress or published, and never as unpublished commits.
-    async fn fill(&mut self, locks: &SidecarLocks) -> Result<()> {
+    async fn fill(&mut self, locks: &SidecarLocks, state_dir: Option<&StateDir>) -> Result<()> {
         locks.copy.check_dir()?;
-        let (before, holder) = (locks.copy.state(), locks.holder()?);
-        let mut on_disk = None;
-        match &holder {
-            LockHolder::Ours(sidecar) => self.ask(locks, sidecar).await,
-            LockHolder::NotOurs(owner, presence) => {
-                self.sidecar = Some(SidecarFacts::new(owner, presence.as_ref()));
+        let (before, mut on_disk) = (locks.copy.state(), None);
+        self.find_sidecar(locks).await?;
+        if self.sidecar.is_none() {
+            let default = StateDir::beside(locks.copy.db());
+            let replicated =
+                inspect::replicated(locks.copy.db(), state_dir.unwrap_or(&default)).await?;
+            if let Some(found) =
+                replicated.filter(|it| it.pid.is_some() || before.position.is_none())
+            {
+                self.note_replicate(found);
+                return Ok(());
             }
-            LockHolder::Nobody => on_disk = Some(compare_on_disk(locks, before.clone()).await?),
+            on_disk = Some(compare_on_disk(locks, before.clone()).await?);
         }
         self.in_use = locks.is_in_use()? || locks.copy.turn_in_progress().is_some();
         let local = locks.copy.state();
@@ -127,17 +147,44 @@ impl CopyFacts {
         Ok(())
     }
 
-    async fn ask(&mut self, locks: &SidecarLocks, sidecar: &RunningSidecar) {
-        let now = Timestamp::now();
-        let age =
-            |time: Timestamp| Duration::try_from(now.duration_since(time)).unwrap_or_default();
+    /// A sidecar that is starting or exiting holds its lock with no socket or no presence, so
+    /// neither silence nor a missing record is believed at once.
+    async fn find_sidecar(&mut self, locks: &SidecarLocks) -> Result<()> {
+        let (mut since, mut watched) = (Instant::now(), None);
+        loop {
+            // The look that decides comes after the wait: a sidecar may exit while it is asked.
+            let holder = locks.holder()?;
+            let pid = holder.ours().map(RunningSidecar::pid);
+            if pid != watched {
+                (since, watched) = (Instant::now(), pid);
+            }
+            let is_overdue = since.elapsed() >= FROZEN_AFTER;
+            let is_settled = match &holder {
+                LockHolder::Nobody => {
+                    self.sidecar = None;
+                    true
+                }
+                LockHolder::Ours(_) if is_overdue => true,
+                LockHolder::Ours(sidecar) => self.ask(locks, sidecar).await,
+                LockHolder::NotOurs(owner, presence) => {
+                    self.sidecar = Some(SidecarFacts::new(owner, presence.as_ref()));
+                    is_overdue || is_refused(owner.into(), since.elapsed())
+                }
+            };
+            if is_settled {
+                return Ok(());
+            }
+            pause(since).await;
+        }
+    }
+
+    /// Whether it answered.
+    async fn ask(&mut self, locks: &SidecarLocks, sidecar: &RunningSidecar) -> bool {
         let answers = async {
-            let client = sidecar.private.client(ANSWER_WAIT)?;
+            let client = sidecar.private.client(FROZEN_AFTER)?;
             let uptime = client.info().await?.uptime_seconds;
             if sidecar.is_this_program() {
-                let state = sidecar.state().await?;
-                self.lag_seconds = Some(state.behind_since.map_or(0., |it| age(it).as_secs_f64()));
-                self.note(state);
+                self.note(sidecar.state().await?);
             } else {
                 let list: Databases<Listed> = client.get("/list").await?;
                 let synced = list.databases.first().and_then(|db| db.last_sync_at);
@@ -158,15 +205,34 @@ impl CopyFacts {
             log: sidecar.is_this_program().then(|| sidecar.private.log().display().to_string()),
             ..SidecarFacts::new(&Owner::Ours(sidecar.proof), Some(&sidecar.presence))
         });
+        uptime_seconds.is_some()
+    }
+
+    fn note_replicate(
+        &mut self,
+        Replicated { pid, replica, state, is_ahead, problem }: Replicated,
+    ) {
+        self.replicate =
+            Some(ReplicateFacts { pid, replica, validated_at: state.verified_at, problem });
+        self.note(state);
+        (self.local_txid, self.local_changes) = (self.replicated_txid, is_ahead);
+        if pid.is_none() {
+            (self.stall, self.lag_seconds) = (None, None);
+        }
     }
 
     fn note(&mut self, state: DatabaseState) {
+        self.lag_seconds = Some(state.behind_since.map_or(0., |it| age(it).as_secs_f64()));
         self.replicated_txid = Txid::new(state.txid);
         self.local_changes = state.behind_since.is_some();
         self.stall = state.stall.or((!state.running).then(|| "it was told to stop".into()));
         let error = state.error.or(state.maintenance_error);
         self.last_error = error.map(|(at, failure)| LastError { at, message: failure.error });
     }
+}
+
+fn age(time: Timestamp) -> Duration {
+    Duration::try_from(Timestamp::now().duration_since(time)).unwrap_or_default()
 }
 
 /// With no sidecar to ask: the TXID at which the copy was last uploaded, and whether it has changed.

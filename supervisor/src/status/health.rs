@@ -51,6 +51,10 @@ fn of_replication(copy: &CopyFacts) -> Option<Problem> {
             "check --db; `read` fetches a copy",
         );
     }
+    if let Some(replicate) = &copy.replicate {
+        let error = replicate.problem.as_ref()?;
+        return Some(Problem::from_error(&copy.db, error, "see the log of `replicate`"));
+    }
     match &copy.sidecar {
         Some(sidecar) if !sidecar.ours => {
             let message =

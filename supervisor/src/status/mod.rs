@@ -9,11 +9,12 @@ pub mod health;
 
 use base::Result;
 use datastore::Datastore;
+use engine::state_dir::StateDir;
 use futures::future::join_all;
 use serde::Serialize;
 
 pub use self::bucket::{DatastoreFacts, LeaseFacts, LineageFacts, Role};
-pub use self::copy::{CopyFacts, LastError, SidecarFacts};
+pub use self::copy::{CopyFacts, LastError, ReplicateFacts, SidecarFacts};
 pub use self::health::Problem;
 use crate::sidecars::{LockHolder, PrivateDir, SidecarLocks, config};
 
@@ -26,11 +27,18 @@ pub struct Report {
 }
 
 impl Report {
-    /// A copy or a datastore that cannot be looked at is a problem, not an error.
-    pub async fn gather(copies: &[SidecarLocks], datastore: Option<&Datastore>) -> Self {
+    /// A copy or a datastore that cannot be looked at is a problem, not an error. `state_dir` is
+    /// where a `replicate` of the one copy leaves its status.
+    pub async fn gather(
+        copies: &[SidecarLocks],
+        state_dir: Option<&StateDir>,
+        datastore: Option<&Datastore>,
+    ) -> Self {
         let survey = async { Some(DatastoreFacts::gather(datastore?, copies.first()).await) };
-        let (copies, datastore) =
-            tokio::join!(join_all(copies.iter().map(CopyFacts::gather)), survey);
+        let (copies, datastore) = tokio::join!(
+            join_all(copies.iter().map(|locks| CopyFacts::gather(locks, state_dir))),
+            survey
+        );
         let mut problems: Vec<_> = copies.iter().flat_map(health::of_copy).collect();
         problems.extend(datastore.as_ref().and_then(health::of_datastore));
         Self { healthy: problems.is_empty(), problems, copies, datastore }

@@ -13,7 +13,12 @@ fn scrape(addr: SocketAddr) -> String {
     http::request(addr, "GET", "/metrics", &[], b"").unwrap().ok().text()
 }
 
-fn metrics_addr(daemon: &Daemon) -> SocketAddr {
+pub(super) fn health(addr: SocketAddr) -> (u16, String) {
+    let reply = http::request(addr, "GET", "/healthz", &[], b"").unwrap();
+    (reply.status, reply.text())
+}
+
+pub(super) fn metrics_addr(daemon: &Daemon) -> SocketAddr {
     daemon.wait_for_log("/metrics");
     let log = daemon.log();
     log.split("/metrics").next().unwrap().rsplit("http://").next().unwrap().parse().unwrap()
@@ -65,20 +70,27 @@ fn a_stall_shows_everywhere_and_clears_by_itself() {
     sandbox.write_file("no-socket.yml", dbs);
     let daemon = serve(&sandbox, Tool::Ours, &control);
     let addr = metrics_addr(&daemon);
-    let status =
-        |config| sandbox.sidecar(["status", "-json", "-config", config]).ok().json()[0].clone();
+    let status = |config| {
+        let output = sandbox.sidecar(["status", "-json", "-config", config]).run();
+        let row = output.json()[0].clone();
+        output.assert_code(if row["status"] == "ok" { 0 } else { 1 });
+        row
+    };
     let both =
         || ["litestream.yml", "no-socket.yml"].map(|config| status(config)["status"].clone());
     app.step();
     control.ack(&sandbox.path("a.db"));
     assert_eq!(both(), ["ok", "ok"]);
     assert!(metric(addr, "last_ack_timestamp_seconds") > 0.0);
+    assert_eq!(health(addr), (200, "ok\n".into()));
 
     let refusal = proxy.rule(When::upload(), Fault::Status(403));
     app.step();
     wait_until("the stall", || metric(addr, "replication_stalled") == 1.0);
     assert!(metric(addr, "replication_lag_seconds") > 0.0);
     assert_eq!(both(), ["error", "error"]);
+    let (code, reasons) = health(addr);
+    assert!(code == 503 && reasons.contains("a.db: lag ") && reasons.contains("403"), "{reasons}");
     assert!(status("litestream.yml")["reason"].as_str().unwrap().starts_with("lag "));
     sandbox.sidecar(["list", "-socket", "control.sock"]).ok().assert_says("[stalled]");
     assert!(control.try_ack(&sandbox.path("a.db"), 1).is_err());
@@ -86,6 +98,7 @@ fn a_stall_shows_everywhere_and_clears_by_itself() {
     drop(refusal);
     wait_until("the recovery", || metric(addr, "replication_stalled") == 0.0);
     assert_eq!(both(), ["ok", "ok"]);
+    assert_eq!(health(addr).0, 200);
     daemon.signal(Signal::SIGSTOP);
     assert!(status("litestream.yml")["reason"].as_str().unwrap().contains("no answer"));
 }
@@ -109,6 +122,30 @@ fn validation_finds_a_damaged_replica_and_repairs_it() {
     wait_until("a pass", || metric(addr, "last_verification_failed") == 0.0);
     assert_eq!(metric(addr, "compaction_verify_error_count"), 1.0);
     sandbox.assert_restores("a.db", &replica);
+}
+
+#[test]
+fn the_time_of_the_last_validation_survives_a_restart() {
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    App::open(sandbox.path("a.db")).step();
+    let start = |interval: &str| {
+        let settings = format!("addr: 127.0.0.1:0\nvalidation: {{interval: {interval}}}");
+        sandbox.replicate(Tool::Ours, "a.db", &replica, &settings)
+    };
+    let passed_at =
+        |daemon: &Daemon| metric(metrics_addr(daemon), "last_verification_timestamp_seconds");
+    // No daemon lives for a whole interval, and yet one validation follows another.
+    let mut times = BTreeSet::new();
+    wait_until("a second validation", || {
+        let mut daemon = start("3s");
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        daemon.stop().assert_ok();
+        times.insert(passed_at(&start("24h")) as u64);
+        times.remove(&0);
+        times.len() == 2
+    });
+    assert!(times.last().unwrap() - times.first().unwrap() >= 3, "{times:?}");
 }
 
 #[test]

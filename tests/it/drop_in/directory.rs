@@ -7,6 +7,7 @@ use std::path::Path;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 
+use super::daemon::{health, metrics_addr};
 use super::{configure, listed, serve};
 use crate::support::*;
 
@@ -100,4 +101,41 @@ fn more_databases_than_the_soft_descriptor_limit_all_replicate() {
     let status = sandbox.sidecar(["status", "-json"]).ok().json();
     assert_eq!(status.as_array().unwrap().iter().filter(|it| it["status"] == "ok").count(), COUNT);
     sandbox.assert_restores("seed.db", &replica.at("149.db"));
+}
+
+#[test]
+fn under_a_hard_descriptor_limit_as_many_as_fit_replicate_and_the_rest_are_reported() {
+    const COUNT: usize = 40;
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    App::open(sandbox.path("seed.db")).commit();
+    for number in 0..COUNT {
+        sqlite::copy(sandbox.path("seed.db"), sandbox.path(format!("d/{number:02}.db")));
+    }
+    let dbs = format!("dbs: [{{dir: d, pattern: '*.db', replica: {{url: '{}'}}}}]", replica.url());
+    let control = configure(&sandbox, &format!("addr: 127.0.0.1:0\n{dbs}"));
+    let limited = |limit: u32, flags: &str| {
+        let script = format!("ulimit -n {limit}; exec \"$0\" replicate {flags}");
+        sandbox.command("sh").args(["-c", &script]).arg(Tool::Ours.path())
+    };
+    let unhealthy = |daemon: &Daemon| health(metrics_addr(daemon)).1.matches(".db: ").count();
+
+    let mut daemon = limited(212, "").spawn();
+    wait_until("half of them to replicate", || unhealthy(&daemon) == COUNT / 2);
+    let log = daemon.log();
+    let complaints: Vec<_> = log.lines().filter(|line| !line.contains("level=INFO")).collect();
+    assert!(
+        matches!(complaints[..], [one] if one.contains("20 of 40 databases; raise it to 392")),
+        "{log}"
+    );
+    sandbox.sidecar(["status"]).run().assert_code(1).assert_says("raise it to 392");
+    sandbox.sidecar(["status", "--db", "d/39.db"]).run().assert_code(1).assert_says("raise it");
+    sandbox.sidecar(["unregister", "-socket", "control.sock", "d/00.db"]).ok();
+    control.ack(&sandbox.path("d/20.db"));
+    daemon.stop().assert_code(1).assert_says("19 databases failed");
+
+    limited(212, "-once").ok();
+    sandbox.assert_restores("seed.db", &replica.at("39.db"));
+    let daemon = limited(392, "").spawn();
+    wait_until("all of them to replicate", || unhealthy(&daemon) == 0);
 }

@@ -3,11 +3,23 @@
 mod daemon;
 mod differential;
 mod directory;
+mod exec;
 mod help;
 mod process;
 mod socket;
 
 use crate::support::*;
+
+pub fn replicate(sandbox: &Sandbox, flags: &[&str], db: &str, replica: &Backend) -> Cmd {
+    sandbox.sidecar(["replicate"]).args(flags).args([db, &replica.url()])
+}
+
+/// Fills the replica from `another.db`, so that it refuses any other database.
+pub fn replica_of_another_database(sandbox: &Sandbox, replica: Backend) -> Backend {
+    App::open(sandbox.path("another.db")).grow_to(2_000_000);
+    replicate(sandbox, &["-once"], "another.db", &replica).ok();
+    replica
+}
 
 /// Writes `litestream.yml`, with a socket, and makes it every later command's config.
 fn configure(sandbox: &Sandbox, yaml: &str) -> Control {

@@ -1,11 +1,7 @@
 //! `-exec`, `-once`, signals and exit statuses.
 
-use super::configure;
+use super::{configure, replicate};
 use crate::support::*;
-
-fn replicate(sandbox: &Sandbox, flags: &[&str], db: &str, replica: &Backend) -> Cmd {
-    sandbox.sidecar(["replicate"]).args(flags).args([db, &replica.url()])
-}
 
 #[test]
 fn a_childs_last_commits_ship_and_its_status_is_kept() {
@@ -72,6 +68,45 @@ fn a_final_sync_outlasts_a_short_outage_and_fails_loudly_in_a_long_one() {
     let mut patient = stranded("1h");
     proxy.up();
     patient.wait().assert_ok();
+    sandbox.assert_restores("a.db", &replica);
+}
+
+#[test]
+fn no_signal_ends_replicate_without_its_last_upload() {
+    use Signal::*;
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    let mut app = App::open(sandbox.path("a.db"));
+    for (ending, exec) in [(SIGQUIT, ""), (SIGABRT, "exec: sleep 600"), (SIGINT, "exec: sleep 600")]
+    {
+        let settings = format!("      sync-interval: 1h\n{exec}");
+        let mut daemon = sandbox.replicate(Tool::Ours, "a.db", &replica, &settings);
+        for ignored in [SIGHUP, SIGUSR1, SIGUSR2, SIGALRM, SIGPIPE, SIGXFSZ] {
+            daemon.signal(ignored);
+        }
+        app.step();
+        daemon.ack();
+        assert!(!daemon.log().contains("signal received"), "{}", daemon.log());
+        app.step();
+        daemon.signal(ending);
+        daemon.wait().assert_ok();
+        sandbox.assert_restores("a.db", &replica);
+    }
+}
+
+#[test]
+fn a_second_signal_does_not_cut_short_an_upload_that_works() {
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::S3);
+    let (proxy, via) = replica.proxied();
+    let mut app = App::open(sandbox.path("a.db"));
+    let mut daemon = sandbox.replicate(Tool::Ours, "a.db", &via, "      sync-interval: 1h");
+    daemon.ack();
+    let slow = proxy.rule(When::upload(), Fault::Delay(std::time::Duration::from_secs(1)));
+    app.step();
+    daemon.signal(Signal::SIGTERM);
+    slow.wait_hit();
+    daemon.stop().assert_ok();
     sandbox.assert_restores("a.db", &replica);
 }
 

@@ -1,5 +1,7 @@
 //! `status` for a copy, a datastore and all sidecars.
 
+mod replicate;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -142,6 +144,19 @@ fn all_lists_every_sidecar_and_does_not_hang_on_a_frozen_one() {
     let problem = &status["problems"][0];
     assert_eq!((&problem["code"], &problem["subject"]), (&json!("sidecar_frozen"), &json!(b.db)));
     assert!(is_running(b.pid()));
+}
+
+#[test]
+fn a_sidecar_that_is_exiting_is_not_called_frozen() {
+    let sb = Sandbox::new();
+    let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
+    // As in the last moments of an exit: the lock is held, and the socket is gone.
+    signal(a.pid(), Signal::SIGSTOP);
+    std::fs::remove_file(a.private("ls.sock")).unwrap();
+    let mut status = a.local("status").spawn();
+    std::thread::sleep(Duration::from_millis(300));
+    signal(a.pid(), Signal::SIGCONT);
+    status.wait().assert_ok().assert_says("not running");
 }
 
 #[test]

@@ -5,6 +5,9 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, lchown};
 use std::path::Path;
 
+use nix::unistd::{AccessFlags, Gid, Group, Uid, User, access};
+
+use super::platform;
 use crate::paths::parent;
 
 /// Creates a file that its owner and group may read and write, less the umask.
@@ -41,4 +44,45 @@ pub fn copy_access(model: &Metadata, path: &Path) -> io::Result<()> {
 /// Whether the file has more names than one.
 pub fn has_other_links(file: &Metadata) -> bool {
     file.nlink() > 1
+}
+
+/// Whether this process may read and write a file, or create files in a folder. It opens nothing,
+/// so it cannot drop a lock of SQLite's.
+pub fn check_writable(path: &Path) -> io::Result<()> {
+    let other = if path.is_dir() { AccessFlags::X_OK } else { AccessFlags::R_OK };
+    Ok(access(path, AccessFlags::W_OK | other)?)
+}
+
+/// Such as `owner 1000, group 1000, mode 644`.
+pub fn describe(file: &Metadata) -> String {
+    format!("owner {}, group {}, mode {:o}", file.uid(), file.gid(), file.mode() & 0o7777)
+}
+
+/// Creates an empty file with the mode of `model`, unless one is there.
+pub fn create_like(path: &Path, model: &Metadata) -> io::Result<()> {
+    match File::create_new(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        file => file?.set_permissions(Permissions::from_mode(model.mode() & 0o777)),
+    }
+}
+
+/// Opens a file of ours to the owner and the group of `model`. False if that owner is known to be
+/// left unable to write it.
+pub fn share_like(path: &Path, model: &Metadata) -> bool {
+    let (uid, gid) = (model.uid(), model.gid());
+    if lchown(path, Some(uid), Some(gid)).is_ok() {
+        return true;
+    }
+    let has_group = lchown(path, None, Some(gid)).is_ok();
+    uid == 0
+        || platform::grant_read_write(path, uid).is_ok()
+        || model.mode() & 0o006 == 0o006
+        || (has_group && model.mode() & 0o060 == 0o060 && may_be_member(uid, gid))
+}
+
+/// A container's users are often not in its user database.
+fn may_be_member(uid: u32, gid: u32) -> bool {
+    let Ok(Some(user)) = User::from_uid(Uid::from_raw(uid)) else { return true };
+    let group = Group::from_gid(Gid::from_raw(gid)).ok().flatten();
+    user.gid.as_raw() == gid || group.is_some_and(|group| group.mem.contains(&user.name))
 }

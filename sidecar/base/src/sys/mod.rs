@@ -3,6 +3,7 @@
 pub mod access;
 pub mod disk;
 pub mod fs;
+pub mod group;
 pub mod platform;
 pub mod process;
 pub mod signal;

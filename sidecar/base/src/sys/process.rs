@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::sync::OnceLock;
 
 use nix::errno::Errno;
 use nix::libc;
@@ -73,11 +74,22 @@ pub fn open_files_limit() -> u64 {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
 }
 
+/// The soft and hard limits on open files that this process was started with.
+static INHERITED_LIMIT: OnceLock<(u64, u64)> = OnceLock::new();
+
 /// Raises the soft limit on open files as far as the hard limit allows.
 pub fn raise_open_files_limit() {
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        INHERITED_LIMIT.get_or_init(|| (soft, hard));
         let raised = hard.min(platform::OPEN_FILES_MAX).max(soft);
         let _ = setrlimit(Resource::RLIMIT_NOFILE, raised, hard);
+    }
+}
+
+/// For a child: a program that uses `select` breaks on a descriptor above 1,023.
+pub(super) fn restore_open_files_limit() {
+    if let Some(&(soft, hard)) = INHERITED_LIMIT.get() {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
     }
 }
 

@@ -14,7 +14,10 @@ use store::Backend;
 
 use super::LITESTREAM_VERSION;
 use super::wire::{DatabaseState, Databases, Failure, Info, Listed, Outcome, Request, number};
-use crate::{Change, Daemon, DatabaseStatus, config};
+use crate::config;
+use crate::daemon::Daemon;
+use crate::member::Change;
+use crate::status::DatabaseStatus;
 
 /// The most that a request's body may hold.
 const REQUEST_BYTES_MAX: usize = 64 << 10;
@@ -103,7 +106,7 @@ struct Filter {
 
 impl Filter {
     fn one(&self, daemon: &Daemon) -> Result<DatabaseStatus, Rejection> {
-        daemon.status(&resolve(&self.path)?).map_err(|error| {
+        daemon.member(&resolve(&self.path)?).map(|member| member.status()).map_err(|error| {
             reject(StatusCode::NOT_FOUND, Error { message: "database not found".into(), ..error })
         })
     }
@@ -122,8 +125,8 @@ async fn info(State(daemon): State<Daemon>) -> Response {
         version: LITESTREAM_VERSION.into(),
         pid: std::process::id(),
         uptime_seconds: daemon.uptime().as_secs(),
-        started_at: daemon.started_at(),
-        database_count: daemon.database_count(),
+        started_at: daemon.started_at,
+        database_count: daemon.members().len(),
     })
 }
 

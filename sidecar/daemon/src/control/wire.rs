@@ -7,7 +7,7 @@ use base::{Code, Error, Kind, Txid};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::DatabaseStatus;
+use crate::status::DatabaseStatus;
 
 /// The body of every `POST`. Each route reads the fields that it needs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -95,7 +95,11 @@ pub(crate) fn number(txid: Option<Txid>) -> u64 {
 }
 
 impl DatabaseState {
-    pub(super) fn of(database: DatabaseStatus, now: Timestamp) -> Self {
+    pub fn last_error(&self) -> Option<Error> {
+        self.error.clone().map(|(_, failure)| failure.into())
+    }
+
+    pub(crate) fn of(database: DatabaseStatus, now: Timestamp) -> Self {
         let stall = database.stall(now);
         let DatabaseStatus { path, running, state, validation, .. } = database;
         let failure = |(at, error): (Timestamp, Error)| (at, error.into());

@@ -24,6 +24,7 @@ const RECEIPT: &str = "restored";
 const INSTALLING: &str = "installing";
 const NODE: &str = "node";
 const OVERTAKEN: &str = "overtaken";
+const STATUS: &str = "status.json";
 const LITESTREAM_CACHE: &str = "ltx";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,6 +57,26 @@ impl StateDir {
         File::open(&self.0)
             .and_then(|dir| FileLock::try_on(dir, Access::Exclusive))
             .during(|| format!("lock {}", self.0.display()))
+    }
+
+    /// Whether a sidecar has the database now.
+    pub fn is_locked(&self) -> bool {
+        matches!(
+            File::open(&self.0).and_then(|dir| FileLock::try_on(dir, Access::Shared)),
+            Ok(None)
+        )
+    }
+
+    /// What the last daemon said of the database.
+    pub fn status(&self) -> Result<Option<Vec<u8>>> {
+        match fs::read(self.0.join(STATUS)) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+            read => read.map(Some).during(|| format!("read {}", self.0.join(STATUS).display())),
+        }
+    }
+
+    pub fn save_status(&self, status: &[u8]) -> Result<()> {
+        files::replace(&self.create(STATUS)?, status)
     }
 
     /// The files and folders that only save work, and that `reset` removes.

@@ -1,7 +1,15 @@
 //! Linux.
 
-use std::fs;
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::{fs, io};
 
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
 use nix::time::ClockId;
 
 use super::{ProcessEntry, parse_linux_stat};
@@ -54,4 +62,62 @@ pub fn tune_allocator() {
             unsafe { mallopt(setting, value) };
         }
     }
+}
+
+/// The signals that kill by default, beyond those of POSIX.
+pub(crate) fn other_fatal_signals() -> impl Iterator<Item = i32> {
+    [libc::SIGPWR, libc::SIGSTKFLT].into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
+}
+
+/// Makes orphaned descendants children of this process. A container's PID 1 may never collect them.
+pub(crate) fn adopt_orphans() {
+    let _ = prctl::set_child_subreaper(true);
+}
+
+/// Has the kernel kill this process when the thread that spawned it ends.
+pub(crate) fn end_with_parent() -> io::Result<()> {
+    Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)
+}
+
+/// A child that has exited. Its status is not collected.
+#[allow(unsafe_code, reason = "nix's `waitid` fails for a child that a real-time signal ended")]
+pub(crate) fn zombie_child() -> Option<u32> {
+    // SAFETY: all zeros is a valid `siginfo_t`, and its pid stays zero if no child has exited.
+    let pid = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+        info.si_pid()
+    };
+    u32::try_from(pid).ok().filter(|&pid| pid > 0)
+}
+
+/// Adds a user to a file's POSIX access control list.
+#[allow(unsafe_code, reason = "nix does not wrap extended attributes")]
+pub(crate) fn grant_read_write(path: &Path, uid: u32) -> io::Result<()> {
+    // The attribute is a version, then sorted entries of a tag, permissions and an id.
+    const VERSION: [u8; 4] = 2u32.to_le_bytes();
+    let [owner, user, group, mask, other] = [0x01u16, 0x02, 0x04, 0x10, 0x20];
+    let (name, mode) = (c"system.posix_acl_access", path.symlink_metadata()?.mode() as u16);
+    let path = CString::new(path.as_os_str().as_encoded_bytes())?;
+    let mut old = [0u8; 4096];
+    // SAFETY: both strings end in a NUL, and the kernel writes at most `old.len()` bytes.
+    let length = unsafe {
+        libc::lgetxattr(path.as_ptr(), name.as_ptr(), old.as_mut_ptr().cast(), old.len())
+    };
+    let from_mode = [(owner, mode >> 6), (group, mode >> 3), (other, mode)];
+    let mut entries = BTreeMap::from(from_mode.map(|(tag, bits)| ((tag, u32::MAX), bits & 7)));
+    let old = old.get(4..length.max(0) as usize).unwrap_or_default();
+    for &[t0, t1, p0, p1, id @ ..] in old.as_chunks::<8>().0 {
+        let key = (u16::from_le_bytes([t0, t1]), u32::from_le_bytes(id));
+        entries.insert(key, u16::from_le_bytes([p0, p1]));
+    }
+    entries.extend([((user, uid), 6), ((mask, u32::MAX), 6)]);
+    let mut new = VERSION.to_vec();
+    for ((tag, id), bits) in entries {
+        new.extend([&tag.to_le_bytes()[..], &bits.to_le_bytes(), &id.to_le_bytes()].concat());
+    }
+    // SAFETY: both strings end in a NUL, and the kernel reads `new.len()` bytes.
+    let status =
+        unsafe { libc::lsetxattr(path.as_ptr(), name.as_ptr(), new.as_ptr().cast(), new.len(), 0) };
+    Ok(Errno::result(status).map(drop)?)
 }

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code, reason = "nix does not wrap sysctl")]
 
+use std::io;
+use std::path::Path;
 use std::process::Command;
 use std::ptr::null_mut;
 
@@ -52,3 +54,22 @@ pub fn command_line(pid: u32) -> Option<String> {
 }
 
 pub fn tune_allocator() {}
+
+pub(crate) fn other_fatal_signals() -> impl Iterator<Item = i32> {
+    [nix::libc::SIGEMT].into_iter()
+}
+
+/// Orphans always go to `launchd`, which collects them.
+pub(crate) fn adopt_orphans() {}
+
+pub(crate) fn zombie_child() -> Option<u32> {
+    None
+}
+
+pub(crate) fn end_with_parent() -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn grant_read_write(_: &Path, _: u32) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}

@@ -1,0 +1,95 @@
+//! `status` for a database that `replicate` serves, with a socket and without.
+
+use super::{problems, report};
+use crate::drop_in::{replica_of_another_database, replicate};
+use crate::support::*;
+
+/// The status in Litestream's table, which must agree with the exit status.
+#[track_caller]
+fn in_table(sb: &Sandbox) -> String {
+    let output = sb.sidecar(["status", "-json", "-config", "plain.yml"]).run();
+    let status = output.json()[0]["status"].as_str().unwrap().to_owned();
+    output.assert_code(if status == "ok" { 0 } else { 1 });
+    status
+}
+
+fn configure(sb: &Sandbox, replica: &Backend, keys: &str) {
+    sb.write_file(
+        "plain.yml",
+        format!("dbs: [{{path: a.db, {keys} replica: {{url: '{}'}}}}]", replica.url()),
+    );
+}
+
+#[test]
+fn a_stalled_a_frozen_and_a_missing_daemon_are_not_healthy() {
+    let sb = Sandbox::new();
+    let (proxy, replica) = sb.backend(Kind::S3).proxied();
+    let mut app = App::open(sb.path("a.db"));
+    app.step();
+    configure(&sb, &replica, "");
+    let status = || sb.sidecar(["status", "--db", "a.db"]);
+    let mut daemon = sb.sidecar(["replicate", "-config", "plain.yml"]).spawn();
+    let is_uploaded = || {
+        let status = report(status());
+        status["healthy"] == true
+            && status["copies"][0]["localChanges"] == false
+            && status["copies"][0]["replicatedTxid"].is_string()
+    };
+    wait_until("the upload", is_uploaded);
+    status().ok().assert_says(&format!("replicate  pid {}", daemon.pid()));
+    assert_eq!(in_table(&sb), "ok");
+
+    let denied = proxy.rule(When::upload(), Fault::Status(403));
+    app.step();
+    daemon.wait_for_log("403");
+    assert_eq!(problems(status()), ["replication_stalled"]);
+    status().run().assert_says("403");
+    assert_eq!(in_table(&sb), "error");
+    drop(denied);
+    wait_until("the recovery", is_uploaded);
+
+    daemon.signal(Signal::SIGSTOP);
+    app.step();
+    assert_eq!(problems(status()), ["sidecar_frozen"]);
+    daemon.kill();
+    assert_eq!(problems(status()), ["replication_stalled"]);
+    replicate(&sb, &["-once"], "a.db", &replica).ok();
+    status().ok().assert_says("not running");
+    assert_eq!(in_table(&sb), "ok");
+}
+
+#[test]
+fn a_refusal_shows_until_the_database_is_restored() {
+    let sb = Sandbox::new();
+    let replica = replica_of_another_database(&sb, sb.backend(Kind::Folder));
+    App::open(sb.path("a.db")).commit();
+    configure(&sb, &replica, "meta-path: elsewhere,");
+    let status = || sb.sidecar(["status", "--db", "a.db"]).env("LITESTREAM_CONFIG", "plain.yml");
+    let assert_refused = || {
+        status().run().assert_code(1).assert_says("allow-bury");
+        assert_eq!(in_table(&sb), "error");
+        sb.sidecar(["status", "-config", "plain.yml"]).run().assert_says("allow-bury");
+    };
+    let mut daemon = sb.sidecar(["replicate", "-config", "plain.yml"]).spawn();
+    wait_until("the refusal", || status().run().stdout.contains("allow-bury"));
+    assert_refused();
+    daemon.stop();
+    assert_refused();
+
+    sb.sidecar(["restore", "-force", "-config", "plain.yml", "a.db"]).ok();
+    status().ok();
+    sb.sidecar(["replicate", "-once", "-config", "plain.yml"]).ok();
+    assert_eq!(in_table(&sb), "ok");
+}
+
+#[test]
+fn a_long_sync_interval_is_no_stall() {
+    let sb = Sandbox::new();
+    let replica = sb.backend(Kind::Folder);
+    let mut app = App::open(sb.path("a.db"));
+    configure(&sb, &replica, "");
+    let daemon = sb.replicate(Tool::Ours, "a.db", &replica, "      sync-interval: 1h");
+    daemon.ack();
+    app.step();
+    assert_eq!(in_table(&sb), "ok");
+}
