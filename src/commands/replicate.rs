@@ -18,7 +18,8 @@ use crate::logging;
 /// Replicate databases until stopped
 ///
 /// The databases come from a config file, or there is one, named with its replica's URL. On SIGINT
-/// or SIGTERM the last commits are uploaded; if that fails, the exit status is 1.
+/// or SIGTERM the last commits are uploaded; if that fails, the exit status is 1. The command of
+/// -exec is not started, or is stopped, if a database is refused or this process is killed.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
