@@ -2,22 +2,23 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use base::clock::SystemClock;
 use base::sys::signal::Signals;
 use base::{Code, Error, Kind, Result, printable};
+use commit_log::{Chunks, needed_chunks};
 use daemon::config::{Database, parse_duration};
 use datastore::Datastore;
 use datastore::StateCache;
 use datastore::copy::LocalCopy;
 use datastore::decide::freshness;
 use engine::restore::Target;
-use engine::verify::{Check, Report, Verdict};
+use engine::verify::{Check, Inspect, Report, Verdict};
 use replica::Replica;
 use serde_json::json;
-use store::Location;
+use store::{Location, SharedStore};
 
 use crate::checkout::{DB_VAR, REPLICA_VAR};
 use crate::cli::{ConfigArgs, Source};
@@ -48,7 +49,7 @@ pub struct Args {
     #[arg(long, value_name = "URL", conflicts_with_all = ["config", "source"])]
     replica: Option<String>,
 
-    /// Read only the files that a restore needs
+    /// Read only the files that a restore needs, and only list the chunks of a commit log
     #[arg(long)]
     quick: bool,
 
@@ -73,6 +74,8 @@ struct Subject {
     live: Option<PathBuf>,
     /// Why the replica is not compared with a database, where the user might expect that.
     uncompared: Option<&'static str>,
+    /// The datastore, if the database is a commit log whose chunks are there.
+    chunks: Option<SharedStore>,
 }
 
 impl From<Database> for Subject {
@@ -81,7 +84,7 @@ impl From<Database> for Subject {
         let name = db.display().to_string();
         let live = Some(db).filter(|db| db.metadata().is_ok_and(|file| file.len() > 0));
         let uncompared = live.is_none().then_some("the database does not exist");
-        Self { name, replica, target: Target::Latest, live, uncompared }
+        Self { name, replica, target: Target::Latest, live, uncompared, chunks: None }
     }
 }
 
@@ -99,11 +102,33 @@ impl Args {
         let subjects = self.subjects().await?;
         let (mut items, mut failures) = (Vec::new(), Vec::new());
         for subject in &subjects {
-            let (verdict, report, failure) = explain(self.verify(subject).await);
+            let needed = Arc::new(OnceLock::new());
+            let found = needed.clone();
+            let inspect: Inspect = Arc::new(move |db| drop(found.set(needed_chunks(db))));
+            let inspect = subject.chunks.is_some().then_some(inspect);
+            let (mut verdict, report, mut failure) = explain(self.verify(subject, inspect).await);
+            let mut chunks = None;
+            if let (Some(store), Some(_), Some(needed)) = (&subject.chunks, report, needed.get()) {
+                let line = Progress::new("Verifying chunks");
+                let progress = Arc::new(move |done, total| line.bytes(done, total));
+                let all = Chunks { store: store.clone(), progress };
+                match async { all.verify(&needed.clone()?, !self.quick).await }.await {
+                    Ok(count) => chunks = Some(count),
+                    Err(error) if error.kind == Kind::Damaged => {
+                        (verdict, failure) = ("broken", Some(error))
+                    }
+                    Err(error) => (verdict, failure) = ("not checked", Some(error)),
+                }
+            }
             if self.json {
-                items.push(item(subject, verdict, report, failure.as_ref()));
+                items.push(item(subject, verdict, report, chunks, failure.as_ref()));
             } else {
-                let details = report.map(|report| describe(&report, subject)).unwrap_or_default();
+                let mut details =
+                    report.map(|report| describe(&report, subject)).unwrap_or_default();
+                if let Some(count) = chunks.filter(|&count| count > 0) {
+                    let how = if self.quick { "of the right size" } else { "right" };
+                    details += &format!("\n  chunks:     {count} {how}");
+                }
                 output::line(format!("{}: {verdict}{details}", printable(&subject.name)))?;
             }
             failures.extend(failure.map(|error| error.during(&subject.name)));
@@ -120,7 +145,7 @@ impl Args {
         last.map_or(Ok(()), Err)
     }
 
-    async fn verify(&self, subject: &Subject) -> Verdict {
+    async fn verify(&self, subject: &Subject, inspect: Option<Inspect>) -> Verdict {
         // The database's own disk is the likeliest to have room for another copy of it.
         let beside = subject.live.as_ref().and_then(|db| std::path::absolute(db).ok());
         let scratch_dir = beside.and_then(|db| Some(db.parent()?.to_owned()));
@@ -131,6 +156,7 @@ impl Args {
             live: subject.live.clone(),
             wait: self.wait,
             progress: Some(Arc::new(move |done, total| progress.bytes(done, total))),
+            inspect,
             ..Check::new(scratch_dir.unwrap_or_else(std::env::temp_dir))
         };
         match engine::verify::verify(&subject.replica, check, &SystemClock::shared()).await {
@@ -153,7 +179,14 @@ impl Args {
                 (Some(database), None) => database.into(),
                 (None, live) => {
                     let name = daemon::config::replica_at(&source.to_string_lossy())?.url();
-                    Subject { name, replica, target: Target::Latest, live, uncompared: None }
+                    Subject {
+                        name,
+                        replica,
+                        target: Target::Latest,
+                        live,
+                        uncompared: None,
+                        chunks: None,
+                    }
                 }
             }]);
         }
@@ -201,6 +234,7 @@ async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
         target,
         live: copy.filter(|_| !behind).map(|copy| copy.db().into()),
         uncompared: behind.then_some("the copy is not current"),
+        chunks: (head.mark.cursor > 0).then(|| datastore.store().clone()),
     })
 }
 
@@ -257,6 +291,7 @@ fn item(
     subject: &Subject,
     verdict: &str,
     report: Option<Report>,
+    chunks: Option<usize>,
     error: Option<&Error>,
 ) -> serde_json::Value {
     json!({
@@ -270,6 +305,7 @@ fn item(
             "digestChecked": report.digest_checked,
             "integrityChecked": report.integrity_checked,
             "compared": report.compared,
+            "chunks": chunks,
         })),
         "error": error.map(|error| json!({ "code": error.code, "message": error.message })),
     })

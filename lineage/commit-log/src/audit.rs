@@ -9,7 +9,7 @@ use std::fmt::{self, Display};
 use base::{Kind, Result, printable};
 use serde::Serialize;
 
-use crate::format::{Commit, Op, Partition, Sha256, Version};
+use crate::format::{Commit, Op, Partition, Sha256, Version, is_reserved_name};
 use crate::log::{Detail, Log, NEWEST, locate_damage, partition_of, unreadable, unsigned};
 use crate::lookup;
 use crate::rules::{Mode, Records, Reuse, State};
@@ -18,6 +18,8 @@ use crate::rules::{Mode, Records, Reuse, State};
 pub struct Audit {
     pub partitions: u64,
     pub commits: u64,
+    /// How many chunks were looked for in the datastore.
+    pub chunks: u64,
     pub findings: Vec<Finding>,
 }
 
@@ -36,12 +38,19 @@ pub enum Finding {
     Damage {
         message: String,
     },
+    /// A model type, a namespace or a data name that swamp refuses.
+    Refused {
+        #[serde(flatten)]
+        partition: Partition,
+        message: String,
+    },
 }
 
 impl Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Damage { message } => write!(f, "damage: {message}"),
+            Self::Refused { partition, message } => write!(f, "refused: {partition}: {message}"),
             Self::Reuse { partition, seq, name, version, same_content } => {
                 let content = match same_content {
                     Some(true) => "with the same content",
@@ -177,7 +186,30 @@ impl<'a> Auditor<'a> {
         if snapshot_seq > state.seq {
             self.damage(of, format!("its snapshot at seq {snapshot_seq} is past its last commit"));
         }
+        self.live_versions(of, &state);
         Ok(())
+    }
+
+    /// Checks that swamp can show each live version: it accepts the names, and the records are there.
+    fn live_versions(&mut self, of: &Partition, state: &State) {
+        let (Some(model), Some(records)) = (of.model(), &state.records) else { return };
+        let mut refusals = Vec::from_iter(of.flaw());
+        for (name, versions) in &state.names {
+            if is_reserved_name(name) && !versions.live.is_empty() {
+                refusals.push(format!("swamp refuses the data name \"{name}\""));
+            }
+            for version in versions.live.iter() {
+                let keys = [model.content_key(name, version), model.metadata_key(name, version)];
+                if let Some(key) = keys.iter().find(|&key| !records.contains_key(key)) {
+                    self.damage(
+                        of,
+                        format!("version {version} of \"{name}\" is live, but {key} is gone"),
+                    );
+                }
+            }
+        }
+        let refused = |message| Finding::Refused { partition: of.clone(), message };
+        self.audit.findings.extend(refusals.into_iter().map(refused));
     }
 
     /// The state at the compaction point, as far as the `base_*` tables record it.

@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 
 use base::Result;
 use jiff::Timestamp;
+use rusqlite::Connection;
+use serde::Deserialize;
 
-use crate::format::{Partition, Sha256};
+use crate::format::{Blob, Part, Partition, Sha256};
 use crate::log::{Log, unreadable};
+use crate::mark::is_commit_log;
 
 pub fn retain(log: &Log, of: &Partition, chunks: &BTreeSet<Sha256>) -> Result<()> {
     for chunk in chunks.iter().map(Sha256::to_string) {
@@ -47,4 +50,33 @@ pub fn release(log: &Log, of: &Partition, chunks: &BTreeSet<Sha256>, now: Timest
         }
     }
     Ok(())
+}
+
+/// Every chunk, with its namespace, that a database needs. Only a commit log needs any.
+///
+/// It takes the blobs from rows of any schema, and passes over JSON that it cannot read.
+pub fn needed_chunks(db: &Connection) -> Result<BTreeSet<(String, Part)>> {
+    #[derive(Deserialize)]
+    struct Body {
+        ops: Vec<Op>,
+    }
+    #[derive(Deserialize)]
+    struct Op {
+        blob: Option<Blob>,
+    }
+
+    let mut needed = BTreeSet::new();
+    if !is_commit_log(db)? || !db.table_exists(None, "base_records")? {
+        return Ok(needed);
+    }
+    let sql = r#"SELECT namespace, body FROM commits WHERE instr(body, '"blob"') UNION ALL
+        SELECT namespace, '{"ops":[{"blob":' || blob || '}]}' FROM base_records WHERE blob NOT NULL"#;
+    for row in db.prepare(sql)?.query_map([], |row| <(String, String)>::try_from(row))? {
+        let (namespace, json) = row?;
+        let ops = serde_json::from_str(&json).map_or(Vec::new(), |body: Body| body.ops);
+        // Content with a legacy key may be stored under that key instead.
+        let blobs = ops.into_iter().filter_map(|op| op.blob).filter(|it| it.legacy_key.is_none());
+        needed.extend(blobs.flat_map(|blob| blob.pieces()).map(|part| (namespace.clone(), part)));
+    }
+    Ok(needed)
 }

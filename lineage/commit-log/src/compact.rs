@@ -31,7 +31,7 @@ pub fn compact(log: &Log, author: &Author, keep: u64, clock: &dyn Clock) -> Resu
     if log.schema.tracks_base_changes() {
         return Err(Error::of(
             Code::CommitLogCompactionLeftToSwamp,
-            "the commit log has schema 14, whose compaction is left to swamp; nothing was changed",
+            "the commit log has schema 14, whose compaction is left to swamp",
         )
         .with_hint("swamp compacts it as it writes, and records the changes for its followers"));
     }

@@ -81,6 +81,16 @@ impl HighWaters {
         Ok(above)
     }
 
+    pub(crate) fn of(
+        partition: &Partition,
+        versions: impl Iterator<Item = (String, Version)>,
+    ) -> Self {
+        let (mut all, mut names) = (Self::default(), Names::new());
+        versions.for_each(|(name, version)| raise(&mut names, name, version));
+        all.merge(partition.clone(), names);
+        all
+    }
+
     fn merge(&mut self, of: Partition, names: Names) {
         if !names.is_empty() {
             let held = self.0.entry(of.namespace).or_default().entry(of.key).or_default();
@@ -172,8 +182,10 @@ impl HighWaters {
 
     /// A replay never lowers a high water, so it is enough to raise the stored snapshot, whatever
     /// its seq. The numbers do not join `removed`: another checkout may hold a live version of one.
-    fn raise_in(&self, log: &Log) -> Result<()> {
+    pub(crate) fn raise_in(&self, log: &Log) -> Result<()> {
         for (of, names) in self.partitions() {
+            // An old copy must not bring back a partition that a repair has removed.
+            let of = if log.has(&of)? { of } else { of.usable() };
             let body = match log.snapshot_row(&of)? {
                 Some((_, body)) => body,
                 None => snapshot::encode(&State::empty(&of.key)),

@@ -10,6 +10,7 @@
 mod audit;
 mod checkout_view;
 mod chunk_refs;
+mod chunks;
 mod compact;
 mod contents;
 mod data;
@@ -28,8 +29,10 @@ mod version_cache;
 mod writer;
 
 pub use audit::{Audit, Finding};
+pub use chunk_refs::needed_chunks;
+pub use chunks::{Chunks, Progress};
 pub use contents::contents_of;
-pub use data::{Data, Listed, PutOptions, Removed, check_namespace};
+pub use data::{Data, Input, Listed, Moved, PutOptions, Removed, RepairStep};
 pub use format::{Model, Version};
 pub use high_water::HighWaters;
 pub use mark::{is_commit_log, raise_writer_fence, writer_fence};

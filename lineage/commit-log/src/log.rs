@@ -176,6 +176,12 @@ impl<'db> Log<'db> {
         self.rows(sql, [], partition_of)
     }
 
+    /// Whether [`Self::partitions`] lists this one.
+    pub fn has(&self, of: &Partition) -> Result<bool> {
+        Ok(self.seq_in("partition_heads", of)?.is_some()
+            || self.seq_in("partition_snapshots", of)?.is_some())
+    }
+
     /// The first few commits that `filter`, a `WHERE` with an `ORDER BY`, selects.
     pub fn page(&self, filter: &str, values: impl Params) -> Result<Vec<CommitRow>> {
         let sql =
@@ -280,6 +286,11 @@ impl<'db> Log<'db> {
         let mut start = self.snapshot(of, detail)?.unwrap_or_else(|| State::empty(&of.key));
         start.records.take_if(|_| detail == Detail::Versions);
         self.replay(of, start, last)
+    }
+
+    /// The state after the partition's newest commit.
+    pub fn current(&self, of: &Partition, detail: Detail) -> Result<State> {
+        self.rebuild(of, self.seq_in("partition_heads", of)?.unwrap_or(0), detail)
     }
 
     /// The text of a snapshot at `seq`, unless the stored one is already there or further.

@@ -164,7 +164,7 @@ codes! {
     }
     "Versioned data", "" {
         DataNotFound = "data_not_found", NotFound, "No such name or live version";
-        DataBlobDamaged = "data_blob_damaged", Damaged, "A chunk is missing or fails its digest";
+        DataBlobDamaged = "data_blob_damaged", Damaged, "A chunk is missing, has the wrong size or fails its digest";
         DataVersionsExhausted = "data_versions_exhausted", Refused, "The name has reached version 2^53 - 1";
         NotACommitLog = "not_a_commit_log", AsItsCause, "The database is some other kind";
         SchemaNewer = "datastore_v3_schema_newer", Refused, "The log's schema is above 14";
@@ -172,7 +172,8 @@ codes! {
         CommitLogUnreadable = "commit_log_unreadable", Damaged, "A commit, snapshot or table that the command needs is damaged or not understood";
         CommitLogWentBack = "commit_log_went_back", Refused, "The command of a `write` put an older log in place of the current one, or removed it. Nothing was published";
         CommitLogCompactionLeftToSwamp = "commit_log_compaction_left_to_swamp", Refused, "`data compact` was run on schema 14";
-        CommitLogAuditFailed = "commit_log_audit_failed", Damaged, "`data audit` found a reused version or damage";
+        CommitLogNeedsRepair = "commit_log_needs_repair", Refused, "The log has this model under a spelling that swamp refuses; `data repair` moves it";
+        CommitLogAuditFailed = "commit_log_audit_failed", Damaged, "`data audit` found a reused version, damage, or a name that swamp refuses";
     }
     "Rules of the commit log", "A commit that breaks one of [the log's rules](data.md#the-rules) is refused under swamp's name for that rule." {
         VersionLive = "version-live", Refused, "The commit writes a live version again, and is no append";

@@ -184,6 +184,7 @@ pub trait Store: Send + Sync {
     async fn put_chunks(&self, key: &str, content: Chunks, how: Put) -> Result<Written>;
 
     /// Copies an object and its stamp without downloading it. A missing source is `Kind::NotFound`.
+    /// Copying an object that has no stamp onto itself renews its time.
     async fn copy(&self, from: &Entry, to: &str) -> Result<()>;
 
     /// Deletes objects in no particular order. A missing one is no error.

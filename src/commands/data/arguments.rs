@@ -26,7 +26,8 @@ pub struct Args {
 pub enum Action {
     /// Store standard input as the next version of NAME, and print its number
     ///
-    /// The number is above every one that NAME has had. A missing log is created.
+    /// The number is above every one that NAME has had. A missing log is created. The version
+    /// takes the owner, tags and retention of the one before it.
     #[command(after_help = "Examples:
   swamp-sidecar data put report --db commits.db --replica s3://acme/team < report.json
   date | swamp-sidecar data put log --append --db commits.db --replica s3://acme/team")]
@@ -118,9 +119,10 @@ pub enum Action {
         writer: Writer,
     },
 
-    /// Replay the whole log, and report reused versions and damage
+    /// Replay the whole log, and report reused versions, damage and what swamp refuses
     ///
-    /// The exit status is 1 if it finds any.
+    /// It also checks that every chunk is in the datastore and has the right size. The exit status is
+    /// 1 if it finds anything.
     #[command(after_help = "Examples:
   swamp-sidecar data audit --db commits.db --replica s3://acme/team")]
     Audit {
@@ -130,11 +132,23 @@ pub enum Action {
         #[command(flatten)]
         datastore: DatastoreArgs,
     },
+
+    /// Move data out of the model types, namespaces and names that swamp refuses
+    ///
+    /// Version 0.1.0 stored them as typed. Every live version keeps its number and its content, and
+    /// every spent number stays spent. A name that is taken in the new place gets a suffix, such as
+    /// -1. Each move is printed.
+    #[command(after_help = "Examples:
+  swamp-sidecar data repair --db commits.db --replica s3://acme/team")]
+    Repair {
+        #[command(flatten)]
+        writer: Writer,
+    },
 }
 
 #[derive(clap::Args, Default)]
 pub struct Scope {
-    /// The model that owns the names; ID is a UUID
+    /// The model that owns the names. ID is a UUID; TYPE is normalized as swamp does it
     #[arg(long, value_name = "TYPE/ID", default_value_t)]
     pub model: Model,
 

@@ -1,20 +1,25 @@
-//! `data put|get|list|delete|gc|compact|audit`.
+//! `data put|get|list|delete|gc|compact|audit|repair`.
 
 mod arguments;
 
 use std::fmt::Display;
-use std::io::Read;
+use std::io::IsTerminal;
+use std::os::fd::AsFd;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use base::clock::blocking;
 use base::{Code, Context, Error, Result};
-use commit_log::{Audit, Author, Data, Listed, PutOptions, Removed, Version};
+use commit_log::{
+    Audit, Author, Data, Finding, Input, Listed, PutOptions, Removed, RepairStep, Version,
+};
 
 pub use self::arguments::Args;
 use self::arguments::{Action, Scope, Writer};
 use crate::checkout::{DatastoreArgs, Opened};
 use crate::interruption::Interruption;
 use crate::output;
+use crate::progress::Progress;
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     match args.action {
@@ -22,13 +27,27 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             let options = PutOptions { append, content_type };
             options.check(&name)?;
             let (opened, data) = writer.open(scope).await?;
-            // A slow pipe must not keep the lease from other writers.
-            let content = blocking(read_input).await?.into();
-            write(&opened, async |author| data.put(author, &name, content, &options).await).await
+            data.check_scope()?;
+            // Before the turn, so that a slow pipe does not keep the lease from other writers.
+            let (stdin, db) = (
+                std::io::stdin().as_fd().try_clone_to_owned()?,
+                opened.checkout.copy.db().to_owned(),
+            );
+            let input = blocking(move || Input::read(stdin.into(), &db))
+                .await
+                .during(|| "read standard input")?;
+            let put = async |author: &Author| {
+                showing("Uploading", data).put(author, &name, input, &options).await
+            };
+            write(&opened, put).await
         }
         Action::Get { name, version, scope, datastore } => {
-            let content = read(datastore, scope).await?.get(&name, version).await?;
-            output::bytes(&content).map(|()| ExitCode::SUCCESS)
+            let mut data = read(datastore, scope).await?;
+            // A progress line would be mixed into the content.
+            if !std::io::stdout().is_terminal() {
+                data = showing("Downloading", data);
+            }
+            data.get_into(&name, version, output::bytes).await.map(|()| ExitCode::SUCCESS)
         }
         Action::List { all, json, scope, datastore } => {
             let mut names = read(datastore, scope).await?.list().await?;
@@ -61,8 +80,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             .await
         }
         Action::Audit { json, datastore } => {
-            let audit = read(datastore, Scope::default()).await?.audit().await?;
+            let (opened, data) = open(datastore, Scope::default()).await?;
+            // A log that was never published has its chunks somewhere else.
+            let is_published = opened.read().await?.is_none_or(|turn| turn.head.is_some());
+            let audit = data.audit(is_published).await?;
             report(&audit, json).map(|()| ExitCode::SUCCESS)
+        }
+        Action::Repair { writer } => {
+            let (opened, data) = writer.open(Scope::default()).await?;
+            repair(&opened, &data).await
         }
     }
 }
@@ -123,10 +149,33 @@ async fn write<T: Display>(
     interruption.conclude(outcome)
 }
 
-fn read_input() -> Result<Vec<u8>> {
-    let mut content = Vec::new();
-    std::io::stdin().read_to_end(&mut content).during(|| "read standard input")?;
-    Ok(content)
+/// The progress line is erased when the result is dropped.
+fn showing(label: &str, data: Data) -> Data {
+    let line = Progress::new(label);
+    data.with_progress(Arc::new(move |done, total| line.bytes(done, total)))
+}
+
+/// Two turns, so that the copies are published before the originals go.
+async fn repair(opened: &Opened, data: &Data) -> Result<ExitCode> {
+    if opened.enclosing_turn().is_some() {
+        return Err(Error::usage(
+            "`data repair` takes turns of its own, so it cannot run inside a `write`",
+        ));
+    }
+    let copied = write(opened, async |author| {
+        let moved = data.repair(author, RepairStep::Copy).await?;
+        let lines: Vec<_> = moved.iter().map(|moved| format!("Copied {moved}")).collect();
+        Ok(if lines.is_empty() { "No name needs to move".into() } else { lines.join("\n") })
+    });
+    let status = copied.await?;
+    if status != ExitCode::SUCCESS {
+        return Ok(status);
+    }
+    write(opened, async |author| {
+        let moved = data.repair(author, RepairStep::RemoveOriginals).await?;
+        Ok(format!("Removed the originals of {}", count(moved.len() as u64, "name")))
+    })
+    .await
 }
 
 fn print_names(names: Vec<Listed>) -> Result<()> {
@@ -160,8 +209,17 @@ fn report(audit: &Audit, json: bool) -> Result<()> {
         return Ok(());
     }
     let problems = count(audit.findings.len() as u64, "problem");
-    Err(Error::of(Code::CommitLogAuditFailed, format!("a replay of {scope} found {problems}; nothing was changed"))
-        .with_hint("put a reused version's content again, which gives it a number of its own; for damage, compare another checkout's copy"))
+    let hint = match audit.findings.iter().any(|it| matches!(it, Finding::Refused { .. })) {
+        true => "`swamp-sidecar data repair` moves what swamp refuses to where it can read it",
+        false => {
+            "put the content of a reused version or of a bad chunk again; for other damage, compare another checkout's copy"
+        }
+    };
+    Err(Error::of(
+        Code::CommitLogAuditFailed,
+        format!("a replay of {scope} found {problems}; nothing was changed"),
+    )
+    .with_hint(hint))
 }
 
 fn count(number: u64, noun: &str) -> String {

@@ -111,3 +111,19 @@ async fn it_finds_each_kind_of_damage() {
     plant(&sound.db, save_ops("a", 2, "over a live version"));
     assert!(sound.findings().await[0].contains("version 2 of \"a\" is live"));
 }
+
+#[tokio::test]
+async fn it_finds_a_live_version_that_lacks_a_record() {
+    for (lost, file) in [(0, "raw"), (1, "metadata.yaml")] {
+        let log = Fixture::at(13);
+        let mut ops = save_ops("n", 1, "x");
+        ops.remove(lost);
+        plant(&log.db, ops);
+        let finding = format!(
+            "damage: {PARTITION}: version 1 of \"n\" is live, but data/{MODEL}/n/1/{file} is gone"
+        );
+        assert_eq!(log.findings().await, [&*finding]);
+        log.compact(0).await;
+        assert_eq!(log.findings().await, [finding]);
+    }
+}

@@ -9,30 +9,30 @@ use sha2::{Digest, Sha256};
 use super::fixture::{self, MODEL, delete_ops, plant, save_ops};
 use crate::support::*;
 
-struct Team {
-    sandbox: Sandbox,
-    datastore: Backend,
+pub struct Team {
+    pub sandbox: Sandbox,
+    pub datastore: Backend,
 }
 
 impl Team {
-    fn on(kind: Kind) -> Self {
+    pub fn on(kind: Kind) -> Self {
         let sandbox = Sandbox::new();
         Self { datastore: sandbox.backend(kind), sandbox }
     }
 
-    fn db(&self, checkout: &str) -> PathBuf {
+    pub fn db(&self, checkout: &str) -> PathBuf {
         self.sandbox.path(format!("{checkout}/commits.db"))
     }
 
-    fn command(&self, checkout: &str, words: &str) -> Cmd {
+    pub fn command(&self, checkout: &str, words: &str) -> Cmd {
         self.sandbox.on_copy(words, self.db(checkout), &self.datastore)
     }
 
-    fn data(&self, checkout: &str, words: &str) -> String {
+    pub fn data(&self, checkout: &str, words: &str) -> String {
         self.command(checkout, &format!("data {words}")).ok().stdout
     }
 
-    fn put(&self, checkout: &str, words: &str, content: &str) -> u64 {
+    pub fn put(&self, checkout: &str, words: &str, content: &str) -> u64 {
         let output = self.command(checkout, &format!("data put {words}")).stdin(content).ok();
         output.stdout.trim_end().parse().unwrap()
     }
@@ -65,7 +65,7 @@ impl Team {
         version.trim_end().parse().unwrap()
     }
 
-    fn shutdown(&self, checkout: &str) {
+    pub fn shutdown(&self, checkout: &str) {
         self.sandbox.sidecar(["shutdown", "--db"]).arg(self.db(checkout)).ok();
     }
 
@@ -398,6 +398,11 @@ fn bad_arguments_and_other_databases_are_refused_before_any_turn() {
     let team = Team::on(Kind::Folder);
     for (words, says) in [
         ("put a/b", "not a data name"),
+        ("put LaTeSt", "not a data name"),
+        ("put n --namespace Team_A", "up to 64 of a-z"),
+        ("put n --namespace _default", "not a namespace"),
+        ("put n --namespace secrets", "swamp reserves it"),
+        ("put n --model ::/3f8a2c10-7b4e-4d59-9c61-0e5d7a1b2c34", "refuses the model type"),
         ("put n --model shell", "TYPE/ID"),
         ("put n --namespace ..", "not a namespace"),
         ("delete n --version 0", "whole number from 1"),

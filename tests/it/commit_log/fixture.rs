@@ -12,12 +12,13 @@ use jiff::Timestamp;
 use rusqlite::Connection;
 use rusqlite::types::Value as Cell;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use store::{Backend, Memory, SharedStore};
 use tempfile::TempDir;
 
 pub const MODEL: &str = "command/shell/3f8a2c10-7b4e-4d59-9c61-0e5d7a1b2c34";
 pub const PARTITION: &str = "model--command%2Fshell--3f8a2c10-7b4e-4d59-9c61-0e5d7a1b2c34";
-const ID: &str = "3f8a2c10-7b4e-4d59-9c61-0e5d7a1b2c34";
+pub const ID: &str = "3f8a2c10-7b4e-4d59-9c61-0e5d7a1b2c34";
 const START: &str = "2026-11-02T09:30:00.000Z";
 pub const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -51,19 +52,48 @@ pub fn create(path: &Path, schema: u32) -> Connection {
 
 /// Stores a commit as the next of the partition, with no rule applied.
 pub fn plant(db: &Connection, ops: Vec<Value>) {
+    plant_in(db, "", PARTITION, ops);
+}
+
+pub fn plant_in(db: &Connection, namespace: &str, partition: &str, ops: Vec<Value>) {
     let next = "SELECT coalesce(max(seq), 0) + 1, coalesce(max(highest_fence), 1)
-                FROM partition_heads WHERE partition = ?1";
-    let (seq, fence): (i64, i64) = db.query_row(next, [PARTITION], |row| row.try_into()).unwrap();
+                FROM partition_heads WHERE namespace = ?1 AND partition = ?2";
+    let (seq, fence): (i64, i64) =
+        db.query_row(next, [namespace, partition], |row| row.try_into()).unwrap();
     let txn_id = format!("{:032x}", SystemClock.random());
     let body = json!({
-        "v": 3, "seq": seq, "partition": PARTITION, "namespace": "", "txnId": txn_id,
+        "v": 3, "seq": seq, "partition": partition, "namespace": namespace, "txnId": txn_id,
         "writer": { "host": "box", "pid": 4242, "instance": "cli-1" },
         "fence": fence, "at": START, "ops": ops,
     });
-    let values = (PARTITION, seq, &txn_id, fence, START, body.to_string());
-    db.execute("INSERT INTO commits VALUES (NULL, '', ?1, ?2, ?3, ?4, ?5, ?6)", values).unwrap();
-    db.execute("REPLACE INTO partition_heads VALUES ('', ?1, ?2, ?3)", (PARTITION, seq, fence))
-        .unwrap();
+    let values = (namespace, partition, seq, &txn_id, fence, START, body.to_string());
+    db.execute("INSERT INTO commits VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7)", values).unwrap();
+    let head = (namespace, partition, seq, fence);
+    db.execute("REPLACE INTO partition_heads VALUES (?1, ?2, ?3, ?4)", head).unwrap();
+}
+
+/// A put as version 0.1.0 made it: the type as typed, owned as `manual`, with an id from the name.
+pub fn old_save_ops(r#type: &str, name: &str, version: u64, content: &str) -> Vec<Value> {
+    let mut ops = save_ops(name, version, content);
+    let mut id = Sha256::digest(format!("data/{}/{ID}/{name}/latest", r#type));
+    (id[6], id[8]) = (id[6] & 0x0f | 0x40, id[8] & 0x3f | 0x80);
+    let id = [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex::encode(&id[part])).join("-");
+    let metadata = ops[2]["metadata"].as_object_mut().unwrap();
+    metadata.shift_remove("checksum");
+    metadata["id"] = id.into();
+    metadata["garbageCollection"] = i32::MAX.into();
+    metadata["ownerDefinition"]["ownerType"] = "manual".into();
+    retyped(r#type, ops)
+}
+
+pub fn retyped(r#type: &str, ops: Vec<Value>) -> Vec<Value> {
+    serde_json::from_str(&Value::from(ops).to_string().replace("command/shell", r#type)).unwrap()
+}
+
+/// The metadata in the newest commit.
+pub fn last_metadata(db: &Connection) -> Value {
+    let sql = "SELECT body -> '$.ops[2].metadata' FROM commits ORDER BY cursor DESC LIMIT 1";
+    serde_json::from_str(&query(db, sql)[0]).unwrap()
 }
 
 pub fn intent(kind: &str, name: &str, version: Option<u64>) -> Value {
@@ -89,6 +119,7 @@ pub fn write_ops(kind: &str, name: &str, version: u64, content: &str) -> Vec<Val
         "streaming": false, "tags": { "type": "resource" },
         "ownerDefinition": { "ownerType": "model-method", "ownerRef": ID },
         "createdAt": START, "size": content.len(),
+        "checksum": hex::encode(Sha256::digest(content)),
     });
     let yaml = format!("{version}/metadata.yaml");
     vec![
@@ -193,10 +224,16 @@ impl Fixture {
 
     /// Another copy of this log as it is now.
     pub fn copy(&self) -> Self {
-        Self::made_by(|path| {
+        let copy = Self::made_by(|path| {
             self.db.backup("main", path, None::<fn(_)>).unwrap();
             Connection::open(path).unwrap()
-        })
+        });
+        let data = Data::new(&copy.path, self.store.clone(), copy.clock.clone());
+        Self {
+            data: data.of("", MODEL.parse().unwrap()).unwrap(),
+            store: self.store.clone(),
+            ..copy
+        }
     }
 
     pub async fn put(&self, name: &str, content: impl Into<Vec<u8>>) -> u64 {
@@ -210,7 +247,7 @@ impl Fixture {
     }
 
     pub async fn get(&self, name: &str, version: u64) -> Vec<u8> {
-        self.data.get(name, Some(version.try_into().unwrap())).await.unwrap().into()
+        self.data.get(name, Some(version.try_into().unwrap())).await.unwrap()
     }
 
     pub async fn delete(&self, name: &str) {
@@ -248,7 +285,7 @@ impl Fixture {
     }
 
     pub async fn findings(&self) -> Vec<String> {
-        self.data.audit().await.unwrap().findings.iter().map(ToString::to_string).collect()
+        self.data.audit(true).await.unwrap().findings.iter().map(ToString::to_string).collect()
     }
 
     pub async fn assert_sound(&self) {

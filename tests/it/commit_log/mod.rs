@@ -2,8 +2,11 @@
 
 mod audit;
 mod checkouts;
+mod chunks;
 mod compaction;
 mod fixture;
 mod history;
+mod owners;
+mod repair;
 mod restoring;
 mod writing;

@@ -149,7 +149,7 @@ async fn content_over_the_inline_limit_is_in_blobs_and_is_checked_when_read() {
     assert_eq!(log.get("fits", 1).await, grown);
 
     // Three parts, of which the first two are one chunk.
-    let large = [vec![3; 16 << 20], vec![4]].concat();
+    let large = [vec![3; 32 << 20], vec![4]].concat();
     log.put("large", large.clone()).await;
     assert!(log.get("large", 1).await == large);
     assert_eq!(log.query("SELECT refs FROM chunk_refs ORDER BY refs"), ["1", "1", "2"]);
@@ -185,4 +185,42 @@ async fn a_put_in_a_large_log_reads_neither_its_snapshot_nor_its_old_commits() {
     log.sql("UPDATE partition_snapshots SET body = ''; UPDATE commits SET body = '' WHERE cursor < 1100");
     plant(&log.db, save_ops("filler", 1200, "by swamp"));
     assert_eq!(log.put("filler", "x").await, 1201);
+}
+
+#[tokio::test]
+async fn a_model_type_is_stored_as_swamp_spells_it() {
+    let log = Fixture::at(14);
+    let of =
+        |r#type: &str| log.data.clone().of("", format!("{type}/{ID}").parse().unwrap()).unwrap();
+    let (author, options) = (author(1), PutOptions::default());
+    of("AWS::EC2::VPC").put(&author, "n", "one".into(), &options).await.unwrap();
+    assert_eq!(
+        of(" aws.ec2 vpc/").put(&author, "n", "two".into(), &options).await.unwrap().get(),
+        2
+    );
+    assert_eq!(
+        log.query("SELECT DISTINCT partition, body ->> '$.ops[3].key', body ->> '$.ops[3].intent.model.type' FROM commits"),
+        [format!("model--aws%2Fec2%2Fvpc--{ID}|data/aws/ec2/vpc/{ID}/n/latest|aws/ec2/vpc")]
+    );
+    assert_eq!(of("AWS::EC2::VPC").get("n", None).await.unwrap(), b"two");
+    log.assert_sound().await;
+}
+
+#[test]
+fn a_full_commit_may_have_one_lease_op_more() {
+    for (puts, leases, is_valid) in [
+        (10_000, 0, true),
+        (10_000, 1, true),
+        (9_999, 2, true),
+        (10_001, 0, false),
+        (10_000, 2, false),
+        (0, 0, false),
+    ] {
+        let log = Fixture::at(14);
+        let put =
+            json!({ "kind": "put", "intent": { "kind": "output.save" }, "key": "k", "inline": "" });
+        let lease = json!({ "kind": "lease", "holder": "serve", "fence": 1 });
+        plant(&log.db, [vec![put; puts], vec![lease; leases]].concat());
+        assert_eq!(log.truncate(&Default::default()).is_ok(), is_valid, "{puts} + {leases}");
+    }
 }

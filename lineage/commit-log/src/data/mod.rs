@@ -3,28 +3,41 @@
 //! The caller holds the turn. Each operation opens the copy for itself, and several processes may
 //! run them at once under one lease.
 
-mod chunks;
+mod input;
+mod ops;
 mod put;
 mod read;
 mod remove;
+mod repair;
 
+use std::collections::BTreeSet;
+use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
 use base::{Code, Context, Error, Result, printable};
-use bytes::Bytes;
+pub use input::Input;
 pub use put::PutOptions;
 pub use read::Listed;
 pub use remove::Removed;
+pub use repair::{Moved, RepairStep};
 use rusqlite::{Connection, OpenFlags};
 use store::SharedStore;
 
-use crate::format::{Model, Op, Partition, Version, is_segment};
-use crate::log::{Log, Stopwatch, locate_damage};
+use crate::audit::{self, Audit, Finding};
+use crate::chunk_refs::needed_chunks;
+use crate::chunks::{Chunks, Progress};
+use crate::format::{
+    Content, Metadata, Model, Op, Partition, Sha256, Version, is_segment, namespace_flaw,
+};
+use crate::high_water::HighWaters;
+use crate::log::{Log, Stopwatch, locate_damage, unreadable};
+use crate::mark::is_commit_log;
+use crate::rules::State;
 use crate::version_cache::VersionCache;
-use crate::writer::Appender;
-use crate::{Appended, Audit, Author, HighWaters, audit, compact, is_commit_log, schema};
+use crate::writer::{Appended, Appender, Author};
+use crate::{compact, lookup, schema};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -32,34 +45,61 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct Data {
     db: PathBuf,
-    store: SharedStore,
+    chunks: Chunks,
     clock: SharedClock,
     model: Model,
     partition: Partition,
+    /// The model as it was typed, if swamp spells it otherwise. Version 0.1.0 stored it so.
+    as_typed: Option<Partition>,
     stopwatch: Stopwatch,
-}
-
-/// Checks a namespace, which is also a part of the keys of its blobs. The usual one is empty.
-pub fn check_namespace(namespace: &str) -> Result<()> {
-    if namespace.is_empty() || is_segment(namespace) && namespace.chars().count() <= 1024 {
-        return Ok(());
-    }
-    let rule = "it has at most 1024 characters and no / or \\, and is not . or ..";
-    Err(Error::usage(format!("\"{}\" is not a namespace: {rule}", printable(namespace))))
 }
 
 impl Data {
     /// The default model, in the copy at `db`. `store` is the datastore's prefix.
     pub fn new(db: impl Into<PathBuf>, store: SharedStore, clock: SharedClock) -> Self {
-        let model = Model::default();
+        let (model, chunks) = (Model::default(), Chunks::new(store));
         let partition = Partition { namespace: String::new(), key: model.partition_key() };
-        Self { db: db.into(), store, clock, model, partition, stopwatch: Stopwatch::default() }
+        Self {
+            db: db.into(),
+            chunks,
+            clock,
+            model,
+            partition,
+            as_typed: None,
+            stopwatch: Stopwatch::default(),
+        }
     }
 
-    pub fn of(self, namespace: &str, model: Model) -> Result<Self> {
-        check_namespace(namespace)?;
-        let partition = Partition { namespace: namespace.into(), key: model.partition_key() };
-        Ok(Self { model, partition, ..self })
+    /// Another model. What swamp refuses passes here, so that old data can be read.
+    pub fn of(self, namespace: &str, typed: Model) -> Result<Self> {
+        let of =
+            |model: &Model| Partition { namespace: namespace.into(), key: model.partition_key() };
+        let model = typed.normalized().unwrap_or_else(|| typed.clone());
+        let as_typed = (model != typed).then(|| of(&typed));
+        let data = Self { partition: of(&model), model, as_typed, ..self };
+        if !is_segment(namespace) {
+            data.check_namespace()?;
+        }
+        Ok(data)
+    }
+
+    /// Reports the transfer of chunks.
+    pub fn with_progress(mut self, progress: Progress) -> Self {
+        self.chunks.progress = progress;
+        self
+    }
+
+    /// Refuses a model or a namespace in which swamp could not read a new version.
+    pub fn check_scope(&self) -> Result<()> {
+        self.check_namespace()?;
+        self.partition.flaw().map_or(Ok(()), |flaw| Err(Error::usage(flaw)))
+    }
+
+    fn check_namespace(&self) -> Result<()> {
+        let namespace = &self.partition.namespace;
+        let Some(flaw) = namespace_flaw(namespace) else { return Ok(()) };
+        Err(Error::usage(format!("\"{}\" is not a namespace: {flaw}", printable(namespace)))
+            .with_hint("if it has data already, `swamp-sidecar data repair` moves that to another"))
     }
 
     /// The longest transaction, read or write, that any operation on this value has held.
@@ -82,13 +122,13 @@ impl Data {
         &self,
         author: &Author,
         name: &str,
-        bytes: Bytes,
+        input: Input,
         options: &PutOptions,
     ) -> Result<Version> {
-        put::put(self, author, name, bytes, options).await
+        put::put(self, author, name, input, options).await
     }
 
-    /// Commits many small versions, a commit each, at a fraction of the cost of as many puts.
+    /// Fills a log for a test or a benchmark: a commit for each version, which must fit inline.
     pub async fn put_many(
         &self,
         author: &Author,
@@ -102,9 +142,24 @@ impl Data {
         read::list(self).await
     }
 
-    /// The content of a version; by default, of the greatest live one.
-    pub async fn get(&self, name: &str, version: Option<Version>) -> Result<Bytes> {
-        read::get(self, name, version).await
+    /// Hands the content of a version to `write`; by default, of the greatest live one.
+    pub async fn get_into(
+        &self,
+        name: &str,
+        version: Option<Version>,
+        write: impl FnMut(&[u8]) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        read::get(self, name, version, write).await
+    }
+
+    /// The same, into memory.
+    pub async fn get(&self, name: &str, version: Option<Version>) -> Result<Vec<u8>> {
+        let (sender, slices) = std::sync::mpsc::channel();
+        self.get_into(name, version, move |slice| {
+            sender.send(slice.to_vec()).map_err(Error::failed)
+        })
+        .await?;
+        Ok(slices.try_iter().collect::<Vec<_>>().concat())
     }
 
     /// Deletes one version of a name, or all of them.
@@ -140,12 +195,75 @@ impl Data {
         Ok(folded.await?.unwrap_or(0))
     }
 
-    /// Checks the whole log, of every model.
-    pub async fn audit(&self) -> Result<Audit> {
-        self.run(None, |_, log| audit::audit(log)).await?.ok_or_else(|| {
+    /// Checks the whole log, of every model, and if `with_chunks` that the datastore has its chunks.
+    pub async fn audit(&self, with_chunks: bool) -> Result<Audit> {
+        let audited = self.run(None, |_, log| Ok((audit::audit(log)?, needed_chunks(log.db))));
+        let (mut audit, needed) = audited.await?.ok_or_else(|| {
             Error::not_found(format!("there is no commit log to audit at {}", self.db.display()))
                 .with_code(Code::NotACommitLog)
+        })?;
+        // If the blobs cannot be listed because of damage, the findings already say so.
+        if with_chunks && (needed.is_ok() || audit.findings.is_empty()) {
+            let needed = needed?;
+            audit.chunks = needed.len() as u64;
+            let flaws = self.chunks.check(&needed, false).await?;
+            audit
+                .findings
+                .extend(flaws.into_iter().map(|it| Finding::Damage { message: it.message }));
+        }
+        Ok(audit)
+    }
+
+    /// Takes one step of moving, in the whole log, the data that swamp refuses.
+    pub async fn repair(&self, author: &Author, step: RepairStep) -> Result<Vec<Moved>> {
+        repair::repair(self, author, step).await
+    }
+
+    /// Exactly this partition. `None` if it is no model's.
+    fn at(&self, partition: &Partition) -> Option<Self> {
+        Some(Self {
+            model: partition.model()?,
+            partition: partition.clone(),
+            as_typed: None,
+            ..self.clone()
         })
+    }
+
+    /// Looks at the current versions. Call it inside a transaction.
+    fn look<T>(&self, log: &Log, inspect: impl FnOnce(&State) -> T) -> Result<T> {
+        let mut cache = VersionCache::new(log, &self.partition, &self.db)?;
+        cache.with(inspect).inspect(|_| cache.save())
+    }
+
+    /// Of a live version.
+    fn metadata(&self, log: &Log, name: &str, version: Version) -> Result<Metadata> {
+        let key = self.model.metadata_key(name, version);
+        let found = lookup::metadata(log, &self.partition, &key, (name, version.get()))?;
+        found.ok_or_else(|| records_gone(&self.partition, name, version))
+    }
+
+    /// Of a live version.
+    fn content(&self, log: &Log, name: &str, version: Version) -> Result<Content> {
+        let found = lookup::record(log, &self.partition, &self.model.content_key(name, version))?;
+        found.ok_or_else(|| records_gone(&self.partition, name, version))
+    }
+
+    async fn upload(
+        &self,
+        input: (impl Read + Send + 'static, u64),
+        sound: &BTreeSet<Sha256>,
+    ) -> Result<Content> {
+        let content = self.chunks.upload(&self.partition.namespace, input, sound).await;
+        let content = content.during(|| "upload the content")?;
+        if let Content::Blob(_) = content {
+            self.clock.reach("data: content stored, not yet committed").await;
+        }
+        Ok(content)
+    }
+
+    /// The content of a `metadata.yaml`. JSON is YAML, and needs no rules for which strings to quote.
+    async fn yaml_of(&self, metadata: &Metadata) -> Result<Content> {
+        self.upload(Input::from(metadata.json().to_owned()).open()?, &BTreeSet::new()).await
     }
 
     /// Runs `work` with an [`Appender`]. A missing log is created.
@@ -195,6 +313,10 @@ impl Data {
         blocking(move || {
             let Some(db) = data.open(creator.as_ref())? else { return Ok(None) };
             let log = Log { stopwatch: data.stopwatch.clone(), ..Log::of(&db)? };
+            let data = match &data.as_typed {
+                Some(stored) if log.has(stored)? => data.at(stored).unwrap_or(data),
+                _ => data,
+            };
             work(&data, &log).map(Some).map_err(|error| locate_damage(error, "the commit log"))
         })
         .await
@@ -236,4 +358,9 @@ impl Data {
         }
         Ok(Some(db))
     }
+}
+
+fn records_gone(of: &Partition, name: &str, version: Version) -> Error {
+    unreadable(of, format!("version {version} of \"{name}\" is live, but its records are gone"))
+        .with_hint("look for it in another checkout's copy, or `data delete` that version")
 }

@@ -1,29 +1,25 @@
 //! Writing a new version, or appending to the latest.
+//!
+//! A put reads the name's state, uploads, and then commits if the name is still in that state.
+//! Otherwise another command of the same turn got in first, and the put starts again.
+
+use std::collections::BTreeSet;
+use std::io::{Read, Write};
 
 use base::{Code, Error, Result};
-use bytes::Bytes;
-use serde_json::{Map, Value, json};
 
 use super::Data;
-use super::chunks::{load_content, store_content};
-use super::read::{Found, find, look};
-use crate::Author;
-use crate::format::{
-    Action, Content, DataIntent, Expect, INLINE_BYTES_MAX, Intent, Metadata, Op, Sha256, Version,
-    check_name,
-};
-use crate::log::unreadable;
+use super::input::{Input, temporary_file};
+use super::ops::{Target, describing};
+use crate::format::{Content, Expect, Metadata, Version, check_name};
+use crate::log::Log;
 use crate::lookup;
-use crate::rules::{Refusal, State};
-use datastore::record::stamp;
-
-/// swamp keeps this many versions of a name. Ours go only by `data delete` and `data gc`.
-const VERSIONS_KEPT_BY_SWAMP: u32 = i32::MAX as u32;
-
-/// An append starts again each time that another, in the same turn, gets in first.
-const APPEND_ATTEMPTS_MAX: usize = 200;
+use crate::rules::{Name, State};
+use crate::writer::Author;
 
 const COMMITS_PER_TRANSACTION: usize = 250;
+/// Renames can form a circle.
+const RENAMES_FOLLOWED_MAX: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct PutOptions {
@@ -49,69 +45,141 @@ impl PutOptions {
     }
 }
 
-/// A version that is waiting for its number.
-struct Draft {
-    name: String,
-    content: Content,
-    size: usize,
-    content_type: String,
+/// What a put has read of a name.
+#[derive(Default)]
+struct Before {
+    versions: Option<Name>,
+    /// The version whose owner, tags and retention a new one takes.
+    inherited: Option<Metadata>,
+    /// For an append: the latest version, its content, and what its `metadata.yaml` must still be.
+    extended: Option<(Metadata, Content, Expect)>,
 }
 
 pub async fn put(
     data: &Data,
     author: &Author,
     name: &str,
-    bytes: Bytes,
+    input: Input,
     options: &PutOptions,
 ) -> Result<Version> {
     options.check(name)?;
-    let mut attempts = 1;
+    data.check_scope()?;
+    let mut uploaded = None;
     loop {
-        match put_once(data, author, name, bytes.clone(), options).await {
-            Err(error) if error.has_code(Code::ExpectFailed) && attempts < APPEND_ATTEMPTS_MAX => {
-                attempts += 1;
+        let (owned, append) = (name.to_owned(), options.append);
+        let before =
+            data.run(None, move |data, log| log.read(|| read_before(data, log, &owned, append)));
+        let Before { versions, inherited, extended } = before.await?.unwrap_or_default();
+        let target = Target { model: &data.model, name };
+        let (metadata, content, expect) = match extended {
+            Some((metadata, old, expect)) => {
+                let content = upload_appended(data, &old, &input).await?;
+                (describing(metadata.fields(), &content), content, Some(expect))
             }
-            result => return result,
+            None => {
+                let next =
+                    versions.as_ref().map_or(Some(Version::FIRST), |of| of.high_water.next());
+                let version = next.ok_or_else(|| exhausted(name))?;
+                let content = match uploaded.take() {
+                    Some(content) => content,
+                    None => data.upload(input.open()?, &BTreeSet::new()).await?,
+                };
+                uploaded = Some(content.clone());
+                let described = (&content, options.content_type.as_str());
+                (
+                    target.metadata(version, described, inherited.as_ref(), &*data.clock),
+                    content,
+                    None,
+                )
+            }
+        };
+        let (version, yaml) = (metadata.version, data.yaml_of(&metadata).await?);
+        let (ops, name) = (target.write(metadata, content, yaml, expect), name.to_owned());
+        let committed = data.append(author, move |_, appender| {
+            let log = appender.cache.log;
+            log.write(|| {
+                let is_unchanged =
+                    appender.cache.with(|state| state.names.get(&name) == versions.as_ref())?;
+                is_unchanged.then(|| appender.append(|_| Ok(ops))).transpose()
+            })
+        });
+        match committed.await {
+            Ok(Some(_)) => return Ok(version),
+            Err(error) if !error.has_code(Code::ExpectFailed) => return Err(error),
+            _ => {}
         }
     }
 }
 
-async fn put_once(
-    data: &Data,
-    author: &Author,
-    name: &str,
-    bytes: Bytes,
-    options: &PutOptions,
-) -> Result<Version> {
-    // This also refuses a database that we cannot write before anything is uploaded for it.
-    let latest = match options.append || bytes.len() > INLINE_BYTES_MAX {
-        true => latest(data, name, options.append).await?,
-        false => None,
-    };
-    let seen = options.append.then(|| latest.as_ref().map(|(found, _)| found.metadata.version));
-    if let Some((found, digest)) = latest.filter(|(found, _)| !found.metadata.is_marker) {
-        return extend(data, author, found, digest, bytes).await;
+fn read_before(data: &Data, log: &Log, name: &str, append: bool) -> Result<Before> {
+    if let Some(flaw) = data.partition.flaw() {
+        return Err(Error::of(Code::CommitLogNeedsRepair, format!("{}: {flaw}", data.partition))
+            .with_hint(
+                "`swamp-sidecar data repair` moves its versions to where swamp can read them",
+            ));
     }
+    data.look(log, |state| {
+        let versions = state.names.get(name).cloned();
+        let Some(latest) = versions.as_ref().and_then(|versions| versions.live.last()) else {
+            return Ok(Before { versions, ..Before::default() });
+        };
+        let metadata = data.metadata(log, name, latest)?;
+        if !append || metadata.is_marker {
+            return Ok(Before {
+                versions,
+                inherited: inherited(data, log, state, metadata)?,
+                extended: None,
+            });
+        }
+        let yaml = lookup::record(log, &data.partition, &data.model.metadata_key(name, latest))?;
+        let expect = yaml.map_or(Expect::Absent, |yaml| Expect::Sha256(yaml.sha256()));
+        let extended = Some((metadata, data.content(log, name, latest)?, expect));
+        Ok(Before { versions, inherited: None, extended })
+    })?
+}
 
-    let (size, content_type) = (bytes.len(), options.content_type.clone());
-    let content = store_content(data, bytes).await?;
-    let draft = Draft { name: name.into(), content, size, content_type };
-    data.append(author, move |data, appender| {
-        let log = appender.cache.log;
-        let mut allocated = Version::FIRST;
-        log.write(|| {
-            appender.append(|state| {
-                if seen.is_some_and(|seen| seen != latest_in(state, &draft.name)) {
-                    let key = data.model.latest_key(&draft.name);
-                    return Err(Refusal::ExpectFailed { key }.into());
-                }
-                allocated = allocate(state, &draft.name)?;
-                Ok(save_ops(data, draft, allocated))
-            })
-        })?;
-        Ok(allocated)
-    })
-    .await
+/// The version by which swamp decides who owns a name, given the name's `latest`.
+fn inherited(
+    data: &Data,
+    log: &Log,
+    state: &State,
+    mut latest: Metadata,
+) -> Result<Option<Metadata>> {
+    for _ in 0..RENAMES_FOLLOWED_MAX {
+        let renamed = latest.renamed_to.as_ref().and_then(|to| state.names.get_key_value(to));
+        let Some((name, Some(version))) = renamed.map(|(name, of)| (name, of.live.last())) else {
+            break;
+        };
+        latest = data.metadata(log, name, version)?;
+    }
+    let name = latest.name.clone();
+    let target = Target { model: &data.model, name: &name };
+    if !target.is_taken_over(&latest) {
+        return Ok(Some(latest));
+    }
+    // The name goes back to its owner, who has been locked out since, so its versions come first.
+    let live: Vec<_> = state.names.get(&name).into_iter().flat_map(|of| of.live.iter()).collect();
+    let is_owners = |&version: &Version| {
+        data.metadata(log, &name, version).is_ok_and(|it| !target.is_taken_over(&it))
+    };
+    let owners = &live[..live.partition_point(is_owners)];
+    owners.last().map(|&version| data.metadata(log, &name, version)).transpose()
+}
+
+/// The digest of the whole needs the old content too. It passes through a file, to bound memory.
+async fn upload_appended(data: &Data, old: &Content, more: &Input) -> Result<Content> {
+    let start = match old {
+        Content::Inline(bytes) => Input::from(bytes.clone()),
+        Content::Blob(_) => {
+            let file = temporary_file(&data.db)?;
+            let mut writer = file.try_clone()?;
+            let write = move |bytes: &[u8]| Ok(writer.write_all(bytes)?);
+            data.chunks.download(&data.partition.namespace, old, write).await?;
+            Input::File(file, 0)
+        }
+    };
+    let ((start, start_size), (more, more_size)) = (start.open()?, more.open()?);
+    data.upload((start.chain(more), start_size + more_size), &old.chunks()).await
 }
 
 pub async fn put_many(
@@ -120,21 +188,19 @@ pub async fn put_many(
     versions: impl Iterator<Item = (String, Vec<u8>)> + Send + 'static,
 ) -> Result<()> {
     data.append(author, |data, appender| {
-        let log = appender.cache.log;
+        let (log, content_type) = (appender.cache.log, PutOptions::default().content_type);
         let mut versions = versions.peekable();
         while versions.peek().is_some() {
             log.write(|| {
                 for (name, bytes) in versions.by_ref().take(COMMITS_PER_TRANSACTION) {
-                    check_name(&name)?;
-                    let size = bytes.len();
-                    if size > INLINE_BYTES_MAX {
-                        return Err(Error::usage("content over the inline limit needs a put"));
-                    }
-                    let content_type = PutOptions::default().content_type;
-                    let draft = Draft { name, content: Content::Inline(bytes), size, content_type };
+                    let (target, content) =
+                        (Target { model: &data.model, name: &name }, Content::Inline(bytes));
                     appender.append(|state| {
-                        let version = allocate(state, &draft.name)?;
-                        Ok(save_ops(data, draft, version))
+                        let version = state.allocate(&name).ok_or_else(|| exhausted(&name))?;
+                        let metadata =
+                            target.metadata(version, (&content, &content_type), None, &*data.clock);
+                        let yaml = Content::Inline(metadata.json().into());
+                        Ok(target.write(metadata, content, yaml, None))
                     })?;
                 }
                 Ok(())
@@ -145,129 +211,7 @@ pub async fn put_many(
     .await
 }
 
-/// If `wanted`, a name's latest version and the digest of its `metadata.yaml`.
-async fn latest(data: &Data, name: &str, wanted: bool) -> Result<Option<(Found, Option<Sha256>)>> {
-    let name = name.to_owned();
-    let latest = data.run(None, move |data, log| {
-        log.read(|| {
-            let latest = look(data, log, |state| latest_in(state, &name))?;
-            let Some(version) = latest.filter(|_| wanted) else { return Ok(None) };
-            let yaml =
-                lookup::record(log, &data.partition, &data.model.metadata_key(&name, version))?;
-            Ok(Some((find(data, log, &name, version)?, yaml.map(|yaml| yaml.sha256()))))
-        })
-    });
-    Ok(latest.await?.flatten())
-}
-
-async fn extend(
-    data: &Data,
-    author: &Author,
-    Found { metadata, content }: Found,
-    yaml_digest: Option<Sha256>,
-    more: Bytes,
-) -> Result<Version> {
-    let whole = [load_content(data, content).await?, more].concat();
-    let mut fields: Map<String, Value> = serde_json::from_str(metadata.json())
-        .map_err(|cause| unreadable(&data.partition, cause))?;
-    fields.insert("size".into(), whole.len().into());
-    fields.shift_remove("checksum");
-    let metadata = to_metadata(&fields);
-
-    let content = store_content(data, whole.into()).await?;
-    let yaml = store_content(data, Bytes::copy_from_slice(metadata.json().as_bytes())).await?;
-    let version = metadata.version;
-    let expect = yaml_digest.map_or(Expect::Absent, Expect::Sha256);
-    let ops = version_ops(data, Action::Append, metadata, content, yaml, Some(expect));
-    data.append(author, |_, appender| {
-        let log = appender.cache.log;
-        log.write(|| appender.append(|_| Ok(ops)))
-    })
-    .await
-    .map(|_| version)
-}
-
-fn save_ops(data: &Data, draft: Draft, version: Version) -> Vec<Op> {
-    let Draft { name, content, size, content_type } = draft;
-    // Every version of a name has one id. Deriving it spares a search for the previous version.
-    let seed = Sha256::of(data.model.latest_key(&name).as_bytes()).0;
-    let id = uuid::Builder::from_random_bytes(std::array::from_fn(|at| seed[at])).into_uuid();
-    let metadata = to_metadata(&json!({
-        "name": name,
-        "id": id.to_string(),
-        "version": version,
-        "contentType": content_type,
-        "lifetime": "infinite",
-        "garbageCollection": VERSIONS_KEPT_BY_SWAMP,
-        "streaming": false,
-        "tags": { "type": "resource" },
-        "ownerDefinition": { "ownerType": "manual", "ownerRef": data.model.id() },
-        "createdAt": stamp(data.clock.now()),
-        "size": size,
-    }));
-    // JSON is YAML, and needs no rules for which strings to quote.
-    let yaml = Content::Inline(metadata.json().into());
-    let mut ops = version_ops(data, Action::Save, metadata, content, yaml, None);
-    ops.push(set_latest(data, intent(data, Action::Save, &name, Some(version)), &name, version));
-    ops
-}
-
-fn version_ops(
-    data: &Data,
-    action: Action,
-    metadata: Metadata,
-    content: Content,
-    yaml: Content,
-    expect: Option<Expect>,
-) -> Vec<Op> {
-    let (name, version) = (&metadata.name, metadata.version);
-    let intent = intent(data, action, name, Some(version));
-    let put = |key, content, expect| Op::Put {
-        intent: intent.clone(),
-        key,
-        content,
-        expect,
-        access: None,
-    };
-    let key = data.model.metadata_key(name, version);
-    vec![
-        put(data.model.content_key(name, version), content, None),
-        put(key.clone(), yaml, expect),
-        Op::DataVersion { key, metadata },
-    ]
-}
-
-pub(super) fn set_latest(data: &Data, intent: Intent, name: &str, version: Version) -> Op {
-    let content = Content::Inline(version.to_string().into());
-    Op::Put { intent, key: data.model.latest_key(name), content, expect: None, access: None }
-}
-
-pub(super) fn intent(data: &Data, kind: Action, name: &str, version: Option<Version>) -> Intent {
-    Intent::Data(DataIntent {
-        kind,
-        model: data.model.clone(),
-        name: name.into(),
-        version,
-        to: None,
-    })
-}
-
-fn latest_in(state: &State, name: &str) -> Option<Version> {
-    state.names.get(name)?.live.last()
-}
-
-fn allocate(state: &State, name: &str) -> Result<Version> {
-    state.allocate(name).ok_or_else(|| {
-        Error::of(
-            Code::DataVersionsExhausted,
-            format!("\"{name}\" has used every version number; nothing was written"),
-        )
+fn exhausted(name: &str) -> Error {
+    Error::of(Code::DataVersionsExhausted, format!("\"{name}\" has used every version number"))
         .with_hint("put the content under another name")
-    })
-}
-
-fn to_metadata(fields: &impl serde::Serialize) -> Metadata {
-    serde_json::value::to_raw_value(fields)
-        .and_then(Metadata::try_from)
-        .expect("the fields have a name and a version")
 }

@@ -1,16 +1,11 @@
 //! Listing names and reading versions.
 
 use base::{Code, Error, Result, printable};
-use bytes::Bytes;
 use serde::Serialize;
 
 use super::Data;
-use super::chunks::load_content;
-use crate::format::{Content, Metadata, Version};
-use crate::log::{Log, unreadable};
-use crate::lookup;
+use crate::format::Version;
 use crate::rules::{Name, State};
-use crate::version_cache::VersionCache;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -21,12 +16,6 @@ pub struct Listed {
     pub high_water: Version,
 }
 
-/// A live version.
-pub(super) struct Found {
-    pub metadata: Metadata,
-    pub content: Content,
-}
-
 pub async fn list(data: &Data) -> Result<Vec<Listed>> {
     let listed = |(name, of): (&String, &Name)| Listed {
         name: name.clone(),
@@ -34,43 +23,33 @@ pub async fn list(data: &Data) -> Result<Vec<Listed>> {
         high_water: of.high_water,
     };
     let names = data.run(None, move |data, log| {
-        log.read(|| look(data, log, |state| state.names.iter().map(listed).collect()))
+        log.read(|| data.look(log, |state| state.names.iter().map(listed).collect()))
     });
     Ok(names.await?.unwrap_or_default())
 }
 
-pub async fn get(data: &Data, name: &str, version: Option<Version>) -> Result<Bytes> {
+pub async fn get(
+    data: &Data,
+    name: &str,
+    version: Option<Version>,
+    write: impl FnMut(&[u8]) -> Result<()> + Send + 'static,
+) -> Result<()> {
     let wanted = name.to_owned();
-    let found = data.run(None, move |data, log| {
+    let content = data.run(None, move |data, log| {
         log.read(|| {
-            let version = look(data, log, |state| live_version(state, &wanted, version))??;
-            find(data, log, &wanted, version)
+            let version = data.look(log, |state| live_version(state, &wanted, version))??;
+            let metadata = data.metadata(log, &wanted, version)?;
+            if !metadata.is_marker {
+                return data.content(log, &wanted, version);
+            }
+            let fate =
+                metadata.renamed_to.map_or("deleted".into(), |to| format!("renamed to \"{to}\""));
+            Err(Error::of(Code::DataNotFound, printable(&format!("\"{wanted}\" was {fate}")))
+                .with_hint("--version reads what it held before"))
         })
     });
-    let Found { metadata, content } = found.await?.ok_or_else(|| not_found(name, version, None))?;
-    if metadata.is_marker {
-        let fate =
-            metadata.renamed_to.map_or("deleted".into(), |to| format!("renamed to \"{to}\""));
-        return Err(Error::of(Code::DataNotFound, printable(&format!("\"{name}\" was {fate}")))
-            .with_hint("--version reads what it held before"));
-    }
-    load_content(data, content).await
-}
-
-/// Looks at the current versions. Call it inside a transaction.
-pub(super) fn look<T>(data: &Data, log: &Log, inspect: impl FnOnce(&State) -> T) -> Result<T> {
-    let mut cache = VersionCache::new(log, &data.partition, &data.db)?;
-    cache.with(inspect).inspect(|_| cache.save())
-}
-
-pub(super) fn find(data: &Data, log: &Log, name: &str, version: Version) -> Result<Found> {
-    let (of, key) = (&data.partition, data.model.metadata_key(name, version));
-    let metadata = lookup::metadata(log, of, &key, (name, version.get()))?;
-    let content = lookup::record(log, of, &data.model.content_key(name, version))?;
-    metadata.zip(content).map(|(metadata, content)| Found { metadata, content }).ok_or_else(|| {
-        unreadable(of, format!("version {version} of \"{name}\" is live, but its records are gone"))
-            .with_hint("look for it in another checkout's copy, or `data delete` that version")
-    })
+    let content = content.await?.ok_or_else(|| not_found(name, version, None))?;
+    data.chunks.download(&data.partition.namespace, &content, write).await
 }
 
 /// The version asked for if it is live; by default, the greatest that is.

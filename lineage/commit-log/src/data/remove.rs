@@ -8,13 +8,13 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::Data;
-use super::put::{intent, set_latest};
+use super::ops::Target;
 use super::read::{live_version, not_found};
 use crate::Author;
 use crate::format::{Action, Metadata, Op, Version};
 use crate::log::{Log, NEWEST};
 use crate::lookup;
-use crate::rules::{State, VersionSet};
+use crate::rules::State;
 use crate::writer::Appender;
 
 /// Keeps a commit at about a thousand ops, and so its transaction short.
@@ -78,7 +78,7 @@ fn created_before(data: &Data, log: &Log, cutoff: Timestamp) -> Result<Vec<(Stri
 }
 
 /// `targets` is sorted, so a name loses its oldest versions first and stays readable throughout.
-fn remove(
+pub fn remove(
     data: &Data,
     appender: &mut Appender,
     action: Action,
@@ -88,51 +88,21 @@ fn remove(
     let mut removed = Removed::default();
     for batch in targets.chunks(VERSIONS_PER_COMMIT) {
         log.write(|| {
-            let ops = appender.cache.with(|state| {
-                let names = batch.chunk_by(|a, b| a.0 == b.0);
-                names
-                    .flat_map(|name| removal_ops(data, state, action, name, &mut removed))
-                    .collect::<Vec<_>>()
+            let mut ops = Vec::new();
+            appender.cache.with(|state| {
+                for versions in batch.chunk_by(|a, b| a.0 == b.0) {
+                    let name = &versions[0].0;
+                    let mut live =
+                        state.names.get(name).map(|of| of.live.clone()).unwrap_or_default();
+                    let (before, target) = (live.len(), Target { model: &data.model, name });
+                    ops.extend(target.delete(action, versions.iter().map(|it| it.1), &mut live));
+                    removed.versions += before - live.len();
+                    removed.names_emptied += u64::from(before > 0 && live.is_empty());
+                }
             })?;
             // Another command inside the same turn may have deleted them meanwhile.
-            if !ops.is_empty() {
-                appender.append(|_| Ok(ops))?;
-            }
-            Ok(())
+            (!ops.is_empty()).then(|| appender.append(|_| Ok(ops))).transpose()
         })?;
     }
     Ok(removed)
-}
-
-/// The ops that delete some versions of one name and keep its `latest` marker true.
-fn removal_ops(
-    data: &Data,
-    state: &State,
-    action: Action,
-    targets: &[(String, Version)],
-    removed: &mut Removed,
-) -> Vec<Op> {
-    let name = &targets[0].0;
-    let mut live = state.names.get(name).map_or_else(VersionSet::default, |of| of.live.clone());
-    let latest = live.last();
-    let tombstone = |key, version| Op::Tombstone {
-        intent: intent(data, action, name, version),
-        key,
-        expect: None,
-    };
-    let mut ops = Vec::new();
-    for &(_, version) in targets.iter().filter(|(_, version)| live.remove(*version)) {
-        ops.push(tombstone(data.model.content_key(name, version), Some(version)));
-        ops.push(tombstone(data.model.metadata_key(name, version), Some(version)));
-        removed.versions += 1;
-    }
-    match live.last() {
-        unchanged if unchanged == latest => {}
-        Some(lower) => ops.push(set_latest(data, intent(data, action, name, None), name, lower)),
-        None => {
-            ops.push(tombstone(data.model.latest_key(name), None));
-            removed.names_emptied += 1;
-        }
-    }
-    ops
 }

@@ -77,7 +77,12 @@ impl Commit {
             (1..=1024).contains(&self.txn_id.chars().count()),
             "a txnId has 1 to 1024 characters",
         )?;
-        require((1..=OPS_MAX).contains(&self.ops.len()), "a commit has 1 to 10000 ops")?;
+        // `swamp serve` may add a lease op to a commit that is already full.
+        let leases = self.ops.iter().filter(|op| matches!(op, Op::Lease { .. })).count();
+        require(
+            (1..=OPS_MAX + leases.min(1)).contains(&self.ops.len()),
+            "a commit has 1 to 10000 ops, and one lease op more",
+        )?;
         for op in &self.ops {
             let is_key = |key: &str| key.split('/').all(is_segment) && key.chars().count() <= 4096;
             require(op.key().is_none_or(is_key), "a record key is a plain relative path")?;

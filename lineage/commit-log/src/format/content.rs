@@ -51,11 +51,19 @@ impl Serialize for Sha256 {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Part {
     pub sha256: Sha256,
     pub size: u64,
+}
+
+impl Part {
+    /// Of the chunk that these slices make up.
+    pub fn of(slices: &[bytes::Bytes]) -> Self {
+        let digest = slices.iter().fold(sha2::Sha256::new(), Digest::chain_update).finalize();
+        Self { sha256: Sha256(digest.into()), size: slices.iter().map(|it| it.len() as u64).sum() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,6 +128,13 @@ impl Content {
         match self {
             Self::Inline(bytes) => Sha256::of(bytes),
             Self::Blob(blob) => blob.sha256,
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Inline(bytes) => bytes.len() as u64,
+            Self::Blob(blob) => blob.size,
         }
     }
 

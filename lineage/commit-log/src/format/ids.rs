@@ -1,12 +1,14 @@
-//! How partitions, models, data names and versions are spelled.
+//! How partitions, models and versions are spelled.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use base::{Error, Result, printable};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use base::printable;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+
+use super::names::{is_segment, namespace_flaw, normalize_type, usable_namespace};
 
 const PARTITION_KEY_CHARS_MAX: usize = 1024;
 
@@ -80,6 +82,29 @@ impl Partition {
     pub fn is_model(&self) -> bool {
         self.key.starts_with("model--")
     }
+
+    pub fn model(&self) -> Option<Model> {
+        let (encoded, id) = self.key.strip_prefix("model--")?.rsplit_once("--")?;
+        let model =
+            Model { r#type: percent_decode_str(encoded).decode_utf8().ok()?.into(), id: id.into() };
+        (model.partition_key() == self.key && Uuid::try_parse(id).is_ok()).then_some(model)
+    }
+
+    /// Why swamp cannot read this model's partition, if so. Version 0.1.0 wrote such partitions.
+    pub fn flaw(&self) -> Option<String> {
+        let model = self.model()?;
+        if model.normalized().as_ref() != Some(&model) {
+            return Some(format!("swamp refuses the model type \"{}\"", printable(&model.r#type)));
+        }
+        Some(format!("swamp refuses the namespace: {}", namespace_flaw(&self.namespace)?))
+    }
+
+    /// The partition itself if it has no flaw, or else the one that a repair moves it to.
+    pub fn usable(&self) -> Self {
+        let Some(model) = self.model() else { return self.clone() };
+        let model = model.normalized().unwrap_or(Model { r#type: "repaired".into(), ..model });
+        Self { namespace: usable_namespace(&self.namespace), key: model.partition_key() }
+    }
 }
 
 impl Display for Partition {
@@ -103,6 +128,17 @@ pub struct Model {
 impl Model {
     pub fn id(&self) -> &str {
         &self.id
+    }
+
+    /// The model as swamp spells it. `None` if swamp has no spelling for its type.
+    pub fn normalized(&self) -> Option<Self> {
+        let model = Self { r#type: normalize_type(&self.r#type), id: self.id.clone() };
+        model.is_storable().then_some(model)
+    }
+
+    fn is_storable(&self) -> bool {
+        self.r#type.split('/').all(is_segment)
+            && self.partition_key().len() <= PARTITION_KEY_CHARS_MAX
     }
 
     pub fn partition_key(&self) -> String {
@@ -138,12 +174,9 @@ impl FromStr for Model {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (r#type, id) = text.rsplit_once('/').ok_or("a model is written TYPE/ID")?;
         let id = Uuid::try_parse(id).map_err(|_| "a model's ID, after the last /, is a UUID")?;
-        if !r#type.split('/').all(is_segment) {
-            return Err("a model's TYPE is a relative path with no empty, . or .. part");
-        }
         let model = Self { r#type: r#type.into(), id: id.to_string() };
-        let fits = model.partition_key().len() <= PARTITION_KEY_CHARS_MAX;
-        fits.then_some(model).ok_or("the model's TYPE is too long")
+        let is_valid = model.normalized().is_some() || model.is_storable();
+        is_valid.then_some(model).ok_or("a model's TYPE is empty, is too long or has a \\")
     }
 }
 
@@ -151,18 +184,4 @@ impl Display for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.r#type, self.id)
     }
-}
-
-/// Whether text can stand as one part of a record key or an object key.
-pub fn is_segment(text: &str) -> bool {
-    !matches!(text, "" | "." | "..") && !text.contains(['/', '\\', '\0'])
-}
-
-/// Checks a name for a new version. swamp makes a directory of it in every checkout.
-pub fn check_name(name: &str) -> Result<()> {
-    if is_segment(name) && !name.contains("..") && name.len() <= 255 && printable(name) == name {
-        return Ok(());
-    }
-    Err(Error::usage(format!("\"{}\" is not a data name; nothing was written", printable(name)))
-        .with_hint("use 1 to 255 bytes with no /, \\, .. or control character, and not . alone"))
 }

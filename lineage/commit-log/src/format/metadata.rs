@@ -22,6 +22,12 @@ impl Metadata {
     pub fn json(&self) -> &str {
         self.json.get()
     }
+
+    /// The JSON object, parsed.
+    pub fn fields(&self) -> serde_json::Value {
+        let fields = serde_json::from_str(self.json()).ok().filter(serde_json::Value::is_object);
+        fields.unwrap_or_else(|| serde_json::json!({ "name": self.name, "version": self.version }))
+    }
 }
 
 impl TryFrom<Box<RawValue>> for Metadata {

@@ -4,6 +4,7 @@ mod compare;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
@@ -33,7 +34,11 @@ pub struct Check {
     /// Without a replicator, how long a difference may take to go away.
     pub wait: Duration,
     pub progress: Option<Progress>,
+    /// Reads the restored database, unless SQLite finds that damaged.
+    pub inspect: Option<Inspect>,
 }
+
+pub type Inspect = Arc<dyn Fn(&rusqlite::Connection) + Send + Sync>;
 
 impl Check {
     pub fn new(scratch_dir: impl Into<PathBuf>) -> Self {
@@ -45,6 +50,7 @@ impl Check {
             replicator: None,
             wait: Duration::from_secs(5),
             progress: None,
+            inspect: None,
         }
     }
 }
@@ -123,6 +129,10 @@ async fn run(
         Finding::Damaged(error) => Some(live_damage(check).await.ok_or_else(|| error.clone())?),
         _ => None,
     };
+    if let Some(inspect) = check.inspect.clone().filter(|_| shared_damage.is_none()) {
+        let path = draft.path.clone();
+        blocking(move || crate::restore::local::connect(&path).map(|db| inspect(&db))).await?;
+    }
 
     let header = assembly.header;
     let compared = live.is_some();

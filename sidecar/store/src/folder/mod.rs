@@ -98,6 +98,9 @@ impl Folder {
     /// Makes a hard link where it can. Another user's file, or a file system without links, is copied.
     fn duplicate(&self, source: &Path, target: &Path) -> io::Result<Option<()>> {
         let Some(file) = open(source)? else { return Ok(None) };
+        if source == target {
+            return file.set_modified(std::time::SystemTime::now()).map(Some);
+        }
         temp_file::create_directory(parent(target), self.like.as_deref())?;
         if fs::hard_link(source, target).is_ok() {
             return temp_file::sync_parent(target).map(Some);

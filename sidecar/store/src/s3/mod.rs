@@ -343,7 +343,10 @@ impl Store for S3 {
             return multipart::copy(self, from, to).await;
         }
         let connection = self.bucket.connection().await?;
-        let request = new_object!(self, connection, copy_object, to);
+        // S3 copies an object onto itself only with new metadata.
+        let directive = (from.key == to).then_some(aws_sdk_s3::types::MetadataDirective::Replace);
+        let request =
+            new_object!(self, connection, copy_object, to).set_metadata_directive(directive);
         let reply =
             with_server_work(from.size, copying!(self, connection, request, &from.key).send());
         reply.await.map(drop).map_err(|error| failed_copy(self.bucket.classify(error), from))

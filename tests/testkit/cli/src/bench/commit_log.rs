@@ -47,13 +47,20 @@ pub fn at_scale(effort: Effort) -> Vec<Line> {
         Line::new("… the slowest of those", Seconds, percentile(puts[0].iter().copied(), 100)),
     ];
 
+    let compaction = Log::new(versions, &runtime).time("compact", &["--keep", "0"]);
+    lines.push(
+        Line::new(format!("`data compact` of {versions} live versions"), Seconds, compaction)
+            .at_most(3.0),
+    );
+
     let longest = full.longest_transactions(&runtime);
     for ((command, flags), longest) in COMMANDS.into_iter().zip(longest) {
         let small = median(tenths.iter().map(|log| log.time(command, flags)));
         let large = full.time(command, flags);
+        let limit = if command == "compact" { 3.0 } else { small * 10.0 * TOLERANCE };
         lines.extend([
             Line::new(format!("`data {command}` of {} versions", versions / 10), Seconds, small),
-            Line::new(format!("… of {versions}"), Seconds, large).at_most(small * 10.0 * TOLERANCE),
+            Line::new(format!("… of {versions}"), Seconds, large).at_most(limit),
             Line::new("… its longest transaction", Seconds, longest.as_secs_f64()),
         ]);
     }
@@ -98,7 +105,7 @@ impl Log {
         let [audit, gc, compact] = [(); 3].map(|()| self.data(&copy));
         let author = author(1_000_000);
         let work = async {
-            audit.audit().await?;
+            audit.audit(true).await?;
             gc.gc(&author, Duration::ZERO).await?;
             compact.compact(&author, 0).await
         };

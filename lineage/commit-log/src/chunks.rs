@@ -1,0 +1,265 @@
+//! Content too large for a commit. It is cut into chunks, each an object under `_blobs/` that is
+//! named by its SHA-256. Only a few chunks are in memory at a time.
+
+use std::collections::BTreeSet;
+use std::io::Read;
+use std::sync::{Arc, Mutex};
+
+use base::clock::blocking;
+use base::mutex::lock;
+use base::{Code, Context, Error, Result, printable};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use sha2::Digest;
+use store::{Entry, Put, SharedStore};
+
+use crate::format::{Blob, Content, INLINE_BYTES_MAX, Part, Sha256};
+
+/// Where swamp cuts, so that equal content shares its chunks.
+pub const CHUNK_BYTES: u64 = 16 << 20;
+const FLAWS_NAMED_MAX: usize = 5;
+/// In memory, whether on their way or being hashed.
+const CHUNKS_AT_ONCE: usize = 3;
+/// A back end may briefly hold a reply twice, so a chunk is read in several requests.
+const RANGE_BYTES: u64 = 2 << 20;
+const RANGES_AT_ONCE: usize = 4;
+
+/// Is told the bytes done, and the bytes in all.
+pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
+
+/// The chunks of one datastore.
+#[derive(Clone)]
+pub struct Chunks {
+    /// The datastore's prefix.
+    pub store: SharedStore,
+    pub progress: Progress,
+}
+
+impl Chunks {
+    pub fn new(store: SharedStore) -> Self {
+        Self { store, progress: Arc::new(|_, _| {}) }
+    }
+
+    /// Stores about `size` bytes. It returns once every chunk is in the datastore, so that no commit
+    /// can name a missing one. The chunks in `sound` have just been read and checked.
+    pub(crate) async fn upload(
+        &self,
+        namespace: &str,
+        (mut reader, size): (impl Read + Send + 'static, u64),
+        sound: &BTreeSet<Sha256>,
+    ) -> Result<Content> {
+        if size <= INLINE_BYTES_MAX as u64 {
+            let mut bytes = Vec::new();
+            return Ok(reader.read_to_end(&mut bytes).map(|_| Content::Inline(bytes))?);
+        }
+        let (whole, seen) =
+            (Arc::new(Mutex::new(sha2::Sha256::new())), Mutex::new(BTreeSet::new()));
+        // Faulting in a new buffer for each chunk costs as much as hashing it.
+        let spare = Mutex::new(Vec::new());
+        let cut = stream::try_unfold((reader, whole.clone()), |(mut reader, whole)| {
+            let fresh = || Vec::with_capacity(size.min(CHUNK_BYTES) as usize);
+            let mut bytes = lock(&spare).pop().unwrap_or_else(fresh);
+            blocking(move || {
+                bytes.clear();
+                reader
+                    .by_ref()
+                    .take(CHUNK_BYTES)
+                    .read_to_end(&mut bytes)
+                    .during(|| "read the input")?;
+                lock(&whole).update(&bytes);
+                Ok((!bytes.is_empty()).then(|| (Bytes::from(bytes), (reader, whole))))
+            })
+        });
+        let store = async |bytes: Bytes| {
+            let hashed = bytes.clone();
+            let part = blocking(move || Part::of(&[hashed])).await;
+            if lock(&seen).insert(part.sha256) {
+                self.store_chunk(
+                    key(namespace, part.sha256),
+                    bytes.clone(),
+                    sound.contains(&part.sha256),
+                )
+                .await?;
+            }
+            lock(&spare).extend(bytes.try_into_mut().ok().map(Vec::from));
+            Ok::<_, Error>(part)
+        };
+        let mut stored = std::pin::pin!(cut.map_ok(store).try_buffered(CHUNKS_AT_ONCE));
+        let (mut parts, mut done) = (Vec::new(), 0);
+        while let Some(part) = stored.try_next().await? {
+            done += part.size;
+            (self.progress)(done, size);
+            parts.push(part);
+        }
+        if parts.is_empty() {
+            return Err(Error::failed("the input was emptied while it waited to be read"));
+        }
+        let sha256 = Sha256(lock(&whole).finalize_reset().into());
+        let parts = (parts.len() > 1).then_some(parts);
+        Ok(Content::Blob(Blob { sha256, size: done, parts, legacy_key: None }))
+    }
+
+    /// A chunk that is there is not sent again, but its time is renewed: swamp deletes old chunks
+    /// that no commit names yet. A damaged one is replaced.
+    async fn store_chunk(&self, key: String, bytes: Bytes, is_sound: bool) -> Result<()> {
+        let entry = Entry { key, size: bytes.len() as u64, time: Default::default() };
+        let is_there = is_sound || self.holds(&entry.key, &bytes).await?;
+        if is_there && self.store.copy(&entry, &entry.key).await.is_ok() {
+            return Ok(());
+        }
+        self.store.put(&entry.key, bytes, Put::OVERWRITE).await.map(drop)
+    }
+
+    async fn holds(&self, key: &str, bytes: &[u8]) -> Result<bool> {
+        for (range, expected) in ranges(bytes.len() as u64).zip(bytes.chunks(RANGE_BYTES as usize))
+        {
+            if self.store.get(key, range).await?.is_none_or(|found| found != expected) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Hands the content to `write`, on a blocking thread. Each chunk is checked before it is handed
+    /// over, and the digest of the whole before the last one is.
+    pub(crate) async fn download(
+        &self,
+        namespace: &str,
+        content: &Content,
+        mut write: impl FnMut(&[u8]) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let blob = match content {
+            Content::Inline(bytes) => return write(bytes),
+            Content::Blob(blob) => blob,
+        };
+        let load = |part| self.load(namespace, part);
+        let mut loaded = stream::iter(blob.pieces()).map(load).buffered(CHUNKS_AT_ONCE - 1);
+        let (mut whole, mut done) = (sha2::Sha256::new(), 0);
+        let mut next = loaded.try_next().await?;
+        while let Some(chunk) = next {
+            done += chunk.iter().map(|range| range.len() as u64).sum::<u64>();
+            let expected = (done == blob.size).then_some(blob.sha256);
+            let hand_over = blocking(move || {
+                chunk.iter().for_each(|range| whole.update(range));
+                if let Some(sha256) = expected.filter(|it| whole.clone().finalize()[..] != it.0) {
+                    return Err(damaged(format!(
+                        "the parts of blob {sha256} do not make up its digest"
+                    )));
+                }
+                chunk.into_iter().try_for_each(|range| write(&range))?;
+                Ok((whole, write))
+            });
+            let (handed, following) = tokio::join!(biased; hand_over, loaded.try_next());
+            ((whole, write), next) = (handed?, following?);
+            (self.progress)(done, blob.size);
+        }
+        Ok(())
+    }
+
+    /// The bytes of a chunk, checked against its size and its digest.
+    async fn load(&self, namespace: &str, part: Part) -> Result<Vec<Bytes>> {
+        let key = key(namespace, part.sha256);
+        let mut chunk = Vec::new();
+        let read = |range| self.store.get(&key, range);
+        let mut replies = stream::iter(ranges(part.size)).map(read).buffered(RANGES_AT_ONCE);
+        while let Some(reply) = replies.try_next().await? {
+            let bytes = reply.ok_or_else(|| missing(&key))?;
+            let has_ended = (bytes.len() as u64) < RANGE_BYTES;
+            chunk.push(bytes);
+            if has_ended {
+                break;
+            }
+        }
+        match blocking(move || (Part::of(&chunk), chunk)).await {
+            (found, chunk) if found == part => Ok(chunk),
+            _ => Err(damaged(format!("{} does not match its digest", printable(&key)))),
+        }
+    }
+
+    /// Gives a namespace the chunks of some content that another one has.
+    pub(crate) async fn copy(&self, content: &Content, from: &str, to: &str) -> Result<()> {
+        let Content::Blob(blob) = content else { return Ok(()) };
+        for part in blob.pieces() {
+            let bytes = self.load(from, part).await?.concat();
+            self.store_chunk(key(to, part.sha256), bytes.into(), false).await?;
+        }
+        Ok(())
+    }
+
+    /// The number of chunks, or one error that names the first few bad ones.
+    pub async fn verify(&self, needed: &BTreeSet<(String, Part)>, read_all: bool) -> Result<usize> {
+        let flaws = self.check(needed, read_all).await?;
+        let named: Vec<_> = flaws.iter().take(FLAWS_NAMED_MAX).map(Error::to_string).collect();
+        match flaws.len() {
+            0 => Ok(needed.len()),
+            bad => Err(damaged(format!(
+                "{bad} of {} chunks are bad: {}",
+                needed.len(),
+                named.join("; ")
+            ))),
+        }
+    }
+
+    /// An error for each chunk, of a namespace, that is missing or has the wrong size; with
+    /// `read_all`, also for each that is damaged.
+    pub(crate) async fn check(
+        &self,
+        needed: &BTreeSet<(String, Part)>,
+        read_all: bool,
+    ) -> Result<Vec<Error>> {
+        let mut listed = std::collections::BTreeMap::new();
+        for folder in BTreeSet::from_iter(needed.iter().map(|(namespace, _)| folder(namespace))) {
+            listed.extend(self.store.list(&folder).await?.into_iter().map(|it| (it.key, it.size)));
+        }
+        let check = async |(namespace, part): (String, Part)| {
+            let key = key(&namespace, part.sha256);
+            let checked = match listed.get(&key) {
+                None => Err(missing(&key)),
+                Some(&size) if size != part.size => {
+                    Err(damaged(format!("{} has {size} bytes, not {}", printable(&key), part.size)))
+                }
+                Some(_) if read_all => self.load(&namespace, part).await.map(drop),
+                Some(_) => Ok(()),
+            };
+            (part.size, checked)
+        };
+        let total = needed.iter().fold(0, |sum: u64, (_, part)| sum.saturating_add(part.size));
+        let (mut flaws, mut done) = (Vec::new(), 0_u64);
+        let mut checks = stream::iter(needed.clone()).map(check).buffered(CHUNKS_AT_ONCE);
+        while let Some((size, checked)) = checks.next().await {
+            match checked {
+                Err(error) if error.has_code(Code::DataBlobDamaged) => flaws.push(error),
+                checked => checked?,
+            }
+            done = done.saturating_add(size);
+            (self.progress)(done, total);
+        }
+        Ok(flaws)
+    }
+}
+
+/// The requests that read an object of `size` bytes. The last asks for one more, to notice a longer one.
+fn ranges(size: u64) -> impl Iterator<Item = std::ops::Range<u64>> {
+    (0..size.max(1)).step_by(RANGE_BYTES as usize).map(move |start| match size - start {
+        ..=RANGE_BYTES => start..size.saturating_add(1),
+        _ => start..start + RANGE_BYTES,
+    })
+}
+
+fn folder(namespace: &str) -> String {
+    format!("_blobs/{}/sha256/", if namespace.is_empty() { "_default" } else { namespace })
+}
+
+fn key(namespace: &str, chunk: Sha256) -> String {
+    let chunk = chunk.to_string();
+    format!("{}{}/{chunk}", folder(namespace), &chunk[..2])
+}
+
+fn missing(key: &str) -> Error {
+    damaged(format!("{} is missing from the datastore", printable(key)))
+}
+
+fn damaged(cause: String) -> Error {
+    Error::of(Code::DataBlobDamaged, cause)
+        .with_hint("a `data put` of the same content, under any name, stores it again")
+}

@@ -1,0 +1,179 @@
+//! Large content: how it is cut, streamed, shared and checked.
+
+use std::time::SystemTime;
+
+use base::Code;
+use commit_log::PutOptions;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use store::Put;
+
+use super::checkouts::Team;
+use super::fixture::*;
+use crate::support::*;
+
+const CHUNK: usize = 16 << 20;
+
+fn key_of(content: &[u8]) -> String {
+    let digest = hex::encode(Sha256::digest(content));
+    format!("_blobs/_default/sha256/{}/{digest}", &digest[..2])
+}
+
+#[tokio::test]
+async fn content_is_cut_where_swamp_cuts_it_and_no_unchecked_chunk_is_handed_over() {
+    let log = Fixture::at(13);
+    let (first, second) = (vec![1; CHUNK], vec![2; 5]);
+    log.put("n", first.clone()).await;
+    let blob =
+        || log.query("SELECT body -> '$.ops[0].blob' FROM commits ORDER BY cursor").pop().unwrap();
+    let part =
+        |bytes: &[u8]| json!({ "sha256": hex::encode(Sha256::digest(bytes)), "size": bytes.len() });
+    assert_eq!(blob(), part(&first).to_string());
+
+    log.append("n", second.clone()).await;
+    let mut whole = part(&[&first[..], &second].concat());
+    whole["parts"] = json!([part(&first), part(&second)]);
+    assert_eq!(blob(), whole.to_string());
+
+    let handed_over = async |log: &Fixture| {
+        let (sender, sizes) = std::sync::mpsc::channel();
+        let count = move |bytes: &[u8]| sender.send(bytes.len()).map_err(base::Error::failed);
+        assert_eq!(code(log.data.get_into("n", None, count).await), "data_blob_damaged");
+        sizes.try_iter().sum::<usize>()
+    };
+    let misdescribed = log.copy();
+    let (right, wrong) = (whole["sha256"].as_str().unwrap(), "0".repeat(64));
+    misdescribed.sql(&format!("UPDATE commits SET body = replace(body, '{right}', '{wrong}')"));
+    assert_eq!(handed_over(&misdescribed).await, CHUNK);
+    let longer = [&first[..], &[1]].concat();
+    let _ = log.store.put(&key_of(&first), longer.into(), Put::OVERWRITE).await.unwrap();
+    assert_eq!(handed_over(&log).await, 0);
+}
+
+#[tokio::test]
+async fn parts_of_any_size_are_read() {
+    let log = Fixture::at(13);
+    // Version 0.1.0 cut every 8 MiB.
+    let parts = [vec![1; 8 << 20], vec![2; 3], vec![3; CHUNK + 1]];
+    let describe =
+        |bytes: &[u8]| json!({ "sha256": hex::encode(Sha256::digest(bytes)), "size": bytes.len() });
+    let mut ops = save_ops("n", 1, "");
+    ops[0].as_object_mut().unwrap().shift_remove("inline");
+    ops[0]["blob"] = describe(&parts.concat());
+    ops[0]["blob"]["parts"] = parts.iter().map(|part| describe(part)).collect();
+    plant(&log.db, ops);
+    for part in &parts {
+        let _ = log.store.put(&key_of(part), part.clone().into(), Put::CREATE).await.unwrap();
+    }
+    assert!(log.get("n", 1).await == parts.concat());
+
+    log.store.delete(&[key_of(&parts[1])]).await.unwrap();
+    let append = PutOptions { append: true, ..PutOptions::default() };
+    let error = log.data.put(&author(1), "n", "x".into(), &append).await.unwrap_err();
+    assert!(error.has_code(Code::DataBlobDamaged));
+}
+
+#[test]
+fn a_chunk_that_is_there_is_renewed_and_not_sent_again_unless_it_is_damaged() {
+    let content = "0123456789".repeat(10_000);
+    let key = key_of(content.as_bytes());
+    for kind in [Kind::S3, Kind::Gcs] {
+        let mut team = Team::on(kind);
+        let (proxy, proxied) = team.datastore.proxied();
+        team.datastore = proxied;
+        // The bytes sent for the chunk, and how many writes of it succeeded.
+        let put = |name| {
+            proxy.take_traffic();
+            team.put("a", name, &content);
+            let mut writes = proxy.take_traffic().requests;
+            writes.retain(|it| it.is_write() && it.target.contains(&key) && it.status == Some(200));
+            (writes.iter().any(|it| it.body_bytes >= content.len() as u64), writes.len())
+        };
+        assert_eq!([put("first"), put("second")], [(true, 1), (false, 1)], "{kind:?}");
+        team.datastore.put(&key, content.replace('7', "8"));
+        assert_eq!(put("third"), (true, 1));
+        assert_eq!(team.data("a", "get first"), content);
+    }
+
+    let team = Team::on(Kind::Folder);
+    team.put("a", "first", &content);
+    let file = std::fs::File::open(team.datastore.folder().join(&key)).unwrap();
+    let first_written = file.metadata().unwrap().modified().unwrap();
+    file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    team.put("a", "second", &content);
+    assert!(
+        file.metadata().unwrap().modified().unwrap() >= first_written,
+        "the same file, renewed"
+    );
+}
+
+#[test]
+fn verify_and_audit_find_a_bad_chunk() {
+    let team = Team::on(Kind::Folder);
+    let [folded, stored] = ["a", "b"].map(|letter| letter.repeat(9000));
+    team.put("a", "n", &folded);
+    team.data("a", "compact --keep 0");
+    team.put("a", "n", &stored);
+    let verify = |flags: &[&str]| {
+        team.sandbox.sidecar(["verify", "--replica", &team.datastore.url()]).args(flags).run()
+    };
+    let audit = || team.command("b", "data audit --json").run();
+    verify(&[]).assert_ok().assert_says("chunks:     2 right");
+    assert_eq!(audit().assert_ok().json()["chunks"], 2);
+
+    for content in [folded, stored] {
+        let key = key_of(content.as_bytes());
+        team.datastore.put(&key, "x".repeat(9000));
+        verify(&["--quick"]).assert_ok();
+        verify(&[]).assert_code(1).assert_says(&format!("{key} does not match its digest"));
+        team.datastore.put(&key, &content[1..]);
+        for found in [verify(&["--quick"]), audit()] {
+            found.assert_code(1).assert_says(&format!("{key} has 8999 bytes, not 9000"));
+        }
+        team.datastore.delete(&key);
+        audit().assert_code(1).assert_says(&format!("{key} is missing"));
+        let report = verify(&["--quick", "--json"]).assert_code(1).json();
+        assert_eq!(
+            (&report[0]["verdict"], &report[0]["error"]["code"]),
+            (&json!("broken"), &json!("data_blob_damaged"))
+        );
+        team.put("a", "mends", &content);
+        verify(&[]).assert_ok();
+    }
+}
+
+/// A debug build is some 45 MB of code, so the measure is what large content adds to small.
+#[cfg(target_os = "linux")]
+#[test]
+fn put_append_and_get_hold_only_a_few_chunks_in_memory() {
+    let team = Team::on(Kind::Folder);
+    let mut content = vec![0; 120 << 20];
+    content
+        .chunks_mut(4096)
+        .enumerate()
+        .for_each(|(at, page)| page[..8].copy_from_slice(&at.to_le_bytes()));
+    team.sandbox.write_file("in", &content);
+    team.sandbox.write_file("more", "the end");
+    team.sandbox.command("mkfifo").arg("pipe").ok();
+    let [small, large @ ..] = [
+        r#"exec "$0" data put small < more"#,
+        r#"exec "$0" data put file < in"#,
+        r#"cat in > pipe & exec "$0" data put piped < pipe"#,
+        r#"exec "$0" data put piped --append < more"#,
+        r#"exec "$0" data get piped > out"#,
+    ]
+    .map(|script| {
+        let shell = team.sandbox.command("sh").args(["-c", script]).arg(Tool::Ours.path());
+        let shell = shell.env("SWAMP_SIDECAR_DB", team.db("a"));
+        let mut command = shell.env("SWAMP_SIDECAR_REPLICA", team.datastore.url()).spawn();
+        let peak = testkit::Usage::until_exit(command.pid()).peak_bytes;
+        command.wait().assert_ok();
+        peak
+    });
+    assert!(
+        large.iter().all(|&peak| (small..small + 70_000_000).contains(&peak)),
+        "{small} {large:?}"
+    );
+    content.extend(b"the end");
+    assert!(std::fs::read(team.sandbox.path("out")).unwrap() == content);
+}
