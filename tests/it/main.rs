@@ -1,5 +1,6 @@
 //! The built binary against real servers and real Litestream.
 
+mod admission;
 mod bad_input;
 mod capture;
 mod catalog;

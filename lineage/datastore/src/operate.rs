@@ -3,10 +3,11 @@
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use base::clock::blocking;
 use base::{Code, Error, Kind, Result, Txid};
-use engine::replicator::{Replicator, Settings};
+use engine::replicator::{Replicator, Settings, Standing};
 use engine::restore::{self, Request, Seeding};
 use engine::state_dir::StateDir;
 
@@ -153,9 +154,9 @@ async fn go_on_from(
     {
         return Ok(Some(txid));
     }
-    let settings =
-        Settings { maintenance: None, watch: false, allow_bury: true, ..Settings::new(db) };
-    match Replicator::start(settings, to, clock.clone(), None).stop().await? {
+    let settings = Settings { maintenance: None, watch: false, ..Settings::new(db) };
+    let unpublished = Arc::new(Standing::Current { head: None });
+    match Replicator::start(settings, to, clock.clone(), Some(unpublished)).stop().await? {
         None => Err(Error::failed("the restored database vanished before its upload")),
         uploaded => Ok(uploaded),
     }

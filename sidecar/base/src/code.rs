@@ -117,7 +117,7 @@ codes! {
     }
     "Replication", "" {
         ReplicaHasAnotherWriter = "replica_has_another_writer", Refused, "Something else writes to the replica, so replication has stopped";
-        ReplicaWouldBeBuried = "replica_would_be_buried", Refused, "The database is empty, much smaller than the replica, or overtaken. Restore it, or pass `-allow-bury`";
+        ReplicaWouldBeBuried = "replica_would_be_buried", Refused, "The database lacks commits that the replica has. Run `restore -force`, or pass `-allow-bury`; see [Admission](admission.md)";
         ReplicaPageSizeDiffers = "replica_page_size_differs", Refused, "The database's page size is not the replica's; use a new replica path";
         LineageSuperseded = "lineage_superseded", Refused, "Another checkout has started a later lineage, so this sidecar has stopped";
         DatabaseHasAnotherSidecar = "database_has_another_sidecar", AsItsCause, "Another process replicates the database; this one waits for it";

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use base::clock::blocking;
 use base::{Code, Error, Kind, Result, Txid};
-use engine::capture::View;
+use engine::capture::open_view;
 use engine::replicator::Settings;
 use engine::restore::{Existing, existing};
 use engine::state_dir::StateDir;
@@ -197,7 +197,7 @@ async fn compare(
         return Ok(Finding::plain("not initialized", None));
     }
     let db = settings.db.clone();
-    let digest = blocking(move || View::open(&db)?.table()).await?.digest();
+    let digest = blocking(move || open_view(&db)?.table()).await?.digest();
     let replica = Replica::new(location.open(RetryPolicy::Brief), "");
     let deadline = Instant::now() + (settings.sync_interval + LAG_TOLERANCE).min(WATCH_TIME_MAX);
     let node = settings.state_dir.node();

@@ -107,7 +107,7 @@ async fn run_command(
 ) -> Result<Option<ExitStatus>> {
     let admit = async |member: Arc<Member>| {
         let Ok(replicator) = member.replicator() else { return Ok(()) };
-        match replicator.sync().await {
+        match replicator.admitted().await {
             Err(error)
                 if (error.kind == Kind::Refused || error.has_code(Code::DatabaseNotWritable))
                     && service.listed.iter().any(|listed| Arc::ptr_eq(listed, &member)) =>

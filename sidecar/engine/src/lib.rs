@@ -1,11 +1,27 @@
 //! The live SQLite database.
 //!
-//! [`capture`] follows it through its WAL, [`replicator`] uploads what changed to a replica, and
-//! [`restore`] brings it back.
+//! ```text
+//! application ─▶ Capture ─▶ Uploader ─▶ Replica
+//!                   │           └─ Maintenance
+//!                StateDir
+//! ```
+//!
+//! A [`replicator::Replicator`] runs all of these for one database. [`restore`] brings it back,
+//! [`follow`] does that again and again, and [`verify`] checks that it would work.
 
+mod admission;
+mod budget;
 pub mod capture;
+mod db_header;
 pub mod follow;
+mod lineage;
+mod maintenance;
 pub mod replicator;
+mod request_queue;
 pub mod restore;
+mod settings;
 pub mod state_dir;
+mod status;
+mod uploader;
 pub mod verify;
+pub mod wal;

@@ -47,6 +47,11 @@ impl PageTable {
         self.blocks.get(page.index() / BLOCK_PAGES)?.get(page.index() % BLOCK_PAGES).copied()
     }
 
+    /// The pages that `other` lacks, or has otherwise.
+    pub fn differing_from(&self, other: &Self) -> impl Iterator<Item = Pgno> + Clone {
+        self.pages.pages(self.page_size).filter(|&page| self.get(page) != other.get(page))
+    }
+
     /// Grows the table if the page lies beyond it.
     pub fn set(&mut self, page: Pgno, hash: PageHash) {
         if !self.pages.holds(page) {

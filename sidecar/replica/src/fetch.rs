@@ -11,7 +11,7 @@ use super::{FileId, FileInfo, Replica};
 
 /// An error, with the file that caused it if that is damaged or gone.
 #[derive(Debug)]
-pub(crate) struct FetchError {
+pub struct FetchError {
     pub error: Error,
     pub file: Option<FileId>,
 }

@@ -14,6 +14,7 @@ mod decode;
 mod fetch;
 #[cfg(any(test, feature = "fixture"))]
 pub mod fixture;
+pub mod history;
 mod layout;
 mod listing;
 pub mod maintain;
@@ -34,7 +35,7 @@ use futures::{StreamExt, TryStreamExt};
 
 pub use catalog::Catalog;
 pub use decode::check_files;
-pub use fetch::ReadAhead;
+pub use fetch::{FetchError, ReadAhead};
 pub use layout::{FileId, FileInfo, Level, total_size};
 pub use overlay::roll_forward;
 pub use stream::encode_stream;

@@ -11,7 +11,7 @@ use commit_log::snapshot;
 use daemon::config::{Config, Variables, format_duration, parse_duration};
 use datastore::record::{self, Confirmation, Head, Heartbeat, LeaseRecord, Start};
 use datastore::{Marker, Root};
-use engine::capture::wal::{Frames, Index};
+use engine::wal::{Frames, Index};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use store::Location;

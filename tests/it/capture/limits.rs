@@ -89,10 +89,12 @@ fn a_database_overwritten_in_place_is_noticed() {
     App::open(&db).insert(50);
     App::open(&other).insert(50);
     let sidecar = sb.replicate(Tool::Ours, &db, &replica, "");
-    sidecar.ack();
+    let (txid, image) = (sidecar.ack(), sqlite::image(&db));
 
     sqlite::copy(&other, &db);
-    assert_txid_is(&sb, Tool::Ours, &replica, sidecar.ack(), &sqlite::image(&other));
+    assert!(sidecar.try_ack(30).unwrap_err().contains("replica_would_be_buried"));
+    assert_txid_is(&sb, Tool::Ours, &replica, txid, &image);
+    assert!(sqlite::image(sb.restore(Tool::Ours, &replica, &[])) == image);
     sidecar.wait_for_log("written from outside SQLite");
 }
 

@@ -28,17 +28,18 @@ fn file_replaced_while_running() {
         let replicator = scene.start("");
         scene.steps(&replicator, 2);
         let older = save_a_copy(&scene);
-        let before = scene.steps(&replicator, 3);
+        scene.steps(&replicator, 3);
+        let rows = sqlite::rows(&scene.app.path);
         scene.while_closed(|sandbox| {
             remove_companions(&sandbox.path(DB));
             sandbox.command(how).arg(&older).arg(DB).ok();
         });
         for _ in 0..3 {
             scene.app.step();
-            assert!(wait_for("an acknowledgement", || replicator.try_ack(30).ok()) > before);
-            scene.assert_equal();
+            assert!(replicator.try_ack(30).is_err());
         }
-        assert_warns(&replicator, "replaced");
+        assert_warns(&replicator, "-allow-bury");
+        sqlite::assert_rows(&rows, scene.restore());
     }
 }
 
@@ -87,8 +88,13 @@ fn file_replaced_while_stopped() {
         // A foreign WAL can leave the tables damaged. The replica has what SQLite reads, even so.
         let connection = rusqlite::Connection::open(&db).unwrap();
         connection.busy_timeout(PATIENCE).unwrap();
-        let replicator = sandbox.replicate(Tool::Ours, &db, &replica, "");
         connection.execute_batch("PRAGMA user_version = 2").unwrap();
+        let files = replica.listing();
+        let once = sandbox.sidecar(["replicate", "-once", DB, &replica.url()]);
+        once.run().assert_code(1).assert_says("-allow-bury");
+        assert_eq!(replica.listing(), files);
+
+        let replicator = sandbox.replicate(Tool::Ours, &db, &replica, "allow-bury: true");
         assert!(replicator.ack() > before);
         assert_same_bytes(&db, sandbox.restore(Tool::Ours, &replica, &[]));
     }
@@ -111,6 +117,8 @@ fn whole_disk_rolled_back() {
             sandbox.command("sh").args(["-c", "rm -r app && mv saved app"]).ok();
         });
         let replicator = scene.start("");
+        replicator.wait_for_log("has been caught up");
+        sqlite::assert_rows(&rows, &scene.app.path);
         assert!(scene.steps(&replicator, 1) > before);
         scene.assert_equal();
         let now = scene.replica.listing();
@@ -249,29 +257,14 @@ fn two_databases_one_replica_path() {
         other.grow_to(scene.app.size());
         let first = scene.start("");
         scene.steps(&first, 1);
-        let second = scene.sandbox.replicate(Tool::Ours, &other.path, &scene.replica, "");
-        let mut refused = [false; 2];
+        let second = scene.sandbox.spawn_replicate(Tool::Ours, &other.path, &scene.replica, "");
+        assert_warns(&second, "would bury");
         for _ in 0..3 {
-            for (side, (app, replicator)) in
-                [(&mut other, &second), (&mut scene.app, &first)].into_iter().enumerate()
-            {
-                app.step();
-                match replicator.try_ack(60) {
-                    Ok(_) => {
-                        assert!(!refused[side], "it came back after a refusal");
-                        assert_same_bytes(
-                            &app.path,
-                            scene.sandbox.restore(Tool::Ours, &scene.replica, &[]),
-                        );
-                    }
-                    Err(_) => {
-                        refused[side] = true;
-                        assert_warns(replicator, "another writer");
-                    }
-                }
-            }
+            other.step();
+            assert!(second.try_ack(60).is_err());
+            scene.steps(&first, 1);
+            scene.assert_equal();
         }
-        assert_ne!(refused[0], refused[1], "exactly one is refused on {kind:?}");
     }
 }
 

@@ -33,6 +33,7 @@ pub enum Promise {
     VersionsOnce,
     GoBack,
     DatabaseLeftAlone,
+    NothingBuried,
     LocalCommitsKept,
     Progress,
 }
@@ -47,6 +48,7 @@ impl Display for Promise {
             Self::VersionsOnce => "promise 5",
             Self::GoBack => "promise 6",
             Self::DatabaseLeftAlone => "promise 7",
+            Self::NothingBuried => "no commit leaves the latest state",
             Self::LocalCommitsKept => "local commits are kept",
             Self::Progress => "progress",
         })
@@ -147,7 +149,6 @@ impl World {
             min_checkpoint_pages: self.pick(&[4, 20, 1000]),
             truncate_pages: self.pick(&[30, 1000]),
             maintenance: Some(self.policy.clone()),
-            allow_bury: true,
             watch: false,
             ..Settings::new(db.to_owned())
         }

@@ -22,6 +22,31 @@ impl Inode {
     }
 }
 
+/// Tells a file from those that were at its path before. It outlasts a reboot, which may renumber
+/// devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileIdentity {
+    pub inode: u64,
+    /// Nanoseconds since 1970, or zero where the file system keeps no time of birth.
+    pub born: u64,
+}
+
+impl FileIdentity {
+    pub const NONE: Self = Self { inode: 0, born: 0 };
+
+    pub fn of(file: &Metadata) -> Self {
+        Self { inode: file.ino(), born: file.created().map_or(0, nanoseconds) }
+    }
+
+    pub fn existed_at(self, time: std::time::SystemTime) -> bool {
+        self.born <= nanoseconds(time)
+    }
+}
+
+fn nanoseconds(time: std::time::SystemTime) -> u64 {
+    time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
+}
+
 /// Creates a folder, and any missing above it, that only this user can enter.
 pub fn create_private_dir(dir: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);

@@ -10,7 +10,7 @@ use base::{PageSize, Result};
 
 use super::read_lock::{Database, Link};
 use super::source::Source;
-use super::wal::{Frames, Index};
+use crate::wal::{Frames, Index};
 
 /// Writers are held up only for a WAL this many times the checkpoint threshold.
 const WRITE_LOCK_FACTOR: u32 = 4;
@@ -60,8 +60,8 @@ impl Thresholds {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outcome {
-    /// A reader in the application stopped it short.
-    pub blocked: bool,
+    /// The frame beyond which a reader kept it from backfilling.
+    pub blocked_at: Option<Frames>,
     /// The WAL file is still past the truncate threshold.
     pub oversized: bool,
     pub truncated: bool,
@@ -97,14 +97,15 @@ impl<'a, A: Access> Checkpointer<'a, A> {
             let before = index;
             let ran = self.checkpoint("PASSIVE")?;
             index = self.hand_over()?;
-            outcome.blocked =
+            let is_stuck =
                 ran && index.salts == before.salts && index.backfilled == before.backfilled;
-            if outcome.blocked || !limits.warrants_write_lock(&index) {
+            outcome.blocked_at = is_stuck.then_some(index.backfilled);
+            if is_stuck || !limits.warrants_write_lock(&index) {
                 break;
             }
         }
         // Even with nothing to backfill: a transaction that began before the backfill ended appends.
-        if !outcome.blocked && limits.warrants_write_lock(&index) {
+        if outcome.blocked_at.is_none() && limits.warrants_write_lock(&index) {
             index = self.finish_under_write_lock(limits.write_lock_wait(&index))?.unwrap_or(index);
         }
         let oversized = |source: &mut Source| {
@@ -153,7 +154,7 @@ impl<'a, A: Access> Checkpointer<'a, A> {
         Ok(index)
     }
 
-    /// False if the database was busy, as with the application's own checkpoint. The index shows the rest.
+    /// False if the database was busy, as during the application's own checkpoint.
     fn checkpoint(&mut self, mode: &str) -> Result<bool> {
         let link = self.spare()?;
         let mut checkpoint = link.connection.prepare(&format!("PRAGMA wal_checkpoint({mode})"))?;

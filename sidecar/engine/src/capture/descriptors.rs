@@ -11,23 +11,12 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use base::mutex::lock;
+use base::sys::fs::Inode;
 use base::{Context, Result};
 
 const MAGIC: &[u8; 16] = b"SQLite format 3\0";
 
 static OPEN: Mutex<BTreeMap<Inode, Entry>> = Mutex::new(BTreeMap::new());
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Inode {
-    device: u64,
-    number: u64,
-}
-
-impl Inode {
-    pub fn of(metadata: &Metadata) -> Self {
-        Self { device: metadata.dev(), number: metadata.ino() }
-    }
-}
 
 #[derive(Default)]
 struct Entry {

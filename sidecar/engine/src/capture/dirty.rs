@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use base::{PageCount, PageSize, Pgno};
 
+use crate::wal::Frame;
+
 /// It holds page numbers only, so an outage of any length costs no more than the database's size
 /// in numbers.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Dirty {
     written: BTreeSet<Pgno>,
     /// Every page above this size is suspect. SQLite need not write a page that it grows over.
@@ -32,19 +34,26 @@ impl Dirty {
         self.smallest.unwrap_or(now).min(before).min(now)
     }
 
-    pub fn wrote(&mut self, page: Pgno) {
+    fn wrote(&mut self, page: Pgno) {
         if self.smallest.is_none_or(|smallest| smallest.holds(page)) {
             self.written.insert(page);
         }
     }
 
+    pub fn note(&mut self, frame: Frame) {
+        self.wrote(frame.page);
+        if let Some(pages) = frame.commit {
+            self.had_size(pages);
+        }
+    }
+
     /// Notes a size that the database has had.
-    pub fn had_size(&mut self, pages: PageCount) {
+    fn had_size(&mut self, pages: PageCount) {
         self.smallest = Some(self.smallest.map_or(pages, |smallest| smallest.min(pages)));
     }
 
-    pub fn absorb(&mut self, mut other: Self) {
-        self.written.append(&mut other.written);
+    pub fn absorb(&mut self, other: &Self) {
+        other.written.iter().for_each(|&page| self.wrote(page));
         if let Some(pages) = other.smallest {
             self.had_size(pages);
         }

@@ -1,26 +1,31 @@
 //! Following a live SQLite database through its WAL.
 //!
-//! A [`Source`] holds a read transaction without a break, so no committed frame is overwritten
+//! A `Source` holds a read transaction without a break, so no committed frame is overwritten
 //! before it has been seen. It keeps only the numbers of the pages that changed. Their content is
-//! read later through a [`View`], which pins one committed state while writers go on.
+//! read later through a [`View`], which holds one committed state while writers go on. `Capture`
+//! owns the source, and attaches again when the source loses track.
 //!
 //! Closing any descriptor of a database or its `-shm` drops every SQLite lock that this process
 //! holds on it. Code outside this module therefore reads a live database only through SQLite,
 //! [`is_database`] or [`View`].
 
 mod checkpoint;
+mod checkpoint_schedule;
 mod descriptors;
 mod dirty;
+mod live;
+pub(crate) mod monitor;
 mod read_lock;
+mod retained;
 mod source;
+mod subscriber;
 mod view;
-pub mod wal;
 mod watch;
 
 pub use descriptors::is_database;
+pub use source::open_view;
 pub use view::View;
 
-pub(crate) use checkpoint::{Access, Checkpointer, Outcome, Thresholds};
-pub(crate) use dirty::Dirty;
-pub(crate) use source::{Source, WalStatus};
-pub(crate) use watch::Watch;
+pub(crate) use live::{Attachment, Capture, Captured};
+pub(crate) use retained::Retained;
+pub(crate) use subscriber::Subscriber;

@@ -1,12 +1,12 @@
-//! Our SQLite connections, and the read transaction that pins a state.
+//! Our SQLite connections, and the read transaction that holds one state.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use base::Result;
 use base::mutex::lock;
 use base::paths::companion;
+use base::{Error, PageCount, PageSize, Result};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
@@ -48,6 +48,8 @@ impl Database {
         let connection = Connection::open_with_flags(&self.path, flags)?;
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         connection.busy_timeout(self.busy_timeout)?;
+        // On macOS a plain fsync does not reach the drive, and a power cut could tear a checkpoint.
+        connection.pragma_update(None, "checkpoint_fullfsync", true)?;
         Ok(Link { connection, held: self.held.clone() })
     }
 }
@@ -69,6 +71,16 @@ impl ReadLock {
 
     pub fn link(&self) -> MutexGuard<'_, Link> {
         lock(&self.0)
+    }
+
+    /// The page size and the size of the database, as the transaction sees them.
+    pub fn shape(&self) -> Result<(PageSize, PageCount)> {
+        let link = self.link();
+        let pragma =
+            |name| link.connection.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
+        let page_size = PageSize::new(pragma("page_size")?)
+            .ok_or_else(|| Error::damaged("invalid page size"))?;
+        Ok((page_size, PageCount(pragma("page_count")?)))
     }
 
     /// Gives the connection back, unless a view still needs the transaction.

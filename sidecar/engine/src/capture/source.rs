@@ -13,13 +13,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use base::{Context, Error, PageCount, PageSize, Pgno, Result};
+use base::{Context, Error, Kind, PageCount, PageSize, Pgno, Result};
 
-use super::descriptors::{Company, Held, Inode};
+use super::descriptors::{Company, Held};
 use super::dirty::Dirty;
 use super::read_lock::{Database, Link, ReadLock};
-use super::view::{InWal, View, shape};
-use super::wal::{Frames, Index, frame_bytes};
+use super::view::{InWal, View};
+use crate::wal::{Frames, Index, WalPosition, frame_bytes};
+use base::sys::fs::{FileIdentity, Inode};
 
 /// A writer is between the index's two copies for nanoseconds, unless it is descheduled there.
 const TORN_INDEX_SPINS: u32 = 20;
@@ -33,18 +34,21 @@ pub struct Source {
     wal: Arc<File>,
     /// As the user named it: a symbolic link may come to name another file.
     named: PathBuf,
-    pin: Arc<ReadLock>,
+    read_lock: Arc<ReadLock>,
     pub(super) database: Database,
     page_size: PageSize,
     pages: PageCount,
     last: WalStatus,
-    /// Whether `last` was taken under the present pin alone.
-    last_under_pin: bool,
+    /// Whether `last` was taken under the present read_lock alone.
+    last_under_lock: bool,
     latest: Arc<BTreeMap<Pgno, Frames>>,
     dirty: Dirty,
     frames_seen: u64,
     /// Why continuity was lost.
     lost: Option<Error>,
+    /// Whether that was because something other than SQLite wrote the file.
+    pub was_overwritten: bool,
+    pub file: FileIdentity,
 }
 
 /// The WAL index and the database file at one moment.
@@ -78,7 +82,7 @@ impl WalStatus {
 }
 
 impl Source {
-    /// Switches an existing database to WAL mode and takes the read lock. Every page starts dirty.
+    /// Switches an existing database to WAL mode and takes the read lock.
     pub fn attach(db: &Path, busy_timeout: Duration) -> Result<Self> {
         let attach = || {
             let path = fs::canonicalize(db).map_err(|error| match error.kind() {
@@ -87,6 +91,10 @@ impl Source {
             })?;
             if !path.is_file() {
                 return Err(Error::failed("it is not a regular file"));
+            }
+            // Attaching would write a first page into a file that a restore or `cp` is about to fill.
+            if path.metadata()?.len() == 0 {
+                return Err(Error::not_found("the database is an empty file"));
             }
             let held = Arc::new(Held::open(&path, Company::Registered)?);
             let database = Database { path, held, busy_timeout };
@@ -101,35 +109,47 @@ impl Source {
             }
             Self::on(db, database, ReadLock::begin(link.without_cache()?)?)
         };
-        attach().during(|| format!("open {}", db.display()))
+        let explain = |error: Error| {
+            match error.kind {
+            Kind::Unavailable => error.with_hint(
+                "if this lasts, the application may use locking_mode=EXCLUSIVE, which shuts out any sidecar",
+            ),
+            _ => error,
+        }
+        };
+        attach().map_err(explain).during(|| format!("open {}", db.display()))
     }
 
-    pub(super) fn on(named: &Path, database: Database, pin: Arc<ReadLock>) -> Result<Self> {
-        let (page_size, pages) = shape(&pin)?;
+    fn on(named: &Path, database: Database, read_lock: Arc<ReadLock>) -> Result<Self> {
+        let (page_size, pages) = read_lock.shape()?;
         let shm_path = database.sibling("-shm");
         let shm = database.held.shm(&shm_path)?;
         let shm_inode = Inode::of(&shm.metadata()?);
         let wal = Arc::new(File::open(database.sibling("-wal"))?);
         let now = steady_status(&shm, named, database.held.inode())?;
+        let file = FileIdentity::of(&database.held.db().metadata()?);
         let mut source = Self {
             shm,
             shm_inode,
             shm_path,
             wal,
             named: named.to_owned(),
-            pin,
+            read_lock,
             database,
             page_size,
             pages,
             last: now,
-            last_under_pin: true,
+            last_under_lock: true,
             latest: Arc::default(),
-            dirty: Dirty::all(),
+            dirty: Dirty::default(),
             frames_seen: 0,
             lost: None,
+            was_overwritten: false,
+            file,
         };
         source.check_shm()?;
         source.advance(now, now.index.backfilled)?;
+        source.take_changes();
         Ok(source)
     }
 
@@ -155,8 +175,9 @@ impl Source {
 
     fn catch_up(&mut self) -> Result<()> {
         let now = steady_status(&self.shm, &self.named, self.database.held.inode())?;
+        self.was_overwritten = self.last_under_lock && now.shows_overwrite_since(&self.last);
         self.check_shm()?;
-        if self.last_under_pin && now.shows_overwrite_since(&self.last) {
+        if self.was_overwritten {
             return Err(Error::unavailable("the database file was written from outside SQLite"));
         }
         let before = self.last.index;
@@ -176,10 +197,7 @@ impl Source {
             let read_at = |target: &mut [u8], offset| self.wal.read_exact_at(target, offset);
             now.index.scan(from, self.page_size, read_at, |frame| {
                 latest.insert(frame.page, frame.number);
-                self.dirty.wrote(frame.page);
-                if let Some(pages) = frame.commit {
-                    self.dirty.had_size(pages);
-                }
+                self.dirty.note(frame);
             })?;
             self.frames_seen += u64::from(now.index.committed.since(from));
         }
@@ -191,7 +209,7 @@ impl Source {
             self.latest = Arc::default();
         }
         self.last = now;
-        self.last_under_pin = true;
+        self.last_under_lock = true;
         Ok(())
     }
 
@@ -210,9 +228,9 @@ impl Source {
         }
         let next = ReadLock::begin(spare)?;
         self.capture()?;
-        // With the old pin gone, the WAL may be backfilled and restart before the next look.
-        self.last_under_pin = false;
-        Ok(std::mem::replace(&mut self.pin, next).end())
+        // With the old read_lock gone, the WAL may be backfilled and restart before the next look.
+        self.last_under_lock = false;
+        Ok(std::mem::replace(&mut self.read_lock, next).end())
     }
 
     /// The state that the last capture saw.
@@ -223,22 +241,24 @@ impl Source {
             page_size: self.page_size,
             pages: self.pages,
             in_wal,
-            pin: self.pin.clone(),
+            _lock: self.read_lock.clone(),
             held: self.database.held.clone(),
         }
     }
 
-    pub fn has_changes(&self) -> bool {
-        !self.dirty.is_empty()
+    /// The pages written since an earlier commit, if the WAL has not restarted since.
+    pub fn written_since(&self, position: WalPosition) -> Option<Dirty> {
+        let read_at = |target: &mut [u8], offset| self.wal.read_exact_at(target, offset);
+        let (index, mut dirty) = (&self.last.index, Dirty::default());
+        let from = index.find(position, self.page_size, read_at)?;
+        index.scan(from, self.page_size, read_at, |frame| dirty.note(frame)).ok()?;
+        Some(dirty)
     }
 
-    /// About how much has changed since [`Self::take_changes`], captured or not. `None` unless
-    /// frames were appended to the WAL and nothing else happened.
-    pub fn bytes_to_compare(&self) -> Option<u64> {
+    /// `None` unless frames were appended to the WAL since the last capture, and nothing else happened.
+    pub fn uncaptured_frames(&self) -> Option<u32> {
         let now = self.wal_status().filter(|now| now.is_near(&self.last, u32::MAX))?;
-        let uncaptured = now.index.committed.since(self.last.index.committed);
-        let pages = u64::from(uncaptured) + self.dirty.count(self.pages, self.pages);
-        Some(pages * u64::from(self.page_size.get()))
+        Some(now.index.committed.since(self.last.index.committed))
     }
 
     /// The pages written since this was last called.
@@ -248,11 +268,15 @@ impl Source {
 
     /// Whether a view holds back checkpoints.
     pub(super) fn is_viewed(&self) -> bool {
-        Arc::strong_count(&self.pin) > 1
+        Arc::strong_count(&self.read_lock) > 1
     }
 
     pub fn page_size(&self) -> PageSize {
         self.page_size
+    }
+
+    pub fn pages(&self) -> PageCount {
+        self.pages
     }
 
     pub fn db_bytes(&self) -> u64 {
@@ -275,8 +299,39 @@ impl Source {
     /// Closes as any SQLite program does: if nobody else has the database open, the WAL is folded in.
     pub fn close(mut self) -> Result<()> {
         self.capture()?;
-        self.pin.tidy_on_close()
+        self.read_lock.tidy_on_close()
     }
+}
+
+/// Holds the present state of an existing database, in any journal mode, and changes nothing.
+pub fn open_view(db: &Path) -> Result<View> {
+    let open = || {
+        let path = fs::canonicalize(db)?;
+        let held = Arc::new(Held::open(&path, Company::Unknown)?);
+        let database = Database { path, held, busy_timeout: Duration::from_secs(5) };
+        let had_wal = database.sibling("-wal").exists();
+        let read_lock = ReadLock::begin(database.connect()?)?;
+        if !had_wal {
+            read_lock.tidy_on_close()?;
+        }
+        let mode: String =
+            read_lock
+                .link()
+                .connection
+                .pragma_query_value(None, "journal_mode", |row| row.get(0))?;
+        if mode == "wal" {
+            return Ok(Source::on(db, database, read_lock)?.view());
+        }
+        let (page_size, pages) = read_lock.shape()?;
+        Result::<_>::Ok(View {
+            page_size,
+            pages,
+            in_wal: None,
+            _lock: read_lock,
+            held: database.held,
+        })
+    };
+    open().during(|| format!("open {}", db.display()))
 }
 
 /// The index is read twice. SQLite's own readers do so to pair a backfill count with its header: a

@@ -1,22 +1,20 @@
 //! One committed state of a live database, page by page.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
-use base::{Context, Error, PageCount, PageSize, Pgno, Result};
+use base::{Context, PageCount, PageSize, Pgno, Result};
 use ltx::digest::PageHash;
 use ltx::page_table::PageTable;
 
-use super::descriptors::{Company, Held};
-use super::read_lock::{Database, ReadLock};
-use super::source::Source;
-use super::wal::Frames;
+use super::descriptors::Held;
+use super::dirty::Dirty;
+use super::read_lock::ReadLock;
+use crate::wal::Frames;
 
 /// Small enough to stay in the processor's cache between the read and the hash.
 const HASH_BATCH_BYTES: usize = 256 << 10;
@@ -26,7 +24,7 @@ const HASH_THREADS_MAX: usize = 4;
 /// The threads share this many pages at a time, so that no second table is held.
 const HASH_STRETCH_PAGES: usize = 32 << 10;
 
-/// One committed state of a database, pinned by a read transaction while writers go on.
+/// One committed state of a database, held by a read transaction while writers go on.
 ///
 /// While it lives, checkpoints stop at its state and the WAL grows.
 #[derive(Clone)]
@@ -35,7 +33,8 @@ pub struct View {
     pub(super) pages: PageCount,
     /// The pages that the database file does not have yet.
     pub(super) in_wal: Option<InWal>,
-    pub(super) pin: Arc<ReadLock>,
+    /// Keeps the pages from being overwritten.
+    pub(super) _lock: Arc<ReadLock>,
     pub(super) held: Arc<Held>,
 }
 
@@ -46,28 +45,6 @@ pub(super) struct InWal {
 }
 
 impl View {
-    /// Pins the present state of an existing database, in any journal mode, and changes nothing.
-    pub fn open(db: &Path) -> Result<Self> {
-        let open = || {
-            let path = fs::canonicalize(db)?;
-            let held = Arc::new(Held::open(&path, Company::Unknown)?);
-            let database = Database { path, held, busy_timeout: Duration::from_secs(5) };
-            let had_wal = database.sibling("-wal").exists();
-            let pin = ReadLock::begin(database.connect()?)?;
-            if !had_wal {
-                pin.tidy_on_close()?;
-            }
-            let mode: String =
-                pin.link().connection.pragma_query_value(None, "journal_mode", |row| row.get(0))?;
-            if mode == "wal" {
-                return Ok(Source::on(db, database, pin)?.view());
-            }
-            let (page_size, pages) = shape(&pin)?;
-            Result::<Self>::Ok(Self { page_size, pages, in_wal: None, pin, held: database.held })
-        };
-        open().during(|| format!("open {}", db.display()))
-    }
-
     pub fn page_size(&self) -> PageSize {
         self.page_size
     }
@@ -105,27 +82,32 @@ impl View {
 
     /// Hashes every page.
     pub fn table(&self) -> Result<PageTable> {
-        let mut table = PageTable::new(self.page_size);
-        table.resize(self.pages);
-        let pages = self.pages.pages(self.page_size);
-        self.hash_each(pages, &AtomicU64::new(0), |page, hash| table.set(page, hash))?;
-        Ok(table)
+        Ok(self.rehash(None, &Dirty::all(), &AtomicU64::new(0))?.0)
     }
 
-    /// Visits ascending pages with their hashes. `read` counts bytes.
-    pub(crate) fn hash_each(
+    /// The page table of this state. Given an `earlier` one, it reads only the `dirty` pages, and
+    /// also lists those that differ. `read` counts bytes.
+    pub(crate) fn rehash(
         &self,
-        mut pages: impl Iterator<Item = Pgno>,
+        earlier: Option<&PageTable>,
+        dirty: &Dirty,
         read: &AtomicU64,
-        mut visit: impl FnMut(Pgno, PageHash),
-    ) -> Result<()> {
+    ) -> Result<(PageTable, Vec<Pgno>)> {
+        let mut table = earlier.cloned().unwrap_or_else(|| PageTable::new(self.page_size));
+        let mut suspects = dirty.suspects(table.pages(), self.pages, self.page_size);
+        table.resize(self.pages);
+        let mut changed = Vec::new();
         loop {
-            let stretch: Vec<_> = pages.by_ref().take(HASH_STRETCH_PAGES).collect();
+            let stretch: Vec<_> = suspects.by_ref().take(HASH_STRETCH_PAGES).collect();
             if stretch.is_empty() {
-                return Ok(());
+                return Ok((table, changed));
             }
-            let hashes = self.hashes(&stretch, read)?;
-            stretch.into_iter().zip(hashes).for_each(|(page, hash)| visit(page, hash));
+            for (&page, hash) in stretch.iter().zip(self.hashes(&stretch, read)?) {
+                if earlier.and_then(|earlier| earlier.get(page)) != Some(hash) {
+                    table.set(page, hash);
+                    changed.extend(earlier.map(|_| page));
+                }
+            }
         }
     }
 
@@ -166,33 +148,6 @@ impl View {
         }
         Ok(())
     }
-
-    /// Whether any of the application's tables has a row.
-    pub(crate) fn has_rows(&self) -> Result<bool> {
-        let link = self.pin.link();
-        let mut tables = link.connection.prepare(
-            "SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage > 0
-               AND name NOT GLOB 'sqlite_*' AND name NOT GLOB '_litestream_*'",
-        )?;
-        for name in tables.query_map([], |row| row.get::<_, String>(0))? {
-            let query = format!("SELECT 1 FROM \"{}\" NOT INDEXED", name?.replace('"', "\"\""));
-            // A table that needs the application's collations or functions cannot be read here.
-            if link.connection.prepare(&query).and_then(|mut rows| rows.exists([])).unwrap_or(true)
-            {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-}
-
-/// The page size and the size, as the pinned transaction sees them.
-pub(super) fn shape(pin: &ReadLock) -> Result<(PageSize, PageCount)> {
-    let link = pin.link();
-    let pragma = |name| link.connection.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
-    let page_size =
-        PageSize::new(pragma("page_size")?).ok_or_else(|| Error::damaged("invalid page size"))?;
-    Ok((page_size, PageCount(pragma("page_count")?)))
 }
 
 /// SQLite reads a page past the end of the file as zeros.

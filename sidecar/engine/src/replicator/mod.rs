@@ -1,61 +1,37 @@
 //! Keeps one replica equal to one database.
 //!
-//! Three loops share one task and never wait for one another's network requests:
-//!
-//! - `follow` notices commits and checkpoints the WAL;
-//! - `ship` turns them into level 0 files and answers those who wait, one `round` at a time;
-//! - `chores` compacts, snapshots and expires.
+//! Three loops share one task, and none waits for another's network requests: the monitor notices
+//! commits and checkpoints the WAL, the uploader turns them into level 0 files, and maintenance
+//! compacts, snapshots and expires.
 
-mod books;
-mod budget;
-mod chores;
-mod compare;
-mod follow;
-mod home;
-mod listing;
-mod ownership;
-mod round;
-mod send;
-mod settings;
-mod shared;
-mod ship;
-mod state;
 #[cfg(test)]
 mod tests;
-mod tie;
-mod upload;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use async_trait::async_trait;
+use base::clock::SharedClock;
+use base::{Code, Error, Kind, Result, Txid};
+use replica::Replica;
+use replica::maintain::Policy;
+use tokio::sync::SetOnce;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-pub use budget::Budget;
-pub use settings::Settings;
-pub use state::{State, Tally};
+pub use crate::budget::Budget;
+pub use crate::lineage::{Lineage, Standing};
+pub use crate::settings::Settings;
+pub use crate::status::{State, Tally};
 
-use base::clock::{SharedClock, blocking};
-use base::{Code, Error, Kind, Result, Txid};
-use chores::{Order, Scope};
-use replica::{Replica, maintain};
-use shared::Shared;
-use ship::Want;
+use crate::capture::{Capture, Subscriber, monitor};
+use crate::lineage::Terms;
+use crate::maintenance::{Maintenance, MaintenanceRequest, Scope};
+use crate::request_queue::{Ending, RequestQueue};
+use crate::status::Status;
+use crate::uploader::{self, Destination, SyncRequest, Uploader};
 
-/// What the replicator must know of the datastore that its replica belongs to.
-#[async_trait]
-pub trait Lineage: Send + Sync {
-    async fn standing(&self) -> Result<Standing>;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
-    /// `head` is the highest TXID known to be published. It and all above stay exactly restorable.
-    Current {
-        head: Option<Txid>,
-    },
-    Superseded,
-}
+/// How long [`Replicator::admitted`] waits for a store that does not answer.
+const FIRST_ANSWER_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Synced {
@@ -68,12 +44,20 @@ pub struct Synced {
 /// A handle on a replicator's task. Dropping the last one ends the task with no final sync.
 #[derive(Clone)]
 pub struct Replicator {
-    shared: Arc<Shared>,
+    parts: Arc<Parts>,
     _task: Arc<AbortOnDropHandle<()>>,
 }
 
+struct Parts {
+    maintenance: Maintenance,
+    maintenance_queue: RequestQueue<MaintenanceRequest, ()>,
+    admitted: SetOnce<Result<()>>,
+    ending: Ending,
+}
+
 impl Replicator {
-    /// Attaches at once, or as soon as the database exists.
+    /// Attaches at once, or as soon as the database exists. Under a `lineage` the datastore's turns
+    /// decide what may be uploaded, so no database is refused.
     pub fn start(
         settings: Settings,
         replica: Replica,
@@ -81,83 +65,114 @@ impl Replicator {
         lineage: Option<Arc<dyn Lineage>>,
     ) -> Self {
         let span = tracing::error_span!("replicator", db = %settings.db.display());
-        let (shared, requests, orders) = Shared::new(settings, replica, clock, lineage);
-        let task = {
-            let shared = shared.clone();
-            async move {
-                let ended = EndOnDrop(&shared);
-                let reason = tokio::select! {
-                    biased;
-                    reason = ship::run(&shared, requests) => reason,
-                    reason = chores::run(&shared, orders) => reason,
-                    reason = follow::run(&shared) => reason,
-                };
-                if reason.kind == Kind::Refused {
-                    tracing::error!(error = %reason, hint = reason.hint, "replication has stopped");
-                }
-                if let Some(home) =
-                    shared.home().filter(|_| reason.has_code(Code::ReplicaHasAnotherWriter))
-                {
-                    home.dir.mark_overtaken();
-                }
-                let closing = shared.clone();
-                blocking(move || closing.close()).await;
-                ended.0.end(reason);
+        let terms = Terms::new(lineage, &settings);
+        let subscriber = Arc::new(Subscriber::new(Status::new(clock.clone())));
+        let capture = Arc::new(Capture::new(settings, clock, vec![subscriber.clone()]));
+        let destination = Arc::new(Destination::new(replica, terms, &capture, subscriber));
+        let uploader = Uploader::new(capture.clone(), destination.clone());
+
+        let ending = Ending::default();
+        let (sync_queue, syncs) = RequestQueue::new(&ending);
+        let (maintenance_queue, requests) = RequestQueue::new(&ending);
+        let maintenance =
+            Maintenance { capture: capture.clone(), destination, uploader: sync_queue };
+        let parts =
+            Arc::new(Parts { maintenance, maintenance_queue, admitted: SetOnce::new(), ending });
+        let running = EndOnDrop(parts.clone());
+        let task = async move {
+            let reason = tokio::select! {
+                biased;
+                reason = uploader::run(uploader, syncs, &running.0.admitted) => reason,
+                reason = running.0.maintenance.run(requests) => reason,
+                reason = monitor::run(&capture) => reason,
+            };
+            if reason.kind == Kind::Refused {
+                tracing::error!(error = %reason, hint = reason.hint, "replication has stopped");
             }
+            let closing = reason.clone();
+            let close = move |capture: &Capture| {
+                // The other writer may be a clone of this disk, whose files would pass for ours.
+                if closing.has_code(Code::ReplicaHasAnotherWriter) {
+                    capture.settings.state_dir.forget_node();
+                }
+                capture.close(closing);
+            };
+            capture.off_thread(close).await;
+            running.0.end(reason);
         };
-        Self {
-            shared,
-            _task: Arc::new(AbortOnDropHandle::new(tokio::spawn(task.instrument(span)))),
-        }
+        Self { parts, _task: Arc::new(AbortOnDropHandle::new(tokio::spawn(task.instrument(span)))) }
     }
 
     /// Never waits for the replicator.
     pub fn state(&self) -> State {
-        self.shared.state()
+        self.parts.status().get()
     }
 
     /// Takes the read lock if it is not yet held. It needs no network.
     pub async fn attached(&self) -> Result<()> {
-        self.shared.capture(|_| Ok(())).await
+        self.parts.maintenance.capture.off_thread(Capture::catch_up).await.map(drop)
+    }
+
+    /// Waits until the database is admitted to the replica, caught up if need be, or is found not
+    /// to exist yet. An error of `Kind::Refused` is final. After any other the task keeps trying.
+    pub async fn admitted(&self) -> Result<()> {
+        let silence = async {
+            tokio::time::sleep(FIRST_ANSWER_WAIT).await;
+            if self.parts.maintenance.destination.reached.initialized() {
+                std::future::pending::<()>().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            reason = self.parts.ending.wait() => Err(reason.clone()),
+            first = self.parts.admitted.wait() => match first {
+                Err(error) if error.has_code(Code::DatabaseMissing) => Ok(()),
+                first => first.clone(),
+            },
+            () = silence => Err(Error::of(Code::BucketUnreachable, "the replica does not answer")),
+        }
     }
 
     /// Makes every earlier commit restorable. It fails when one attempt has; the task keeps trying.
     pub async fn sync(&self) -> Result<Synced> {
-        let before = self.shared.update(|state| state.txid);
-        let txid = self.shared.ask(Want::SYNC).await?.txid;
+        let before = self.parts.status().update(|state| state.txid);
+        let txid = self.ask(SyncRequest::SYNC).await?;
         Ok(Synced { txid, changed: Some(txid) != before })
     }
 
     /// Syncs, then makes sure of a level 9 file at the newest TXID.
     pub async fn snapshot(&self) -> Result<Txid> {
-        chores::snapshot(&self.shared).await
+        self.parts.maintenance.snapshot().await
     }
 
-    /// Writes a new base from the live database, above a replica that was found damaged.
+    /// Writes a new snapshot from the live database, above a replica that was found damaged.
     pub async fn repair(&self) -> Result<Txid> {
-        Ok(self.shared.ask(Want::REPAIR).await?.txid)
+        self.ask(SyncRequest::REPAIR).await
     }
 
     /// Does the compaction, snapshot and retention that `policy` makes due now.
-    pub async fn maintain(&self, policy: maintain::Policy) -> Result<()> {
-        self.shared.order(Order { policy, scope: Scope::Due }).await
+    pub async fn maintain(&self, policy: Policy) -> Result<()> {
+        self.parts.maintenance_queue.ask(MaintenanceRequest { policy, scope: Scope::Due }).await
     }
 
     /// As [`Self::maintain`], and also compacts what would otherwise wait for the next sidecar.
-    pub async fn maintain_before_exit(&self, policy: maintain::Policy) -> Result<()> {
-        self.shared.order(Order { policy, scope: Scope::Leaving }).await
+    pub async fn maintain_before_exit(&self, policy: Policy) -> Result<()> {
+        self.parts
+            .maintenance_queue
+            .ask(MaintenanceRequest { policy, scope: Scope::BeforeExit })
+            .await
     }
 
-    /// Compacts only as far as it takes to get past the holes that lost files have left.
-    pub async fn bridge_holes(&self, policy: maintain::Policy) -> Result<()> {
-        self.shared.order(Order { policy, scope: Scope::Holes }).await
+    /// Compacts only as far as it takes to get past the gaps that lost files have left.
+    pub async fn bridge_holes(&self, policy: Policy) -> Result<()> {
+        self.parts.maintenance_queue.ask(MaintenanceRequest { policy, scope: Scope::Gaps }).await
     }
 
     /// Tries a final sync once, saves the local state and closes the database.
     /// `None` means that there was no database to sync.
     pub async fn stop(&self) -> Result<Option<Txid>> {
-        let last = self.shared.ask(Want::LAST).await.map(|reached| reached.txid);
-        self.shared.ended().await;
+        let last = self.ask(SyncRequest::LAST).await;
+        self.parts.ending.wait().await;
         match last {
             Err(error) if error.has_code(Code::DatabaseMissing) => Ok(None),
             last => last.map(Some),
@@ -166,21 +181,40 @@ impl Replicator {
 
     /// Resolves if the replicator gives up for good.
     pub async fn halted(&self) -> Error {
-        match self.shared.ended().await {
+        match self.parts.ending.wait().await {
             reason if reason.has_code(Code::ReplicatorStopped) => std::future::pending().await,
-            reason => reason,
+            reason => reason.clone(),
+        }
+    }
+
+    async fn ask(&self, request: SyncRequest) -> Result<Txid> {
+        Ok(self.parts.maintenance.uploader.ask(request).await?.txid)
+    }
+}
+
+impl Parts {
+    fn status(&self) -> &Status {
+        self.maintenance.destination.status()
+    }
+
+    /// The first reason stands.
+    fn end(&self, reason: Error) {
+        if !self.ending.initialized() {
+            self.status().end(&reason);
+            let _ = self.ending.set(reason);
         }
     }
 }
 
 /// Even a panic must not leave callers waiting, the WAL pinned, or a state that looks healthy.
-struct EndOnDrop<'a>(&'a Shared);
+struct EndOnDrop(Arc<Parts>);
 
-impl Drop for EndOnDrop<'_> {
+impl Drop for EndOnDrop {
     fn drop(&mut self) {
+        let reason = Error::failed("the replicator ended unexpectedly");
         if std::thread::panicking() {
-            self.0.close();
+            self.0.maintenance.capture.close(reason.clone());
         }
-        self.0.end(Error::failed("the replicator ended unexpectedly"));
+        self.0.end(reason);
     }
 }

@@ -13,7 +13,7 @@ use ltx::page_table::PageTable;
 use rusqlite::Connection;
 
 use super::local::{State, connect};
-use crate::capture::View;
+use crate::capture::{View, open_view};
 use crate::state_dir::{ORIGINALS_BYTES_MAX, Receipt};
 use replica::assemble::Assembly;
 
@@ -78,7 +78,7 @@ impl Draft {
     /// Copies in the pages that the existing copy was to supply.
     pub fn fill(&mut self, db: &Path) -> Result<()> {
         if !self.absent.is_empty() {
-            let view = View::open(db).map_err(|_| older_state_changed())?;
+            let view = open_view(db).map_err(|_| older_state_changed())?;
             copy_pages(&view, &self.absent, &self.state.table, &self.file)?;
             self.absent.clear();
         }
@@ -100,7 +100,7 @@ impl Draft {
     pub fn absorb_commits(&mut self) -> Result<()> {
         let Some(read_lock) = self.read_lock.take() else { return Ok(()) };
         if companion(&self.path, "-wal").metadata().is_ok_and(|wal| wal.len() > 0) {
-            let altered = State::of(&View::open(&self.path)?)?;
+            let altered = State::of(&open_view(&self.path)?)?;
             let (before, size) = (&self.state.table, self.page_size());
             let differing = before.page_numbers().skip(1);
             let differing = differing.filter(|&page| before.get(page) != altered.table.get(page));

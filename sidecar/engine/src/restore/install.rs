@@ -26,7 +26,7 @@ use super::draft::{Draft, copy_pages, empty_wal, older_state_changed, write_page
 use super::local::{Database, Output, connect, is_absent};
 use super::scratch::{Scratch, move_to_new};
 use super::{journal, kept};
-use crate::capture::View;
+use crate::capture::open_view;
 
 /// Long enough for readers to finish while new ones are held back.
 const FOLLOWER_LOCK_WAIT: Duration = Duration::from_secs(1);
@@ -303,7 +303,7 @@ impl Install<'_> {
         let (path, file) = self.scratch.file("kept")?;
         let table = &local.state.table;
         let pages: Vec<_> = table.page_numbers().collect();
-        match copy_pages(&View::open(self.db)?, &pages, table, &file) {
+        match copy_pages(&open_view(self.db)?, &pages, table, &file) {
             Err(error) if error.has_code(Code::CopyChangedDuringRestore) => return Err(changed()),
             copied => copied.during(|| "keep a copy of the old database")?,
         }

@@ -14,17 +14,11 @@ use ltx::page_table::PageTable;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 
-use crate::capture::View;
+use crate::capture::{View, open_view};
+use crate::db_header::{self, CHANGE_COUNTER, JOURNAL_MODE, SCHEMA_COOKIE, VALID_FOR};
 use crate::state_dir::Receipt;
 use crate::state_dir::StateDir;
 
-// Fields of the database header.
-const JOURNAL_MODE: Range<usize> = 18..20;
-const CHANGE_COUNTER: Range<usize> = 24..28;
-const SCHEMA_COOKIE: Range<usize> = 40..44;
-/// The change counter at which the header's size and SQLite version were last right.
-const VALID_FOR: Range<usize> = 92..96;
-const SQLITE_VERSION: Range<usize> = 96..100;
 /// How many rows the schema has in its root page.
 const SCHEMA_CELLS: Range<usize> = 103..105;
 const ROLLBACK_MODE: u8 = 1;
@@ -81,27 +75,17 @@ impl State {
 
     /// The hash of page 1 without the fields that installing a database changes.
     pub fn first_page_content(&self) -> PageHash {
-        let mut page = self.first_page.clone();
-        for field in [JOURNAL_MODE, CHANGE_COUNTER, SCHEMA_COOKIE, VALID_FOR, SQLITE_VERSION] {
-            page[field].fill(0);
-        }
-        PageHash::of(Pgno::FIRST, &page)
+        db_header::first_page_content(&self.first_page)
     }
 
     /// A digest that is the same however the state was installed.
     pub fn fingerprint(&self) -> Digest {
-        let mut digest = self.table.digest();
-        digest.remove(PageHash::of(Pgno::FIRST, &self.first_page));
-        digest.add(self.first_page_content());
-        digest
+        db_header::fingerprint(&self.table, self.first_page_content())
     }
 
     /// Makes connections that have read `old` in rollback mode drop their pages and their schema.
     pub fn advance_counters_past(&mut self, old: &Self) {
-        let next = |field: Range<usize>| {
-            let bytes = old.first_page[field].try_into().expect("four bytes");
-            u32::from_be_bytes(bytes).wrapping_add(1).to_be_bytes()
-        };
+        let next = |field| db_header::field(&old.first_page, field).wrapping_add(1).to_be_bytes();
         self.edit(CHANGE_COUNTER, &next(CHANGE_COUNTER));
         self.edit(VALID_FOR, &next(CHANGE_COUNTER));
         self.edit(SCHEMA_COOKIE, &next(SCHEMA_COOKIE));
@@ -179,7 +163,7 @@ impl Database {
         // Looking must not fold a WAL into the database, nor leave one where there was none.
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_wal)?;
         let version = data_version(&connection)?;
-        let view = View::open(db)?;
+        let view = open_view(db)?;
         let is_wal = connection
             .pragma_query_value(None, "journal_mode", |row| row.get::<_, String>(0))?
             == "wal";

@@ -18,7 +18,9 @@ use super::integrity::{Finding, Integrity, examine};
 use super::local::{Existing, Output, Records, State, is_absent};
 use super::scratch::Scratch;
 use super::{Request, Restored, Target};
-use crate::state_dir::{Receipt, SavedTable};
+use crate::db_header::Counters;
+use crate::state_dir::{Event, Origin, Receipt, SavedTable};
+use base::sys::fs::FileIdentity;
 use replica::ancestry::{has_digest, has_state};
 use replica::assemble::{Assembler, Assembly, OlderState};
 use replica::point::{header_at, is_about_one_file};
@@ -271,10 +273,21 @@ impl Prepared {
             originals: std::mem::take(&mut draft.originals),
         };
         state_dir.save_receipt(&receipt)?;
+        let Header { max: txid, time, commit, .. } = assembly.header;
+        let is_earlier =
+            self.request.target != Target::Latest && self.assembler.catalog.newest() > Some(txid);
+        state_dir.start_origins(Origin {
+            event: if is_earlier { Event::RolledBack } else { Event::Restored },
+            txid,
+            digest: assembly.table.digest(),
+            time,
+            file: FileIdentity::of(&self.request.db.metadata()?),
+            counters: Counters::of(&draft.state.first_page, commit),
+            ..Origin::NONE
+        })?;
         if mode == Mode::Follow {
             return Ok(());
         }
-        state_dir.clear_overtaken();
         state_dir.remove_litestream_cache()?;
         let saved = SavedTable { txid: assembly.header.max, table: assembly.table.clone() };
         state_dir.save_table(&saved).map(drop)

@@ -2,6 +2,7 @@
 //!
 //! Nothing here is flushed to disk, so every file may be missing or torn, and is checked when read.
 
+mod origin;
 mod receipt;
 mod saved_table;
 
@@ -9,26 +10,40 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+pub(crate) use origin::{Event, ORIGINS_KEPT, Origin};
 pub(crate) use receipt::{ORIGINALS_BYTES_MAX, Receipt};
 pub(crate) use saved_table::AppendBudget;
 pub use saved_table::SavedTable;
 
+use base::clock::Clock;
 use base::lock::{Access, FileLock};
-use base::sys::fs::create_private_dir;
-use base::{Context, Result, Txid, files};
+use base::sys::fs::{FileIdentity, create_private_dir};
+use base::{Code, Context, Error, Pgno, Result, Txid, files};
+use ltx::Header;
 use ltx::digest::Digest;
+use ltx::page_table::PageTable;
 use replica::FileId;
+use std::io::Read;
+use std::time::SystemTime;
 
 const SAVED_TABLE: &str = "pages";
 const RECEIPT: &str = "restored";
 const INSTALLING: &str = "installing";
 const NODE: &str = "node";
-const OVERTAKEN: &str = "overtaken";
 const STATUS: &str = "status.json";
+const ORIGINS: &str = "origins";
+const CONSENT_SPENT: &str = "allow-bury-used";
 const LITESTREAM_CACHE: &str = "ltx";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StateDir(PathBuf);
+
+/// The right to replicate a database, which one sidecar holds at a time.
+pub(crate) struct Claim {
+    /// The id in the headers of this copy's uploads.
+    pub node: u64,
+    _lock: FileLock,
+}
 
 impl StateDir {
     pub fn at(path: PathBuf) -> Self {
@@ -51,12 +66,31 @@ impl StateDir {
         create_private_dir(&self.0).map(|()| self.0.join(name))
     }
 
-    /// Only one sidecar replicates a database at a time. `None` if another holds the lock.
-    pub(crate) fn lock(&self) -> Result<Option<FileLock>> {
-        create_private_dir(&self.0)?;
-        File::open(&self.0)
+    pub(crate) fn claim(&self, db: &Path, clock: &dyn Clock) -> Result<Claim> {
+        let lock = File::open(self.create("")?)
             .and_then(|dir| FileLock::try_on(dir, Access::Exclusive))
-            .during(|| format!("lock {}", self.0.display()))
+            .during(|| format!("lock {}", self.0.display()))?;
+        let lock = lock.ok_or_else(|| {
+            let db = db.display();
+            Error::unavailable(format!(
+                "another sidecar is replicating {db}; waiting for it to stop"
+            ))
+            .with_code(Code::DatabaseHasAnotherSidecar)
+        })?;
+        let is_copy = self.origins().last().is_some_and(|origin| origin.folder != self.identity());
+        // Never zero, which is what Litestream writes.
+        let node = self.node().filter(|_| !is_copy).unwrap_or_else(|| clock.random() as u64 | 1);
+        warn_on_failure(self.save_node(node));
+        Ok(Claim { node, _lock: lock })
+    }
+
+    pub(crate) fn identity(&self) -> FileIdentity {
+        fs::metadata(&self.0).map_or(FileIdentity::NONE, |dir| FileIdentity::of(&dir))
+    }
+
+    /// A file with no name, on the disk that the state is on.
+    pub(crate) fn temporary_file(&self) -> Result<File> {
+        Ok(tempfile::tempfile_in(self.create("")?)?)
     }
 
     /// Whether a sidecar has the database now.
@@ -86,11 +120,69 @@ impl StateDir {
     }
 
     pub fn saved_table(&self) -> Option<SavedTable> {
-        SavedTable::read(&self.0.join(SAVED_TABLE))
+        Some(self.resume_table()?.0)
+    }
+
+    pub(crate) fn resume_table(&self) -> Option<(SavedTable, Option<AppendBudget>)> {
+        SavedTable::read(self.0.join(SAVED_TABLE), |_, _, _| ())
+    }
+
+    /// Visits each recent table, oldest first, with the pages that differ from the one before.
+    pub(crate) fn table_history(
+        &self,
+        visit: impl FnMut(Txid, &PageTable, &[Pgno]),
+    ) -> Option<SavedTable> {
+        Some(SavedTable::read(self.0.join(SAVED_TABLE), visit)?.0)
+    }
+
+    pub(crate) fn table_saved_at(&self) -> Option<SystemTime> {
+        fs::metadata(self.0.join(SAVED_TABLE)).and_then(|file| file.modified()).ok()
     }
 
     pub(crate) fn save_table(&self, saved: &SavedTable) -> Result<AppendBudget> {
-        saved.write(self.create(SAVED_TABLE)?)
+        self.save_tables(None, saved)
+    }
+
+    pub(crate) fn save_tables(
+        &self,
+        previous: Option<&SavedTable>,
+        saved: &SavedTable,
+    ) -> Result<AppendBudget> {
+        saved.write(self.create(SAVED_TABLE)?, previous)
+    }
+
+    /// Oldest first.
+    pub(crate) fn origins(&self) -> Vec<Origin> {
+        origin::read(&self.0.join(ORIGINS))
+    }
+
+    pub(crate) fn note_origin(&self, origin: Origin, node: u64) {
+        if !origin::append(&self.0.join(ORIGINS), Origin { folder: self.identity(), ..origin }) {
+            let earlier = self.origins();
+            warn_on_failure(
+                self.write_origins(&earlier[earlier.len().saturating_sub(ORIGINS_KEPT)..], origin),
+            );
+            // The folder may have been deleted under us.
+            warn_on_failure(self.save_node(node));
+        }
+    }
+
+    /// Forgets every earlier origin, since a restore has replaced what they speak of.
+    pub(crate) fn start_origins(&self, origin: Origin) -> Result<()> {
+        self.write_origins(&[], origin)
+    }
+
+    fn write_origins(&self, earlier: &[Origin], newest: Origin) -> Result<()> {
+        let path = self.create(ORIGINS)?;
+        origin::write(&path, &[earlier, &[Origin { folder: self.identity(), ..newest }]].concat())
+    }
+
+    /// Records that the database file no longer holds what was captured from it.
+    pub(crate) fn disown_file(&self) {
+        let earlier = self.origins();
+        let last = earlier.last().copied().unwrap_or(Origin::NONE);
+        let kept = &earlier[earlier.len().saturating_sub(ORIGINS_KEPT)..];
+        warn_on_failure(self.write_origins(kept, Origin { event: Event::Disowned, ..last }));
     }
 
     pub(crate) fn receipt(&self) -> Option<Receipt> {
@@ -116,28 +208,35 @@ impl StateDir {
         Some(u64::from_be_bytes(bytes)).filter(|&node| node != 0)
     }
 
-    pub(crate) fn save_node(&self, node: u64) -> Result<()> {
+    fn save_node(&self, node: u64) -> Result<()> {
         if self.node() == Some(node) {
             return Ok(());
         }
         files::replace(&self.create(NODE)?, &node.to_be_bytes())
     }
 
-    pub(crate) fn mark_overtaken(&self) {
-        let _ = fs::write(self.0.join(OVERTAKEN), []);
+    /// The next sidecar takes a new id.
+    pub(crate) fn forget_node(&self) {
+        warn_on_failure(files::remove(&self.0.join(NODE)));
     }
 
-    pub(crate) fn was_overtaken(&self) -> bool {
-        self.0.join(OVERTAKEN).exists()
+    pub(crate) fn is_consent_spent(&self) -> bool {
+        self.0.join(CONSENT_SPENT).exists()
     }
 
-    pub(crate) fn clear_overtaken(&self) {
-        let _ = fs::remove_file(self.0.join(OVERTAKEN));
+    pub(crate) fn set_consent_spent(&self, spent: bool) -> Result<()> {
+        let path = self.create(CONSENT_SPENT)?;
+        if spent { files::replace(&path, &[]) } else { files::remove(&path) }
     }
 
-    /// Whether Litestream has replicated this database as far as `txid`.
-    pub(crate) fn litestream_reached(&self, txid: Txid) -> bool {
-        self.0.join(LITESTREAM_CACHE).join("0").join(FileId::level0(txid).name()).exists()
+    /// When Litestream captured this very file of the replica from the database, if it did.
+    pub(crate) fn litestream_captured_at(&self, header: &Header) -> Option<SystemTime> {
+        let name = FileId::level0(header.max).name();
+        let mut file = File::open(self.0.join(LITESTREAM_CACHE).join("0").join(name)).ok()?;
+        let mut cached = [0; Header::BYTES];
+        file.read_exact(&mut cached).ok()?;
+        Header::parse(&cached).ok().filter(|cached| cached.time == header.time)?;
+        file.metadata().and_then(|file| file.modified()).ok()
     }
 
     /// Removes Litestream's copies of its recent uploads. On its return it would take them for the
@@ -149,5 +248,11 @@ impl StateDir {
                 .during(|| format!("remove Litestream's local files in {}", cache.display()))?;
         }
         Ok(())
+    }
+}
+
+fn warn_on_failure(written: Result<()>) {
+    if let Err(error) = written {
+        tracing::warn!(%error, "cannot save local state");
     }
 }

@@ -1,4 +1,4 @@
-//! The page table on disk, so that a restart ships only what differs.
+//! The page table on disk, so that a restart uploads only what differs.
 //!
 //! It is a cache, written without fsync and believed only when its digest is the replica's.
 //! The file `pages` is a magic, the page size, then records; all integers are big-endian:
@@ -8,11 +8,12 @@
 //! ```
 //!
 //! The first record has every page. Each upload appends one, so a sync costs the same on any size
-//! of database, and a kill can tear only the last.
+//! of database, and a kill can tear only the last. The records are also the recent history of each
+//! page, by which admission knows an older copy of the database.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use base::{Context, PageCount, PageSize, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
@@ -26,6 +27,7 @@ const APPENDED_BYTES_MIN: u64 = 256 << 10;
 const APPENDED_ENTRIES_MAX: usize = 4096;
 
 /// Which state the replica had at which TXID.
+#[derive(Clone)]
 pub struct SavedTable {
     pub txid: Txid,
     pub table: PageTable,
@@ -37,14 +39,19 @@ fn field<const N: usize>(from: &mut impl Read) -> Option<[u8; N]> {
 }
 
 impl SavedTable {
-    /// `None` if the file is missing or damaged.
-    pub(super) fn read(path: &Path) -> Option<Self> {
-        let file = File::open(path).ok()?;
-        let mut left = file.metadata().ok()?.len().checked_sub(12)?;
+    /// The last record's table, and the room to append to the file unless its end is torn. `visit`
+    /// sees the table after each record. `None` if the file is missing or damaged.
+    pub(super) fn read(
+        path: PathBuf,
+        mut visit: impl FnMut(Txid, &PageTable, &[Pgno]),
+    ) -> Option<(Self, Option<AppendBudget>)> {
+        let file = File::open(&path).ok()?;
+        let end = file.metadata().ok()?.len();
+        let mut left = end.checked_sub(12)?;
         let from = &mut BufReader::with_capacity(64 << 10, file);
         field(from).filter(|magic| *magic == MAGIC)?;
         let mut table = PageTable::new(PageSize::new(u32::from_be_bytes(field(from)?))?);
-        let mut newest = None;
+        let (mut newest, mut changed) = (None, Vec::new());
         while left >= 32 {
             let txid = Txid::new(u64::from_be_bytes(field(from)?))?;
             let pages = PageCount(u32::from_be_bytes(field(from)?));
@@ -57,36 +64,44 @@ impl SavedTable {
                 return None;
             }
             table.resize(pages);
+            changed.clear();
             for _ in 0..entries {
                 let page = Pgno::new(u32::from_be_bytes(field(from)?))
                     .filter(|&page| pages.holds(page))?;
                 table.set(page, PageHash(u128::from_be_bytes(field(from)?)));
+                changed.extend(newest.map(|_| page));
             }
             newest = Some((table.digest() == digest).then_some(txid)?);
+            visit(txid, &table, &changed);
         }
-        Some(Self { txid: newest?, table })
+        Some((Self { txid: newest?, table }, (left == 0).then_some(AppendBudget { path, end })))
     }
 
-    pub(super) fn write(&self, path: PathBuf) -> Result<AppendBudget> {
-        let Self { txid, table } = self;
+    /// Writes the file afresh. With the `previous` table in it, the last step stays known.
+    pub(super) fn write(&self, path: PathBuf, previous: Option<&Self>) -> Result<AppendBudget> {
+        let size = self.table.page_size();
+        let previous = previous.filter(|previous| previous.table.page_size() == size);
         let write = || {
             let unfinished = path.with_extension("new");
             let mut to = BufWriter::with_capacity(64 << 10, File::create(&unfinished)?);
             to.write_all(&MAGIC)?;
-            to.write_all(&table.page_size().get().to_be_bytes())?;
-            write_record(&mut to, *txid, table, table.pages().pages(table.page_size()))?;
+            to.write_all(&size.get().to_be_bytes())?;
+            let first = previous.unwrap_or(self);
+            write_record(&mut to, first, first.table.pages().pages(size))?;
+            if let Some(previous) = previous {
+                write_record(&mut to, self, self.table.differing_from(&previous.table))?;
+            }
             let end = to.into_inner()?.metadata()?.len();
             fs::rename(unfinished, &path).map(|()| end)
         };
         let end = write().during(|| format!("write {}", path.display()))?;
-        Ok(AppendBudget { path, bytes: end.max(APPENDED_BYTES_MIN), end })
+        Ok(AppendBudget { path, end })
     }
 }
 
 fn write_record(
     to: &mut impl Write,
-    txid: Txid,
-    table: &PageTable,
+    SavedTable { txid, table }: &SavedTable,
     pages: impl Iterator<Item = Pgno> + Clone,
 ) -> io::Result<()> {
     to.write_all(&txid.get().to_be_bytes())?;
@@ -100,39 +115,45 @@ fn write_record(
     Ok(())
 }
 
-/// How much may still be appended to a file that we wrote whole.
+/// The right to append to a file that is known to be whole, until it has doubled.
 pub(crate) struct AppendBudget {
     path: PathBuf,
-    bytes: u64,
     /// The file's length, by which we know that nobody has replaced it.
     end: u64,
 }
 
 impl AppendBudget {
-    /// One small write. `None` means that the file must be written whole.
-    pub fn append(self, txid: Txid, table: &PageTable, changed: &[Pgno]) -> Option<Self> {
-        if changed.len() > APPENDED_ENTRIES_MAX {
+    /// One small write. `None` means that the file must be written afresh.
+    pub fn append(self, saved: &SavedTable, changed: &[Pgno]) -> Option<Self> {
+        let whole = u64::from(saved.table.pages().0) * ENTRY_BYTES;
+        if changed.len() > APPENDED_ENTRIES_MAX || self.end > whole + whole.max(APPENDED_BYTES_MIN)
+        {
             return None;
         }
         let mut record = Vec::new();
-        write_record(&mut record, txid, table, changed.iter().copied()).ok()?;
-        let bytes = self.bytes.checked_sub(record.len() as u64)?;
+        write_record(&mut record, saved, changed.iter().copied()).ok()?;
         let mut file = OpenOptions::new().append(true).open(&self.path).ok()?;
         file.metadata().ok().filter(|file| file.len() == self.end)?;
         file.write_all(&record).ok()?;
-        Some(Self { bytes, end: self.end + record.len() as u64, ..self })
+        Some(Self { end: self.end + record.len() as u64, ..self })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
+
+    fn load(dir: &Path) -> Option<SavedTable> {
+        Some(SavedTable::read(dir.join("pages"), |_, _, _| ())?.0)
+    }
 
     /// A file of three records, and the state after each.
     fn history(dir: &Path) -> Vec<(Txid, PageTable)> {
         let mut table = PageTable::new(PageSize::new(512).unwrap());
         let mut states = Vec::new();
-        let mut room: Option<AppendBudget> = None;
+        let mut budget: Option<AppendBudget> = None;
         for (txid, size, changed) in
             [(1, 4, vec![1, 2, 3, 4]), (2, 6, vec![2, 5, 6]), (3, 3, vec![1])]
         {
@@ -140,9 +161,10 @@ mod tests {
             table.resize(PageCount(size));
             changed.iter().for_each(|&page| table.set(page, PageHash::of(page, &[txid as u8])));
             let txid = Txid::new(txid).unwrap();
-            room = Some(match room {
-                Some(room) => room.append(txid, &table, &changed).unwrap(),
-                None => SavedTable { txid, table: table.clone() }.write(dir.join("pages")).unwrap(),
+            let saved = SavedTable { txid, table: table.clone() };
+            budget = Some(match budget {
+                Some(budget) => budget.append(&saved, &changed).unwrap(),
+                None => saved.write(dir.join("pages"), None).unwrap(),
             });
             states.push((txid, table.clone()));
         }
@@ -157,8 +179,7 @@ mod tests {
         let mut loaded = Vec::new();
         for end in 0..=whole.len() {
             fs::write(dir.path().join("pages"), &whole[..end]).unwrap();
-            let saved =
-                SavedTable::read(&dir.path().join("pages")).map(|saved| (saved.txid, saved.table));
+            let saved = load(dir.path()).map(|saved| (saved.txid, saved.table));
             assert!(
                 saved.is_some() || loaded.is_empty(),
                 "a torn record at byte {end} lost the earlier ones"
@@ -178,7 +199,7 @@ mod tests {
             let mut damaged = whole.clone();
             damaged[at] ^= 0x41;
             fs::write(dir.path().join("pages"), damaged).unwrap();
-            if let Some(saved) = SavedTable::read(&dir.path().join("pages")) {
+            if let Some(saved) = load(dir.path()) {
                 assert!(states.iter().any(|(_, table)| *table == saved.table), "byte {at}");
             }
         }

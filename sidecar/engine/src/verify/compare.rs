@@ -18,7 +18,7 @@ use replica::{Replica, roll_forward};
 use tokio::time::{Instant, sleep};
 
 use super::{Check, Verdict};
-use crate::capture::View;
+use crate::capture::open_view;
 use crate::restore::draft::Draft;
 use crate::restore::integrity::{Finding, Integrity, examine};
 use crate::restore::local::State;
@@ -47,7 +47,7 @@ impl Live {
                 let seen_at = clock.now();
                 Some(
                     blocking(move || {
-                        let state = View::open(&db).and_then(|view| State::of(&view));
+                        let state = open_view(&db).and_then(|view| State::of(&view));
                         let state = state.during(|| format!("read {}", db.display()))?;
                         let receipt = StateDir::beside(&db).receipt();
                         Result::<_>::Ok(Self { db, state, seen_at, receipt })
@@ -144,7 +144,7 @@ pub(super) async fn live_damage(check: &Check) -> Option<Error> {
     blocking(move || {
         // While this is open, closing the check's connection neither checkpoints the database nor
         // drops this process's locks on it.
-        let _view = View::open(&db).ok()?;
+        let _view = open_view(&db).ok()?;
         let Ok(Finding::Damaged(error)) = examine(&db, Integrity::Full) else { return None };
         let error = unchecked(error).during(format!("{} itself is damaged", db.display()));
         Some(
@@ -181,7 +181,7 @@ fn free_leaves(draft: &Draft) -> Result<BTreeSet<Pgno>> {
 
 /// The present hash of each of some ascending pages; `None` beyond the end of the database.
 fn hashes(db: &Path, pages: &[Pgno]) -> Result<Vec<Option<PageHash>>> {
-    let view = View::open(db)?;
+    let view = open_view(db)?;
     let size = view.page_size();
     let present = &pages[..pages.partition_point(|&page| view.pages().holds(page))];
     let mut hashes = Vec::with_capacity(pages.len());

@@ -101,6 +101,11 @@ impl Court {
                 if ledger.broken_since.take().is_some() {
                     self.world.count("a replica that lost files is mended");
                 }
+                let before = ledger.latest.last().expect("there is a first state").0;
+                if ledger.loss.is_none() && !history.includes(commit, before) {
+                    let what = format!("the replica had {before}, and now restores {commit}");
+                    return Err(Breach(Promise::NothingBuried, what));
+                }
                 ledger.latest.push((commit, None));
                 files.check_continuable(ledger.excused())
             }
@@ -140,14 +145,13 @@ impl Ledger {
         self.check(history, commit).map(|()| commit)
     }
 
-    /// A writer that takes a replica over buries its predecessor's commits, but never its own.
     fn check(&self, history: &History, latest: Commit) -> Result<(), Breach> {
-        match self.acknowledged.get(&self.author.map_or(0, |(host, _)| host)) {
-            Some(&commit) if !history.includes(latest, commit) => {
+        match self.acknowledged.values().find(|&&commit| !history.includes(latest, commit)) {
+            Some(commit) => {
                 let what = format!("{commit} is acknowledged, but the replica restores {latest}");
                 Err(Breach(Promise::Restorable, what))
             }
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 }

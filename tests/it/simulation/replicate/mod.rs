@@ -1,6 +1,7 @@
 //! One database under `replicate`, with restarts, restores, and one hazard a seed.
 
 mod judge;
+mod mistakes;
 mod server;
 
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use base::Code;
 use base::clock::SharedClock;
-use engine::restore::{self, Request};
+use engine::restore::{self, Keep, Request};
 use engine::state_dir::StateDir;
 use store::Backend;
 use tokio::task::JoinHandle;
@@ -33,6 +34,8 @@ enum Hazard {
     SecondWriter,
     LostFiles,
     LostState,
+    CopiedFolder,
+    SwappedFile,
 }
 
 #[derive(Clone)]
@@ -47,20 +50,32 @@ struct Run {
     scene: Scene,
     first: Server,
     second: Option<Server>,
+    /// An earlier state of the replica.
+    backup: Option<Vec<u8>>,
     restoring: Option<JoinHandle<Option<bool>>>,
 }
 
 /// Returns the replica as it ends.
 pub async fn run(world: &Arc<World>) -> Result<Files, Breach> {
-    use Hazard::{LostFiles, LostState, Nothing, SecondWriter};
-    let hazard =
-        world.pick(&[Nothing, SecondWriter, SecondWriter, LostFiles, LostFiles, LostState]);
+    use Hazard::*;
+    let hazard = world.pick(&[
+        Nothing,
+        SecondWriter,
+        SecondWriter,
+        LostFiles,
+        LostFiles,
+        LostState,
+        CopiedFolder,
+        SwappedFile,
+        SwappedFile,
+    ]);
     let backend = world.pick(&[Backend::S3, Backend::Gcs, Backend::File]);
     world.note(format_args!("replicate to {backend:?}; hazard: {hazard:?}"));
     let court = Court::new(world);
     let bucket = Bucket::new(world, backend, court.clone());
     let scene = Scene { world: world.clone(), bucket, court, hazard };
-    let mut run = Run { first: Server::new(&scene, 0), scene, second: None, restoring: None };
+    let mut run =
+        Run { first: Server::new(&scene, 0), scene, second: None, backup: None, restoring: None };
     for _ in 0..STEPS {
         run.step().await?;
         sleep(world.millis(1..world.pick(&[10, 100, 2000, 2000, 12_000]))).await;
@@ -75,7 +90,7 @@ impl Run {
         if world.one_in(2) {
             server.start().await;
         }
-        match world.below(32) {
+        match world.below(33) {
             0..8 => drop(server.commit()?),
             8..16 => {
                 server.commit()?;
@@ -92,28 +107,46 @@ impl Run {
             27..30 if self.restoring.as_ref().is_none_or(JoinHandle::is_finished) => {
                 self.restoring = Some(restore(&self.scene, world.dir.join("restored.db")));
             }
-            30 | 31 => match hazard {
+            30.. => match hazard {
                 Hazard::SecondWriter => self.add_second_writer().await?,
                 Hazard::LostFiles => self.lose_files().await,
                 Hazard::LostState => {
                     world.note(format_args!("the state directory is deleted"));
                     drop(std::fs::remove_dir_all(StateDir::beside(&server.db).path()));
                 }
-                Hazard::Nothing => {}
+                Hazard::CopiedFolder if self.second.is_none() => {
+                    let second = self.second.insert(Server::new(&self.scene, 1));
+                    mistakes::copy_folder(&world, &self.first, second)?;
+                }
+                Hazard::SwappedFile => self.swap_file()?,
+                Hazard::CopiedFolder | Hazard::Nothing => {}
             },
             _ => {}
         }
         Ok(())
     }
 
-    /// A failover that leaves the first machine running.
+    fn swap_file(&mut self) -> Result<(), Breach> {
+        let Scene { world, bucket, .. } = &self.scene;
+        match self.backup.take() {
+            Some(backup) => mistakes::put_back(world, &mut self.first, &backup),
+            None if world.one_in(4) => mistakes::delete_database(world, &mut self.first),
+            None => {
+                let files = bucket.objects().replicas.get(PREFIX).cloned();
+                self.backup =
+                    files.and_then(|it| it.restore(it.newest()).ok()).map(|image| image.concat());
+                Ok(())
+            }
+        }
+    }
+
+    /// A failover or a deploy that leaves the first machine running.
     async fn add_second_writer(&mut self) -> Result<(), Breach> {
         if self.second.is_none() {
             let mut second = Server::new(&self.scene, 1);
             let restored = restore(&self.scene, second.db.clone()).await;
             if matches!(restored, Ok(Some(true))) {
-                second.commit()?;
-                second.start().await;
+                second.take_file_as_it_is()?;
                 self.second = Some(second);
             }
         }
@@ -142,10 +175,11 @@ impl Run {
         }
         sleep(Duration::from_millis(PAUSE_MAX_MS + LATE_MAX_MS)).await;
         let mut tip = Commit::NONE;
-        // A sidecar that finds a rival's files stops, and is started again.
-        for _ in 0..2 {
-            tip = self.first.commit()?;
+        // A sidecar may stop for a rival's files, then be refused, and then go on from a restore.
+        for _ in 0..if self.scene.hazard == Hazard::Nothing { 2 } else { 4 } {
+            self.first.commit()?;
             self.first.start().await;
+            tip = self.first.commit()?;
             sleep(seconds(40)).await;
         }
         if court.latest() != Some(tip) {
@@ -199,8 +233,7 @@ async fn checked_restore(scene: &Scene, process: &Arc<Process>, to: &Path) -> Re
     let (began, before, clock) = (world.elapsed(), identify()?, process.clone() as SharedClock);
     let replica = scene.replica(process);
     let restored =
-        async { restore::prepare(&replica, Request::new(to), &clock).await?.overwrite().await }
-            .await;
+        restore::catch_up(&replica, Request::new(to), Keep::UnlessInReplica, &clock).await;
     let after = identify()?;
     world.note(format_args!("{process} restores {after}: {}", restored.is_ok()));
     let what = match restored {

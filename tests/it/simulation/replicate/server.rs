@@ -1,7 +1,9 @@
 //! One machine with an application and its `replicate` process.
 
+use engine::restore::kept_copies;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use base::Code;
 use engine::replicator::{Replicator, Settings};
@@ -14,7 +16,7 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use super::judge::PREFIX;
-use super::{Hazard, Scene};
+use super::{Hazard, Scene, restore};
 use crate::simulation::history::{Commit, unreadable};
 use crate::simulation::network;
 use crate::simulation::process::{Host, Process, Role};
@@ -28,8 +30,8 @@ pub enum Order {
     Stop,
 }
 
-/// An order, and the last commit before it.
-type Asked = (Order, Commit);
+/// An order, the last commit before it, and a sign of life of the file that has that commit.
+type Asked = (Order, Commit, Weak<()>);
 
 pub struct Server {
     scene: Scene,
@@ -37,6 +39,8 @@ pub struct Server {
     pub db: PathBuf,
     app: Option<Connection>,
     tip: Commit,
+    file: Arc<()>,
+    is_refused: Arc<AtomicBool>,
     sidecar: Option<(Arc<Process>, mpsc::UnboundedSender<Asked>)>,
 }
 
@@ -50,17 +54,33 @@ impl Scene {
         if error.has_code(Code::ReplicaHasAnotherWriter) && self.hazard != Hazard::Nothing {
             self.world.note(format_args!("{process} stops for another writer"));
             self.world.count("a sidecar stops for another writer");
+        } else if is_refusal(error) && !matches!(self.hazard, Hazard::Nothing | Hazard::LostFiles) {
+            self.world.note(format_args!("{process} refuses the database"));
+            self.world.count("a database is refused");
         } else {
             self.world.excuse(process, error);
         }
     }
 }
 
+fn is_refusal(error: &base::Error) -> bool {
+    error.has_code(Code::ReplicaWouldBeBuried) || error.has_code(Code::ReplicaPageSizeDiffers)
+}
+
 impl Server {
     pub fn new(scene: &Scene, number: usize) -> Self {
         let db = scene.world.dir.join(format!("app{number}.db"));
         let (scene, host) = (scene.clone(), Host::new(number));
-        Self { scene, host, db, app: None, tip: Commit::NONE, sidecar: None }
+        Self {
+            scene,
+            host,
+            db,
+            app: None,
+            tip: Commit::NONE,
+            file: Arc::new(()),
+            is_refused: Arc::default(),
+            sidecar: None,
+        }
     }
 
     pub fn app(&mut self) -> &Connection {
@@ -87,11 +107,38 @@ impl Server {
         let (expected, commit) = (self.tip, commit_sql(&world, self.app())?);
         self.tip = commit;
         let parent = lock(&world.history).state(commit).parent;
-        if expected != Commit::NONE && parent != expected {
-            let what = format!("the application left {expected}, and finds {parent}");
+        self.check_nothing_lost(expected, parent).map(|()| commit)
+    }
+
+    /// The application `left` one commit, and has `found` another in its place.
+    fn check_nothing_lost(&self, left: Commit, found: Commit) -> Result<(), Breach> {
+        let Scene { world, hazard, .. } = &self.scene;
+        if left == found {
+            return Ok(());
+        }
+        let (history, what) =
+            (lock(&world.history), format!("the application left {left}, and finds {found}"));
+        if matches!(hazard, Hazard::Nothing | Hazard::LostFiles) {
             return Err(Breach(Promise::DatabaseLeftAlone, what));
         }
-        Ok(commit)
+        if history.includes(found, left) {
+            world.count("a database is caught up");
+            return Ok(());
+        }
+        for copy in kept_copies(&self.db) {
+            if history.includes(history.identify_file(&copy)?, left) {
+                world.count("commits survive only in a kept copy");
+                return Ok(());
+            }
+        }
+        Err(Breach(Promise::LocalCommitsKept, what))
+    }
+
+    /// After a person has put the file there, or removed it.
+    pub fn take_file_as_it_is(&mut self) -> Result<(), Breach> {
+        self.file = Arc::new(());
+        self.tip = lock(&self.scene.world.history).identify_file(&self.db)?;
+        Ok(())
     }
 
     pub fn running(&self) -> Option<&Arc<Process>> {
@@ -106,25 +153,29 @@ impl Server {
         sleep(self.scene.world.millis(1..5)).await;
     }
 
-    /// Starts a sidecar, unless one runs.
+    /// Starts a sidecar, unless one runs. After a refusal, the operator first runs `restore -force`.
     pub async fn start(&mut self) {
         if self.running().is_some() || self.tip == Commit::NONE {
             return;
         }
         self.kill().await;
         let scene = self.scene.clone();
+        if self.is_refused.swap(false, Ordering::Relaxed) {
+            self.close_app();
+            drop(restore(&scene, self.db.clone()).await);
+        }
         let process = Process::new(&scene.world, &self.host, Role::Sidecar);
         scene.world.note(format_args!("{process} starts on host {}", self.host.number));
         let settings = scene.world.settings(&self.db);
         let (orders, inbox) = mpsc::unbounded_channel();
-        process.run(serve(scene, process.clone(), settings, inbox));
+        process.run(serve(scene, process.clone(), settings, inbox, self.is_refused.clone()));
         self.sidecar = Some((process, orders));
     }
 
     pub fn order(&self, order: Order) {
         if let Some((_, orders)) = &self.sidecar {
             // A sidecar that has died takes no orders.
-            let _ = orders.send((order, self.tip));
+            let _ = orders.send((order, self.tip, Arc::downgrade(&self.file)));
         }
     }
 
@@ -141,10 +192,15 @@ async fn serve(
     process: Arc<Process>,
     settings: Settings,
     mut inbox: mpsc::UnboundedReceiver<Asked>,
+    is_refused: Arc<AtomicBool>,
 ) {
     let (scene, process) = (&scene, &process);
     let replicator = &Replicator::start(settings, scene.replica(process), process.clone(), None);
-    let obey = async |order, commit| {
+    let report = |error: &base::Error| {
+        is_refused.fetch_or(is_refusal(error), Ordering::Relaxed);
+        scene.report(process, error);
+    };
+    let obey = async |order, commit, file: Weak<()>| {
         let asked = scene.world.elapsed();
         let done = match order {
             Order::Sync => replicator.sync().await.map(|synced| Some(synced.txid)),
@@ -152,13 +208,15 @@ async fn serve(
             Order::Stop => replicator.stop().await,
         };
         match done {
+            // The commit went with its file, which somebody has replaced.
+            Ok(_) if file.strong_count() == 0 => {}
             Ok(txid) => {
                 scene.world.note(format_args!("{process} acknowledges {commit} at {txid:?}"));
                 scene.world.count("a sync is acknowledged");
                 scene.world.require(scene.court.acknowledge(process, commit, asked));
             }
             Err(error) if error.has_code(Code::ReplicatorStopped) => {}
-            Err(error) => scene.report(process, &error),
+            Err(error) => report(&error),
         }
         order
     };
@@ -167,8 +225,8 @@ async fn serve(
         tokio::select! {
             biased;
             Some(done) = running.next() => if done == Order::Stop { return },
-            reason = replicator.halted() => return scene.report(process, &reason),
-            Some((order, commit)) = inbox.recv() => running.push(obey(order, commit)),
+            reason = replicator.halted() => return report(&reason),
+            Some((order, commit, file)) = inbox.recv() => running.push(obey(order, commit, file)),
         }
     }
 }

@@ -41,7 +41,11 @@ async fn so_does_a_whole_database_in_level_0() {
     let _spent: Vec<_> = std::iter::from_fn(|| settings.budget.image(4096)).collect();
 
     operations.lock().unwrap().clear();
-    let txid = site.start_with(settings, SystemClock::shared()).sync().await.unwrap().txid;
+    // Under a lineage the replica is not read, so nothing is known of its pages.
+    let lineage = Arc::new(Standing::Current { head: None });
+    let replicator =
+        Replicator::start(settings, site.replica.clone(), SystemClock::shared(), Some(lineage));
+    let txid = replicator.sync().await.unwrap().txid;
     assert!(!operations.lock().unwrap().contains(&Operation::Put));
     site.assert_is_at(txid).await;
 }

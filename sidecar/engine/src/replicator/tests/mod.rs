@@ -19,7 +19,7 @@ use store::{Backend, Fault, Memory, Operation, SharedStore, faulty};
 use tempfile::TempDir;
 
 use super::*;
-use crate::capture::View;
+use crate::capture::open_view;
 
 /// A database, and its own way to the store.
 struct Site {
@@ -45,7 +45,16 @@ impl Site {
         Self { app, db, replica: Replica::new(store, ""), down, _dir: dir }
     }
 
-    /// It ships only when asked.
+    /// Another machine, with the database as it is now.
+    fn fork(&self, store: &SharedStore) -> Self {
+        let mut other = Self::new(store);
+        let backup = rusqlite::backup::Backup::new(&self.app, &mut other.app).unwrap();
+        backup.run_to_completion(100, Duration::ZERO, None).unwrap();
+        drop(backup);
+        other
+    }
+
+    /// It uploads only when asked.
     fn settings(&self) -> Settings {
         Settings {
             monitor_interval: Duration::ZERO,
@@ -75,7 +84,7 @@ impl Site {
     }
 
     async fn assert_is_at(&self, txid: Txid) {
-        let expected = View::open(&self.db).unwrap().table().unwrap();
+        let expected = open_view(&self.db).unwrap().table().unwrap();
         let plan = self.replica.list().await.unwrap().plan(txid).unwrap();
         let mut found = PageTable::new(expected.page_size());
         roll_forward(&self.replica, &plan, &mut found).await.unwrap();

@@ -11,12 +11,13 @@ use super::*;
 #[tokio::test(start_paused = true)]
 async fn a_repair_claims_a_txid_that_a_running_writer_collides_with() {
     let store = memory();
-    let (first, second) = (Site::new(&store), Site::new(&store));
+    let first = Site::new(&store);
     let running = first.start();
     let lost = first.commit(&running).await.unwrap();
     first.commit(&running).await.unwrap();
     first.replica.delete(&[FileId::level0(lost)]).await.unwrap();
 
+    let second = first.fork(&store);
     let repaired = second.commit(&second.start()).await.unwrap();
     assert!(first.commit(&running).await.unwrap_err().has_code(Code::ReplicaHasAnotherWriter));
     second.assert_is_at(repaired).await;
@@ -25,15 +26,16 @@ async fn a_repair_claims_a_txid_that_a_running_writer_collides_with() {
 #[tokio::test(start_paused = true)]
 async fn an_overtaken_writer_deletes_nothing_of_the_other_and_stays_refused() {
     let store = memory();
-    let (first, second) = (Site::new(&store), Site::new(&store));
+    let first = Site::new(&store);
     let overtaken = first.start();
     first.commit(&overtaken).await.unwrap();
+    let second = first.fork(&store);
     first.commit_in_an_outage(&overtaken).await;
 
     let winner = second.start();
     let contested = second.commit(&winner).await.unwrap();
     let newest = second.commit(&winner).await.unwrap();
-    let policy = maintain::Policy { l0_retention: Duration::ZERO, ..Default::default() };
+    let policy = Policy { l0_retention: Duration::ZERO, ..Default::default() };
     winner.maintain_before_exit(policy).await.unwrap();
     second.replica.delete(&[FileId::level0(newest)]).await.unwrap();
 
@@ -62,10 +64,11 @@ async fn a_damaged_file_in_the_name_of_an_unsettled_upload_is_passed() {
 #[tokio::test(start_paused = true)]
 async fn without_conditional_writes_a_retry_does_not_overwrite_another_writer() {
     let store: SharedStore = Arc::new(Unconditional(memory()));
-    let (first, second) = (Site::new(&store), Site::new(&store));
+    let first = Site::new(&store);
     let stalled = first.start();
     first.commit(&stalled).await.unwrap();
     let key = first.replica.key(FileId::level0(first.commit(&stalled).await.unwrap().next()));
+    let second = first.fork(&store);
     drop(stalled);
     tokio::task::yield_now().await;
 

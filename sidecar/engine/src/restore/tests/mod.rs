@@ -20,7 +20,7 @@ use store::{Fault, Operation, faulty};
 use tempfile::TempDir;
 
 use super::*;
-use crate::capture::View;
+use crate::capture::open_view;
 use crate::follow::{follow, position_file};
 use crate::verify::{Check, Report, Verdict, verify};
 
@@ -123,7 +123,7 @@ impl World {
 }
 
 fn bytes(db: &Path) -> Vec<u8> {
-    let view = View::open(db).unwrap();
+    let view = open_view(db).unwrap();
     view.read(&view.pages().pages(view.page_size()).collect::<Vec<_>>()).unwrap()
 }
 

@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
 /// The other streams are left to uploads that an acknowledgement may be waiting for.
-const CHORES_MAX: usize = STREAMS_MAX - 2;
+const TASKS_MAX: usize = STREAMS_MAX - 2;
 const IMAGES_BYTES: usize = 2 << 20;
 const MERGES_BYTES: usize = 2 << 20;
 /// A merge streams, so the larger ones all count the same. Four run at once.
@@ -23,11 +23,11 @@ const SHARE_LIFE: Duration = Duration::from_secs(2);
 pub struct Budget {
     images: Arc<Semaphore>,
     merges: Arc<Semaphore>,
-    chores: Arc<Semaphore>,
+    tasks: Arc<Semaphore>,
 }
 
 /// A part of the budget, until it is dropped or lapses.
-pub(super) struct Share {
+pub(crate) struct Share {
     _holder: AbortOnDropHandle<()>,
 }
 
@@ -43,29 +43,33 @@ impl Share {
 
 impl Default for Budget {
     fn default() -> Self {
-        let [images, merges, chores] =
-            [IMAGES_BYTES, MERGES_BYTES, CHORES_MAX].map(Semaphore::new).map(Arc::new);
-        Self { images, merges, chores }
+        let [images, merges, tasks] =
+            [IMAGES_BYTES, MERGES_BYTES, TASKS_MAX].map(Semaphore::new).map(Arc::new);
+        Self { images, merges, tasks }
     }
 }
 
 impl Budget {
     /// Room for an encoded image of a whole database. It never waits: without room, stream.
-    pub(super) fn image(&self, bytes: usize) -> Option<Share> {
+    pub(crate) fn image(&self, bytes: u64) -> Option<Share> {
         self.images.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok().map(Share::of)
     }
 
-    /// Waits for room to run a chore, which lasts until the result is dropped. A deletion needs none.
-    pub(super) async fn chore(&self, chore: &Task) -> Option<(OwnedSemaphorePermit, Share)> {
-        if let Task::Delete(_) = chore {
+    /// Waits for room to run a task, which lasts until the result is dropped. A deletion needs none.
+    pub(crate) async fn task(&self, task: &Task) -> Option<(OwnedSemaphorePermit, Share)> {
+        if let Task::Delete(_) = task {
             return None;
         }
-        let place = self.chores.clone().acquire_owned().await.expect("it is never closed");
-        Some((place, self.merge(chore.bytes_to_merge()).await))
+        Some((self.reading().await, self.merge(task.bytes_to_merge()).await))
+    }
+
+    /// Waits for room to read a whole replica, as admission may have to.
+    pub(crate) async fn reading(&self) -> OwnedSemaphorePermit {
+        self.tasks.clone().acquire_owned().await.expect("it is never closed")
     }
 
     /// Waits for room to merge files of this total size.
-    pub(super) async fn merge(&self, bytes: u64) -> Share {
+    pub(crate) async fn merge(&self, bytes: u64) -> Share {
         let share = self.merges.clone().acquire_many_owned(bytes.min(MERGE_BYTES_MAX) as u32);
         Share::of(share.await.expect("it is never closed"))
     }

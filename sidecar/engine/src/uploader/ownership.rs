@@ -78,7 +78,7 @@ pub fn other_writer(txid: Txid) -> Error {
     Error::of(Code::ReplicaHasAnotherWriter, format!(
         "another writer has put TXID {txid} in the replica; commits since the last acknowledgement are only in the local database"
     ))
-    .with_hint("give each database a replica path of its own; to take this one back, stop the other writer, then `restore` or pass -allow-bury")
+    .with_hint("give each database a replica path of its own; to take this one back, stop the other writer, then run `restore -force` or pass -allow-bury")
 }
 
 #[cfg(test)]

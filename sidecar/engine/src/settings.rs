@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use replica::maintain;
 
-use super::Budget;
+use crate::budget::Budget;
 use crate::state_dir::StateDir;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub db: PathBuf,
     pub state_dir: StateDir,
-    /// How often to look for changes that no file event reported. Zero ships only on request.
+    /// How often to look for changes that no file event reported. Zero uploads only on request.
     pub monitor_interval: Duration,
     /// The least time between uploads that nobody asked for.
     pub sync_interval: Duration,
@@ -25,7 +25,7 @@ pub struct Settings {
     pub truncate_pages: u32,
     /// `None` leaves compaction, snapshots and retention to explicit calls.
     pub maintenance: Option<maintain::Policy>,
-    /// Continue an unrelated replica even with an empty or much smaller database.
+    /// Consent, for one start, to make the database the newest state although it lacks commits.
     pub allow_bury: bool,
     /// Wake on file events. A simulation turns it off.
     pub watch: bool,
@@ -52,7 +52,7 @@ impl Settings {
         }
     }
 
-    pub(super) fn is_watched(&self) -> bool {
+    pub(crate) fn is_watched(&self) -> bool {
         self.watch && !self.monitor_interval.is_zero()
     }
 }

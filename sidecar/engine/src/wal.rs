@@ -51,6 +51,23 @@ pub struct Index {
     pub backfill_goal: Frames,
 }
 
+/// Names one commit in one WAL: its salts, its frame's number, and that frame's checksum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WalPosition(pub [u8; 20]);
+
+impl WalPosition {
+    pub const NONE: Self = Self([0; 20]);
+
+    fn new(salts: &[u8], frame: Frames, checksum: &[u8]) -> Self {
+        let bytes = [salts, &frame.0.to_be_bytes(), checksum].concat();
+        Self(bytes.try_into().expect("salts and a checksum have eight bytes each"))
+    }
+
+    fn frame(self) -> Frames {
+        Frames(u32::from_be_bytes(std::array::from_fn(|at| self.0[8 + at])))
+    }
+}
+
 /// A committed frame.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame {
@@ -91,6 +108,28 @@ impl Index {
     /// Whether both name the same commit.
     pub fn same_commit(&self, other: &Self) -> bool {
         (self.salts, self.committed) == (other.salts, other.committed)
+    }
+
+    pub fn position(&self) -> WalPosition {
+        WalPosition::new(
+            &self.salts,
+            self.committed,
+            self.checksum.map(u32::to_be_bytes).as_flattened(),
+        )
+    }
+
+    /// The frame at which the WAL still has the commit that `position` names.
+    pub fn find(
+        &self,
+        position: WalPosition,
+        size: PageSize,
+        read_at: impl Fn(&mut [u8], u64) -> io::Result<()>,
+    ) -> Option<Frames> {
+        let frame = Some(position.frame()).filter(|&frame| frame <= self.committed)?;
+        let mut header = [0; FRAME_HEADER_BYTES];
+        read_at(&mut header, Frames(frame.0.checked_sub(1)?).end(size)).ok()?;
+        let found = WalPosition::new(&header[8..16], frame, &header[16..]);
+        (found == position && header[8..16] == self.salts).then_some(frame)
     }
 
     /// Visits the committed frames after `from`, and checks that they are the ones published here.

@@ -1,0 +1,194 @@
+//! Gathers the facts, asks the rules, and does what they say.
+
+use std::sync::Arc;
+
+use base::{Code, Error, Kind, Result, Txid};
+use ltx::Header;
+use ltx::page_table::PageTable;
+use replica::{Catalog, Replica};
+
+use super::consent::{self, Consent};
+use super::history::History;
+use super::local::{self, Local, Newest};
+use super::refusal::refusal;
+use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, admit};
+use crate::capture::{Attachment, Capture, Subscriber};
+use crate::restore::{self, Keep, Request};
+use crate::state_dir::Origin;
+
+/// A replica that moves on during each of this many catch-ups has a running writer.
+const CATCH_UPS_MAX: u32 = 3;
+
+/// Stands between one database and one replica for the life of a sidecar.
+pub struct Gate {
+    capture: Arc<Capture>,
+    subscriber: Arc<Subscriber>,
+    replica: Replica,
+    /// `None` until it has been looked up.
+    consent: Option<Consent>,
+    has_admitted: bool,
+    catch_ups: u32,
+}
+
+pub enum Outcome {
+    Admitted(Admitted),
+    /// The database has changed, and must pass again.
+    CaughtUp,
+}
+
+pub struct Admitted {
+    pub attachment: Attachment,
+    /// The database's pages when it was admitted.
+    pub hashed: PageTable,
+    /// The pages of the replica's newest state, if they are known.
+    pub replica_table: Option<PageTable>,
+    pub found_damage: bool,
+}
+
+impl Gate {
+    pub fn new(capture: &Arc<Capture>, subscriber: &Arc<Subscriber>, replica: &Replica) -> Self {
+        let (capture, subscriber, replica) = (capture.clone(), subscriber.clone(), replica.clone());
+        Self { capture, subscriber, replica, consent: None, has_admitted: false, catch_ups: 0 }
+    }
+
+    /// `header` and `table` are those of the replica's newest state, where they are known.
+    pub async fn pass(
+        &mut self,
+        catalog: &Catalog,
+        header: Option<Header>,
+        table: Option<PageTable>,
+    ) -> Result<Outcome> {
+        let (capture, subscriber) = (self.capture.clone(), self.subscriber.clone());
+        let settings = &capture.settings;
+        let consent = match self.consent {
+            Some(consent) => consent,
+            None => *self.consent.insert(
+                consent::look_up(settings.allow_bury, &self.replica, &settings.state_dir).await?,
+            ),
+        };
+        let newest = Newest { txid: catalog.newest(), header, table: table.clone() };
+        let Local { database, attachment, node, facts, untouched, origin } = capture
+            .off_thread(move |capture| local::observe(capture, &subscriber, &newest))
+            .await?;
+        let facts = LocalFacts {
+            was_running: self.has_admitted,
+            has_consent: consent == Consent::Given,
+            ..facts
+        };
+        let mut replica = ReplicaFacts {
+            newest: catalog.newest(),
+            is_same: header.is_some_and(|header| {
+                header.digest == Some(database.table.digest())
+                    || untouched.is_some_and(|it| it.describes(&header))
+            }),
+            had_untouched_state: self.has_had(catalog, untouched).await?,
+            history: None,
+        };
+        let hashed = database.table.clone();
+        let mut admitted =
+            Admitted { attachment, hashed, replica_table: table, found_damage: false };
+
+        let admission = loop {
+            match admit(&facts, &replica) {
+                Admission::ReadHistory => {
+                    let _share = settings.budget.reading().await;
+                    tracing::info!(
+                        "reading the replica to see whether the database follows from it"
+                    );
+                    let history = History::read(&self.replica, catalog, &database).await?;
+                    admitted.found_damage = history.found_damage;
+                    let findings =
+                        capture.off_thread(|capture| history.compare(&capture.view()?)).await?;
+                    (replica.is_same, replica.history) = (findings.is_same, Some(findings.facts));
+                    admitted.replica_table = admitted.replica_table.or(findings.table);
+                }
+                decided => break decided,
+            }
+        };
+        tracing::debug!(?admission, ?facts, ?replica, "admission");
+        match admission {
+            Admission::CatchUpFirst { from, keep } => {
+                return self.catch_up(from, keep).await.map(|()| Outcome::CaughtUp);
+            }
+            Admission::Refuse(reason) => {
+                // Later commits may overwrite the evidence, and the next start must still refuse.
+                if facts.tenure == Tenure::Current {
+                    settings.state_dir.disown_file();
+                }
+                if consent == Consent::NotGiven {
+                    consent::renew(&self.replica, &settings.state_dir).await;
+                }
+                return Err(refusal(reason, &settings.db, &database.table, header, consent));
+            }
+            Admission::Replace => {
+                tracing::warn!(
+                    "-allow-bury: the database becomes the replica's newest state, whatever it lacks"
+                );
+            }
+            _ => {}
+        }
+        if let Some(origin) = origin.filter(|_| admission != Admission::Replace) {
+            settings.state_dir.note_origin(origin, node);
+        }
+        self.has_admitted = true;
+        Ok(Outcome::Admitted(admitted))
+    }
+
+    /// Called once the replica holds the database. A kill before that leaves the consent unspent.
+    pub async fn spend_consent(&mut self) {
+        if self.consent == Some(Consent::Given) {
+            self.consent = Some(Consent::Spent);
+            if let Err(error) =
+                consent::spend(&self.replica, &self.capture.settings.state_dir).await
+            {
+                tracing::warn!(%error, "cannot note that -allow-bury has been used; remove it");
+            }
+        }
+    }
+
+    async fn has_had(&self, catalog: &Catalog, state: Option<Origin>) -> Result<bool> {
+        let earlier = state.filter(|state| Some(state.txid) < catalog.newest());
+        let Some((state, file)) =
+            earlier.and_then(|it| Some((it, catalog.ending_at(it.txid).next()?)))
+        else {
+            return Ok(false);
+        };
+        match self.replica.header(file.id).await {
+            Err(error) if error.kind == Kind::Damaged => Ok(false),
+            header => Ok(header?.is_some_and(|header| state.describes(&header))),
+        }
+    }
+
+    async fn catch_up(&mut self, from: Txid, keep: bool) -> Result<()> {
+        let capture = &self.capture;
+        if self.catch_ups == CATCH_UPS_MAX {
+            let cause =
+                "another writer keeps adding to the replica, so the database cannot catch up";
+            return Err(Error::of(Code::ReplicaHasAnotherWriter, cause)
+                .with_hint("stop the other writer first"));
+        }
+        let busy = || Error::of(Code::CopyBusy, "the database is being caught up");
+        capture.off_thread(move |capture| capture.suspend(busy())).await;
+        let request = Request {
+            state_dir: capture.settings.state_dir.clone(),
+            ..Request::new(&capture.settings.db)
+        };
+        let keep = if keep { Keep::Always } else { Keep::UnlessInReplica };
+        let restored = restore::catch_up(&self.replica, request, keep, &capture.clock).await;
+        capture.resume();
+        let restored = restored?;
+        self.catch_ups += 1;
+        let (to, kept) =
+            (restored.txid, restored.kept.as_ref().map(|path| path.display().to_string()));
+        match kept {
+            None => {
+                tracing::info!(%from, %to, "the database was behind the replica, and has been caught up")
+            }
+            Some(kept) => tracing::warn!(
+                %from, %to, kept,
+                "the database was an earlier state of the replica, and has been caught up. To go back to that state, put the kept copy in its place and pass -allow-bury"
+            ),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,18 @@
+//! Whether a database may become the newest state of a replica.
+//!
+//! It may if it descends from that state, since then no commit is buried. `rules` decides that from
+//! facts, and is the place to start reading. `local` gathers the facts that are on this machine,
+//! `history` those that only the replica's files can give, and `gate` acts on the decision.
+
+mod btree;
+mod consent;
+mod gate;
+mod history;
+mod local;
+mod pages;
+mod refusal;
+mod rows;
+mod rules;
+
+pub use gate::{Admitted, Gate, Outcome};
+pub use refusal::check_page_size;

@@ -1,0 +1,65 @@
+//! What the user is told when a database is refused.
+
+use std::path::Path;
+
+use base::paths::companion;
+use base::{Code, Error, PageSize, Result};
+use jiff::Timestamp;
+use ltx::Header;
+use ltx::page_table::PageTable;
+
+use super::consent::Consent;
+use super::rules::Reason;
+
+pub fn check_page_size(database: PageSize, replica: Option<PageSize>) -> Result<()> {
+    let Some(replica) = replica.filter(|&size| size != database) else { return Ok(()) };
+    Err(Error::of(Code::ReplicaPageSizeDiffers, format!(
+        "the database has pages of {database} bytes and the replica has pages of {replica}; one history cannot hold both, and nothing was uploaded"
+    ))
+    .with_hint("replicate to a new path, or run `restore -force` to go on from the replica"))
+}
+
+pub fn refusal(
+    reason: Reason,
+    db: &Path,
+    table: &PageTable,
+    newest: Option<Header>,
+    consent: Consent,
+) -> Error {
+    let why = match reason {
+        Reason::PutBack(txid) => format!("was replaced by its earlier state of TXID {txid}"),
+        Reason::RolledBack(txid) => format!("was restored to the earlier TXID {txid}"),
+        Reason::Overtaken(txid) => {
+            format!("and the replica have each had other commits since TXID {txid}")
+        }
+        Reason::Diverged => "lacks commits that the replica has, and has changes of its own".into(),
+        Reason::Unrelated => "has next to none of the replica's rows".into(),
+        Reason::Unproven => "cannot be shown to have the replica's commits".into(),
+    };
+    let ours =
+        format!("{} pages{}", table.pages().0, last_change(db).map(changed_at).unwrap_or_default());
+    let theirs = newest.map_or("a newest file that is damaged".into(), |header| {
+        format!("{} pages at TXID {}{}", header.commit.0, header.max, changed_at(header.time))
+    });
+    let bury = match consent {
+        Consent::Spent => "-allow-bury has been used up: start once without it, then pass it again",
+        Consent::NotGiven | Consent::Given => "pass -allow-bury",
+    };
+    Error::of(Code::ReplicaWouldBeBuried, format!(
+        "{} {why}, so replicating it would bury the replica's newest state. The database has {ours}; the replica has {theirs}. Nothing was uploaded",
+        db.display()
+    ))
+    .with_hint(format!(
+        "to go on from the replica, stop the application and run `restore -force`, which keeps a copy of what the replica lacks. To make this database the newest state instead, {bury}"
+    ))
+}
+
+fn changed_at(time: Timestamp) -> String {
+    format!(" and last changed at {time:.0}")
+}
+
+fn last_change(db: &Path) -> Option<Timestamp> {
+    let files = [db.metadata(), companion(db, "-wal").metadata()];
+    let written = files.into_iter().flatten().filter(|file| file.len() > 0);
+    written.filter_map(|file| file.modified().ok()).max()?.try_into().ok()
+}

@@ -1,0 +1,266 @@
+//! When a database is admitted to a replica, caught up, or refused.
+//!
+//! SQLite keeps no record of a file's ancestry, so this weighs evidence. The file that the newest
+//! state came from is believed unless something shows that it went back. Any other file must show
+//! that it holds the newest commits.
+
+#[cfg(test)]
+mod tests;
+
+use base::Txid;
+
+use crate::db_header::Trend;
+
+/// After a mass deletion, this many pages must have gone back before that counts. One or two may
+/// have been emptied down to what they once held.
+const STALE_PAGES_AFTER_DELETION: u32 = 3;
+/// With fewer rows than this, an application may well replace them all while we are stopped.
+const ROWS_TO_BE_UNRELATED: u64 = 8;
+
+/// What the state folder says of the database file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tenure {
+    /// The replica's newest state was captured from this file, or restored into it.
+    Current,
+    /// That was so at this TXID, and another writer has gone on from there.
+    Overtaken(Txid),
+    /// That was so of a file which has since been replaced or overwritten.
+    Replaced,
+    /// There is no record that speaks of this file or of the newest state.
+    #[default]
+    Unknown,
+}
+
+/// What the WAL says, if it has not restarted since the newest state was captured.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WalEvidence {
+    /// Every page that differs from the replica's was written by a later commit.
+    Continues,
+    /// Some page differs although no commit wrote it.
+    Contradicts,
+    #[default]
+    None,
+}
+
+/// What the past versions of the pages say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PageEvidence {
+    /// The database is exactly the state at this earlier TXID, which occurred only once.
+    pub earlier_state: Option<Txid>,
+    /// By how many the pages that the replica has since replaced outnumber those written later.
+    pub stale: u32,
+    /// Whether the database has the newest version of any page that has changed.
+    pub confirmed: bool,
+}
+
+/// Whether the database has the rows that the replica's latest commits wrote.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LatestRows {
+    /// It has those of the newest file that wrote any, which starts at this TXID.
+    Held(Txid),
+    /// It has overwritten them, as it might with or without those commits.
+    Overwritten,
+    #[default]
+    Missing,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RowEvidence {
+    pub latest: LatestRows,
+    /// How many rows the replica has, as far as they were counted.
+    pub count: u64,
+    pub any_shared: bool,
+    /// Whether the database is full of rows of its own, and has next to none of the replica's.
+    pub is_alien: bool,
+    /// Whether the replica has, or once had, most of the database's rows.
+    pub mostly_known: bool,
+    /// Whether most rows of the pages that differ are gone from the database.
+    pub most_lost: bool,
+    /// Whether a row is gone although the database has one that is as new. A copy that is merely
+    /// old lacks only the newer ones.
+    pub lost_older: bool,
+    /// Whether the replica has a table or index that the database lacks or has otherwise.
+    pub lacks_schema: bool,
+    /// The reverse.
+    pub has_new_schema: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LocalFacts {
+    pub tenure: Tenure,
+    pub wal: WalEvidence,
+    /// Since the newest state was captured. `None` without a record of that.
+    pub trend: Option<Trend>,
+    /// From the recent history in the state folder. `None` if that does not lead to the newest state.
+    pub pages: Option<PageEvidence>,
+    /// The state folder knows only the newest state, the database has most of its pages, and it is
+    /// too large to read the replica on a mere chance.
+    pub is_large_and_alike: bool,
+    /// No commit has changed the database since it was uploaded or restored at this TXID.
+    pub untouched_since: Option<Txid>,
+    /// That restore chose an earlier state on purpose.
+    pub rolled_back: bool,
+    /// This process has been replicating the path, so an application is using the file.
+    pub was_running: bool,
+    pub has_consent: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReplicaFacts {
+    /// `None` if the replica is empty.
+    pub newest: Option<Txid>,
+    /// The newest state is the database's.
+    pub is_same: bool,
+    /// A file of the replica shows that it had the state that the database is untouched since.
+    pub had_untouched_state: bool,
+    /// `None` until the replica's files have been read.
+    pub history: Option<HistoryFacts>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HistoryFacts {
+    pub pages: PageEvidence,
+    pub rows: RowEvidence,
+    /// From the replica's newest state to the database.
+    pub trend: Trend,
+    pub has_freed_pages: bool,
+    pub has_lower_user_version: bool,
+    /// False if files are lost or damaged.
+    pub is_whole: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    StartReplica,
+    Continue,
+    /// The database is the state at this TXID. `keep` it if somebody may have put it there on purpose.
+    CatchUpFirst {
+        from: Txid,
+        keep: bool,
+    },
+    /// With the user's consent, whatever that buries.
+    Replace,
+    Refuse(Reason),
+    /// Ask again with [`ReplicaFacts::history`].
+    ReadHistory,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// An earlier state was put in place of a database that was being replicated.
+    PutBack(Txid),
+    RolledBack(Txid),
+    /// Both sides have changed since this TXID.
+    Overtaken(Txid),
+    Diverged,
+    Unrelated,
+    Unproven,
+}
+
+pub fn admit(database: &LocalFacts, replica: &ReplicaFacts) -> Admission {
+    if replica.newest.is_none() {
+        return Admission::StartReplica;
+    }
+    if replica.is_same || database.wal == WalEvidence::Continues || is_ordinary_restart(database) {
+        return Admission::Continue;
+    }
+    if database.has_consent {
+        return Admission::Replace;
+    }
+    if let Some((from, keep)) = earlier_state(database, replica) {
+        return match database {
+            LocalFacts { was_running: true, .. } => Admission::Refuse(Reason::PutBack(from)),
+            LocalFacts { rolled_back: true, .. } => Admission::Refuse(Reason::RolledBack(from)),
+            _ => Admission::CatchUpFirst { from, keep },
+        };
+    }
+    match &replica.history {
+        None => Admission::ReadHistory,
+        Some(history) => {
+            objection(database, history).map_or(Admission::Continue, Admission::Refuse)
+        }
+    }
+}
+
+/// The file is the one that was replicated, and it has only moved on.
+fn is_ordinary_restart(database: &LocalFacts) -> bool {
+    let has_moved_on = |pages: PageEvidence| {
+        pages.earlier_state.is_none()
+            && pages.stale == 0
+            && (pages.confirmed || database.is_large_and_alike)
+    };
+    database.tenure == Tenure::Current
+        && database.wal != WalEvidence::Contradicts
+        && database.trend != Some(Trend::WentBack)
+        && database.pages.is_some_and(has_moved_on)
+}
+
+/// The earlier TXID whose state the database is, and whether to keep the file.
+fn earlier_state(database: &LocalFacts, replica: &ReplicaFacts) -> Option<(Txid, bool)> {
+    let untouched = database.untouched_since.filter(|&txid| Some(txid) < replica.newest);
+    if let Some(txid) = untouched.filter(|_| replica.had_untouched_state) {
+        return Some((txid, !matches!(database.tenure, Tenure::Overtaken(_))));
+    }
+    let exact = database.pages.and_then(|pages| pages.earlier_state);
+    let read = replica.history.and_then(|history| {
+        // A deletion and a VACUUM can make an earlier state again, all but its schema cookie.
+        let is_remade =
+            database.tenure == Tenure::Current && database.trend == Some(Trend::SchemaTouched);
+        let exact = history.pages.earlier_state.filter(|_| !is_remade);
+        // Retention may have removed the state itself. The rows still show whose replica this is.
+        exact.or(untouched.filter(|_| history.rows.mostly_known))
+    });
+    exact.or(read).map(|txid| (txid, true))
+}
+
+/// Why the database does not descend from the replica's newest state.
+fn objection(database: &LocalFacts, history: &HistoryFacts) -> Option<Reason> {
+    let rows = &history.rows;
+    let trend =
+        database.trend.filter(|_| database.tenure == Tenure::Current).unwrap_or(history.trend);
+    let went_back = trend == Trend::WentBack;
+    // VACUUM builds every page anew, and may build one that the database has had before.
+    let vacuumed = trend == Trend::SchemaTouched && !rows.has_new_schema;
+    let freed = !went_back && history.has_freed_pages;
+    let stale = history.pages.stale.max(database.pages.map_or(0, |pages| pages.stale));
+    let has_old_pages = !vacuumed && stale >= if freed { STALE_PAGES_AFTER_DELETION } else { 1 };
+    let lacks_migration =
+        (rows.lacks_schema && trend != Trend::SchemaTouched) || history.has_lower_user_version;
+
+    let is_the_same_file = database.tenure == Tenure::Current && !went_back;
+    let (descends, otherwise) = match database.tenure {
+        _ if database.wal == WalEvidence::Contradicts || has_old_pages => (false, Reason::Diverged),
+        _ if is_the_same_file => {
+            let is_strange = rows.lacks_schema || rows.count >= ROWS_TO_BE_UNRELATED;
+            (
+                !(rows.is_alien && is_strange) || vacuumed || freed || !history.is_whole,
+                Reason::Unrelated,
+            )
+        }
+        Tenure::Overtaken(last) => {
+            let has_rivals_rows = matches!(rows.latest, LatestRows::Held(from) if from > last);
+            (has_rivals_rows && !lacks_migration, Reason::Diverged)
+        }
+        _ if rows.count == 0 => (history.is_whole && !lacks_migration, Reason::Unproven),
+        _ => {
+            // Somebody has swapped files, so only a migration excuses rows that are not there.
+            let is_suspect = database.tenure == Tenure::Replaced;
+            let was_deleted = rows.most_lost
+                && (freed || (vacuumed && rows.lost_older))
+                && (!is_suspect || rows.lacks_schema || rows.has_new_schema);
+            let has_latest = match rows.latest {
+                LatestRows::Held(_) => !(went_back && rows.most_lost),
+                LatestRows::Overwritten => !went_back && !is_suspect,
+                LatestRows::Missing => was_deleted,
+            };
+            (has_latest && rows.any_shared && !lacks_migration, Reason::Diverged)
+        }
+    };
+    (!descends).then_some(match database.tenure {
+        _ if rows.count > 0 && (rows.is_alien || !rows.any_shared) && stale == 0 => {
+            Reason::Unrelated
+        }
+        Tenure::Overtaken(last) => Reason::Overtaken(last),
+        _ => otherwise,
+    })
+}

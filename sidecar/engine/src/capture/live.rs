@@ -1,0 +1,277 @@
+//! One database, captured on behalf of its uploaders for as long as the sidecar runs.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use base::clock::{SharedClock, blocking};
+use base::mutex::lock;
+use base::sys::fs::FileIdentity;
+use base::{Code, Error, Kind, PageCount, Pgno, Result};
+use jiff::Timestamp;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::checkpoint::{Access, Checkpointer, Thresholds};
+use super::checkpoint_schedule::CheckpointSchedule;
+use super::dirty::Dirty;
+use super::retained::Retained;
+use super::source::{Source, WalStatus};
+use super::subscriber::Subscriber;
+use super::view::View;
+use crate::settings::Settings;
+use crate::state_dir::Claim;
+use crate::status::State;
+use crate::wal::{Index, WalPosition};
+
+/// The newest uploads, of which the last few may not have reached the replica.
+const ORIGINS_TO_FOLLOW: usize = 3;
+
+/// One unbroken stretch of capturing. Between two of them, anything may have happened to the file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Attachment(u64);
+
+pub struct Capture {
+    pub settings: Settings,
+    pub clock: SharedClock,
+    /// Tells the monitor to look at the WAL.
+    pub wake: Arc<Notify>,
+    pub(super) subscribers: Vec<Arc<Subscriber>>,
+    live: Mutex<Live>,
+    /// Locked while a checkpoint runs.
+    checkpoints: tokio::sync::Mutex<CheckpointSchedule>,
+    retained: Mutex<Vec<Weak<Retained>>>,
+}
+
+#[derive(Default)]
+struct Live {
+    source: Option<Source>,
+    claim: Option<Claim>,
+    attachment: Attachment,
+    wal_written: u64,
+    /// For each earlier upload whose WAL is still there, the pages written since. Admission needs it.
+    written_since: Vec<(WalPosition, Dirty)>,
+    /// Why the database must not be opened.
+    barred: Option<Error>,
+}
+
+/// The database at one moment.
+pub struct Captured {
+    pub view: View,
+    /// The pages written since the subscriber last captured.
+    pub dirty: Dirty,
+    /// No commit in the view is younger.
+    pub time: Timestamp,
+    pub attachment: Attachment,
+    pub node: u64,
+    pub file: FileIdentity,
+    pub wal: WalPosition,
+    wal_written: u64,
+}
+
+impl Capture {
+    pub fn new(settings: Settings, clock: SharedClock, subscribers: Vec<Arc<Subscriber>>) -> Self {
+        Self {
+            settings,
+            clock,
+            wake: Arc::default(),
+            subscribers,
+            live: Mutex::default(),
+            checkpoints: Default::default(),
+            retained: Mutex::default(),
+        }
+    }
+
+    pub async fn off_thread<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        let (capture, span) = (self.clone(), tracing::Span::current());
+        blocking(move || span.in_scope(|| work(&capture))).await
+    }
+
+    pub(super) fn report(&self, change: impl Fn(&mut State)) {
+        self.subscribers.iter().for_each(|subscriber| subscriber.status.update(&change));
+    }
+
+    /// Attaches if need be, and notes the commits made so far.
+    pub fn catch_up(&self) -> Result<(Attachment, WalStatus)> {
+        let live = &mut *lock(&self.live);
+        let status = *self.capture(live)?.captured();
+        Ok((live.attachment, status))
+    }
+
+    /// The database as it is now, and what has changed in it for one subscriber.
+    pub fn take(&self, subscriber: &Subscriber) -> Result<Captured> {
+        let live = &mut *lock(&self.live);
+        let source = self.capture(live)?;
+        let (view, file, wal) = (source.view(), source.file, source.captured().index.position());
+        subscriber.status.update(|state| state.unshipped_since = None);
+        Ok(Captured {
+            view,
+            dirty: std::mem::take(&mut subscriber.dirty()),
+            time: self.clock.now(),
+            attachment: live.attachment,
+            node: live.claim.as_ref().map_or(0, |claim| claim.node),
+            file,
+            wal,
+            wal_written: live.wal_written,
+        })
+    }
+
+    /// The database as it is now, for a look that changes nothing for the subscribers.
+    pub fn view(&self) -> Result<View> {
+        Ok(self.capture(&mut lock(&self.live))?.view())
+    }
+
+    /// The pages written since an earlier upload, if the WAL proves which they are.
+    pub fn written_since(&self, position: WalPosition) -> Option<Dirty> {
+        let live = lock(&self.live);
+        live.written_since.iter().find(|(at, _)| *at == position).map(|(_, dirty)| dirty.clone())
+    }
+
+    /// Keeps pages of a captured state readable, without letting the WAL grow for ever.
+    pub fn retain(&self, captured: &Captured, pages: Arc<[Pgno]>) -> Arc<Retained> {
+        let retained = Arc::new(Retained::new(captured.view.clone(), pages, captured.wal_written));
+        let mut all = lock(&self.retained);
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&retained));
+        retained
+    }
+
+    fn capture<'a>(&self, live: &'a mut Live) -> Result<&'a mut Source> {
+        if let Some(reason) = &live.barred {
+            return Err(reason.clone());
+        }
+        if let Some(Err(error)) = live.source.as_mut().map(Source::capture) {
+            tracing::warn!(%error, "lost track of the database; attaching again to compare every page");
+            if live.source.take().is_some_and(|source| source.was_overwritten) {
+                self.settings.state_dir.disown_file();
+            }
+        }
+        let source = match live.source.take() {
+            Some(source) => source,
+            None => self.attach(live)?,
+        };
+        let source = live.source.insert(source);
+        let (now, grown, dirty) =
+            (self.clock.now(), source.take_wal_growth(), source.take_changes());
+        live.wal_written += grown;
+        live.written_since.iter_mut().for_each(|(_, written)| written.absorb(&dirty));
+        for subscriber in &self.subscribers {
+            let mut pending = subscriber.dirty();
+            pending.absorb(&dirty);
+            subscriber.status.update(|state| {
+                state.attached = true;
+                state.db_bytes = source.db_bytes();
+                state.wal_bytes = source.captured().index.committed.end(source.page_size());
+                state.wal_bytes_total = live.wal_written;
+                if !pending.is_empty() {
+                    state.behind_since.get_or_insert(now);
+                    state.unshipped_since.get_or_insert(now);
+                }
+            });
+        }
+        Ok(source)
+    }
+
+    fn attach(&self, live: &mut Live) -> Result<Source> {
+        let Settings { db, state_dir, busy_timeout, .. } = &self.settings;
+        self.report(|state| state.attached = false);
+        let source = Source::attach(db, *busy_timeout).map_err(|error| match error.kind {
+            Kind::NotFound => error.with_code(Code::DatabaseMissing),
+            _ => error,
+        })?;
+        if live.claim.is_none() {
+            live.claim = Some(state_dir.claim(db, &*self.clock)?);
+        }
+        live.attachment.0 += 1;
+        // Read now, since a checkpoint may restart the WAL before the replica has answered.
+        let recent = state_dir.origins().into_iter().rev().take(ORIGINS_TO_FOLLOW);
+        live.written_since = recent
+            .filter_map(|origin| Some((origin.wal, source.written_since(origin.wal)?)))
+            .collect();
+        self.subscribers.iter().for_each(|subscriber| subscriber.suspect_all());
+        Ok(source)
+    }
+
+    /// Stops following the WAL on behalf of admission.
+    pub fn admitted(&self) {
+        lock(&self.live).written_since.clear();
+    }
+
+    /// A look that never waits. `None` if the database is detached, busy or in need of a capture.
+    pub fn wal_status(&self) -> Option<WalStatus> {
+        self.live.try_lock().ok()?.source.as_ref()?.wal_status()
+    }
+
+    /// About how many bytes a subscriber would now have to hash, if that can be told without waiting.
+    pub fn bytes_to_hash(&self, subscriber: &Subscriber) -> Option<u64> {
+        let live = self.live.try_lock().ok()?;
+        let source = live.source.as_ref()?;
+        let pages = PageCount(source.uncaptured_frames()?);
+        let suspects = subscriber.dirty().count(source.pages(), source.pages());
+        Some(pages.bytes(source.page_size()) + suspects * u64::from(source.page_size().get()))
+    }
+
+    pub async fn checkpoint_if_due(self: &Arc<Self>, index: Index) {
+        let limits = Thresholds {
+            frames: self.settings.min_checkpoint_pages,
+            age: self.settings.checkpoint_interval,
+            truncate_frames: self.settings.truncate_pages,
+        };
+        let mut schedule = self.checkpoints.lock().await;
+        if !schedule.is_due(&index, limits) {
+            return;
+        }
+        let started = Instant::now();
+        let checkpoint = move |capture: &Self| {
+            capture.spill_outgrown();
+            Checkpointer::run(capture, limits).transpose()
+        };
+        // With no result, an upload is reading the database. The uploader comes back when it is done.
+        let Some(result) = self.off_thread(checkpoint).await else { return };
+        let outcome = result.inspect_err(|error| tracing::warn!(%error, "checkpoint failed")).ok();
+        self.report(|state| {
+            let tally = match outcome.is_some_and(|outcome| outcome.truncated) {
+                true => &mut state.truncate_checkpoints,
+                false => &mut state.passive_checkpoints,
+            };
+            tally.add(started.elapsed(), outcome.is_some());
+        });
+        schedule.note(&index, limits, outcome);
+    }
+
+    fn spill_outgrown(&self) {
+        let wal_written = lock(&self.live).wal_written;
+        let retained: Vec<_> = lock(&self.retained).iter().filter_map(Weak::upgrade).collect();
+        for pages in retained {
+            pages.spill_if_outgrown(wal_written, || self.settings.state_dir.temporary_file());
+        }
+    }
+
+    /// Closes the database, and answers with `reason` until [`Self::resume`].
+    pub fn suspend(&self, reason: Error) {
+        let mut live = lock(&self.live);
+        live.barred = Some(reason);
+        if let Some(Err(error)) = live.source.take().map(Source::close) {
+            tracing::debug!(%error, "left the WAL in place");
+        }
+    }
+
+    pub fn resume(&self) {
+        lock(&self.live).barred = None;
+        self.wake.notify_one();
+    }
+
+    /// Closes the database for good, and lets another sidecar have it.
+    pub fn close(&self, reason: Error) {
+        self.suspend(reason);
+        lock(&self.live).claim = None;
+    }
+}
+
+impl Access for Capture {
+    fn with<T>(&self, step: impl FnOnce(&mut Source) -> Result<T>) -> Result<T> {
+        let detached = || Error::unavailable("the database is detached");
+        step(lock(&self.live).source.as_mut().ok_or_else(detached)?)
+    }
+}

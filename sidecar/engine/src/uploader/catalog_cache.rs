@@ -1,0 +1,119 @@
+//! What we know of the replica: its files, and how lately it was seen to be ours.
+
+use std::time::Duration;
+
+use base::Txid;
+use replica::maintain::Policy;
+use replica::{Catalog, FileId, FileInfo, Level};
+
+use super::ownership::Ownership;
+
+pub struct CatalogCache {
+    /// Listed once and then kept up to date, so that an idle sidecar sends nothing.
+    catalog: Catalog,
+    /// Our own changes since a listing began. It may show them or not.
+    during_listing: Option<Vec<Change>>,
+    pub ownership: Ownership,
+    /// Whether the catalog restores the newest TXID.
+    whole: bool,
+    /// A file is damaged, so the replica needs a snapshot however whole its listing looks.
+    pub damaged: bool,
+    /// The replica must be listed before the next upload.
+    pub needs_listing: bool,
+}
+
+enum Change {
+    Stored(FileInfo),
+    Deleted(FileId),
+}
+
+impl Change {
+    fn apply(&self, catalog: &mut Catalog) {
+        match self {
+            Self::Stored(file) => catalog.insert(*file),
+            Self::Deleted(id) => drop(catalog.remove(*id)),
+        }
+    }
+}
+
+impl CatalogCache {
+    pub fn new(policy: Option<&Policy>) -> Self {
+        let ownership = Ownership::new(policy.map_or(Duration::ZERO, |policy| policy.l0_retention));
+        Self {
+            catalog: Catalog::default(),
+            during_listing: None,
+            ownership,
+            whole: false,
+            damaged: false,
+            needs_listing: false,
+        }
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    /// `None` while the newest TXID does not restore. Nothing is compacted or deleted until it does.
+    pub fn whole_catalog(&self) -> Option<&Catalog> {
+        self.whole.then_some(&self.catalog)
+    }
+
+    pub fn needs_mending(&self) -> bool {
+        self.damaged || !self.whole
+    }
+
+    pub fn mended(&mut self) {
+        (self.whole, self.damaged) = (true, false);
+    }
+
+    pub fn has_level0_at(&self, txid: Option<Txid>) -> bool {
+        txid.is_some_and(|txid| self.catalog.get(FileId::level0(txid)).is_some())
+    }
+
+    pub fn has_snapshot_at(&self, txid: Option<Txid>) -> bool {
+        txid.is_some_and(|txid| {
+            self.catalog.ending_at(txid).any(|file| file.id.level == Level::SNAPSHOT)
+        })
+    }
+
+    pub fn stored(&mut self, file: FileInfo) {
+        self.record(Change::Stored(file));
+    }
+
+    pub fn deleted(&mut self, id: FileId) {
+        self.record(Change::Deleted(id));
+    }
+
+    fn record(&mut self, change: Change) {
+        change.apply(&mut self.catalog);
+        if let Some(changes) = &mut self.during_listing {
+            changes.push(change);
+        }
+    }
+
+    pub fn begin_listing(&mut self) {
+        self.during_listing = Some(Vec::new());
+    }
+
+    /// Replaces the catalog with a listing that was `sent` at that uptime, and notes any damage.
+    pub fn accept(&mut self, mut listed: Catalog, sent: Duration, position: Option<Txid>) {
+        self.during_listing.take().iter().flatten().for_each(|change| change.apply(&mut listed));
+        let is_resized =
+            |file: &&FileInfo| self.catalog.get(file.id).is_some_and(|it| it.size != file.size);
+        if let Some(file) = listed.iter().find(is_resized) {
+            tracing::warn!("{} has changed size in the replica", file.id);
+            self.damaged = true;
+        }
+        let plan = position.map(|txid| listed.plan(txid));
+        if let Some(Err(error)) = &plan {
+            tracing::warn!(%error, "the replica has lost files; writing a new snapshot");
+        }
+        if let Some(file) = plan.iter().flatten().flatten().find(|file| file.is_cut_short()) {
+            tracing::warn!("{} has been cut short in the replica", file.id);
+            self.damaged = true;
+        }
+        self.whole = matches!(plan, Some(Ok(_)));
+        self.ownership.listed(sent);
+        (self.catalog, self.needs_listing) = (listed, false);
+    }
+}

@@ -1,0 +1,130 @@
+//! One replica, as its uploader and its maintenance share it.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use base::clock::{SharedClock, blocking};
+use base::mutex::lock;
+use base::{Context, Error, Result, Txid};
+use replica::{Catalog, Created, FileInfo, Level, Replica};
+use tokio::sync::{Notify, SetOnce};
+
+use super::catalog_cache::CatalogCache;
+use super::ownership::other_writer;
+use super::upload::{Image, Upload};
+use crate::budget::Budget;
+use crate::capture::{Capture, Subscriber};
+use crate::lineage::Terms;
+use crate::state_dir::StateDir;
+use crate::status::Status;
+
+pub struct Destination {
+    pub replica: Replica,
+    pub terms: Terms,
+    pub clock: SharedClock,
+    pub subscriber: Arc<Subscriber>,
+    /// Wakes maintenance.
+    pub catalog_changed: Notify,
+    /// Set when the store first answers.
+    pub reached: SetOnce<()>,
+    budget: Budget,
+    cache: Mutex<CatalogCache>,
+}
+
+pub struct Listing {
+    /// The uptime at which it was asked for.
+    pub sent: Duration,
+    pub files: Catalog,
+}
+
+impl Destination {
+    pub fn new(
+        replica: Replica,
+        terms: Terms,
+        capture: &Capture,
+        subscriber: Arc<Subscriber>,
+    ) -> Self {
+        Self {
+            replica,
+            terms,
+            clock: capture.clock.clone(),
+            subscriber,
+            catalog_changed: Notify::new(),
+            reached: SetOnce::new(),
+            budget: capture.settings.budget.clone(),
+            cache: Mutex::new(CatalogCache::new(capture.settings.maintenance.as_ref())),
+        }
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.subscriber.status
+    }
+
+    pub fn cache(&self) -> MutexGuard<'_, CatalogCache> {
+        lock(&self.cache)
+    }
+
+    /// Whether the replica was lately seen to have no other writer.
+    pub fn is_proven(&self) -> bool {
+        self.cache().ownership.is_fresh(self.clock.uptime())
+    }
+
+    /// Whether the reply to a request that was sent at this uptime can still be believed.
+    pub fn is_recent(&self, sent: Duration) -> bool {
+        self.cache().ownership.is_young(Some(sent), self.clock.uptime())
+    }
+
+    pub(super) async fn has_create_only(&self, _state_dir: &StateDir) -> Result<bool> {
+        Ok(self.replica.store.has_create_only())
+    }
+
+    pub(super) async fn list(&self) -> Result<Listing> {
+        let sent = self.clock.uptime();
+        self.cache().begin_listing();
+        let files = self.replica.list().await.during(|| "list the replica")?;
+        let _ = self.reached.set(());
+        Ok(Listing { sent, files })
+    }
+
+    /// Takes a listing that shows nothing above `position` as the truth.
+    pub(super) fn accept(&self, listing: Listing, position: Option<Txid>) {
+        self.cache().accept(listing.files, listing.sent, position);
+        self.announce(position);
+    }
+
+    pub(super) fn announce(&self, position: Option<Txid>) {
+        if let Some(newest) = position {
+            self.cache().ownership.saw(newest, self.clock.uptime());
+        }
+        let snapshot = self.cache().catalog().last(Level::SNAPSHOT).map(|file| file.id.max);
+        self.status().update(|state| (state.txid, state.snapshot) = (position, snapshot));
+        self.catalog_changed.notify_one();
+    }
+
+    pub fn announce_snapshot(&self, file: FileInfo) {
+        self.status().update(|state| state.snapshot = state.snapshot.max(Some(file.id.max)));
+        self.catalog_changed.notify_one();
+        tracing::info!(txid = %file.id.max, size = file.size, "snapshot complete");
+    }
+
+    pub(super) fn prepare(&self, level: Level, txid: Txid, image: Image) -> Result<Upload> {
+        Upload::new(level, txid, image, &self.budget)
+    }
+
+    /// Writes a level 9 file of the state that the replica already has at `txid`.
+    pub async fn write_snapshot(self: &Arc<Self>, txid: Txid, image: Image) -> Result<FileInfo> {
+        let destination = self.clone();
+        let upload = blocking(move || destination.prepare(Level::SNAPSHOT, txid, image)).await?;
+        let (id, replica) = (upload.id(), &self.replica);
+        match upload.create(replica, Arc::default()).await.during(|| format!("upload {id}"))? {
+            Created::Stored(file) => Ok(file),
+            Created::Exists => {
+                let gone = || Error::unavailable(format!("{id} can be neither created nor read"));
+                if replica.header(id).await?.ok_or_else(gone)?.digest != upload.header.digest {
+                    return Err(other_writer(txid));
+                }
+                replica.list().await?.get(id).copied().ok_or_else(gone)
+            }
+        }
+    }
+}

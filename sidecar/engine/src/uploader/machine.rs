@@ -1,0 +1,279 @@
+//! The uploader: a state machine that brings one replica up to the database, and proves it.
+//!
+//! ```text
+//! Unreconciled ── listed, admitted ─▶ InStep ── sent ─▶ Uncertain ── stored ─▶ InStep
+//!      ▲                                │                   │
+//!      └── the file may have changed ───┴── an earlier upload of ours has the TXID
+//!
+//! any state ── refused, or another writer ─▶ Halted
+//! ```
+//!
+//! One create-only write settles what a TXID holds: a level 0 file with the pages that differ from
+//! the replica's. Only an empty replica starts with a level 9 file, followed by a level 0 file
+//! that Litestream needs. A replica that has lost files gets a snapshot of the TXID just claimed,
+//! because a snapshot at a new TXID would not collide with another writer's level 0 file.
+
+use std::sync::Arc;
+
+use base::{Error, Kind, Result, Txid};
+
+use super::claim::{self, Claim};
+use super::destination::Destination;
+use super::diff::{self, Diff, Position};
+use super::ownership::other_writer;
+use super::reconcile::{self, Reconciled};
+use super::records::Records;
+use super::request::{Reached, SyncRequest};
+use super::upload::{Image, Upload};
+use crate::admission::{Gate, Outcome};
+use crate::capture::Capture;
+use crate::lineage::Guard;
+
+#[derive(Clone)]
+enum State {
+    /// What the replica holds is not known, or the database has yet to be admitted to it.
+    Unreconciled {
+        last: Option<Position>,
+    },
+    InStep(Position),
+    /// An upload was sent and may have been stored. Only the same bytes may be sent for its TXID.
+    Uncertain {
+        last: Position,
+        attempt: Arc<Upload>,
+    },
+    Halted(Error),
+}
+
+pub struct Uploader {
+    pub(super) capture: Arc<Capture>,
+    pub(super) destination: Arc<Destination>,
+    state: State,
+    gate: Gate,
+    records: Records,
+    /// Whether an upload has held back checkpoints since [`Self::take_streamed`].
+    streamed: bool,
+}
+
+impl Uploader {
+    pub fn new(capture: Arc<Capture>, destination: Arc<Destination>) -> Self {
+        Self {
+            state: State::Unreconciled { last: None },
+            gate: Gate::new(&capture, &destination.subscriber, &destination.replica),
+            records: Records::new(&capture),
+            streamed: false,
+            capture,
+            destination,
+        }
+    }
+
+    pub(super) fn halted(&self) -> Option<Error> {
+        match &self.state {
+            State::Halted(reason) => Some(reason.clone()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn take_streamed(&mut self) -> bool {
+        std::mem::take(&mut self.streamed)
+    }
+
+    /// Learns what the replica holds and has the database admitted, without uploading.
+    pub(super) async fn reconcile(&mut self) -> Result<()> {
+        while let State::Unreconciled { .. } = self.state {
+            self.step(SyncRequest::UNASKED).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes the database as it is now restorable.
+    pub(super) async fn round(&mut self, request: SyncRequest) -> Result<Reached> {
+        self.destination.cache().damaged |= request.repair;
+        self.destination.cache().needs_listing |= request.listing;
+        loop {
+            if let Some(reached) = self.step(request).await? {
+                self.gate.spend_consent().await;
+                return Ok(reached);
+            }
+        }
+    }
+
+    /// One transition. `None` means that more are needed.
+    async fn step(&mut self, request: SyncRequest) -> Result<Option<Reached>> {
+        let needs_listing = self.destination.cache().needs_listing;
+        let result = match self.state.clone() {
+            State::Halted(reason) => Err(reason),
+            State::Unreconciled { last } => self.meet_replica(last).await.map(|()| None),
+            State::InStep(last) if needs_listing => self.list(last, None).await.map(|()| None),
+            State::InStep(last) => self.upload_changes(last, request).await,
+            State::Uncertain { last, attempt } if needs_listing => {
+                self.list(last, Some(&attempt)).await.map(|()| None)
+            }
+            State::Uncertain { last, attempt } => self.send(last, attempt).await.map(|()| None),
+        };
+        result.inspect_err(|error| {
+            // After a failure, a listing is a cheap way to learn that the store is back.
+            self.destination.cache().needs_listing = true;
+            match (error.kind, &self.state) {
+                (Kind::Refused, _) => self.state = State::Halted(error.clone()),
+                // The attempt's pages can no longer be read. If it lands after all, it is adopted.
+                (Kind::Damaged, State::Uncertain { last, attempt }) if attempt.is_streamed() => {
+                    self.state = State::Unreconciled { last: Some(last.clone()) };
+                }
+                _ => {}
+            }
+        })
+    }
+
+    async fn meet_replica(&mut self, last: Option<Position>) -> Result<()> {
+        let destination = self.destination.clone();
+        let (attachment, _) = self.capture.off_thread(Capture::catch_up).await?;
+        if last.is_none() {
+            self.records.load().await;
+        }
+        let Reconciled { mut position, newest, listing } =
+            reconcile::look(&destination, last.as_ref(), &self.records).await?;
+        destination.subscriber.suspect_all();
+
+        let is_unbroken = last.is_some_and(|last| {
+            let adopted = newest.filter(|newest| Some(newest.max) > last.txid);
+            last.admitted == Some(attachment)
+                && adopted.is_none_or(|file| self.records.captured_in(&file) == Some(attachment))
+        });
+        match destination.terms.guard {
+            Guard::Lease => {}
+            Guard::Admission if is_unbroken => position.admitted = Some(attachment),
+            Guard::Admission => {
+                match self.gate.pass(&listing.files, newest, position.table.clone()).await? {
+                    Outcome::CaughtUp => {
+                        self.state = State::Unreconciled { last: None };
+                        return Ok(());
+                    }
+                    Outcome::Admitted(admitted) => {
+                        destination.cache().damaged |= admitted.found_damage;
+                        position.admit(admitted, listing.files.newest());
+                    }
+                }
+            }
+        }
+        self.capture.admitted();
+        self.capture.off_thread(|it| it.settings.state_dir.remove_litestream_cache()).await?;
+        self.records.save_table(&position, None).await;
+        destination.accept(listing, position.txid);
+        self.state = State::InStep(position);
+        Ok(())
+    }
+
+    /// Renews the catalog, and the proof that the replica is ours.
+    async fn list(&mut self, last: Position, attempt: Option<&Upload>) -> Result<()> {
+        let destination = self.destination.clone();
+        let mut listing = destination.list().await?;
+        if let Some(attempt) = attempt {
+            if listing.files.newest() > Some(attempt.header.max) {
+                return claim::check_not_overtaken(&destination, attempt, false, &listing.files)
+                    .await;
+            }
+            // Sending it again would show whose the file is, but not on a store that overwrites.
+            if listing.files.remove(attempt.id()).is_some()
+                && !destination.replica.store.has_create_only()
+                && let Some(taken) = claim::read_back(&destination, attempt, &self.records).await?
+            {
+                self.state = State::Unreconciled { last: Some(taken.leaves(last, attempt)) };
+                return Ok(());
+            }
+        }
+        match listing.files.newest().filter(|&newest| Some(newest) > last.txid) {
+            None => destination.accept(listing, last.txid),
+            Some(newest) if self.records.has_attempt_at(newest) => {
+                self.state = State::Unreconciled { last: Some(last) };
+            }
+            Some(newest) => return Err(other_writer(newest)),
+        }
+        Ok(())
+    }
+
+    async fn upload_changes(
+        &mut self,
+        last: Position,
+        request: SyncRequest,
+    ) -> Result<Option<Reached>> {
+        let destination = self.destination.clone();
+        let needs_mending = destination.cache().needs_mending();
+        let has_snapshot = destination.cache().has_snapshot_at(last.txid);
+        let wanted = diff::Wanted {
+            // Litestream needs a level 0 file at the newest TXID, and the next start needs a digest.
+            new_txid: !destination.cache().has_level0_at(last.txid)
+                || last.digest.is_none()
+                || (needs_mending && has_snapshot),
+            // The first upload is itself a snapshot.
+            image: (request.image || needs_mending) && last.txid.is_some(),
+        };
+        let Some(Diff { position, upload, image }) =
+            diff::find(&self.capture, &destination, last.clone(), wanted).await?
+        else {
+            self.state = State::Unreconciled { last: Some(last) };
+            return Ok(None);
+        };
+        self.state = State::InStep(position.clone());
+        self.records.save_table(&position, None).await;
+
+        if let Some(upload) = upload {
+            if !request.in_turn {
+                destination.terms.head().await?;
+            }
+            if !destination.has_create_only(&self.capture.settings.state_dir).await? {
+                self.list(position.clone(), None).await?;
+            }
+            if let State::InStep(_) = self.state {
+                self.records.note_attempt(&upload);
+                self.send(position, Arc::new(upload)).await?;
+            }
+        } else if request.proof && !destination.is_proven() {
+            self.list(position, None).await?;
+        }
+        let State::InStep(Position { txid: Some(txid), .. }) = self.state else { return Ok(None) };
+        let is_restorable = destination.cache().has_level0_at(Some(txid))
+            && self.mend(txid, image.as_ref()).await?;
+        Ok(is_restorable.then(|| Reached { txid, image: image.filter(|_| request.image) }))
+    }
+
+    async fn send(&mut self, last: Position, attempt: Arc<Upload>) -> Result<()> {
+        let destination = self.destination.clone();
+        self.state = State::Uncertain { last: last.clone(), attempt: attempt.clone() };
+        self.streamed |= attempt.is_streamed();
+        match claim::claim(&destination, &attempt, &self.records).await? {
+            Claim::Taken(taken) => {
+                self.state = State::Unreconciled { last: Some(taken.leaves(last, &attempt)) };
+            }
+            Claim::Ours(listing) => {
+                let position = last.after(&attempt);
+                self.records.save_table(&position, Some(&attempt.pages)).await;
+                match listing {
+                    Some(listing) => destination.accept(*listing, position.txid),
+                    None => destination.announce(position.txid),
+                }
+                self.state = State::InStep(position);
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a snapshot if the replica has lost files. False if that takes another step.
+    async fn mend(&mut self, txid: Txid, image: Option<&Image>) -> Result<bool> {
+        let destination = &self.destination;
+        if !destination.cache().needs_mending() {
+            return Ok(true);
+        }
+        let Some(image) = image.filter(|_| !destination.cache().has_snapshot_at(Some(txid))) else {
+            return Ok(false);
+        };
+        // A lineage that has been collected looks like a replica that has lost its files.
+        destination.terms.head().await?;
+        self.streamed = true;
+        let file = destination.write_snapshot(txid, image.clone()).await?;
+        destination.cache().stored(file);
+        destination.cache().mended();
+        destination.announce_snapshot(file);
+        tracing::warn!(%txid, "the replica has been mended with a new snapshot");
+        Ok(true)
+    }
+}

@@ -1,0 +1,105 @@
+//! What an uploader writes to the state folder, and remembers of it.
+//!
+//! A failure to write is logged and no more. The next start then has to read the replica.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use base::{Pgno, Txid};
+use ltx::Header;
+use ltx::digest::Digest;
+
+use super::diff::Position;
+use super::upload::Upload;
+use crate::capture::{Attachment, Capture};
+use crate::state_dir::{AppendBudget, ORIGINS_KEPT, SavedTable};
+
+pub struct Records {
+    capture: Arc<Capture>,
+    saved: Option<SavedTable>,
+    budget: Option<AppendBudget>,
+    /// The latest uploads of this copy, oldest first. Any that was not stored may yet be.
+    attempts: VecDeque<Attempt>,
+}
+
+struct Attempt {
+    txid: Txid,
+    digest: Digest,
+    /// `None` if an earlier process made it.
+    captured_in: Option<Attachment>,
+}
+
+impl Records {
+    pub fn new(capture: &Arc<Capture>) -> Self {
+        Self { capture: capture.clone(), saved: None, budget: None, attempts: VecDeque::new() }
+    }
+
+    pub async fn load(&mut self) {
+        let read = |capture: &Capture| {
+            (capture.settings.state_dir.resume_table(), capture.settings.state_dir.origins())
+        };
+        let (table, origins) = self.capture.off_thread(read).await;
+        (self.saved, self.budget) =
+            table.map_or((None, None), |(saved, budget)| (Some(saved), budget));
+        let attempts = origins.iter().map(|it| Attempt {
+            txid: it.txid,
+            digest: it.digest,
+            captured_in: None,
+        });
+        self.attempts = attempts.collect();
+    }
+
+    /// The replica's state after the last upload or restore.
+    pub fn saved_table(&self) -> Option<&SavedTable> {
+        self.saved.as_ref()
+    }
+
+    fn attempt(&self, file: &Header) -> Option<&Attempt> {
+        self.attempts.iter().rfind(|it| (it.txid, Some(it.digest)) == (file.max, file.digest))
+    }
+
+    /// Whether this copy has sent that very state under that TXID. The node id cannot tell, since
+    /// a clone of the disk has the same.
+    pub fn has_attempt(&self, file: &Header) -> bool {
+        self.attempt(file).is_some()
+    }
+
+    pub fn has_attempt_at(&self, txid: Txid) -> bool {
+        self.attempts.iter().any(|it| it.txid == txid)
+    }
+
+    pub fn captured_in(&self, file: &Header) -> Option<Attachment> {
+        self.attempt(file)?.captured_in
+    }
+
+    /// Called before an upload is first sent, so that a kill leaves no upload without its record.
+    pub fn note_attempt(&mut self, upload: &Upload) {
+        let origin = upload.origin;
+        self.attempts.drain(..self.attempts.len().saturating_sub(ORIGINS_KEPT));
+        let captured_in = Some(upload.attachment);
+        self.attempts.push_back(Attempt { txid: origin.txid, digest: origin.digest, captured_in });
+        self.capture.settings.state_dir.note_origin(origin, upload.header.node);
+    }
+
+    /// `changed` lists the pages that differ from the table saved last, if the caller knows them.
+    pub async fn save_table(&mut self, position: &Position, changed: Option<&[Pgno]>) {
+        let Some((txid, table)) = position.txid.zip(position.table.clone()) else { return };
+        let is_saved =
+            |saved: &SavedTable| (saved.txid, saved.table.digest()) == (txid, table.digest());
+        if self.saved.as_ref().is_some_and(is_saved) {
+            return;
+        }
+        let saved = SavedTable { txid, table };
+        let previous = self.saved.replace(saved.clone());
+        let follows = previous.as_ref().is_some_and(|previous| previous.txid.next() == txid);
+        let appended = self.budget.take().zip(changed.filter(|_| follows));
+        self.budget = appended.and_then(|(budget, changed)| budget.append(&saved, changed));
+        if self.budget.is_none() {
+            let write =
+                move |it: &Capture| it.settings.state_dir.save_tables(previous.as_ref(), &saved);
+            let written = self.capture.off_thread(write).await;
+            self.budget =
+                written.inspect_err(|error| tracing::warn!(%error, "cannot save local state")).ok();
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! A false refusal is an outage. Each of these starts with no flag.
+
+use super::*;
+
+const MIGRATIONS: [&str; 3] = [
+    "ALTER TABLE notes ADD COLUMN seen; CREATE INDEX by_body ON notes(body); PRAGMA user_version = 2",
+    "ALTER TABLE notes ADD COLUMN seen; UPDATE notes SET seen = 1",
+    "CREATE TABLE new(id INTEGER PRIMARY KEY, kind DEFAULT 'note', body);
+     INSERT INTO new(id, body) SELECT id, body FROM notes;
+     DROP TABLE notes; ALTER TABLE new RENAME TO notes; VACUUM",
+];
+
+/// What an application may do to most of its pages or rows.
+fn upheavals(story: &Story) -> Vec<String> {
+    let records = if story.size == Size::Large { "DELETE FROM records WHERE id > 2;" } else { "" };
+    let delete = format!("{records} DELETE FROM notes WHERE id > 1;");
+    vec!["VACUUM".into(), format!("{delete} VACUUM"), delete]
+}
+
+#[test]
+fn a_restart_after_commits_and_checkpoints() {
+    for_each_size(|story| {
+        for is_killed in [false, true] {
+            for keeps_wal in [false, true] {
+                let application = Connection::open(story.path(DB)).unwrap();
+                application.execute_batch("SELECT count(*) FROM notes").unwrap();
+                let mut replicator = story.start(DB);
+                story.commit(DB);
+                replicator.ack();
+                if is_killed {
+                    replicator.kill()
+                } else {
+                    drop(replicator.stop())
+                }
+                story.commit(DB);
+                story.sql(DB, "DELETE FROM notes WHERE id >= (SELECT max(id) - 1 FROM notes)");
+                if !keeps_wal {
+                    application.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
+                }
+                story.assert_admitted(DB);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_row_that_changes_back_and_forth() {
+    let story = Story::new(Size::Tiny);
+    let replicator = story.start(DB);
+    for state in ["on", "no", "on", "no"] {
+        story.sql(DB, &format!("UPDATE notes SET body = '{state}' WHERE id = 1"));
+        replicator.ack();
+    }
+    drop(replicator);
+    story.shell("sqlite3 a/app.db 'PRAGMA wal_checkpoint(TRUNCATE)'");
+    story.sql(DB, "UPDATE notes SET body = 'on' WHERE id = 1");
+    story.assert_admitted(DB);
+}
+
+#[test]
+fn a_restore_followed_by_migrations() {
+    for_each_size(|story| {
+        let places = [
+            (Tool::Ours, "c/app.db"),
+            (Tool::Ours, DB),
+            (Tool::Litestream, "c/app.db"),
+            (Tool::Litestream, DB),
+        ];
+        for (turn, (tool, to)) in places.into_iter().cycle().take(6).enumerate() {
+            println!("{tool:?} to {to}");
+            story.shell(if turn % 3 == 0 { "rm -r a; mkdir a" } else { "rm a/app.db*" });
+            story.restore(tool, to, &[]);
+            if to != DB {
+                story.shell("mv c/app.db a/; rm -r c");
+            }
+            story.sql(
+                DB,
+                &MIGRATIONS[turn % 3]
+                    .replace("by_body", &format!("by_{turn}"))
+                    .replace("seen", &format!("seen{turn}")),
+            );
+            story.assert_admitted(DB);
+            story.steps(DB, 1);
+        }
+    });
+}
+
+#[test]
+fn a_switch_from_litestream_and_back() {
+    for size in [Size::Tiny, Size::Large] {
+        let story = Story::unreplicated(size);
+        story.commit(DB);
+        for keeps_state in [true, false] {
+            let mut litestream = story.sandbox.replicate(Tool::Litestream, DB, &story.replica, "");
+            for _ in 0..2 {
+                story.commit(DB);
+                litestream.ack();
+            }
+            litestream.stop().assert_ok();
+            if !keeps_state {
+                story.shell("rm -r a/.app.db-litestream");
+            }
+            story.commit(DB);
+            story.assert_admitted(DB);
+        }
+    }
+}
+
+#[test]
+fn a_folder_moved_to_another_disk() {
+    for_each_size(|story| {
+        story.commit(DB);
+        story.sql(DB, "DELETE FROM notes WHERE id >= 3");
+        story.shell("cp -R a b; rm -r a");
+        story.assert_admitted(OTHER);
+    });
+}
+
+#[test]
+fn a_state_folder_that_is_deleted_or_has_only_its_first_files() {
+    for_each_size(|story| {
+        for lost in ["", "/origins", "/pages"] {
+            for is_touched in [false, true] {
+                story.shell(&format!("rm -r a/.app.db-litestream{lost}"));
+                if is_touched {
+                    story.commit(DB);
+                }
+                story.assert_admitted(DB);
+                story.steps(DB, 1);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_vacuum_or_a_mass_deletion_watched_or_not() {
+    for size in [Size::Tiny, Size::Large] {
+        for upheaval in 0..3 {
+            for is_watched in [true, false] {
+                println!("{size:?}, {upheaval}, watched: {is_watched}");
+                let story = Story::new(size);
+                let replicator = is_watched.then(|| story.start(DB));
+                replicator.iter().for_each(|replicator| _ = replicator.ack());
+                story.sql(DB, &upheavals(&story)[upheaval]);
+                replicator.into_iter().for_each(|replicator| _ = replicator.ack());
+                story.assert_admitted(DB);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_vacuum_or_a_mass_deletion_with_no_state_folder() {
+    for upheaval in 0..3 {
+        let story = Story::new(Size::Large);
+        story.shell("rm -r a/.app.db-litestream");
+        story.sql(DB, &upheavals(&story)[upheaval]);
+        story.assert_admitted(DB);
+    }
+}
