@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use base::{Error, Result, printable};
 use daemon::config::{self, Config, Database, Variables};
 use replica::Replica;
+use store::Location;
 
 use crate::{logging, output};
 
@@ -22,8 +23,24 @@ pub struct ConfigArgs {
 /// What a `DB_PATH` or `REPLICA_URL` argument stands for.
 pub struct Source {
     pub replica: Replica,
+    pub location: Location,
     /// The config's entry; `None` for a URL.
     pub database: Option<Database>,
+}
+
+/// Adds to the error of an empty replica where it was looked for, and any replica near that place.
+pub async fn explain_empty(error: Error, location: &Location, advice: &str) -> Error {
+    let nearby = replica::nearby::describe(location).await;
+    let hint = nearby.map_or(advice.into(), |nearby| format!("{nearby}; {advice}"));
+    Error { message: format!("{}: there are no LTX files at {location}", error.message), ..error }
+        .with_hint(hint)
+}
+
+/// Where an empty replica is no error, says so only if the path may be mistyped.
+pub async fn note_empty(location: &Location) {
+    if let Some(nearby) = replica::nearby::describe(location).await {
+        output::note(format!("Note: there are no LTX files at {location}, but {nearby}"));
+    }
 }
 
 impl ConfigArgs {
@@ -72,7 +89,7 @@ impl ConfigArgs {
             let location = config::replica_at(url)?;
             location.validate()?;
             let store = location.open(store::RetryPolicy::Long);
-            return Ok(Source { replica: Replica::new(store, ""), database: None });
+            return Ok(Source { replica: Replica::new(store, ""), location, database: None });
         }
         let config = self.load().map_err(|error| match self.is_present() {
             true => error,
@@ -81,6 +98,10 @@ impl ConfigArgs {
             ),
         })?;
         let database = config.database(argument)?;
-        Ok(Source { replica: database.replica(), database: Some(database) })
+        Ok(Source {
+            replica: database.replica(),
+            location: database.location.clone(),
+            database: Some(database),
+        })
     }
 }

@@ -4,7 +4,7 @@ mod config_args;
 mod exit;
 mod socket_args;
 
-pub use self::config_args::{ConfigArgs, Source};
+pub use self::config_args::{ConfigArgs, Source, explain_empty, note_empty};
 pub use self::exit::{child_status, missing_argument, report, signal_status};
 pub use self::socket_args::{SocketArgs, database_path};
 

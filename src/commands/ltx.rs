@@ -7,7 +7,7 @@ use base::Result;
 use replica::{FileInfo, Level};
 use serde_json::json;
 
-use crate::cli::{ConfigArgs, missing_argument};
+use crate::cli::{ConfigArgs, missing_argument, note_empty};
 use crate::output::{self, whole_seconds};
 
 /// List the files of a replica
@@ -53,7 +53,11 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let source = args.source.ok_or_else(|| {
         missing_argument("database path or replica URL required", "ltx /path/to/db")
     })?;
-    let catalog = args.config.resolve(source)?.replica.list().await?;
+    let source = args.config.resolve(source)?;
+    let catalog = source.replica.list().await?;
+    if catalog.is_empty() {
+        note_empty(&source.location).await;
+    }
     let mut files: Vec<_> = match args.level {
         Levels::All => catalog.iter().collect(),
         Levels::One(level) => catalog.files(level).collect(),

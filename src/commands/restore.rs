@@ -1,22 +1,25 @@
 //! `restore`.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use base::clock::SystemClock;
+use base::clock::{Clock, SystemClock, blocking};
 use base::paths::companion;
 use base::sys::signal::Signals;
 use base::{Code, Error, Result, Txid};
 use daemon::config::{is_url, parse_duration};
 use engine::follow::{follow, position_file};
 use engine::restore::{self, Integrity, Request, Target};
+use jiff::Timestamp;
+use jiff::fmt::temporal::Pieces;
 use replica::{FileInfo, Replica};
 use serde_json::json;
 
-use crate::cli::{ConfigArgs, Source, missing_argument};
+use crate::cli::{ConfigArgs, Source, explain_empty, missing_argument, note_empty};
 use crate::logging;
 use crate::output::{self, whole_seconds};
 use crate::progress::Progress;
@@ -31,12 +34,13 @@ use crate::progress::Progress;
   swamp-sidecar restore /path/to/db
   swamp-sidecar restore -o app.db s3://bucket/app
   swamp-sidecar restore -timestamp 2026-01-31T14:05:00Z -o before.db /path/to/db
+  swamp-sidecar restore -o - s3://bucket/app | gzip > app.db.gz
   swamp-sidecar restore -f -o read-replica.db s3://bucket/app")]
 pub struct Args {
     #[command(flatten)]
     config: ConfigArgs,
 
-    /// Where the database goes [default: its path in the config]
+    /// Where the database goes; - is standard output [default: its path in the config]
     #[arg(short = 'o', value_name = "PATH")]
     output: Option<PathBuf>,
 
@@ -100,7 +104,7 @@ fn txid(text: &str) -> Result<Target> {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    if args.json {
+    if args.json || args.is_piped() {
         logging::to_stderr();
     }
     let source = args.source.as_deref().ok_or_else(|| {
@@ -113,20 +117,28 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         let example = format!("restore -o /path/to/db {url}");
         return Err(missing_argument("-o is required when restoring from a replica URL", &example));
     }
-    let Source { replica, database } = args.config.resolve(source)?;
+    let Source { replica, location, database } = args.config.resolve(source)?;
     let settings = database.map(|database| database.settings);
     let output = args.output.as_ref().or(settings.as_ref().map(|settings| &settings.db));
     let output = output.expect("a URL needs -o");
 
-    if args.if_db_not_exists && !restore::is_absent(output)? {
+    if args.if_db_not_exists && !args.is_piped() && !restore::is_absent(output)? {
         tracing::info!("database already exists, skipping");
         return Ok(ExitCode::SUCCESS);
     }
+    let advice = "check the URL; `read` fetches what `write` has stored";
     if args.dry_run {
-        let files = replica::point::plan(&replica, target).await?;
-        print_plan(&args, source, output, &replica, &files)?;
+        match replica::point::plan(&replica, target).await {
+            Err(error) if error.has_code(Code::ReplicaEmpty) => {
+                return Err(explain_empty(error, &location, advice).await);
+            }
+            files => print_plan(&args, source, output, &replica, &files?)?,
+        }
         return Ok(ExitCode::SUCCESS);
     }
+    // For standard output, the database is built beside a name that is never created.
+    let unused = std::env::temp_dir().join(SystemClock.uuid());
+    let output = if args.is_piped() { &unused } else { output };
     args.check_output(output)?;
 
     let progress = Progress::new("Restoring");
@@ -147,31 +159,62 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     match args.restore(&replica, request, integrity).await {
         Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
             tracing::info!("no matching backups found");
+            note_empty(&location).await;
         }
         Err(error) if args.if_db_not_exists && error.has_code(Code::OutputExists) => {
             tracing::info!("database already exists, skipping");
         }
         Err(error) if error.has_code(Code::ReplicaEmpty) => {
-            return Err(error.with_hint("check the URL; `read` fetches what `write` has stored"));
+            return Err(explain_empty(error, &location, advice).await);
         }
         outcome => outcome?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-impl Args {
-    fn target(&self) -> Result<Target> {
-        let txid = self.txid.filter(|&target| target != Target::Latest);
-        let time = self.timestamp.as_deref().map(str::parse).transpose().map_err(|_| {
+/// Also takes the last hours of the year 9999, which a [`Timestamp`] cannot hold.
+fn timestamp(text: &str) -> Result<Timestamp> {
+    let is_far_off = |it: Pieces| it.date().year() == 9999 && it.offset().is_some();
+    text.parse()
+        .ok()
+        .or_else(|| Pieces::parse(text).is_ok_and(is_far_off).then_some(Timestamp::MAX))
+        .ok_or_else(|| {
             Error::usage(
                 "invalid -timestamp, must specify in ISO 8601 format (e.g. 2000-01-01T00:00:00Z)",
             )
-        })?;
+        })
+}
+
+fn send_to_stdout(mut file: File) -> Result<()> {
+    let mut buffer = vec![0; 1 << 20];
+    loop {
+        match file.read(&mut buffer)? {
+            0 => return Ok(()),
+            length => output::bytes(&buffer[..length])?,
+        }
+    }
+}
+
+impl Args {
+    fn is_piped(&self) -> bool {
+        self.output.as_ref().is_some_and(|path| path.as_os_str() == "-")
+    }
+
+    fn target(&self) -> Result<Target> {
+        let txid = self.txid.filter(|&target| target != Target::Latest);
+        let time = self.timestamp.as_deref().map(timestamp).transpose()?;
+        let is_piped = self.is_piped() && !self.dry_run;
         let conflicts = [
             (self.follow && self.dry_run, "cannot use -dry-run with -f"),
             (self.follow && txid.is_some(), "cannot use follow mode with -txid"),
             (self.follow && time.is_some(), "cannot use follow mode with -timestamp"),
             (txid.is_some() && time.is_some(), "cannot specify index & timestamp to restore"),
+            (is_piped && self.follow, "cannot use follow mode with -o -"),
+            (is_piped && self.json, "cannot use -json with -o -"),
+            (
+                is_piped && std::io::stdout().is_terminal(),
+                "cannot use -o - on a terminal; redirect it",
+            ),
         ];
         match conflicts.into_iter().find(|conflict| conflict.0) {
             Some((_, message)) => Err(Error::usage(message)),
@@ -239,8 +282,9 @@ impl Args {
         let backend = replica.store.backend().name();
         let prepare = async {
             let mut prepared = restore::prepare(replica, request, &clock).await?;
-            if let Some(depth) = integrity {
-                prepared.check_integrity(depth).await?;
+            if let Some(depth) = integrity
+                && prepared.check_integrity(depth).await?
+            {
                 tracing::info!(replica = backend, "post-restore integrity check passed");
             }
             Result::<_>::Ok(prepared)
@@ -250,12 +294,18 @@ impl Args {
             prepared = prepare => prepared?,
             _ = signals.next() => return Err(Error::failed("interrupted")),
         };
-        let install = async {
+        let reached = if self.is_piped() {
+            let (reached, file) = (prepared.reached(), prepared.into_file().await?);
+            signals.unless_interrupted(blocking(move || send_to_stdout(file))).await?;
+            reached
+        } else {
             let replaces = self.force && !self.if_db_not_exists;
-            if replaces { prepared.overwrite().await } else { prepared.create().await }
+            let install = async {
+                if replaces { prepared.overwrite().await } else { prepared.create().await }
+            };
+            // An error must mean that nothing has changed, so it takes a second signal to stop this.
+            signals.unless_repeated(install).await?
         };
-        // An error must mean that nothing has changed, so it takes a second signal to stop this.
-        let reached = signals.unless_repeated(install).await?;
 
         if let Some(kept) = &reached.kept {
             output::note(format!(

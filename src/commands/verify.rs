@@ -16,12 +16,13 @@ use datastore::copy::LocalCopy;
 use datastore::decide::freshness;
 use engine::restore::Target;
 use engine::verify::{Check, Inspect, Report, Verdict};
+use jiff::{SignedDuration, Timestamp};
 use replica::Replica;
 use serde_json::json;
 use store::{Location, SharedStore};
 
 use crate::checkout::{DB_VAR, REPLICA_VAR};
-use crate::cli::{ConfigArgs, Source};
+use crate::cli::{ConfigArgs, Source, explain_empty};
 use crate::output;
 use crate::progress::Progress;
 
@@ -35,6 +36,7 @@ use crate::progress::Progress;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   swamp-sidecar verify s3://bucket/app
+  swamp-sidecar verify --quick --max-age 1h s3://bucket/app
   swamp-sidecar verify -config litestream.yml /path/to/db
   swamp-sidecar verify --db commits.db --replica s3://bucket/datastore")]
 pub struct Args {
@@ -57,6 +59,10 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_duration)]
     wait: Duration,
 
+    /// Fail if the replica's newest commit is older than this
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_age: Option<Duration>,
+
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -70,6 +76,8 @@ pub struct Args {
 struct Subject {
     name: String,
     replica: Replica,
+    /// `None` for a lineage of a datastore.
+    location: Option<Location>,
     target: Target,
     live: Option<PathBuf>,
     /// Why the replica is not compared with a database, where the user might expect that.
@@ -78,13 +86,20 @@ struct Subject {
     chunks: Option<SharedStore>,
 }
 
+impl Subject {
+    fn new(name: String, replica: Replica, location: Option<Location>) -> Self {
+        let target = Target::Latest;
+        Self { name, replica, location, target, live: None, uncompared: None, chunks: None }
+    }
+}
+
 impl From<Database> for Subject {
     fn from(database: Database) -> Self {
         let (replica, db) = (database.replica(), database.settings.db);
         let name = db.display().to_string();
         let live = Some(db).filter(|db| db.metadata().is_ok_and(|file| file.len() > 0));
         let uncompared = live.is_none().then_some("the database does not exist");
-        Self { name, replica, target: Target::Latest, live, uncompared, chunks: None }
+        Self { live, uncompared, ..Self::new(name, replica, Some(database.location)) }
     }
 }
 
@@ -106,7 +121,8 @@ impl Args {
             let found = needed.clone();
             let inspect: Inspect = Arc::new(move |db| drop(found.set(needed_chunks(db))));
             let inspect = subject.chunks.is_some().then_some(inspect);
-            let (mut verdict, report, mut failure) = explain(self.verify(subject, inspect).await);
+            let (mut verdict, report, mut failure) =
+                explain(self.verify(subject, inspect).await, self.max_age);
             let mut chunks = None;
             if let (Some(store), Some(_), Some(needed)) = (&subject.chunks, report, needed.get()) {
                 let line = Progress::new("Verifying chunks");
@@ -167,26 +183,26 @@ impl Args {
             {
                 Verdict::Broken(error.during("the published head does not restore"))
             }
+            Verdict::Unchecked(error) if error.has_code(Code::ReplicaEmpty) => {
+                let advice =
+                    "check the URL; what `write` has stored is verified with --replica URL";
+                Verdict::Unchecked(match &subject.location {
+                    Some(location) => explain_empty(error, location, advice).await,
+                    None => error,
+                })
+            }
             verdict => verdict,
         }
     }
 
     async fn subjects(&self) -> Result<Vec<Subject>> {
         if let Some(source) = &self.source {
-            let Source { replica, database } = self.config.resolve(source)?;
+            let Source { replica, location, database } = self.config.resolve(source)?;
             return Ok(vec![match (database, self.db.clone()) {
                 (Some(_), Some(_)) => return Err(Error::usage("--db needs a replica URL")),
                 (Some(database), None) => database.into(),
                 (None, live) => {
-                    let name = daemon::config::replica_at(&source.to_string_lossy())?.url();
-                    Subject {
-                        name,
-                        replica,
-                        target: Target::Latest,
-                        live,
-                        uncompared: None,
-                        chunks: None,
-                    }
+                    Subject { live, ..Subject::new(location.url(), replica, Some(location)) }
                 }
             }]);
         }
@@ -228,19 +244,27 @@ async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
     let copy = db.map(|db| LocalCopy::locate(&db)).transpose()?;
     let behind =
         copy.as_ref().is_some_and(|copy| freshness(&view, &copy.state(), true).needs_restore());
+    let name = format!("lineage {} of {}", head.fence, datastore.root());
     Ok(Subject {
-        name: format!("lineage {} of {}", head.fence, datastore.root()),
-        replica,
         target,
         live: copy.filter(|_| !behind).map(|copy| copy.db().into()),
         uncompared: behind.then_some("the copy is not current"),
         chunks: (head.mark.cursor > 0).then(|| datastore.store().clone()),
+        ..Subject::new(name, replica, None)
     })
 }
 
 /// The verdict in a word, what was found right, and what was not.
-fn explain(verdict: Verdict) -> (&'static str, Option<Report>, Option<Error>) {
+fn explain(
+    verdict: Verdict,
+    max_age: Option<Duration>,
+) -> (&'static str, Option<Report>, Option<Error>) {
     let found = |error: Error, code| Some(Error { kind: Kind::Damaged, ..error }.with_code(code));
+    if let Verdict::Sound(report) | Verdict::Flawed(report, _) = verdict
+        && let Some(error) = max_age.and_then(|limit| too_old(report.time, limit))
+    {
+        return ("stale", Some(report), Some(error));
+    }
     match verdict {
         Verdict::Sound(report) => ("ok", Some(report), None),
         Verdict::Flawed(report, error) => {
@@ -253,15 +277,23 @@ fn explain(verdict: Verdict) -> (&'static str, Option<Report>, Option<Error>) {
                         restart it to have every page compared";
             ("differs", None, found(error.with_hint(hint), Code::ReplicaDiffers))
         }
-        Verdict::Unchecked(error) if error.has_code(Code::ReplicaEmpty) => {
-            let hint = "check the URL; what `write` has stored is verified with --replica URL";
-            ("not checked", None, Some(error.with_hint(hint)))
-        }
         Verdict::Unchecked(error) => {
             let code = error.code.unwrap_or(Code::ReplicaUnchecked);
             ("not checked", None, Some(error.with_code(code)))
         }
     }
+}
+
+fn too_old(time: Timestamp, limit: Duration) -> Option<Error> {
+    let age = Timestamp::now().duration_since(time);
+    (age.is_positive() && age.unsigned_abs() > limit).then(|| {
+        let age = SignedDuration::from_secs(age.as_secs());
+        let message =
+            format!("the newest commit is from {time:.0}, {age:#} ago, which is beyond --max-age");
+        Error::of(Code::ReplicaStale, message).with_hint(
+            "check that the sidecar is running, and that the application has committed since",
+        )
+    })
 }
 
 fn describe(report: &Report, subject: &Subject) -> String {
@@ -271,7 +303,7 @@ fn describe(report: &Report, subject: &Subject) -> String {
     let integrity = if *integrity_checked {
         "ok"
     } else {
-        "not checked: it needs the application's collations or functions"
+        "no damage found, but what depends on the application's code could not be checked"
     };
     let mut text = format!(
         "\n  restored:   TXID {txid} of {time}, {database_bytes} bytes\

@@ -203,7 +203,7 @@ async fn try_restore_head(
     };
     // Litestream's files have no digest, and it is known to lose pages.
     if inexact.is_some() || !header.is_ok_and(|it| it.is_some_and(|it| it.digest.is_some())) {
-        prepared.refuse_damage().await?;
+        prepared.check_integrity(restore::Integrity::Full).await?;
     }
     if !is_plain {
         let (path, mark, now) = (prepared.database().await?, head.mark.clone(), clock.now());

@@ -14,7 +14,7 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// The same, but the new file survives a power cut.
 pub fn replace_durably(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace_after(path, bytes, File::sync_all)?;
+    replace_after(path, bytes, crate::sys::disk::sync)?;
     flush(parent(path))
 }
 
@@ -40,7 +40,7 @@ pub fn remove(path: &Path) -> Result<()> {
 
 /// Flushes a file or a folder to disk, if it exists.
 pub fn flush(path: &Path) -> Result<()> {
-    match File::open(path).and_then(|file| file.sync_all()) {
+    match File::open(path).and_then(|file| crate::sys::disk::sync(&file)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         flushed => flushed.during(|| format!("flush {}", path.display())),
     }

@@ -57,7 +57,7 @@ async fn restore_if_missing(database: &Database) -> Result<()> {
     match restore::create(&database.replica(), request, &SystemClock::shared()).await {
         Ok(_) => info!(%path, "restore completed"),
         Err(error) if error.has_code(Code::ReplicaEmpty) => {
-            info!(%path, "no backup found, starting fresh")
+            info!(%path, replica = %database.location, "no backup found, starting fresh")
         }
         Err(error) if error.has_code(Code::OutputExists) => {
             info!(%path, "database was created meanwhile, skipping restore")

@@ -11,7 +11,7 @@ use base::sys::access::give_to_folder_owner;
 use base::{Code, Context, Error, Kind, Result};
 use replica::{FileId, Replica};
 
-use crate::restore::integrity::Integrity;
+use crate::restore::Integrity;
 use crate::restore::local::{Existing, State};
 use crate::restore::prepared::{Guard, Keep, Prepared};
 use crate::restore::{Mode, Request, Restored, Target};

@@ -19,6 +19,7 @@ mod layout;
 mod listing;
 pub mod maintain;
 mod merge;
+pub mod nearby;
 mod overlay;
 pub mod point;
 mod routes;
@@ -74,7 +75,14 @@ impl Replica {
     /// empty replica.
     pub async fn list(&self) -> Result<Catalog> {
         let entries = self.store.list(&self.prefix).await?;
-        listing::catalog(self.store.capabilities().layout, &self.prefix, &entries)
+        let catalog = listing::catalog(self.store.capabilities().layout, &self.prefix, &entries)?;
+        if let Some(old) = listing::last_write_by_0_3(&self.prefix, &entries)
+            && let Some(newest) = catalog.ends().pop()
+        {
+            // Copying a replica renews the listed times, and only a header keeps its own.
+            listing::refuse_newer_0_3(old, Some(point::captured(self, &catalog, &newest).await?))?;
+        }
+        Ok(catalog)
     }
 
     /// Lists a second time if there is a gap. A listing is not atomic: during a compaction it can

@@ -114,7 +114,7 @@ async fn last_before(
 
 /// When a file's state was captured. With a damaged header it is the listed time, which is no
 /// earlier: the restore may not even need that file.
-async fn captured(replica: &Replica, catalog: &Catalog, file: &FileInfo) -> Result<Timestamp> {
+pub async fn captured(replica: &Replica, catalog: &Catalog, file: &FileInfo) -> Result<Timestamp> {
     match header_at(replica, catalog, file.id.max).await {
         Err(error) if error.kind == Kind::Damaged => Ok(file.time),
         header => Ok(header?.time),

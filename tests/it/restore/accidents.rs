@@ -110,9 +110,7 @@ fn a_database_that_appears_during_a_restore_is_left_alone() {
         app.execute("CREATE TABLE mine (x); INSERT INTO mine VALUES (1)");
         let rows = sqlite::rows(&db);
         drop(hold);
-        let run = restoring.wait();
-        run.assert_says(says);
-        assert!(line.starts_with("replicate") || run.code() == Some(code), "{run}");
+        restoring.wait().assert_code(code).assert_says(says);
         sqlite::assert_rows(&rows, &db);
     }
 }

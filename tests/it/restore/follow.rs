@@ -25,6 +25,9 @@ fn follower_restarted() {
         let (proxy, counted) = replica.proxied();
         let mut app = App::open(sandbox.fresh_path(".db"));
         app.insert(900);
+        // Else Litestream writes a snapshot a moment after its start, which a follower must fetch.
+        let once = sandbox.tool(writer, ["replicate", "-once", "-force-snapshot"]);
+        once.arg(&app.path).arg(replica.url()).on(&replica).ok();
         let settings = format!("    min-checkpoint-page-count: 100000\n{NO_MAINTENANCE}");
         let replicator = sandbox.replicate(writer, &app.path, &replica, &settings);
         replicator.ack();

@@ -6,6 +6,8 @@ mod cost;
 mod failures;
 mod follow;
 mod litestream;
+mod operators;
+mod unusual;
 mod verify;
 
 use std::fs;

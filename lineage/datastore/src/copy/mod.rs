@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use base::clock::blocking;
 use base::{Code, Context, Error, Kind, Result};
+use engine::restore::{Finding, Integrity, examine};
 use rusqlite::Connection;
 
 use self::database::open;
@@ -233,9 +234,9 @@ impl LocalCopy {
 
     /// Whether the copy is sound enough to replace a replica that was found broken.
     pub async fn passes_quick_check(&self) -> Result<bool> {
-        let check = self.with_db(|db| {
-            Ok(db.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))? == "ok")
-        });
+        let db = self.db.clone();
+        let check = self
+            .with_db(move |_| Ok(!matches!(examine(&db, Integrity::Quick)?, Finding::Damaged(_))));
         match check.await {
             Err(Error { kind: Kind::Damaged, .. }) => Ok(false),
             passed => passed,

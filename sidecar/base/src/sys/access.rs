@@ -34,13 +34,6 @@ pub fn give_to_folder_owner(path: &Path) {
     }
 }
 
-/// Gives `path` the mode of `model`, and its owner and group as far as this user may.
-pub fn copy_access(model: &Metadata, path: &Path) -> io::Result<()> {
-    fs::set_permissions(path, model.permissions())?;
-    give_to_owner_of(model, path);
-    Ok(())
-}
-
 /// Whether the file has more names than one.
 pub fn has_other_links(file: &Metadata) -> bool {
     file.nlink() > 1
@@ -85,4 +78,21 @@ fn may_be_member(uid: u32, gid: u32) -> bool {
     let Ok(Some(user)) = User::from_uid(Uid::from_raw(uid)) else { return true };
     let group = Group::from_gid(Gid::from_raw(gid)).ok().flatten();
     user.gid.as_raw() == gid || group.is_some_and(|group| group.mem.contains(&user.name))
+}
+
+/// Opens a folder that this user made, and this user's files in it, to whoever may use `model`.
+/// They take the owner of the folder above them, as far as this user may give it.
+pub fn share_folder(folder: &Path, model: &Metadata) -> io::Result<()> {
+    let mode = model.mode() & 0o060 | 0o600;
+    let share = |path: &Path| {
+        let found = path.symlink_metadata()?;
+        if found.uid() == nix::unistd::geteuid().as_raw() && !found.is_symlink() {
+            let search = if found.is_dir() { (mode & 0o440) >> 2 } else { 0 };
+            fs::set_permissions(path, Permissions::from_mode(mode | search))?;
+            give_to_folder_owner(path);
+        }
+        Ok(())
+    };
+    share(folder)?;
+    fs::read_dir(folder)?.try_for_each(|entry| share(&entry?.path()))
 }

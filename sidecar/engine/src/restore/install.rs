@@ -16,7 +16,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base::paths::{companion, parent};
-use base::sys::access::{copy_access, give_to_owner_of, has_other_links};
+use base::sys::access::{give_to_owner_of, has_other_links};
+use base::sys::disk;
 use base::{Code, Context, Error, Kind, Pgno, Result, files};
 use jiff::Timestamp;
 use rusqlite::backup::{Backup, StepResult};
@@ -101,7 +102,7 @@ impl Install<'_> {
         let draft = &mut *self.draft;
         draft.fill(self.db)?;
         write_pages(&draft.file, draft.page_size(), &[Pgno::FIRST], &draft.state.first_page)?;
-        draft.file.sync_all().during(|| "sync the restored database")
+        disk::sync(&draft.file).during(|| "sync the restored database")
     }
 
     fn create(&mut self) -> Result<()> {
@@ -202,7 +203,7 @@ impl Install<'_> {
     }
 
     fn rename_over(&self) -> Result<()> {
-        copy_access(&fs::metadata(self.db)?, &self.draft.path)?;
+        disk::restrict_like(&self.draft.file, &fs::metadata(self.db)?)?;
         COMPANIONS.iter().try_for_each(|suffix| files::remove(&companion(self.db, suffix)))?;
         fs::rename(&self.draft.path, self.db)?;
         files::flush(parent(self.db))
@@ -308,8 +309,8 @@ impl Install<'_> {
             copied => copied.during(|| "keep a copy of the old database")?,
         }
         file.set_len(table.pages().bytes(table.page_size()))?;
-        copy_access(&fs::metadata(self.db)?, &path)?;
-        file.sync_all()?;
+        disk::restrict_like(&file, &fs::metadata(self.db)?)?;
+        disk::sync(&file)?;
         Ok(path)
     }
 

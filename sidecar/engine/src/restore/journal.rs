@@ -8,7 +8,7 @@ use std::io::Write;
 use std::path::Path;
 
 use base::paths::{companion, parent};
-use base::sys::access::copy_access;
+use base::sys::disk;
 use base::{Context, Pgno, Result, files};
 use bytes::BufMut;
 use ltx::batch_pages;
@@ -73,8 +73,8 @@ pub(super) fn commit(scratch: &Scratch, draft: &Draft, pages: &[Pgno], db: &Path
     file.write_all(&bytes)?;
 
     // Whoever can open the database must be able to finish the change.
-    copy_access(&fs::metadata(db)?, &path)?;
-    file.sync_all()?;
+    disk::restrict_like(&file, &fs::metadata(db)?)?;
+    disk::sync(&file)?;
     fs::rename(path, companion(db, "-journal"))?;
     files::flush(parent(db))
 }
@@ -83,7 +83,7 @@ pub(super) fn commit(scratch: &Scratch, draft: &Draft, pages: &[Pgno], db: &Path
 fn apply(draft: &Draft, pages: &[Pgno], db: &Path, file: &File) -> Result<()> {
     write(draft, pages, file)?;
     file.set_len(draft.state.table.pages().bytes(draft.page_size()))?;
-    file.sync_data()?;
+    disk::sync(file)?;
     fs::remove_file(companion(db, "-journal"))?;
     // A journal that came back after a power cut would undo later commits.
     files::flush(parent(db))

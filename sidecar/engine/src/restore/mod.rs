@@ -7,7 +7,7 @@
 
 pub(crate) mod draft;
 mod install;
-pub(crate) mod integrity;
+mod integrity;
 mod journal;
 mod kept;
 pub(crate) mod local;
@@ -22,7 +22,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 
 pub(crate) use install::Mode;
-pub use integrity::Integrity;
+pub use integrity::{Finding, Integrity, examine};
 pub use kept::{is_kept_copy, kept_copies};
 pub use local::{Existing, existing, is_absent, local_digest, local_fingerprint};
 pub use prepared::{Keep, Prepared, prepare};

@@ -1,5 +1,6 @@
 //! A restore in two steps: first everything that depends on the replica, then the local change.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
 use base::paths::{parent, real_path};
+use base::sys::access::share_folder;
 use base::{Code, Context, Error, Kind, Result};
 use ltx::Header;
 use ltx::digest::Digest;
@@ -16,7 +18,7 @@ use super::draft::Draft;
 use super::install::{Install, Mode};
 use super::integrity::{Finding, Integrity, examine};
 use super::local::{Existing, Output, Records, State, is_absent};
-use super::scratch::Scratch;
+use super::scratch::{CreatedFolders, Scratch};
 use super::{Request, Restored, Target};
 use crate::db_header::Counters;
 use crate::state_dir::{Event, Origin, Receipt, SavedTable};
@@ -151,29 +153,33 @@ impl Prepared {
         .await
     }
 
-    /// Fails unless SQLite finds the state sound.
-    pub async fn check_integrity(&mut self, depth: Integrity) -> Result<()> {
-        match self.examine(depth).await? {
-            Finding::Sound => Ok(()),
-            Finding::Damaged(error) | Finding::Unknown(error) => Err(error),
+    /// Fails if SQLite finds damage. False, after a warning, if only the application could check all
+    /// of it.
+    pub async fn check_integrity(&mut self, depth: Integrity) -> Result<bool> {
+        let db = self.request.db.clone();
+        let finding = self.run(move |Files { draft, .. }| {
+            draft.fill(&db)?;
+            examine(&draft.path, depth)
+        });
+        match finding.await? {
+            Finding::Sound => Ok(true),
+            Finding::Incomplete(cause) => {
+                tracing::warn!(
+                    cause,
+                    "no damage was found, but what depends on the application's code could not be checked"
+                );
+                Ok(false)
+            }
+            Finding::Damaged(error) => Err(error),
         }
     }
 
-    /// Fails if SQLite finds damage. It passes a schema that only the application can check.
-    pub async fn refuse_damage(&mut self) -> Result<()> {
-        match self.examine(Integrity::Full).await? {
-            Finding::Sound => {}
-            Finding::Unknown(error) => tracing::warn!(%error, "restoring without that check"),
-            Finding::Damaged(error) => return Err(error),
-        }
-        Ok(())
-    }
-
-    async fn examine(&mut self, depth: Integrity) -> Result<Finding> {
+    /// The state as an open file with no name, in place of installing it.
+    pub async fn into_file(mut self) -> Result<File> {
         let db = self.request.db.clone();
         self.run(move |Files { draft, .. }| {
             draft.fill(&db)?;
-            examine(&draft.path, depth)
+            Ok(File::open(&draft.path)?)
         })
         .await
     }
@@ -272,6 +278,7 @@ impl Prepared {
             fingerprint: draft.state.fingerprint(),
             originals: std::mem::take(&mut draft.originals),
         };
+        let _parents = CreatedFolders::up_to(parent(state_dir.path()))?;
         state_dir.save_receipt(&receipt)?;
         let Header { max: txid, time, commit, .. } = assembly.header;
         let is_earlier =
@@ -285,12 +292,14 @@ impl Prepared {
             counters: Counters::of(&draft.state.first_page, commit),
             ..Origin::NONE
         })?;
-        if mode == Mode::Follow {
-            return Ok(());
+        if mode != Mode::Follow {
+            state_dir.remove_litestream_cache()?;
+            let saved = SavedTable { txid: assembly.header.max, table: assembly.table.clone() };
+            state_dir.save_table(&saved)?;
         }
-        state_dir.remove_litestream_cache()?;
-        let saved = SavedTable { txid: assembly.header.max, table: assembly.table.clone() };
-        state_dir.save_table(&saved).map(drop)
+        // The sidecar that reads these may run as another user. A file system without modes refuses.
+        let _ = share_folder(state_dir.path(), &self.request.db.metadata()?);
+        Ok(())
     }
 
     /// Runs file work. If a catch-up finds that the pages it relied on have changed, it restores in

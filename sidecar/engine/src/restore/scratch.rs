@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use base::lock::{Access, FileLock};
 use base::paths::parent;
 use base::sys::access::{create_group_file, give_to_folder_owner, private_dir_permissions};
+use base::sys::disk;
 use base::{Context, Result, files};
-use tempfile::{TempDir, TempPath};
+use tempfile::TempDir;
 
 const PREFIX: &str = ".swamp-sidecar-restore-";
 /// Created once the folder is locked, so a folder that has it and is not locked was abandoned.
@@ -53,10 +54,10 @@ impl Scratch {
 }
 
 /// Folders that a restore had to create, outermost first. Those that stay empty are removed again.
-struct CreatedFolders(Vec<PathBuf>);
+pub(super) struct CreatedFolders(Vec<PathBuf>);
 
 impl CreatedFolders {
-    fn up_to(folder: &Path) -> io::Result<Self> {
+    pub fn up_to(folder: &Path) -> io::Result<Self> {
         let missing = |it: &&Path| !it.as_os_str().is_empty() && !it.exists();
         let missing: Vec<_> = folder.ancestors().take_while(missing).collect();
         let mut created = Self(Vec::new());
@@ -101,8 +102,6 @@ fn remove_abandoned(parent: &Path) {
 
 /// Durably renames a file to a name that must be free.
 pub(crate) fn move_to_new(from: &Path, to: &Path) -> io::Result<()> {
-    let mut file = TempPath::try_from_path(from)?;
-    file.disable_cleanup(true);
-    file.persist_noclobber(to)?;
-    File::open(parent(to))?.sync_all()
+    disk::rename_new(from, to)?;
+    disk::sync(&File::open(parent(to))?)
 }

@@ -20,8 +20,8 @@ use tokio::time::{Instant, sleep};
 use super::{Check, Verdict};
 use crate::capture::open_view;
 use crate::restore::draft::Draft;
-use crate::restore::integrity::{Finding, Integrity, examine};
 use crate::restore::local::State;
+use crate::restore::{Finding, Integrity, examine};
 use crate::state_dir::Receipt;
 use crate::state_dir::StateDir;
 

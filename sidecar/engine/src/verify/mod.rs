@@ -10,13 +10,14 @@ use std::time::Duration;
 use base::clock::{SharedClock, blocking};
 use base::{Code, Error, Kind, Result, Txid};
 use jiff::Timestamp;
-use replica::{ReadAhead, Replica, check_files};
+use replica::point::captured;
+use replica::{Level, ReadAhead, Replica, check_files};
 
 use self::compare::{Live, live_damage};
 use crate::replicator::Replicator;
 use crate::restore::draft::Draft;
-use crate::restore::integrity::{Finding, Integrity, examine};
 use crate::restore::scratch::Scratch;
+use crate::restore::{Finding, Integrity, examine};
 use crate::restore::{Progress, Target};
 use replica::assemble::Assembler;
 
@@ -59,13 +60,14 @@ impl Check {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Report {
     pub txid: Txid,
+    /// When that state was captured.
     pub time: Timestamp,
     pub database_bytes: u64,
     /// How many had their checksums verified.
     pub files: usize,
     /// False where Litestream wrote the last file, which then has no digest.
     pub digest_checked: bool,
-    /// False where SQLite would need the application's own collations or functions.
+    /// False where part of SQLite's check needs the application's collations, functions or modules.
     pub integrity_checked: bool,
     /// Whether the replica was compared with a live database.
     pub compared: bool,
@@ -152,9 +154,17 @@ async fn run(
     let others = assembler.catalog.iter().filter(|file| !planned.contains(&file.id));
     let others: Vec<_> = others.filter(|_| check.every_file).copied().collect();
     let damaged = check_files(replica, &others, assembler.read_ahead).await?;
+    // A snapshot has the time at which it was written, which may be long after its last commit.
+    let last = assembly.plan[assembly.plan.len() - 1];
+    let time = match last.id.level {
+        Level::SNAPSHOT => {
+            captured(replica, &assembler.catalog, &last).await.unwrap_or(header.time)
+        }
+        _ => header.time,
+    };
     let report = Report {
         txid: header.max,
-        time: header.time,
+        time,
         database_bytes: header.commit.bytes(header.page_size),
         files: planned.len() + others.len() - damaged.len(),
         digest_checked: header.digest.is_some(),
