@@ -51,6 +51,28 @@ fn forcing_again_and_again_does_not_pile_up_kept_copies() {
 }
 
 #[test]
+fn force_refuses_a_database_that_is_being_replicated_but_not_one_that_was_refused() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = replicated(&sandbox, Kind::Folder);
+    let replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, "");
+    app.step();
+    replicator.ack();
+    let rows = sqlite::rows(&app.path);
+    for flags in [&["-force", "-txid", &hex(2)][..], &["-force", "-f"]] {
+        let run = restore(&sandbox, &replica, &app.path, flags).run();
+        run.assert_code(1).assert_says("a sidecar is replicating");
+    }
+    sqlite::assert_rows(&rows, &app.path);
+
+    let other = App::open(sandbox.path("other.db"));
+    other.execute("CREATE TABLE other AS SELECT 1");
+    let refused = sandbox.replicate(Tool::Ours, &other.path, &replica, "");
+    refused.wait_for_log("restore -force");
+    restore(&sandbox, &replica, &other.path, &["-force"]).ok();
+    sqlite::assert_rows(&rows, &other.path);
+}
+
+#[test]
 fn force_leaves_other_hard_links_alone() {
     let sandbox = Sandbox::new();
     let (mut app, replica) = replicated(&sandbox, Kind::Folder);

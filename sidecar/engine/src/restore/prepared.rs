@@ -246,6 +246,18 @@ impl Prepared {
         guard: Guard,
     ) -> Result<(Restored, State)> {
         let (db, now) = (self.request.db.clone(), self.assembler.clock.now());
+        // A sidecar would upload the restored state as a commit, over any newer ones in the replica.
+        let replaces = mode != Mode::Live
+            && !is_absent(&db)?
+            && !matches!(guard, Guard::Refuse { except: None, .. });
+        let exclusion = replaces.then(|| self.request.state_dir.keep_sidecars_out());
+        if let Some(Ok(None)) = exclusion {
+            let message =
+                format!("a sidecar is replicating {}, so it was not changed", db.display());
+            return Err(Error::refused(message)
+                .with_code(Code::DatabaseHasAnotherSidecar)
+                .with_hint("stop the sidecar first, or restore to another path with -o"));
+        }
         let installing = self.run(move |Files { found, records, draft, scratch }| {
             draft.absorb_commits()?;
             let keep = guard.apply(&db, found)? && records.classify(found) != Existing::Missing;

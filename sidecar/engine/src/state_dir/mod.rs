@@ -95,10 +95,12 @@ impl StateDir {
 
     /// Whether a sidecar has the database now.
     pub fn is_locked(&self) -> bool {
-        matches!(
-            File::open(&self.0).and_then(|dir| FileLock::try_on(dir, Access::Shared)),
-            Ok(None)
-        )
+        matches!(self.keep_sidecars_out(), Ok(None))
+    }
+
+    /// No sidecar can claim the database while this lock is held. `None` if one already has.
+    pub(crate) fn keep_sidecars_out(&self) -> std::io::Result<Option<FileLock>> {
+        FileLock::try_on(File::open(&self.0)?, Access::Shared)
     }
 
     /// What the last daemon said of the database.
