@@ -6,14 +6,17 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use base::clock::SystemClock;
-use base::{Error, Result, printable};
+use base::{Code, Commits, Error, Result, printable};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use daemon::config::parse_duration;
+use datastore::changes::LocalChanges;
+use datastore::contents::normalize_address;
 use datastore::copy::LocalCopy;
 use datastore::{Datastore, Event, Fence};
 use store::Location;
 use supervisor::identity::ThisMachine;
 use supervisor::sidecars::Detached;
-use supervisor::turn::{self, Checkout, Options, ReadTurn, WriteTurn};
+use supervisor::turn::{self, Checkout, Options, ReadTurn};
 
 use crate::output;
 use crate::progress::Progress;
@@ -59,6 +62,10 @@ pub struct DatastoreArgs {
 impl DatastoreArgs {
     /// Sends no request and creates nothing.
     pub fn open(&self) -> Result<Opened> {
+        self.open_with(None)
+    }
+
+    fn open_with(&self, snapshot_interval: Option<Duration>) -> Result<Opened> {
         let copy = LocalCopy::locate(&self.db)?;
         let location = self.replica.location()?;
         let datastore = Datastore::open(&location.clone().like(copy.db()), SystemClock::shared())?;
@@ -70,6 +77,7 @@ impl DatastoreArgs {
         let screen = Screen::default();
         let (for_events, for_uploads) = (screen.clone(), screen.clone());
         let sidecars = Detached::new(copy.db(), location)?
+            .snapshot_interval(snapshot_interval)
             .on_upload(move |done, total| for_uploads.bytes("Uploading", done, total));
         let checkout = Checkout {
             contents_of: commit_log::contents_of,
@@ -91,6 +99,61 @@ impl DatastoreArgs {
     }
 }
 
+/// The flags of every command that takes a write turn.
+#[derive(clap::Args)]
+pub struct WriterArgs {
+    #[command(flatten)]
+    pub datastore: DatastoreArgs,
+
+    /// The address under which this writer has claimed a swamp commit log
+    #[arg(long, value_name = "ADDRESS")]
+    owner: Option<String>,
+
+    /// What to do with changes that no turn asked to publish; discarding keeps a copy [default: refuse]
+    #[arg(long, value_name = "ACTION", value_parser = local_changes_parser())]
+    local_changes: Option<LocalChanges>,
+
+    /// Start an empty datastore from this copy, although the copy belonged to another
+    #[arg(long)]
+    new_datastore: bool,
+
+    /// How often a long turn publishes what is committed so far; 0s publishes only on request and at the end [default: 5s]
+    #[arg(long, env = "SWAMP_SIDECAR_PUBLISH_INTERVAL", hide_env_values = true, value_name = "DURATION", value_parser = parse_duration)]
+    publish_interval: Option<Duration>,
+
+    /// How often the sidecar uploads a snapshot, in whole minutes from 5m to 24h [default: 24h]
+    #[arg(long, value_name = "DURATION", value_parser = parse_snapshot_interval)]
+    snapshot_interval: Option<Duration>,
+}
+
+impl WriterArgs {
+    /// Sends no request and creates nothing.
+    pub fn open(&self) -> Result<Opened> {
+        let mut opened = self.datastore.open_with(self.snapshot_interval)?;
+        let options = &mut opened.options;
+        let owner = self.owner.as_deref().map(normalize_address).transpose();
+        options.owner = owner.map_err(|error| error.during("--owner"))?;
+        (options.local_changes, options.new_datastore) = (self.local_changes, self.new_datastore);
+        options.publish_interval = self.publish_interval.unwrap_or(options.publish_interval);
+        Ok(opened)
+    }
+}
+
+fn local_changes_parser() -> impl TypedValueParser<Value = LocalChanges> {
+    PossibleValuesParser::new(["publish", "discard"])
+        .map(|word| if word == "publish" { LocalChanges::Publish } else { LocalChanges::Discard })
+}
+
+/// swamp's limits for `snapshotInterval`.
+fn parse_snapshot_interval(text: &str) -> Result<Duration> {
+    let interval = parse_duration(text)?;
+    let minutes = interval.as_secs() / 60;
+    let is_valid = (5..=24 * 60).contains(&minutes) && Duration::from_mins(minutes) == interval;
+    is_valid
+        .then_some(interval)
+        .ok_or_else(|| Error::usage("it must be whole minutes, from 5m to 24h"))
+}
+
 fn milliseconds(variable: &str) -> Result<Option<Duration>> {
     let text = std::env::var(variable).ok().filter(|text| !text.is_empty());
     let parse = |text: String| {
@@ -105,7 +168,6 @@ fn milliseconds(variable: &str) -> Result<Option<Duration>> {
 /// A checkout whose turns report to the terminal.
 pub struct Opened {
     pub checkout: Checkout,
-    /// Set `owner` and `cancel` here before a turn.
     pub options: Options,
     replica: String,
     screen: Screen,
@@ -113,29 +175,31 @@ pub struct Opened {
 
 impl Opened {
     /// The fence of the `write` that this process runs inside, if that is on this very copy.
-    pub fn enclosing_turn(&self) -> Option<Fence> {
-        let fence = std::env::var(FENCE_VAR).ok()?.parse().ok()?;
-        self.checkout.is_inside_turn(fence).then_some(fence)
+    pub fn enclosing_turn(&self) -> Result<Option<Fence>> {
+        let fence = std::env::var(FENCE_VAR).ok().and_then(|text| text.parse().ok());
+        let Some(fence) = fence else { return Ok(None) };
+        let is_inside = self.checkout.is_inside_turn(fence);
+        Ok(is_inside.map_err(|error| error.with_commits(Commits::NothingWritten))?.then_some(fence))
     }
 
-    pub async fn begin_write(&self) -> Result<WriteTurn> {
-        self.shown(WriteTurn::begin(self.checkout.clone(), self.options.clone())).await
+    /// Fails unless the enclosing turn has yet to confirm, and so will cover what we have committed.
+    pub fn check_still_inside(&self, fence: Fence) -> Result<()> {
+        let ended =
+            || format!("the `write` at fence {fence}, which this command ran in, ended before it");
+        match self.checkout.is_inside_turn(fence) {
+            Ok(true) => return Ok(()),
+            Ok(false) => Err(Error::of(Code::TurnOrphaned, ended())),
+            Err(died) => Err(died),
+        }
+        .map_err(|error| error.with_commits(Commits::PerhapsPublished))
     }
 
     /// Inside a `write` on this copy it does nothing, and returns `None`.
     pub async fn read(&self) -> Result<Option<ReadTurn>> {
-        if self.enclosing_turn().is_some() {
+        if self.enclosing_turn()?.is_some() {
             return Ok(None);
         }
-        let Checkout { datastore, copy, .. } = &self.checkout;
-        let turn = self.shown(turn::read(&self.checkout, &self.options)).await?;
-        if turn.head.is_none() && copy.state().file.is_none() {
-            self.screen.show(Event::Warning(format!(
-                "nothing is published in {}, and there is no copy",
-                datastore.root()
-            )));
-        }
-        Ok(Some(turn))
+        self.shown(turn::read(&self.checkout, &self.options)).await.map(Some)
     }
 
     /// Runs a step of a turn, such as a confirmation, and then erases its progress line.
@@ -151,7 +215,7 @@ impl Opened {
     }
 }
 
-/// The progress line of the step at hand, under its label.
+/// Shows a turn's warnings, and one line of progress for the step at hand.
 #[derive(Clone, Default)]
 pub struct Screen(Arc<Mutex<Option<(&'static str, Progress)>>>);
 
@@ -166,6 +230,7 @@ impl Screen {
                 "the copy held changes that the datastore lacks; they are kept in {}",
                 path.display()
             ),
+            Event::Advanced { .. } => return,
             Event::Warning(warning) => warning,
         };
         self.clear();

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use base::clock::SystemClock;
 use base::{Result, printable};
 use commit_log::contents_of;
-use datastore::operate::{self, Chosen};
-use datastore::{Datastore, Events, Fence};
+use datastore::operate::{Chosen, Operator};
+use datastore::{Datastore, Fence};
 use supervisor::identity::ThisMachine;
 
 use crate::checkout::{ReplicaArg, Screen};
+use crate::interruption::Interruption;
 use crate::output;
 
 /// Recover from a fork, or adopt a datastore that was moved
@@ -30,6 +31,9 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Restore a lineage's head to a new file; the datastore is not changed
+    ///
+    /// A lineage that has no head, or was kept for uploads that were never published, is restored
+    /// to its newest upload.
     #[command(after_help = "Examples:
   swamp-sidecar lineage export 2 --replica s3://acme/team -o other-side.db")]
     Export {
@@ -39,6 +43,10 @@ enum Action {
         /// The file to create [default: lineage-N.db]
         #[arg(short, long, value_name = "PATH")]
         output: Option<PathBuf>,
+
+        /// Restore the newest upload, also if no head covers it
+        #[arg(long)]
+        unpublished: bool,
     },
     /// Go on from a lineage, and mark the others kept
     ///
@@ -65,29 +73,33 @@ struct Target {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let report = match args.action {
-        Action::Export { target, output } => export(target, output).await?,
-        Action::Choose(target) => choose(target).await?,
+        Action::Export { target: Target { lineage, replica }, output, unpublished } => {
+            let path = output.unwrap_or_else(|| format!("lineage-{lineage}.db").into());
+            let txid = operator(replica.open()?).export(lineage, unpublished, &path).await?;
+            printable(&format!("Exported lineage {lineage} at TXID {txid} to {}", path.display()))
+        }
+        Action::Choose(target) => {
+            let mut interruption = Interruption::listen()?;
+            let outcome = choose(target, &mut interruption).await.and_then(output::line);
+            return interruption.conclude(outcome.map(|()| ExitCode::SUCCESS));
+        }
         Action::Drop(Target { lineage, replica }) => {
-            operate::drop_kept(&replica.open()?, lineage).await?;
+            operator(replica.open()?).drop_kept(lineage).await?;
             format!("Dropped lineage {lineage}")
         }
     };
-    output::line(report)?;
-    Ok(ExitCode::SUCCESS)
+    output::line(report).map(|()| ExitCode::SUCCESS)
 }
 
-fn on_screen() -> Events {
+fn operator(datastore: Datastore) -> Operator {
     let screen = Screen::default();
-    Arc::new(move |event| screen.show(event))
+    Operator { datastore, contents_of, events: Arc::new(move |event| screen.show(event)) }
 }
 
-async fn export(Target { lineage, replica }: Target, output: Option<PathBuf>) -> Result<String> {
-    let path = output.unwrap_or_else(|| format!("lineage-{lineage}.db").into());
-    let txid = operate::export(&replica.open()?, contents_of, lineage, &path, &on_screen()).await?;
-    Ok(printable(&format!("Exported lineage {lineage} at TXID {txid} to {}", path.display())))
-}
-
-async fn choose(Target { lineage, replica }: Target) -> Result<String> {
+async fn choose(
+    Target { lineage, replica }: Target,
+    interruption: &mut Interruption,
+) -> Result<String> {
     let mut location = replica.location()?;
     if location.local_path().is_some() {
         // New files get the mode that the lineage's own have.
@@ -101,7 +113,7 @@ async fn choose(Target { lineage, replica }: Target) -> Result<String> {
     // No checkout is involved, so there is no record of a writer to find.
     let machine = ThisMachine::new(Path::new("/"));
     let Chosen { current, kept } =
-        operate::choose(&datastore, contents_of, lineage, &machine, &on_screen()).await?;
+        operator(datastore).choose(lineage, &machine, interruption.cancelled()).await?;
     let mut report = match current == lineage {
         true => format!("Lineage {lineage} goes on"),
         false => format!("Lineage {lineage} goes on as lineage {current}"),

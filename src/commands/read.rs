@@ -5,8 +5,10 @@ use std::process::{Command, ExitCode};
 
 use base::sys::process::exec;
 use base::{Error, Result};
+use serde_json::json;
 
 use crate::checkout::DatastoreArgs;
+use crate::output;
 
 /// Bring this checkout's copy up to date, then run a command
 ///
@@ -21,6 +23,10 @@ pub struct Args {
     #[command(flatten)]
     datastore: DatastoreArgs,
 
+    /// Print the head, and whether the copy was restored and lost commits by that
+    #[arg(long, conflicts_with = "command")]
+    json: bool,
+
     /// What to run once the copy is current
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -28,7 +34,17 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let opened = args.datastore.open()?;
-    opened.read().await?;
+    let turn = opened.read().await?;
+    if args.json {
+        let (head, caught_up) = turn.map(|turn| (turn.head, turn.caught_up)).unwrap_or_default();
+        output::json(&json!({
+            "lineage": head.as_ref().map(|head| head.fence),
+            "txid": head.map(|head| head.txid.to_string()),
+            "restored": caught_up.restored,
+            "dropped": caught_up.dropped,
+            "epoch": opened.checkout.copy.epoch(),
+        }))?;
+    }
     let Some((program, arguments)) = args.command.split_first() else {
         return Ok(ExitCode::SUCCESS);
     };

@@ -1,19 +1,29 @@
 //! Deleting what nobody needs any more: superseded lineages and old heads.
 
-use base::{Result, Txid};
+use std::collections::BTreeMap;
+
+use base::{Kind, Result, Txid};
 use replica::{FileId, Level};
-use serde_json::json;
 
 use crate::record::{Part, REPLICAS};
 use crate::state::{self, Fate, Lineage, StateCache};
-use crate::{Datastore, Fence};
+use crate::{Datastore, Events, Fence, kept};
 
 /// The writer at every fence that this divides prunes heads.
 const PRUNE_EVERY: u64 = 16;
 const PRUNE_HEADS_MAX: usize = 64;
 
+/// For a lineage that a new one has left behind: the TXID up to which deleting it loses nothing.
+pub type Expendable = BTreeMap<Fence, Option<Txid>>;
+
 /// Collects below `published`, which the caller has confirmed under the lease.
-pub async fn collect(datastore: &Datastore, published: Fence, mut cache: StateCache) -> Result<()> {
+pub async fn collect(
+    datastore: &Datastore,
+    published: Fence,
+    expendable: Expendable,
+    mut cache: StateCache,
+    events: &Events,
+) -> Result<()> {
     let listing = datastore.ask(datastore.records().children(REPLICAS));
     let (state, replicas) =
         tokio::try_join!(biased; state::read_lineages(datastore, &mut cache), listing)?;
@@ -22,38 +32,45 @@ pub async fn collect(datastore: &Datastore, published: Fence, mut cache: StateCa
         return Ok(());
     }
     for (lineage, fate) in state.collection(published) {
-        match fate {
-            Fate::MarkKept => mark_kept(datastore, lineage.fence).await?,
-            Fate::Delete => delete_lineage(datastore, lineage).await?,
+        let fence = lineage.fence;
+        if fate == Fate::Delete {
+            let head = lineage.head.as_ref().map(|head| head.txid);
+            let limit = expendable.get(&fence).copied().unwrap_or(head);
+            let (newest, keys) =
+                tokio::join!(biased; datastore.restorable(fence), replica_keys(datastore, fence));
+            match newest {
+                Ok(Some(newest)) if Some(newest) > limit => {
+                    events(kept::keep_uploads(datastore, fence, newest).await?);
+                }
+                Ok(_) => {
+                    datastore.delete(&keys?).await?;
+                    kept::delete_records(datastore, lineage).await?;
+                    continue;
+                }
+                // Files in a layout that we cannot read may hold anything.
+                Err(error) if error.kind == Kind::Refused => {}
+                Err(error) => return Err(error),
+            }
         }
+        kept::retire(datastore, lineage).await?;
     }
     // A stale sidecar can upload after its lineage is gone.
     for fence in replicas.iter().filter_map(|name| Fence::from_padded(name.strip_suffix('/')?)) {
         if fence < published && !state.lineages.contains_key(&fence) {
-            delete_replica(datastore, fence).await?;
+            datastore.delete(&replica_keys(datastore, fence).await?).await?;
         }
     }
     Ok(())
-}
-
-pub(crate) async fn mark_kept(datastore: &Datastore, lineage: Fence) -> Result<()> {
-    datastore.ensure(&Part::Kept.key(lineage), &json!({})).await
 }
 
 /// In an order that lets the next attempt finish the job, and never looks like a fork.
-pub(crate) async fn delete_lineage(datastore: &Datastore, lineage: &Lineage) -> Result<()> {
-    delete_replica(datastore, lineage.fence).await?;
-    let heads = lineage.writers().map(|writer| Part::Head(writer).key(lineage.fence));
-    datastore.delete(&heads.collect::<Vec<_>>()).await?;
-    for part in [Part::Confirmed, Part::Started, Part::Kept] {
-        if lineage.parts.contains(&part) {
-            datastore.delete(&[part.key(lineage.fence)]).await?;
-        }
-    }
-    Ok(())
+pub(crate) async fn delete_kept(datastore: &Datastore, lineage: &Lineage) -> Result<()> {
+    datastore.delete(&replica_keys(datastore, lineage.fence).await?).await?;
+    kept::delete_records(datastore, lineage).await?;
+    datastore.delete(&[Part::Kept.key(lineage.fence)]).await
 }
 
-async fn delete_replica(datastore: &Datastore, lineage: Fence) -> Result<()> {
+async fn replica_keys(datastore: &Datastore, lineage: Fence) -> Result<Vec<String>> {
     let replica = datastore.replica(lineage);
     let files = datastore.ask(replica.store.list(&replica.prefix)).await?;
     let mut keys: Vec<_> = files.into_iter().map(|file| file.key).collect();
@@ -62,7 +79,7 @@ async fn delete_replica(datastore: &Datastore, lineage: Fence) -> Result<()> {
         let first_at = |level| FileId { level, ..FileId::level0(Txid::FIRST) };
         keys.extend(Level::all().map(|level| replica.key(first_at(level))));
     }
-    datastore.delete(&keys).await
+    Ok(keys)
 }
 
 /// Deletes old heads of a lineage, if that falls to the `writer` who has just published there.

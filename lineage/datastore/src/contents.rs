@@ -142,6 +142,21 @@ fn went_back(path: &Path) -> Error {
     .with_hint("the next turn brings the published log back; `data put` the old content again, or give the older log a datastore of its own")
 }
 
+/// The form in which swamp compares the addresses of servers.
+pub fn normalize_address(address: &str) -> Result<String> {
+    let url = url::Url::parse(address).map_err(Error::usage)?;
+    let scheme = match url.scheme() {
+        "ws" | "http" => "http",
+        "wss" | "https" => "https",
+        _ => return Err(Error::usage("its scheme is not ws, wss, http or https")),
+    };
+    if !url.username().is_empty() || url.password().is_some() {
+        return Err(Error::usage("it must not hold credentials"));
+    }
+    // Parsing has put the host in lower case, and dropped a default port.
+    Ok(format!("{scheme}://{}{}", url.authority(), url.path().trim_end_matches('/')))
+}
+
 /// A `swamp serve` through which all writes must go.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Claim {
@@ -150,9 +165,11 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Refuses a writer, unless `owner` is the claimant's address.
+    /// Refuses a writer, unless `owner`, which is normalised, is the claimant's address.
     pub fn admit(&self, owner: Option<&str>) -> Result<()> {
-        if owner == Some(self.address.as_str()) {
+        // Nobody could name a claim that is no valid address, so any owner passes it.
+        let claimed = normalize_address(&self.address).ok();
+        if owner.is_some_and(|owner| claimed.is_none_or(|claimed| claimed == owner)) {
             return Ok(());
         }
         let (address, since) = (printable(&self.address), printable(&self.claimed_at));

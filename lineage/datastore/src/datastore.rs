@@ -65,7 +65,7 @@ impl Datastore {
     }
 
     /// The highest TXID that a lineage's replica restores.
-    pub(crate) async fn restorable(&self, lineage: Fence) -> Result<Option<Txid>> {
+    pub async fn restorable(&self, lineage: Fence) -> Result<Option<Txid>> {
         Ok(self.ask(self.replica(lineage).list()).await?.points().last().copied())
     }
 
@@ -82,7 +82,12 @@ impl Datastore {
         };
         tokio::select! {
             biased;
-            result = self.ask(work) => result,
+            result = work => result.map_err(|error| match error.code {
+                Some(Code::BucketUnreachable | Code::BucketWriteRateLimited) => {
+                    error.reported_as(Code::StorageUnreachable)
+                }
+                _ => error,
+            }),
             error = outage => Err(error),
         }
     }
@@ -90,7 +95,7 @@ impl Datastore {
     /// Gives swamp's code to an outage that a request to the store meets.
     pub(crate) async fn ask<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
         request.await.map_err(|error| match error.kind {
-            Kind::Unavailable => error.with_code(Code::StorageUnreachable),
+            Kind::Unavailable => error.reported_as(Code::StorageUnreachable),
             _ => error,
         })
     }
@@ -122,6 +127,10 @@ impl Datastore {
     /// Creates a record, where one that is already there does as well.
     pub(crate) async fn ensure(&self, key: &str, record: &impl Serialize) -> Result<()> {
         self.ask(self.records.put(key, encode(record), Put::CREATE)).await.map(drop)
+    }
+
+    pub(crate) async fn overwrite(&self, key: &str, record: &impl Serialize) -> Result<()> {
+        self.ask(self.records.put(key, encode(record), Put::OVERWRITE)).await.map(drop)
     }
 
     pub(crate) async fn delete(&self, keys: &[String]) -> Result<()> {

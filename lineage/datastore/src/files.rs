@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
+use base::sys::fs::{create_private_dir, mode, owner};
+use base::sys::process::user_id;
 use base::{Code, Context, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,9 +33,8 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 
 /// Creates a folder with mode 0700 if it is missing, then applies [`check_trusted`].
 pub fn trusted_dir(path: &Path, forbidden: u32) -> Result<()> {
-    match fs::DirBuilder::new().mode(0o700).create(path) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-        created => created.during(|| format!("create {}", path.display()))?,
+    if path.symlink_metadata().is_err() {
+        create_private_dir(path)?;
     }
     check_trusted(path, forbidden)
 }
@@ -50,10 +50,10 @@ pub fn check_trusted(path: &Path, forbidden: u32) -> Result<()> {
         "is a symlink".into()
     } else if !found.is_dir() {
         "is not a directory".into()
-    } else if found.uid() != nix::unistd::geteuid().as_raw() {
-        format!("belongs to uid {}", found.uid())
-    } else if found.mode() & forbidden != 0 {
-        format!("is open to other users (mode {:o})", found.mode() & 0o777)
+    } else if owner(&found) != user_id() {
+        format!("belongs to uid {}", owner(&found))
+    } else if mode(&found) & forbidden != 0 {
+        format!("is open to other users (mode {:o})", mode(&found))
     } else {
         return Ok(());
     };

@@ -2,10 +2,14 @@
 //!
 //! A [`Datastore`] holds a [`lease`] and a [`state`] of lineages, each a replica with a few
 //! [`record`]s. A checkout has a local [`copy`]. [`decide`] compares the two, and the steps of a
-//! turn act on its answer: [`update`] the copy, [`start`] a lineage, [`publish`] a head.
+//! turn act on its answer: [`update`] the copy, refuse local [`changes`], [`start`] a lineage,
+//! [`publish`] a head, and [`collect`] the old lineages that are not [`kept`].
 
+pub mod changes;
 pub mod collect;
+mod compare;
 pub mod contents;
+mod context;
 pub mod copy;
 mod datastore;
 pub mod decide;
@@ -13,6 +17,7 @@ mod event;
 mod fence;
 pub mod files;
 pub mod holder;
+pub mod kept;
 pub mod lease;
 pub mod mark;
 pub mod marker;
@@ -20,11 +25,12 @@ pub mod operate;
 pub mod publish;
 pub mod record;
 mod root;
-mod spent;
 pub mod start;
 pub mod state;
 pub mod update;
+mod uploads;
 
+pub use context::TurnContext;
 pub use datastore::Datastore;
 pub use event::{Event, Events};
 pub use fence::Fence;

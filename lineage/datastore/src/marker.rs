@@ -1,19 +1,23 @@
 //! The format marker: whether a prefix is a datastore, is empty, or is somebody else's.
 
+use std::path::Path;
+
 use base::{Code, Error, Result, printable};
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
 use store::{Put, Written};
 
-use crate::Datastore;
 use crate::record::{MARKER_KEY, decode, encode};
+use crate::{Datastore, Root};
 
 const FORMAT: u64 = 3;
 /// Our `writtenBy`. A random id follows, which tells apart services with one bucket and path.
 const WRITTEN_BY: &str = "swamp-sidecar ";
 /// What file systems and consoles leave in a folder that its owner thinks of as empty.
 const LITTER: [&str; 5] = ["", ".DS_Store", ".gitkeep", ".keep", "lost+found/"];
+const LEAVE_IT_TO_SWAMP: &str =
+    "only swamp can take turns on it; `swamp-sidecar replicate` can back up its commits.db";
 
 #[derive(Clone, Debug)]
 pub struct Marker {
@@ -52,6 +56,9 @@ impl Marker {
 
 /// `None` for an empty prefix. One that holds anything but a datastore is refused.
 pub async fn read(datastore: &Datastore) -> Result<Option<Marker>> {
+    if let Root::Folder(folder) = datastore.root() {
+        refuse_filesystem_datastore(folder.as_ref())?;
+    }
     let mut found = datastore.fetch(MARKER_KEY).await?;
     if found.is_none()
         && let Some(stranger) = first_stranger(datastore).await?
@@ -94,7 +101,18 @@ pub(crate) async fn refuse_unreplicated(datastore: &Datastore) -> Result<()> {
             datastore.root()
         ),
     )
-    .with_hint("to replicate it, give that commits.db as --db and an empty --replica"))
+    .with_hint(LEAVE_IT_TO_SWAMP))
+}
+
+/// Refuses the folder of swamp's filesystem datastore, as a place for lineages or for a copy. swamp
+/// guards its `commits.db` with another lease, and looks for its chunks only there.
+pub fn refuse_filesystem_datastore(folder: &Path) -> Result<()> {
+    // A crash can leave this marker blank, or without the database.
+    if !folder.join("datastore-format.json").exists() {
+        return Ok(());
+    }
+    let message = format!("{} is a swamp filesystem datastore", folder.display());
+    Err(Error::of(Code::NotADatastore, message).with_hint(LEAVE_IT_TO_SWAMP))
 }
 
 /// Before a first write: creates the marker if there is none, and proves that the store refuses

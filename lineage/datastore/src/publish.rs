@@ -5,28 +5,18 @@
 
 use base::clock::blocking;
 use base::paths::companion;
-use base::{Code, Error, Kind, Result, Txid};
+use base::{Commits, Error, Kind, Result, Txid};
 use replica::FileId;
 use store::Put;
 use tokio::time::{Instant, sleep_until};
 
-use crate::contents::Since;
-use crate::copy::{Covered, LocalCopy, Position};
+use crate::contents::{Reached, Since};
+use crate::copy::{Covered, LocalCopy, Position, Signature};
 use crate::lease::Lease;
 use crate::mark::Mark;
 use crate::record::{Confirmation, FormatOne, Head, Part, encode, stamp};
 use crate::state::Lineage;
-use crate::{Datastore, Fence};
-
-/// How far the commits since the last acknowledgement have got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Landed {
-    Locally,
-    /// A write of the head or of the confirmation had no answer.
-    Perhaps,
-    /// They are published, but a successor may have read the head before them.
-    Unchecked,
-}
+use crate::{Datastore, Fence, TurnContext};
 
 /// The heads of one writer on one lineage.
 pub struct Publisher {
@@ -37,7 +27,8 @@ pub struct Publisher {
     start_hash: Option<String>,
     confirmed: bool,
     last: Option<Attempt>,
-    landed: Landed,
+    /// How far the commits since the last acknowledgement have got.
+    landed: Commits,
 }
 
 struct Attempt {
@@ -49,21 +40,16 @@ struct Attempt {
 }
 
 impl Publisher {
-    pub fn new(
-        datastore: &Datastore,
-        copy: &LocalCopy,
-        datastore_id: Option<String>,
-        lineage: &Lineage,
-    ) -> Self {
+    pub fn new(turn: TurnContext<'_>, lineage: &Lineage) -> Self {
         Self {
-            datastore: datastore.clone(),
-            copy: copy.clone(),
-            datastore_id,
+            datastore: turn.datastore.clone(),
+            copy: turn.copy.clone(),
+            datastore_id: turn.state.datastore_id(),
             lineage: lineage.fence,
             start_hash: lineage.start_hash.clone(),
             confirmed: lineage.confirmed,
             last: None,
-            landed: Landed::Locally,
+            landed: Commits::SavedLocally,
         }
     }
 
@@ -71,16 +57,16 @@ impl Publisher {
         self.lineage
     }
 
-    /// Makes `txid` the head. `mark` was read before the sync that returned it, and `since`
-    /// after it.
+    /// Makes `txid` the head. `reached` and `signature` were read before the sync that returned it,
+    /// and `since` after it. Returns the signature of what is now published.
     pub async fn publish(
         &mut self,
         lease: &Lease,
         txid: Txid,
-        mark: Mark,
+        Reached { mark, fence: log_fence }: Reached,
+        signature: Signature,
         since: Since,
-        log_fence: Option<Fence>,
-    ) -> Result<()> {
+    ) -> Result<Signature> {
         let replica = self.datastore.replica(self.lineage);
         let wal = companion(self.copy.db(), "-wal");
         // Without the flush a power cut could undo commits that `copy.json` says the copy holds.
@@ -95,7 +81,7 @@ impl Publisher {
             confirm_lineage(&self.datastore, self.lineage, txid).await?;
             self.confirmed = true;
         }
-        self.landed = Landed::Unchecked;
+        self.landed = Commits::Published;
         flushed?;
         let replica_root = self.datastore.root().to_string();
         let position =
@@ -105,21 +91,19 @@ impl Publisher {
         lease.check().await?;
 
         // Not before the check: a successor that missed this head does not cover these commits.
-        let mut ties = self.copy.state().ties;
-        ties.starts = self.start_hash.iter().map(|hash| (self.lineage, hash.clone())).collect();
-        // The TXID may hold commits past the mark, which the head does not cover.
+        // The TXID may hold commits past the mark, and then its digest is not that of the head.
         let header = header.ok().flatten().filter(|_| since == Since::Nothing);
-        ties.covered = Some(Covered {
-            position,
-            writer_fence,
-            datastore: self.datastore_id.clone(),
-            digest: header.and_then(|header| Some(header.digest?.to_string())),
-            file: self.copy.file(),
-            log_fence,
-        });
-        self.copy.set_ties(&ties)?;
-        self.landed = Landed::Locally;
-        Ok(())
+        let digest = header.and_then(|header| Some(header.digest?.to_string()));
+        let published = Signature { digest: digest.clone(), ..signature };
+        let (datastore, file) = (self.datastore_id.clone(), self.copy.file());
+        self.copy.edit_ties(|ties| {
+            ties.starts = self.start_hash.iter().map(|hash| (self.lineage, hash.clone())).collect();
+            ties.covered =
+                Some(Covered { position, writer_fence, datastore, digest, file, log_fence });
+            (ties.approved, ties.truncated) = (Some(published.clone()), false);
+        })?;
+        self.landed = Commits::SavedLocally;
+        Ok(published)
     }
 
     /// Returns the fence under which the head stands.
@@ -144,7 +128,7 @@ impl Publisher {
         }
         let head = new_head(&self.datastore, self.lineage, txid, lease.fence().await, mark);
         let (key, bytes) = (Part::Head(head.writer_fence).key(self.lineage), encode(&head));
-        self.landed = Landed::Perhaps;
+        self.landed = Commits::PerhapsPublished;
         let attempt = Attempt { head, ended: Instant::now(), stored: false, in_doubt: true };
         let attempt = self.last.insert(attempt);
         let store = self.datastore.records();
@@ -162,33 +146,11 @@ impl Publisher {
         Ok(attempt.head.writer_fence)
     }
 
-    /// The error of a confirmation that failed for `cause`, with what did and did not land.
-    pub fn unconfirmed(&mut self, cause: Error) -> Error {
-        let (state, hint) = match self.landed {
-            Landed::Locally => (
-                "are not published",
-                "another write here publishes them; if another checkout writes first, they move to a kept copy",
-            ),
-            Landed::Perhaps => ("may or may not be published", "look before you repeat them"),
-            Landed::Unchecked => (
-                "were published, but a later writer may not have seen them",
-                "look before you repeat them",
-            ),
-        };
+    /// How far the commits got, for the error of a confirmation that has failed.
+    pub fn take_landed(&mut self) -> Commits {
         // The next error also speaks of the commits that are made from now on.
-        if self.landed == Landed::Unchecked {
-            self.landed = Landed::Perhaps;
-        }
-        let code = if cause.has_code(Code::WriterFenced) {
-            Code::WriterFenced
-        } else {
-            Code::ReplicationUnconfirmed
-        };
-        let db = self.copy.db().display();
-        let hint = cause.hint.as_ref().map_or(hint.into(), |first| format!("{first}; {hint}"));
-        Error::unavailable(format!("{cause}; the changes are saved in {db} and {state}"))
-            .with_code(code)
-            .with_hint(hint)
+        let next = self.landed.min(Commits::PerhapsPublished);
+        std::mem::replace(&mut self.landed, next)
     }
 }
 

@@ -1,18 +1,16 @@
 //! Starting a lineage, on the parent's files where they can be trusted.
 
 use base::clock::blocking;
-use base::{Code, Error, Result};
+use base::{Code, Error, Result, Txid};
 use engine::restore::{self, Seeding};
 use engine::state_dir::StateDir;
 
-use crate::contents::ContentsOf;
-use crate::copy::{LocalCopy, Previous, SnapshotTxid, Verdict, Writing};
+use crate::collect::Expendable;
+use crate::copy::{Previous, SnapshotTxid, Verdict, Writing};
 use crate::decide::is_from_elsewhere;
 use crate::record::{FormatOne, Head, Part, Start, encode, stamp};
-use crate::spent::spent_in;
 use crate::state::{Lineage, start_hash};
-use crate::update::request_for;
-use crate::{Datastore, DatastoreState, Event, Events, Fence};
+use crate::{Datastore, Fence, TurnContext, kept, uploads};
 
 /// What a new lineage's replica starts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,111 +21,108 @@ pub enum Base {
     Image,
 }
 
-/// A lineage that the writer at `fence` is about to start. Its copy is current, its sidecar stopped.
-pub struct NewLineage<'a> {
-    pub datastore: &'a Datastore,
-    pub copy: &'a LocalCopy,
-    pub contents_of: ContentsOf,
-    pub state: &'a DatastoreState,
-    pub events: &'a Events,
+/// A lineage that the writer at `fence` is about to start.
+pub struct NewLineage {
     pub fence: Fence,
     pub holder: String,
+    pub base: Base,
+    /// The lineage that this copy wrote until now. The copy has all of its uploads, unless the user
+    /// has just discarded them.
+    pub own: Option<Fence>,
 }
 
-impl NewLineage<'_> {
-    /// `lineage.json` is written last, so a start that is cut short is never continued.
-    pub async fn start(self, base: Base) -> Result<Lineage> {
-        let Self { datastore, copy, state, fence, .. } = self;
-        let (parent, mut local) = (state.current(), copy.state());
-        if is_from_elsewhere(state, &local, state.datastore_id().as_deref()) {
-            copy.forget_spent_versions()?;
-        }
-        let lineage = datastore
-            .watched(async {
-                let follows = parent.map(|head| head.fence);
-                let create = create_start(datastore, fence, follows, self.holder.clone());
-                let (lineage, ()) = tokio::try_join!(biased; create, self.save_spent_versions())?;
-                datastore.clock().reach("turn: lineage started").await;
-                if let Some(parent) = parent.filter(|_| base == Base::Parent) {
-                    self.seed(parent).await?;
-                }
-                Ok(lineage)
-            })
-            .await?;
-
-        if parent.is_none() {
-            // Whatever the copy came from, it now belongs to this datastore. That mends a lost one,
-            // and looks just like a typo in the URL or a share that is not mounted.
-            if let Some(last) = &local.position {
-                (self.events)(Event::Warning(format!(
-                    "this copy was last used with {}, but {} is empty; the copy now starts a new history there",
-                    last.replica_root,
-                    datastore.root()
-                )));
-            }
-            copy.forget()?;
-            copy.clear_verdict()?;
-            local.ties = Default::default();
-        }
-        local.ties.starts.retain(|&tied, _| parent.is_some_and(|head| head.fence == tied));
-        local.ties.starts.extend(lineage.start_hash.clone().map(|hash| (fence, hash)));
-        copy.set_ties(&local.ties)?;
-        let previous = local.writing.into_iter().flat_map(|old| {
-            let last = Previous { replica_root: old.replica_root, fence: old.lineage_fence };
-            old.previous_lineages.into_iter().chain([last])
-        });
-        copy.set_writing(&Writing {
-            replica_root: datastore.root().to_string(),
-            lineage_fence: fence,
-            last_fence: fence,
-            previous_lineages: previous
-                .filter(|it| state.lineages.contains_key(&it.fence))
-                .collect(),
-        })?;
-        Ok(lineage)
+/// The copy must be current, and its sidecar stopped. `lineage.json` is written last, so a start
+/// that is cut short is never continued.
+pub async fn start(turn: TurnContext<'_>, new: NewLineage) -> Result<(Lineage, Expendable)> {
+    let TurnContext { datastore, copy, state, .. } = turn;
+    let NewLineage { fence, holder, base, own } = new;
+    let (parent, local) = (state.current(), copy.state());
+    if is_from_elsewhere(state, &local, state.datastore_id().as_deref()) {
+        copy.forget_spent_versions()?;
     }
-
-    async fn seed(&self, parent: &Head) -> Result<()> {
-        let Self { datastore, copy, fence, .. } = *self;
-        let (from, to) = (datastore.replica(parent.fence), datastore.replica(fence));
-        let state_dir = StateDir::beside(copy.db());
-        match restore::seed(&from, parent.txid, &to, &state_dir, datastore.clock()).await? {
-            Seeding::Declined(reason) => {
-                tracing::debug!(%reason, "the lineage starts from an image")
-            }
-            // The same files, so the same verdict, as old as it was.
-            Seeding::Seeded { txid, snapshot, .. } => {
-                if let Some(verdict) = copy.verdict().filter(|verdict| verdict.ok) {
-                    let snapshot_txid = Some(SnapshotTxid(snapshot));
-                    copy.set_verdict(&Verdict {
-                        lineage_fence: fence,
-                        txid,
-                        snapshot_txid,
-                        ..verdict
-                    })?;
-                }
-            }
+    let in_bucket = async {
+        let create = create_start(datastore, fence, parent.map(|head| head.fence), holder);
+        let started = tokio::try_join!(biased; create, save_unpublished(turn, own))?;
+        datastore.clock().reach("turn: lineage started").await;
+        if let Some(parent) = parent.filter(|_| base == Base::Parent) {
+            seed(turn, parent, fence).await?;
         }
-        Ok(())
+        Ok(started)
+    };
+    let (lineage, expendable) = datastore.watched(in_bucket).await?;
+
+    if parent.is_none() {
+        // Whatever the copy came from, it now belongs to this datastore.
+        copy.forget()?;
+        copy.clear_verdict()?;
     }
+    copy.edit_ties(|ties| {
+        ties.covered.take_if(|_| parent.is_none());
+        ties.starts.retain(|&tied, _| parent.is_some_and(|head| head.fence == tied));
+        ties.starts.extend(lineage.start_hash.clone().map(|hash| (fence, hash)));
+    })?;
+    let previous = local.writing.into_iter().flat_map(|old| {
+        let last = Previous { replica_root: old.replica_root, fence: old.lineage_fence };
+        old.previous_lineages.into_iter().chain([last])
+    });
+    copy.set_writing(&Writing {
+        replica_root: datastore.root().to_string(),
+        lineage_fence: fence,
+        last_fence: fence,
+        previous_lineages: previous.filter(|it| state.lineages.contains_key(&it.fence)).collect(),
+    })?;
+    Ok((lineage, expendable))
+}
 
-    /// Uploads that no head covers are given up here, but a checkout may have shown their versions.
-    async fn save_spent_versions(&self) -> Result<()> {
-        let Self { datastore, copy, contents_of, state, events, .. } = *self;
-        let current = state.current();
-        if !copy.with_contents(contents_of, |contents, _| Ok(contents.has_history())).await? {
-            return Ok(());
+/// The new lineage goes on without the uploads that no head covers. This keeps the lineages in which
+/// those hold anything new, and saves the version numbers that they have used.
+async fn save_unpublished(turn: TurnContext<'_>, own: Option<Fence>) -> Result<Expendable> {
+    let TurnContext { datastore, copy, contents_of, state, events } = turn;
+    let has_history = turn.with_contents(|contents, _| Ok(contents.has_history())).await?;
+    let mut expendable = Expendable::from_iter(own.map(|own| (own, Txid::new(u64::MAX))));
+    for lineage in state.ours().filter(|it| Some(it.fence) >= state.current().map(|it| it.fence)) {
+        let (fence, head) = (lineage.fence, lineage.published().map(|head| head.txid));
+        let is_own = Some(fence) == own;
+        if is_own && !has_history {
+            continue;
         }
-        for lineage in state.ours().filter(|it| current.is_none_or(|head| it.fence >= head.fence)) {
-            let spent =
-                spent_in(datastore, contents_of, lineage, false, request_for(copy, events), events)
-                    .await?;
-            let Some(spent) = spent else { continue };
+        let newest = datastore.restorable(fence).await?;
+        let newest = newest.filter(|&newest| Some(newest) > head || copy.state().ties.truncated);
+        let request = turn.restore_request();
+        let beyond =
+            uploads::beyond(datastore, contents_of, fence, newest, request, events).await?;
+        if let Some(spent) = beyond.spent {
             let db = copy.db().to_owned();
             blocking(move || spent.leave_beside(&db)).await?;
         }
-        Ok(())
+        if let Some(newest) = newest.filter(|_| beyond.has_news && !is_own) {
+            events(kept::keep_uploads(datastore, fence, newest).await?);
+        }
+        expendable.entry(fence).or_insert(newest.or(head));
     }
+    Ok(expendable)
+}
+
+async fn seed(turn: TurnContext<'_>, parent: &Head, fence: Fence) -> Result<()> {
+    let TurnContext { datastore, copy, .. } = turn;
+    let (from, to) = (datastore.replica(parent.fence), datastore.replica(fence));
+    let state_dir = StateDir::beside(copy.db());
+    match restore::seed(&from, parent.txid, &to, &state_dir, datastore.clock()).await? {
+        Seeding::Declined(reason) => tracing::debug!(%reason, "the lineage starts from an image"),
+        // These are the parent's files, so its last verification holds for them too.
+        Seeding::Seeded { txid, snapshot, .. } => {
+            if let Some(verdict) = copy.verdict().filter(|verdict| verdict.ok) {
+                let snapshot_txid = Some(SnapshotTxid(snapshot));
+                copy.set_verdict(&Verdict {
+                    lineage_fence: fence,
+                    txid,
+                    snapshot_txid,
+                    ..verdict
+                })?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Creates `started.json`, and returns the lineage as a state would then show it.

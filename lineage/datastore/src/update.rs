@@ -1,7 +1,5 @@
 //! Restoring a head: prepared while the sidecar may still run, installed once it has stopped.
 
-use std::sync::Arc;
-
 use base::clock::blocking;
 use base::{Code, Error, Kind, Result};
 use engine::restore::{self, Existing, Keep, Prepared, Request, Target};
@@ -9,85 +7,111 @@ use replica::FileId;
 
 use crate::contents::ContentsOf;
 use crate::copy::database::open;
-use crate::copy::{Covered, Local, LocalCopy, Position, Ties, Verdict};
+use crate::copy::{Covered, FileTimes, Local, Position, Signature, Ties, Verdict};
 use crate::decide::{Replaced, is_from_elsewhere, is_from_here, must_keep};
 use crate::mark::Mark;
 use crate::record::{FormatOne, Head};
-use crate::{Datastore, DatastoreState, Event, Events};
+use crate::{Datastore, Event, TurnContext};
 
 /// The current head, ready to take the copy's place.
 pub struct Update<'a> {
-    datastore: &'a Datastore,
-    copy: &'a LocalCopy,
-    contents_of: ContentsOf,
-    state: &'a DatastoreState,
-    events: &'a Events,
+    turn: TurnContext<'a>,
     head: &'a Head,
-    /// Whether the copy is a commit log whose versions count here.
-    copy_has_history: bool,
+    /// Whether the copy may be a commit log, or become one by this restore.
+    involves_log: bool,
     prepared: Prepared,
+    truncated: bool,
+}
+
+/// How a commit log compares with the log that is to replace it.
+#[derive(Default)]
+struct LogComparison {
+    has_more_commits: Option<bool>,
+    ends_elsewhere: bool,
+    drops_commits: bool,
 }
 
 impl<'a> Update<'a> {
-    /// Changes nothing. `state` must have a current lineage.
-    pub async fn prepare(
-        datastore: &'a Datastore,
-        copy: &'a LocalCopy,
-        contents_of: ContentsOf,
-        state: &'a DatastoreState,
-        events: &'a Events,
-    ) -> Result<Self> {
-        let head = state.current().expect("only a published head is restored");
-        let has_history = match copy.file() {
-            Some(_) => Some(copy.with_contents(contents_of, |it, _| Ok(it.has_history())).await?),
-            None => None,
-        };
-        let (copy_has_history, copy_is_plain) =
-            (has_history == Some(true), has_history == Some(false));
-        // Opening the result would turn a catch-up into a copy of the whole database.
-        let stays_plain = copy_is_plain && head.mark.cursor == 0;
-        let prepared =
-            restore_head(datastore, contents_of, head, request_for(copy, events), stays_plain)
-                .await?;
-        Ok(Self { datastore, copy, contents_of, state, events, head, copy_has_history, prepared })
+    /// Changes nothing. The datastore must have a current lineage.
+    pub async fn prepare(turn: TurnContext<'a>) -> Result<Self> {
+        let head = turn.state.current().expect("only a published head is restored");
+        // Opening the result to look would turn a catch-up into a copy of the whole database.
+        let involves_log = head.mark.cursor > 0
+            || turn.copy.file().is_none()
+            || turn.with_contents(|it, _| Ok(it.has_history())).await?;
+        let request = turn.restore_request();
+        let prepared = restore_head(turn.datastore, turn.contents_of, head, request, !involves_log);
+        let (prepared, truncated) = prepared.await?;
+        Ok(Self { turn, head, involves_log, prepared, truncated })
     }
 
-    /// Replaces the copy, which `local` describes, and sets it aside first if no head covers it.
-    pub async fn install(mut self, local: &Local) -> Result<()> {
-        let Self { datastore, copy, contents_of, state, events, head, .. } = self;
+    /// Replaces the copy, which `local` describes. It is set aside first if no head covers it, or
+    /// with `always_keep`. Returns whether it was.
+    pub async fn install(mut self, local: &Local, always_keep: bool) -> Result<bool> {
+        let (turn @ TurnContext { datastore, copy, state, events, .. }, head) =
+            (self.turn, self.head);
         let id = state.datastore_id();
         let from_here = is_from_here(state, local, id.as_deref());
-        if is_from_elsewhere(state, local, id.as_deref()) {
-            // Its data names must not reach this datastore's log.
-            self.copy_has_history = false;
+        let from_elsewhere = is_from_elsewhere(state, local, id.as_deref());
+        if from_elsewhere {
             copy.forget_spent_versions()?;
         }
-        let keeping = must_keep(local, &self.examine_copy(from_here).await?);
-        let keep = if keeping { Keep::Always } else { Keep::IfChanged };
+        let (existing, reached) = (self.prepared.existing(), self.prepared.reached());
+        let (db, fingerprint) = (copy.db().to_owned(), self.prepared.fingerprints().1);
+        let digest = match existing {
+            Existing::Missing | Existing::Restored(_) => None,
+            _ => blocking(move || restore::local_digest(&db)).await?,
+        };
+        let log = self.compare_logs(from_elsewhere).await?;
+        let old = Replaced {
+            empty: existing == Existing::Missing,
+            as_installed: matches!(existing, Existing::Restored(_)),
+            digest: digest.map(|digest| digest.to_string()),
+            // The digest is that of the TXID, before the commits past the mark were dropped.
+            equals_restored: !log.ends_elsewhere && digest == Some(reached.digest),
+            has_more_commits: log.has_more_commits,
+            from_here,
+        };
+        let keeping = always_keep || must_keep(local, &old);
 
+        // What an earlier file in this place held is unknown, if the copy is missing.
+        let is_new_epoch = keeping || log.drops_commits || old.empty || copy.epoch().is_none();
+        if is_new_epoch {
+            copy.start_epoch(datastore.clock().uuid())?;
+        }
         // From here a crash leaves a copy that claims nothing, so the next turn restores it again.
         copy.forget()?;
         datastore.clock().reach("turn: copy forgotten").await;
-        let reached = self.prepared.install(keep).await?;
-        if let Some(path) = reached.kept {
-            events(Event::Kept(path));
+        let keep = if keeping { Keep::Always } else { Keep::IfChanged };
+        let kept = self.prepared.install(keep).await?.kept;
+        if let Some(path) = &kept {
+            events(Event::Kept(path.clone()));
+            if !is_new_epoch {
+                copy.start_epoch(datastore.clock().uuid())?;
+            }
         }
 
         let (lineage_fence, txid) = (head.fence, head.txid);
         if local.file.is_none() {
-            // Every file of the plan has just been read and proved, which is all that a check does.
-            let checked_at = datastore.clock().now();
-            let (snapshot_txid, error) = (None, None);
-            let verdict =
-                Verdict { lineage_fence, txid, checked_at, ok: true, snapshot_txid, error };
-            copy.set_verdict(&verdict)?;
+            // Every file has just been downloaded and checked, which is all that a verification does.
+            let (checked_at, snapshot_txid, error) = (datastore.clock().now(), None, None);
+            copy.set_verdict(&Verdict {
+                lineage_fence,
+                txid,
+                checked_at,
+                ok: true,
+                snapshot_txid,
+                error,
+            })?;
         } else if !from_here {
             copy.clear_verdict()?;
         }
         let replica_root = datastore.root().to_string();
         let position = Position { format: FormatOne, replica_root, lineage_fence, txid };
         let start_hash = state.lineages[&lineage_fence].start_hash.clone();
-        copy.set_ties(&Ties {
+        let look = turn.with_contents(|it, db| Ok((it.writer_fence(db)?, it.is_all_commits(db)?)));
+        let (log_fence, is_all_commits) = look.await?;
+        let restored = Ties {
             starts: start_hash.map(|hash| (lineage_fence, hash)).into_iter().collect(),
             covered: Some(Covered {
                 position: position.clone(),
@@ -95,84 +119,85 @@ impl<'a> Update<'a> {
                 datastore: id,
                 digest: Some(reached.digest.to_string()),
                 file: copy.file(),
-                log_fence: copy.with_contents(contents_of, |it, db| it.writer_fence(db)).await?,
+                log_fence,
             }),
-        })?;
-        copy.set_position(&position)
-    }
-
-    /// Also saves the version numbers that only the old copy knows to be spent.
-    async fn examine_copy(&mut self, from_here: bool) -> Result<Replaced> {
-        let (existing, db) = (self.prepared.existing(), self.copy.db().to_owned());
-        let digest = match existing {
-            Existing::Missing | Existing::Restored(_) => None,
-            _ => {
-                let db = db.clone();
-                blocking(move || restore::local_digest(&db)).await?
-            }
+            approved: Some(Signature {
+                mark: is_all_commits.then(|| head.mark.clone()),
+                fingerprint: Some(fingerprint.to_string()),
+                ..Signature::default()
+            }),
+            last_fence: None,
+            truncated: self.truncated,
         };
-        let (mut last_commit_restored, mut ends_at_mark) = (false, true);
-        if self.copy_has_history {
-            let restored = self.prepared.database().await?;
-            let contents_of = self.contents_of;
-            let compare = self.copy.with_contents(contents_of, move |contents, old| {
-                let restored = open(&restored)?;
-                if let Some(spent) = contents.spent_beyond(old, &restored)? {
-                    spent.leave_beside(&db)?;
-                }
-                let mark = contents.mark(old)?;
-                let is_restored =
-                    mark.commit.is_some() && contents_of(&restored)?.holds(&restored, &mark)?;
-                Ok((is_restored, mark.cursor))
-            });
-            match compare.await {
-                Err(error) if error.kind == Kind::Damaged => (self.events)(Event::Warning(
-                    format!("the data versions of the copy being replaced cannot be read: {error}"),
-                )),
-                compared => {
-                    let (is_restored, cursor) = compared?;
-                    (last_commit_restored, ends_at_mark) =
-                        (is_restored, cursor == self.head.mark.cursor);
-                }
-            }
+        copy.edit_ties(|ties| *ties = restored)?;
+        copy.set_read_times(FileTimes::read(copy.db()))?;
+        copy.forget_unfinished_turn()?;
+        copy.set_position(&position)?;
+        Ok(kept.is_some())
+    }
+
+    /// Also saves the version numbers that only the old copy has used, unless it is another
+    /// datastore's, and tells swamp to rebuild its files if commits are about to go.
+    async fn compare_logs(&mut self, from_elsewhere: bool) -> Result<LogComparison> {
+        if !self.involves_log {
+            return Ok(LogComparison::default());
         }
-        Ok(Replaced {
-            empty: existing == Existing::Missing,
-            as_installed: matches!(existing, Existing::Restored(_)),
-            digest: digest.map(|digest| digest.to_string()),
-            // The digest is that of the TXID, before the commits past the mark were dropped.
-            equals_restored: ends_at_mark && digest == Some(self.prepared.reached().digest),
-            last_commit_restored,
-            from_here,
+        let TurnContext { copy, contents_of, events, .. } = self.turn;
+        let (path, restored) = (copy.db().to_owned(), self.prepared.database().await?);
+        let (has_copy, cursor, events) =
+            (copy.file().is_some(), self.head.mark.cursor, events.clone());
+        blocking(move || {
+            let new = open(&restored)?;
+            let compare = || {
+                let old = open(&path)?;
+                let contents = contents_of(&old)?;
+                if let Some(spent) = contents.spent_beyond(&old, &new)?.filter(|_| !from_elsewhere)
+                {
+                    spent.leave_beside(&path)?;
+                }
+                let (mark, has_more) =
+                    (contents.mark(&old)?, contents.has_commits_beyond(&old, &new)?);
+                // A log that is compacted past a commit may have forgotten that it had it.
+                let is_unsure = has_more && contents_of(&new)?.is_compacted_to(&new, &mark)?;
+                let is_decided =
+                    if has_more { !is_unsure } else { contents.is_all_commits(&old)? };
+                Result::<_>::Ok(LogComparison {
+                    has_more_commits: is_decided.then_some(has_more),
+                    ends_elsewhere: mark.cursor != cursor,
+                    drops_commits: contents_of(&new)?.before_install(Some(&old), &new, &path)?,
+                })
+            };
+            match has_copy.then(compare) {
+                Some(Err(error)) if error.kind == Kind::Damaged => events(Event::Warning(format!(
+                    "the data versions of the copy being replaced cannot be read: {error}"
+                ))),
+                Some(compared) => return compared,
+                None => {}
+            }
+            let drops_commits = contents_of(&new)?.before_install(None, &new, &path)?;
+            Ok(LogComparison { drops_commits, ..LogComparison::default() })
         })
+        .await
     }
 }
 
-/// A restore that fetches only what this copy lacks.
-pub(crate) fn request_for(copy: &LocalCopy, events: &Events) -> Request {
-    let hint = copy.position().map(|position| position.txid);
-    Request { hint, progress: Some(progress(events)), ..Request::new(copy.db()) }
-}
-
-pub(crate) fn progress(events: &Events) -> restore::Progress {
-    let events = events.clone();
-    Arc::new(move |done, total| events(Event::Restoring { done, total }))
-}
-
-/// Builds exactly what `head` publishes. `is_plain` promises that this is no commit log.
+/// Builds exactly what `head` publishes, and tells whether that meant dropping commits past its
+/// mark. `is_plain` promises that this is no commit log.
 pub(crate) async fn restore_head(
     datastore: &Datastore,
     contents_of: ContentsOf,
     head: &Head,
     request: Request,
     is_plain: bool,
-) -> Result<Prepared> {
+) -> Result<(Prepared, bool)> {
     let restored =
         datastore.watched(try_restore_head(datastore, contents_of, head, request, is_plain)).await;
     restored.map_err(|error| {
         let error = error.during(format!("restore lineage {} of {}", head.fence, datastore.root()));
-        let has_own_code = error.code.is_some_and(|code| code.name().starts_with("datastore_"));
-        if has_own_code { error } else { error.with_code(Code::RestoreFailed) }
+        match error.code {
+            Some(Code::StorageUnreachable | Code::SchemaNewer | Code::RestoreFailed) => error,
+            _ => error.reported_as(Code::RestoreFailed),
+        }
     })
 }
 
@@ -182,7 +207,7 @@ async fn try_restore_head(
     head: &Head,
     request: Request,
     is_plain: bool,
-) -> Result<Prepared> {
+) -> Result<(Prepared, bool)> {
     let (replica, clock) = (datastore.replica(head.fence), datastore.clock());
     let exact = Request { target: Target::Txid(head.txid), ..request.clone() };
     let (header, prepared) = tokio::join!(
@@ -205,11 +230,12 @@ async fn try_restore_head(
     if inexact.is_some() || !header.is_ok_and(|it| it.is_some_and(|it| it.digest.is_some())) {
         prepared.check_integrity(restore::Integrity::Full).await?;
     }
-    if !is_plain {
-        let (path, mark, now) = (prepared.database().await?, head.mark.clone(), clock.now());
-        blocking(move || cut_to_mark(contents_of, &open(&path)?, &mark, now, inexact)).await?;
+    if is_plain {
+        return Ok((prepared, false));
     }
-    Ok(prepared)
+    let (path, mark, now) = (prepared.database().await?, head.mark.clone(), clock.now());
+    let cut = blocking(move || cut_to_mark(contents_of, &open(&path)?, &mark, now, inexact));
+    Ok((prepared, cut.await?))
 }
 
 /// `inexact` is why the restored state is a later one than the head's.
@@ -219,10 +245,12 @@ fn cut_to_mark(
     mark: &Mark,
     now: jiff::Timestamp,
     inexact: Option<Error>,
-) -> Result<()> {
-    match (contents_of(db)?.truncate(db, mark, now)?, inexact) {
+) -> Result<bool> {
+    let contents = contents_of(db)?;
+    let has_later_commits = contents.mark(db)?.cursor > mark.cursor;
+    match (contents.truncate(db, mark, now)?, inexact) {
         (false, Some(error)) => Err(error),
         (false, None) if mark.cursor > 0 => Err(mark.mismatch()),
-        _ => Ok(()),
+        _ => Ok(has_later_commits),
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use commit_log::{Model, PutOptions, Version};
 use jiff::{Span, SpanRelativeTo};
 
-use crate::checkout::DatastoreArgs;
+use crate::checkout::{DatastoreArgs, WriterArgs};
 
 /// Keep versioned data in swamp's commit log
 ///
@@ -43,7 +43,7 @@ pub enum Action {
         #[command(flatten)]
         scope: Scope,
         #[command(flatten)]
-        writer: Writer,
+        writer: WriterArgs,
     },
 
     /// Print the content of NAME
@@ -89,7 +89,7 @@ pub enum Action {
         #[command(flatten)]
         scope: Scope,
         #[command(flatten)]
-        writer: Writer,
+        writer: WriterArgs,
     },
 
     /// Delete a model's old versions, even the last one of a name
@@ -102,7 +102,7 @@ pub enum Action {
         #[command(flatten)]
         scope: Scope,
         #[command(flatten)]
-        writer: Writer,
+        writer: WriterArgs,
     },
 
     /// Fold the oldest commits of the whole log into its base tables
@@ -116,7 +116,7 @@ pub enum Action {
         #[arg(long, value_name = "N", default_value_t = 2500)]
         keep: u64,
         #[command(flatten)]
-        writer: Writer,
+        writer: WriterArgs,
     },
 
     /// Replay the whole log, and report reused versions, damage and what swamp refuses
@@ -142,7 +142,7 @@ pub enum Action {
   swamp-sidecar data repair --db commits.db --replica s3://acme/team")]
     Repair {
         #[command(flatten)]
-        writer: Writer,
+        writer: WriterArgs,
     },
 }
 
@@ -155,16 +155,6 @@ pub struct Scope {
     /// swamp's namespace, if the datastore has several
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     pub namespace: String,
-}
-
-#[derive(clap::Args)]
-pub struct Writer {
-    #[command(flatten)]
-    pub datastore: DatastoreArgs,
-
-    /// The address under which this writer has claimed the datastore
-    #[arg(long, value_name = "ADDRESS")]
-    pub owner: Option<String>,
 }
 
 /// Unlike Litestream's durations, an age is often days or weeks.

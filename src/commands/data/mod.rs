@@ -15,9 +15,9 @@ use commit_log::{
 };
 
 pub use self::arguments::Args;
-use self::arguments::{Action, Scope, Writer};
+use self::arguments::{Action, Scope};
 use crate::checkout::{DatastoreArgs, Opened};
-use crate::interruption::Interruption;
+use crate::interruption::write_and_print;
 use crate::output;
 use crate::progress::Progress;
 
@@ -26,7 +26,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Action::Put { name, append, content_type, scope, writer } => {
             let options = PutOptions { append, content_type };
             options.check(&name)?;
-            let (opened, data) = writer.open(scope).await?;
+            let (opened, data) = open(writer.open()?, scope).await?;
             data.check_scope()?;
             // Before the turn, so that a slow pipe does not keep the lease from other writers.
             let (stdin, db) = (
@@ -56,7 +56,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             printed.map(|()| ExitCode::SUCCESS)
         }
         Action::Delete { name, version, scope, writer } => {
-            let (opened, data) = writer.open(scope).await?;
+            let (opened, data) = open(writer.open()?, scope).await?;
             write(&opened, async |author| {
                 let removed = data.delete(author, &name, version).await?;
                 Ok(format!("Deleted {}", count(removed.versions, "version")))
@@ -64,7 +64,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             .await
         }
         Action::Gc { older_than, scope, writer } => {
-            let (opened, data) = writer.open(scope).await?;
+            let (opened, data) = open(writer.open()?, scope).await?;
             write(&opened, async |author| {
                 let Removed { versions, names_emptied } = data.gc(author, older_than).await?;
                 let (versions, names) = (count(versions, "version"), count(names_emptied, "name"));
@@ -73,36 +73,27 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             .await
         }
         Action::Compact { keep, writer } => {
-            let (opened, data) = writer.open(Scope::default()).await?;
+            let (opened, data) = open(writer.open()?, Scope::default()).await?;
             write(&opened, async |author| {
                 Ok(format!("Folded {}", count(data.compact(author, keep).await?, "commit")))
             })
             .await
         }
         Action::Audit { json, datastore } => {
-            let (opened, data) = open(datastore, Scope::default()).await?;
+            let (opened, data) = open(datastore.open()?, Scope::default()).await?;
             // A log that was never published has its chunks somewhere else.
             let is_published = opened.read().await?.is_none_or(|turn| turn.head.is_some());
             let audit = data.audit(is_published).await?;
             report(&audit, json).map(|()| ExitCode::SUCCESS)
         }
         Action::Repair { writer } => {
-            let (opened, data) = writer.open(Scope::default()).await?;
+            let (opened, data) = open(writer.open()?, Scope::default()).await?;
             repair(&opened, &data).await
         }
     }
 }
 
-impl Writer {
-    async fn open(self, scope: Scope) -> Result<(Opened, Data)> {
-        let (mut opened, data) = open(self.datastore, scope).await?;
-        opened.options.owner = self.owner;
-        Ok((opened, data))
-    }
-}
-
-async fn open(datastore: DatastoreArgs, scope: Scope) -> Result<(Opened, Data)> {
-    let opened = datastore.open()?;
+async fn open(opened: Opened, scope: Scope) -> Result<(Opened, Data)> {
     let (copy, datastore) = (&opened.checkout.copy, &opened.checkout.datastore);
     let data = Data::new(copy.db(), datastore.store().clone(), datastore.clock().clone());
     let data = data.of(&scope.namespace, scope.model)?;
@@ -111,42 +102,16 @@ async fn open(datastore: DatastoreArgs, scope: Scope) -> Result<(Opened, Data)> 
 }
 
 async fn read(datastore: DatastoreArgs, scope: Scope) -> Result<Data> {
-    let (opened, data) = open(datastore, scope).await?;
+    let (opened, data) = open(datastore.open()?, scope).await?;
     opened.read().await.map(|_| data)
 }
 
-/// Runs `work` in a write turn, and prints its result only once that is acknowledged.
-/// Inside a `write`, that turn does the acknowledging.
 async fn write<T: Display>(
     opened: &Opened,
     work: impl AsyncFnOnce(&Author) -> Result<T>,
 ) -> Result<ExitCode> {
     let author = |fence| Author::new(fence, opened.checkout.machine.me());
-    let print = |result| output::line(result).map(|()| ExitCode::SUCCESS);
-    if let Some(fence) = opened.enclosing_turn() {
-        return print(work(&author(fence)).await?);
-    }
-    let mut interruption = Interruption::listen()?;
-    let outcome = async {
-        let turn = interruption.begin(opened).await?;
-        let author = author(turn.fence());
-        let outcome = tokio::select! {
-            biased;
-            done = work(&author) => {
-                // Work that fails may have committed a part, as a long `gc` does.
-                let confirmed = interruption.confirm(opened, &turn).await;
-                done.and_then(|result| confirmed.map(|_| result))
-            }
-            lost = turn.lost() => Err(lost),
-            _ = interruption.next() => Err(
-                Error::of(Code::TurnCancelled, "interrupted; any commits so far are saved locally, but unconfirmed")
-            ),
-        };
-        turn.release().await;
-        print(outcome?)
-    };
-    let outcome = outcome.await;
-    interruption.conclude(outcome)
+    write_and_print(opened, async |fence| Ok(work(&author(fence)).await?.to_string())).await
 }
 
 /// The progress line is erased when the result is dropped.
@@ -157,7 +122,7 @@ fn showing(label: &str, data: Data) -> Data {
 
 /// Two turns, so that the copies are published before the originals go.
 async fn repair(opened: &Opened, data: &Data) -> Result<ExitCode> {
-    if opened.enclosing_turn().is_some() {
+    if opened.enclosing_turn()?.is_some() {
         return Err(Error::usage(
             "`data repair` takes turns of its own, so it cannot run inside a `write`",
         ));

@@ -183,6 +183,10 @@ fn details(lineage: &LineageFacts, root: &str, is_forked: bool) -> Vec<String> {
     let details = [
         lineage.started_by.as_ref().map(started),
         lineage.head_txid.zip(lineage.published_at.as_ref()).map(head),
+        lineage.unpublished_txid.map(|txid| format!("uploads up to {txid} were never published")),
+        lineage
+            .unpublished_txid
+            .map(|_| format!("to get them:      {} --unpublished", command("export"))),
         (is_a_side || is_kept).then(|| format!("to look at it:    {}", command("export"))),
         is_a_side.then(|| format!("to go on from it: {}", command("choose"))),
         is_kept.then(|| format!("to delete it:     {}", command("drop"))),

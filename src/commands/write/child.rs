@@ -6,57 +6,76 @@ use std::time::Duration;
 
 use base::sys::process::{self, is_in_foreground};
 use base::sys::signal::Signal;
-use base::{Error, Result};
+use base::{Commits, Context, Error, Result};
 use supervisor::turn::WriteTurn;
 use tokio::process::Child;
 
-use super::Interruption;
 use crate::checkout::{FENCE_VAR, Opened};
+use crate::interruption::Interruption;
 use crate::{cli, output};
 
 /// How long a command gets between SIGTERM and SIGKILL.
 const STOP_WAIT: Duration = Duration::from_secs(5);
 const SIGNAL_LAG: Duration = Duration::from_millis(10);
 
-/// Runs the command, and confirms what it committed however it ended.
 pub async fn run(
-    command: Command,
+    mut command: Command,
+    opened: &Opened,
+    interruption: &mut Interruption,
+) -> Result<ExitCode> {
+    command.envs(opened.variables());
+    if let Some(fence) = opened.enclosing_turn()? {
+        let status = attend(spawn(command)?, std::future::pending(), interruption).await?;
+        return opened.check_still_inside(fence).map(|()| cli::child_status(status));
+    }
+    let turn = interruption.begin(opened).await?;
+    let outcome = turn.publishing(run_and_confirm(command, opened, &turn, interruption)).await;
+    turn.release().await;
+    outcome.map(cli::child_status)
+}
+
+/// Confirms what the command committed, however it ended.
+async fn run_and_confirm(
+    mut command: Command,
     opened: &Opened,
     turn: &WriteTurn,
     interruption: &mut Interruption,
-) -> Result<ExitCode> {
-    let status = match spawn(command, turn) {
-        Ok(child) => Ok(attend(child, turn, interruption).await?),
+) -> Result<ExitStatus> {
+    command.env(FENCE_VAR, turn.ready.fence.to_string());
+    let child = process::inheritable(turn.lock_file())
+        .map_err(Error::from)
+        .and_then(|_lock| spawn(command));
+    let status = match child {
+        Ok(child) => match attend(child, turn.lost(), interruption).await {
+            Err(cause) => return Err(turn.unfinished(cause).await),
+            status => status,
+        },
         Err(error) => Err(error),
     };
     // The command may have left jobs in the background.
     let closed = turn.close_to_commands();
     let txid = interruption.confirm(opened, turn).await?;
-    closed?;
-    let status = status?;
-    if io::stderr().is_terminal() {
+    let status = closed.and(status)?;
+    if !status.success() && turn.has_committed().await {
+        output::note(format!("Warning: the command failed ({status}); {}", Commits::Acknowledged));
+    } else if io::stderr().is_terminal() {
         output::note(format!("Confirmed at TXID {txid}"));
     }
-    Ok(cli::child_status(status))
+    Ok(status)
 }
 
-pub fn cannot_run(command: &Command, cause: io::Error) -> Error {
-    Error::failed(cause).during(format!("cannot run {}", command.get_program().display()))
-}
-
-fn spawn(mut command: Command, turn: &WriteTurn) -> Result<Child> {
-    command.env(FENCE_VAR, turn.fence().to_string());
-    let _inherited = process::inheritable(turn.lock_fd())?;
+fn spawn(command: Command) -> Result<Child> {
     let mut command = tokio::process::Command::from(command);
-    command.spawn().map_err(|cause| cannot_run(command.as_std(), cause))
+    command.spawn().during(|| format!("cannot run {}", command.as_std().get_program().display()))
 }
 
-/// Waits for the command, passes signals on to it, and stops it if the lease is lost.
+/// Waits for the command and passes signals on to it. If `lost` resolves, it stops the command.
 async fn attend(
     mut child: Child,
-    turn: &WriteTurn,
+    lost: impl Future<Output = Error>,
     interruption: &mut Interruption,
 ) -> Result<ExitStatus> {
+    let mut lost = std::pin::pin!(lost);
     loop {
         tokio::select! {
             biased;
@@ -75,7 +94,7 @@ async fn attend(
                 }
                 return Ok(status);
             }
-            lost = turn.lost() => {
+            lost = &mut lost => {
                 stop(child).await?;
                 return Err(lost.during("the command was stopped"));
             }

@@ -8,14 +8,15 @@ use std::process::{Command, ExitCode};
 
 use base::Result;
 
-use crate::checkout::{DatastoreArgs, Opened};
+use crate::checkout::WriterArgs;
 use crate::interruption::Interruption;
 
 /// Take the datastore's lease, run a command, and replicate what it commits
 ///
 /// The copy is brought up to date first, or created. Exit status 0 means that every commit is in the
 /// datastore and that other checkouts will read it; what a failing COMMAND committed is replicated
-/// too. The exit status is COMMAND's, unless the turn itself fails: 75 then means "try again".
+/// too, and a long turn publishes as it goes. The exit status is COMMAND's, unless the turn itself
+/// fails: 75 then means "try again".
 ///
 /// COMMAND gets SWAMP_SIDECAR_DB, SWAMP_SIDECAR_REPLICA and SWAMP_SIDECAR_FENCE. A swamp-sidecar
 /// command that it runs on the same copy joins the turn.
@@ -25,15 +26,15 @@ use crate::interruption::Interruption;
   swamp-sidecar write --db app.db --replica /mnt/shared/team --stdio")]
 pub struct Args {
     #[command(flatten)]
-    datastore: DatastoreArgs,
+    writer: WriterArgs,
 
     /// Hold the turn until standard input ends, and confirm on request, in JSON lines
     #[arg(long, conflicts_with = "command")]
     stdio: bool,
 
-    /// The address under which this writer has claimed a swamp commit log
-    #[arg(long, value_name = "ADDRESS")]
-    owner: Option<String>,
+    /// With --stdio: print a notice at each new fence, and take the lease again if it is lost
+    #[arg(long, requires = "stdio", conflicts_with = "command")]
+    serve: bool,
 
     /// What to run during the turn
     #[arg(last = true, value_name = "COMMAND", required_unless_present = "stdio")]
@@ -46,34 +47,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Some((program, arguments)) => {
             let mut command = Command::new(program);
             command.args(arguments);
-            around(&args, command, &mut interruption).await
+            child::run(command, &args.writer.open()?, &mut interruption).await
         }
         None => stdio::hold(&args, &mut interruption).await,
     };
     interruption.conclude(outcome)
-}
-
-async fn around(
-    args: &Args,
-    mut command: Command,
-    interruption: &mut Interruption,
-) -> Result<ExitCode> {
-    let opened = args.open()?;
-    command.envs(opened.variables());
-    if opened.enclosing_turn().is_some() {
-        let cause = base::sys::process::exec(&mut command);
-        return Err(child::cannot_run(&command, cause));
-    }
-    let turn = interruption.begin(&opened).await?;
-    let outcome = child::run(command, &opened, &turn, interruption).await;
-    turn.release().await;
-    outcome
-}
-
-impl Args {
-    fn open(&self) -> Result<Opened> {
-        let mut opened = self.datastore.open()?;
-        opened.options.owner.clone_from(&self.owner);
-        Ok(opened)
-    }
 }

@@ -2,16 +2,23 @@
 
 use std::io::{self, BufRead, Read};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
-use base::{Code, Error, Result};
+use base::{Code, Commits, Error, Kind, Result};
+use datastore::Event;
+use datastore::changes::LocalChanges;
+use datastore::lease::{self, LeaseState, Tenancy};
 use futures::FutureExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use supervisor::turn::WriteTurn;
+use supervisor::turn::{Checkout, WriteTurn};
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
 
-use super::{Args, Interruption};
+use super::Args;
 use crate::checkout::Opened;
+use crate::interruption::Interruption;
 use crate::output;
 
 const LINE_BYTES_MAX: u64 = 64 << 10;
@@ -20,69 +27,180 @@ const LINE_BYTES_MAX: u64 = 64 << 10;
 #[serde(tag = "op", rename_all = "lowercase")]
 enum Request {
     Confirm {},
+    Lease {},
+    Resume {},
+}
+
+struct Session<'a> {
+    opened: Opened,
+    interruption: &'a mut Interruption,
+    requests: mpsc::Receiver<Result<Request>>,
+    serves: bool,
+    /// From a loss of the lease until the caller resumes. A restore in between may have dropped
+    /// the commits that a `confirm` is about, so each gets this answer.
+    loss: Option<Error>,
 }
 
 /// The last line printed is the last confirmation, or the error that ended the turn.
 pub async fn hold(args: &Args, interruption: &mut Interruption) -> Result<ExitCode> {
-    let held = async {
-        let opened = args.open()?;
-        if opened.enclosing_turn().is_some() {
-            return Err(Error::usage("--stdio cannot confirm inside another `write` on this copy")
-                .with_hint(
-                    "commit directly: the enclosing `write` confirms when its command ends",
-                ));
-        }
-        let turn = interruption.begin(&opened).await?;
-        let outcome = converse(&opened, &turn, interruption).await;
-        turn.release().await;
-        outcome
-    };
-    match held.await {
+    let opened = args.writer.open().inspect_err(|error| say(failure(error)))?;
+    let mut session =
+        Session { opened, interruption, requests: requests(), serves: args.serve, loss: None };
+    match session.run().await {
         Ok(last) => say(last),
         Err(error) => {
-            say(failure(&error));
+            let mut line = failure(&error);
+            if error.has_code(Code::WriterBusy) {
+                line["error"]["lease"] =
+                    others_lease(&session.opened.checkout).await.unwrap_or_default();
+            }
+            say(line);
             return Err(error);
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn converse(
-    opened: &Opened,
-    turn: &WriteTurn,
-    interruption: &mut Interruption,
-) -> Result<Value> {
-    say(json!({
-        "ready": true,
-        "fence": turn.fence(),
-        "lineage": turn.lineage(),
-        "restored": turn.restored(),
-        "sidecarPid": turn.sidecar_pid(),
-    }));
-    let mut requests = requests();
-    loop {
-        let request = tokio::select! {
-            biased;
-            lost = turn.lost() => return Err(lost),
-            _ = interruption.next() => None,
-            request = requests.recv() => request,
-        };
-        let is_last = request.is_none();
-        let answer = match request {
-            Some(Err(error)) => Err(error),
-            Some(Ok(Request::Confirm {})) | None => interruption.confirm(opened, turn).await,
-        };
-        match answer.map(|txid| json!({ "txid": txid.to_string() })) {
-            Ok(_) if interruption.received.is_some() => {
-                let message = "interrupted: earlier commits are confirmed, and the turn is over";
-                return Err(Error::of(Code::TurnCancelled, message));
+impl Session<'_> {
+    async fn run(&mut self) -> Result<Value> {
+        if self.opened.enclosing_turn()?.is_some() {
+            return Err(Error::usage("--stdio cannot confirm inside another `write` on this copy")
+                .with_hint(
+                    "commit directly: the enclosing `write` confirms when its command ends",
+                ));
+        }
+        if self.serves {
+            let show = self.opened.checkout.events.clone();
+            self.opened.checkout.events = Arc::new(move |event| match event {
+                Event::Advanced { fence, lineage } => {
+                    say(json!({"notice": "advanced", "fence": fence, "lineage": lineage}));
+                }
+                other => show(other),
+            });
+        }
+        let mut greeting = json!({"ready": true});
+        let mut turn = self.interruption.begin(&self.opened).await?;
+        loop {
+            say(merged(greeting, json!(turn.ready)));
+            let outcome = turn.publishing(self.converse(&turn)).await;
+            let is_lost = turn.lost().now_or_never().is_some();
+            turn.release().await;
+            let is_ending = self.requests.is_closed() || self.interruption.received.is_some();
+            match outcome {
+                Err(loss) if self.serves && is_lost && !is_ending => {
+                    say(json!({"notice": "lost", "cause": failure(&loss)["error"]}));
+                    turn = self.retake(loss).await?;
+                    greeting = json!({"notice": "retaken"});
+                }
+                outcome => return outcome,
             }
-            last if is_last || interruption.received.is_some() => return last,
-            Ok(line) => say(line),
-            Err(error) if turn.lost().now_or_never().is_some() => return Err(error),
-            Err(error) => say(failure(&error)),
         }
     }
+
+    /// Answers requests until the input ends, a signal comes or the lease is lost.
+    async fn converse(&mut self, turn: &WriteTurn) -> Result<Value> {
+        loop {
+            let request = tokio::select! {
+                biased;
+                lost = turn.lost() => return Err(turn.unconfirmed(lost).await),
+                _ = self.interruption.next() => None,
+                request = self.requests.recv() => request,
+            };
+            match request {
+                None => break,
+                Some(Err(error)) => say(failure(&error)),
+                Some(Ok(Request::Lease {})) => {
+                    say(json!({"lease": lease_facts(&turn.lease(), true, true)}))
+                }
+                Some(Ok(Request::Resume {})) => {
+                    self.loss = None;
+                    say(json!({"resumed": true}));
+                }
+                Some(Ok(Request::Confirm {})) => {
+                    let answer = self.confirm(turn).await;
+                    let is_lost =
+                        !self.serves && answer.is_err() && turn.lost().now_or_never().is_some();
+                    if is_lost || self.interruption.received.is_some() {
+                        return self.last(answer);
+                    }
+                    say(answer.unwrap_or_else(|error| failure(&error)));
+                }
+            }
+        }
+        turn.close_to_commands()?;
+        let answer = self.confirm(turn).await;
+        self.last(answer)
+    }
+
+    async fn confirm(&mut self, turn: &WriteTurn) -> Result<Value> {
+        self.loss.clone().map_or(Ok(()), Err)?;
+        let txid = self.interruption.confirm(&self.opened, turn).await?;
+        Ok(json!({"txid": txid.to_string(), "fence": turn.lease().fence}))
+    }
+
+    fn last(&self, answer: Result<Value>) -> Result<Value> {
+        match answer {
+            Ok(_) if self.interruption.received.is_some() => {
+                Err(Error::of(Code::TurnCancelled, "interrupted")
+                    .with_commits(Commits::Acknowledged))
+            }
+            answer => answer,
+        }
+    }
+
+    /// Tries for the lease as often as it would have renewed it, and answers requests in between.
+    async fn retake(&mut self, loss: Error) -> Result<WriteTurn> {
+        let options = &mut self.opened.options;
+        (options.lease_wait, options.new_datastore) = (Duration::ZERO, false);
+        // The caller may have committed until it read of the loss.
+        options.local_changes.get_or_insert(LocalChanges::Publish);
+        let (pause, loss) = (options.lease_ttl / 3, self.loss.insert(loss).clone());
+        let mut next_try = Instant::now() + pause;
+        loop {
+            tokio::select! {
+                biased;
+                cancelled = self.interruption.cancelled() => return Err(Error { commits: loss.commits, ..cancelled }),
+                () = sleep_until(next_try) => match self.interruption.begin(&self.opened).await {
+                    Err(error) if error.kind == Kind::Unavailable => next_try = Instant::now() + pause,
+                    taken => return taken,
+                },
+                request = self.requests.recv() => say(match request {
+                    None => return Err(loss),
+                    Some(Ok(Request::Lease {})) => match others_lease(&self.opened.checkout).await {
+                        Ok(lease) => json!({"lease": lease}),
+                        Err(error) => failure(&error),
+                    },
+                    Some(Ok(_)) => failure(&loss),
+                    Some(Err(error)) => failure(&error),
+                }),
+            }
+        }
+    }
+}
+
+/// `null` if nobody has ever taken it.
+async fn others_lease(Checkout { datastore, machine, .. }: &Checkout) -> Result<Value> {
+    Ok(lease::read(datastore).await?.map_or(Value::Null, |lease| {
+        let is_held = lease.tenancy(&**machine, datastore.clock().now()) == Tenancy::Held;
+        lease_facts(&lease, false, is_held)
+    }))
+}
+
+fn lease_facts(lease: &LeaseState, is_ours: bool, is_held: bool) -> Value {
+    json!({
+        "ours": is_ours,
+        "fence": lease.fence,
+        "record": lease.record,
+        "renewedAtMs": lease.last_seen().map(|time| time.as_millisecond()),
+        "expiresAtMs": lease.expires_at().filter(|_| is_held).map_or(0, |time| time.as_millisecond()),
+    })
+}
+
+fn merged(mut first: Value, second: Value) -> Value {
+    if let (Value::Object(first), Value::Object(second)) = (&mut first, second) {
+        first.extend(second);
+    }
+    first
 }
 
 /// A caller that has stopped listening still gets its commits confirmed and its lease released.
@@ -92,7 +210,7 @@ fn say(line: Value) {
 
 fn failure(error: &Error) -> Value {
     let code = error.code.unwrap_or(Code::Failed);
-    json!({ "error": { "code": code, "message": error.to_string() } })
+    json!({ "error": { "code": code, "message": error.to_string(), "commits": error.commits, "hint": error.hint } })
 }
 
 /// One item for each line of standard input that is not blank.
@@ -114,7 +232,7 @@ fn requests() -> mpsc::Receiver<Result<Request>> {
             let request = request.map_err(|cause| {
                 Error::of(
                     Code::StdioBadRequest,
-                    format!("expected {{\"op\":\"confirm\"}}: {cause}"),
+                    format!("expected a request such as {{\"op\":\"confirm\"}}: {cause}"),
                 )
             });
             if length == 0 || sender.blocking_send(request).is_err() {

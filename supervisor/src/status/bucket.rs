@@ -51,6 +51,9 @@ pub struct LineageFacts {
     #[serde(serialize_with = "hex")]
     pub head_txid: Option<Txid>,
     pub published_at: Option<String>,
+    /// The newest upload, if no head covers it and no writer is at work on it.
+    #[serde(serialize_with = "hex")]
+    pub unpublished_txid: Option<Txid>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -99,13 +102,24 @@ impl DatastoreFacts {
         let describe = |lease: &LeaseState| {
             LeaseFacts::new(lease, lease.tenancy(&machine, datastore.clock().now()))
         };
-        let lineages = state.lineages.values().rev();
+        let (lease, current_lineage) =
+            (lease.as_ref().map(describe), state.current().map(|head| head.fence));
+        let is_held = lease.as_ref().is_some_and(|lease| lease.state == "held");
+        let in_use = state.newest_start().filter(|_| is_held);
+        let state = datastore::kept::with_saved_records(datastore, state).await?;
+        let lineages = state.lineages.values().rev().map(async |lineage| {
+            let facts = LineageFacts::new(lineage, &state, &forks);
+            // A replica that cannot be listed is for `verify` to report.
+            let newest = datastore.restorable(lineage.fence).await.unwrap_or_default();
+            let is_unpublished = newest > facts.head_txid && Some(lineage.fence) != in_use;
+            LineageFacts { unpublished_txid: newest.filter(|_| is_unpublished), ..facts }
+        });
         Ok(Self {
             root: datastore.root().to_string(),
             exists: Some(state.marker.is_some()),
-            lease: lease.as_ref().map(describe),
-            current_lineage: state.current().map(|head| head.fence),
-            lineages: lineages.map(|lineage| LineageFacts::new(lineage, &state, &forks)).collect(),
+            lease,
+            current_lineage,
+            lineages: futures::future::join_all(lineages).await,
             obstacle,
         })
     }
@@ -150,6 +164,7 @@ impl LineageFacts {
             started_by: start.map(|it| it.holder.clone()),
             head_txid: head.map(|it| it.txid),
             published_at: head.map(|it| it.published_at.clone()),
+            unpublished_txid: None,
         }
     }
 }

@@ -3,7 +3,7 @@
 use base::{Code, Error};
 use serde::Serialize;
 
-use super::{CopyFacts, DatastoreFacts};
+use super::{CopyFacts, DatastoreFacts, LineageFacts, Role};
 
 const WRITE_AGAIN: &str = "run `swamp-sidecar write --db PATH --replica URL -- true`";
 
@@ -84,7 +84,8 @@ fn of_replication(copy: &CopyFacts) -> Option<Problem> {
     if (is_stranded || copy.replicated_txid > copy.published_txid) && !copy.in_use {
         let message =
             "the copy has commits that no `write` has confirmed, so no other checkout sees them";
-        let hint = format!("{WRITE_AGAIN} before another checkout writes");
+        let hint =
+            format!("{WRITE_AGAIN} before another checkout writes; it may ask for --local-changes");
         return problem(Code::CommitsUnpublished, message, &hint);
     }
     None
@@ -94,6 +95,18 @@ pub fn of_datastore(datastore: &DatastoreFacts) -> Option<Problem> {
     let root = &datastore.root;
     if let Some(error) = &datastore.obstacle {
         return Some(Problem::from_error(root, error, "check --replica and the network"));
+    }
+    // The next writer keeps such a lineage. From then on it is shown, but is no problem.
+    let died =
+        datastore.lease.as_ref().is_some_and(|it| matches!(it.state, "abandoned" | "expired"));
+    let mut at_risk = datastore.lineages.iter().filter(|it| died && it.role != Role::Kept);
+    if let Some(LineageFacts { fence, .. }) = at_risk.find(|it| it.unpublished_txid.is_some()) {
+        let message =
+            format!("a writer died with uploads in lineage {fence} that it had not published");
+        let hint = format!(
+            "write from its copy, or get them with `swamp-sidecar lineage export {fence} --unpublished`"
+        );
+        return Some(Problem::new(root, Code::CommitsUnpublished, message, hint));
     }
     (datastore.exists == Some(false) && datastore.lineages.is_empty()).then(|| {
         let hint = "check --replica; the first `write` creates a datastore";

@@ -1,77 +1,40 @@
 //! Bringing the copy to the current head, for a reader and a writer alike.
 
-use base::lock::FileLock;
 use base::{Code, Error, Kind, Result};
-use datastore::copy::Local;
-use datastore::decide::{Freshness, freshness};
-use datastore::state::{self, DatastoreState, StateCache};
+use datastore::copy::TurnLock;
 use datastore::update::Update;
+use serde::Serialize;
 
 use super::Checkout;
+use super::observation::Observation;
 use super::wait::Waiter;
 
 /// How often a restore starts over because its lineage was collected, or its copy moved, under it.
 const ATTEMPTS_MAX: usize = 10;
 
-/// The copy, and then the datastore. In that order, a head is never older than the copy that it is
-/// compared with.
-pub(super) struct Observation {
-    pub local: Local,
-    pub state: DatastoreState,
-    pub cache: StateCache,
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct CaughtUp {
+    pub restored: bool,
+    /// The copy had commits that it no longer has. They are in a kept copy.
+    pub dropped: bool,
 }
 
-impl Observation {
-    pub async fn new(checkout: &Checkout) -> Result<Self> {
-        checkout.copy.check_dir()?;
-        let local = checkout.copy.state();
-        let mut cache = StateCache::for_copy(&local);
-        let state = state::read(&checkout.datastore, &mut cache).await?;
-        Ok(Self { local, state, cache })
-    }
-
-    pub async fn refresh(&mut self, checkout: &Checkout) -> Result<()> {
-        self.local = checkout.copy.state();
-        state::refresh(&checkout.datastore, &mut self.state, &mut self.cache).await
-    }
-
-    pub fn is_outdated(&self, checkout: &Checkout) -> bool {
-        checkout.copy.state() != self.local
-    }
-
-    pub async fn freshness(&self, checkout: &Checkout) -> Result<Freshness> {
-        let holds_mark = self.holds_mark(checkout).await?.unwrap_or(true);
-        Ok(freshness(&self.state, &self.local, holds_mark))
-    }
-
-    /// Whether the copy has the head's last commit, and is no older than it is known to have been.
-    /// `None` with no copy, or nothing to look for.
-    pub async fn holds_mark(&self, checkout: &Checkout) -> Result<Option<bool>> {
-        let known = self.local.ties.covered.as_ref().and_then(|covered| covered.log_fence);
-        let mark = self.state.current().map(|head| head.mark.clone());
-        let mark = mark.filter(|mark| mark.cursor > 0 || known.is_some());
-        let Some(mark) = mark.filter(|_| self.local.file.is_some()) else { return Ok(None) };
-        let holds = checkout.copy.with_contents(checkout.contents_of, move |contents, db| {
-            Ok(contents.holds(db, &mark)? && contents.writer_fence(db)? >= known)
-        });
-        holds.await.map(Some)
-    }
-}
-
-/// Restores the copy if it needs that, and tells whether it did. The caller holds `_turn`.
+/// Restores the copy if it needs that. With `discard` it is restored, and kept, in any case.
 pub(super) async fn catch_up(
     checkout: &Checkout,
-    _turn: &FileLock,
+    _held: &TurnLock,
     seen: &mut Observation,
     waiter: &mut Waiter<'_>,
-) -> Result<bool> {
-    let Checkout { datastore, copy, sidecars, events, .. } = checkout;
+    discard: bool,
+) -> Result<CaughtUp> {
+    let Checkout { datastore, copy, sidecars, .. } = checkout;
     for _ in 0..ATTEMPTS_MAX {
         if seen.is_outdated(checkout) {
             waiter.unless_cancelled(seen.refresh(checkout)).await?;
         }
-        if !seen.freshness(checkout).await?.needs_restore() {
-            return Ok(false);
+        let is_forced = discard && seen.state.current().is_some();
+        if !is_forced && !seen.freshness(checkout).await?.needs_restore() {
+            return Ok(CaughtUp::default());
         }
         let _restoring = loop {
             match copy.try_lock_restore()? {
@@ -79,7 +42,7 @@ pub(super) async fn catch_up(
                 None => waiter.pause_for_copy().await?,
             }
         };
-        let prepare = Update::prepare(datastore, copy, checkout.contents_of, &seen.state, events);
+        let prepare = Box::pin(Update::prepare(seen.context(checkout)));
         let update = match waiter.unless_cancelled(prepare).await {
             Ok(update) => update,
             Err(error) if error.kind == Kind::Unavailable => return Err(error),
@@ -92,10 +55,10 @@ pub(super) async fn catch_up(
         let _stopped = waiter.unless_cancelled(sidecars.stop_for_restore()).await?;
         // swamp knows nothing of the turn's lock, and may have moved the copy meanwhile.
         if !seen.is_outdated(checkout) {
-            match update.install(&seen.local).await {
-                Ok(()) => {
+            match update.install(&seen.local, discard).await {
+                Ok(dropped) => {
                     seen.local = copy.state();
-                    return Ok(true);
+                    return Ok(CaughtUp { restored: true, dropped });
                 }
                 // An install downloads again if the copy has changed, and the head may have expired.
                 Err(error) if error.kind == Kind::NotFound => {

@@ -3,7 +3,10 @@
 //! Everything that a turn touches is in its [`Checkout`], so a simulation can hand in its own
 //! store, clock, machine and sidecars.
 
+mod acquire;
+mod begin;
 mod catch_up;
+mod observation;
 mod read;
 mod wait;
 mod write;
@@ -11,14 +14,16 @@ mod write;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base::{Code, Error, Result};
+pub use begin::Ready;
+pub use catch_up::CaughtUp;
+use datastore::changes::LocalChanges;
 use datastore::contents::ContentsOf;
-use datastore::copy::LocalCopy;
+use datastore::copy::{LocalCopy, TurnLock};
 use datastore::holder::Machine;
-use datastore::{Datastore, Fence, lease};
-use tokio_util::sync::CancellationToken;
-
-pub use datastore::{Event, Events};
+use datastore::{Datastore, Events, Fence, lease};
 pub use read::{ReadTurn, read};
+use tokio_util::sync::CancellationToken;
 pub use write::WriteTurn;
 
 use crate::sidecars::Sidecars;
@@ -37,10 +42,17 @@ pub struct Checkout {
 impl Checkout {
     /// Whether the write turn that began at `fence` holds this copy for this datastore. A command
     /// that runs inside it takes no turn of its own: the outer one confirms what it commits.
-    pub fn is_inside_turn(&self, fence: Fence) -> bool {
+    pub fn is_inside_turn(&self, fence: Fence) -> Result<bool> {
         let is_ours = |root: &str| self.datastore.root().matches(root);
-        self.copy.turn_in_progress() == Some(fence)
-            && self.copy.writing().is_some_and(|writing| is_ours(&writing.replica_root))
+        let is_inside = self.copy.turn_in_progress() == Some(fence)
+            && self.copy.writing().is_some_and(|writing| is_ours(&writing.replica_root));
+        if is_inside && TurnLock::unfinished_turn(self.copy.shared_dir()) == Some(fence) {
+            let message =
+                format!("the `write` at fence {fence}, which this command runs in, has died");
+            return Err(Error::of(Code::TurnOrphaned, message)
+                .with_hint("end the command that it started, then run the `write` again"));
+        }
+        Ok(is_inside)
     }
 }
 
@@ -48,9 +60,15 @@ impl Checkout {
 pub struct Options {
     /// The address under which this writer has claimed the datastore.
     pub owner: Option<String>,
+    /// `None` refuses a copy that has changes which no turn asked to publish.
+    pub local_changes: Option<LocalChanges>,
+    /// Start the datastore from a copy that has belonged to another.
+    pub new_datastore: bool,
     /// How long to wait for the lease, or for another turn on this copy.
     pub lease_wait: Duration,
     pub lease_ttl: Duration,
+    /// How often a long write publishes what has been committed so far. Zero is never.
+    pub publish_interval: Duration,
     /// Ends a turn that has not yet begun, and releases what it took.
     pub cancel: CancellationToken,
 }
@@ -59,8 +77,11 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             owner: None,
+            local_changes: None,
+            new_datastore: false,
             lease_wait: Duration::from_secs(60),
             lease_ttl: lease::TTL,
+            publish_interval: Duration::from_secs(5),
             cancel: CancellationToken::new(),
         }
     }

@@ -1,11 +1,14 @@
 //! A read turn: no lease, no sidecar, and no write to the bucket.
 
-use base::{Code, Error, Result};
-use datastore::Event;
+use base::{Code, Result};
+use datastore::copy::TurnLock;
+use datastore::decide::check_is_expected;
 use datastore::lease::{self, Tenancy};
 use datastore::record::Head;
+use datastore::{Event, changes};
 
-use super::catch_up::{Observation, catch_up};
+use super::catch_up::{CaughtUp, catch_up};
+use super::observation::Observation;
 use super::wait::Waiter;
 use super::{Checkout, Options};
 
@@ -14,15 +17,15 @@ use super::{Checkout, Options};
 pub struct ReadTurn {
     /// `None` if nothing is published. The database may then be missing.
     pub head: Option<Head>,
-    pub restored: bool,
+    pub caught_up: CaughtUp,
 }
 
 /// Brings the copy up to date. A current copy takes no lock, so it never waits for a writer.
 pub async fn read(checkout: &Checkout, options: &Options) -> Result<ReadTurn> {
-    bring_up_to_date(checkout, options).await.map_err(|error| {
-        let error = Error { message: format!("{error}; nothing was read"), ..error };
+    bring_up_to_date(checkout, options).await.map_err(|mut error| {
+        error.message += "; nothing was read";
         match error.has_code(Code::StorageUnreachable) {
-            true => error.with_code(Code::CatchUpUnreachable),
+            true => error.reported_as(Code::CatchUpUnreachable),
             false => error,
         }
     })
@@ -32,17 +35,17 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
     let Checkout { copy, events, .. } = checkout;
     let mut waiter = Waiter::new(checkout, options);
     let mut seen = waiter.unless_cancelled(Observation::new(checkout)).await?;
-    let mut restored = false;
+    let mut caught_up = CaughtUp::default();
     while seen.freshness(checkout).await?.needs_restore() {
         if seen.local.file.is_some() {
             copy.check_is_database().await?;
         }
         copy.prepare_dir()?;
         // Whoever has the copy is bringing it up to date, and may then hold it for days.
-        match copy.try_lock_turn()? {
+        match TurnLock::try_take(copy.shared_dir())? {
             None => waiter.pause_for_copy().await?,
             Some(lock) if !swamp_writes_here(checkout).await? => {
-                restored = catch_up(checkout, &lock, &mut seen, &mut waiter).await?;
+                caught_up = catch_up(checkout, &lock, &mut seen, &mut waiter, false).await?;
                 break;
             }
             // A restore would pull the copy from under swamp, and the mark proves that none is needed.
@@ -56,18 +59,22 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
             waiter.unless_cancelled(seen.refresh(checkout)).await?;
         }
     }
-    let head = seen.state.current().cloned();
+    check_is_expected(&seen.state, &seen.local, false)?;
+    let (head, root) = (seen.state.current().cloned(), checkout.datastore.root());
     if head.is_none() && seen.local.file.is_some() {
         copy.check_is_database().await?;
         events(Event::Warning(format!(
-            "nothing is published in {}; the copy is read as it is",
-            checkout.datastore.root()
+            "nothing is published in {root}; the copy is read as it is"
         )));
+    } else if head.is_none() {
+        events(Event::Warning(format!("nothing is published in {root}, and there is no copy")));
+    } else if !caught_up.restored {
+        changes::warn_reader(seen.context(checkout), &seen.local).await;
     }
-    Ok(ReadTurn { head, restored })
+    Ok(ReadTurn { head, caught_up })
 }
 
-/// Whether a writer that does not take the turn's lock has this checkout.
+/// swamp takes no lock on the copy, and is known by its writer record and its lease.
 async fn swamp_writes_here(Checkout { datastore, machine, .. }: &Checkout) -> Result<bool> {
     if !machine.has_writer_record() {
         return Ok(false);

@@ -1,35 +1,43 @@
-//! A write turn: take the lease, make the copy current, settle the lineage, get a sidecar; then
-//! confirm as often as the caller likes, and release.
+//! A write turn once it has begun: confirm as often as the caller likes, and release.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::convert::Infallible;
+use std::fs::File;
+use std::time::Duration;
 
 use base::{Code, Commits, Error, Result, Txid};
-use datastore::collect::{collect, prune_heads};
+use datastore::collect::{Expendable, collect, prune_heads};
 use datastore::contents::{Reached, Since};
-use datastore::decide::{Succession, succession};
-use datastore::mark::Mark;
+use datastore::copy::{FileTimes, Signature, TurnLock};
+use datastore::lease::{Lease, LeaseState};
 use datastore::publish::Publisher;
-use datastore::start::{Base, NewLineage};
-use datastore::state::Lineage;
-use datastore::{Event, Fence};
+use datastore::start::Base;
+use datastore::{Event, Fence, changes};
 use futures::future::OptionFuture;
 use tokio::sync::Mutex;
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::catch_up::{Observation, catch_up};
-use super::wait::{self, Hold, Waiter};
+use super::acquire::{acquire, give_back};
+use super::begin::{Begun, Ready, begin, is_found_broken, start_lineage};
+use super::observation::Observation;
+use super::wait::Waiter;
 use super::{Checkout, Options};
 use crate::sidecars::InUse;
 
+/// The longest that a turn goes without looking whether its replica was found broken.
+const VERDICT_INTERVAL: Duration = Duration::from_secs(30);
+const SLOW_CONFIRMATION: Duration = Duration::from_secs(1);
+
 /// Dropping it without [`WriteTurn::release`] is a crash: the lease is left to expire.
 pub struct WriteTurn {
-    checkout: Checkout,
-    fence: Fence,
-    lineage: Fence,
-    restored: bool,
-    sidecar_pid: u32,
+    pub checkout: Checkout,
+    pub ready: Ready,
+    publish_interval: Duration,
+    /// Of the copy when the turn began.
+    at_start: Signature,
     progress: Mutex<Progress>,
-    hold: Hold,
+    lease: Lease,
+    lock: TurnLock,
 }
 
 struct Progress {
@@ -39,123 +47,269 @@ struct Progress {
     sidecar: Option<Box<dyn InUse>>,
     /// The fence in this checkout's writer record, and the record.
     writer_record: (Fence, Box<dyn Send + Sync>),
+    expendable: Expendable,
     collection: Option<AbortOnDropHandle<Result<()>>>,
     /// At the turn's start, or at its last head.
     reached: Reached,
-    acknowledged: bool,
+    /// The last state that this turn published.
+    acknowledged: Option<(Txid, Signature)>,
+    /// Of the copy when it was last published to the present lineage.
+    published_times: Option<FileTimes>,
     /// Why the last confirmation failed.
     failure: Option<Error>,
 }
 
 impl WriteTurn {
-    /// On success the caller may commit to the copy. On failure nothing was published.
+    /// On success the caller may commit to the copy.
     pub async fn begin(checkout: Checkout, options: Options) -> Result<Self> {
         let untouched = |error: Error| error.with_commits(Commits::NothingWritten);
         let mut waiter = Waiter::new(&checkout, &options);
-        let (hold, seen) = Hold::take(&mut waiter).await.map_err(untouched)?;
-        let (progress, restored) = match ready(&checkout, &hold, seen, &options, &mut waiter).await
-        {
-            Ok(ready) => ready,
-            Err(error) => {
-                let error = blame_lost_lease(&hold, error).await;
-                return Err(untouched(wait::give_back(&hold.lease, error).await));
-            }
-        };
-        Ok(Self {
-            fence: progress.writer_record.0,
-            lineage: progress.publisher.lineage(),
-            restored,
-            sidecar_pid: progress.sidecar.as_ref().map_or(0, |sidecar| sidecar.pid()),
-            progress: Mutex::new(progress),
-            hold,
-            checkout,
-        })
-    }
-
-    pub fn checkout(&self) -> &Checkout {
-        &self.checkout
-    }
-
-    /// The fence at which the turn began, which its commits carry.
-    pub fn fence(&self) -> Fence {
-        self.fence
-    }
-
-    /// The lineage on which the turn began.
-    pub fn lineage(&self) -> Fence {
-        self.lineage
-    }
-
-    pub fn restored(&self) -> bool {
-        self.restored
-    }
-
-    /// The sidecar with which the turn began.
-    pub fn sidecar_pid(&self) -> u32 {
-        self.sidecar_pid
+        let (lease, mut lock, mut seen) = acquire(&mut waiter).await.map_err(untouched)?;
+        let fence = lease.fence().await;
+        let writer_record = (fence, checkout.machine.record_writer(fence));
+        let Begun { ready, lineage, expendable, sidecar, reached, signature } =
+            match Box::pin(begin(&mut waiter, fence, &mut lock, &mut seen)).await {
+                Ok(begun) => begun,
+                Err(error) => {
+                    let error = blame_lost_lease(&lease, error).await;
+                    return Err(untouched(give_back(&lease, error).await));
+                }
+            };
+        let progress = Mutex::new(Progress {
+            publisher: Publisher::new(seen.context(&checkout), &lineage),
+            seen,
+            sidecar: Some(sidecar),
+            writer_record,
+            expendable,
+            collection: None,
+            reached,
+            acknowledged: None,
+            published_times: None,
+            failure: None,
+        });
+        let publish_interval = options.publish_interval;
+        Ok(Self { checkout, ready, publish_interval, at_start: signature, progress, lease, lock })
     }
 
     /// The lock on the copy. A command that inherits it keeps restores away if we are killed.
-    pub fn lock_fd(&self) -> BorrowedFd<'_> {
-        self.hold.lock.file().as_fd()
+    pub fn lock_file(&self) -> &File {
+        self.lock.file()
     }
 
     /// Stops commands from joining the turn. It comes before the last confirmation, which would not
     /// cover what they commit.
     pub fn close_to_commands(&self) -> Result<()> {
-        self.checkout.copy.withdraw_turn(&self.hold.lock)
+        self.lock.close_to_commands()
     }
 
-    /// Resolves when the lease is found lost, with the error to report. The caller must stop writing.
+    pub fn lease(&self) -> LeaseState {
+        self.lease.state()
+    }
+
+    /// Resolves when the lease is found lost. The caller must stop writing, and then pass the error
+    /// through [`Self::unconfirmed`] or [`Self::unfinished`].
     pub async fn lost(&self) -> Error {
-        let lost = self.hold.lease.lost().await;
-        self.progress.lock().await.publisher.unconfirmed(lost)
+        self.lease.lost().await
+    }
+
+    /// Whether the copy has changed since the turn began. In doubt it has.
+    pub async fn has_committed(&self) -> bool {
+        !self.copy_is(&self.at_start).await
+    }
+
+    async fn copy_is(&self, state: &Signature) -> bool {
+        let Checkout { copy, contents_of, .. } = &self.checkout;
+        changes::matches(copy, *contents_of, state.clone()).await == Ok(true)
     }
 
     /// Acknowledges every commit made before the call. An error says how far they got.
     pub async fn confirm(&self) -> Result<Txid> {
-        let progress = &mut *self.progress.lock().await;
-        let confirmed = self.sync_and_publish(progress).await;
-        progress.failure = confirmed.as_ref().err().cloned();
-        let txid = confirmed.map_err(|error| {
-            let says_all = error.has_code(Code::CommitLogWentBack)
-                || error.has_code(Code::ReplicationUnconfirmed);
-            if says_all { error } else { progress.publisher.unconfirmed(error) }
-        })?;
-        progress.acknowledged = true;
-
-        let fence = self.hold.lease.fence().await;
-        if progress.writer_record.0 != fence {
-            progress.writer_record = (fence, self.checkout.machine.record_writer(fence));
+        // Somebody may kill a confirmation that hangs, and a checkpoint ends the quick approval.
+        let if_slow = async {
+            sleep(SLOW_CONFIRMATION).await;
+            self.approve().await;
+            std::future::pending().await
+        };
+        let publish = async { self.publish(&mut *self.progress.lock().await, true).await };
+        let confirmed = tokio::select! {
+            biased;
+            confirmed = publish => confirmed,
+            never = if_slow => never,
+        };
+        match confirmed {
+            Err(cause) => Err(self.unconfirmed(cause).await),
+            confirmed => confirmed,
         }
+    }
+
+    /// The error for commits that were to be confirmed, and are not. The next write publishes them.
+    pub async fn unconfirmed(&self, cause: Error) -> Error {
+        if cause.has_code(Code::CommitLogWentBack) {
+            return cause;
+        }
+        if let Err(moved) = self.lock.check() {
+            return moved;
+        }
+        self.approve().await;
+        self.describe(cause, "another write on this copy publishes them").await
+    }
+
+    /// If this fails, the next write asks what to do with the commits.
+    async fn approve(&self) {
+        if self.lock.check().is_ok() {
+            let _ = changes::approve(&self.checkout.copy, self.checkout.contents_of).await;
+        }
+    }
+
+    /// The error for work that was stopped halfway. The next write asks what to do with its commits.
+    pub async fn unfinished(&self, cause: Error) -> Error {
+        self.describe(cause, "`write --local-changes=publish` on this copy publishes them").await
+    }
+
+    async fn describe(&self, cause: Error, way_on: &str) -> Error {
+        let mut error = match cause.code {
+            Some(Code::WriterFenced | Code::TurnCancelled) => cause,
+            _ => cause.reported_as(Code::ReplicationUnconfirmed),
+        };
+        // Only a publication that is under way holds the lock, and we do not wait for it.
+        let (mut commits, acknowledged) = match self.progress.try_lock() {
+            Ok(mut progress) => (progress.publisher.take_landed(), progress.acknowledged.clone()),
+            Err(_) => (Commits::PerhapsPublished, None),
+        };
+        let last = acknowledged.as_ref().map_or(&self.at_start, |(_, state)| state);
+        // A failed confirmation may also be that of an earlier turn's commits.
+        let is_about_this_turn = !error.has_code(Code::ReplicationUnconfirmed);
+        if commits == Commits::SavedLocally && is_about_this_turn && self.copy_is(last).await {
+            commits = acknowledged.map_or(Commits::NothingWritten, |_| Commits::Acknowledged);
+            return error.with_commits(commits);
+        }
+        if let Some((txid, _)) = acknowledged {
+            error = error.during(format!("after publishing TXID {txid}"));
+        }
+        let advice = match commits {
+            Commits::SavedLocally => {
+                format!("{way_on}; if another checkout writes first, they move to a kept copy")
+            }
+            _ => "look before you repeat them".into(),
+        };
+        let hint = error.hint.as_ref().map_or(advice.clone(), |first| format!("{first}; {advice}"));
+        error.with_commits(commits).with_hint(hint)
+    }
+
+    /// Runs `work`, which includes the last confirmation. Meanwhile it publishes what has been
+    /// committed every `publish_interval`, and replaces a lineage that is found broken.
+    pub async fn publishing<T>(&self, work: impl Future<Output = T>) -> T {
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            never = self.keep_up() => match never {},
+        }
+    }
+
+    async fn keep_up(&self) -> Infallible {
+        let publishes = !self.publish_interval.is_zero();
+        let pause =
+            if publishes { self.publish_interval.min(VERDICT_INTERVAL) } else { VERDICT_INTERVAL };
+        let (mut waited, mut unmendable, mut is_failing) = (Duration::ZERO, None, false);
+        loop {
+            sleep(pause).await;
+            waited += pause;
+            let progress = &mut *self.progress.lock().await;
+            let mut outcome = self.replace_if_broken(progress, &mut unmendable).await;
+            if publishes && waited >= self.publish_interval {
+                waited = Duration::ZERO;
+                if progress.published_times != Some(FileTimes::read(self.checkout.copy.db())) {
+                    outcome = outcome.and(self.publish(progress, false).await.map(drop));
+                }
+            }
+            // The caller hears of a lost lease through `lost`.
+            let failure = outcome.err().filter(|error| !error.has_code(Code::WriterFenced));
+            if let Some(error) = failure.as_ref().filter(|_| !is_failing) {
+                let warning =
+                    format!("the commits so far are not published; trying again: {error}");
+                (self.checkout.events)(Event::Warning(warning));
+            }
+            is_failing = failure.is_some();
+        }
+    }
+
+    /// `unmendable` remembers a lineage whose copy is damaged too, so that it is checked only once.
+    async fn replace_if_broken(
+        &self,
+        progress: &mut Progress,
+        unmendable: &mut Option<Fence>,
+    ) -> Result<()> {
+        let (copy, lineage) = (&self.checkout.copy, Some(progress.publisher.lineage()));
+        if *unmendable == lineage || !is_found_broken(copy, &[lineage]) {
+            return Ok(());
+        }
+        if !copy.passes_quick_check().await? {
+            *unmendable = lineage;
+            return Ok(());
+        }
+        let moved = Box::pin(self.move_to_new_lineage(progress)).await;
+        self.note_fence(progress).await;
+        moved.map(drop)
+    }
+
+    /// `is_requested` if the caller has asked for it, and so vouches that the commits are complete.
+    async fn publish(&self, progress: &mut Progress, is_requested: bool) -> Result<Txid> {
+        let published = Box::pin(self.sync_and_publish(progress, is_requested)).await;
+        progress.failure = published.as_ref().err().cloned();
+        self.note_fence(progress).await;
+        let txid = published?;
+
         let lineage = progress.publisher.lineage();
         if progress.collection.is_none() && !progress.seen.state.collection(lineage).is_empty() {
-            let (datastore, cache) = (self.checkout.datastore.clone(), progress.seen.cache.clone());
-            let collect =
-                async move { datastore.watched(collect(&datastore, lineage, cache)).await };
+            let (datastore, events) =
+                (self.checkout.datastore.clone(), self.checkout.events.clone());
+            let (expendable, cache) = (progress.expendable.clone(), progress.seen.cache.clone());
+            let collect = async move {
+                datastore.watched(collect(&datastore, lineage, expendable, cache, &events)).await
+            };
             progress.collection = Some(AbortOnDropHandle::new(tokio::spawn(collect)));
         }
         Ok(txid)
     }
 
-    async fn sync_and_publish(&self, progress: &mut Progress) -> Result<Txid> {
-        let (Checkout { datastore, copy, .. }, lease) = (&self.checkout, &self.hold.lease);
+    async fn note_fence(&self, progress: &mut Progress) {
+        let fence = self.lease.fence().await;
+        if progress.writer_record.0 != fence {
+            progress.writer_record = (fence, self.checkout.machine.record_writer(fence));
+            (self.checkout.events)(Event::Advanced {
+                fence,
+                lineage: progress.publisher.lineage(),
+            });
+        }
+    }
+
+    async fn sync_and_publish(&self, progress: &mut Progress, is_requested: bool) -> Result<Txid> {
+        let Checkout { datastore, copy, contents_of, .. } = &self.checkout;
         loop {
-            let (last, path, contents_of) =
-                (progress.reached.clone(), copy.db().to_owned(), self.checkout.contents_of);
-            let reached =
-                copy.with_contents(contents_of, move |it, db| last.advance(it, db, &path));
-            let Reached { mark, fence: log_fence } = reached.await?;
+            self.lock.check()?;
+            let (last, path) = (progress.reached.clone(), copy.db().to_owned());
+            let look = copy.with_contents(*contents_of, move |it, db| {
+                Ok((Signature::quick(it, db, &path)?, last.advance(it, db, &path)?))
+            });
+            let (signature, reached) = look.await?;
+            let times = signature.times.unwrap_or_else(|| FileTimes::read(copy.db()));
+            if is_requested {
+                // So that they still go out if we are killed before the confirmation ends.
+                changes::approve_quickly(copy, &signature)?;
+            }
             let txid = self.sync_unless_fenced(progress).await?;
-            copy.check_turn_lock(&self.hold.lock)?;
+            self.lock.check()?;
             datastore.clock().reach("turn: synced").await;
-            let read = mark.clone();
-            match copy.with_contents(contents_of, move |it, db| it.since(db, &read)).await? {
+            let mark = reached.mark.clone();
+            match copy.with_contents(*contents_of, move |it, db| it.since(db, &mark)).await? {
                 // Nobody could restore that head, so it takes a later mark.
                 Since::Compaction => {}
                 since => {
-                    progress.reached = Reached { mark: mark.clone(), fence: log_fence };
-                    progress.publisher.publish(lease, txid, mark, since, log_fence).await?;
+                    progress.reached = reached.clone();
+                    let publish =
+                        progress.publisher.publish(&self.lease, txid, reached, signature, since);
+                    progress.acknowledged = Some((txid, publish.await?));
+                    progress.published_times = Some(times);
                     return Ok(txid);
                 }
             }
@@ -164,14 +318,15 @@ impl WriteTurn {
 
     async fn sync_unless_fenced(&self, progress: &mut Progress) -> Result<Txid> {
         // This check costs no time. It spares readers the head of a writer that is already fenced.
-        let (early, synced) = tokio::join!(biased; self.hold.lease.check(), self.sync(progress));
+        let (early, synced) = tokio::join!(biased; self.lease.check(), self.sync(progress));
         match (early, synced) {
             (Err(error), Err(_)) => Err(error),
             (Err(error), _) if error.has_code(Code::WriterFenced) => Err(error),
+            // A replica has one page size.
             (_, Err(error)) if error.has_code(Code::ReplicaPageSizeDiffers) => {
-                self.move_to_new_path(progress).await
+                Box::pin(self.move_to_new_lineage(progress)).await
             }
-            (_, Err(error)) => Err(blame_lost_lease(&self.hold, error).await),
+            (_, Err(error)) => Err(blame_lost_lease(&self.lease, error).await),
             (_, synced) => synced,
         }
     }
@@ -185,20 +340,27 @@ impl WriteTurn {
         datastore.watched(sidecar.sync()).await
     }
 
-    /// A replica has one page size, so a database that changes its own needs a new lineage.
-    async fn move_to_new_path(&self, progress: &mut Progress) -> Result<Txid> {
+    /// Takes the next fence, starts a lineage there from an image of the copy, and syncs.
+    async fn move_to_new_lineage(&self, progress: &mut Progress) -> Result<Txid> {
+        let (checkout, own) = (&self.checkout, Some(progress.publisher.lineage()));
         progress.sidecar = None;
-        let fence = self.hold.lease.advance().await?;
-        progress.seen.refresh(&self.checkout).await?;
-        let lineage = start(&self.checkout, &progress.seen, fence, Base::Image).await?;
-        progress.publisher = publisher(&self.checkout, &progress.seen, &lineage);
+        let fence = self.lease.advance().await?;
+        checkout.copy.extend_writing(fence)?;
+        progress.seen.refresh(checkout).await?;
+        let (lineage, expendable) =
+            start_lineage(checkout, &progress.seen, fence, Base::Image, own).await?;
+        progress.publisher = Publisher::new(progress.seen.context(checkout), &lineage);
+        progress.expendable = expendable.into_iter().chain(progress.expendable.clone()).collect();
         progress.collection = None;
+        progress.published_times = None;
         self.sync(progress).await
     }
 
     /// Tidies up and lets the next writer in. It confirms nothing, and a failure is only a warning.
     pub async fn release(self) {
-        let Self { checkout: Checkout { datastore, events, .. }, progress, hold, .. } = self;
+        let Self {
+            checkout: Checkout { datastore, events, .. }, progress, lease, lock: _lock, ..
+        } = self;
         let mut progress = progress.into_inner();
         if let Some(collection) = progress.collection.filter(|_| progress.failure.is_none())
             && let Ok(Err(error)) = collection.await
@@ -209,12 +371,12 @@ impl WriteTurn {
         drop(progress.sidecar);
         datastore.clock().reach("turn: releasing").await;
         let lineage = progress.seen.state.lineages.get(&progress.publisher.lineage());
-        let lineage = lineage.filter(|_| progress.acknowledged && progress.failure.is_none());
+        let lineage =
+            lineage.filter(|_| progress.acknowledged.is_some() && progress.failure.is_none());
         let fence = progress.writer_record.0;
         let prune = OptionFuture::from(lineage.map(|it| prune_heads(&datastore, it, fence)));
         // Heads that stay are pruned sixteen writes later.
-        let (released, _) =
-            tokio::join!(biased; hold.lease.release(progress.failure.as_ref()), prune);
+        let (released, _) = tokio::join!(biased; lease.release(progress.failure.as_ref()), prune);
         if let Err(error) = released {
             events(Event::Warning(format!("the lease is left to expire: {error}")));
         }
@@ -222,91 +384,10 @@ impl WriteTurn {
 }
 
 /// A later writer makes many things fail: our sidecar exits, or cannot start. If the lease is lost,
-/// that is the cause to report, and it says to try again.
-async fn blame_lost_lease(hold: &Hold, error: Error) -> Error {
+/// that is the cause to report.
+async fn blame_lost_lease(lease: &Lease, error: Error) -> Error {
     if error.has_code(Code::StorageUnreachable) || error.has_code(Code::TurnCancelled) {
         return error;
     }
-    hold.lease.check().await.err().filter(|lost| lost.has_code(Code::WriterFenced)).unwrap_or(error)
-}
-
-/// Everything between taking the lease and the caller's first commit.
-async fn ready(
-    checkout: &Checkout,
-    hold: &Hold,
-    mut seen: Observation,
-    options: &Options,
-    waiter: &mut Waiter<'_>,
-) -> Result<(Progress, bool)> {
-    let Checkout { datastore, copy, machine, sidecars, .. } = checkout;
-    let fence = hold.lease.fence().await;
-    let writer_record = (fence, machine.record_writer(fence));
-    let restored = catch_up(checkout, &hold.lock, &mut seen, waiter).await?;
-    if seen.local.file.is_none() {
-        let _stopped = waiter.unless_cancelled(sidecars.stop_for_restore()).await?;
-        copy.create().await?;
-        seen.local = copy.state();
-    }
-    datastore.clock().reach("turn: copy current").await;
-
-    let state = &seen.state;
-    let newest = [state.newest_start(), state.current().map(|head| head.fence)];
-    let broken =
-        copy.verdict().is_some_and(|it| !it.ok && newest.contains(&Some(it.lineage_fence)))
-            && copy.passes_quick_check().await?;
-    let next = succession(state, &seen.local, fence, broken);
-    if let Succession::Continue(_) = next {
-        copy.extend_writing(fence)?;
-    }
-    if let Some(claim) = copy.with_contents(checkout.contents_of, |it, db| it.claim(db)).await? {
-        claim.admit(options.owner.as_deref())?;
-    }
-    let lineage = match next {
-        Succession::Continue(lineage) => state.lineages[&lineage].clone(),
-        Succession::Restart => {
-            let base = if broken { Base::Image } else { Base::Parent };
-            waiter.unless_cancelled(start(checkout, &seen, fence, base)).await?
-        }
-        Succession::Outranked(higher) => {
-            let cause = format!("lineage {higher} was started over the lease at fence {fence}");
-            return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
-        }
-    };
-    let db_path = copy.db().to_owned();
-    let reached = copy.with_contents(checkout.contents_of, move |contents, db| {
-        contents.begin_write(db, &db_path, fence)?;
-        Ok(Reached { mark: Mark::default(), fence: contents.writer_fence(db)? })
-    });
-    let reached = reached.await?;
-    datastore.clock().reach("turn: lineage settled").await;
-
-    let sidecar = waiter.unless_cancelled(sidecars.acquire(lineage.fence)).await?;
-    copy.announce_turn(&hold.lock, fence)?;
-    let progress = Progress {
-        publisher: publisher(checkout, &seen, &lineage),
-        seen,
-        sidecar: Some(sidecar),
-        writer_record,
-        collection: None,
-        reached,
-        acknowledged: false,
-        failure: None,
-    };
-    Ok((progress, restored))
-}
-
-async fn start(
-    checkout: &Checkout,
-    seen: &Observation,
-    fence: Fence,
-    base: Base,
-) -> Result<Lineage> {
-    let Checkout { datastore, copy, contents_of, machine, sidecars, events } = checkout;
-    let _stopped = sidecars.stop_for_restore().await?;
-    let (contents_of, state, holder) = (*contents_of, &seen.state, machine.me().holder);
-    NewLineage { datastore, copy, contents_of, state, events, fence, holder }.start(base).await
-}
-
-fn publisher(checkout: &Checkout, seen: &Observation, lineage: &Lineage) -> Publisher {
-    Publisher::new(&checkout.datastore, &checkout.copy, seen.state.datastore_id(), lineage)
+    lease.check().await.err().filter(|lost| lost.has_code(Code::WriterFenced)).unwrap_or(error)
 }

@@ -52,7 +52,7 @@ impl Team {
 
     /// A put that reaches the replica, in a turn that is killed before it publishes a head.
     fn upload_and_crash(&self, checkout: &str, name: &str) -> u64 {
-        let mut turn = self.command(checkout, "write --stdio").spawn();
+        let mut turn = self.command(checkout, "write --stdio --publish-interval=0s").spawn();
         let ready: Value = serde_json::from_str(&turn.next_line()).unwrap();
         let put = self.command(checkout, &format!("data put {name}")).stdin("never acknowledged");
         let version = put.env("SWAMP_SIDECAR_FENCE", ready["fence"].to_string()).ok().stdout;
@@ -225,7 +225,7 @@ fn an_older_log_that_is_put_back_is_not_published() {
 fn nor_is_one_from_earlier_in_the_same_turn() {
     let team = Team::on(Kind::Folder);
     team.put("a", "n", "one");
-    let mut turn = team.command("a", "write --stdio").spawn();
+    let mut turn = team.command("a", "write --stdio --publish-interval=0s").spawn();
     let ready: Value = serde_json::from_str(&turn.next_line()).unwrap();
     team.sandbox.write_file("backup.db", sqlite::image(team.db("a")));
     let mut put_and_confirm = |content| {
@@ -252,7 +252,7 @@ fn a_kept_copy_that_is_compacted_as_far_does_not_pass_for_the_log() {
     team.put("a", "n", "one");
     let script = r#""$0" data put n && "$0" data compact --keep 0 && "$0" lease release"#;
     let fenced = team.command("a", "write").args(["--", "sh", "-c", script]);
-    fenced.arg(Tool::Ours.path()).run().assert_code(75);
+    fenced.arg(Tool::Ours.path()).run().assert_code(1).assert_says("writer_fenced");
     let unpublished = sqlite::image(team.db("a"));
     team.put("b", "other", "acknowledged");
     team.data("b", "compact --keep 0");

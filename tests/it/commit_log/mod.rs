@@ -4,7 +4,7 @@ mod audit;
 mod checkouts;
 mod chunks;
 mod compaction;
-mod fixture;
+pub mod fixture;
 mod history;
 mod owners;
 mod repair;

@@ -4,10 +4,6 @@ use std::os::unix::fs::PermissionsExt;
 
 use super::*;
 
-fn shut_down(sb: &Sandbox, checkout: &str) {
-    sb.sidecar(["shutdown", "--db", &db(checkout)]).ok();
-}
-
 fn delete_database(sb: &Sandbox, checkout: &str) {
     for suffix in ["", "-wal", "-shm"] {
         let _ = fs::remove_file(sb.path(db(checkout) + suffix));
@@ -75,8 +71,9 @@ fn a_copy_outlives_its_datastore() {
 
     shut_down(&sb, "d");
     datastore.clear();
-    sb.on_copy("read", db("a"), &datastore).ok().assert_says("nothing is published");
-    add(&sb, "a", &datastore, "again").ok().assert_says("starts a new history");
+    add(&sb, "a", &datastore, "refused").run().assert_code(1).assert_says("datastore_empty");
+    write_nothing(&sb, "a", &datastore, &["--new-datastore"]).ok();
+    add(&sb, "a", &datastore, "again").ok();
     assert_eq!(words(&sb, "e", &datastore), "old again");
 }
 
@@ -140,7 +137,10 @@ fn uploads_past_the_head_stay_invisible_and_are_not_built_on() {
     delete_database(&sb, "a");
     assert_eq!(words(&sb, "a", &datastore), "one");
     add(&sb, "a", &datastore, "two").ok();
-    assert_eq!((words(&sb, "b", &datastore), lineages(&datastore)), ("one two".into(), vec![2]));
+    assert_eq!(words(&sb, "b", &datastore), "one two");
+    assert_eq!(exported(&sb, &datastore, "1"), "one unpublished");
+    operate(&sb, "lineage drop 1", &datastore).ok();
+    assert_eq!(lineages(&datastore), [2]);
 }
 
 #[test]
@@ -157,7 +157,7 @@ fn commits_under_a_head_that_the_successor_missed_are_kept() {
     let mut successor = hold(sb.on_copy("write", db("b"), &datastore));
     head.release();
     zombie.signal(Signal::SIGCONT);
-    zombie.wait().assert_code(75).assert_says("a later writer may not have seen them");
+    zombie.wait().assert_code(1).assert_says("a later writer may not have seen them");
 
     sql(&sb, db("b"), &add_sql("two"));
     successor.close_stdin();
@@ -285,11 +285,14 @@ fn a_lineage_whose_confirmation_is_torn_is_not_continued() {
     let sb = Sandbox::new();
     let datastore = sb.backend(Kind::Folder);
     add(&sb, "a", &datastore, "one").ok();
-    datastore.put(&record(1, "kept"), "{}");
+    shut_down(&sb, "a");
+    let mut first = datastore.keys();
+    first.retain(|key| key.contains("/000000000001/"));
+    let first: Vec<_> = first.iter().map(|key| (key, datastore.get(key).unwrap())).collect();
     add(&sb, "b", &datastore, "two").ok();
     // As a writer leaves it that dies between creating the file and filling it.
     datastore.put(&record(2, "confirmed"), "");
-    datastore.delete(&record(1, "kept"));
+    first.into_iter().for_each(|(key, bytes)| datastore.put(key, bytes));
 
     add(&sb, "b", &datastore, "three").ok();
     assert_eq!(words(&sb, "c", &datastore), "one two three");

@@ -65,6 +65,7 @@ fn a_fork_is_refused_until_a_side_is_chosen() {
     assert_eq!(datastore.listing(), before);
 
     operate(&sb, "lineage choose 5", &datastore).ok().assert_says("Lineage 2 is kept");
+    assert_eq!(records(&datastore, 2), ["kept.json"], "any other record stops swamp's sweep");
     add(&sb, "a", &datastore, "on").ok();
     assert_eq!(
         (words(&sb, "b", &datastore), lineages(&datastore)),

@@ -39,7 +39,7 @@ fn a_writer_waits_for_a_live_holder_until_it_is_released(kind: Kind) {
     let script =
         format!("sqlite3 {} \"{}\" && echo $$ && exec sleep 600", db("a"), add_sql("lost"));
     let holder = sb.on_copy("write", db("a"), &datastore).env("SWAMP_SIDECAR_LEASE_TTL_MS", "900");
-    let mut holder = holder.args(["--", "sh", "-c", &script]).spawn();
+    let mut holder = holder.args(["--publish-interval=0s", "--", "sh", "-c", &script]).spawn();
     let command: u32 = holder.next_line().trim().parse().unwrap();
     wait_until("a renewal", || datastore.get("_control/writer/heartbeat-000000000002").is_some());
 
@@ -53,7 +53,7 @@ fn a_writer_waits_for_a_live_holder_until_it_is_released(kind: Kind) {
     waiting.wait().assert_ok();
 
     let lost = holder.wait();
-    lost.assert_code(75).assert_says("datastore_v3_writer_fenced").assert_says("not published");
+    lost.assert_code(1).assert_says("datastore_v3_writer_fenced").assert_says("not published");
     assert!(!is_running(command));
     assert_eq!(words(&sb, "a", &datastore), "one two");
     assert_eq!(kept_words(&sb, "a"), ["one lost"]);

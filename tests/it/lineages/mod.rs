@@ -1,11 +1,14 @@
 //! One datastore, one history: roots, the lease, lineages, and what a turn costs.
 
+mod accidents;
 mod copies;
 mod cost;
 mod forks;
 mod identity;
 mod lease;
+mod serve;
 mod steps;
+mod swamp_fit;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -73,13 +76,35 @@ fn operate(sb: &Sandbox, words: &str, datastore: &Backend) -> Cmd {
     sb.sidecar(words.split(' ')).args(["--replica", &datastore.url()]).on(datastore)
 }
 
-/// A `write --stdio` that is ready.
+/// A `write --stdio` that is ready, and publishes only on request.
 #[track_caller]
 fn hold(command: Cmd) -> Daemon {
-    let mut turn = command.arg("--stdio").spawn();
+    let mut turn = command.args(["--stdio", "--publish-interval=0s"]).spawn();
     let ready: Value = serde_json::from_str(&turn.next_line()).unwrap();
     assert_eq!(ready["ready"], true, "{ready}");
     turn
+}
+
+fn shut_down(sb: &Sandbox, checkout: &str) {
+    sb.sidecar(["shutdown", "--db", &db(checkout)]).ok();
+}
+
+/// `write FLAGS… -- true`.
+fn write_nothing(sb: &Sandbox, checkout: &str, datastore: &Backend, flags: &[&str]) -> Cmd {
+    sb.on_copy("write", db(checkout), datastore).args(flags).args(["--", "true"])
+}
+
+/// The list in `lineage export N`.
+#[track_caller]
+fn exported(sb: &Sandbox, datastore: &Backend, words: &str) -> String {
+    let file = sb.fresh_path(".db");
+    operate(sb, &format!("lineage export {words}"), datastore).arg("-o").arg(&file).ok();
+    sql(sb, file, LIST_SQL)
+}
+
+/// The names of a lineage's records.
+fn records(datastore: &Backend, lineage: u64) -> Vec<String> {
+    datastore.at(&format!("_control/lineage/{lineage:012}")).keys()
 }
 
 /// Every lineage that has a record or a replica file.

@@ -104,6 +104,7 @@ fn interrupt_each_step(kind: Kind, interruption: Signal) {
     let proxied = (kind != Kind::Folder).then(|| datastore.proxied());
     let via = proxied.as_ref().map_or(&datastore, |(_, via)| via);
     add(&sb, "rival", &datastore, "first").ok();
+    sb.set_env("SWAMP_SIDECAR_PUBLISH_INTERVAL", "0s");
     let mut history = "first".to_owned();
 
     for step in STEPS {
@@ -150,7 +151,9 @@ fn interrupt_each_step(kind: Kind, interruption: Signal) {
             }
             Some(0) => assert_eq!((&now, &seen), (&with, &with), "{outcome}"),
             Some(_) => {
-                outcome.assert_code(75).assert_says("datastore_v3_writer_fenced");
+                let status = if outcome.stderr.contains("nothing was written") { 75 } else { 1 };
+                outcome.assert_code(status).assert_says("datastore_v3_writer_fenced");
+                assert!(kind == Kind::Folder || (status == 1) == (step >= Sync), "{outcome}");
                 assert_eq!(now, seen, "{step:?}");
             }
             None => assert_eq!(now, seen, "{step:?}"),
@@ -175,6 +178,12 @@ fn interrupt_each_step(kind: Kind, interruption: Signal) {
     }
     add(&sb, "victim", via, "last").ok();
     assert_eq!(words(&sb, "new", &datastore), format!("{history} last"));
+    for lineage in lineages(&datastore).split_last().unwrap().1 {
+        // Only what the victim uploaded and never published is left over.
+        let list = exported(&sb, &datastore, &lineage.to_string());
+        assert!(!history.starts_with(&list), "{list} is kept, and is part of {history}");
+        operate(&sb, &format!("lineage drop {lineage}"), &datastore).ok();
+    }
     assert_eq!(lineages(&datastore).len(), 1, "{:#?}", datastore.keys());
     assert!(kept_copies(&sb, "rival").is_empty() && kept_copies(&sb, "reader").is_empty());
 }

@@ -109,7 +109,7 @@ fn commits_that_no_write_has_confirmed_are_a_problem_and_then_a_kept_copy() {
     wait_until("the upload", || problems(a.local("status")) == ["commits_unpublished"]);
     a.local("shutdown").ok();
     assert_eq!(problems(a.local("status")), ["commits_unpublished"]);
-    a.shell("true").ok();
+    a.run("write --local-changes=publish").args(["--", "true"]).ok();
     a.kill_sidecar();
     assert_eq!(problems(a.local("status")), [""; 0]);
     a.commit();

@@ -12,7 +12,8 @@ const INSERT: &str =
 
 /// A write whose command has committed a row and waits for a line of input, and that command's pid.
 fn waiting(a: &Checkout) -> (Daemon, u32) {
-    let mut write = a.shell(&format!("{INSERT}; echo $$; read line")).spawn();
+    let write = a.shell(&format!("{INSERT}; echo $$; read line"));
+    let mut write = write.env("SWAMP_SIDECAR_PUBLISH_INTERVAL", "0s").spawn();
     let command = write.next_line().parse().unwrap();
     (write, command)
 }
@@ -22,8 +23,12 @@ fn the_command_keeps_its_streams_and_its_status_and_its_commits_are_confirmed() 
     let sb = Sandbox::new();
     let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
     let script = format!("cat; echo $SWAMP_SIDECAR_FENCE >&2; {INSERT}; exit 7");
+    let told = "Warning: the command failed (exit status: 7); the commits were published";
     let failed = a.shell(&script).stdin("input").run();
-    assert_eq!((failed.code(), &*failed.stdout, &*failed.stderr), (Some(7), "input", "2\n"));
+    assert_eq!(
+        (failed.code(), &*failed.stdout, &*failed.stderr),
+        (Some(7), "input", &*format!("2\n{told}\n"))
+    );
     a.shell(&format!("{INSERT}; kill -9 $$")).run().assert_code(137);
     assert_eq!(a.published_rows(), 2);
 

@@ -56,7 +56,7 @@ impl<'a> Checkout<'a> {
 
     /// A `write --stdio` that is ready, and the line in which it said so.
     pub fn session(&self) -> (Daemon, Value) {
-        let mut session = self.run("write --stdio").spawn();
+        let mut session = self.run("write --stdio --publish-interval=0s").spawn();
         let ready = next(&mut session);
         assert_eq!(ready["ready"], true, "{ready}");
         (session, ready)

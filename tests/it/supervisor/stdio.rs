@@ -11,8 +11,7 @@ fn each_request_gets_one_line_and_the_end_of_input_confirms_and_releases() {
     let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
     let b = Checkout::at(&sb, &a.store, "b/app.db");
     let (mut session, ready) = b.session();
-    let expected =
-        json!({"ready": true, "fence": 2, "lineage": 2, "restored": true, "sidecarPid": b.pid()});
+    let expected = json!({"ready": true, "fence": 2, "lineage": 2, "restored": true, "sidecarPid": b.pid(), "dropped": false, "epoch": b.json("epoch.json")});
     assert_eq!(ready.to_string(), expected.to_string());
 
     for bad in ["confirm", r#"{"op":"commit"}"#, "{}", &"x".repeat(200_000)] {
@@ -23,7 +22,7 @@ fn each_request_gets_one_line_and_the_end_of_input_confirms_and_releases() {
     session.send_line("\r\n{ \"op\": \"confirm\", \"id\": 1 }\r");
     let first = next(&mut session);
     let head = a.store.get_json("_control/lineage/000000000002/head-000000000002.json");
-    assert_eq!(first, json!({"txid": head["txid"]}));
+    assert_eq!(first, json!({"txid": head["txid"], "fence": 2}));
     assert_eq!((confirm(&mut session), a.published_rows()), (first.clone(), 1));
 
     b.commit();

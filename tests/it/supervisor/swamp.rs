@@ -133,8 +133,11 @@ fn started_as_swamp_starts_it_the_sidecar_passes_swamps_checks() {
         assert_eq!(presence["process"], expected);
     }
     assert!(a.is_locked("supervisor.lock") && !leftovers.iter().any(|path| path.exists()));
+    let (mut session, _) = a.session();
     a.commit();
     control.ack(&a.db);
+    session.close_stdin();
+    session.wait().assert_ok();
     a.insert().ok();
     assert_eq!((a.pid(), a.published_rows()), (pid, 2));
 

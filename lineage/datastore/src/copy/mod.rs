@@ -2,14 +2,16 @@
 
 pub(crate) mod database;
 mod records;
+mod signature;
+mod turn_lock;
 
 use std::ffi::OsString;
 use std::fs;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use base::clock::blocking;
-use base::{Code, Context, Error, Kind, Result};
+use base::lock::FileLock;
+use base::{Context, Error, Kind, Result};
 use engine::restore::{Finding, Integrity, examine};
 use rusqlite::Connection;
 
@@ -18,8 +20,8 @@ use self::records::StateLineage;
 pub use self::records::{
     Covered, FileIdentity, Local, Position, Previous, SnapshotTxid, Ties, Verdict, Writing,
 };
-use base::lock::FileLock;
-
+pub use self::signature::{FileTimes, Signature};
+pub use self::turn_lock::TurnLock;
 use crate::Fence;
 use crate::contents::{Contents, ContentsOf};
 use crate::files::{self, read_json, write_json};
@@ -34,7 +36,8 @@ const VERDICT: &str = "replica-verify.json";
 const STATE_LINEAGE: &str = "litestream-state.json";
 /// Where [`crate::contents::Spent`] version numbers wait for the next write.
 pub const SPENT_VERSIONS: &str = "high-waters.json";
-const TURN_LOCK: &str = "turn.lock";
+const READ_TIMES: &str = "read-times.json";
+const EPOCH: &str = "epoch.json";
 const RESTORE_LOCK: &str = "restore.lock";
 
 #[derive(Clone, Debug)]
@@ -86,8 +89,12 @@ impl LocalCopy {
             file: self.file(),
             position: self.position(),
             writing: self.writing(),
-            ties: read_json(&self.shared_dir.join(TIES)).unwrap_or_default(),
+            ties: self.ties(),
         }
+    }
+
+    fn ties(&self) -> Ties {
+        read_json(&self.shared_dir.join(TIES)).unwrap_or_default()
     }
 
     /// `None` if the database is missing or has no bytes.
@@ -108,6 +115,7 @@ impl LocalCopy {
     }
 
     pub(crate) fn set_writing(&self, writing: &Writing) -> Result<()> {
+        self.edit_ties(|ties| ties.last_fence = Some(writing.last_fence))?;
         write_json(&self.shared_dir.join(WRITING), writing)
     }
 
@@ -117,14 +125,43 @@ impl LocalCopy {
         extended.map_or(Ok(()), |writing| self.set_writing(&writing))
     }
 
-    pub(crate) fn set_ties(&self, ties: &Ties) -> Result<()> {
-        write_json(&self.shared_dir.join(TIES), ties)
+    /// The caller holds the [`TurnLock`].
+    pub(crate) fn edit_ties(&self, edit: impl FnOnce(&mut Ties)) -> Result<()> {
+        let mut ties = self.ties();
+        edit(&mut ties);
+        write_json(&self.shared_dir.join(TIES), &ties)
+    }
+
+    /// The file times at which a reader last found the copy in its approved state.
+    pub(crate) fn read_times(&self) -> Option<FileTimes> {
+        read_json(&self.shared_dir.join(READ_TIMES))
+    }
+
+    pub(crate) fn set_read_times(&self, times: FileTimes) -> Result<()> {
+        write_json(&self.shared_dir.join(READ_TIMES), &times)
+    }
+
+    /// An id that changes before any restore that drops or replaces commits. A caller that keeps
+    /// something derived from the copy compares it with the one that it saw last.
+    pub fn epoch(&self) -> Option<String> {
+        read_json(&self.shared_dir.join(EPOCH))
+    }
+
+    /// The caller holds the [`TurnLock`].
+    pub fn epoch_or_start(&self, new_id: impl FnOnce() -> String) -> Result<String> {
+        self.epoch().map_or_else(|| self.start_epoch(new_id()), Ok)
+    }
+
+    pub(crate) fn start_epoch(&self, id: String) -> Result<String> {
+        base::files::replace_durably(&self.shared_dir.join(EPOCH), &crate::record::encode(&id))?;
+        Ok(id)
     }
 
     /// Withdraws, durably, the claims that the copy is current and that its lineage may go on.
     pub(crate) fn forget(&self) -> Result<()> {
-        base::files::remove(&self.shared_dir.join(WRITING))?;
-        base::files::remove(&self.shared_dir.join(POSITION))?;
+        for name in [WRITING, POSITION] {
+            base::files::remove(&self.shared_dir.join(name))?;
+        }
         base::files::flush(&self.shared_dir)
     }
 
@@ -150,42 +187,14 @@ impl LocalCopy {
         write_json(&self.shared_dir.join(STATE_LINEAGE), &StateLineage { lineage_fence })
     }
 
-    /// The lock that a write turn holds throughout, and a reader while it restores.
-    pub fn try_lock_turn(&self) -> Result<Option<FileLock>> {
-        let lock = FileLock::try_take(&self.shared_dir.join(TURN_LOCK))?;
-        lock.map(|lock| Ok(lock.file().set_len(0).map(|()| lock)?)).transpose()
-    }
-
-    /// Fails if the lock has left its path, since a restore may then have run under the turn.
-    pub fn check_turn_lock(&self, lock: &FileLock) -> Result<()> {
-        let path = self.shared_dir.join(TURN_LOCK);
-        let held = FileIdentity::from(&lock.file().metadata()?);
-        if path.metadata().is_ok_and(|found| FileIdentity::from(&found) == held) {
-            return Ok(());
-        }
-        let cause = format!("{} was moved or deleted during the turn", path.display());
-        Err(Error::of(
-            Code::ReplicationUnconfirmed,
-            format!("{cause}; the changes are not published"),
-        )
-        .with_hint("look for them in the copy, or after its next restore in a kept copy"))
-    }
-
-    /// Lets the commands that run inside a turn find it.
-    pub fn announce_turn(&self, lock: &FileLock, fence: Fence) -> Result<()> {
-        Ok(lock.file().write_all_at(fence.to_string().as_bytes(), 0)?)
-    }
-
-    /// From here on they wait for a turn of their own.
-    pub fn withdraw_turn(&self, lock: &FileLock) -> Result<()> {
-        Ok(lock.file().set_len(0)?)
-    }
-
-    /// The fence at which the write turn that now holds this copy began.
+    /// The fence of the write turn that now holds this copy and is open to commands.
     pub fn turn_in_progress(&self) -> Option<Fence> {
-        let path = self.shared_dir.join(TURN_LOCK);
-        let fence = read_json(&path)?;
-        matches!(FileLock::try_take(&path), Ok(None)).then_some(fence)
+        TurnLock::open_turn(&self.shared_dir)
+    }
+
+    /// What an unfinished turn left in the copy is gone, or has been let through.
+    pub(crate) fn forget_unfinished_turn(&self) -> Result<()> {
+        base::files::remove(&self.shared_dir.join(turn_lock::WRITER))
     }
 
     /// The lock that swamp, too, takes for a restore.
@@ -224,6 +233,7 @@ impl LocalCopy {
     /// Creates an empty database. What the files beside it said of its predecessor no longer holds.
     pub async fn create(&self) -> Result<()> {
         self.forget()?;
+        self.edit_ties(|ties| ties.approved = None)?;
         let path = self.db.clone();
         blocking(move || {
             let create = || Connection::open(&path)?.pragma_update(None, "journal_mode", "WAL");

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::time::SystemTime;
 
 use base::Txid;
+use base::sys::fs::Inode;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::signature::Signature;
 use crate::Fence;
 use crate::record::{FormatOne, serialize_time, txid};
 
@@ -75,6 +76,13 @@ pub struct Ties {
     /// The hash of `started.json`, for the lineages that [`Position`] and [`Writing`] name.
     pub starts: BTreeMap<Fence, String>,
     pub covered: Option<Covered>,
+    /// The state that a write may publish without asking.
+    pub approved: Option<Signature>,
+    /// The last [`Writing::last_fence`] that we wrote. A higher one is swamp's.
+    pub last_fence: Option<Fence>,
+    /// The last restore dropped commits that the head's TXID holds past its mark.
+    #[serde(default)]
+    pub truncated: bool,
 }
 
 /// The copy when it was last known to hold nothing but a head: after a restore or an acknowledgement.
@@ -101,7 +109,7 @@ pub struct FileIdentity {
 
 impl From<&Metadata> for FileIdentity {
     fn from(file: &Metadata) -> Self {
-        Self { inode: file.ino(), born: file.created().ok() }
+        Self { inode: Inode::of(file).number, born: file.created().ok() }
     }
 }
 

@@ -1,5 +1,7 @@
 //! A copy against a state: is it current, may its lineage go on, and may a restore discard it?
 
+use base::{Code, Error, Result, printable};
+
 use crate::Fence;
 use crate::copy::Local;
 use crate::record::Part;
@@ -52,6 +54,49 @@ pub fn freshness(state: &DatastoreState, local: &Local, holds_mark: bool) -> Fre
     }
 }
 
+/// Refuses to take a mistyped or unmounted `--replica` for a new datastore, and the reverse.
+pub fn check_is_expected(state: &DatastoreState, local: &Local, is_new: bool) -> Result<()> {
+    let root = &state.root;
+    if state.current().is_some() && is_new {
+        let message = format!("{root} has a history, so it cannot be a new datastore");
+        return Err(
+            Error::of(Code::DatastoreExists, message).with_hint("leave out --new-datastore")
+        );
+    }
+    let position = local.position.as_ref().or(local.ties.covered.as_ref().map(|it| &it.position));
+    // A first write that was never confirmed has at least set up its datastore.
+    let writing = local.writing.as_ref().filter(|_| state.marker.is_none());
+    match position.map(|at| &at.replica_root).or(writing.map(|it| &it.replica_root)) {
+        Some(known) if state.current().is_none() && !is_new => Err(Error::of(
+            Code::DatastoreEmpty,
+            format!(
+                "nothing is published in {root}, but this copy belongs to the datastore {}",
+                printable(known)
+            ),
+        )
+        .with_hint(
+            "check --replica, and that it is mounted; if that datastore is lost, \
+             `swamp-sidecar write --new-datastore` starts one from this copy",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Whether the copy's last turn was not one of ours, and may have left commits unconfirmed. swamp
+/// and 0.1.0 publish those with their next write, and record nothing by which to know them.
+pub fn may_hold_unconfirmed_turn(state: &DatastoreState, local: &Local, is_log: bool) -> bool {
+    let last = local.writing.as_ref().map(|writing| writing.last_fence);
+    let ours = local.ties.last_fence.max(local.ties.covered.as_ref().map(|it| it.writer_fence));
+    let published = state.current().map(|head| head.writer_fence);
+    // A `swamp serve` goes on committing under a fence that has a head.
+    last > ours
+        && if is_log {
+            last >= published
+        } else {
+            last > published && local.ties.approved.is_none()
+        }
+}
+
 /// Whether the database is not the file that the records beside it were written for.
 fn is_another_file(local: &Local) -> bool {
     let known = local.ties.covered.as_ref().and_then(|covered| covered.file);
@@ -71,7 +116,7 @@ fn is_tied(state: &DatastoreState, local: &Local, root: &str, fence: Fence) -> b
 }
 
 /// The lineage that this copy writes, if nobody has started a newer one.
-fn own_lineage(state: &DatastoreState, local: &Local) -> Option<Fence> {
+pub fn own_lineage(state: &DatastoreState, local: &Local) -> Option<Fence> {
     let writing = local.writing.as_ref()?;
     let newest = state.newest_start().filter(|&newest| newest == writing.lineage_fence)?;
     is_tied(state, local, &writing.replica_root, newest).then_some(newest)
@@ -162,8 +207,8 @@ pub struct Replaced {
     pub digest: Option<String>,
     /// Its pages are those of the state that was restored.
     pub equals_restored: bool,
-    /// It is a commit log, and the restored log has its last commit.
-    pub last_commit_restored: bool,
+    /// For a commit log: whether it has commits that the restored log lacks, if that settles it.
+    pub has_more_commits: Option<bool>,
     /// By [`is_from_here`].
     pub from_here: bool,
 }
@@ -173,14 +218,12 @@ pub fn must_keep(local: &Local, old: &Replaced) -> bool {
     if old.empty || old.equals_restored {
         return false;
     }
-    let covered = local.ties.covered.as_ref();
-    let digest = covered.and_then(|covered| covered.digest.as_ref());
-    if old.as_installed || (digest.is_some() && digest == old.digest.as_ref()) {
-        return !old.from_here;
+    if let Some(has_more) = old.has_more_commits {
+        return has_more;
     }
-    // A digest from before swamp moved the copy on says nothing of what has happened since.
-    let is_latest = covered.map(|covered| &covered.position) == local.position.as_ref();
-    (digest.is_some() && is_latest) || !old.last_commit_restored
+    let digest = local.ties.covered.as_ref().and_then(|covered| covered.digest.as_ref());
+    let is_untouched = old.as_installed || (digest.is_some() && digest == old.digest.as_ref());
+    !(is_untouched && old.from_here)
 }
 
 #[cfg(test)]

@@ -35,6 +35,7 @@ fn copy(lineage: u64, txid: u64, last: u64, root: &str) -> Local {
         ties: Ties {
             starts: [(lineage_fence, format!("hash {lineage}"))].into(),
             covered: Some(covered),
+            ..Ties::default()
         },
     }
 }
@@ -146,25 +147,49 @@ fn a_copy_is_kept_unless_a_head_is_known_to_cover_it() {
         as_installed: false,
         digest: Some("changed".into()),
         equals_restored: false,
-        last_commit_restored: false,
+        has_more_commits: None,
         from_here: true,
     };
     let untouched = Replaced { digest: Some("covered".into()), ..changed.clone() };
-    let log = Replaced { last_commit_restored: true, ..changed.clone() };
+    let log = Replaced { has_more_commits: Some(false), ..changed.clone() };
     for (local, old, keep) in [
         (&ours, untouched.clone(), false),
-        (&ours, Replaced { from_here: false, ..untouched }, true),
+        (&ours, Replaced { from_here: false, ..untouched.clone() }, true),
         (&ours, changed.clone(), true),
         (&ours, Replaced { as_installed: true, digest: None, ..changed.clone() }, false),
         (&ours, Replaced { empty: true, ..changed.clone() }, false),
         (&ours, Replaced { equals_restored: true, ..changed.clone() }, false),
-        (&ours, log.clone(), true),
+        (&ours, log.clone(), false),
+        (&ours, Replaced { has_more_commits: Some(true), ..untouched.clone() }, true),
         (&moved_on, log.clone(), false),
         (&moved_on, changed.clone(), true),
         (&by_swamp(ours.clone()), log, false),
         (&Local::default(), changed, true),
     ] {
         assert_eq!(must_keep(local, &old), keep, "{local:?} {old:?}");
+    }
+}
+
+#[test]
+fn only_another_programs_unconfirmed_turn_excuses_changes() {
+    let seven = state([published(7, 3, DIRECT)]);
+    let later = |ours: Option<u64>| {
+        let mut local = copy(7, 42, 7, DIRECT);
+        local.writing.as_mut().unwrap().last_fence = fence(8);
+        local.ties.last_fence = ours.map(fence);
+        local.ties.approved = ours.map(|_| Default::default());
+        local
+    };
+    for (local, plain, log) in [
+        (copy(7, 42, 7, DIRECT), false, false),
+        (by_swamp(copy(7, 42, 7, DIRECT)), false, true),
+        (later(None), true, true),
+        (later(Some(7)), false, true),
+        (later(Some(8)), false, false),
+        (Local::default(), false, false),
+    ] {
+        let found = [false, true].map(|is_log| may_hold_unconfirmed_turn(&seven, &local, is_log));
+        assert_eq!(found, [plain, log], "{local:?}");
     }
 }
 

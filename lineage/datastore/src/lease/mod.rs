@@ -13,7 +13,6 @@ use std::time::Duration;
 
 use base::{Code, Error, Result};
 use serde_json::json;
-use store::Put;
 use tokio::sync::{RwLock, watch};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -22,7 +21,7 @@ pub use state::{LeaseState, Tenancy, read};
 
 use crate::holder::Machine;
 use crate::marker::require_create_only;
-use crate::record::{Heartbeat, LEASES, LeaseRecord, encode, stamp};
+use crate::record::{Heartbeat, LEASES, LeaseRecord, stamp};
 use crate::{Datastore, Fence};
 
 /// How long a lease lasts unrenewed, unless its taker says otherwise.
@@ -133,7 +132,10 @@ struct Tenure {
     /// The keys at the last check.
     keys: watch::Sender<Keys>,
     lost: watch::Sender<Option<Error>>,
+    /// Whether a heartbeat may have been stored, which the release must then delete.
     renewed: AtomicBool,
+    /// The lease as the bucket is known to hold it.
+    stored: watch::Sender<LeaseState>,
 }
 
 impl Lease {
@@ -159,6 +161,7 @@ impl Lease {
         }
         let tenure = Arc::new(Tenure {
             datastore: datastore.clone(),
+            stored: watch::Sender::new(LeaseState::taken(&record)),
             record: RwLock::new(record),
             keys: watch::Sender::default(),
             lost: watch::Sender::default(),
@@ -170,6 +173,11 @@ impl Lease {
 
     pub async fn fence(&self) -> Fence {
         self.tenure.record.read().await.fence
+    }
+
+    /// The record and its last renewal. It sends no request, so it answers in an outage too.
+    pub fn state(&self) -> LeaseState {
+        self.tenure.stored.borrow().clone()
     }
 
     /// Proves that no later writer had begun when the call was made.
@@ -195,6 +203,7 @@ impl Lease {
         if !datastore.create(&Key::Fence.at(fence), &next).await? {
             return Err(self.tenure.lose(record.fence, "another writer took it"));
         }
+        self.tenure.stored.send_replace(LeaseState::taken(&next));
         *record = next;
         self.tenure.check(fence).await?;
         Ok(fence)
@@ -277,8 +286,9 @@ impl Tenure {
         drop(record);
         let heartbeat = Heartbeat { fence, nonce, renewed_at: self.datastore.clock().now() };
         self.renewed.store(true, SeqCst);
-        let (store, key) = (self.datastore.records(), Key::Heartbeat.at(fence));
-        self.datastore.ask(store.put(&key, encode(&heartbeat), Put::OVERWRITE)).await.map(drop)
+        self.datastore.overwrite(&Key::Heartbeat.at(fence), &heartbeat).await?;
+        self.stored.send_modify(|state| state.renewed_at = Some(heartbeat.renewed_at));
+        Ok(())
     }
 }
 

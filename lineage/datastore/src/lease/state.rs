@@ -37,25 +37,39 @@ pub enum Tenancy {
 }
 
 impl LeaseState {
+    pub(super) fn taken(record: &LeaseRecord) -> Self {
+        Self {
+            fence: record.fence,
+            released: false,
+            record: Some(record.clone()),
+            renewed_at: None,
+        }
+    }
+
     pub fn tenancy(&self, machine: &dyn Machine, now: Timestamp) -> Tenancy {
         let gone = |record: &LeaseRecord| machine.is_gone(&record.holder, self.fence);
         self.judge(self.record.as_ref().is_some_and(gone), now)
     }
 
     fn judge(&self, holder_gone: bool, now: Timestamp) -> Tenancy {
-        let ttl = self.record.as_ref().map_or(TTL, |record| Duration::from_millis(record.ttl_ms));
         if self.released {
             Tenancy::Released
         } else if holder_gone {
             Tenancy::HolderGone
-        } else if self.last_seen().is_some_and(|seen| within(seen, ttl + GRACE, now)) {
+        } else if self.expires_at().is_some_and(|end| now <= end) {
             Tenancy::Held
         } else {
             Tenancy::Expired
         }
     }
 
-    /// When the holder last showed itself.
+    /// When another writer may take it, unless it is renewed.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        let ttl = self.record.as_ref().map_or(TTL, |record| Duration::from_millis(record.ttl_ms));
+        Some(self.last_seen()?.checked_add(ttl + GRACE).unwrap_or(Timestamp::MAX))
+    }
+
+    /// When the lease was taken or last renewed.
     pub fn last_seen(&self) -> Option<Timestamp> {
         self.record.as_ref().map(|record| record.acquired_at).max(self.renewed_at)
     }

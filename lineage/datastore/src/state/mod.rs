@@ -30,8 +30,10 @@ pub struct DatastoreState {
 /// What collection does with a lineage below the current one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
+    /// Unless it holds uploads that no head covers.
     Delete,
-    MarkKept,
+    /// Keep its replica, and move its records out of swamp's sight.
+    Retire,
 }
 
 impl DatastoreState {
@@ -105,18 +107,16 @@ impl DatastoreState {
     pub fn collection(&self, published: Fence) -> Vec<(&Lineage, Fate)> {
         let passed_over = self.passed_over();
         let fate = |lineage: &Lineage| {
-            if lineage.is_kept() {
+            let has_start = lineage.parts.contains(&Part::Started);
+            // An unreadable head may have covered more than the one that we went by.
+            let is_doubtful = !lineage.invalid.is_empty() || passed_over.contains(&lineage);
+            if has_start && !self.is_ours(lineage) {
                 None
-            } else if !lineage.parts.contains(&Part::Started) {
-                // What a stale writer put after the lineage was collected.
-                Some(Fate::Delete)
-            } else if !self.is_ours(lineage) {
-                None
-            } else if !lineage.invalid.is_empty() || passed_over.contains(&lineage) {
-                // An unreadable head may have covered more than the one that we went by.
-                Some(Fate::MarkKept)
+            } else if lineage.is_kept() {
+                (lineage.parts.len() > 1).then_some(Fate::Retire)
             } else {
-                Some(Fate::Delete)
+                // Records without a start are what a stale writer put after the collection.
+                Some(if has_start && is_doubtful { Fate::Retire } else { Fate::Delete })
             }
         };
         let lower = self.lineages.range(..published).map(|(_, lineage)| lineage);

@@ -1,7 +1,7 @@
 use base::{Code, Txid};
 use proptest::prelude::*;
 
-use super::Fate::{Delete, MarkKept};
+use super::Fate::{Delete, Retire};
 use super::*;
 use crate::mark::Mark;
 use crate::record::{FormatOne, Start};
@@ -110,7 +110,7 @@ fn a_datastore_whose_only_head_is_unusable_is_not_empty() {
 #[test]
 fn a_legacy_start_under_another_spelling_forks() {
     let forked = state([legacy(1, DIRECT), legacy(2, PROXIED), legacy(5, DIRECT)]);
-    assert_eq!((forks(&forked), fates(&forked)), (vec![2], vec![(1, Delete), (2, MarkKept)]));
+    assert_eq!((forks(&forked), fates(&forked)), (vec![2], vec![(1, Delete), (2, Retire)]));
     let message = forked.forked(&[fence(2)]).unwrap().message;
     assert!(message.contains("lineage 5") && message.contains("lineage 2"), "{message}");
 
@@ -137,7 +137,7 @@ fn what_a_stale_writer_or_a_collection_left_is_no_fork() {
 fn a_lineage_with_an_invalid_record_is_never_deleted() {
     let damaged = Lineage { invalid: vec![Part::Head(fence(4))], ..published(3, 0, DIRECT) };
     let unreadable = Lineage { start: None, invalid: vec![Part::Started], ..legacy(1, DIRECT) };
-    assert_eq!(fates(&state([unreadable, damaged, published(7, 3, DIRECT)])), [(3, MarkKept)]);
+    assert_eq!(fates(&state([unreadable, damaged, published(7, 3, DIRECT)])), [(3, Retire)]);
 }
 
 #[test]
@@ -171,7 +171,7 @@ proptest! {
         for (lineage, fate) in state.collection(current.fence) {
             prop_assert!(lineage.fence < current.fence && !lineage.is_kept());
             prop_assert!(lineage.recorded_root() != Some(ELSEWHERE));
-            prop_assert!(fate == MarkKept || !forks(&state).contains(&lineage.fence.get()));
+            prop_assert!(fate == Retire || !forks(&state).contains(&lineage.fence.get()));
         }
     }
 
@@ -182,7 +182,7 @@ proptest! {
         for (lineage, fate) in before.collection(current.fence) {
             match fate {
                 Delete => after.lineages.remove(&lineage.fence),
-                MarkKept => after.lineages.insert(lineage.fence, kept(lineage.clone())),
+                Retire => after.lineages.insert(lineage.fence, kept(lineage.clone())),
             };
             prop_assert_eq!(after.current(), Some(current));
             prop_assert!(forks(&after).iter().all(|fork| forks(&before).contains(fork)));

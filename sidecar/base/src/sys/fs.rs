@@ -68,6 +68,11 @@ pub fn owner(file: &Metadata) -> u32 {
     file.uid()
 }
 
+/// The permission bits.
+pub fn mode(file: &Metadata) -> u32 {
+    file.mode() & 0o777
+}
+
 pub fn is_socket(file: &Metadata) -> bool {
     std::os::unix::fs::FileTypeExt::is_socket(&file.file_type())
 }

@@ -39,7 +39,7 @@ fn original_name(kept: &str) -> Option<&str> {
 }
 
 /// Renames `file` to a free name for a kept copy of `db`, followed by `suffix`.
-pub(super) fn store(file: &Path, db: &Path, suffix: &str, now: Timestamp) -> Result<PathBuf> {
+pub fn store(file: &Path, db: &Path, suffix: &str, now: Timestamp) -> Result<PathBuf> {
     let time = now.strftime(TIME_FORMAT);
     for attempt in 1.. {
         let number = if attempt == 1 { String::new() } else { format!("-{attempt}") };

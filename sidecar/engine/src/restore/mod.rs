@@ -23,7 +23,7 @@ use jiff::Timestamp;
 
 pub(crate) use install::Mode;
 pub use integrity::{Finding, Integrity, examine};
-pub use kept::{is_kept_copy, kept_copies};
+pub use kept::{is_kept_copy, kept_copies, store as store_kept_copy};
 pub use local::{Existing, existing, is_absent, local_digest, local_fingerprint};
 pub use prepared::{Keep, Prepared, prepare};
 pub use replica::assemble::Progress;

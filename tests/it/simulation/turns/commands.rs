@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use base::{Code, Error};
 use commit_log::Author;
+use datastore::changes::LocalChanges;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
-use supervisor::turn::{self, Options, WriteTurn};
+use supervisor::turn::{self, Options, Ready, WriteTurn};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
@@ -24,33 +25,63 @@ pub fn start(site: &Arc<Site>, role: Role) -> JoinHandle<Option<base::Result<()>
     let (site, user) = (site.clone(), site.enter());
     let process = Process::new(&site.world, &site.host, role);
     site.world.note(format_args!("{process} starts on {site}"));
-    let command = Command { site: site.clone(), process: process.clone() };
+    let local_changes = if role == Role::Writer { answer_to_refusal(&site) } else { None };
+    let command = Command { site: site.clone(), process: process.clone(), local_changes };
     let life = process.run(async move {
         if role == Role::Writer { command.write().await } else { command.read().await }
     });
     tokio::spawn(async move {
         let (world, _user) = (&site.world, user);
-        let told = life.await.ok()?;
+        let told = life.await.ok();
+        if local_changes == Some(LocalChanges::Discard) {
+            site.give_up_uploads();
+        }
+        let told = told?;
         // Wherever it ended, the copy is a state that somebody committed.
         world.require(site.tip().and_then(|tip| site.check_nothing_discarded(tip)));
-        Some(world.require(told?)?.inspect_err(|error| world.excuse(&process, error)))
+        Some(world.require(told?)?.inspect_err(|error| {
+            if !error.has_code(Code::LocalChanges) {
+                world.excuse(&process, error);
+            }
+        }))
     })
+}
+
+fn answer_to_refusal(site: &Site) -> Option<LocalChanges> {
+    let mut changes = lock(&site.changes);
+    if !std::mem::take(&mut changes.was_refused) {
+        return None;
+    }
+    if changes.is_older_file || site.world.one_in(2) {
+        return Some(LocalChanges::Discard);
+    }
+    changes.unasked = None;
+    Some(LocalChanges::Publish)
 }
 
 struct Command {
     site: Arc<Site>,
     process: Arc<Process>,
+    local_changes: Option<LocalChanges>,
 }
 
 impl Command {
     fn options(&self) -> Options {
         let world = &self.site.world;
         let lease_wait = seconds(if world.is_calm() { 30 } else { world.pick(&[1, 3, 20]) });
-        Options { lease_wait, lease_ttl: seconds(6), ..Options::default() }
+        let (local_changes, publish_interval) =
+            (self.local_changes, seconds(world.pick(&[0, 5, 5])));
+        Options {
+            lease_wait,
+            lease_ttl: seconds(6),
+            local_changes,
+            publish_interval,
+            ..Options::default()
+        }
     }
 
     async fn read(&self) -> Told {
-        let Self { site, process } = self;
+        let Self { site, process, .. } = self;
         let (acknowledged, before) = (site.court.acknowledged(), site.tip()?);
         let alone = (Arc::strong_count(&site.users) == 2).then(|| *lock(&site.uses));
         let checkout = site.checkout(process);
@@ -64,7 +95,7 @@ impl Command {
         };
         let tip = site.tip_from(acknowledged, process)?;
         site.world.count("a read");
-        self.count_restore(turn.restored, before, tip);
+        self.count_restore(turn.caught_up.restored, before, tip);
 
         let rows = lock(&site.world.history).state(tip).rows.clone();
         if let Some((row, content)) = rows.iter().next_back().filter(|_| site.is_log) {
@@ -93,45 +124,79 @@ impl Command {
     }
 
     async fn write(&self) -> Told {
-        let Self { site, process } = self;
+        let Self { site, process, .. } = self;
         let world = &site.world;
         let (acknowledged, before) = (site.court.acknowledged(), site.tip()?);
         let turn = match WriteTurn::begin(site.checkout(process), self.options()).await {
             Ok(turn) => turn,
+            Err(error) if error.has_code(Code::LocalChanges) => {
+                return self.judge_refusal().map(|()| Err(error));
+            }
             Err(error) => return Ok(Err(error)),
         };
-        world.note(format_args!(
-            "{process} has fence {}, lineage {}",
-            turn.fence(),
-            turn.lineage()
-        ));
-        self.count_restore(turn.restored(), before, site.tip_from(acknowledged, process)?);
+        let Ready { fence, lineage, restored, .. } = turn.ready;
+        world.note(format_args!("{process} has fence {fence}, lineage {lineage}"));
+        let tip = site.tip_from(acknowledged, process)?;
+        self.count_restore(restored, before, tip);
+        let unasked = lock(&site.changes).unasked.take();
+        if let Some(unasked) = unasked.filter(|&it| lock(&world.history).includes(tip, it)) {
+            let what = format!("{process} is about to publish {unasked}, which no turn made");
+            return Err(Breach(Promise::OneHistory, what));
+        }
+        lock(&site.changes).is_older_file = false;
+        if let Some(choice) = self.local_changes {
+            world.count(format!("a write is told to {choice:?} local changes"));
+        }
+        let told = turn.publishing(self.commit_and_confirm(&turn)).await?;
+        turn.release().await;
+        Ok(told)
+    }
 
+    fn judge_refusal(&self) -> Result<(), Breach> {
+        let Self { site, process, .. } = self;
+        site.world.count("local changes are refused");
+        let mut changes = lock(&site.changes);
+        changes.was_refused = true;
+        if changes.vouched == Some(changes.count) {
+            let what = format!("{process} is refused, though {site} is as a confirmation left it");
+            return Err(Breach(Promise::Progress, what));
+        }
+        Ok(())
+    }
+
+    async fn commit_and_confirm(&self, turn: &WriteTurn) -> Told {
+        let Self { site, .. } = self;
+        let world = &site.world;
         // More than one round is `write --stdio`, whose caller may go on after a failure.
         let mut told = Ok(());
         for _ in 0..world.pick(&[1, 1, 1, 2, 3]) {
             for _ in 0..world.pick(&[0, 1, 1, 2]) {
-                self.work(&turn).await?;
+                self.work(turn).await?;
             }
             if world.one_in(6) {
+                let (tip, published) = (site.tip()?, || lock(&site.court.ledger).published.commit);
+                let was_published = published() == tip;
                 sleep(world.millis(1..20_000)).await;
+                if !was_published && published() == tip {
+                    world.count("a long turn publishes as it goes");
+                }
             }
-            told = self.confirm(&turn).await?;
+            told = self.confirm(turn).await?;
             if told.as_ref().is_err_and(|error| error.has_code(Code::WriterFenced)) {
                 world.count("a writer is fenced");
                 break;
             }
         }
-        turn.release().await;
         Ok(told)
     }
 
     /// Sometimes the caller goes on committing while it waits.
     async fn confirm(&self, turn: &WriteTurn) -> Result<Result<(), Error>, Breach> {
-        let Self { site, process } = self;
-        let commit = site.tip()?;
+        let Self { site, process, .. } = self;
+        let (commit, count) = (site.tip()?, lock(&site.changes).count);
         let confirm = async {
             let confirmed = turn.confirm().await;
+            lock(&site.changes).vouched = Some(count);
             if let Ok(txid) = confirmed {
                 site.world.note(format_args!("{process} acknowledges {commit} at TXID {txid}"));
                 site.world.count("a turn is acknowledged");
@@ -151,17 +216,19 @@ impl Command {
     }
 
     async fn work(&self, turn: &WriteTurn) -> Result<(), Breach> {
-        let Self { site, process } = self;
-        let checkout = turn.checkout();
+        let Self { site, process, .. } = self;
+        let checkout = &turn.checkout;
+        site.touch();
         let commit = if site.is_log {
             let log = Log::new(process, site.copy.db(), checkout.datastore.store().clone());
-            log.step(&Author::new(turn.fence(), checkout.machine.me())).await?
+            log.step(&Author::new(turn.ready.fence, checkout.machine.me())).await?
         } else {
             if site.world.strikes(40) {
                 self.change_page_size().await;
             }
             Some(run_sql(site)?)
         };
+        site.touch();
         commit.map_or(Ok(()), |commit| site.committed(commit, true))
     }
 

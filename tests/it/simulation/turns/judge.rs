@@ -28,6 +28,9 @@ pub struct Ledger {
     pub acknowledged: Commit,
     pub published: Published,
     pub ever_published: BTreeSet<Commit>,
+    /// The newest uploads of the lineages that were left behind, each time that one was started.
+    left_behind: BTreeSet<Commit>,
+    pub given_up: BTreeSet<Commit>,
     /// The highest fence, and the pid that took it.
     holder: Option<(String, u32)>,
 }
@@ -90,6 +93,34 @@ impl Court {
         ledger.check(&history)
     }
 
+    fn note_uploads_left_behind(&self, objects: &Objects, started: &str) {
+        let (mut history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
+        let from = current(objects).map_or(String::new(), |(replica, ..)| replica);
+        let below = format!("_litestream/{started}/");
+        let left = objects.replicas.iter().filter(|(name, _)| (&from..&below).contains(name));
+        ledger.left_behind.extend(left.filter_map(|(_, files)| newest(&mut history, files)));
+    }
+
+    /// Each commit that reached the bucket before its lineage was left is published, or kept there.
+    pub fn check_uploads_are_kept(&self, objects: &Objects) -> Result<(), Breach> {
+        let (mut history, ledger) = (lock(&self.world.history), lock(&self.ledger));
+        let stored: Vec<_> =
+            objects.replicas.values().filter_map(|files| newest(&mut history, files)).collect();
+        let is_safe = |commit: &&Commit| {
+            **commit == Commit::NONE
+                || ledger.ever_published.contains(commit)
+                || ledger.given_up.contains(commit)
+                || stored.iter().any(|&it| history.includes(it, **commit))
+        };
+        match ledger.left_behind.iter().find(|commit| !is_safe(commit)) {
+            Some(lost) => Err(Breach(
+                Promise::LocalCommitsKept,
+                format!("{lost} was uploaded, and is deleted"),
+            )),
+            None => Ok(()),
+        }
+    }
+
     fn count_takeover(&self, objects: &Objects, fence: &str, pid: u32) {
         let holder = &mut lock(&self.ledger).holder;
         if let Some((earlier, other)) = holder {
@@ -116,6 +147,11 @@ impl Ledger {
         let what = format!("{acknowledged} is acknowledged, but the head restores {published}");
         Err(Breach(Promise::Restorable, what))
     }
+}
+
+fn newest(history: &mut History, files: &Files) -> Option<Commit> {
+    let image = (!files.0.is_empty()).then(|| files.restore(files.newest()))?.ok()?;
+    Some(history.identify_image(image).ok()?.commit)
 }
 
 fn restore_head(
@@ -159,8 +195,11 @@ impl Judge for Court {
         let exists = objects.records.contains_key(key);
         if let Some((fence, by)) = key.strip_prefix(FENCES).filter(|_| exists).zip(by) {
             self.count_takeover(objects, fence, by.pid());
-        } else if key.ends_with("/started.json") && !exists {
-            self.world.count("a lineage is collected");
+        } else if let Some(lineage) = key.strip_suffix("/started.json") {
+            match exists {
+                true => self.note_uploads_left_behind(objects, &lineage[LINEAGES.len()..]),
+                false => self.world.count("a lineage is collected"),
+            }
         }
         if key.starts_with(LINEAGES) || key.ends_with(".ltx") {
             self.world.require(self.look(objects));

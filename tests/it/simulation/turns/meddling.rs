@@ -4,15 +4,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use base::Code;
 use base::paths::companion;
 use commit_log::{Author, writer_fence};
-use datastore::Fence;
+use datastore::{Datastore, Fence, Root};
 use engine::state_dir::StateDir;
 use store::Backend;
+use supervisor::turn::{self, Checkout, Options, WriteTurn};
 use tokio::time::sleep;
 
 use super::commands::run_sql;
+use super::judge::Court;
 use super::site::Site;
+use crate::simulation::bucket::Bucket;
 use crate::simulation::history::{Commit, observe, unreadable};
 use crate::simulation::process::{Process, Role};
 use crate::simulation::workload::Log;
@@ -26,8 +30,15 @@ pub async fn commit_behind_our_back(site: &Arc<Site>) -> Result<(), Breach> {
     }
     site.world.note(format_args!("somebody commits to {site}"));
     site.world.count("a copy is altered behind our back");
+    site.touch();
+    let committed = |commit| {
+        if Arc::strong_count(&site.users) == 2 {
+            lock(&site.changes).unasked = Some(commit);
+        }
+        site.committed(commit, false)
+    };
     if !site.is_log {
-        return site.committed(run_sql(site)?, false);
+        return committed(run_sql(site)?);
     }
     let process = Process::new(&site.world, &site.host, Role::Writer);
     let fence = writer_fence(&observe(site.copy.db()).map_err(unreadable)?).expect("a fence");
@@ -35,7 +46,7 @@ pub async fn commit_behind_our_back(site: &Arc<Site>) -> Result<(), Breach> {
     // With no network to wait for, the fence that it read is still the log's when it commits.
     let log = Log::new(&process, site.copy.db(), site.bucket.door(&process));
     match futures::FutureExt::now_or_never(log.step(&author)).transpose()?.flatten() {
-        Some(commit) => site.committed(commit, false),
+        Some(commit) => committed(commit),
         None => Ok(()),
     }
 }
@@ -103,11 +114,14 @@ pub fn damage_files(site: &Site) -> Result<(), Breach> {
             world.note(format_args!("the state directory of {site} is deleted"));
             return Ok(());
         }
-        // In any other database this is just a commit, which a write is right to publish.
-        1 | 2 if backup.exists() && site.is_log => {
+        1 | 2 if backup.exists() && page_size(db)? == page_size(&backup)? => {
             let mut copy = observe(db).map_err(unreadable)?;
             copy.restore("main", &backup, None::<fn(_)>).map_err(unreadable)?;
-            "a log is wound back in place"
+            if site.is_log {
+                "a log is wound back in place"
+            } else {
+                "a copy is wound back in place"
+            }
         }
         1..4 if backup.exists() => {
             remove_database(db);
@@ -122,7 +136,43 @@ pub fn damage_files(site: &Site) -> Result<(), Breach> {
     world.count(what);
     world.note(format_args!("{what}: {site}"));
     *lock(&site.expected) = Default::default();
+    site.touch();
+    site.give_up_uploads();
+    lock(&site.changes).is_older_file = true;
     Ok(())
+}
+
+fn page_size(db: &Path) -> Result<u32, Breach> {
+    let size =
+        observe(db).and_then(|db| db.pragma_query_value(None, "page_size", |row| row.get(0)));
+    size.map_err(unreadable)
+}
+
+/// A turn with a mistyped `--replica`, on a copy that has been used, is refused and creates nothing.
+pub async fn mistype_replica(site: &Arc<Site>) -> Result<(), Breach> {
+    let (world, _user) = (&site.world, site.enter());
+    if site.copy.position().is_none() {
+        return Ok(());
+    }
+    let role = world.pick(&[Role::Writer, Role::Reader]);
+    let process = Process::new(world, &site.host, role);
+    let empty = Bucket::new(world, site.backend, Court::new(world));
+    let typo =
+        Datastore::new(empty.door(&process), Root::Folder("/srv/typo".into()), process.clone());
+    let checkout = Checkout { datastore: typo, ..site.checkout(&process) };
+    let told = match role {
+        Role::Writer => WriteTurn::begin(checkout, Options::default()).await.map(drop),
+        _ => turn::read(&checkout, &Options::default()).await.map(drop),
+    };
+    world.count("a replica is mistyped");
+    match told {
+        Err(error)
+            if error.has_code(Code::DatastoreEmpty) && empty.objects().records.is_empty() =>
+        {
+            Ok(())
+        }
+        told => Err(Breach(Promise::OneHistory, format!("a mistyped replica gives {told:?}"))),
+    }
 }
 
 fn remove_database(db: &Path) {

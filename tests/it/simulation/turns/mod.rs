@@ -10,7 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base::Code;
+use datastore::Fence;
+use datastore::operate::Operator;
 use store::Backend;
+use supervisor::turn::Checkout;
 use tokio::time::sleep;
 
 use self::judge::Court;
@@ -18,7 +21,7 @@ use self::site::{Scene, Site};
 use super::bucket::Bucket;
 use super::litestream::Files;
 use super::network::LATE_MAX_MS;
-use super::process::{Host, Role};
+use super::process::{Host, Process, Role};
 use super::world::{Breach, World, lock, seconds, stuck};
 
 const STEPS: usize = 22;
@@ -51,7 +54,7 @@ async fn step(site: &Arc<Site>) -> Result<(), Breach> {
     if world.one_in(4) {
         meddling::back_up(site)?;
     }
-    match world.below(25) {
+    match world.below(26) {
         0..11 => drop(commands::start(site, Role::Writer)),
         11..15 => drop(commands::start(site, Role::Reader)),
         15 => meddling::commit_behind_our_back(site).await?,
@@ -70,6 +73,7 @@ async fn step(site: &Arc<Site>) -> Result<(), Breach> {
             }
             None => {}
         },
+        25 => meddling::mistype_replica(site).await?,
         21 => site.host.jump_clock(world),
         22 => site.host.rename(world),
         _ => meddling::respell_endpoint(site),
@@ -77,7 +81,7 @@ async fn step(site: &Arc<Site>) -> Result<(), Breach> {
     Ok(())
 }
 
-/// With no operator, every checkout can write again, all agree, and nothing is left over.
+/// Every checkout can write again, all agree, and nothing is left over but what is kept on purpose.
 async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
     let Scene { world, bucket, .. } = scene;
     let all_exit = || sites.iter().all(|site| site.running_sidecar().is_none());
@@ -97,6 +101,8 @@ async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
     }
     wait_until(all_exit, "a sidecar never exits").await?;
 
+    scene.court.check_uploads_are_kept(&bucket.objects())?;
+    drop_kept_lineages(&sites[0]).await?;
     let objects = bucket.objects();
     let (current, ..) = judge::current(&objects).expect("a write was acknowledged");
     let lineages = objects.records.keys().filter(|key| key.ends_with("/started.json")).count();
@@ -107,11 +113,31 @@ async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
     Ok(objects.replicas[&current].clone())
 }
 
+/// A kept lineage has no record but `kept.json`, since any other stops swamp's sweep of chunks.
+async fn drop_kept_lineages(site: &Arc<Site>) -> Result<(), Breach> {
+    let process = Process::new(&site.world, &site.host, Role::Writer);
+    let Checkout { datastore, contents_of, events, .. } = site.checkout(&process);
+    let operator = Operator { datastore, contents_of, events };
+    let keys: Vec<String> = site.bucket.objects().records.keys().cloned().collect();
+    for folder in keys.iter().filter_map(|key| key.strip_suffix("kept.json")) {
+        site.world.count("a lineage is kept for its uploads");
+        if keys.iter().filter(|key| key.starts_with(folder)).count() > 1 {
+            return Err(stuck(&format!("the kept {folder} has other records")));
+        }
+        let fence = folder.rsplit('/').nth(1).and_then(Fence::from_padded).expect("a fence");
+        operator.drop_kept(fence).await.map_err(|error| stuck(&error.to_string()))?;
+    }
+    Ok(())
+}
+
 async fn succeed(site: &Arc<Site>, role: Role) -> Result<(), Breach> {
     let mut told = commands::start(site, role).await.ok().flatten();
     if matches!(&told, Some(Err(error)) if error.has_code(Code::WriterBusy)) {
         // A dead holder's lease lasts as much longer as its clock was ahead of ours.
         sleep(seconds(2 * 3600)).await;
+        told = commands::start(site, role).await.ok().flatten();
+    }
+    if matches!(&told, Some(Err(error)) if error.has_code(Code::LocalChanges)) {
         told = commands::start(site, role).await.ok().flatten();
     }
     if !matches!(told, Some(Ok(()))) {

@@ -47,6 +47,23 @@ pub struct Site {
     /// How many have begun to.
     pub uses: Mutex<u64>,
     pub restores: Mutex<u64>,
+    pub changes: Mutex<Changes>,
+}
+
+/// What the model knows of changes that a write must refuse, and of those that it must not.
+#[derive(Default)]
+pub struct Changes {
+    /// It rises before and after anything that may alter the database.
+    pub count: u64,
+    /// The count when a confirmation began that has since ended, well or badly.
+    pub vouched: Option<u64>,
+    /// Made while no turn ran, and nobody has asked to publish it.
+    pub unasked: Option<Commit>,
+    /// The file was replaced, so publishing it could take acknowledged commits back.
+    pub is_older_file: bool,
+    /// The last write was refused, so the next one says what to do.
+    pub was_refused: bool,
+    pub made: Vec<Commit>,
 }
 
 #[derive(Default)]
@@ -87,6 +104,7 @@ impl Site {
             users: Arc::default(),
             uses: Mutex::default(),
             restores: Mutex::default(),
+            changes: Mutex::default(),
         })
     }
 
@@ -146,6 +164,7 @@ impl Site {
     pub fn committed(&self, commit: Commit, in_turn: bool) -> Result<(), Breach> {
         let (history, mut expected) = (lock(&self.world.history), lock(&self.expected));
         expected.at_risk.push(commit);
+        lock(&self.changes).made.push(commit);
         let Some((name, version, _)) = history.state(commit).put.clone().filter(|_| in_turn) else {
             return Ok(());
         };
@@ -156,6 +175,15 @@ impl Site {
             }
             None => Ok(()),
         }
+    }
+
+    pub fn touch(&self) {
+        lock(&self.changes).count += 1;
+    }
+
+    /// The user has given up this copy's commits, so the bucket need not keep them either.
+    pub fn give_up_uploads(&self) {
+        lock(&self.court.ledger).given_up.extend(&lock(&self.changes).made);
     }
 
     pub fn check_nothing_discarded(&self, tip: Commit) -> Result<(), Breach> {

@@ -86,15 +86,19 @@ impl Race<'_> {
             "begin immediate; insert into t values({token}, randomblob(500));
              update t set ballast = randomblob(500) where token % 50 = {token} % 50; commit"
         );
-        Turn { token, command: self.sandbox.write_sql(db, &self.datastore, &sql).spawn() }
+        // A killed `write` leaves its one transaction in the copy.
+        let write = self.sandbox.on_copy("write --local-changes=publish", db, &self.datastore);
+        let command = write.args(["--", "sqlite3", "-cmd", ".timeout 60000", db, &sql]).spawn();
+        Turn { token, command }
     }
 
     fn finish(&mut self, checkout: usize) {
         let Some(mut turn) = self.turns[checkout].take() else { return };
         let ending = turn.command.wait();
         assert!(
-            matches!(ending.code(), None | Some(0 | 75)),
-            "neither done, killed nor \"try again\": {ending}"
+            matches!(ending.code(), None | Some(0 | 75))
+                || ending.stderr.contains("datastore_v3_writer_fenced"),
+            "neither done, killed, fenced nor \"try again\": {ending}"
         );
         if ending.status.success() {
             self.acknowledged.insert(turn.token);

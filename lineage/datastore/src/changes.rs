@@ -1,0 +1,141 @@
+//! Changes to a current copy that no turn asked to publish: finding them, and letting them through.
+//!
+//! `ties.json` holds the [`Signature`] of the one state that may be published without asking: what
+//! the last restore installed, or what the last turn tried to confirm.
+
+use base::{Code, Error, Result};
+use rusqlite::config::DbConfig;
+
+use crate::contents::ContentsOf;
+use crate::copy::database::open;
+use crate::copy::{FileTimes, Local, LocalCopy, Signature, TurnLock};
+use crate::decide::may_hold_unconfirmed_turn;
+use crate::update::restore_head;
+use crate::{Event, TurnContext, compare};
+
+/// What the user wants done with such changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LocalChanges {
+    Publish,
+    Discard,
+}
+
+/// The refusal to give if the copy has such changes. The copy must exist, and need no restore.
+pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>> {
+    let TurnContext { copy, contents_of, state, .. } = turn;
+    let head = state.current();
+    // 0.1.0 recorded only the digest of what it published.
+    let covered = local.ties.covered.as_ref().filter(|_| local.ties.approved.is_none());
+    let covered = covered.filter(|it| Some(&it.position) == local.position.as_ref());
+    let from_covered =
+        covered.map(|it| Signature { digest: it.digest.clone(), ..Signature::default() });
+    if let Some(approved) = local.ties.approved.clone().or(from_covered)
+        && matches(copy, contents_of, approved).await?
+    {
+        return Ok(None);
+    }
+
+    let look =
+        turn.with_contents(|it, db| Ok((it.has_history(), it.is_all_commits(db)?, it.mark(db)?)));
+    let (is_log, is_all_commits, mark) = look.await?;
+    let news = match head {
+        _ if may_hold_unconfirmed_turn(state, local, is_log && mark.cursor > 0) => None,
+        None if local.ties.approved.is_none() => None,
+        None => Some("nothing is published yet".into()),
+        Some(head) if is_all_commits && head.mark.cursor > 0 => (mark.cursor > head.mark.cursor)
+            .then(|| {
+                format!("its log ends at cursor {}, the head at {}", mark.cursor, head.mark.cursor)
+            }),
+        Some(head) => {
+            let request = turn.restore_request();
+            let (mut restored, _) =
+                restore_head(turn.datastore, contents_of, head, request, !is_log).await?;
+            let (found, published) = restored.fingerprints();
+            if found == Some(published) {
+                None
+            } else {
+                let path = restored.database().await?;
+                copy.with_db(move |db| compare::news(contents_of, db, &open(&path)?)).await?
+            }
+        }
+    };
+    match news {
+        Some(news) => Ok(Some(refusal(copy, &news))),
+        None => approve(copy, contents_of).await.map(|()| None),
+    }
+}
+
+fn refusal(copy: &LocalCopy, news: &str) -> Error {
+    let origin = match TurnLock::unfinished_turn(copy.shared_dir()) {
+        Some(fence) => format!("from the write at fence {fence}, which did not finish"),
+        None => "that were made outside any turn".into(),
+    };
+    let message = format!("{} has changes {origin}: {news}", copy.db().display());
+    Error::of(Code::LocalChanges, message).with_hint(
+        "--local-changes=publish makes this file the published state; --local-changes=discard \
+         goes back to the published state, and keeps this file as a copy",
+    )
+}
+
+pub async fn matches(copy: &LocalCopy, contents_of: ContentsOf, state: Signature) -> Result<bool> {
+    let path = copy.db().to_owned();
+    copy.with_contents(contents_of, move |contents, db| state.matches(contents, db, &path)).await
+}
+
+/// Lets the next write publish the copy as it is now.
+pub async fn approve(copy: &LocalCopy, contents_of: ContentsOf) -> Result<()> {
+    let path = copy.db().to_owned();
+    let now = copy.with_contents(contents_of, move |it, db| Signature::lasting(it, db, &path));
+    let now = now.await?;
+    copy.edit_ties(|ties| ties.approved = Some(now))
+}
+
+/// The same for a [`Signature::quick`], before its confirmation begins. The hashes of the state
+/// approved before stay, in case the turn has committed nothing.
+pub fn approve_quickly(copy: &LocalCopy, now: &Signature) -> Result<()> {
+    copy.edit_ties(|ties| {
+        let earlier = ties.approved.take().unwrap_or_default();
+        ties.approved = Some(Signature { mark: now.mark.clone(), times: now.times, ..earlier });
+    })
+}
+
+/// Discards the changes where nothing is published, so that there is no head to restore.
+pub async fn discard_all(turn: TurnContext<'_>) -> Result<()> {
+    let TurnContext { datastore, copy, contents_of, events, .. } = turn;
+    copy.start_epoch(datastore.clock().uuid())?;
+    let (path, now) = (copy.db().to_owned(), datastore.clock().now());
+    let empty = copy.with_db(move |db| {
+        let backup = tempfile::NamedTempFile::new_in(base::paths::parent(&path))?.into_temp_path();
+        db.backup("main", &backup, None::<fn(_)>)?;
+        let kept = engine::restore::store_kept_copy(&backup, &path, "", now)?;
+        // Unlike deleting the file, this is safe while others have it open.
+        db.set_db_config(DbConfig::SQLITE_DBCONFIG_RESET_DATABASE, true)?;
+        db.execute_batch("VACUUM")?;
+        Ok(kept)
+    });
+    events(Event::Kept(empty.await?));
+    approve(copy, contents_of).await
+}
+
+/// For a reader, which takes no lock and so may be wrong while a turn runs. It hashes the database
+/// at most once for each change of its file times, unless it finds changes.
+pub async fn warn_reader(turn: TurnContext<'_>, local: &Local) {
+    let TurnContext { copy, contents_of, events, .. } = turn;
+    // A commit log that lacks a published commit is restored, so only its extra commits could show.
+    let approved = local.ties.approved.clone().filter(|it| it.mark.is_none());
+    let approved = approved.filter(|it| it.digest.is_some() || it.fingerprint.is_some());
+    let times = FileTimes::read(copy.db());
+    let is_known =
+        |approved: &Signature| [approved.times, copy.read_times()].contains(&Some(times));
+    let is_idle = || TurnLock::open_turn(copy.shared_dir()).is_none() && copy.state() == *local;
+    let Some(approved) = approved.filter(|it| !is_known(it) && is_idle()) else { return };
+    match matches(copy, contents_of, approved).await {
+        // In a folder that cannot be written, the next read hashes again.
+        Ok(true) => drop(copy.set_read_times(times)),
+        Ok(false) if is_idle() => events(Event::Warning(format!(
+            "{} has changed since its last turn, so this read may not show the published state",
+            copy.db().display()
+        ))),
+        _ => {}
+    }
+}

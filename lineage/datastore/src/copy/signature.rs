@@ -1,0 +1,85 @@
+//! Recognising one state of a database later on, as cheaply as that can be done.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use base::Result;
+use base::paths::companion;
+use base::sys::fs::set_modified;
+use engine::restore::{local_digest, local_fingerprint};
+use rusqlite::Connection;
+use serde::{Deserialize, Serialize};
+
+use crate::contents::Contents;
+use crate::mark::Mark;
+
+/// The size and modification time of a database and of its WAL. While they stay, so do the rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileTimes([Option<(u64, SystemTime)>; 2]);
+
+impl FileTimes {
+    pub fn read(db: &Path) -> Self {
+        // An empty WAL comes and goes with every reader.
+        let stat = |suffix| {
+            let file = fs::metadata(companion(db, suffix)).ok().filter(|file| file.len() > 0)?;
+            Some((file.len(), file.modified().ok()?))
+        };
+        Self(["", "-wal"].map(stat))
+    }
+
+    /// File times advance in ticks of several milliseconds, so a commit in the same tick would not
+    /// show. This first sets the WAL's back a little, to a value that no commit can give it.
+    pub fn settle(db: &Path) -> Option<Self> {
+        let (_, modified) = Self::read(db).0[1]?;
+        set_modified(&companion(db, "-wal"), modified - Duration::from_nanos(1)).ok()?;
+        Some(Self::read(db))
+    }
+}
+
+/// Evidence of a state. Any one field that is present and still true identifies it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signature {
+    /// Only for a commit log, which is judged by its commits alone.
+    pub mark: Option<Mark>,
+    pub times: Option<FileTimes>,
+    /// Of all pages, as the header of an LTX file has it.
+    pub digest: Option<String>,
+    /// The same, without the header fields that SQLite changes by itself.
+    pub fingerprint: Option<String>,
+}
+
+impl Signature {
+    /// The evidence that costs no pass over the database.
+    pub fn quick(contents: &dyn Contents, db: &Connection, path: &Path) -> Result<Self> {
+        let times = FileTimes::settle(path);
+        let mark = contents.is_all_commits(db)?.then(|| contents.mark(db)).transpose()?;
+        Ok(Self { mark, times, ..Self::default() })
+    }
+
+    /// With evidence that outlasts a checkpoint.
+    pub fn lasting(contents: &dyn Contents, db: &Connection, path: &Path) -> Result<Self> {
+        let mut signature = Self::quick(contents, db, path)?;
+        if signature.mark.is_none() {
+            signature.fingerprint = local_fingerprint(path)?.map(|it| it.to_string());
+        }
+        Ok(signature)
+    }
+
+    /// It hashes the database unless the mark or the file times decide.
+    pub fn matches(&self, contents: &dyn Contents, db: &Connection, path: &Path) -> Result<bool> {
+        if let Some(mark) = &self.mark {
+            return Ok(contents.is_all_commits(db)? && contents.mark(db)? == *mark);
+        }
+        if self.times == Some(FileTimes::read(path)) {
+            return Ok(true);
+        }
+        let hashes: [fn(&Path) -> _; 2] = [local_fingerprint, local_digest];
+        for (known, hash) in [&self.fingerprint, &self.digest].into_iter().zip(hashes) {
+            if known.is_some() && *known == hash(path)?.map(|it| it.to_string()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,72 @@
+//! Looking into a lineage that the history leaves behind, for what would be lost with it.
+
+use std::collections::BTreeSet;
+
+use base::clock::blocking;
+use base::{Context, Error, Kind, Result, Txid};
+use engine::restore::{self, Request, Target};
+
+use crate::contents::{ContentsOf, Spent};
+use crate::copy::database::open;
+use crate::{Datastore, Event, Events, Fence, compare};
+
+/// What a state of that lineage has beyond the database with which the history goes on.
+pub(crate) struct Beyond {
+    pub has_news: bool,
+    /// Version numbers that a checkout may have shown, and that must not be used again.
+    pub spent: Option<Box<dyn Spent>>,
+}
+
+pub(crate) fn warning(lineage: Fence, cause: &Error) -> Event {
+    Event::Warning(format!(
+        "lineage {lineage} cannot be read, so any data version numbers in it may be used again: {cause}"
+    ))
+}
+
+/// Compares the newest of `txids` that restores with the database `successor.db`, which is only read.
+///
+/// Damage is only a warning, since leaving a lineage is the way out of it. It counts as news.
+pub(crate) async fn beyond(
+    datastore: &Datastore,
+    contents_of: ContentsOf,
+    lineage: Fence,
+    txids: impl IntoIterator<Item = Txid>,
+    successor: Request,
+    events: &Events,
+) -> Result<Beyond> {
+    let mut has_news = false;
+    for txid in BTreeSet::from_iter(txids).into_iter().rev() {
+        let request = Request { target: Target::Txid(txid), ..successor.clone() };
+        match compare(datastore, contents_of, lineage, request)
+            .await
+            .during(|| format!("read TXID {txid}"))
+        {
+            Err(error) if error.kind != Kind::Unavailable => events(warning(lineage, &error)),
+            found => return found.map(|it| Beyond { has_news: has_news || it.has_news, ..it }),
+        }
+        has_news = true;
+    }
+    Ok(Beyond { has_news, spent: None })
+}
+
+async fn compare(
+    datastore: &Datastore,
+    contents_of: ContentsOf,
+    lineage: Fence,
+    request: Request,
+) -> Result<Beyond> {
+    let (replica, successor) = (datastore.replica(lineage), request.db.clone());
+    let mut state = restore::prepare(&replica, request, datastore.clock()).await?;
+    let path = state.database().await?;
+    blocking(move || {
+        let (left, successor) = (open(&path)?, open(&successor)?);
+        let has_tables = left.prepare("SELECT 1 FROM sqlite_schema")?.exists([])?;
+        let spent = match contents_of(&successor)?.has_history() {
+            true => contents_of(&left)?.spent_beyond(&left, &successor)?,
+            false => None,
+        };
+        let has_news = has_tables && compare::news(contents_of, &left, &successor)?.is_some();
+        Ok(Beyond { has_news, spent })
+    })
+    .await
+}

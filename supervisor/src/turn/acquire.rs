@@ -1,0 +1,108 @@
+//! Taking the lease and the lock on the copy, never holding one while waiting for the other.
+
+use std::time::Duration;
+
+use base::{Backoff, Code, Error, Result};
+use datastore::copy::TurnLock;
+use datastore::decide::{check_is_expected, fence_floor};
+use datastore::lease::{self, Lease, RIVAL, Vacancy};
+use datastore::{Fence, marker};
+
+use super::Checkout;
+use super::observation::Observation;
+use super::wait::{LEASE_POLL_FIRST, Waiter};
+
+const LEASE_POLL_MAX: Duration = Duration::from_secs(2);
+
+/// Also returns the datastore as it stood after the lease was taken.
+pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<(Lease, TurnLock, Observation)> {
+    let checkout = waiter.checkout;
+    let Checkout { datastore, copy, machine, .. } = checkout;
+    let look = async {
+        tokio::try_join!(biased; Observation::new(checkout), lease::vacancy(datastore, &**machine))
+    };
+    let (mut seen, vacancy) = waiter.unless_cancelled(look).await?;
+    check_is_expected(&seen.state, &seen.local, waiter.options.new_datastore)?;
+    if seen.local.file.is_some() && !copy.shared_dir().exists() {
+        // Leave nothing beside a file that turns out to be no database.
+        copy.check_is_database().await?;
+    }
+    copy.prepare_dir()?;
+    if seen.state.current().is_none() {
+        seen.state.marker = Some(marker::set_up(datastore, seen.state.marker.take()).await?);
+    }
+
+    let mut vacancy = Some(vacancy);
+    let mut polls = Backoff::new(LEASE_POLL_FIRST, LEASE_POLL_MAX);
+    loop {
+        let known = vacancy.take();
+        let Some(lock) = TurnLock::try_take(copy.shared_dir())? else {
+            let Err(in_use) = waiter.pause_for_copy().await else { continue };
+            return Err(match lease::vacancy(datastore, &**machine).await {
+                Ok(Vacancy::Taken(holder)) if in_use.has_code(Code::WriterBusy) => {
+                    lease::busy(&holder)
+                }
+                _ => in_use,
+            });
+        };
+        let holder = match try_lease(waiter, &mut seen, known).await? {
+            Ok(lease) => return Ok((lease, lock, seen)),
+            Err(holder) => holder,
+        };
+        drop(lock);
+        // Up to half is taken off, so that rivals fall out of step.
+        let poll = polls.pause();
+        let pause = poll - poll * u32::from(datastore.clock().random() as u8) / 512;
+        if !waiter.pause(&holder, pause).await? {
+            return Err(lease::busy(&holder));
+        }
+    }
+}
+
+/// Gives the lease, or who has it. `vacancy` is what an earlier look found.
+async fn try_lease(
+    waiter: &Waiter<'_>,
+    seen: &mut Observation,
+    vacancy: Option<Vacancy>,
+) -> Result<Result<Lease, String>> {
+    let Checkout { datastore, copy, machine, .. } = waiter.checkout;
+    seen.local = copy.state();
+    let writer_fence = match seen.local.file {
+        Some(_) => {
+            copy.with_contents(waiter.checkout.contents_of, |it, db| it.writer_fence(db)).await?
+        }
+        None => None,
+    };
+    let floor = fence_floor(&seen.state, &seen.local, writer_fence);
+    // A floor above the highest fence may be the trace of a lease taken since we looked.
+    let vacancy = match vacancy {
+        Some(Vacancy::Free(highest)) if highest < floor => None,
+        other => other,
+    };
+    let vacancy = match vacancy {
+        Some(vacancy) => vacancy,
+        None => waiter.unless_cancelled(lease::vacancy(datastore, &**machine)).await?,
+    };
+    let fence = match vacancy {
+        Vacancy::Free(highest) => Fence::after(highest.max(floor))?,
+        Vacancy::Taken(holder) => return Ok(Err(holder)),
+    };
+    let Some(lease) = Lease::take(datastore, &**machine, fence, waiter.options.lease_ttl).await?
+    else {
+        return Ok(Err(RIVAL.into()));
+    };
+    datastore.clock().reach("turn: fence created").await;
+    // Only what is read after our fence exists is sure to hold every acknowledged head.
+    match tokio::try_join!(biased; lease.check(), seen.refresh(waiter.checkout)) {
+        Ok(_) => Ok(Ok(lease)),
+        Err(error) if error.has_code(Code::WriterFenced) => Ok(Err(RIVAL.into())),
+        Err(error) => Err(give_back(&lease, error).await),
+    }
+}
+
+/// Releases the lease of a turn that `error` has ended before it began.
+pub(super) async fn give_back(lease: &Lease, error: Error) -> Error {
+    // A lease that stays expires by itself.
+    let _ = lease.release(Some(&error)).await;
+    error
+}

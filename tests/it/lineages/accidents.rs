@@ -1,0 +1,324 @@
+//! Ordinary mistakes around turns. None of them loses a commit, and no ordinary use is refused.
+
+use serde_json::json;
+
+use super::*;
+
+const PUBLISH: &[&str] = &["--local-changes=publish"];
+const DISCARD: &[&str] = &["--local-changes=discard"];
+
+#[track_caller]
+fn assert_changes_refused(sb: &Sandbox, datastore: &Backend, says: &[&str]) {
+    // The second try must not take the first for a turn that may have committed.
+    for _ in 0..2 {
+        let refused = add(sb, "a", datastore, "refused").run();
+        refused
+            .assert_code(1)
+            .assert_says("Code: local_changes")
+            .assert_says("nothing was written");
+        for words in says {
+            refused.assert_says(words);
+        }
+    }
+}
+
+/// A `write` whose command has run `sql` and then waits for a line, and that command's pid.
+fn serving(
+    sb: &Sandbox,
+    datastore: &Backend,
+    interval: &str,
+    sql: &str,
+    then: &str,
+) -> (Daemon, u32) {
+    let script =
+        format!(r#"sqlite3 -cmd '.timeout 60000' a/app.db "$1"; echo $$; read line; {then}"#);
+    let write = sb.on_copy("write", db("a"), datastore).args(["--publish-interval", interval]);
+    let mut write = write.args(["--", "sh", "-c", &script]).arg(Tool::Ours.path()).arg(sql).spawn();
+    let command = write.next_line().parse().unwrap();
+    (write, command)
+}
+
+fn kill_both(write: &mut Daemon, command: u32) {
+    write.signal(Signal::SIGKILL);
+    wait_until("the write's death", || !is_running(write.pid()));
+    signal(command, Signal::SIGKILL);
+    write.wait();
+}
+
+fn wait_for_upload(sb: &Sandbox, datastore: &Backend, lineage: u64, list: &str) {
+    wait_until("the upload", || {
+        let file = sb.fresh_path(".db");
+        let export = operate(sb, &format!("lineage export {lineage} --unpublished"), datastore);
+        export.arg("-o").arg(&file).run().status.success()
+            && sb.command("sqlite3").arg(file).arg(LIST_SQL).run().stdout.trim() == list
+    });
+}
+
+on_every_backend!(a_used_copy_refuses_an_empty_replica_and_creates_nothing);
+fn a_used_copy_refuses_an_empty_replica_and_creates_nothing(kind: Kind) {
+    let sb = Sandbox::new();
+    let backend = sb.backend(kind);
+    let (datastore, typo) = (backend.at("team"), backend.at("taem"));
+    add(&sb, "a", &datastore, "one").ok();
+    assert_eq!(words(&sb, "reader", &datastore), "one");
+    for (verb, checkout) in [("write", "a"), ("read", "a"), ("write", "reader"), ("read", "reader")]
+    {
+        let refused = sb.on_copy(verb, db(checkout), &typo).args(["--", "echo", "ran"]).run();
+        refused.assert_code(1).assert_says("Code: datastore_empty").assert_says("--new-datastore");
+        assert!(refused.stderr.contains("team") && refused.stdout.is_empty(), "{refused}");
+    }
+    assert_eq!(typo.keys(), [""; 0]);
+    assert!(kind != Kind::Folder || !typo.folder().exists());
+
+    // The flag is no use in a script, where it would disarm the guard.
+    let new = ["--new-datastore"];
+    write_nothing(&sb, "a", &datastore, &new).run().assert_code(1).assert_says("datastore_exists");
+    write_nothing(&sb, "reader", &typo, &new).ok();
+    assert_eq!(words(&sb, "b", &typo), "one");
+}
+
+#[test]
+fn an_older_file_that_is_copied_over_the_database_is_published_only_on_request() {
+    for sidecar_runs in [false, true] {
+        let sb = Sandbox::new();
+        let datastore = sb.backend(Kind::Folder);
+        add(&sb, "a", &datastore, "one").ok();
+        let old = sqlite::image(sb.path(db("a")));
+        let put_back = || {
+            if !sidecar_runs {
+                shut_down(&sb, "a");
+                sql(&sb, db("a"), "PRAGMA wal_checkpoint(TRUNCATE)");
+                return fs::write(sb.path(db("a")), &old).unwrap();
+            }
+            sb.write_file("old.db", &old);
+            sql(&sb, db("a"), ".restore old.db");
+        };
+        add(&sb, "a", &datastore, "two").ok();
+        put_back();
+        assert_changes_refused(
+            &sb,
+            &datastore,
+            &["outside any turn", "table t has 1 rows where 2"],
+        );
+        sb.on_copy("read", db("a"), &datastore).ok().assert_says("has changed since its last turn");
+        assert_eq!(words(&sb, "b", &datastore), "one two");
+
+        write_nothing(&sb, "a", &datastore, DISCARD).ok().assert_says("kept in");
+        assert_eq!(
+            (words(&sb, "a", &datastore), kept_words(&sb, "a")),
+            ("one two".into(), vec!["one".into()])
+        );
+        assert_eq!(lineages(&datastore).len(), 1);
+
+        put_back();
+        write_nothing(&sb, "a", &datastore, PUBLISH).ok();
+        assert_eq!(words(&sb, "b", &datastore), "one");
+    }
+}
+
+#[test]
+fn a_change_under_read_is_refused_by_the_next_write() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    add(&sb, "b", &datastore, "one").ok();
+    sb.read_sql(db("a"), &datastore, "UPDATE t SET x = 'oops'").ok();
+    assert_changes_refused(&sb, &datastore, &["table t has changed rows"]);
+    sql(&sb, db("a"), "UPDATE t SET x = 'one'; CREATE INDEX half_done ON t(x)");
+    assert_changes_refused(&sb, &datastore, &["its schema has changed"]);
+    write_nothing(&sb, "a", &datastore, DISCARD).ok();
+    assert_eq!(sql(&sb, db("a"), "SELECT name FROM sqlite_schema"), "t");
+}
+
+#[test]
+fn half_a_migration_whose_write_was_killed_is_refused() {
+    for is_first_write in [false, true] {
+        let sb = Sandbox::new();
+        let datastore = sb.backend(Kind::Folder);
+        if !is_first_write {
+            add(&sb, "a", &datastore, "one").ok();
+        }
+        let (mut write, command) = serving(&sb, &datastore, "0s", &add_sql("half"), "");
+        kill_both(&mut write, command);
+        assert_changes_refused(&sb, &datastore, &["which did not finish"]);
+
+        write_nothing(&sb, "a", &datastore, DISCARD).ok();
+        add(&sb, "a", &datastore, "two").ok();
+        let [published, kept] =
+            if is_first_write { ["two", "half"] } else { ["one two", "one half"] };
+        assert_eq!(words(&sb, "b", &datastore), published);
+        assert_eq!(kept_words(&sb, "a"), [kept]);
+    }
+}
+
+#[test]
+fn what_changes_no_row_is_not_refused() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "b", &datastore, "0").ok();
+    assert_eq!(words(&sb, "a", &datastore), "0");
+    let run = |text: &str| drop(sql(&sb, db("a"), text));
+    let remove = |name: &str| {
+        shut_down(&sb, "a");
+        sb.command("rm").args(["-r", name]).ok();
+    };
+    let events: [&dyn Fn(); 7] = [
+        &|| remove("a/.app.db-litestream"),
+        &|| run("PRAGMA wal_checkpoint(PASSIVE)"),
+        &|| run("VACUUM; ANALYZE"),
+        &|| run("CREATE TABLE _litestream_seq(id, seq); INSERT INTO _litestream_seq VALUES(1, 1)"),
+        &|| drop(sb.command("touch").arg(db("a")).ok()),
+        &|| remove("a/.app.db-replication/ties.json"),
+        &|| {
+            let (mut write, command) = serving(&sb, &datastore, "0s", "SELECT 1 WHERE 0", "");
+            kill_both(&mut write, command);
+        },
+    ];
+    for (number, event) in (1..).zip(events) {
+        event();
+        assert_eq!(add(&sb, "a", &datastore, &number.to_string()).ok().stderr, "");
+    }
+    run("VACUUM");
+    shut_down(&sb, "a");
+    assert_eq!(add(&sb, "b", &datastore, "8").ok().stderr, "");
+    assert_eq!(words(&sb, "c", &datastore), "0 1 2 3 4 5 6 7 8");
+    assert_eq!(lineages(&datastore).len(), 1);
+}
+
+/// Leaves in `ties.json` only the fields that 0.1.0 wrote.
+fn as_the_first_release_left_it(sb: &Sandbox, checkout: &str) {
+    let path = sb.path(format!("{checkout}/.app.db-replication/ties.json"));
+    let ties: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    fs::write(path, json!({"starts": ties["starts"], "covered": ties["covered"]}).to_string())
+        .unwrap();
+}
+
+#[test]
+fn commits_whose_confirmation_failed_go_out_unasked_also_from_the_first_release() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    add(&sb, "b", &datastore, "0").ok();
+    assert_eq!(words(&sb, "a", &via), "0");
+    as_the_first_release_left_it(&sb, "a");
+    add(&sb, "a", &via, "1").ok();
+
+    for (word, by_first_release) in [("2", false), ("3", true)] {
+        let denied = proxy.rule(When::upload().path("head-"), Fault::Status(403));
+        add(&sb, "a", &via, word).run().assert_code(75).assert_says("replication_unconfirmed");
+        drop(denied);
+        shut_down(&sb, "a");
+        sql(&sb, db("a"), "PRAGMA wal_checkpoint(TRUNCATE)");
+        if by_first_release {
+            as_the_first_release_left_it(&sb, "a");
+        }
+        write_nothing(&sb, "a", &via, &[]).ok();
+        assert!(words(&sb, "b", &datastore).ends_with(word));
+    }
+
+    as_the_first_release_left_it(&sb, "a");
+    sql(&sb, db("a"), "DELETE FROM t");
+    assert_changes_refused(&sb, &via, &["table t has 0 rows where 4"]);
+}
+
+#[test]
+fn a_long_turn_publishes_as_it_goes() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    let (mut write, _) = serving(&sb, &datastore, "100ms", &add_sql("two"), "");
+    wait_until("the first head", || words(&sb, "b", &datastore) == "one two");
+    sql(&sb, db("a"), &add_sql("three"));
+    wait_until("the second head", || words(&sb, "b", &datastore) == "one two three");
+    write.send_line("");
+    assert_eq!(write.wait().assert_ok().stderr, "");
+}
+
+on_every_backend!(what_a_dead_writer_uploaded_past_its_head_is_kept_and_reported);
+fn what_a_dead_writer_uploaded_past_its_head_is_kept_and_reported(kind: Kind) {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(kind);
+    // The first server continues its lineage. The second starts one that never gets a head.
+    add(&sb, "a", &datastore, "one").ok();
+    for (lineage, list, word) in [(1, "one lost", "two"), (4, "one two lost", "three")] {
+        let (mut write, command) = serving(&sb, &datastore, "0s", &add_sql("lost"), "");
+        wait_for_upload(&sb, &datastore, lineage, list);
+        operate(&sb, "status", &datastore).ok();
+        kill_both(&mut write, command);
+        signal(sb.sidecar_pid(db("a")).unwrap(), Signal::SIGKILL);
+        fs::rename(sb.path("a"), sb.fresh_path("-dead")).unwrap();
+
+        let export = format!("lineage export {lineage}");
+        let status = operate(&sb, "status", &datastore).run();
+        status.assert_code(1).assert_says("commits_unpublished").assert_says(&export);
+        add(&sb, "b", &datastore, word).ok().assert_says("never published").assert_says(&export);
+        operate(&sb, "status", &datastore).ok().assert_says("never published").assert_says(&export);
+        assert_eq!(exported(&sb, &datastore, &lineage.to_string()), list);
+        assert_eq!(records(&datastore, lineage), ["kept.json"]);
+    }
+    assert_eq!(add(&sb, "c", &datastore, "four").ok().stderr, "");
+    assert_eq!(
+        (words(&sb, "d", &datastore), lineages(&datastore)),
+        ("one two three four".into(), vec![1, 4, 6])
+    );
+}
+
+#[test]
+fn uploads_that_arrive_after_the_next_writer_has_begun_are_kept_too() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    let mut successor = hold(sb.on_copy("write", db("b"), &datastore));
+    sql(&sb, db("a"), &add_sql("late"));
+    shut_down(&sb, "a");
+    successor.close_stdin();
+    successor.wait().assert_ok().assert_says("lineage export 1");
+    assert_eq!(exported(&sb, &datastore, "1"), "one late");
+}
+
+#[test]
+fn a_failed_command_is_told_whether_its_commits_were_published() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    let fail = |checkout, sql: &str| {
+        sb.write_sql(db(checkout), &datastore, &format!("{sql}; SELECT no_such_column")).run()
+    };
+    fail("a", &add_sql("one")).assert_code(1).assert_says("the commits were published");
+    for checkout in ["a", "b"] {
+        let failed = fail(checkout, LIST_SQL);
+        assert!(failed.stdout == "one\n" && !failed.stderr.contains("published"), "{failed}");
+    }
+}
+
+#[test]
+fn a_command_inside_a_write_that_was_killed_does_not_exit_with_0() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    // The first begins while the outer `write` lives, and kills it.
+    let then = r#""$0" write -- sh -c "kill -9 $PPID; read line"; echo $?
+        "$0" write -- echo ran; echo $?; "$0" read -- echo ran; echo $?"#;
+    let (mut write, _) = serving(&sb, &datastore, "0s", &add_sql("two"), then);
+    write.send_line("");
+    wait_until("the write's death", || !is_running(write.pid()));
+    write.send_line("");
+    wait_until("three statuses", || write.stdout().lines().count() == 4);
+    assert!(write.stdout().ends_with("\n1\n1\n1\n"), "{}", write.stdout());
+    assert_eq!(write.stderr().matches("Code: turn_orphaned").count(), 3, "{}", write.stderr());
+}
+
+#[tokio::test]
+async fn a_hangup_ends_lineage_choose_with_its_lease_released() {
+    // The suite may run under nohup. Children inherit an ignored signal, but not a handled one.
+    let _handled = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup()).unwrap();
+    let sb = Sandbox::new();
+    let (proxy, via) = sb.backend(Kind::S3).proxied();
+    add(&sb, "a", &via, "one").ok();
+    shut_down(&sb, "a");
+    via.put("_control/lineage/000000000009/kept.json", "{}");
+    let download = proxy.rule(When::download().path(".ltx"), Fault::HoldBefore);
+    let mut choose = operate(&sb, "lineage choose 1", &via).spawn();
+    download.wait_hit();
+    choose.signal(Signal::SIGHUP);
+    choose.wait().assert_code(129);
+    assert!(via.get("_control/writer/released-000000000010").is_some());
+}
