@@ -1,60 +1,46 @@
-//! The sidecar's main loop: it verifies the replica when that is due, until it has been idle for long enough.
+//! When a sidecar is idle: `use.lock` is free and old enough, and no `swamp serve` owns the sidecar.
 
 use std::time::{Duration, SystemTime};
 
 use base::Result;
 use base::lock::{Access, FileLock};
-use tokio::time::{Instant, sleep};
-use tracing::warn;
+use tokio::time::Instant;
 
-use super::verifier::Verifier;
-use crate::sidecars::{Arguments, Serve, SidecarLocks};
+use super::life::Usage;
+use crate::sidecars::{Serve, SidecarLocks};
 
-/// Returns `use.lock`, held exclusively, so that no command can begin before the exit is over.
-/// A sidecar is not idle while its owner lives. `None` means that a check found the lineage superseded.
-pub async fn until_idle(
-    verifier: &mut Verifier,
-    arguments: &Arguments,
+pub struct IdleTimer {
+    locks: SidecarLocks,
     owner: Option<Serve>,
-) -> Result<Option<FileLock>> {
-    let locks = verifier.locks.clone();
-    let mut unused = Unused { last_use: locks.last_use(), since: Instant::now() };
-    loop {
-        sleep(arguments.tick).await;
-        if verifier.run_if_due(false).await.is_break() {
-            return Ok(None);
+    idle_after: Duration,
+    /// The mtime of `use.lock`, and when we first saw it, which counts if the clock is set back.
+    last_use: (Option<SystemTime>, Instant),
+}
+
+impl IdleTimer {
+    pub fn new(locks: SidecarLocks, owner: Option<Serve>, idle_after: Duration) -> Self {
+        Self { last_use: (locks.last_use(), Instant::now()), locks, owner, idle_after }
+    }
+
+    fn has_run_out(&mut self) -> bool {
+        let last_use = self.locks.last_use();
+        if last_use != self.last_use.0 {
+            self.last_use = (last_use, Instant::now());
         }
-        let is_owned = owner.as_ref().is_some_and(|serve| serve.is_alive(&*locks.table));
-        if is_owned || unused.time(&locks) < arguments.idle || locks.is_in_use()? {
-            continue;
-        }
-        // These may take long, so they run before `use.lock` is taken, and hold up no command.
-        if verifier.run_if_due(true).await.is_break() {
-            return Ok(None);
-        }
-        if let Err(error) = verifier.database.maintain_before_exit().await {
-            warn!(%error, "maintenance is left to the next sidecar");
-        }
-        if let Some(alone) = locks.try_use_lock(Access::Exclusive)?
-            && unused.time(&locks) >= arguments.idle
-        {
-            return Ok(Some(alone));
-        }
+        let unused = last_use.and_then(|time| time.elapsed().ok());
+        unused.unwrap_or_else(|| self.last_use.1.elapsed()) >= self.idle_after
     }
 }
 
-struct Unused {
-    last_use: Option<SystemTime>,
-    /// When we first saw that value. It stands in if the wall clock has been set back.
-    since: Instant,
-}
+impl Usage for IdleTimer {
+    type Lock = FileLock;
 
-impl Unused {
-    fn time(&mut self, locks: &SidecarLocks) -> Duration {
-        let last_use = locks.last_use();
-        if last_use != self.last_use {
-            *self = Self { last_use, since: Instant::now() };
-        }
-        last_use.and_then(|time| time.elapsed().ok()).unwrap_or_else(|| self.since.elapsed())
+    fn is_idle(&mut self) -> Result<bool> {
+        let is_owned = self.owner.as_ref().is_some_and(|serve| serve.is_alive(&*self.locks.table));
+        Ok(!is_owned && self.has_run_out() && !self.locks.is_in_use()?)
+    }
+
+    fn lock_if_idle(&mut self) -> Result<Option<FileLock>> {
+        Ok(self.locks.try_use_lock(Access::Exclusive)?.filter(|_| self.has_run_out()))
     }
 }

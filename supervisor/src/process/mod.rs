@@ -5,6 +5,7 @@
 //! files are deleted. All that it needs is in swamp's arguments and in `litestream.yml`.
 
 mod idle;
+pub mod life;
 mod schedule;
 mod verifier;
 
@@ -13,20 +14,19 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::routing::get;
+use base::Result;
 use base::clock::SystemClock;
 use base::lock::{Access, FileLock};
 use base::sys::process;
-use base::{Code, Error, Kind, Result};
-use daemon::Supervised;
 use daemon::control::Server;
 use daemon::control::wire::Failure;
 use datastore::copy::LocalCopy;
 use datastore::{Datastore, files};
-use engine::replicator::Replicator;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tracing::{error, info};
 
-use self::verifier::Verifier;
+use self::idle::IdleTimer;
+use self::life::{Exit, Sidecar, Timing};
 use crate::identity::System;
 use crate::sidecars::about::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE, build_of};
 use crate::sidecars::environment::{CUSTOMER_KEY_VAR, Environment};
@@ -35,10 +35,7 @@ use crate::sidecars::{Arguments, CappedLog, PrivateDir, Serve, SidecarLocks, con
 
 /// swamp keeps `supervisor.lock` until its call to spawn the supervisor has returned.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
-/// A killed sidecar does not let go of all its locks in the same instant.
-const PREDECESSOR_WAIT: Duration = Duration::from_secs(1);
 const LOOK_AT_FILES_EVERY: Duration = Duration::from_millis(500);
-const SUPERSEDED: &str = "its lineage is superseded";
 
 /// Runs the sidecar until it ends, or until `signalled` resolves. `log_to` is given the log file.
 pub async fn run(
@@ -54,7 +51,7 @@ pub async fn run(
         process::close_stdout()?;
     }
     let ended = match started {
-        Ok(Some(running)) => running.serve(&arguments, signalled).await,
+        Ok(Some(running)) => running.serve(signalled).await,
         lost_the_race_or_failed => lost_the_race_or_failed.map(drop),
     };
     ended.inspect_err(|error| error!(%error, "the sidecar failed"))
@@ -110,8 +107,8 @@ impl Drop for SupervisorLock {
 }
 
 struct Running {
-    verifier: Verifier,
-    owner: Option<Serve>,
+    sidecar: Sidecar,
+    idle: IdleTimer,
     server: Server,
     /// Last, so that the lock is released last.
     lock: SupervisorLock,
@@ -143,100 +140,54 @@ impl Running {
         if let Ok(key) = std::env::var(CUSTOMER_KEY_VAR) {
             location.set_parameter("sse-customer-key", &key)?;
         }
-        let datastore = Datastore::open(&location, clock.clone())?;
-        let standing = datastore::state::standing_of(&datastore, lineage);
-        let replica = datastore.replica(lineage);
-        let database = Supervised::start(configured.settings, replica, clock, standing.clone());
-        let verifier = Verifier {
-            locks: locks.clone(),
-            lineage,
-            standing,
-            database: database.clone(),
-            interval: arguments.verify_interval.unwrap_or(schedule::INTERVAL_DEFAULT),
-            attempt: None,
+        let datastore = Datastore::open(&location, clock)?;
+        let timing = Timing {
+            tick: arguments.tick,
+            verify_interval: arguments.verify_interval.unwrap_or(schedule::INTERVAL_DEFAULT),
+            stop_wait: arguments.stop_wait,
         };
+        let (copy, scratch_dir) = (&locks.copy, locks.scratch_dir());
+        let sidecar =
+            Sidecar::start(copy, configured.settings, &datastore, lineage, scratch_dir, timing);
 
         let about = About {
             pid: locks.table.me().pid,
             build: build_of(&std::env::current_exe()?).unwrap_or_default(),
             route: Environment::for_sidecar(&location).route(),
         };
-        let asked = verifier.clone();
+        let asked = sidecar.verifier.clone();
         let superseded = move || async move { Json(asked.is_superseded().await) };
-        let routes = database
+        let routes = sidecar
+            .database
             .routes()
             .route(ABOUT_ROUTE, get(Json(about)))
             .route(SUPERSEDED_ROUTE, get(superseded));
         let server = Server::start(&locks.private.socket(), 0o600, routes).await?;
-        attach(&database.replicator).await?;
+        sidecar.attached().await?;
         info!(pid = locks.table.me().pid, %lineage, datastore = %location, "sidecar started");
-        Ok(Some(Self { verifier, owner, server, lock }))
+        let idle = IdleTimer::new(locks, owner, arguments.idle);
+        Ok(Some(Self { sidecar, idle, server, lock }))
     }
 
-    async fn serve(self, arguments: &Arguments, signalled: impl Future<Output = ()>) -> Result<()> {
-        let Self { mut verifier, owner, server, lock } = self;
-        let (replicator, recorder) = (verifier.database.replicator.clone(), verifier.clone());
-        let superseded = async {
-            match replicator.halted().await {
-                reason if reason.has_code(Code::LineageSuperseded) => return,
-                reason if reason.has_code(Code::ReplicaHasAnotherWriter) => {
-                    recorder.record_broken(&reason)
-                }
-                _ => {}
-            }
-            // The process stays up, so that `status` and the next sync learn the reason.
-            std::future::pending().await
-        };
+    async fn serve(self, signalled: impl Future<Output = ()>) -> Result<()> {
+        let Self { sidecar, idle, server, lock } = self;
         let files_deleted = async {
             while lock.is_intact() && lock.locks.private.socket().exists() {
                 sleep(LOOK_AT_FILES_EVERY).await;
             }
+            if lock.is_intact() { Exit::SocketDeleted } else { Exit::LockDeleted }
         };
-        let (reason, may_write, _alone) = tokio::select! {
-            biased;
-            () = superseded => (SUPERSEDED, false, None),
-            () = signalled => ("it was signalled", true, None),
-            () = files_deleted => ("its files were deleted", lock.is_intact(), None),
-            idle = idle::until_idle(&mut verifier, arguments, owner) => match idle? {
-                Some(alone) => ("it is idle", true, Some(alone)),
-                None => (SUPERSEDED, false, None),
-            },
+        let stop = async {
+            tokio::select! {
+                biased;
+                () = signalled => Exit::Signalled,
+                exit = files_deleted => exit,
+            }
         };
-        let outcome =
-            if may_write { final_sync(&replicator, arguments.stop_wait).await } else { Ok(()) };
-        info!(reason, "sidecar stopped");
+        let ended = sidecar.run(idle, stop).await?;
+        info!(reason = ended.exit.reason(), "sidecar stopped");
         server.close().await;
         drop(lock);
-        outcome
-    }
-}
-
-/// Fails if a `replicate` has the database. One that is only busy or missing is attached to later.
-async fn attach(replicator: &Replicator) -> Result<()> {
-    let since = Instant::now();
-    loop {
-        match replicator.attached().await {
-            Err(error) if !error.has_code(Code::DatabaseHasAnotherSidecar) => {
-                let is_temporary = matches!(error.kind, Kind::Unavailable | Kind::NotFound);
-                return if is_temporary { Ok(()) } else { Err(error) };
-            }
-            Err(_) if since.elapsed() < PREDECESSOR_WAIT => pause(since).await,
-            Err(_) => {
-                return Err(Error::refused("another process replicates this database")
-                    .with_code(Code::DatabaseHasAnotherSidecar)
-                    .with_hint("stop its `replicate`: a copy is replicated by its own sidecar"));
-            }
-            Ok(()) => return Ok(()),
-        }
-    }
-}
-
-async fn final_sync(replicator: &Replicator, limit: Duration) -> Result<()> {
-    let late = Error::unavailable("the time for it ran out");
-    match timeout(limit, replicator.stop()).await.unwrap_or(Err(late)) {
-        Err(error) if !error.has_code(Code::LineageSuperseded) => {
-            Err(error.during("the final sync failed"))
-        }
-        _ => Ok(()),
+        ended.final_sync
     }
 }

@@ -5,30 +5,32 @@
 //! "broken", and the next writer starts a new lineage.
 
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base::clock::SharedClock;
 use base::{Error, Result, Txid};
 use daemon::Supervised;
 use datastore::Fence;
-use datastore::copy::{SnapshotTxid, Verdict};
+use datastore::copy::{LocalCopy, SnapshotTxid, Verdict};
 use engine::replicator::{Lineage, Standing};
-use jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::{error, info, warn};
 
 use super::schedule::{Checked, History, is_due};
-use crate::sidecars::SidecarLocks;
 
 /// swamp's limit.
 const ERROR_CHARS_MAX: usize = 400;
 
 #[derive(Clone)]
 pub struct Verifier {
-    pub locks: SidecarLocks,
+    pub copy: LocalCopy,
+    pub scratch_dir: PathBuf,
     pub lineage: Fence,
     pub standing: Arc<dyn Lineage>,
     pub database: Supervised,
+    pub clock: SharedClock,
     pub interval: Duration,
     /// The last check that reached no verdict.
     pub attempt: Option<(Txid, Instant)>,
@@ -36,7 +38,7 @@ pub struct Verifier {
 
 impl Verifier {
     fn head(&self) -> Option<Txid> {
-        let position = self.locks.copy.position()?;
+        let position = self.copy.position()?;
         (position.lineage_fence == self.lineage).then_some(position.txid)
     }
 
@@ -66,11 +68,11 @@ impl Verifier {
 
     fn is_due(&self, head: Txid, idle: bool) -> bool {
         let snapshot = self.database.replicator.state().snapshot;
-        let last = self.locks.copy.verdict().filter(|last| last.lineage_fence == self.lineage);
+        let last = self.copy.verdict().filter(|last| last.lineage_fence == self.lineage);
         let verdict = last.map(|last| Checked {
             txid: last.txid,
             snapshot: last.snapshot_txid.map(|snapshot| snapshot.0),
-            age: Timestamp::now().duration_since(last.checked_at).unsigned_abs(),
+            age: self.clock.now().duration_since(last.checked_at).unsigned_abs(),
         });
         let attempt = self.attempt.map(|(txid, at)| (txid, at.elapsed()));
         is_due(&History { head, verdict, snapshot, attempt, idle }, self.interval)
@@ -91,7 +93,7 @@ impl Verifier {
     }
 
     async fn find_damage(&self, head: Txid) -> Result<Option<Error>> {
-        if let Some(damage) = self.database.find_damage(self.locks.scratch_dir()).await? {
+        if let Some(damage) = self.database.find_damage(self.scratch_dir.clone()).await? {
             return Ok(Some(damage));
         }
         // Readers restore the head, not the newest state. Once it has moved on, it may have expired.
@@ -108,12 +110,12 @@ impl Verifier {
         let verdict = Verdict {
             lineage_fence: self.lineage,
             txid,
-            checked_at: Timestamp::now(),
+            checked_at: self.clock.now(),
             ok: damage.is_none(),
             snapshot_txid: snapshot.map(SnapshotTxid),
             error: damage.map(|error| error.message.chars().take(ERROR_CHARS_MAX).collect()),
         };
-        let written = self.locks.copy.set_verdict(&verdict);
+        let written = self.copy.set_verdict(&verdict);
         written.inspect_err(|error| warn!(%error, "the verdict could not be recorded")).is_ok()
     }
 }

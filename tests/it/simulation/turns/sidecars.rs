@@ -1,17 +1,17 @@
-//! A copy's sidecar, as a replicator in this process. The product's own table says when to replace it.
+//! A copy's sidecar, as a task in this process. Its life, and the table that says when to replace it,
+//! are the product's own.
 
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use base::clock::Clock;
 use base::{Code, Error, Kind, Result, Txid};
 use datastore::Fence;
-use datastore::copy::Verdict;
 use engine::replicator::Replicator;
+use supervisor::process::life::{self, Exit, Timing, Usage};
 use supervisor::sidecars::plan::{Answer, Observation, Plan, plan};
 use supervisor::sidecars::{InUse, Sidecars};
-use tokio::sync::OwnedRwLockReadGuard;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
+use tokio::time::{Instant, sleep};
 
 use super::site::Site;
 use crate::simulation::process::{Process, Role};
@@ -75,83 +75,69 @@ impl Launcher {
         let process = Process::new(&site.world, &site.host, Role::Sidecar);
         site.world.note(format_args!("{process} starts on {site}, for lineage {lineage}"));
         let datastore = site.datastore(&process, self.endpoint);
-        let replicator = Replicator::start(
-            site.world.settings(site.copy.db()),
-            datastore.replica(lineage),
-            process.clone(),
-            Some(datastore::state::standing_of(&datastore, lineage)),
-        );
+        let timing = Timing {
+            tick: seconds(site.world.pick(&[3, 15, 50])),
+            verify_interval: seconds(site.world.pick(&[60, 4 * 3600])),
+            stop_wait: seconds(10),
+        };
+        let (copy, settings) = (&site.copy, site.world.settings(site.copy.db()));
+        let scratch_dir = site.world.dir.join("verification");
+        let real = life::Sidecar::start(copy, settings, &datastore, lineage, scratch_dir, timing);
         let sidecar = Arc::new(Sidecar {
             process: process.clone(),
             lineage,
             root: datastore.root().to_string(),
-            replicator: Mutex::new(Some(replicator.clone())),
+            replicator: Mutex::new(Some(real.database.replicator.clone())),
             marked: Mutex::default(),
         });
         *lock(&site.sidecar) = Some(sidecar.clone());
-        let life = process.run(serve(site.clone(), sidecar.clone(), replicator.clone()));
+        let life = process.run(serve(site.clone(), process.clone(), real.clone()));
         let ending = sidecar.clone();
         tokio::spawn(async move {
             drop(life.await);
             lock(&ending.replicator).take();
         });
-        if let Err(error) = replicator.attached().await {
+        if let Err(error) = real.attached().await {
             site.world.excuse(&process, &error);
         }
         sidecar
     }
 }
 
-async fn serve(site: Arc<Site>, sidecar: Arc<Sidecar>, replicator: Replicator) {
-    let (world, process) = (&site.world, &sidecar.process);
-    let halted = async {
+async fn serve(site: Arc<Site>, process: Arc<Process>, real: life::Sidecar) {
+    let world = &site.world;
+    let replicator = real.database.replicator.clone();
+    let judge = async {
         let reason = replicator.halted().await;
         world.note(format_args!("{process} halts: {:?}", reason.code));
-        if reason.has_code(Code::LineageSuperseded) {
-            return world.count("a superseded sidecar exits");
-        }
-        if reason.has_code(Code::ReplicaHasAnotherWriter) {
-            condemn(&site, &sidecar, &reason);
+        // Only this copy writes its lineage, and it knows its own uploads unless its state was deleted.
+        if reason.has_code(Code::ReplicaHasAnotherWriter) && !*lock(&site.lost_its_state) {
+            world.fail(Promise::OneHistory, format!("{process}: {reason}"));
         }
         std::future::pending().await
     };
-    let idle = async {
-        let patience = seconds(world.pick(&[3, 15, 50]));
-        loop {
-            sleep(patience).await;
-            if site.use_lock.try_write().is_err() {
-                continue;
-            }
-            drop(replicator.maintain_before_exit(world.policy.clone()).await);
-            if let Ok(_alone) = site.use_lock.try_write() {
-                world.note(format_args!("{process} is idle"));
-                drop(timeout(seconds(10), replicator.stop()).await);
-                world.count("a sidecar exits idle");
-                return process.kill("it was idle");
-            }
-        }
-    };
-    tokio::select! {
-        biased;
-        () = halted => {}
-        () = idle => {}
-    }
+    let ended =
+        real.run(UseLock(site.use_lock.clone()), judge).await.expect("the lock cannot fail");
+    world.count(if ended.exit == Exit::Idle {
+        "a sidecar exits idle"
+    } else {
+        "a superseded sidecar exits"
+    });
+    process.kill(ended.exit.reason());
 }
 
-/// Only this copy writes its lineage, and it knows its own uploads unless its state was deleted.
-fn condemn(site: &Site, sidecar: &Sidecar, reason: &Error) {
-    if !*lock(&site.lost_its_state) {
-        site.world.fail(Promise::OneHistory, format!("{}: {reason}", sidecar.process));
+struct UseLock(Arc<RwLock<()>>);
+
+impl Usage for UseLock {
+    type Lock = OwnedRwLockWriteGuard<()>;
+
+    fn is_idle(&mut self) -> Result<bool> {
+        Ok(self.lock_if_idle()?.is_some())
     }
-    let verdict = Verdict {
-        lineage_fence: sidecar.lineage,
-        txid: Txid::FIRST,
-        checked_at: sidecar.process.now(),
-        ok: false,
-        snapshot_txid: None,
-        error: None,
-    };
-    site.copy.set_verdict(&verdict).expect("the verdict is written");
+
+    fn lock_if_idle(&mut self) -> Result<Option<Self::Lock>> {
+        Ok(self.0.clone().try_write_owned().ok())
+    }
 }
 
 #[async_trait]
