@@ -69,6 +69,18 @@ fn another_writer_stops_the_application() {
 }
 
 #[test]
+fn a_database_is_caught_up_before_the_application_starts() {
+    let sandbox = Sandbox::new();
+    let replica = replica_of_another_database(&sandbox, sandbox.backend(Kind::Folder));
+    sandbox.sidecar(["restore", "-o", "a.db", &replica.url()]).ok();
+    App::open(sandbox.path("another.db")).execute("create table later as select 'seen by the app'");
+    replicate(&sandbox, &["-once"], "another.db", &replica).ok();
+    let exec = ["-exec", "sqlite3 -cmd '.timeout 60000' a.db 'select * from later'"];
+    replicate(&sandbox, &exec, "a.db", &replica).ok().assert_says("seen by the app");
+    sandbox.assert_restores("another.db", &replica);
+}
+
+#[test]
 fn an_outage_does_not_hold_the_application_back() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::S3);

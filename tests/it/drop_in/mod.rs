@@ -7,6 +7,7 @@ mod exec;
 mod help;
 mod process;
 mod socket;
+mod users;
 
 use crate::support::*;
 

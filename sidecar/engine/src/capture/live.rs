@@ -176,6 +176,7 @@ impl Capture {
     fn attach(&self, live: &mut Live) -> Result<Source> {
         let Settings { db, state_dir, busy_timeout, .. } = &self.settings;
         self.report(|state| state.attached = false);
+        super::permissions::prepare(db, state_dir.path())?;
         let source = Source::attach(db, *busy_timeout).map_err(|error| match error.kind {
             Kind::NotFound => error.with_code(Code::DatabaseMissing),
             _ => error,

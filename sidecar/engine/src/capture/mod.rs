@@ -15,6 +15,7 @@ mod descriptors;
 mod dirty;
 mod live;
 pub(crate) mod monitor;
+mod permissions;
 mod read_lock;
 mod retained;
 mod source;

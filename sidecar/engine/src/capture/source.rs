@@ -121,6 +121,7 @@ impl Source {
     }
 
     fn on(named: &Path, database: Database, read_lock: Arc<ReadLock>) -> Result<Self> {
+        super::permissions::share_companions(&database.path);
         let (page_size, pages) = read_lock.shape()?;
         let shm_path = database.sibling("-shm");
         let shm = database.held.shm(&shm_path)?;
