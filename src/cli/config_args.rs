@@ -88,7 +88,7 @@ impl ConfigArgs {
             self.refuse_with_url()?;
             let location = config::replica_at(url)?;
             location.validate()?;
-            let store = location.open(store::RetryPolicy::Long);
+            let store = location.open_or_nearby(store::RetryPolicy::Long);
             return Ok(Source { replica: Replica::new(store, ""), location, database: None });
         }
         let config = self.load().map_err(|error| match self.is_present() {

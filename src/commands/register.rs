@@ -39,7 +39,7 @@ pub async fn run(Args { socket, replica, db_path }: Args) -> Result<ExitCode> {
     socket.print(&json!({
         "status": if socket.json { outcome.status } else { outcome.status.replace('_', " ") },
         "db_path": outcome.path,
-        "replica": replica,
+        "replica": base::redact(&replica),
         "socket": socket.shown(),
     }))?;
     Ok(ExitCode::SUCCESS)

@@ -340,7 +340,7 @@ fn print_plan(
     replica: &Replica,
     files: &[FileInfo],
 ) -> Result<()> {
-    let (source, output) = (source.to_string_lossy(), output.to_string_lossy());
+    let (source, output) = (base::redact(&source.to_string_lossy()), output.to_string_lossy());
     let backend = replica.store.backend().name();
     let (min, max) = (files[0].id.min, files[files.len() - 1].id.max);
     if args.json {

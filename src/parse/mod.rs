@@ -97,7 +97,11 @@ pub fn parse(mut args: Vec<OsString>) -> Result<(Command, Dialect), ExitCode> {
         }),
         Err(error) => {
             let error = suggest_dashes(&name, error);
-            let _ = error.print();
+            // Clap repeats a stray argument, which may be a URL with a secret in it.
+            match base::redact(&error.to_string()) {
+                safe if safe != error.to_string() => crate::output::note(safe.trim_end()),
+                _ => drop(error.print()),
+            }
             Err(if error.use_stderr() {
                 Kind::Usage.exit_status().into()
             } else {

@@ -6,7 +6,7 @@ use base::{Code, Error, Result, printable};
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
-use store::{Put, Written};
+use store::create_only::{self, PROBE_NAME};
 
 use crate::record::{MARKER_KEY, decode, encode};
 use crate::{Datastore, Root};
@@ -21,7 +21,6 @@ const LEAVE_IT_TO_SWAMP: &str =
 
 #[derive(Clone, Debug)]
 pub struct Marker {
-    bytes: Bytes,
     /// Names this datastore and no other. Only a marker of ours has one.
     pub id: Option<String>,
 }
@@ -50,7 +49,7 @@ impl Marker {
             ));
         }
         let id = fields.written_by.as_str().and_then(|by| by.strip_prefix(WRITTEN_BY));
-        Ok(Self { id: id.map(str::to_owned), bytes })
+        Ok(Self { id: id.map(str::to_owned) })
     }
 }
 
@@ -79,7 +78,8 @@ pub async fn read(datastore: &Datastore) -> Result<Option<Marker>> {
 
 async fn first_stranger(datastore: &Datastore) -> Result<Option<String>> {
     let names = datastore.ask(datastore.records().children("")).await?;
-    for name in names.into_iter().filter(|name| !LITTER.contains(&name.as_str())) {
+    let is_litter = |name: &String| LITTER.contains(&name.as_str()) || name.starts_with(PROBE_NAME);
+    for name in names.into_iter().filter(|name| !is_litter(name)) {
         // A folder makes `_control/` a moment before the marker appears in it.
         if name != "_control/" || !datastore.ask(datastore.records().list(&name)).await?.is_empty()
         {
@@ -115,41 +115,24 @@ pub fn refuse_filesystem_datastore(folder: &Path) -> Result<()> {
     Err(Error::of(Code::NotADatastore, message).with_hint(LEAVE_IT_TO_SWAMP))
 }
 
-/// Before a first write: creates the marker if there is none, and proves that the store refuses
-/// to create it again. The lease rests on that.
+/// Before a first write: creates the marker if there is none.
 pub async fn set_up(datastore: &Datastore, found: Option<Marker>) -> Result<Marker> {
-    require_create_only(datastore)?;
-    let fresh =
-        json!({"format": FORMAT, "writtenBy": WRITTEN_BY.to_owned() + &datastore.clock().uuid()});
-    let created = found.is_none() && datastore.create(MARKER_KEY, &fresh).await?;
-    let marker = match found {
-        Some(marker) => marker,
-        None if created => Marker::parse(encode(&fresh))?,
-        None => Marker::parse(datastore.fetch(MARKER_KEY).await?.unwrap_or_default())?,
-    };
-    let again = datastore.records().put(MARKER_KEY, marker.bytes.clone(), Put::CREATE);
-    if datastore.ask(again).await? == Written::Exists {
+    require_create_only(datastore, None).await?;
+    if let Some(marker) = found {
         return Ok(marker);
     }
-    if created {
-        datastore.delete(&[MARKER_KEY.into()]).await?;
+    let fresh =
+        json!({"format": FORMAT, "writtenBy": WRITTEN_BY.to_owned() + &datastore.clock().uuid()});
+    match datastore.create(MARKER_KEY, &fresh).await? {
+        true => Marker::parse(encode(&fresh)),
+        false => Marker::parse(datastore.fetch(MARKER_KEY).await?.unwrap_or_default()),
     }
-    Err(no_create_only(datastore))
 }
 
-pub(crate) fn require_create_only(datastore: &Datastore) -> Result<()> {
-    if datastore.records().has_create_only() { Ok(()) } else { Err(no_create_only(datastore)) }
-}
-
-fn no_create_only(datastore: &Datastore) -> Error {
-    Error::of(
-        Code::BucketLacksCreateOnly,
-        format!(
-            "{} does not enforce create-only writes, so two writers could both take the lease",
-            datastore.root()
-        ),
-    )
-    .with_hint("use a store that has conditional writes, or `replicate` with a single writer")
+/// Refuses a store on which two writers could both take the lease. The file `memo` keeps the result
+/// of a probe for later commands.
+pub async fn require_create_only(datastore: &Datastore, memo: Option<&Path>) -> Result<()> {
+    datastore.ask(create_only::require(datastore.records(), memo)).await
 }
 
 #[cfg(test)]

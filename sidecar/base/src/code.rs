@@ -114,6 +114,7 @@ codes! {
         BucketAccessDenied = "bucket_access_denied", Failed, "HTTP 403, or a folder's permissions";
         BucketNotFound = "bucket_not_found", Failed, "The bucket does not exist";
         BucketLacksCreateOnly = "bucket_lacks_create_only", Refused, "The provider has no conditional writes, which `write` needs";
+        ReplicaPathAmbiguous = "replica_path_ambiguous", Refused, "Two [spellings of the path](storage.md#spellings-of-a-path) each hold a replica";
     }
     "Replication", "" {
         ReplicaHasAnotherWriter = "replica_has_another_writer", Refused, "Something else writes to the replica, so replication has stopped";

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
-use crate::{Code, Kind};
+use crate::{Code, Kind, redact};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -51,8 +51,9 @@ pub struct Error {
 }
 
 impl Error {
+    /// A URL in the message loses its secrets, as it does in a hint.
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        let message = message.to_string();
+        let message = redact(&message.to_string());
         Self { kind, code: None, message, commits: None, hint: None, source: None }
     }
 
@@ -113,13 +114,13 @@ impl Error {
     }
 
     pub fn with_hint(mut self, hint: impl Display) -> Self {
-        self.hint = Some(hint.to_string());
+        self.hint = Some(redact(&hint.to_string()));
         self
     }
 
     /// Puts what was being done in front of the cause.
     pub fn during(mut self, action: impl Display) -> Self {
-        self.message = format!("{action}: {}", self.message);
+        self.message = format!("{}: {}", redact(&action.to_string()), self.message);
         self
     }
 

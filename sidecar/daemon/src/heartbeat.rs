@@ -18,18 +18,19 @@ pub async fn run(daemon: Daemon, Heartbeat { url, interval }: Heartbeat) {
         if !is_well(&daemon.statuses(), daemon.now(), interval) {
             continue;
         }
-        match send(&url).await {
+        match send(url.expose()).await {
             Ok(()) => debug!("heartbeat sent"),
-            // The URL is the service's secret.
-            Err(error) => error!(error = ?error.without_url(), "heartbeat ping failed"),
+            Err(error) => error!(%error, "heartbeat ping failed"),
         }
         tokio::time::sleep(interval.saturating_sub(CHECK_INTERVAL)).await;
     }
 }
 
-async fn send(url: &url::Url) -> reqwest::Result<()> {
-    let client = reqwest::Client::builder().timeout(REQUEST_TIME_MAX).build()?;
-    client.get(url.clone()).send().await?.error_for_status().map(drop)
+async fn send(url: &url::Url) -> base::Result<()> {
+    let failed = |error: reqwest::Error| base::Error::failed(format!("{:?}", error.without_url()));
+    let client = store::client_builder(url)?.timeout(REQUEST_TIME_MAX).build().map_err(failed)?;
+    let reply = client.get(url.clone()).send().await;
+    reply.and_then(reqwest::Response::error_for_status).map(drop).map_err(failed)
 }
 
 fn is_well(databases: &[DatabaseStatus], now: Timestamp, interval: Duration) -> bool {

@@ -123,8 +123,10 @@ impl Replica {
             count.fetch_add(chunk.len() as u64, Ordering::Relaxed);
         });
         let key = self.key(FileId::of(level, header));
-        let written =
-            self.store.put_chunks(&key, file.boxed(), Put { pace, ..create_only(header) }).await?;
+        // A page that does not compress grows by less than an eighth, with its entry in the index.
+        let bytes_max = Some(header.stored_pages() * u64::from(header.page_size.get()) / 8 * 9);
+        let how = Put { pace, bytes_max, ..create_only(header) };
+        let written = self.store.put_chunks(&key, file.boxed(), how).await?;
         Ok(created(written, level, header, size.load(Ordering::Relaxed)))
     }
 

@@ -1,11 +1,13 @@
 //! What a back end says about itself, and what it must implement beside [`Store`](crate::Store).
 
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::time::Duration;
 
 use base::Result;
 
 use crate::SharedStore;
+use crate::names::{go_join, key_prefix};
 use crate::retry::RetryPolicy;
 use crate::setting::Setting;
 
@@ -69,12 +71,10 @@ pub struct Variables {
 pub(crate) struct Place<'a> {
     /// Empty for a folder.
     pub bucket: &'a str,
-    /// A folder's path, or a key prefix with no slash at its end.
-    pub path: &'a Path,
+    /// A folder's path, or what goes before every key in a bucket.
+    pub root: &'a OsStr,
     /// The file whose mode and owner new files copy, on a back end that has such things.
     pub like: Option<&'a Path>,
-    /// What goes before every key in a bucket.
-    pub root: String,
 }
 
 /// Implemented by each back end's settings.
@@ -89,6 +89,14 @@ pub(crate) trait Driver {
     fn split_url<'a>(&mut self, text: &'a str) -> Result<(String, &'a str)> {
         let (bucket, path) = text.split_at(text.find('/').unwrap_or(text.len()));
         Ok((bucket.into(), path))
+    }
+
+    /// The roots at which a replica may lie, with Litestream's first. `typed` is its `path`, or the
+    /// path of its URL, which is `None` if not even a slash follows the bucket. `below` is the path of
+    /// a database in a `dir`, or empty.
+    fn spellings(&self, typed: Option<&str>, below: &str) -> Vec<OsString> {
+        let path = go_join(typed.unwrap_or_default(), below);
+        vec![key_prefix(&path), key_prefix(path.trim_start_matches('/'))]
     }
 
     /// Refuses settings that cannot work, and names them.

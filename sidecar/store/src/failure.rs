@@ -81,10 +81,12 @@ pub(super) fn of_transport(error: &reqwest::Error) -> Error {
     // The outer errors only repeat the URL, which for an upload in progress is a secret.
     let cause = causes(error).last().map(|cause| printable(&cause.to_string())).unwrap_or_default();
     match causes(error).find_map(|cause| cause.downcast_ref::<rustls::Error>()) {
-        Some(rustls::Error::InvalidCertificate(_)) => {
-            Error::failed(format!("cannot trust {origin}: {cause}"))
-                .with_hint("name the certificate of its authority in SSL_CERT_FILE")
-        }
+        Some(rustls::Error::InvalidCertificate(_)) => Error::failed(format!(
+            "cannot trust {origin}: {cause}"
+        ))
+        .with_hint(
+            "name its certificate, or its authority's, in SSL_CERT_FILE; it must be for this host",
+        ),
         Some(rustls::Error::InvalidMessage(_)) if error.is_connect() => {
             Error::failed(format!("{origin} does not speak TLS: {cause}"))
                 .with_hint("write the endpoint with http:// if the server has no TLS")

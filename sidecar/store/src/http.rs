@@ -4,23 +4,25 @@ use std::convert::Infallible;
 use std::fmt::{self, Debug};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context as TaskContext, Poll};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use base::clock::blocking;
-use base::{Context, Error, Result};
+use base::{Error, Result};
 use bytes::Bytes;
-use http::{Request, Response};
+use http::header::CONTENT_LENGTH;
+use http::{Method, Request, Response};
 use http_body::{Frame, SizeHint};
-use reqwest::{Certificate, Client, Url};
+use reqwest::{Client, ClientBuilder, Url};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
+use url::Host;
 
 use crate::cache::WeakCache;
-use crate::retry::Progress;
-use crate::{failure, variable};
+use crate::retry::{Progress, TIMEOUT_VARIABLE};
+use crate::{failure, tls};
 
-/// The environment variables that choose proxies and trust roots.
+/// The environment variables that choose proxies, trust roots and the timeout.
 pub const NETWORK_VARIABLES: &[&str] = &[
     "HTTP_PROXY",
     "HTTPS_PROXY",
@@ -32,6 +34,7 @@ pub const NETWORK_VARIABLES: &[&str] = &[
     "no_proxy",
     "SSL_CERT_FILE",
     "SSL_CERT_DIR",
+    TIMEOUT_VARIABLE,
 ];
 /// How long an unused connection is kept, if the provider keeps it too.
 const IDLE_TIMEOUT: Duration = Duration::from_mins(15);
@@ -59,9 +62,9 @@ pub async fn with_server_work<T>(bytes: u64, requests: impl Future<Output = T>) 
 
 pub struct Http {
     skip_verify: bool,
-    /// Loading trust roots takes longer than the rest of a command, so plain HTTP goes without.
-    plain: OnceCell<Client>,
-    secure: OnceCell<Client>,
+    /// By whether it speaks TLS, and whether it bypasses proxies. Loading trust roots takes longer than
+    /// the rest of a command, so plain HTTP goes without.
+    clients: [[OnceCell<Client>; 2]; 2],
 }
 
 impl Debug for Http {
@@ -73,24 +76,34 @@ impl Debug for Http {
 impl Http {
     pub fn shared(skip_verify: bool) -> Arc<Self> {
         static POOLS: WeakCache<bool, Http> = WeakCache::new();
-        POOLS.get(skip_verify, |_| Self {
-            skip_verify,
-            plain: OnceCell::new(),
-            secure: OnceCell::new(),
-        })
+        POOLS.get(skip_verify, |_| Self { skip_verify, clients: Default::default() })
     }
 
-    pub async fn client(&self, secure: bool) -> Result<&Client> {
-        let (cell, skip_verify) =
-            (if secure { &self.secure } else { &self.plain }, self.skip_verify);
-        cell.get_or_try_init(|| blocking(move || build_client(secure, skip_verify))).await
+    pub async fn client(&self, secure: bool, direct: bool) -> Result<&Client> {
+        let skip_verify = self.skip_verify;
+        let build = move || {
+            // With HTTP/2 a retry would share the dead connection, and parts one TCP window.
+            let builder = builder(secure && !skip_verify, direct)?
+                .http1_only()
+                .no_decompression()
+                .redirect(reqwest::redirect::Policy::none())
+                .pool_idle_timeout(IDLE_TIMEOUT)
+                .tls_danger_accept_invalid_certs(skip_verify);
+            builder.build().map_err(|error| failure::of_transport(&error))
+        };
+        let cell = &self.clients[usize::from(secure)][usize::from(direct)];
+        cell.get_or_try_init(|| blocking(build)).await
     }
 
     /// Sends a request and reads the whole reply, whatever its status.
     pub async fn exchange(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        let (head, content) = request.into_parts();
+        let (mut head, content) = request.into_parts();
+        // Google answers 411 to a request with no body that does not say so.
+        if content.is_empty() && [Method::POST, Method::PUT].contains(&head.method) {
+            head.headers.insert(CONTENT_LENGTH, 0.into());
+        }
         let url = Url::parse(&keep_dots(&head.uri.to_string())).map_err(Error::usage)?;
-        let client = self.client(url.scheme() == "https").await?;
+        let client = self.client(url.scheme() == "https", is_direct(&url)).await?;
         let (progress, sending) = (Progress::current(), Progress::default());
         let grace = (content.len() as u64).min(BUFFERED_BYTES_MAX) / DRAIN_BYTES_PER_SECOND
             + WORK_BYTES.try_get().unwrap_or(0) / WORK_BYTES_PER_SECOND;
@@ -122,22 +135,27 @@ impl Http {
     }
 }
 
-fn build_client(secure: bool, skip_verify: bool) -> Result<Client> {
-    // With HTTP/2 a retry would share the dead connection, and parts would share one TCP window.
-    let mut builder = Client::builder()
-        .http1_only()
-        .no_decompression()
-        .redirect(reqwest::redirect::Policy::none())
-        .pool_idle_timeout(IDLE_TIMEOUT)
-        .tls_danger_accept_invalid_certs(skip_verify);
-    if !secure {
-        builder = builder.tls_certs_only([]);
-    } else if let Some(path) = variable("AWS_CA_BUNDLE") {
-        let action = || format!("cannot read AWS_CA_BUNDLE {path}");
-        let bundle = Certificate::from_pem_bundle(&std::fs::read(&path).during(action)?);
-        builder = builder.tls_certs_merge(bundle.map_err(Error::failed).during(action)?);
+/// A client for other requests to `url`, with the trust roots and the proxy rules of the stores.
+pub fn client_builder(url: &Url) -> Result<ClientBuilder> {
+    builder(true, is_direct(url))
+}
+
+fn builder(with_roots: bool, direct: bool) -> Result<ClientBuilder> {
+    let builder = if direct { Client::builder().no_proxy() } else { Client::builder() };
+    Ok(match with_roots {
+        true => builder.tls_backend_preconfigured(tls::config()?),
+        false => builder.tls_certs_only([]),
+    })
+}
+
+/// A proxy cannot reach this machine, nor the metadata server of its cloud.
+fn is_direct(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback() || address.is_link_local(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        Some(Host::Domain(name)) => matches!(name, "localhost" | "metadata.google.internal"),
+        None => false,
     }
-    builder.build().map_err(|error| failure::of_transport(&error))
 }
 
 /// A key may have `.` or `..` for a part, as Litestream's do in `s3://bucket`. URL parsing would
@@ -187,7 +205,7 @@ impl http_body::Body for Outgoing {
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
-        _: &mut TaskContext<'_>,
+        _: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         if self.began.get_or_insert_with(Instant::now).elapsed() > BUFFER_FILL_TIME {
             self.listeners.iter().for_each(Progress::report);

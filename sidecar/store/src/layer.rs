@@ -10,6 +10,7 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 
+use crate::create_only::CreateOnly;
 use crate::{Backend, Chunks, Entry, Put, SharedStore, Store, Written};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,6 +95,10 @@ impl<L: Layer> Store for Layered<L> {
 
     fn has_create_only(&self) -> bool {
         self.inner.has_create_only()
+    }
+
+    async fn create_only(&self) -> Result<Option<Arc<CreateOnly>>> {
+        self.inner.create_only().await
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Entry>> {

@@ -9,6 +9,7 @@
 mod backend;
 mod cache;
 mod counted;
+pub mod create_only;
 mod failure;
 mod faulty;
 mod folder;
@@ -23,8 +24,10 @@ mod objects;
 mod retry;
 mod s3;
 mod setting;
+mod spellings;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -37,9 +40,10 @@ use jiff::Timestamp;
 
 use self::backend::Driver;
 pub use self::backend::{Capabilities, Description, Layout};
+use self::create_only::CreateOnly;
 pub use self::faulty::{Fault, faulty};
 pub use self::folder::Folder;
-pub use self::http::NETWORK_VARIABLES;
+pub use self::http::{NETWORK_VARIABLES, client_builder};
 pub use self::layer::{Call, Operation};
 pub use self::limited::{Limits, STREAMS_MAX};
 pub use self::location::{Location, Service};
@@ -119,6 +123,8 @@ pub struct Put {
     /// The time of the content: the file's mtime, or the object's `litestream-timestamp` metadata.
     pub stamp: Option<Timestamp>,
     pub pace: Pace,
+    /// The most that streamed content can come to, if known. It decides the size of the parts.
+    pub bytes_max: Option<u64>,
 }
 
 /// How many parts of a multipart upload are sent at once. Each is in memory until it is stored.
@@ -131,7 +137,8 @@ pub enum Pace {
 }
 
 impl Put {
-    pub const CREATE: Self = Self { create_only: true, stamp: None, pace: Pace::Fast };
+    pub const CREATE: Self =
+        Self { create_only: true, stamp: None, pace: Pace::Fast, bytes_max: None };
     pub const OVERWRITE: Self = Self { create_only: false, ..Self::CREATE };
 }
 
@@ -159,6 +166,11 @@ pub trait Store: Send + Sync {
     /// False once the provider is known to lack create-only writes. They then overwrite.
     fn has_create_only(&self) -> bool {
         true
+    }
+
+    /// For [`create_only`]. `None` where there is nothing to find out.
+    async fn create_only(&self) -> Result<Option<Arc<CreateOnly>>> {
+        Ok(None)
     }
 
     /// Every object under `prefix`, which is empty or ends in `/`, sorted by key.

@@ -1,25 +1,25 @@
 //! Where a store is, and how to reach it.
 
+use std::ffi::OsString;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
 use base::clock::SystemClock;
-use base::{Error, Result, Secret, printable};
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+use base::{Error, Result, Secret, printable, redact};
+use percent_encoding::{percent_decode_str, percent_encode};
 use serde_json::Value;
 
 use crate::backend::Place;
 use crate::counted::counted;
-use crate::names::{ESCAPED, clean, endpoint_url, is_private};
+use crate::names::{ESCAPED, clean, endpoint_url, is_private, key_prefix};
 use crate::retry::{RetryPolicy, retrying};
 use crate::setting::{Setting, Slot};
+use crate::spellings::{Spelling, Spellings};
 use crate::{Backend, Settings, SharedStore};
 
 /// Litestream's replica types that we lack.
 const UNSUPPORTED: [&str; 6] = ["abs", "sftp", "webdav", "webdavs", "nats", "oss"];
 const FORMS: &str = "use s3://bucket/prefix, gs://bucket/prefix, file:///folder or a folder's path";
-const ESCAPED_BY_LITESTREAM: &AsciiSet =
-    &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'^').add(b'{').add(b'|').add(b'}');
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
@@ -27,7 +27,15 @@ pub struct Location {
     bucket: String,
     path: PathBuf,
     like: Option<PathBuf>,
-    dialect: Dialect,
+    /// For a replica of Litestream's commands, whose path may not be spelled as `path` is.
+    typed: Option<Typed>,
+}
+
+/// The arguments of [`Driver::spellings`](crate::backend::Driver::spellings).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Typed {
+    path: Option<String>,
+    below: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,14 +54,14 @@ impl Location {
     }
 
     fn blank(backend: Backend) -> Self {
-        let (settings, dialect) = (backend.default_settings(), Dialect::Datastore);
-        Self { settings, bucket: String::new(), path: PathBuf::new(), like: None, dialect }
+        let settings = backend.default_settings();
+        Self { settings, bucket: String::new(), path: PathBuf::new(), like: None, typed: None }
     }
 
     /// A replica from the `bucket` and `path` of a config. It is not yet validated.
     pub fn in_bucket(backend: Backend, bucket: String, path: &str) -> Self {
-        let (path, dialect) = (path.trim_matches('/').into(), Dialect::Litestream);
-        Self { bucket, path, dialect, ..Self::blank(backend) }
+        let typed = Some(Typed { path: Some(path.into()), ..Typed::default() });
+        Self { bucket, path: path.trim_matches('/').into(), typed, ..Self::blank(backend) }
     }
 
     /// The back end of a replica `type`, or of a URL's scheme.
@@ -81,26 +89,26 @@ impl Location {
         let is_scheme = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || c == '+');
         let Some((scheme, rest)) = text.trim().split_once("://").filter(|url| is_scheme(url.0))
         else {
+            refuse_secrets(text)?;
             return plain_path(text).map(Self::folder);
         };
         let backend = Self::backend_named(&scheme.to_ascii_lowercase());
         let backend = backend.map_err(|error| error.with_hint(FORMS))?;
         let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
+        refuse_secrets(&format!("{scheme}://{place}"))?;
+        let typed =
+            |path| (dialect == Dialect::Litestream).then(|| Typed { path, ..Typed::default() });
         if !backend.capabilities().remote {
-            return file_url(place, dialect).map(Self::folder);
+            let folder = Self::folder(file_url(place, dialect)?);
+            return Ok(Self { typed: typed(Some(place.into())), ..folder });
         }
-        let mut location = Self { dialect, ..Self::blank(backend) };
+        let mut location = Self::blank(backend);
         let (bucket, path) = location.settings.driver_mut().split_url(place)?;
-        let has_password = place.split_once('@').is_some_and(|(user, _)| user.contains(':'));
-        if bucket.contains('@') || (has_password && !place.starts_with("arn:")) {
-            return Err(Error::usage("a replica URL must not hold credentials")
-                .with_hint("give them in the environment or in the config file"));
-        }
         let decoded = percent_decode_str(path).decode_utf8();
         let decoded = decoded.map_err(|_| Error::usage("the replica URL's path is not UTF-8"))?;
-        let is_dot = dialect == Dialect::Litestream && backend == Backend::S3 && path.is_empty();
-        location.bucket = bucket;
-        location.path = if is_dot { ".".into() } else { clean(&decoded).into() };
+        let tidy = clean(&decoded);
+        location.typed = typed((!path.is_empty()).then(|| tidy.clone()));
+        (location.bucket, location.path) = (bucket, tidy.into());
         for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
             // An unset variable leaves an empty value.
             if value.is_empty() || location.set_parameter(&name, &value)? {
@@ -177,7 +185,7 @@ impl Location {
 
     /// The same bucket and settings at exactly this path, as for a datastore.
     pub fn with_path(&self, path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), dialect: Dialect::Datastore, ..self.clone() }
+        Self { path: path.into(), typed: None, ..self.clone() }
     }
 
     /// The location of a relative path beneath this one.
@@ -186,7 +194,11 @@ impl Location {
             Some(folder) => folder.join(below.trim_matches('/')),
             None => clean(&format!("{}/{below}", self.path.display())).into(),
         };
-        Self { path, ..self.clone() }
+        let typed = self
+            .typed
+            .clone()
+            .map(|typed| Typed { below: clean(&format!("{}/{below}", typed.below)), ..typed });
+        Self { path, typed, ..self.clone() }
     }
 
     /// Makes the files of a folder no more readable than `database`. A bucket has its own rules.
@@ -204,7 +216,9 @@ impl Location {
             None if self.bucket.is_empty() => {
                 Err(Error::usage(format!("bucket required for {name} replica")))
             }
-            _ => self.settings.driver().validate(&self.bucket),
+            _ => {
+                RetryPolicy::check_environment().and(self.settings.driver().validate(&self.bucket))
+            }
         }
     }
 
@@ -228,16 +242,41 @@ impl Location {
     ///
     /// A folder has no deadlines and no retries, whatever the policy.
     pub fn open(&self, policy: RetryPolicy) -> SharedStore {
-        let path = self.path.to_string_lossy();
-        let is_slashed = self.dialect == Dialect::Litestream && self.backend() == Backend::S3;
-        let root = if path.is_empty() && !is_slashed { String::new() } else { format!("{path}/") };
-        let place =
-            Place { bucket: &self.bucket, path: &self.path, like: self.like.as_deref(), root };
-        let store = counted(self.settings.driver().open(place, policy));
-        match store.capabilities().remote {
-            true => retrying(store, policy, SystemClock::shared()),
-            false => store,
+        Spellings::join(self.open_each(self.roots(), policy), false)
+    }
+
+    /// For reading by a URL, which cannot name a bucket path with a slash at either end as a config
+    /// can. If there is nothing at this location, a replica at such a path is read.
+    pub fn open_or_nearby(&self, policy: RetryPolicy) -> SharedStore {
+        let (mut roots, path) = (self.roots(), self.path.display());
+        let is_exact = self.local_path().is_none() && roots.iter().all(|root| *root == roots[0]);
+        for typed in [format!("/{path}"), format!("{path}/")].iter().filter(|_| is_exact) {
+            roots.extend(self.settings.driver().spellings(Some(typed), ""));
         }
+        Spellings::join(self.open_each(roots, policy), is_exact)
+    }
+
+    fn roots(&self) -> Vec<OsString> {
+        match (&self.typed, self.local_path()) {
+            (Some(typed), _) => {
+                self.settings.driver().spellings(typed.path.as_deref(), &typed.below)
+            }
+            (None, Some(folder)) => vec![folder.into()],
+            (None, None) => vec![key_prefix(&self.path.to_string_lossy())],
+        }
+    }
+
+    fn open_each(&self, roots: Vec<OsString>, policy: RetryPolicy) -> Vec<Spelling> {
+        let open = |root: &OsString| {
+            let place = Place { bucket: &self.bucket, root, like: self.like.as_deref() };
+            let mut store = counted(self.settings.driver().open(place, policy));
+            if store.capabilities().remote {
+                store = retrying(store, policy, SystemClock::shared());
+            }
+            Spelling { name: self.with_path(root).to_string(), store }
+        };
+        let distinct = roots.iter().enumerate().filter(|&(at, root)| !roots[..at].contains(root));
+        distinct.map(|(_, root)| open(root)).collect()
     }
 }
 
@@ -249,6 +288,15 @@ impl Display for Location {
         }
         f.write_str(&printable(&self.path.to_string_lossy()))
     }
+}
+
+/// A secret that became part of a bucket's name or a path would be printed, and stored as a name.
+fn refuse_secrets(place: &str) -> Result<()> {
+    if redact(place) == place {
+        return Ok(());
+    }
+    Err(Error::usage("a replica URL must not hold credentials in its host or path")
+        .with_hint("give them in the environment or in the config file; parameters follow a ?"))
 }
 
 fn camel_case(key: &str) -> String {
@@ -287,10 +335,5 @@ fn file_url(place: &str, dialect: Dialect) -> Result<PathBuf> {
     }
     // For a datastore, as in a plain path, `..` is the system's to resolve: it may follow a symlink.
     let path = if dialect == Dialect::Datastore { place.into() } else { clean(place) };
-    let escaped = format!("/{}", percent_encode(path.as_bytes(), ESCAPED_BY_LITESTREAM));
-    if dialect == Dialect::Litestream && escaped.contains('%') && Path::new(&escaped).is_dir() {
-        return Ok(escaped.into());
-    }
-    let decoded: Vec<u8> = percent_decode_str(&path).collect();
-    Ok(Path::new("/").join(base::sys::fs::os_str(&decoded)).components().collect())
+    Ok(Path::new("/").join(crate::folder::url::decode(&path)).components().collect())
 }

@@ -1,5 +1,6 @@
 //! Checking and tidying the names of buckets, endpoints and paths.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 
 use base::{Error, Result, printable};
@@ -21,6 +22,17 @@ pub fn clean(path: &str) -> String {
         }
     }
     parts.join("/")
+}
+
+/// Go's `path.Join`: as [`clean`], but a leading slash stays.
+pub fn go_join(path: &str, below: &str) -> String {
+    let slash = if path.starts_with('/') { "/" } else { "" };
+    format!("{slash}{}", clean(&format!("{path}/{below}")))
+}
+
+/// What goes before the keys under a path.
+pub fn key_prefix(path: &str) -> OsString {
+    if path.is_empty() || path.ends_with('/') { path.into() } else { format!("{path}/").into() }
 }
 
 /// `extra` is the characters that the name may hold beside letters and digits.

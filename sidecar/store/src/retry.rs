@@ -4,6 +4,7 @@
 //! so do the pauses between attempts; a transfer that moves bytes may take as long as it needs. A
 //! back end reports such movement on the [`Progress`] of the attempt that it is running in.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -15,11 +16,13 @@ use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
 use crate::layer::{self, Attempt, Call, Layer, Operation};
-use crate::{SharedStore, failure};
+use crate::{SharedStore, failure, variable};
 
 /// Silence is counted in ticks, so that time for which this process was stopped is not held against
 /// the provider.
 const TICK: Duration = Duration::from_millis(250);
+/// Replaces the policies' time without progress.
+pub const TIMEOUT_VARIABLE: &str = "SWAMP_SIDECAR_STORE_TIMEOUT_MS";
 const PAUSE_FIRST: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,13 +41,25 @@ struct Limits {
     timeout: Duration,
 }
 
+fn chosen_timeout() -> Result<Option<Duration>> {
+    let millis = variable(TIMEOUT_VARIABLE).map(|text| text.parse::<NonZeroU32>()).transpose();
+    let millis = millis
+        .map_err(|_| Error::usage(format!("{TIMEOUT_VARIABLE} must be a positive integer")))?;
+    Ok(millis.map(|millis| Duration::from_millis(millis.get().into())))
+}
+
 impl RetryPolicy {
+    pub(crate) fn check_environment() -> Result<()> {
+        chosen_timeout().map(drop)
+    }
+
     fn limits(self) -> Limits {
         let (attempts, seconds) = match self {
             Self::Brief => (7, [1, 2, 4]),
             Self::Long => (10, [3, 10, 60]),
         };
         let [longest_pause, hedge_after, timeout] = seconds.map(Duration::from_secs);
+        let timeout = chosen_timeout().ok().flatten().unwrap_or(timeout);
         Limits { attempts, pauses: Backoff::new(PAUSE_FIRST, longest_pause), hedge_after, timeout }
     }
 }
@@ -160,7 +175,10 @@ impl Retry {
                 () = sleep(TICK) => {
                     silent = if progress.take() { Duration::ZERO } else { silent + TICK };
                     if lost + silent >= limits.timeout {
-                        break failure::unreachable("timed out: the provider stopped answering");
+                        break failure::unreachable(format!(
+                            "timed out: the provider stopped answering; {TIMEOUT_VARIABLE} sets \
+                             how long to wait"
+                        ));
                     }
                     let overdue = silent >= limits.hedge_after * running.len() as u32;
                     if overdue && attempts < limits.attempts {

@@ -69,6 +69,8 @@ fn a_bad_url_is_refused_with_its_cause() {
         ("s3//b/p", "needs ://"),
         ("gcs://b/p", "unknown replica type"),
         ("sftp://user:hunter2@h/p", "\"sftp\" is not supported"),
+        ("s3://b/p&sseCustomerKey=hunter2", "credentials"),
+        ("b/p?sseCustomerKey=hunter2", "credentials"),
         ("s3://id:hunter2/x@b/p", "credentials"),
         ("s3://127.0.0.1:9000/b", "invalid bucket name"),
         ("s3://b/p?endpoint=http://id:hunter2@h", "password"),
@@ -81,19 +83,6 @@ fn a_bad_url_is_refused_with_its_cause() {
         let message = Location::parse(url).unwrap_err().message;
         assert!(message.contains(cause) && !message.contains("hunter2"), "{url}: {message}");
     }
-}
-
-#[test]
-fn a_replica_url_names_what_litestream_wrote() {
-    let s3 = Location::parse_replica("s3://b").unwrap();
-    assert_eq!([s3.to_string(), s3.join("x/y").to_string()], ["s3://b/.", "s3://b/x/y"]);
-    assert_eq!(Location::parse_replica("file://a/b?x=1").unwrap(), Location::folder("/a/b"));
-
-    let directory = tempfile::tempdir().unwrap();
-    let read = || Location::parse_replica(&format!("file://{}/a é", directory.path().display()));
-    assert_eq!(read().unwrap(), Location::folder(directory.path().join("a é")));
-    std::fs::create_dir(directory.path().join("a%20%C3%A9")).unwrap();
-    assert_eq!(read().unwrap(), Location::folder(directory.path().join("a%20%C3%A9")));
 }
 
 proptest! {

@@ -28,6 +28,8 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<(Lease, TurnLock,
         copy.check_is_database().await?;
     }
     copy.prepare_dir()?;
+    let memo = copy.shared_dir().join("create-only.json");
+    waiter.unless_cancelled(marker::require_create_only(datastore, Some(&memo))).await?;
     if seen.state.current().is_none() {
         seen.state.marker = Some(marker::set_up(datastore, seen.state.marker.take()).await?);
     }

@@ -1,12 +1,9 @@
 //! Who we are and where we connect, as the binary finds them in its environment.
 
-use axum::http::StatusCode;
-use axum::response::IntoResponse;
 use base::Code;
 use serde_json::json;
 use store::{self, Put, RetryPolicy};
 
-use super::mock::Mock;
 use super::{WHOLE, locate, s3_as};
 use crate::support::*;
 
@@ -79,35 +76,8 @@ fn minio_takes_keys_and_endpoint_from_every_usual_source() {
     let bare = format!("s3://{}/{}", place.bucket, place.prefix);
     for name in ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"] {
         sandbox.sidecar(["ltx", &bare]).env(name, via.endpoint()).ok();
-        assert_eq!(proxy.take_traffic().count(Request::is_list), 1);
+        let lists_replica =
+            |request: &Request| request.is_list() && !request.target.contains("delimiter");
+        assert_eq!(proxy.take_traffic().count(lists_replica), 1);
     }
-}
-
-/// Two cryptography libraries are linked, and TLS must still know which to use.
-#[tokio::test(flavor = "multi_thread")]
-async fn gcs_signs_in_and_starts_tls() {
-    let sandbox = Sandbox::new();
-    let (mock, log) = Mock::scripted(|_, earlier| match earlier {
-        0 => {
-            let refusal = json!({"error": "invalid_grant", "error_description": "expired"});
-            (StatusCode::BAD_REQUEST, axum::Json(refusal)).into_response()
-        }
-        _ => axum::Json(json!({"access_token": "t", "token_type": "Bearer", "expires_in": 3600}))
-            .into_response(),
-    })
-    .await;
-    let account = json!({
-        "type": "authorized_user", "client_id": "c", "client_secret": "s", "refresh_token": "r",
-        "token_uri": mock.endpoint,
-    });
-    let account = sandbox.write_file("account.json", account.to_string());
-    let url = format!("gs://bkt/p?endpoint={}", mock.endpoint.replace("http", "https"));
-    let list =
-        |file| sandbox.sidecar(["ltx", &url]).env("GOOGLE_APPLICATION_CREDENTIALS", file).run();
-    list(&account).assert_code(1).assert_says("cannot load Google credentials");
-    list(&account).assert_code(1).assert_says("does not speak TLS");
-    list(&sandbox.path("missing.json"))
-        .assert_code(1)
-        .assert_says("cannot load Google credentials");
-    assert_eq!(log.lock().unwrap().len(), 2);
 }

@@ -89,13 +89,13 @@ async fn a_multipart_upload_retries_its_steps_and_is_aborted_when_it_fails() {
     let (proxy, via) = sandbox.backend(Kind::S3).proxied();
     let (store, content) = (locate(&via).open(RetryPolicy::Long), noise(6 << 20));
     let part = proxy.rule(When::upload().path("partNumber=2").once(), Fault::CutRequest);
-    let completion = proxy.rule(When::method("POST").path("uploadId").once(), Fault::DropReply);
+    let completion = proxy.rule(When::upload().path("?uploadId").once(), Fault::DropReply);
     // After the lost reply, Amazon answers as it did before, and others that the upload is gone.
     let _ = store.put_chunks("a", chunks(&content), Put::CREATE).await.unwrap();
     assert_eq!((part.hits(), completion.hits()), (1, 1));
     assert!(store.get("a", WHOLE).await.unwrap().unwrap() == content);
 
-    let aborts = || proxy.traffic().count(|r| r.method == "DELETE" && r.status == Some(204));
+    let aborts = || proxy.traffic().count(|r| r.is_delete() && r.status == Some(204));
     proxy.take_traffic();
     let denial = proxy.rule(When::upload().path("partNumber=2"), Fault::Status(403));
     store.put_chunks("b", chunks(&content), Put::CREATE).await.unwrap_err();
@@ -120,7 +120,7 @@ async fn a_frugal_upload_holds_one_part_at_a_time() {
     assert_eq!(store.put_chunks("a", chunks(&content), how).await, Ok(Written::Stored));
 
     let mut parts = proxy.traffic().requests;
-    parts.retain(|request| request.target.contains("partNumber"));
+    parts.retain(|request| request.is_upload() && request.target.contains("partNumber"));
     assert!(parts.len() == 2 && parts[1].arrived >= parts[0].arrived + DELAY, "{parts:?}");
     assert!(store.get("a", WHOLE).await.unwrap().unwrap() == content);
 }
@@ -140,7 +140,7 @@ async fn a_lost_reply_to_a_gcs_chunk_never_leaves_a_wrong_object() {
     }
 }
 
-async fn until(holds: impl Fn() -> bool) {
+pub async fn until(holds: impl Fn() -> bool) {
     let began = Instant::now();
     while !holds() {
         assert!(began.elapsed() < PATIENCE);

@@ -82,3 +82,35 @@ async fn a_write_survives_the_removal_of_its_empty_directory() {
     });
     futures::future::join_all(workers).await;
 }
+
+/// As on a FUSE mount that has neither no-replace renames nor hard links.
+#[test]
+fn a_mount_without_create_only_takes_replicate_and_refuses_write_under_strace() {
+    let sandbox = Sandbox::new();
+    let (place, mut app) = (sandbox.backend(Kind::Folder), App::open(sandbox.path("app.db")));
+    app.commit();
+    let on_the_mount = |words: &str| {
+        let faults = "-einject=renameat2:error=EINVAL -einject=linkat:error=EPERM";
+        let strace =
+            sandbox.command("strace").args(["-f", "-o", "/dev/null", "-etrace=renameat2,linkat"]);
+        strace.args(faults.split(' ')).arg(Tool::Ours.path()).args(words.split(' '))
+    };
+    on_the_mount("replicate -once app.db").arg(place.url()).ok().assert_says("create-only");
+    sandbox.assert_restores("app.db", &place);
+
+    let datastore = place.with_prefix("datastore");
+    let write = on_the_mount("write --db copy.db --replica").arg(datastore.url());
+    write.args(["--", "touch", "ran"]).run().assert_code(1).assert_says("bucket_lacks_create_only");
+    assert!(datastore.keys().is_empty() && !sandbox.path("ran").exists());
+}
+
+#[tokio::test]
+async fn a_failure_keeps_the_systems_error() {
+    let sandbox = Sandbox::new();
+    let store = Folder::new(sandbox.write_file("file", ""));
+    let error = store.put("a/b", "x".into(), Put::CREATE).await.unwrap_err();
+    assert_eq!(
+        error.find_source::<std::io::Error>().unwrap().kind(),
+        std::io::ErrorKind::NotADirectory
+    );
+}

@@ -1,5 +1,6 @@
 //! An HTTP server whose answers a test writes.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use axum::body::to_bytes;
@@ -7,7 +8,11 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use tokio::net::TcpListener;
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
 pub struct Mock {
@@ -68,6 +73,30 @@ impl Mock {
             }
         });
         (mock.await, log)
+    }
+
+    /// The same server at an `https` endpoint.
+    pub async fn behind_tls(&self, certificate: &Path, key: &Path) -> Self {
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let config =
+            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let chain = vec![CertificateDer::from_pem_file(certificate).unwrap()];
+        let key = PrivateKeyDer::from_pem_file(key).unwrap();
+        let config = config.unwrap().with_no_client_auth().with_single_cert(chain, key).unwrap();
+        let acceptor = TlsAcceptor::from(Arc::new(config));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let endpoint = format!("https://{}", listener.local_addr().unwrap());
+        let upstream = self.endpoint.trim_start_matches("http://").to_owned();
+        let server = tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                let (client, upstream) = (acceptor.accept(client), upstream.clone());
+                tokio::spawn(async move {
+                    let mut upstream = TcpStream::connect(upstream).await?;
+                    tokio::io::copy_bidirectional(&mut client.await?, &mut upstream).await
+                });
+            }
+        });
+        Self { endpoint, _server: AbortOnDropHandle::new(server) }
     }
 
     pub fn s3_url(&self) -> String {

@@ -1,11 +1,16 @@
 //! The stores, against real servers, behind a faulty proxy, and against mocks of what providers do.
 
 mod conformance;
+mod create_only;
 mod credentials;
 mod faults;
 mod folder;
+mod google;
 mod mock;
+mod network;
 mod providers;
+mod secrets;
+mod spellings;
 
 use base::Secret;
 use bytes::Bytes;
@@ -21,7 +26,7 @@ pub fn locate(place: &Backend) -> Location {
     match place.kind {
         Kind::Folder => Location::parse(&place.url()).unwrap(),
         Kind::Gcs => gcs(&place.url(), &place.endpoint()),
-        _ => s3(&place.url()),
+        _ => s3_as(&place.url(), &place.env()[0].1, &place.env()[1].1),
     }
 }
 

@@ -7,6 +7,7 @@ use axum::response::{IntoResponse, Response};
 use base::{Code, Kind as ErrorKind};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
+use store::create_only::PROBE_NAME;
 use store::{self, Entry, Put, RetryPolicy, Written};
 
 use super::conformance::{conforms, lists_and_deletes};
@@ -102,23 +103,6 @@ async fn a_conflict_between_creates_is_retried_until_one_has_won() {
 }
 
 #[tokio::test]
-async fn without_conditional_writes_a_turn_refuses_and_a_replicator_goes_on() {
-    let (mock, _) = Mock::scripted(|seen, _| match seen.header("if-none-match") {
-        "" => s3_ok(""),
-        _ => s3_error(501, "NotImplemented"),
-    })
-    .await;
-    let turn = s3(&mock.s3_url()).open(RetryPolicy::Brief);
-    let refusal = turn.put("k", "x".into(), Put::CREATE).await.unwrap_err();
-    assert!(refusal.has_code(Code::BucketLacksCreateOnly));
-    drop(turn);
-    let store = s3(&mock.s3_url()).open(RetryPolicy::Long);
-    assert!(store.has_create_only());
-    assert_eq!(store.put("k", "x".into(), Put::CREATE).await, Ok(Written::Stored));
-    assert!(!store.has_create_only());
-}
-
-#[tokio::test]
 async fn the_region_is_learnt_once_and_a_wrong_one_is_named() {
     let (mock, log) = Mock::scripted(|seen, _| {
         if seen.header("authorization").contains("/eu-west-3/") {
@@ -136,8 +120,11 @@ async fn the_region_is_learnt_once_and_a_wrong_one_is_named() {
     assert!(store.get("k", WHOLE).await.unwrap_err().message.contains("region eu-west-3"));
 }
 
-fn agreeable(seen: &Seen, _: usize) -> Response {
+pub fn agreeable(seen: &Seen, _: usize) -> Response {
     let copies = !seen.header("x-amz-copy-source").is_empty();
+    if seen.target.contains(PROBE_NAME) && !seen.header("if-none-match").is_empty() {
+        return s3_error(412, "PreconditionFailed");
+    }
     s3_ok(match (seen.method.as_str(), seen.target.contains("uploadId")) {
         ("POST", false) => {
             "<InitiateMultipartUploadResult><UploadId>u</UploadId></InitiateMultipartUploadResult>"
@@ -167,7 +154,7 @@ async fn encryption_and_storage_class_go_with_every_request_that_takes_them() {
             store.copy(&from, "c").await.unwrap();
         }
         let log = log.lock().unwrap();
-        for seen in log.iter() {
+        for seen in log.iter().filter(|seen| seen.method != "DELETE") {
             let sse = |name| seen.header(&format!("x-amz-server-side-encryption-{name}"));
             let md5 = if customer { "cLyPS3KoaSFGi/joRB3OUQ==" } else { "" };
             assert_eq!(sse("customer-key-md5"), md5, "{}", seen.target);
@@ -229,4 +216,80 @@ async fn a_gcs_session_resumes_where_the_server_says_and_can_lose_at_the_end() {
     let (store, content) = (location.open(RetryPolicy::Long), noise(9 << 20));
     assert_eq!(store.put_chunks("k", chunks(&content), Put::CREATE).await, Ok(Written::Exists));
     assert!(*KEPT.lock().unwrap() == content);
+}
+
+/// As GCS's S3 endpoint does.
+#[tokio::test]
+async fn a_request_with_no_body_states_its_length() {
+    let (mock, _) =
+        Mock::scripted(|seen, earlier| match (&*seen.method, seen.header("content-length")) {
+            ("POST" | "PUT", "") => s3_error(411, "MissingContentLength"),
+            _ => agreeable(seen, earlier),
+        })
+        .await;
+    let store = s3(&mock.s3_url()).open(RetryPolicy::Long);
+    assert_eq!(
+        store.put_chunks("k", chunks(&noise(5 << 20)), Put::OVERWRITE).await,
+        Ok(Written::Stored)
+    );
+    store
+        .copy(&Entry { key: "k".into(), size: 1, time: Timestamp::UNIX_EPOCH }, "c")
+        .await
+        .unwrap();
+}
+
+#[tokio::test]
+async fn a_bucket_with_object_lock_gets_an_md5_with_every_upload() {
+    for (setting, refusals) in [("", 1), ("true", 0)] {
+        let (mock, log) = Mock::scripted(|seen, earlier| match seen.header("content-md5") {
+            "" if seen.method == "PUT" => s3_error(400, "InvalidRequest"),
+            _ => agreeable(seen, earlier),
+        })
+        .await;
+        let store =
+            s3(&format!("{}&requireContentMD5={setting}", mock.s3_url())).open(RetryPolicy::Long);
+        assert_eq!(store.put("a", "abc".into(), Put::OVERWRITE).await, Ok(Written::Stored));
+        assert_eq!(
+            store.put_chunks("b", chunks(&noise(5 << 20)), Put::OVERWRITE).await,
+            Ok(Written::Stored)
+        );
+        let log = log.lock().unwrap();
+        assert_eq!(log[refusals].header("content-md5"), "kAFQmDzST7DWlj99KOF/cg==");
+        assert_eq!(log.len(), refusals + 4);
+    }
+}
+
+#[tokio::test]
+async fn a_completion_that_answers_200_with_a_failed_precondition_means_taken() {
+    let (mock, _) = Mock::scripted(|seen, earlier| match seen.header("if-none-match") {
+        "" => agreeable(seen, earlier),
+        _ => s3_error(200, "PreconditionFailed"),
+    })
+    .await;
+    let store = s3(&mock.s3_url()).open(RetryPolicy::Long);
+    assert_eq!(
+        store.put_chunks("k", chunks(&noise(5 << 20)), Put::CREATE).await,
+        Ok(Written::Exists)
+    );
+}
+
+#[tokio::test]
+async fn parts_are_sized_so_that_the_largest_possible_object_fits() {
+    let (mock, log) = Mock::scripted(agreeable).await;
+    let store = s3(&(mock.s3_url() + "&signPayload=false")).open(RetryPolicy::Long);
+    let how =
+        Put { bytes_max: Some(10_000 * (6 << 20)), pace: store::Pace::Frugal, ..Put::OVERWRITE };
+    assert_eq!(store.put_chunks("k", chunks(&noise(7 << 20)), how).await, Ok(Written::Stored));
+    let log = log.lock().unwrap();
+    let parts = log.iter().filter(|seen| seen.method == "PUT").map(|seen| seen.body.len());
+    assert_eq!(parts.collect::<Vec<_>>(), [6 << 20, 1 << 20]);
+}
+
+#[tokio::test]
+async fn a_range_that_gcs_ignores_is_cut_from_the_whole() {
+    let (mock, _) = Mock::scripted(|_, _| "0123456789".into_response()).await;
+    let store = gcs("gs://bkt/p", &mock.endpoint).open(RetryPolicy::Long);
+    for (range, expected) in [(3..6, "345"), (8..u64::MAX, "89"), (20..30, "")] {
+        assert_eq!(store.get("k", range).await, Ok(Some(expected.into())));
+    }
 }

@@ -148,7 +148,7 @@ impl Lease {
         fence: Fence,
         ttl: Duration,
     ) -> Result<Option<Self>> {
-        require_create_only(datastore)?;
+        require_create_only(datastore, None).await?;
         let record = LeaseRecord {
             holder: machine.me(),
             fence,

@@ -56,7 +56,7 @@ pub fn is_url(text: &str) -> bool {
 
 /// The place that a replica URL names.
 pub fn replica_at(url: &str) -> Result<Location> {
-    if !url.contains("://") {
+    if !is_url(url.trim()) {
         return Err(Error::usage(format!("replica url scheme required: {url}"))
             .with_hint("use s3://bucket/prefix, gs://bucket/prefix or file:///folder"));
     }
@@ -161,9 +161,10 @@ fn apply(section: &Section, location: &mut Location, level: Level) -> Result<()>
 }
 
 fn read_secret(path: &str) -> Result<Secret> {
-    let path = expand_path(Path::new(path))?;
-    let text = std::fs::read_to_string(&path).during(|| format!("read {}", path.display()))?;
-    Ok(Secret::new(text.trim()))
+    // A key in base64 ends so, and is easily put where its path belongs.
+    let shown = if path.ends_with('=') { "the file" } else { path };
+    let text = std::fs::read_to_string(expand_path(Path::new(path))?);
+    Ok(Secret::new(text.during(|| format!("read {shown}"))?.trim()))
 }
 
 /// Warns of the replica's keys that do nothing, and refuses those that promise encryption.

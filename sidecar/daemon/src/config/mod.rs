@@ -28,7 +28,7 @@ pub use self::duration::{format_duration, parse_duration};
 pub use self::location::{is_url, replica_at};
 pub use self::paths::{expand_path, real_path};
 pub use self::section::nearest;
-use base::{Code, Context, Error, Result};
+use base::{Code, Context, Error, Result, Secret};
 
 pub const DEFAULT_PATH: &str = "/etc/litestream.yml";
 pub const DEFAULT_SOCKET: &str = "/var/run/litestream.sock";
@@ -60,7 +60,8 @@ pub struct Socket {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Heartbeat {
-    pub url: url::Url,
+    /// Whoever has it can silence the alarm.
+    pub url: Secret<url::Url>,
     pub interval: Duration,
 }
 

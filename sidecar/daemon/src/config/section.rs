@@ -160,7 +160,9 @@ impl Drop for Section<'_> {
             if asked.contains(&**key) || is_template || self.warnings.is_full() {
                 continue;
             }
-            let shown: String = key.chars().take(KEY_CHARS_SHOWN).collect();
+            // With no space after its colon, a key runs on into its value, which may be a secret.
+            let name = key.split_inclusive([':', '=', ' ']).next().unwrap_or_default();
+            let shown: String = name.chars().take(KEY_CHARS_SHOWN).collect();
             let guess = nearest(key, asked.iter().copied());
             let guess = guess.map(|known| format!("; the nearest known key is {known:?}"));
             let text = format!("unknown key {shown:?} is ignored{}", guess.unwrap_or_default());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use base::{Error, Result};
+use base::{Error, Result, Secret};
 use replica::maintain::Policy;
 
 use super::database::{self, Entry, Shared};
@@ -94,7 +94,7 @@ fn heartbeat(top: &Section) -> Result<Option<Heartbeat>> {
         let reason = format!("heartbeat interval must be at least 1 minute (got {got})");
         return Err(top.wrong("heartbeat-interval", reason));
     }
-    Ok(url.map(|url| Heartbeat { url, interval }))
+    Ok(url.map(|url| Heartbeat { url: Secret::new(url), interval }))
 }
 
 fn final_sync(top: &Section) -> Result<FinalSync> {

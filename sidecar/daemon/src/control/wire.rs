@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::status::DatabaseStatus;
 
-/// The body of every `POST`. Each route reads the fields that it needs.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// The body of every `POST`. Each route reads the fields that it needs. It has no `Debug`,
+/// since `replica_url` may hold a secret.
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Request {
     pub path: PathBuf,

@@ -33,6 +33,7 @@ const NODE: &str = "node";
 const STATUS: &str = "status.json";
 const ORIGINS: &str = "origins";
 const CONSENT_SPENT: &str = "allow-bury-used";
+const CREATE_ONLY: &str = "create-only.json";
 const LITESTREAM_CACHE: &str = "ltx";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,6 +61,11 @@ impl StateDir {
 
     pub fn path(&self) -> &Path {
         &self.0
+    }
+
+    /// Where [`store::create_only`] keeps the result of its probe.
+    pub(crate) fn create_only_memo(&self) -> PathBuf {
+        self.0.join(CREATE_ONLY)
     }
 
     fn create(&self, name: &str) -> Result<PathBuf> {

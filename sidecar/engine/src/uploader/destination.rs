@@ -7,7 +7,7 @@ use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
 use base::{Context, Error, Result, Txid};
 use replica::{Catalog, Created, FileInfo, Level, Replica};
-use tokio::sync::{Notify, SetOnce};
+use tokio::sync::{Notify, OnceCell, SetOnce};
 
 use super::catalog_cache::CatalogCache;
 use super::ownership::other_writer;
@@ -27,6 +27,7 @@ pub struct Destination {
     pub catalog_changed: Notify,
     /// Set when the store first answers.
     pub reached: SetOnce<()>,
+    probed: OnceCell<bool>,
     budget: Budget,
     cache: Mutex<CatalogCache>,
 }
@@ -51,6 +52,7 @@ impl Destination {
             subscriber,
             catalog_changed: Notify::new(),
             reached: SetOnce::new(),
+            probed: OnceCell::new(),
             budget: capture.settings.budget.clone(),
             cache: Mutex::new(CatalogCache::new(capture.settings.maintenance.as_ref())),
         }
@@ -74,8 +76,12 @@ impl Destination {
         self.cache().ownership.is_young(Some(sent), self.clock.uptime())
     }
 
-    pub(super) async fn has_create_only(&self, _state_dir: &StateDir) -> Result<bool> {
-        Ok(self.replica.store.has_create_only())
+    /// The first call may probe the store, and so write to it.
+    pub(super) async fn has_create_only(&self, state_dir: &StateDir) -> Result<bool> {
+        let Replica { store, prefix } = &self.replica;
+        let memo = state_dir.create_only_memo();
+        self.probed.get_or_try_init(|| store::create_only::check(store, prefix, &memo)).await?;
+        Ok(store.has_create_only())
     }
 
     pub(super) async fn list(&self) -> Result<Listing> {

@@ -1,8 +1,10 @@
 //! A store in a folder. A key is a path, and a stamp is an mtime.
 
 mod temp_file;
+pub mod url;
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -21,6 +23,7 @@ use walkdir::WalkDir;
 
 use self::temp_file::TempFile;
 use crate::backend::{Capabilities, Description, Driver, Place, Variables};
+use crate::create_only::CreateOnly;
 use crate::{Backend, Chunks, Entry, Put, RetryPolicy, SharedStore, Store, Written, failure};
 
 pub const DESCRIPTION: Description = Description {
@@ -43,12 +46,16 @@ const WHOLE_BYTES_MAX: usize = 256 << 10;
 pub struct Settings;
 
 impl Driver for Settings {
+    fn spellings(&self, typed: Option<&str>, below: &str) -> Vec<OsString> {
+        url::spellings(typed.unwrap_or_default(), below)
+    }
+
     fn validate(&self, _bucket: &str) -> Result<()> {
         Ok(())
     }
 
-    fn open(&self, Place { path, like, .. }: Place, _: RetryPolicy) -> SharedStore {
-        Arc::new(Folder { like: like.map(Into::into), ..Folder::new(path) })
+    fn open(&self, Place { root, like, .. }: Place, _: RetryPolicy) -> SharedStore {
+        Arc::new(Folder { like: like.map(Into::into), ..Folder::new(root) })
     }
 }
 
@@ -60,11 +67,17 @@ pub struct Folder {
     like: Option<Arc<Path>>,
     /// The directories in which this store has already removed the temporary files of dead writers.
     swept: Arc<Mutex<BTreeSet<PathBuf>>>,
+    create_only: Arc<CreateOnly>,
 }
 
 impl Folder {
     pub fn new(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into().into(), like: None, swept: Arc::default() }
+        Self {
+            root: root.into().into(),
+            like: None,
+            swept: Arc::default(),
+            create_only: Arc::default(),
+        }
     }
 
     fn path(&self, key: &str) -> Result<PathBuf> {
@@ -111,7 +124,7 @@ impl Folder {
             temp.append(&read(&file, start..start + COPY_CHUNK_BYTES)?)?;
         }
         let how = Put { stamp: Some(mtime(&metadata)?), ..Put::OVERWRITE };
-        temp.publish(target, how).map(|_| Some(()))
+        temp.publish(target, how, &self.create_only).map(|_| Some(()))
     }
 
     fn remove(&self, root: &Path, paths: &[PathBuf]) -> io::Result<()> {
@@ -143,6 +156,14 @@ impl Folder {
 impl Store for Folder {
     fn backend(&self) -> Backend {
         Backend::File
+    }
+
+    fn has_create_only(&self) -> bool {
+        !self.create_only.is_lacking()
+    }
+
+    async fn create_only(&self) -> Result<Option<Arc<CreateOnly>>> {
+        Ok(Some(self.create_only.clone()))
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
@@ -196,7 +217,7 @@ impl Store for Folder {
         self.at("write", key, move |folder, path| {
             let mut temp = folder.start_file(path)?;
             temp.append(&content)?;
-            temp.publish(path, how)
+            temp.publish(path, how, &folder.create_only)
         })
         .await
     }
@@ -217,7 +238,8 @@ impl Store for Folder {
                 .at("write", key, move |_, _| temp.append_and_write_back(&chunk).map(|()| temp));
             (temp, next) = futures::try_join!(write, content.try_next())?;
         }
-        self.at("write", key, move |_, path| temp.publish(path, how)).await
+        self.at("write", key, move |folder, path| temp.publish(path, how, &folder.create_only))
+            .await
     }
 
     async fn copy(&self, from: &Entry, to: &str) -> Result<()> {
@@ -272,6 +294,10 @@ fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 fn classify(error: io::Error) -> Error {
+    let error = match error.downcast::<Error>() {
+        Ok(ours) => return ours,
+        Err(error) => error,
+    };
     let cause = printable(&error.to_string());
     match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {

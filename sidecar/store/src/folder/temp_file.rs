@@ -11,6 +11,7 @@ use base::paths::parent;
 use base::sys::disk;
 use tempfile::NamedTempFile;
 
+use crate::create_only::{CreateOnly, Support};
 use crate::{Put, Written};
 
 const PREFIX: &str = ".swamp-sidecar-";
@@ -59,21 +60,31 @@ impl TempFile {
     }
 
     /// Two fsyncs: the content before it gets its name, and then the name.
-    pub fn publish(self, path: &Path, how: Put) -> io::Result<Written> {
+    pub fn publish(mut self, path: &Path, how: Put, known: &CreateOnly) -> io::Result<Written> {
         if let Some(stamp) = how.stamp {
             self.0.as_file().set_modified(stamp.try_into().map_err(io::Error::other)?)?;
         }
-        self.0.as_file().sync_all()?;
-        let directory = File::open(parent(path))?;
-        let renamed =
-            if how.create_only { self.0.persist_noclobber(path) } else { self.0.persist(path) };
-        let written = match renamed {
-            Ok(_) => Written::Stored,
-            Err(failed) if failed.error.kind() == ErrorKind::AlreadyExists => Written::Exists,
-            Err(failed) => return Err(failed.error),
+        disk::sync(self.0.as_file())?;
+        let (directory, source) = (File::open(parent(path))?, self.0.path());
+        let mut renamed = match how.create_only {
+            true => disk::rename_exclusive(source, path),
+            false => fs::rename(source, path),
         };
+        if how.create_only
+            && renamed.as_ref().is_err_and(|why| why.kind() == ErrorKind::Unsupported)
+        {
+            known.set(Support::Ignored);
+            known.condition(how).map_err(io::Error::other)?;
+            renamed = disk::rename_new(source, path);
+        }
+        let written = match renamed {
+            Ok(()) => Written::Stored,
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Written::Exists,
+            Err(error) => return Err(error),
+        };
+        self.0.disable_cleanup(written == Written::Stored);
         // A name that was taken is synced too: its writer may have died before this step.
-        directory.sync_all()?;
+        disk::sync(&directory)?;
         Ok(written)
     }
 }
@@ -99,7 +110,7 @@ pub fn create_directory(directory: &Path, like: Option<&Path>) -> io::Result<()>
 }
 
 pub fn sync_parent(path: &Path) -> io::Result<()> {
-    File::open(parent(path))?.sync_all()
+    disk::sync(&File::open(parent(path))?)
 }
 
 pub fn is_temp_file(name: &OsStr) -> bool {

@@ -1,5 +1,6 @@
 //! A store under a prefix of a Google Cloud Storage bucket, through the JSON API.
 
+mod credentials;
 mod service;
 mod upload;
 
@@ -21,9 +22,11 @@ use jiff::Timestamp;
 
 use self::service::{EMULATOR, NO_SUCH_OBJECT, Service};
 use crate::backend::{Capabilities, Description, Driver, Place, Variables};
+use crate::cache::WeakCache;
+use crate::create_only::CreateOnly;
 use crate::failure::{self, RequestError};
 use crate::http::with_server_work;
-use crate::names::{check_bucket, clean, endpoint_url};
+use crate::names::{check_bucket, endpoint_url};
 use crate::objects::{self, DELETIONS_AT_ONCE, Listing};
 use crate::retry::{Retry, RetryPolicy};
 use crate::setting::{Scope, Setting, Slot};
@@ -38,7 +41,7 @@ pub const DESCRIPTION: Description = Description {
         ..Capabilities::BUCKET
     },
     variables: Variables {
-        read: &["GOOGLE_APPLICATION_CREDENTIALS*", EMULATOR, "CLOUDSDK_*"],
+        read: &["GOOGLE_APPLICATION_CREDENTIALS*", EMULATOR, "CLOUDSDK_*", "GCE_METADATA_HOST"],
         routing: &[EMULATOR],
         paths: &["GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG"],
     },
@@ -65,14 +68,28 @@ impl Driver for Settings {
     }
 
     fn open(&self, Place { bucket, root, .. }: Place, policy: RetryPolicy) -> SharedStore {
-        let (service, prefix) = (Service::shared(self.endpoint.clone()), clean(&root));
-        let root = if prefix.is_empty() { prefix } else { prefix + "/" };
-        Arc::new(Gcs { service, bucket: bucket.into(), root, retry: Retry::new(policy) })
+        // Google enforces create-only, but some emulators do not.
+        static KNOWN: WeakCache<(Option<String>, String), CreateOnly> = WeakCache::new();
+        let service = Service::shared(self.endpoint.clone());
+        let create_only = KNOWN.get((service.endpoint(), bucket.into()), |(endpoint, bucket)| {
+            let known = CreateOnly::default();
+            endpoint.iter().for_each(|endpoint| known.distrust(format!("{endpoint} {bucket}")));
+            known
+        });
+        let root = root.to_string_lossy().into();
+        Arc::new(Gcs {
+            service,
+            create_only,
+            bucket: bucket.into(),
+            root,
+            retry: Retry::new(policy),
+        })
     }
 }
 
 struct Gcs {
     service: Arc<Service>,
+    create_only: Arc<CreateOnly>,
     bucket: String,
     /// What goes before every key.
     root: String,
@@ -156,6 +173,14 @@ impl Store for Gcs {
         Backend::Gcs
     }
 
+    fn has_create_only(&self) -> bool {
+        !self.create_only.is_lacking()
+    }
+
+    async fn create_only(&self) -> Result<Option<Arc<CreateOnly>>> {
+        Ok(Some(self.create_only.clone()))
+    }
+
     async fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
         Ok(self.listing(self.under(prefix)).await?.objects(&self.root))
     }
@@ -182,6 +207,7 @@ impl Store for Gcs {
     }
 
     async fn put(&self, key: &str, content: Bytes, how: Put) -> Result<Written> {
+        self.create_only.condition(how)?;
         upload::whole(self, key, content, how).await
     }
 

@@ -11,7 +11,7 @@ use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_runtime_api::client::runtime_components::RuntimeComponents;
 use aws_smithy_types::body::SdkBody;
-use base::{Error, Result};
+use base::{Error, Result, redact};
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use tokio::sync::RwLock;
@@ -44,8 +44,8 @@ impl Adapter {
         let (mut head, body) = request.try_into_http1x().map_err(Error::failed)?.into_parts();
         head.headers.extend(self.headers);
         let content = body.collect().await.map_err(Error::failed)?.to_bytes();
-        let logged =
-            variable("LITESTREAM_S3_DEBUG").map(|_| format!("{} {}", head.method, head.uri));
+        let logged = variable("LITESTREAM_S3_DEBUG")
+            .map(|_| redact(&format!("{} {}", head.method, head.uri)));
         let exchange = self.http.exchange(http::Request::from_parts(head, content));
         let reply = match self.timeout {
             None => exchange.await?,

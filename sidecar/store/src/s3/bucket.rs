@@ -15,6 +15,7 @@ use base::{Error, Result, Secret};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderMap, HeaderValue};
 use md5::{Digest, Md5};
+use tokio::sync::OnceCell;
 
 use super::adapter::Adapter;
 use super::environment::{self, DEFAULT_REGION, Environment};
@@ -22,6 +23,7 @@ use super::errors;
 use super::provider::Provider;
 use super::settings::Settings;
 use crate::cache::WeakCache;
+use crate::create_only::{CreateOnly, Support};
 use crate::failure::RequestError;
 use crate::names::endpoint_url;
 
@@ -31,7 +33,11 @@ pub struct Bucket {
     pub settings: Settings,
     environment: Arc<Environment>,
     connection: Mutex<Option<Arc<Connection>>>,
-    has_create_only: AtomicBool,
+    pub create_only: Arc<CreateOnly>,
+    /// Whether create-only holds for multipart uploads too. The first of those finds out.
+    pub multipart_is_safe: OnceCell<bool>,
+    /// The provider has refused an upload that had no `Content-MD5`.
+    asked_for_md5: AtomicBool,
 }
 
 pub struct Connection {
@@ -54,24 +60,19 @@ pub fn md5_base64(content: &[u8]) -> String {
 impl Bucket {
     pub fn shared(name: &str, settings: &Settings) -> Arc<Self> {
         static BUCKETS: WeakCache<(String, Settings), Bucket> = WeakCache::new();
-        BUCKETS.get((name.into(), settings.clone()), |_| {
-            let endpoint = settings.endpoint.as_deref().and_then(|text| endpoint_url(text).ok());
-            Self {
-                name: name.into(),
-                settings: settings.clone(),
-                environment: Environment::shared(),
-                connection: Mutex::default(),
-                has_create_only: Provider::at(endpoint.as_ref()).has_create_only().into(),
-            }
+        BUCKETS.get((name.into(), settings.clone()), |_| Self {
+            name: name.into(),
+            settings: settings.clone(),
+            environment: Environment::shared(),
+            connection: Mutex::default(),
+            create_only: Arc::default(),
+            multipart_is_safe: OnceCell::new(),
+            asked_for_md5: AtomicBool::new(false),
         })
     }
 
-    pub fn has_create_only(&self) -> bool {
-        self.has_create_only.load(Ordering::Relaxed)
-    }
-
-    pub fn note_lack_of_create_only(&self) {
-        self.has_create_only.store(false, Ordering::Relaxed);
+    pub fn wants_md5(&self) -> bool {
+        self.settings.require_content_md5.unwrap_or(self.asked_for_md5.load(Ordering::Relaxed))
     }
 
     pub async fn connection(&self) -> Result<Arc<Connection>> {
@@ -100,6 +101,24 @@ impl Bucket {
         RequestError { error, ..failed }
     }
 
+    /// As [`Self::classify`]. A bucket with Object Lock refuses an upload that has no checksum. Unless
+    /// the settings decide, uploads then get an MD5, which the others are spared the cost of.
+    pub fn classify_upload<E>(&self, error: SdkError<E>, had_md5: bool) -> RequestError
+    where
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        let failed = self.classify(error);
+        let may_want_md5 = matches!(
+            failed.code.as_str(),
+            "MissingContentMD5" | "InvalidRequest" | "InvalidDigest"
+        );
+        if had_md5 || !may_want_md5 || self.settings.require_content_md5.is_some() {
+            return failed;
+        }
+        self.asked_for_md5.store(true, Ordering::Relaxed);
+        RequestError { error: Error::unavailable(&failed.error), ..failed }
+    }
+
     fn set_region(&self, region: &str) {
         if let Some(connection) = &mut *self.connection.lock().unwrap() {
             let config = connection.client.config().to_builder();
@@ -115,8 +134,10 @@ impl Bucket {
         settings.check()?;
         let endpoint = settings.endpoint.as_deref().map(endpoint_url).transpose()?;
         let provider = Provider::at(endpoint.as_ref());
-        if !provider.has_create_only() {
-            self.note_lack_of_create_only();
+        match (provider.has_create_only(), &endpoint) {
+            (Some(false), _) => self.create_only.set(Support::Rejected),
+            (None, Some(url)) => self.create_only.distrust(format!("{url} {}", self.name)),
+            _ => {}
         }
         let mut headers = HeaderMap::new();
         if provider == Provider::Tigris {

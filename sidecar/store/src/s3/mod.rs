@@ -9,13 +9,14 @@ mod provider;
 mod settings;
 mod url;
 
+use std::ffi::OsString;
 use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use aws_sdk_s3::primitives::DateTime;
 use aws_sdk_s3::types::{Delete, ObjectIdentifier};
-use base::{Code, Error, Result};
+use base::{Error, Result};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
@@ -26,9 +27,10 @@ use self::errors::not_s3;
 use self::provider::Provider;
 pub use self::settings::Settings;
 use crate::backend::{Capabilities, Description, Driver, Layout, Place, Variables};
+use crate::create_only::{CreateOnly, Support};
 use crate::failure::{self, RequestError};
 use crate::http::with_server_work;
-use crate::names::{ESCAPED, check_bucket};
+use crate::names::{ESCAPED, check_bucket, go_join, key_prefix};
 use crate::objects::{self, CONTENT_TYPE, DELETIONS_AT_ONCE, Listing};
 use crate::retry::{Retry, RetryPolicy};
 use crate::setting::Setting;
@@ -97,14 +99,16 @@ macro_rules! copying {
     }};
 }
 
-/// Sends a request that carries content, which is signed unless the settings say otherwise.
+/// Sends a request that carries content, with a signature and an MD5 as the settings say.
 macro_rules! send_content {
     ($store:expr, $request:expr, $content:expr) => {{
-        let mut request = $request.body($content.into()).customize();
+        let md5 = $store.bucket.wants_md5().then(|| $crate::s3::bucket::md5_base64(&$content));
+        let had_md5 = md5.is_some();
+        let mut request = $request.set_content_md5(md5).body($content.into()).customize();
         if $store.bucket.settings.sign_payload == Some(false) {
             request = request.disable_payload_signing();
         }
-        request.send().await.map_err(|error| $store.bucket.classify(error))
+        request.send().await.map_err(|error| $store.bucket.classify_upload(error, had_md5))
     }};
 }
 
@@ -121,12 +125,24 @@ impl Driver for Settings {
         Ok((host.bucket, path))
     }
 
+    /// Litestream puts a slash after the path, whatever the path is, and reads `s3://bucket` as `.`.
+    fn spellings(&self, typed: Option<&str>, below: &str) -> Vec<OsString> {
+        let path = match below {
+            "" => typed.unwrap_or(".").into(),
+            _ => go_join(typed.unwrap_or_default(), below),
+        };
+        let trimmed = path.trim_matches('/');
+        let tidy = key_prefix(if trimmed == "." { "" } else { trimmed });
+        vec![format!("{path}/").into(), format!("{trimmed}/").into(), tidy]
+    }
+
     fn validate(&self, bucket: &str) -> Result<()> {
         check_bucket(bucket, if bucket.starts_with("arn:") { ".-_:/" } else { ".-_" })?;
         self.check()
     }
 
     fn open(&self, Place { bucket, root, .. }: Place, policy: RetryPolicy) -> SharedStore {
+        let root = root.to_string_lossy().into();
         Arc::new(S3 { bucket: Bucket::shared(bucket, self), root, retry: Retry::new(policy) })
     }
 }
@@ -149,24 +165,18 @@ impl S3 {
         format!("{bucket}{kind}/{}", utf8_percent_encode(&self.full(key), ESCAPED))
     }
 
-    /// The `If-None-Match` of a write. A lease must never rest on a write that could overwrite.
+    /// The `If-None-Match` of a write.
     fn condition(&self, how: Put) -> Result<Option<String>> {
-        match (how.create_only, self.has_create_only()) {
-            (true, true) => Ok(Some("*".into())),
-            (true, false) if self.retry.policy == RetryPolicy::Brief => Err(Error::of(
-                Code::BucketLacksCreateOnly,
-                "the provider has no create-only writes (If-None-Match)",
-            )),
-            _ => Ok(None),
-        }
+        Ok(self.bucket.create_only.condition(how)?.then(|| "*".into()))
     }
 
     /// What a failed write means, if it had that condition.
     fn failed_write(&self, failed: RequestError, conditional: bool) -> Result<Written> {
-        match failed.status {
-            412 if conditional => Ok(Written::Exists),
-            501 if conditional => {
-                self.bucket.note_lack_of_create_only();
+        match (failed.status, failed.code.as_str()) {
+            // The completion of a multipart upload can answer 200 with an error in its body.
+            (412, _) | (_, "PreconditionFailed") if conditional => Ok(Written::Exists),
+            (501, _) if conditional => {
+                self.bucket.create_only.set(Support::Rejected);
                 Err(Error::unavailable(failed.error))
             }
             _ => Err(failed.error),
@@ -278,7 +288,13 @@ impl Store for S3 {
     }
 
     fn has_create_only(&self) -> bool {
-        self.bucket.has_create_only()
+        !self.bucket.create_only.is_lacking() && self.bucket.multipart_is_safe.get() != Some(&false)
+    }
+
+    async fn create_only(&self) -> Result<Option<Arc<CreateOnly>>> {
+        // The endpoint may come from the AWS configuration, which this reads.
+        self.bucket.connection().await?;
+        Ok(Some(self.bucket.create_only.clone()))
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
@@ -329,7 +345,8 @@ impl Store for S3 {
     }
 
     async fn put_chunks(&self, key: &str, content: Chunks, how: Put) -> Result<Written> {
-        let size = self.bucket.settings.part_bytes() as usize;
+        let provider = self.bucket.connection().await?.provider;
+        let size = provider.part_bytes(self.bucket.settings.part_bytes(), how.bytes_max) as usize;
         let mut parts = objects::parts(content, size);
         let first = parts.try_next().await?.unwrap_or_default();
         if first.len() < size {

@@ -8,15 +8,15 @@ use base::{Error, Result};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future, stream};
 
-use super::bucket::Connection;
+use super::bucket::{Bucket, Connection};
 use super::errors::not_s3;
 use super::provider::Provider;
 use super::{S3, copying, failed_copy, new_object, object, send_content};
+use crate::create_only::{probe_content, probe_key};
 use crate::http::with_server_work;
 use crate::objects::{self, CONTENT_TYPE, Metadata};
-use crate::{Chunks, Entry, Pace, Put, Written, failure};
+use crate::{Chunks, Entry, Pace, Put, Store, Written, failure};
 
-const PARTS_MAX: i32 = 10_000;
 const COPY_PART_BYTES: u64 = 1 << 30;
 /// How long to wait for an abort. The outage that failed the upload may still last.
 const ABORT_LIMIT: Duration = Duration::from_secs(1);
@@ -36,7 +36,7 @@ pub(super) async fn upload(store: &S3, key: &str, parts: Chunks, how: Put) -> Re
         store.retry.run(|| Upload::begin(store, key, objects::metadata(how.stamp))).await?;
     let outcome = async {
         let (upload, mut bytes) = (&upload, 0);
-        let sent: Vec<CompletedPart> = parts
+        let sending = parts
             .try_filter(|part| future::ready(!part.is_empty()))
             .inspect_ok(|part| bytes += part.len() as u64)
             .zip(stream::iter(1..))
@@ -45,12 +45,43 @@ pub(super) async fn upload(store: &S3, key: &str, parts: Chunks, how: Put) -> Re
                 store.retry.run(|| upload.send(number, part.clone())).await
             })
             .buffer_unordered(if how.pace == Pace::Frugal { 1 } else { upload.parts_at_once() })
-            .try_collect()
-            .await?;
+            .try_collect::<Vec<CompletedPart>>();
+        let is_safe = async { Ok(!how.create_only || enforces_create_only(store, key).await) };
+        let (sent, is_safe) = futures::try_join!(sending, is_safe)?;
+        if !is_safe && store.retry.run(|| store.head(key)).await?.is_some() {
+            return Ok(Written::Exists);
+        }
         store.retry.run(|| upload.complete(sent.clone(), bytes, how)).await
     };
     let outcome = outcome.await;
     upload.finish(outcome).await
+}
+
+/// Some servers enforce create-only on a PUT but not when a multipart upload is completed. The probe
+/// for that runs once, beside the parts of the first such upload.
+async fn enforces_create_only(store: &S3, beside: &str) -> bool {
+    let Bucket { create_only, multipart_is_safe, .. } = &*store.bucket;
+    if create_only.is_lacking() || !create_only.is_distrusted() {
+        return !create_only.is_lacking();
+    }
+    let probe = async || -> Result<bool> {
+        let key = probe_key(&beside[..beside.rfind('/').map_or(0, |slash| slash + 1)]);
+        let _ = store.retry.run(|| store.put(&key, probe_content(), Put::OVERWRITE)).await?;
+        let again = async {
+            let upload = store.retry.run(|| Upload::begin(store, &key, None)).await?;
+            let part = store.retry.run(|| upload.send(1, probe_content())).await?;
+            let written =
+                store.retry.run(|| upload.complete(vec![part.clone()], 0, Put::CREATE)).await;
+            upload.finish(written).await
+        };
+        let again = again.await;
+        store.retry.run(|| store.delete_one(&key)).await.ok();
+        if again == Ok(Written::Stored) {
+            create_only.warn();
+        }
+        Ok(again? == Written::Exists)
+    };
+    multipart_is_safe.get_or_try_init(probe).await == Ok(&true)
 }
 
 pub(super) async fn copy(store: &S3, from: &Entry, to: &str) -> Result<()> {
@@ -92,8 +123,9 @@ impl<'a> Upload<'a> {
     }
 
     async fn send(&self, number: i32, content: Bytes) -> Result<CompletedPart> {
-        if number > PARTS_MAX {
-            return Err(Error::failed(format!("the object needs more than {PARTS_MAX} parts"))
+        let parts_max = self.connection.provider.parts_max();
+        if number > parts_max {
+            return Err(Error::failed(format!("the object needs more than {parts_max} parts"))
                 .with_hint("raise part-size, or partSize in the URL"));
         }
         let request = object!(self.store, self.connection, upload_part, self.key)

@@ -2,6 +2,8 @@
 
 use url::Url;
 
+use super::settings::PART_BYTES_MAX;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provider {
     Amazon,
@@ -9,6 +11,7 @@ pub enum Provider {
     Filebase,
     Google,
     R2,
+    Scaleway,
     Supabase,
     Tigris,
     Other,
@@ -24,6 +27,7 @@ impl Provider {
             (".filebase.com", Self::Filebase),
             (".googleapis.com", Self::Google),
             (".r2.cloudflarestorage.com", Self::R2),
+            (".scw.cloud", Self::Scaleway),
             (".supabase.co", Self::Supabase),
             (".storage.tigris.dev", Self::Tigris),
             (".t3.storage.dev", Self::Tigris),
@@ -33,9 +37,23 @@ impl Provider {
         .unwrap_or(Self::Other)
     }
 
-    /// These may ignore `If-None-Match` on a write without a word, so it is not relied on.
-    pub fn has_create_only(self) -> bool {
-        !matches!(self, Self::Backblaze | Self::Filebase | Self::Google | Self::Supabase)
+    /// Whether it enforces `If-None-Match` on a write. `None` if only a probe can tell.
+    pub fn has_create_only(self) -> Option<bool> {
+        match self {
+            Self::Amazon | Self::R2 | Self::Scaleway | Self::Tigris => Some(true),
+            Self::Backblaze | Self::Filebase | Self::Google | Self::Supabase => Some(false),
+            Self::Other => None,
+        }
+    }
+
+    pub fn parts_max(self) -> i32 {
+        if self == Self::Scaleway { 1_000 } else { 10_000 }
+    }
+
+    /// The size that was asked for, or more if an object of `bytes_max` would need too many parts.
+    pub fn part_bytes(self, wanted: u64, bytes_max: Option<u64>) -> u64 {
+        let needed = bytes_max.unwrap_or(0).div_ceil(self.parts_max() as u64);
+        needed.clamp(wanted.min(PART_BYTES_MAX), PART_BYTES_MAX)
     }
 
     pub fn parts_at_once(self) -> usize {
@@ -46,6 +64,14 @@ impl Provider {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn parts_grow_to_fit_the_providers_limit() {
+        let scaleway = Provider::at(Some(&"https://s3.fr-par.scw.cloud".parse().unwrap()));
+        let (wanted, object) = (5 << 20, 20u64 << 30);
+        assert_eq!(object.div_ceil(scaleway.part_bytes(wanted, Some(object))), 1_000);
+        assert_eq!(Provider::Other.part_bytes(wanted, Some(object)), wanted);
+    }
 
     #[test]
     fn a_provider_is_told_by_whole_labels_of_the_host() {

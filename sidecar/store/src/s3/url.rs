@@ -49,7 +49,6 @@ fn named(host: &str) -> Host {
     } else if let Some((bucket, server)) = host.split_once('.')
         && server.contains(':')
         && !server.contains(".com")
-        && !host.contains('@')
         && host.parse::<std::net::SocketAddr>().is_err()
     {
         at(bucket, Some(format!("http://{server}")), Some("us-east-1"))

@@ -25,6 +25,8 @@ pub enum Kind {
     /// For what only MinIO does, such as checking secrets. The test has `minio` in its name.
     Minio,
     Ministack,
+    /// Accepts the conditions of a write and ignores them. The test has `garage` in its name.
+    Garage,
     Gcs,
 }
 
@@ -66,10 +68,13 @@ impl Backend {
         let address = match kind {
             Kind::Folder => None,
             Kind::Gcs => Some(servers::gcs()),
+            Kind::Garage => Some(servers::garage()),
             Kind::Ministack => Some(servers::ministack()),
             Kind::S3 if peers::without_conda() => Some(servers::ministack()),
             Kind::S3 | Kind::Minio => Some(servers::minio()),
         };
+        let keys =
+            if kind == Kind::Garage { servers::GARAGE_KEYS } else { [ACCESS_KEY, SECRET_KEY] };
         let (bucket, store): (_, Arc<dyn Store>) = match address {
             None => (
                 dir.join(&name).display().to_string(),
@@ -78,10 +83,10 @@ impl Backend {
             Some(server) if kind == Kind::Gcs => {
                 (name.clone(), Arc::new(gcs::Bucket::create(server, name)))
             }
-            Some(server) => (name.clone(), Arc::new(s3::Bucket::create(server, name))),
+            Some(server) => (name.clone(), Arc::new(s3::Bucket::create(server, keys, name))),
         };
         let credentials =
-            variables([("AWS_ACCESS_KEY_ID", ACCESS_KEY), ("AWS_SECRET_ACCESS_KEY", SECRET_KEY)]);
+            variables([("AWS_ACCESS_KEY_ID", keys[0]), ("AWS_SECRET_ACCESS_KEY", keys[1])]);
         Self { kind, bucket, prefix: "data".into(), store, address, credentials }
     }
 

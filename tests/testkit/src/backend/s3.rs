@@ -10,13 +10,17 @@ use super::{escape, variables};
 use crate::http::{self, Reply};
 use crate::{ACCESS_KEY, REGION, SECRET_KEY};
 
+/// A server, with the key id and the secret that it takes.
+type Account = (SocketAddr, [&'static str; 2]);
+
 pub(super) struct Bucket {
-    server: SocketAddr,
+    server: Account,
     name: String,
 }
 
 impl Bucket {
-    pub(super) fn create(server: SocketAddr, name: String) -> Self {
+    pub(super) fn create(server: SocketAddr, keys: [&'static str; 2], name: String) -> Self {
+        let server = (server, keys);
         signed(server, "s3", "PUT", &format!("/{name}"), b"").ok();
         Self { server, name }
     }
@@ -78,7 +82,8 @@ pub(super) fn read_only_credentials(server: SocketAddr) -> Vec<(String, String)>
     });
     let form =
         format!("Action=AssumeRole&Version=2011-06-15&Policy={}", escape(&policy.to_string()));
-    let reply = signed(server, "sts", "POST", "/", form.as_bytes()).ok().text();
+    let reply =
+        signed((server, [ACCESS_KEY, SECRET_KEY]), "sts", "POST", "/", form.as_bytes()).ok().text();
     variables([
         ("AWS_ACCESS_KEY_ID", &element(&reply, "AccessKeyId")),
         ("AWS_SECRET_ACCESS_KEY", &element(&reply, "SecretAccessKey")),
@@ -87,7 +92,8 @@ pub(super) fn read_only_credentials(server: SocketAddr) -> Vec<(String, String)>
 }
 
 /// Signature version 4. `target` is already escaped, with its parameters in order.
-fn signed(server: SocketAddr, service: &str, method: &str, target: &str, body: &[u8]) -> Reply {
+fn signed(account: Account, service: &str, method: &str, target: &str, body: &[u8]) -> Reply {
+    let (server, [id, secret]) = account;
     const SIGNED: &str = "host;x-amz-content-sha256;x-amz-date";
     let sha256 = |bytes: &[u8]| hex::encode(Sha256::digest(bytes));
     let mac = |key: Vec<u8>, text: &str| {
@@ -102,10 +108,10 @@ fn signed(server: SocketAddr, service: &str, method: &str, target: &str, body: &
     let headers = format!("host:{server}\nx-amz-content-sha256:{payload}\nx-amz-date:{time}\n");
     let canonical = [method, path, query, &headers, SIGNED, &payload].join("\n");
     let statement = format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n{}", sha256(canonical.as_bytes()));
-    let key = scope.split('/').fold(format!("AWS4{SECRET_KEY}").into_bytes(), mac);
+    let key = scope.split('/').fold(format!("AWS4{secret}").into_bytes(), mac);
     let signature = hex::encode(mac(key, &statement));
     let authorization = format!(
-        "AWS4-HMAC-SHA256 Credential={ACCESS_KEY}/{scope}, SignedHeaders={SIGNED}, Signature={signature}"
+        "AWS4-HMAC-SHA256 Credential={id}/{scope}, SignedHeaders={SIGNED}, Signature={signature}"
     );
 
     let content_type = if service == "sts" {

@@ -48,14 +48,21 @@ impl Request {
         self.method == "GET" && !self.is_list()
     }
 
+    /// About the throwaway object with which the product tests a store. That is neither an upload nor
+    /// a deletion of the replica's files, but it is a write.
+    pub fn is_probe(&self) -> bool {
+        self.target.contains(".swamp-sidecar-probe-")
+    }
+
     /// One key, or a batch of them.
     pub fn is_delete(&self) -> bool {
-        self.method == "DELETE" || self.method == "POST" && self.target.contains("?delete")
+        let is_batch = self.method == "POST" && self.target.contains("?delete");
+        (self.method == "DELETE" || is_batch) && !self.is_probe()
     }
 
     /// A whole object, or any step of an upload in parts.
     pub fn is_upload(&self) -> bool {
-        self.is_write() && !self.is_delete()
+        self.is_write() && !self.is_delete() && !self.is_probe()
     }
 
     /// Anything that could change the bucket.
