@@ -1,33 +1,37 @@
 //! Compaction: folding the oldest commits into the `base_*` tables, a batch in each transaction.
 //!
-//! Only a partition's snapshot keeps its high waters, so it is moved past all the commits to be
-//! folded before the first of them is deleted. Moving it with each batch would be quadratic.
+//! A batch is first reduced in memory to its net effect, so that each row is written once. Every page
+//! that a transaction touches is also replicated, so batches are as large as memory allows.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use base::clock::Clock;
 use base::{Code, Error, Result};
 use jiff::{SignedDuration, Timestamp};
+use rusqlite::ToSql;
 
-use crate::format::{Action, Commit, Metadata, Op, Partition};
-use crate::log::{CommitRow, Log, partition_of, unsigned};
+use crate::format::{Action, Commit, Content, Metadata, Op, Partition, Sha256, Version};
+use crate::log::Log;
 use crate::writer::Author;
 use crate::{chunk_refs, lookup};
 
+/// Of commits' JSON. The net effect of a batch takes up to about as much memory.
+pub const BATCH_BYTES: usize = 256 << 20;
 const RELEASED_CHUNK_GRACE: SignedDuration = SignedDuration::from_hours(24);
 /// A day longer than swamp retries a commit.
 const TXN_ID_LIFE: SignedDuration = SignedDuration::from_hours(8 * 24);
 const PRUNED_ROWS_MAX: i64 = 2000;
-/// A commit's rows go to some ten scattered pages, by name and by txnId, and each transaction
-/// writes and replicates its pages anew. So the larger the tables, the more commits must share one:
-/// a batch is this fraction of the database.
-const BATCHES_IN_A_DATABASE: u64 = 50;
-const BATCH_BYTES_MAX: u64 = 16 << 20;
-/// Holds the pages of a batch, which would otherwise spill into the WAL again and again.
-const CACHE_KIB: i64 = 96 << 10;
+/// Holds the indexes that are filled out of order, which would otherwise spill into the WAL.
+const CACHE_KIB: i64 = 48 << 10;
 
 /// Folds all but the newest `keep` commits of the whole log, and counts them.
-pub fn compact(log: &Log, author: &Author, keep: u64, clock: &dyn Clock) -> Result<u64> {
+pub fn compact(
+    log: &Log,
+    author: &Author,
+    keep: u64,
+    batch_bytes: usize,
+    clock: &dyn Clock,
+) -> Result<u64> {
     if log.schema.tracks_base_changes() {
         return Err(Error::of(
             Code::CommitLogCompactionLeftToSwamp,
@@ -38,100 +42,27 @@ pub fn compact(log: &Log, author: &Author, keep: u64, clock: &dyn Clock) -> Resu
     let newest_folded = "SELECT cursor FROM commits ORDER BY cursor DESC LIMIT 1 OFFSET ?1";
     let target =
         log.number(newest_folded, [i64::try_from(keep).unwrap_or(i64::MAX)])?.unwrap_or(0) as i64;
-    let mut unsaved: BTreeMap<Partition, u64> = BTreeMap::from_iter(log.rows(
-        "SELECT namespace, partition, max(seq) FROM commits WHERE +cursor <= ?1
-         GROUP BY namespace, partition",
-        [target],
-        |row| Ok((partition_of(row)?, unsigned(row, 2)?)),
-    )?);
-
     log.db.pragma_update(None, "cache_size", -CACHE_KIB)?;
-    let size =
-        log.number("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size", [])?;
-    let batch_bytes = (size.unwrap_or(0) / BATCHES_IN_A_DATABASE).min(BATCH_BYTES_MAX);
     let mut folded = 0;
     loop {
-        let batch = oldest(log, target, batch_bytes)?;
-        if batch.is_empty() {
-            break;
+        let point = log.point()?;
+        let batch = Batch::read(log, target, batch_bytes);
+        // Another command of the same turn may be compacting too. Then this batch is out of date.
+        if log.point()? != point {
+            continue;
         }
-        let commits = batch.iter().map(CommitRow::parse).collect::<Result<Vec<_>>>()?;
-        let mut snapshots = Vec::new();
-        for (of, seq) in batch.iter().filter_map(|stored| unsaved.remove_entry(&stored.partition)) {
-            snapshots.extend(log.newer_snapshot(&of, seq)?.map(|body| (of, seq, body)));
-        }
+        let Some(batch) = batch? else { break };
         log.write(|| {
             author.check(log)?;
-            snapshots
-                .iter()
-                .try_for_each(|(of, seq, body)| log.advance_snapshot(of, *seq, body))?;
-            // Another command inside the same turn may have folded some of them meanwhile.
-            let point = log.point()?;
-            let done = batch.partition_point(|stored| stored.cursor <= point);
-            folded += (batch.len() - done) as u64;
-            fold(log, &batch[done..], &commits[done..], clock.now())
+            if log.point()? == point {
+                folded += batch.commits;
+                batch.write(log, clock.now())?;
+            }
+            Ok(())
         })?;
     }
     while log.write(|| author.check(log).and_then(|()| prune(log, clock.now())))? > 0 {}
     Ok(folded)
-}
-
-/// The next batch of the commits up to cursor `target`.
-fn oldest(log: &Log, target: i64, enough_bytes: u64) -> Result<Vec<CommitRow>> {
-    let (mut batch, mut bytes) = (Vec::<CommitRow>::new(), 0);
-    while bytes <= enough_bytes {
-        let after = batch.last().map_or(0, |last| last.cursor as i64);
-        let page =
-            log.page("WHERE cursor > ?1 AND cursor <= ?2 ORDER BY cursor", [after, target])?;
-        if page.is_empty() {
-            break;
-        }
-        bytes += page.iter().map(|stored| stored.body.len() as u64).sum::<u64>();
-        batch.extend(page);
-    }
-    Ok(batch)
-}
-
-/// Folds the log's oldest commits, and moves the point to the last of them.
-///
-/// Each table is visited in the order of its keys. The sorts are stable, so the ops on one record
-/// or one name keep their order.
-fn fold(log: &Log, batch: &[CommitRow], commits: &[Commit], now: Timestamp) -> Result<()> {
-    let folds = batch.iter().zip(commits).map(|(stored, commit)| Fold {
-        log,
-        of: &stored.partition,
-        cursor: stored.cursor as i64,
-        commit,
-        now,
-    });
-    let folds: Vec<_> = folds.collect();
-    let Some(last) = folds.last() else { return Ok(()) };
-
-    let mut records: Vec<_> = folds.iter().flat_map(Fold::records).collect();
-    records.sort_by_key(|&(_, key, _)| key);
-    records.into_iter().try_for_each(|(fold, key, op)| fold.set_record(key, op))?;
-
-    let mut versions: Vec<_> = folds.iter().flat_map(Fold::versions).collect();
-    versions.sort_by_key(|&(_, name, _)| name);
-    versions.into_iter().try_for_each(|(fold, _, op)| match op {
-        Op::DataVersion { metadata, .. } => fold.add_version(metadata),
-        tombstone => fold.remove_versions(tombstone),
-    })?;
-
-    // After the records, so that no chunk which they keep passes through a count of 0.
-    let mut by_txn_id: Vec<_> = folds.iter().collect();
-    by_txn_id.sort_by_key(|fold| &fold.commit.txn_id);
-    by_txn_id.into_iter().try_for_each(Fold::retire)?;
-
-    let mut seen = BTreeSet::new();
-    for fold in folds.iter().rev().filter(|fold| seen.insert(fold.of)) {
-        fold.run("REPLACE INTO compacted_partitions VALUES (?1, ?2, ?3)", &[&fold.seq()])?;
-    }
-    last.run(
-        "REPLACE INTO compaction_point_commit VALUES (1, ?1, ?2, ?3)",
-        &[&last.commit.txn_id],
-    )?;
-    log.execute("UPDATE compaction SET point = ?1", [last.cursor]).map(drop)
 }
 
 /// Deletes some expired txnIds and released chunks, and counts the rows.
@@ -160,105 +91,271 @@ fn prune(log: &Log, now: Timestamp) -> Result<usize> {
     Ok(chunks + expired.len())
 }
 
-/// One commit being folded.
-struct Fold<'a> {
+/// The net effect of the log's oldest commits.
+struct Batch {
+    partitions: BTreeMap<Partition, Changes>,
+    commits: u64,
+    /// The cursor of the last, which becomes the compaction point.
+    point: i64,
+}
+
+/// The net effect of some commits on one partition.
+#[derive(Default)]
+struct Changes {
+    records: HashMap<String, Record>,
+    names: BTreeMap<String, NameChanges>,
+    /// The txnId, the seq and the time in milliseconds of each commit.
+    txns: Vec<(String, i64, i64)>,
+    /// The chunks of each commit that has any.
+    chunks: Vec<BTreeSet<Sha256>>,
+    /// The partition's state after them, unless its stored snapshot is that far already.
+    snapshot: Option<String>,
+}
+
+#[derive(Default)]
+struct Record {
+    /// With its `access`. `None` if the last op is a tombstone.
+    content: Option<(Content, Option<String>)>,
+    /// The cursors of the last two commits that put it, the newest first.
+    put_at: [Option<i64>; 2],
+}
+
+#[derive(Default)]
+struct NameChanges {
+    /// The metadata of each version that was written, or `None` if it was deleted.
+    versions: BTreeMap<Version, Option<Metadata>>,
+    /// A rename or an expiry has taken all earlier versions out of the catalog.
+    was_hidden: bool,
+    /// The versions to add to the catalog.
+    listed: BTreeSet<Version>,
+    /// `None` if the name's row in `base_forwards` stays as it is.
+    renamed_to: Option<Option<String>>,
+}
+
+impl Batch {
+    /// `None` if no commit up to the cursor `target` is left.
+    fn read(log: &Log, target: i64, enough_bytes: usize) -> Result<Option<Self>> {
+        let (mut batch, mut bytes) =
+            (Self { partitions: BTreeMap::new(), commits: 0, point: 0 }, 0);
+        while bytes < enough_bytes {
+            let page = log.page(
+                "WHERE cursor > ?1 AND cursor <= ?2 ORDER BY cursor",
+                [batch.point, target],
+            )?;
+            if page.is_empty() {
+                break;
+            }
+            for row in page {
+                (batch.point, batch.commits) = (row.cursor as i64, batch.commits + 1);
+                bytes += row.body.len();
+                let commit = row.parse()?;
+                batch.partitions.entry(row.partition).or_default().add(commit, batch.point);
+            }
+        }
+        // Once the commits are deleted, only the snapshot has the high waters.
+        for (of, changes) in &mut batch.partitions {
+            changes.snapshot = log.newer_snapshot(of, changes.seq() as u64)?;
+        }
+        Ok((batch.commits > 0).then_some(batch))
+    }
+
+    fn write(self, log: &Log, now: Timestamp) -> Result<()> {
+        log.execute(
+            "REPLACE INTO compaction_point_commit SELECT 1, namespace, partition, txn_id FROM commits WHERE cursor = ?1",
+            [self.point],
+        )?;
+        log.execute("UPDATE compaction SET point = ?1", [self.point])?;
+        // Deleting rows writes each page that it frees to the WAL. Emptying the table writes none.
+        if log.number("SELECT count(*) FROM commits WHERE cursor > ?1", [self.point])?
+            < Some(self.commits)
+        {
+            log.db.execute_batch(&format!(
+                "CREATE TEMP TABLE kept AS SELECT * FROM commits WHERE cursor > {};
+                 DELETE FROM commits; INSERT INTO commits SELECT * FROM kept; DROP TABLE kept",
+                self.point
+            ))?;
+        } else {
+            log.execute("DELETE FROM commits WHERE cursor <= ?1", [self.point])?;
+        }
+        for (of, changes) in self.partitions {
+            let is_empty = log.seq_in("compacted_partitions", &of)?.is_none();
+            Base { log, of: &of, is_empty, now }.write(changes)?;
+        }
+        Ok(())
+    }
+}
+
+impl Changes {
+    fn seq(&self) -> i64 {
+        self.txns.last().map_or(0, |&(_, seq, _)| seq)
+    }
+
+    fn add(&mut self, commit: Commit, cursor: i64) {
+        self.chunks.extend(Some(commit.chunks()).filter(|chunks| !chunks.is_empty()));
+        self.txns.push((commit.txn_id, commit.seq as i64, commit.at.as_millisecond()));
+        for op in commit.ops {
+            if let (Op::Tombstone { .. }, Some(intent)) = (&op, op.data_intent()) {
+                self.names
+                    .entry(intent.name.clone())
+                    .or_default()
+                    .remove(intent.kind, intent.version);
+            }
+            match op {
+                Op::Put { key, content, access, .. } => {
+                    let record = self.records.entry(key).or_default();
+                    record.content = Some((content, access));
+                    if record.put_at[0] != Some(cursor) {
+                        record.put_at = [Some(cursor), record.put_at[0]];
+                    }
+                }
+                Op::Tombstone { key, .. } => {
+                    let record = self.records.entry(key).or_default();
+                    record.content = None;
+                    // Only a commit's last op on a key counts.
+                    if record.put_at[0] == Some(cursor) {
+                        record.put_at[0] = record.put_at[1];
+                    }
+                }
+                Op::DataVersion { metadata, .. } => {
+                    self.names.entry(metadata.name.clone()).or_default().add(metadata);
+                }
+                Op::Lease { .. } => {}
+            }
+        }
+    }
+}
+
+impl NameChanges {
+    fn add(&mut self, metadata: Metadata) {
+        match metadata.renamed_to {
+            Some(_) => self.hide(),
+            None => self.listed.extend([metadata.version]),
+        }
+        self.renamed_to = Some(metadata.renamed_to.clone());
+        self.versions.insert(metadata.version, Some(metadata));
+    }
+
+    /// A tombstone with no version removes the `latest` record: the name expired or was deleted.
+    fn remove(&mut self, action: Action, version: Option<Version>) {
+        match (action, version) {
+            (Action::Gc | Action::Delete, Some(version)) => {
+                self.versions.insert(version, None);
+                self.listed.remove(&version);
+            }
+            (Action::Gc, None) => self.hide(),
+            (Action::Delete, None) => self.renamed_to = Some(None),
+            _ => {}
+        }
+    }
+
+    fn hide(&mut self) {
+        self.was_hidden = true;
+        self.listed.clear();
+    }
+}
+
+/// One partition's rows in the `base_*` and `compacted_*` tables.
+struct Base<'a> {
     log: &'a Log<'a>,
     of: &'a Partition,
-    cursor: i64,
-    commit: &'a Commit,
+    /// It was never compacted, so there is no row to look up or to delete.
+    is_empty: bool,
     now: Timestamp,
 }
 
-impl Fold<'_> {
-    fn seq(&self) -> i64 {
-        self.commit.seq as i64
-    }
-
-    /// The last op on each record, with its key.
-    fn records(&self) -> impl Iterator<Item = (&Self, &str, &Op)> {
-        let mut seen = BTreeSet::new();
-        self.commit.ops.iter().rev().filter_map(move |op| match op {
-            Op::Put { key, .. } | Op::Tombstone { key, .. } => {
-                seen.insert(key).then_some((self, key.as_str(), op))
-            }
-            Op::DataVersion { .. } | Op::Lease { .. } => None,
-        })
-    }
-
-    /// The ops that may add or remove a version, with its name.
-    fn versions(&self) -> impl Iterator<Item = (&Self, &str, &Op)> {
-        self.commit.ops.iter().filter_map(move |op| match op {
-            Op::DataVersion { metadata, .. } => Some((self, metadata.name.as_str(), op)),
-            Op::Tombstone { .. } => Some((self, op.data_intent()?.name.as_str(), op)),
-            Op::Put { .. } | Op::Lease { .. } => None,
-        })
-    }
-
-    /// Deletes the commit, releases its chunks, and records its txnId so that a retry is
-    /// recognised.
-    fn retire(&self) -> Result<()> {
-        chunk_refs::release(self.log, self.of, &self.commit.chunks(), self.now)?;
-        let (txn_id, at) = (&self.commit.txn_id, self.commit.at.as_millisecond());
-        self.run("REPLACE INTO compacted_txns VALUES (?1, ?2, ?3, ?4)", &[txn_id, &self.seq()])?;
-        self.run("REPLACE INTO compacted_txn_times VALUES (?1, ?2, ?3, ?4)", &[txn_id, &at])?;
-        self.log.execute("DELETE FROM commits WHERE cursor = ?1", [self.cursor]).map(drop)
-    }
-
-    fn set_record(&self, key: &str, op: &Op) -> Result<()> {
-        let replaced = lookup::base_record(self.log, self.of, key)?;
-        if let Op::Put { content, access, .. } = op {
-            chunk_refs::retain(self.log, self.of, &content.chunks())?;
-            let (digest, (inline, blob)) = (content.sha256().to_string(), content.to_columns());
-            if self.log.schema.has_record_access() {
-                let sql = "REPLACE INTO base_records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)";
-                self.run(sql, &[&key, &digest, &inline, &blob, access])?;
-            } else {
-                let sql = "REPLACE INTO base_records VALUES (?1, ?2, ?3, ?4, ?5, ?6)";
-                self.run(sql, &[&key, &digest, &inline, &blob])?;
-            }
-            self.run("REPLACE INTO base_files VALUES (?1, ?3, ?2, ?4, 1)", &[&key, &self.cursor])?;
-        } else {
-            self.delete("base_records", "record_key = ?3", &[&key])?;
-            let sql = "UPDATE base_files SET present = 0
-                       WHERE namespace = ?1 AND owner = ?2 AND record_key = ?3";
-            self.run(sql, &[&key])?;
+impl Base<'_> {
+    fn write(&self, mut changes: Changes) -> Result<()> {
+        let seq = changes.seq();
+        if let Some(body) = &changes.snapshot {
+            self.log.advance_snapshot(self.of, seq as u64, body)?;
         }
-        replaced
-            .map_or(Ok(()), |old| chunk_refs::release(self.log, self.of, &old.chunks(), self.now))
+        self.run("REPLACE INTO compacted_partitions VALUES (?1, ?2, ?3)", &[&seq])?;
+        let mut records = Vec::from_iter(&changes.records);
+        records.sort_unstable_by_key(|&(key, _)| key);
+        for (key, record) in records {
+            changes.chunks.extend(self.write_record(key, record)?);
+        }
+        for (name, of_name) in changes.names {
+            self.write_name(&name, of_name)?;
+        }
+        // After the records, so that no chunk which they keep passes through a count of 0.
+        for chunks in &changes.chunks {
+            chunk_refs::release(self.log, self.of, chunks, self.now)?;
+        }
+        changes.txns.sort_unstable();
+        for (txn_id, seq, at) in &changes.txns {
+            self.run("REPLACE INTO compacted_txns VALUES (?1, ?2, ?3, ?4)", &[txn_id, seq])?;
+            self.run("REPLACE INTO compacted_txn_times VALUES (?1, ?2, ?3, ?4)", &[txn_id, at])?;
+        }
+        Ok(())
     }
 
-    fn add_version(&self, metadata: &Metadata) -> Result<()> {
-        let (name, version) = (&metadata.name, metadata.version.get() as i64);
-        let sql = "REPLACE INTO base_versions VALUES (?1, ?2, ?3, ?4, ?5)";
-        self.run(sql, &[name, &version, &metadata.json()])?;
-        if let Some(new_name) = &metadata.renamed_to {
-            self.delete("base_catalog", "name = ?3", &[name])?;
-            return self
-                .run("REPLACE INTO base_forwards VALUES (?1, ?2, ?3, ?4)", &[name, new_name]);
-        }
-        self.delete("base_forwards", "name = ?3", &[name])?;
-        self.run("REPLACE INTO base_catalog VALUES (?1, ?2, ?3, ?4)", &[name, &version])
-    }
-
-    fn remove_versions(&self, tombstone: &Op) -> Result<()> {
-        if let Some((name, version)) = tombstone.deletes() {
-            let version = version.get() as i64;
-            self.delete("base_versions", "name = ?3 AND version = ?4", &[&name, &version])?;
-            return self.delete("base_catalog", "name = ?3 AND version = ?4", &[&name, &version]);
-        }
-        // A tombstone with no version removes the `latest` record: the name expired or was deleted.
-        match tombstone.data_intent() {
-            Some(intent) if intent.kind == Action::Gc => {
-                self.delete("base_catalog", "name = ?3", &[&intent.name])
+    /// Returns the chunks of the content that it replaces, for the caller to release.
+    fn write_record(&self, key: &str, record: &Record) -> Result<Option<BTreeSet<Sha256>>> {
+        let replaced =
+            if self.is_empty { None } else { lookup::base_record(self.log, self.of, key)? };
+        match &record.content {
+            Some((content, access)) => {
+                chunk_refs::retain(self.log, self.of, &content.chunks())?;
+                let (digest, (inline, blob)) = (content.sha256().to_string(), content.to_columns());
+                if self.log.schema.has_record_access() {
+                    let sql = "REPLACE INTO base_records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)";
+                    self.run(sql, &[&key, &digest, &inline, &blob, access])?;
+                } else {
+                    let sql = "REPLACE INTO base_records VALUES (?1, ?2, ?3, ?4, ?5, ?6)";
+                    self.run(sql, &[&key, &digest, &inline, &blob])?;
+                }
             }
-            Some(intent) if intent.kind == Action::Delete => {
-                self.delete("base_forwards", "name = ?3", &[&intent.name])
+            None => self.delete("base_records", "record_key = ?3", &[&key])?,
+        }
+        // A file belongs to the partition that put it last, which may be another in this batch.
+        match record.put_at[0] {
+            Some(cursor) => self.run(
+                "INSERT INTO base_files VALUES (?1, ?3, ?2, ?4, ?5)
+                 ON CONFLICT DO UPDATE SET owner = ?2, mark = ?4, present = ?5 WHERE mark < ?4",
+                &[&key, &cursor, &record.content.is_some()],
+            )?,
+            None => self.run(
+                "UPDATE base_files SET present = 0 WHERE namespace = ?1 AND owner = ?2 AND record_key = ?3",
+                &[&key],
+            )?,
+        }
+        Ok(replaced.map(|old| old.chunks()))
+    }
+
+    fn write_name(&self, name: &str, changes: NameChanges) -> Result<()> {
+        if changes.was_hidden {
+            self.delete("base_catalog", "name = ?3", &[&name])?;
+        }
+        for (version, metadata) in &changes.versions {
+            let number = version.get() as i64;
+            match metadata {
+                Some(metadata) => self.run(
+                    "REPLACE INTO base_versions VALUES (?1, ?2, ?3, ?4, ?5)",
+                    &[&name, &number, &metadata.json()],
+                )?,
+                None => {
+                    self.delete("base_versions", "name = ?3 AND version = ?4", &[&name, &number])?;
+                    self.delete("base_catalog", "name = ?3 AND version = ?4", &[&name, &number])?;
+                }
             }
-            _ => Ok(()),
+            if changes.listed.contains(version) {
+                self.run("REPLACE INTO base_catalog VALUES (?1, ?2, ?3, ?4)", &[&name, &number])?;
+            }
+        }
+        match changes.renamed_to {
+            Some(Some(to)) => {
+                self.run("REPLACE INTO base_forwards VALUES (?1, ?2, ?3, ?4)", &[&name, &to])
+            }
+            Some(None) => self.delete("base_forwards", "name = ?3", &[&name]),
+            None => Ok(()),
         }
     }
 
-    fn delete(&self, table: &str, filter: &str, values: &[&dyn rusqlite::ToSql]) -> Result<()> {
+    fn delete(&self, table: &str, filter: &str, values: &[&dyn ToSql]) -> Result<()> {
+        if self.is_empty {
+            return Ok(());
+        }
         self.run(
             &format!("DELETE FROM {table} WHERE namespace = ?1 AND partition = ?2 AND {filter}"),
             values,
@@ -266,8 +363,8 @@ impl Fold<'_> {
     }
 
     /// `?1` and `?2` are the namespace and the partition; `values` start at `?3`.
-    fn run(&self, sql: &str, values: &[&dyn rusqlite::ToSql]) -> Result<()> {
-        let partition: [&dyn rusqlite::ToSql; 2] = [&self.of.namespace, &self.of.key];
+    fn run(&self, sql: &str, values: &[&dyn ToSql]) -> Result<()> {
+        let partition: [&dyn ToSql; 2] = [&self.of.namespace, &self.of.key];
         self.log.execute(sql, rusqlite::params_from_iter(partition.iter().chain(values))).map(drop)
     }
 }

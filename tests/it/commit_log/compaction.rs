@@ -103,13 +103,59 @@ async fn a_batch_leaves_what_its_commits_leave_one_by_one() {
         }
     }
 
-    let stepwise = log.copy();
+    let (stepwise, halves) = (log.copy(), log.copy());
+    assert_eq!(halves.compact(40).await + halves.compact(5).await, 75);
     for keep in (5..80).rev() {
         assert_eq!(stepwise.compact(keep).await, 1);
     }
     assert_eq!(log.compact(5).await, 75);
     assert_eq!(dump(&log.db), dump(&stepwise.db));
+    assert_eq!(dump(&log.db), dump(&halves.db));
     log.assert_sound().await;
+}
+
+#[tokio::test]
+async fn renames_expiries_and_files_that_change_hands_fold_alike_in_any_batches() {
+    for seed in 0..4 {
+        let (log, mut random) = (Fixture::at(13), fastrand::Rng::with_seed(seed));
+        for version in 1..=30 {
+            let name = ["a", "b"][random.usize(..2)];
+            let latest = format!("data/{MODEL}/{name}/latest");
+            let whole = |kind| {
+                vec![
+                    json!({ "kind": "tombstone", "intent": intent(kind, name, None), "key": latest }),
+                ]
+            };
+            let mut ops = save_ops(name, version, "x");
+            match random.u8(..6) {
+                0 => ops[2]["metadata"]["renamedTo"] = "new".into(),
+                1 => ops = whole("data.gc"),
+                2 => ops = whole("data.delete"),
+                3 => ops = delete_ops(name, random.u64(1..=version)),
+                _ => {}
+            }
+            plant(&log.db, ops);
+
+            let file = json!({ "intent": { "kind": "lockfile.write" }, "key": name });
+            let ops = (0..random.usize(1..3)).map(|_| file.clone()).collect::<Vec<_>>();
+            let ops = ops.into_iter().map(|mut op| {
+                op["kind"] = ["put", "tombstone"][random.usize(..2)].into();
+                if op["kind"] == "put" {
+                    op["inline"] = "".into();
+                }
+                op
+            });
+            let ops = ops.collect();
+            plant_in(&log.db, "", ["definition--1", "definition--2"][random.usize(..2)], ops);
+        }
+        let (stepwise, halves) = (log.copy(), log.copy());
+        for keep in (0..60).rev() {
+            stepwise.compact(keep).await;
+        }
+        assert_eq!(halves.compact(30).await + halves.compact(0).await, log.compact(0).await);
+        assert_eq!(dump(&log.db), dump(&stepwise.db), "seed {seed}");
+        assert_eq!(dump(&log.db), dump(&halves.db), "seed {seed}");
+    }
 }
 
 #[tokio::test]
@@ -130,7 +176,7 @@ async fn a_compaction_that_stops_between_batches_leaves_a_sound_log() {
         "CREATE TRIGGER stop BEFORE DELETE ON commits WHEN old.cursor = 400
              BEGIN SELECT raise(ABORT, 'stopped'); END",
     );
-    log.data.compact(&author(1), 0).await.unwrap_err();
+    log.data.compact_in_batches(&author(1), 0, 1).await.unwrap_err();
     assert_eq!(log.query("SELECT point BETWEEN 1 AND 399 FROM compaction"), ["1"]);
     log.assert_sound().await;
 

@@ -189,8 +189,18 @@ impl Data {
 
     /// Folds all but the newest `keep` commits, of every model, and counts them.
     pub async fn compact(&self, author: &Author, keep: u64) -> Result<u64> {
+        self.compact_in_batches(author, keep, compact::BATCH_BYTES).await
+    }
+
+    /// The same, with a transaction for about every `bytes` of commits.
+    pub async fn compact_in_batches(
+        &self,
+        author: &Author,
+        keep: u64,
+        bytes: usize,
+    ) -> Result<u64> {
         let folded = self.change(author, move |data, log, author| {
-            compact::compact(log, author, keep, &*data.clock)
+            compact::compact(log, author, keep, bytes, &*data.clock)
         });
         Ok(folded.await?.unwrap_or(0))
     }

@@ -1,5 +1,6 @@
 //! A commit, field for field. swamp takes an unknown field for corruption, and so does this parser.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
@@ -83,11 +84,21 @@ impl Commit {
             (1..=OPS_MAX + leases.min(1)).contains(&self.ops.len()),
             "a commit has 1 to 10000 ops, and one lease op more",
         )?;
+        let mut own_model = None;
         for op in &self.ops {
-            let is_key = |key: &str| key.split('/').all(is_segment) && key.chars().count() <= 4096;
+            let is_key = |key: &str| {
+                key.split('/').all(is_segment) && (key.len() <= 4096 || key.chars().count() <= 4096)
+            };
             require(op.key().is_none_or(is_key), "a record key is a plain relative path")?;
-            let is_own = |intent: &DataIntent| intent.model.partition_key() == self.partition;
-            require(op.data_intent().is_none_or(is_own), "an intent names its own partition")?;
+            // Encoding the partition key for each op would be much of the cost of parsing.
+            if let Some(DataIntent { model, .. }) = op.data_intent()
+                && own_model.replace(model) != Some(model)
+            {
+                require(
+                    model.partition_key() == self.partition,
+                    "an intent names its own partition",
+                )?;
+            }
             require(
                 !matches!(op, Op::DataVersion { .. }) || self.partition.starts_with("model--"),
                 "only a model has data versions",
@@ -118,7 +129,7 @@ impl Commit {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "kebab-case", try_from = "OpFields")]
+#[serde(tag = "kind", rename_all = "kebab-case", try_from = "OpFields<'de>")]
 pub enum Op {
     Put {
         intent: Intent,
@@ -182,8 +193,9 @@ impl Op {
 /// Every field of every kind of op. A tagged enum would buffer its input, which loses raw JSON.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct OpFields {
-    kind: String,
+struct OpFields<'json> {
+    #[serde(borrow)]
+    kind: Cow<'json, str>,
     intent: Option<Intent>,
     key: Option<String>,
     inline: Option<String>,
@@ -195,14 +207,14 @@ struct OpFields {
     fence: Option<u64>,
 }
 
-impl TryFrom<OpFields> for Op {
+impl TryFrom<OpFields<'_>> for Op {
     type Error = String;
 
     fn try_from(mut op: OpFields) -> Result<Self, String> {
         fn take<T>(field: &mut Option<T>) -> Result<T, &'static str> {
             field.take().ok_or("an op lacks a field that its kind needs")
         }
-        let parsed = match op.kind.as_str() {
+        let parsed = match &*op.kind {
             "put" => Self::Put {
                 intent: take(&mut op.intent)?,
                 key: take(&mut op.key)?,
@@ -249,16 +261,16 @@ pub enum Expect {
 
 /// Why a record changes. Only data intents affect versions, so the others are kept unparsed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged, try_from = "Box<RawValue>")]
+#[serde(untagged, try_from = "&'de RawValue")]
 pub enum Intent {
     Data(DataIntent),
     Other(Box<RawValue>),
 }
 
-impl TryFrom<Box<RawValue>> for Intent {
+impl TryFrom<&RawValue> for Intent {
     type Error = serde_json::Error;
 
-    fn try_from(json: Box<RawValue>) -> Result<Self, Self::Error> {
+    fn try_from(json: &RawValue) -> Result<Self, Self::Error> {
         #[derive(Deserialize)]
         struct Tag {
             kind: String,
@@ -268,7 +280,7 @@ impl TryFrom<Box<RawValue>> for Intent {
             Err(error) if serde_json::from_str::<Tag>(json.get())?.kind.starts_with("data.") => {
                 Err(error)
             }
-            Err(_) => Ok(Self::Other(json)),
+            Err(_) => Ok(Self::Other(json.to_owned())),
         }
     }
 }

@@ -41,7 +41,9 @@ impl TryFrom<String> for Sha256 {
 
 impl Display for Sha256 {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(self.0))
+        let mut digits = [0; 64];
+        hex::encode_to_slice(self.0, &mut digits).expect("two digits for a byte");
+        f.write_str(str::from_utf8(&digits).expect("ASCII"))
     }
 }
 

@@ -13,7 +13,7 @@ const NAMESPACE_BYTES_MAX: usize = 64;
 
 /// Whether text can stand as one part of a record key or an object key.
 pub fn is_segment(text: &str) -> bool {
-    !matches!(text, "" | "." | "..") && !text.contains(['/', '\\', '\0'])
+    !matches!(text, "" | "." | "..") && !text.bytes().any(|c| matches!(c, b'/' | b'\\' | 0))
 }
 
 /// A model type as swamp stores it: `AWS::EC2::VPC` becomes `aws/ec2/vpc`. It may be empty.
