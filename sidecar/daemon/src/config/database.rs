@@ -132,14 +132,14 @@ impl Directory {
 }
 
 /// What the top level says for every database.
-pub(super) struct Shared<'a> {
+pub(super) struct TopLevel<'a> {
     pub policy: Policy,
     pub allow_bury: bool,
     /// Its replica keys are the defaults of every replica.
     pub top: &'a Section<'a>,
 }
 
-pub(super) fn read(db: &Section, number: usize, shared: &Shared) -> Result<Entry> {
+pub(super) fn read(db: &Section, number: usize, top_level: &TopLevel) -> Result<Entry> {
     let mistake = |text| db.mistake(format!("database config #{number}: {text}"));
     let (path, dir) = (db.path("path")?, db.path("dir")?);
     let (meta_path, meta_dir) = (db.path("meta-path")?, db.path("meta-dir")?);
@@ -160,7 +160,7 @@ pub(super) fn read(db: &Section, number: usize, shared: &Shared) -> Result<Entry
             if pattern.is_some() || recursive {
                 db.warn("path", "'pattern' and 'recursive' have no effect without 'dir'");
             }
-            let mut database = database(db, path, shared)?;
+            let mut database = database(db, path, top_level)?;
             database.settings.state_dir =
                 meta_path.map_or(database.settings.state_dir, StateDir::at);
             Ok(Entry::Database(database))
@@ -169,7 +169,7 @@ pub(super) fn read(db: &Section, number: usize, shared: &Shared) -> Result<Entry
             let missing = || mistake("'pattern' is required when using 'dir'");
             let pattern = pattern.ok_or_else(missing)?;
             let state = meta_dir.map(StateRoot::MetaDir).or(meta_path.map(StateRoot::MetaPath));
-            let template = database(db, dir.clone(), shared)?;
+            let template = database(db, dir.clone(), top_level)?;
             if template.restore_if_missing {
                 db.warn("restore-if-db-not-exists", "has no effect with 'dir'");
             }
@@ -187,8 +187,8 @@ fn pattern(text: &str) -> Result<glob::Pattern> {
     glob::Pattern::new(&text.replace("[^", "[!").replace("**", "*")).map_err(Error::usage)
 }
 
-fn database(db: &Section, path: PathBuf, shared: &Shared) -> Result<Database> {
-    let (location, sync_interval) = location::read(&replica_section(db)?, shared.top)?;
+fn database(db: &Section, path: PathBuf, top_level: &TopLevel) -> Result<Database> {
+    let (location, sync_interval) = location::read(&replica_section(db)?, top_level.top)?;
     let mut settings = Settings::new(path);
     let set = |setting: &mut Duration, key| -> Result<()> {
         *setting = db.duration(key)?.unwrap_or(*setting);
@@ -207,8 +207,8 @@ fn database(db: &Section, path: PathBuf, shared: &Shared) -> Result<Database> {
     settings.truncate_pages = truncate_pages.unwrap_or(settings.truncate_pages);
     // Accepted and unused: an upload of any size is streamed.
     db.integer::<u64>("max-sync-wal-bytes")?;
-    settings.maintenance = Some(shared.policy.clone());
-    settings.allow_bury = db.flag("allow-bury")?.unwrap_or(shared.allow_bury);
+    settings.maintenance = Some(top_level.policy.clone());
+    settings.allow_bury = db.flag("allow-bury")?.unwrap_or(top_level.allow_bury);
     let restore_if_missing = db.flag("restore-if-db-not-exists")?.unwrap_or(false);
     Ok(Database { settings, location, restore_if_missing })
 }

@@ -91,8 +91,11 @@ fn read_common(section: &Section) -> Result<Option<Duration>> {
     if let Some(key) = ["identities", "recipients"].into_iter().find(|key| age.has(key)) {
         return Err(age.wrong(key, "age encryption is not supported; remove the setting"));
     }
-    for key in UNSUPPORTED_KEYS.into_iter().filter(|key| section.has(key)) {
-        section.warn(key, "has no effect on a file, s3 or gs replica");
+    let is_known = |key| {
+        Backend::ALL.iter().any(|&backend| blank(backend).settings().iter().any(|it| it.key == key))
+    };
+    for key in UNSUPPORTED_KEYS.into_iter().filter(|key| section.has(key) && !is_known(*key)) {
+        section.warn(key, "has no effect on any type of replica that is supported");
     }
     // Accepted and unused: we stage no file on disk, and always recover.
     section.integer::<u64>("max-sync-ltx-files")?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use base::{Error, Result, Secret};
 use replica::maintain::Policy;
 
-use super::database::{self, Entry, Shared};
+use super::database::{self, Entry, TopLevel};
 use super::location;
 use super::section::Section;
 use super::warnings::Warnings;
@@ -23,7 +23,7 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
     let top = Section::root(document, warnings)?;
     let dbs = top.sections("dbs")?;
     location::check_defaults(&top)?;
-    let shared = Shared {
+    let top_level = TopLevel {
         policy: policy(&top, &dbs)?,
         allow_bury: top.flag("allow-bury")?.unwrap_or(false),
         top: &top,
@@ -40,15 +40,15 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
         heartbeat: heartbeat(&top)?,
         final_sync: final_sync(&top)?,
         logging: logging(&top.section("logging")?)?,
-        entries: entries(&dbs, &shared)?,
+        entries: entries(&dbs, &top_level)?,
         warnings: Vec::new(),
     })
 }
 
-fn entries(dbs: &[Section], shared: &Shared) -> Result<Vec<Entry>> {
+fn entries(dbs: &[Section], top_level: &TopLevel) -> Result<Vec<Entry>> {
     let mut numbers = BTreeMap::new();
     let read = |(db, number): (&Section, usize)| {
-        let entry = database::read(db, number, shared)?;
+        let entry = database::read(db, number, top_level)?;
         if let Some(path) = entry.database().map(|database| &database.settings.db)
             && let Some(first) = numbers.insert(path.clone(), number)
         {
