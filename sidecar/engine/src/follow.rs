@@ -8,12 +8,13 @@ use std::time::Duration;
 use base::clock::{SharedClock, blocking};
 use base::paths::companion;
 use base::sys::access::give_to_folder_owner;
-use base::{Code, Context, Error, Kind, Result};
+use base::{Context, Error, Kind, Result};
 use replica::{FileId, Replica};
 
 use crate::restore::Integrity;
+use crate::restore::guard::{Guard, Keep, written_to};
 use crate::restore::local::{Existing, State};
-use crate::restore::prepared::{Guard, Keep, Prepared};
+use crate::restore::prepared::Prepared;
 use crate::restore::{Mode, Request, Restored, Target};
 use replica::assemble::Assembler;
 use replica::point::header_at;
@@ -107,21 +108,12 @@ async fn first_guard(request: &Request, prepared: &Prepared, force: bool) -> Res
     // With no receipt of the noted TXID, the difference may be the work of Litestream's follower.
     let is_ours = state_dir.receipt().is_some_and(|it| Some(it.header.max) == *hint);
     match existing {
-        Existing::Missing if !force && found.is_none() => Ok(prepared.guard_new_file()),
+        Existing::Missing if !force && found.is_none() => Ok(Guard::NewFile),
         Existing::Altered if !force && is_ours => {
             Err(written_to(db).during("cannot resume follow mode"))
         }
         _ => prepared.guard(Keep::UnlessInReplica).await,
     }
-}
-
-fn written_to(db: &Path) -> Error {
-    let db = db.display();
-    Error::of(
-        Code::FollowerOutputChanged,
-        format!("{db} has been written to since it was restored; it was not changed"),
-    )
-    .with_hint("move it away, or use -force to follow again, which saves it as a kept copy")
 }
 
 async fn install(request: &Request, prepared: Prepared, guard: Guard) -> Result<(Restored, State)> {
@@ -177,15 +169,15 @@ impl Follower<'_> {
 
     async fn update(&mut self, prepared: Prepared) -> Result<()> {
         let (from, to) = (self.at.txid, prepared.reached().txid);
-        let installed = Some(self.state.fingerprint());
+        let installed = self.state.fingerprint();
         if to < from {
             tracing::warn!(%from, %to, "the replica went back");
         }
         // If the replica has lost commits, the output may be their only copy.
-        let guard = if to <= from && prepared.fingerprints().0 == installed {
+        let guard = if to <= from && prepared.fingerprints().0 == Some(installed) {
             Guard::Keep { except: None }
         } else {
-            Guard::Refuse { except: installed, error: written_to(&self.request.db) }
+            Guard::Follower { installed }
         };
         (self.at, self.state) = install(&self.request, prepared, guard).await?;
         Ok(())

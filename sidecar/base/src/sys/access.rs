@@ -80,19 +80,13 @@ fn may_be_member(uid: u32, gid: u32) -> bool {
     user.gid.as_raw() == gid || group.is_some_and(|group| group.mem.contains(&user.name))
 }
 
-/// Opens a folder that this user made, and this user's files in it, to whoever may use `model`.
-/// They take the owner of the folder above them, as far as this user may give it.
-pub fn share_folder(folder: &Path, model: &Metadata) -> io::Result<()> {
+/// Opens a private file or folder to the group as far as `model` is open to it, and gives it to the
+/// owner of the folder that it is in.
+pub fn hand_over(path: &Path, model: &Metadata) {
+    let Some(found) = path.symlink_metadata().ok().filter(|it| !it.is_symlink()) else { return };
     let mode = model.mode() & 0o060 | 0o600;
-    let share = |path: &Path| {
-        let found = path.symlink_metadata()?;
-        if found.uid() == nix::unistd::geteuid().as_raw() && !found.is_symlink() {
-            let search = if found.is_dir() { (mode & 0o440) >> 2 } else { 0 };
-            fs::set_permissions(path, Permissions::from_mode(mode | search))?;
-            give_to_folder_owner(path);
-        }
-        Ok(())
-    };
-    share(folder)?;
-    fs::read_dir(folder)?.try_for_each(|entry| share(&entry?.path()))
+    let search = if found.is_dir() { (mode & 0o440) >> 2 } else { 0 };
+    // A file system without modes refuses this.
+    let _ = fs::set_permissions(path, Permissions::from_mode(mode | search));
+    give_to_folder_owner(path);
 }

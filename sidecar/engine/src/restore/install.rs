@@ -306,7 +306,11 @@ impl Install<'_> {
         let pages: Vec<_> = table.page_numbers().collect();
         match copy_pages(&open_view(self.db)?, &pages, table, &file) {
             Err(error) if error.has_code(Code::CopyChangedDuringRestore) => return Err(changed()),
-            copied => copied.during(|| "keep a copy of the old database")?,
+            copied => copied.map_err(|error| {
+                error
+                    .during("keep a copy of the old database")
+                    .with_hint("make room for it, or move the old database away first")
+            })?,
         }
         file.set_len(table.pages().bytes(table.page_size()))?;
         disk::restrict_like(&file, &fs::metadata(self.db)?)?;

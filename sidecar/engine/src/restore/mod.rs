@@ -3,9 +3,10 @@
 //! [`prepare`] builds and verifies the state in a temporary folder, fetching only what an existing
 //! database lacks. [`Prepared`] then puts it in place. Until then nothing has changed.
 //!
-//! `install.rs` says what that does to a file that is open, and `kept.rs` what is saved of it.
+//! `install.rs` says what that does to a file that is open, and `guard.rs` when it is saved first.
 
 pub(crate) mod draft;
+pub(crate) mod guard;
 mod install;
 mod integrity;
 mod journal;
@@ -21,11 +22,12 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
+pub use guard::Keep;
 pub(crate) use install::Mode;
 pub use integrity::{Finding, Integrity, examine};
 pub use kept::{is_kept_copy, kept_copies, store as store_kept_copy};
 pub use local::{Existing, existing, is_absent, local_digest, local_fingerprint};
-pub use prepared::{Keep, Prepared, prepare};
+pub use prepared::{Prepared, prepare};
 pub use replica::assemble::Progress;
 pub use replica::point::Target;
 pub use replica::seed::Seeding;

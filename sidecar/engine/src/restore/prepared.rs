@@ -1,23 +1,23 @@
 //! A restore in two steps: first everything that depends on the replica, then the local change.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
 use base::paths::{parent, real_path};
-use base::sys::access::share_folder;
-use base::{Code, Context, Error, Kind, Result};
+use base::{Code, Context, Kind, Result};
 use ltx::Header;
 use ltx::digest::Digest;
 use replica::Replica;
 
 use super::draft::Draft;
+use super::guard::{Guard, Keep};
 use super::install::{Install, Mode};
 use super::integrity::{Finding, Integrity, examine};
-use super::local::{Existing, Output, Records, State, is_absent};
+use super::local::{Existing, Output, Records, State};
 use super::scratch::{CreatedFolders, Scratch};
 use super::{Request, Restored, Target};
 use crate::db_header::Counters;
@@ -30,32 +30,13 @@ use replica::point::{header_at, is_about_one_file};
 const LOCK_WAIT: Duration = Duration::from_secs(10);
 const LOCK_RETRY: Duration = Duration::from_millis(20);
 
-/// When the database that a restore replaces is saved as a kept copy.
-///
-/// Whatever the choice, it is kept if it cannot be read or was written to after [`prepare`] looked
-/// at it, and is not kept if it has nothing in it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keep {
-    Always,
-    /// Unless it is provably a state that the replica has held.
-    UnlessInReplica,
-    /// The caller has found that it holds nothing of its own.
-    IfChanged,
-}
-
-/// What an install does with a database whose fingerprint is not `except`.
-#[derive(Clone)]
-pub(crate) enum Guard {
-    Keep { except: Option<Digest> },
-    Refuse { except: Option<Digest>, error: Error },
-}
-
 /// A verified state that is not yet installed. Dropping it leaves no trace.
 pub struct Prepared {
     request: Request,
     assembler: Assembler,
     assembly: Assembly,
     existing: Existing,
+    had_state_dir: bool,
     /// The fingerprint of the old database when the restore began.
     first_seen: Option<Digest>,
     files: Arc<Mutex<Files>>,
@@ -113,7 +94,8 @@ impl Prepared {
             (records.classify(&found), found.state().map(State::fingerprint));
         assembler.clock.reach("restore: prepared").await;
         let files = Arc::new(Mutex::new(Files { found, records, draft, scratch }));
-        Ok(Self { request, assembler, assembly, existing, first_seen, files })
+        let had_state_dir = request.state_dir.path().exists();
+        Ok(Self { request, assembler, assembly, existing, had_state_dir, first_seen, files })
     }
 
     /// The state that installing will give.
@@ -199,14 +181,7 @@ impl Prepared {
 
     /// Installs where there is no file or an empty one, and otherwise fails with `OutputExists`.
     pub async fn create(self) -> Result<Restored> {
-        let guard = self.guard_new_file();
-        Ok(self.put_in_place(Mode::Overwrite, guard).await?.0)
-    }
-
-    pub(crate) fn guard_new_file(&self) -> Guard {
-        let db = self.request.db.display();
-        let message = format!("{db} was created while it was being restored, and was not changed");
-        Guard::Refuse { except: None, error: Error::of(Code::OutputExists, message) }
+        Ok(self.put_in_place(Mode::Overwrite, Guard::NewFile).await?.0)
     }
 
     pub(crate) async fn guard(&self, keep: Keep) -> Result<Guard> {
@@ -246,18 +221,13 @@ impl Prepared {
         guard: Guard,
     ) -> Result<(Restored, State)> {
         let (db, now) = (self.request.db.clone(), self.assembler.clock.now());
-        // A sidecar would upload the restored state as a commit, over any newer ones in the replica.
-        let replaces = mode != Mode::Live
-            && !is_absent(&db)?
-            && !matches!(guard, Guard::Refuse { except: None, .. });
-        let exclusion = replaces.then(|| self.request.state_dir.keep_sidecars_out());
-        if let Some(Ok(None)) = exclusion {
-            let message =
-                format!("a sidecar is replicating {}, so it was not changed", db.display());
-            return Err(Error::refused(message)
-                .with_code(Code::DatabaseHasAnotherSidecar)
-                .with_hint("stop the sidecar first, or restore to another path with -o"));
-        }
+        let _exclusion = match mode {
+            // The caller is the sidecar, or has stopped it.
+            Mode::Live => None,
+            Mode::Overwrite | Mode::Follow => {
+                guard.keep_sidecars_out(&db, &self.request.state_dir)?
+            }
+        };
         let installing = self.run(move |Files { found, records, draft, scratch }| {
             draft.absorb_commits()?;
             let keep = guard.apply(&db, found)? && records.classify(found) != Existing::Missing;
@@ -269,8 +239,7 @@ impl Prepared {
 
         blocking(move || {
             // Without a receipt, the next restore might have to keep yet another copy.
-            let remember =
-                self.request.remember || kept.is_some() || self.request.state_dir.path().exists();
+            let remember = self.request.remember || kept.is_some() || self.had_state_dir;
             if remember && let Err(error) = self.remember(mode) {
                 tracing::warn!(%error, "the next restore or upload may move the whole database");
             }
@@ -290,6 +259,7 @@ impl Prepared {
             fingerprint: draft.state.fingerprint(),
             originals: std::mem::take(&mut draft.originals),
         };
+        let file = self.request.db.metadata()?;
         let _parents = CreatedFolders::up_to(parent(state_dir.path()))?;
         state_dir.save_receipt(&receipt)?;
         let Header { max: txid, time, commit, .. } = assembly.header;
@@ -300,7 +270,7 @@ impl Prepared {
             txid,
             digest: assembly.table.digest(),
             time,
-            file: FileIdentity::of(&self.request.db.metadata()?),
+            file: FileIdentity::of(&file),
             counters: Counters::of(&draft.state.first_page, commit),
             ..Origin::NONE
         })?;
@@ -309,8 +279,7 @@ impl Prepared {
             let saved = SavedTable { txid: assembly.header.max, table: assembly.table.clone() };
             state_dir.save_table(&saved)?;
         }
-        // The sidecar that reads these may run as another user. A file system without modes refuses.
-        let _ = share_folder(state_dir.path(), &self.request.db.metadata()?);
+        state_dir.share_like(&file, !self.had_state_dir);
         Ok(())
     }
 
@@ -331,29 +300,6 @@ impl Prepared {
                 }
                 outcome => return outcome,
             }
-        }
-    }
-}
-
-impl Guard {
-    /// Brings `found` up to date, and says whether it must be kept.
-    fn apply(&self, db: &Path, found: &mut Output) -> Result<bool> {
-        // Not even opened, since a lock of ours could fail the application that has just created it.
-        if let Self::Refuse { except: None, error } = self
-            && !is_absent(db)?
-        {
-            return Err(error.clone());
-        }
-        found.refresh(db)?;
-        let is_excepted = |except: &Option<Digest>| match &*found {
-            Output::Nothing | Output::EmptyFile => true,
-            Output::Unreadable => false,
-            Output::Database(local) => *except == Some(local.state.fingerprint()),
-        };
-        match self {
-            Self::Keep { except } => Ok(!is_excepted(except)),
-            Self::Refuse { except, .. } if is_excepted(except) => Ok(false),
-            Self::Refuse { error, .. } => Err(error.clone()),
         }
     }
 }

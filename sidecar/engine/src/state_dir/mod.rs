@@ -17,6 +17,7 @@ pub use saved_table::SavedTable;
 
 use base::clock::Clock;
 use base::lock::{Access, FileLock};
+use base::sys::access::hand_over;
 use base::sys::fs::{FileIdentity, create_private_dir};
 use base::{Code, Context, Error, Pgno, Result, Txid, files};
 use ltx::Header;
@@ -191,6 +192,13 @@ impl StateDir {
         let last = earlier.last().copied().unwrap_or(Origin::NONE);
         let kept = &earlier[earlier.len().saturating_sub(ORIGINS_KEPT)..];
         warn_on_failure(self.write_origins(kept, Origin { event: Event::Disowned, ..last }));
+    }
+
+    /// Lets whoever may use the database use what a restore wrote here, since the sidecar may run as
+    /// another user. A folder that was there before keeps its owner and mode.
+    pub(crate) fn share_like(&self, db: &fs::Metadata, is_new: bool) {
+        let files = [RECEIPT, SAVED_TABLE, ORIGINS, INSTALLING].map(|name| self.0.join(name));
+        is_new.then_some(&self.0).into_iter().chain(&files).for_each(|path| hand_over(path, db));
     }
 
     pub(crate) fn receipt(&self) -> Option<Receipt> {
