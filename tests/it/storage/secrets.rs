@@ -27,6 +27,7 @@ fn a_mistake_with_a_url_does_not_print_its_secrets() {
             "restore -txid URL a.db",
             "reset -config c.yml URL",
             "replicate URL",
+            "replicate -once URL file:///dev/null/replica",
             "replicate a.db -URL",
             "sync -socket none.sock -timeout URL",
             "write URL",
