@@ -6,7 +6,7 @@ use base::{Kind, Result, Txid};
 use replica::{FileId, Level};
 
 use crate::record::{Part, REPLICAS};
-use crate::state::{self, Fate, Lineage, StateCache};
+use crate::state::{self, Disposal, Lineage, StateCache};
 use crate::{Datastore, Events, Fence, kept};
 
 /// The writer at every fence that this divides prunes heads.
@@ -31,9 +31,9 @@ pub async fn collect(
         // Its records have been damaged since, and readers depend on what is below it.
         return Ok(());
     }
-    for (lineage, fate) in state.collection(published) {
+    for (lineage, disposal) in state.collection(published) {
         let fence = lineage.fence;
-        if fate == Fate::Delete {
+        if disposal == Disposal::Delete {
             let head = lineage.head.as_ref().map(|head| head.txid);
             let limit = expendable.get(&fence).copied().unwrap_or(head);
             let (newest, keys) =

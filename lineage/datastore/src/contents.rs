@@ -116,16 +116,16 @@ pub enum Since {
     Compaction,
 }
 
-/// How far a database had come at some moment of a turn.
+/// Where a commit log stood at some moment of a turn.
 #[derive(Clone, Debug)]
-pub struct Reached {
+pub struct LogPosition {
     pub mark: Mark,
     /// Its [`Contents::writer_fence`], which each turn raises.
     pub fence: Option<Fence>,
 }
 
-impl Reached {
-    /// How far the database at `path` has come now. It is an error if it has gone back.
+impl LogPosition {
+    /// Where the database at `path` stands now. It is an error if it has gone back.
     pub fn advance(&self, contents: &dyn Contents, db: &Connection, path: &Path) -> Result<Self> {
         let now = Self { mark: contents.mark(db)?, fence: contents.writer_fence(db)? };
         let goes_on =

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use crate::record::{MARKER_KEY, RECORD_BYTES_MAX, REPLICAS, encode};
 use crate::{Fence, Root};
 
-/// With the store's own patience and a last try at releasing the lease, this ends a turn within
+/// Together with the store's retries and one try at releasing the lease, this ends a turn within
 /// 10 s of an outage.
 const PROBE_INTERVAL: Duration = Duration::from_millis(1500);
 
@@ -46,7 +46,8 @@ impl Datastore {
         &self.store
     }
 
-    /// The same prefix. Records hold no data, so on a folder they do not take the database's mode.
+    /// The same prefix, for records. In a folder, replica files take the database's permissions and
+    /// these do not, since they hold none of its data.
     pub(crate) fn records(&self) -> &SharedStore {
         &self.records
     }
@@ -59,7 +60,7 @@ impl Datastore {
         &self.clock
     }
 
-    /// The path comes from the fence alone, never from a record.
+    /// The path follows from the fence, so that no record can point a restore elsewhere.
     pub fn replica(&self, lineage: Fence) -> Replica {
         Replica::new(self.store.clone(), format!("{REPLICAS}{}/", lineage.padded()))
     }
@@ -92,7 +93,7 @@ impl Datastore {
         }
     }
 
-    /// Gives swamp's code to an outage that a request to the store meets.
+    /// Runs one request to the store, and reports an outage under swamp's code.
     pub(crate) async fn ask<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
         request.await.map_err(|error| match error.kind {
             Kind::Unavailable => error.reported_as(Code::StorageUnreachable),
@@ -119,12 +120,12 @@ impl Datastore {
         let bytes = encode(record);
         match self.ask(self.records.put(key, bytes.clone(), Put::CREATE)).await? {
             Written::Stored => Ok(true),
-            // What refused it may be our own first attempt, whose reply was lost.
+            // The key may hold our own first attempt, whose reply was lost.
             Written::Exists => Ok(self.fetch(key).await? == Some(bytes)),
         }
     }
 
-    /// Creates a record, where one that is already there does as well.
+    /// Creates a record, unless the key already holds one.
     pub(crate) async fn ensure(&self, key: &str, record: &impl Serialize) -> Result<()> {
         self.ask(self.records.put(key, encode(record), Put::CREATE)).await.map(drop)
     }

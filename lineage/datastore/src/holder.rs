@@ -1,4 +1,4 @@
-//! Who holds a lease, and the questions about them that only their machine can answer.
+//! The holder of a lease, and what this machine can tell about whether it is alive.
 
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -45,7 +45,7 @@ pub struct Holder {
 
 /// The caller's state of its own machine.
 pub trait Machine: Send + Sync {
-    /// This process, under the hostname of the moment.
+    /// This process, with the machine's present hostname.
     fn me(&self) -> Holder;
 
     /// Whether the holder of `fence` is known to be dead. Unknown is `false`.
@@ -54,12 +54,12 @@ pub trait Machine: Send + Sync {
     /// Whether a pid from a record with no process identity may still be running.
     fn may_be_running(&self, hostname: &str, pid: u32) -> bool;
 
-    /// Notes that this process writes this checkout at `fence`, until the result is dropped.
+    /// Records in `writer.checkout.json` that this process writes at `fence`, until the result is dropped.
     fn record_writer(&self, _fence: Fence) -> Box<dyn Send + Sync> {
         Box::new(())
     }
 
-    /// Whether any process has left such a note. If not, nobody need ask [`Self::another_writes_here`].
+    /// If that file does not exist, a reader can skip the requests for [`Self::another_writes_here`].
     fn has_writer_record(&self) -> bool {
         false
     }

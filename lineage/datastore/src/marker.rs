@@ -15,13 +15,13 @@ const FORMAT: u64 = 3;
 /// Our `writtenBy`. A random id follows, which tells apart services with one bucket and path.
 const WRITTEN_BY: &str = "swamp-sidecar ";
 /// What file systems and consoles leave in a folder that its owner thinks of as empty.
-const LITTER: [&str; 5] = ["", ".DS_Store", ".gitkeep", ".keep", "lost+found/"];
+const IGNORED_NAMES: [&str; 5] = ["", ".DS_Store", ".gitkeep", ".keep", "lost+found/"];
 const LEAVE_IT_TO_SWAMP: &str =
     "only swamp can take turns on it; `swamp-sidecar replicate` can back up its commits.db";
 
 #[derive(Clone, Debug)]
 pub struct Marker {
-    /// Names this datastore and no other. Only a marker of ours has one.
+    /// Unique to this datastore. A marker that swamp wrote has none.
     pub id: Option<String>,
 }
 
@@ -60,7 +60,7 @@ pub async fn read(datastore: &Datastore) -> Result<Option<Marker>> {
     }
     let mut found = datastore.fetch(MARKER_KEY).await?;
     if found.is_none()
-        && let Some(stranger) = first_stranger(datastore).await?
+        && let Some(stranger) = first_foreign_name(datastore).await?
     {
         // A first writer may have set the datastore up since we asked.
         found = datastore.fetch(MARKER_KEY).await?;
@@ -76,9 +76,9 @@ pub async fn read(datastore: &Datastore) -> Result<Option<Marker>> {
     found.map(Marker::parse).transpose().map_err(|error| error.during(datastore.root()))
 }
 
-async fn first_stranger(datastore: &Datastore) -> Result<Option<String>> {
+async fn first_foreign_name(datastore: &Datastore) -> Result<Option<String>> {
     let names = datastore.ask(datastore.records().children("")).await?;
-    let is_litter = |name: &String| LITTER.contains(&name.as_str()) || name.starts_with(PROBE_NAME);
+    let is_litter = |name: &String| IGNORED_NAMES.contains(&name.as_str()) || name.starts_with(PROBE_NAME);
     for name in names.into_iter().filter(|name| !is_litter(name)) {
         // A folder makes `_control/` a moment before the marker appears in it.
         if name != "_control/" || !datastore.ask(datastore.records().list(&name)).await?.is_empty()

@@ -14,11 +14,11 @@ use crate::contents::ContentsOf;
 use crate::context::progress;
 use crate::copy::database::open;
 use crate::holder::Machine;
-use crate::lease::{self, Lease, Vacancy};
+use crate::lease::{self, Availability, Lease};
 use crate::publish::{confirm_lineage, new_head};
 use crate::record::{Head, Part};
 use crate::start::create_start;
-use crate::state::{self, DatastoreState, Fate, Lineage, StateCache};
+use crate::state::{self, DatastoreState, Disposal, Lineage, StateCache};
 use crate::update::restore_head;
 use crate::{Datastore, Event, Events, Fence, kept, uploads};
 
@@ -90,9 +90,9 @@ impl Operator {
     ) -> Result<Chosen> {
         let (datastore, state) = (&self.datastore, self.state().await?);
         published(&state, lineage)?;
-        let fence = match lease::vacancy(datastore, machine).await? {
-            Vacancy::Free(highest) => Fence::after(highest.max(state.highest_fence()))?,
-            Vacancy::Taken(holder) => return Err(lease::busy(&holder)),
+        let fence = match lease::availability(datastore, machine).await? {
+            Availability::Free(highest) => Fence::after(highest.max(state.highest_fence()))?,
+            Availability::Taken(holder) => return Err(lease::busy(&holder)),
         };
         let lease = Lease::take(datastore, machine, fence, lease::TTL).await?;
         let lease = lease.ok_or_else(|| lease::busy(lease::RIVAL))?;
@@ -129,7 +129,7 @@ impl Operator {
             kept::keep(datastore, other).await?;
         }
         if let Some(txid) = txid {
-            // The start comes last. Alone, it would end a refusal and show a moved datastore as empty.
+            // The start comes last. Without a head, it would make a moved datastore look empty.
             let head = new_head(datastore, fence, txid, fence, head.mark.clone());
             datastore.ensure(&Part::Head(fence).key(fence), &head).await?;
             confirm_lineage(datastore, fence, txid).await?;
@@ -139,7 +139,7 @@ impl Operator {
         }
         let current = if txid.is_some() { fence } else { lineage };
         let state = state::read_lineages(datastore, &mut StateCache::default()).await?;
-        for (other, _) in state.collection(current).iter().filter(|it| it.1 == Fate::Retire) {
+        for (other, _) in state.collection(current).iter().filter(|it| it.1 == Disposal::Retire) {
             kept::retire(datastore, other).await?;
         }
         Ok(Chosen { current, kept })

@@ -10,7 +10,7 @@ use replica::FileId;
 use store::Put;
 use tokio::time::{Instant, sleep_until};
 
-use crate::contents::{Reached, Since};
+use crate::contents::{LogPosition, Since};
 use crate::copy::{Covered, LocalCopy, Position, Signature};
 use crate::lease::Lease;
 use crate::mark::Mark;
@@ -35,7 +35,7 @@ struct Attempt {
     head: Head,
     ended: Instant,
     stored: bool,
-    /// A request for it went unanswered, and may yet land.
+    /// A request for it went unanswered, and may yet be carried out.
     in_doubt: bool,
 }
 
@@ -63,7 +63,7 @@ impl Publisher {
         &mut self,
         lease: &Lease,
         txid: Txid,
-        Reached { mark, fence: log_fence }: Reached,
+        LogPosition { mark, fence: log_fence }: LogPosition,
         signature: Signature,
         since: Since,
     ) -> Result<Signature> {
@@ -90,7 +90,8 @@ impl Publisher {
         self.datastore.clock().reach("turn: head published").await;
         lease.check().await?;
 
-        // Not before the check: a successor that missed this head does not cover these commits.
+        // Only after the check. A successor that missed this head lacks these commits, and a restore
+        // must then keep the copy.
         // The TXID may hold commits past the mark, and then its digest is not that of the head.
         let header = header.ok().flatten().filter(|_| since == Since::Nothing);
         let digest = header.and_then(|header| Some(header.digest?.to_string()));
@@ -115,7 +116,7 @@ impl Publisher {
                 return Ok(last.head.writer_fence);
             }
             if last.in_doubt && !unchanged {
-                // That request could land on top of this one and take acknowledged commits back.
+                // That request could arrive after this one, and put the older head back.
                 // Under a higher fence the head has a key of its own, which outranks the other.
                 self.copy.extend_writing(lease.advance().await?)?;
             } else {

@@ -6,7 +6,7 @@ use engine::restore::{self, Seeding};
 use engine::state_dir::StateDir;
 
 use crate::collect::Expendable;
-use crate::copy::{Previous, SnapshotTxid, Verdict, Writing};
+use crate::copy::{OwnLineage, Previous, SnapshotTxid, Verdict};
 use crate::decide::is_from_elsewhere;
 use crate::record::{FormatOne, Head, Part, Start, encode, stamp};
 use crate::state::{Lineage, start_hash};
@@ -58,14 +58,14 @@ pub async fn start(turn: TurnContext<'_>, new: NewLineage) -> Result<(Lineage, E
     }
     copy.edit_ties(|ties| {
         ties.covered.take_if(|_| parent.is_none());
-        ties.starts.retain(|&tied, _| parent.is_some_and(|head| head.fence == tied));
+        ties.starts.retain(|&known, _| parent.is_some_and(|head| head.fence == known));
         ties.starts.extend(lineage.start_hash.clone().map(|hash| (fence, hash)));
     })?;
     let previous = local.writing.into_iter().flat_map(|old| {
         let last = Previous { replica_root: old.replica_root, fence: old.lineage_fence };
         old.previous_lineages.into_iter().chain([last])
     });
-    copy.set_writing(&Writing {
+    copy.set_writing(&OwnLineage {
         replica_root: datastore.root().to_string(),
         lineage_fence: fence,
         last_fence: fence,

@@ -79,7 +79,7 @@ impl<'a> Update<'a> {
         if is_new_epoch {
             copy.start_epoch(datastore.clock().uuid())?;
         }
-        // From here a crash leaves a copy that claims nothing, so the next turn restores it again.
+        // After a crash from here on, the next turn restores the copy again.
         copy.forget()?;
         datastore.clock().reach("turn: copy forgotten").await;
         let keep = if keeping { Keep::Always } else { Keep::IfChanged };

@@ -8,7 +8,7 @@ use std::time::Duration;
 use base::{Code, Commits, Error, Kind, Result};
 use datastore::Event;
 use datastore::changes::LocalChanges;
-use datastore::lease::{self, LeaseState, Tenancy};
+use datastore::lease::{self, LeaseState, LeaseStatus};
 use futures::FutureExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -181,7 +181,7 @@ impl Session<'_> {
 /// `null` if nobody has ever taken it.
 async fn others_lease(Checkout { datastore, machine, .. }: &Checkout) -> Result<Value> {
     Ok(lease::read(datastore).await?.map_or(Value::Null, |lease| {
-        let is_held = lease.tenancy(&**machine, datastore.clock().now()) == Tenancy::Held;
+        let is_held = lease.status(&**machine, datastore.clock().now()) == LeaseStatus::Held;
         lease_facts(&lease, false, is_held)
     }))
 }

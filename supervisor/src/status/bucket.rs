@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use base::{Code, Error, Kind, Result, Txid};
-use datastore::lease::{self, LeaseState, Tenancy};
+use datastore::lease::{self, LeaseState, LeaseStatus};
 use datastore::state::{self, Lineage};
 use datastore::{Datastore, DatastoreState, Fence, StateCache};
 use jiff::Timestamp;
@@ -100,7 +100,7 @@ impl DatastoreFacts {
         let machine =
             ThisMachine::new(locks.map_or(Path::new("/dev/null"), |locks| locks.copy.db()));
         let describe = |lease: &LeaseState| {
-            LeaseFacts::new(lease, lease.tenancy(&machine, datastore.clock().now()))
+            LeaseFacts::new(lease, lease.status(&machine, datastore.clock().now()))
         };
         let (lease, current_lineage) =
             (lease.as_ref().map(describe), state.current().map(|head| head.fence));
@@ -126,15 +126,15 @@ impl DatastoreFacts {
 }
 
 impl LeaseFacts {
-    fn new(lease: &LeaseState, tenancy: Tenancy) -> Self {
+    fn new(lease: &LeaseState, status: LeaseStatus) -> Self {
         let record = lease.record.as_ref();
         Self {
             fence: lease.fence,
-            state: match tenancy {
-                Tenancy::Held => "held",
-                Tenancy::Released => "released",
-                Tenancy::HolderGone => "abandoned",
-                Tenancy::Expired => "expired",
+            state: match status {
+                LeaseStatus::Held => "held",
+                LeaseStatus::Released => "released",
+                LeaseStatus::HolderGone => "abandoned",
+                LeaseStatus::Expired => "expired",
             },
             holder: record.map(|it| it.holder.holder.clone()),
             pid: record.map(|it| it.holder.pid),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use base::{Backoff, Code, Error, Result};
 use datastore::copy::TurnLock;
 use datastore::decide::{check_is_expected, fence_floor};
-use datastore::lease::{self, Lease, RIVAL, Vacancy};
+use datastore::lease::{self, Availability, Lease, RIVAL};
 use datastore::{Fence, marker};
 
 use super::Checkout;
@@ -19,9 +19,9 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<(Lease, TurnLock,
     let checkout = waiter.checkout;
     let Checkout { datastore, copy, machine, .. } = checkout;
     let look = async {
-        tokio::try_join!(biased; Observation::new(checkout), lease::vacancy(datastore, &**machine))
+        tokio::try_join!(biased; Observation::new(checkout), lease::availability(datastore, &**machine))
     };
-    let (mut seen, vacancy) = waiter.unless_cancelled(look).await?;
+    let (mut seen, availability) = waiter.unless_cancelled(look).await?;
     check_is_expected(&seen.state, &seen.local, waiter.options.new_datastore)?;
     if seen.local.file.is_some() && !copy.shared_dir().exists() {
         // Leave nothing beside a file that turns out to be no database.
@@ -34,14 +34,14 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<(Lease, TurnLock,
         seen.state.marker = Some(marker::set_up(datastore, seen.state.marker.take()).await?);
     }
 
-    let mut vacancy = Some(vacancy);
+    let mut availability = Some(availability);
     let mut polls = Backoff::new(LEASE_POLL_FIRST, LEASE_POLL_MAX);
     loop {
-        let known = vacancy.take();
+        let known = availability.take();
         let Some(lock) = TurnLock::try_take(copy.shared_dir())? else {
             let Err(in_use) = waiter.pause_for_copy().await else { continue };
-            return Err(match lease::vacancy(datastore, &**machine).await {
-                Ok(Vacancy::Taken(holder)) if in_use.has_code(Code::WriterBusy) => {
+            return Err(match lease::availability(datastore, &**machine).await {
+                Ok(Availability::Taken(holder)) if in_use.has_code(Code::WriterBusy) => {
                     lease::busy(&holder)
                 }
                 _ => in_use,
@@ -52,7 +52,7 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<(Lease, TurnLock,
             Err(holder) => holder,
         };
         drop(lock);
-        // Up to half is taken off, so that rivals fall out of step.
+        // Up to half is taken off at random, so that waiting writers do not poll together.
         let poll = polls.pause();
         let pause = poll - poll * u32::from(datastore.clock().random() as u8) / 512;
         if !waiter.pause(&holder, pause).await? {
@@ -61,11 +61,11 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<(Lease, TurnLock,
     }
 }
 
-/// Gives the lease, or who has it. `vacancy` is what an earlier look found.
+/// Gives the lease, or who has it. `availability` is what an earlier look found.
 async fn try_lease(
     waiter: &Waiter<'_>,
     seen: &mut Observation,
-    vacancy: Option<Vacancy>,
+    availability: Option<Availability>,
 ) -> Result<Result<Lease, String>> {
     let Checkout { datastore, copy, machine, .. } = waiter.checkout;
     seen.local = copy.state();
@@ -76,18 +76,18 @@ async fn try_lease(
         None => None,
     };
     let floor = fence_floor(&seen.state, &seen.local, writer_fence);
-    // A floor above the highest fence may be the trace of a lease taken since we looked.
-    let vacancy = match vacancy {
-        Some(Vacancy::Free(highest)) if highest < floor => None,
+    // If the copy knows a higher fence than that look found, a lease has been taken since.
+    let availability = match availability {
+        Some(Availability::Free(highest)) if highest < floor => None,
         other => other,
     };
-    let vacancy = match vacancy {
-        Some(vacancy) => vacancy,
-        None => waiter.unless_cancelled(lease::vacancy(datastore, &**machine)).await?,
+    let availability = match availability {
+        Some(availability) => availability,
+        None => waiter.unless_cancelled(lease::availability(datastore, &**machine)).await?,
     };
-    let fence = match vacancy {
-        Vacancy::Free(highest) => Fence::after(highest.max(floor))?,
-        Vacancy::Taken(holder) => return Ok(Err(holder)),
+    let fence = match availability {
+        Availability::Free(highest) => Fence::after(highest.max(floor))?,
+        Availability::Taken(holder) => return Ok(Err(holder)),
     };
     let Some(lease) = Lease::take(datastore, &**machine, fence, waiter.options.lease_ttl).await?
     else {

@@ -5,9 +5,9 @@ use base::{Code, Error, Result};
 use datastore::Fence;
 use datastore::changes::{self, LocalChanges};
 use datastore::collect::Expendable;
-use datastore::contents::Reached;
+use datastore::contents::LogPosition;
 use datastore::copy::{LocalCopy, Signature, TurnLock};
-use datastore::decide::{Succession, check_is_expected, own_lineage, succession};
+use datastore::decide::{LineageChoice, check_is_expected, choose_lineage, own_lineage};
 use datastore::mark::Mark;
 use datastore::start::{self, Base, NewLineage};
 use datastore::state::Lineage;
@@ -39,7 +39,7 @@ pub(super) struct Begun {
     pub lineage: Lineage,
     pub expendable: Expendable,
     pub sidecar: Box<dyn InUse>,
-    pub reached: Reached,
+    pub reached: LogPosition,
     /// Of the copy before the caller's first commit.
     pub signature: Signature,
 }
@@ -77,9 +77,9 @@ pub(super) async fn begin(
     let state = &seen.state;
     let newest = [state.newest_start(), state.current().map(|head| head.fence)];
     let broken = is_found_broken(copy, &newest) && copy.passes_quick_check().await?;
-    let next = succession(state, &seen.local, fence, broken);
+    let next = choose_lineage(state, &seen.local, fence, broken);
     // Before any refusal, or the next write would see a gap in the fences and start a lineage.
-    if let Succession::Continue(_) = next {
+    if let LineageChoice::Continue(_) = next {
         copy.extend_writing(fence)?;
     }
     refusal.map_or(Ok(()), Err)?;
@@ -87,12 +87,12 @@ pub(super) async fn begin(
         claim.admit(options.owner.as_deref())?;
     }
     let (lineage, expendable) = match next {
-        Succession::Continue(lineage) => (state.lineages[&lineage].clone(), Expendable::new()),
-        Succession::Restart => {
+        LineageChoice::Continue(lineage) => (state.lineages[&lineage].clone(), Expendable::new()),
+        LineageChoice::Restart => {
             let base = if broken { Base::Image } else { Base::Parent };
             waiter.unless_cancelled(start_lineage(checkout, seen, fence, base, own)).await?
         }
-        Succession::Outranked(higher) => {
+        LineageChoice::Outranked(higher) => {
             let cause = format!("lineage {higher} was started over the lease at fence {fence}");
             return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
         }
@@ -100,7 +100,7 @@ pub(super) async fn begin(
     let path = copy.db().to_owned();
     let prepare = copy.with_contents(*contents_of, move |contents, db| {
         contents.begin_write(db, &path, fence)?;
-        let reached = Reached { mark: Mark::default(), fence: contents.writer_fence(db)? };
+        let reached = LogPosition { mark: Mark::default(), fence: contents.writer_fence(db)? };
         Ok((reached, Signature::quick(contents, db, &path)?))
     });
     let (reached, Signature { mark, times, .. }) = prepare.await?;

@@ -3,7 +3,7 @@
 use base::{Code, Result};
 use datastore::copy::TurnLock;
 use datastore::decide::check_is_expected;
-use datastore::lease::{self, Tenancy};
+use datastore::lease::{self, LeaseStatus};
 use datastore::record::Head;
 use datastore::{Event, changes};
 
@@ -48,7 +48,7 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
                 caught_up = catch_up(checkout, &lock, &mut seen, &mut waiter, false).await?;
                 break;
             }
-            // A restore would pull the copy from under swamp, and the mark proves that none is needed.
+            // swamp is writing to the copy, which already has the head's last commit.
             Some(_) if seen.holds_mark(checkout).await? == Some(true) => break,
             Some(lock) => {
                 drop(lock);
@@ -80,7 +80,7 @@ async fn swamp_writes_here(Checkout { datastore, machine, .. }: &Checkout) -> Re
         return Ok(false);
     }
     Ok(lease::read(datastore).await?.is_some_and(|lease| {
-        let held = lease.tenancy(&**machine, datastore.clock().now()) == Tenancy::Held;
+        let held = lease.status(&**machine, datastore.clock().now()) == LeaseStatus::Held;
         let holder = lease.record.as_ref().map(|record| &record.holder);
         machine.another_writes_here(lease.fence, holder, held)
     }))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use base::{Code, Commits, Error, Result, Txid};
 use datastore::collect::{Expendable, collect, prune_heads};
-use datastore::contents::{Reached, Since};
+use datastore::contents::{LogPosition, Since};
 use datastore::copy::{FileTimes, Signature, TurnLock};
 use datastore::lease::{Lease, LeaseState};
 use datastore::publish::Publisher;
@@ -50,7 +50,7 @@ struct Progress {
     expendable: Expendable,
     collection: Option<AbortOnDropHandle<Result<()>>>,
     /// At the turn's start, or at its last head.
-    reached: Reached,
+    reached: LogPosition,
     /// The last state that this turn published.
     acknowledged: Option<(Txid, Signature)>,
     /// Of the copy when it was last published to the present lineage.
@@ -302,7 +302,7 @@ impl WriteTurn {
             datastore.clock().reach("turn: synced").await;
             let mark = reached.mark.clone();
             match copy.with_contents(*contents_of, move |it, db| it.since(db, &mark)).await? {
-                // Nobody could restore that head, so it takes a later mark.
+                // The log is compacted past the mark, so that head could not be restored. Try again.
                 Since::Compaction => {}
                 since => {
                     progress.reached = reached.clone();
@@ -317,7 +317,7 @@ impl WriteTurn {
     }
 
     async fn sync_unless_fenced(&self, progress: &mut Progress) -> Result<Txid> {
-        // This check costs no time. It spares readers the head of a writer that is already fenced.
+        // This check runs beside the sync. It keeps a writer that is already fenced from storing a head.
         let (early, synced) = tokio::join!(biased; self.lease.check(), self.sync(progress));
         match (early, synced) {
             (Err(error), Err(_)) => Err(error),

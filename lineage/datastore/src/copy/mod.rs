@@ -1,4 +1,5 @@
-//! One checkout's copy of the database, and the shared directory beside it.
+//! One checkout's copy of the database, and `.NAME-replication/` beside it. That is the shared
+//! directory: swamp, our commands and the sidecar all use its files.
 
 pub(crate) mod database;
 mod records;
@@ -18,7 +19,7 @@ use rusqlite::Connection;
 use self::database::open;
 use self::records::StateLineage;
 pub use self::records::{
-    Covered, FileIdentity, Local, Position, Previous, SnapshotTxid, Ties, Verdict, Writing,
+    Covered, FileIdentity, Local, OwnLineage, Position, Previous, SnapshotTxid, Ties, Verdict,
 };
 pub use self::signature::{FileTimes, Signature};
 pub use self::turn_lock::TurnLock;
@@ -110,18 +111,18 @@ impl LocalCopy {
         write_json(&self.shared_dir.join(POSITION), position)
     }
 
-    pub fn writing(&self) -> Option<Writing> {
+    pub fn writing(&self) -> Option<OwnLineage> {
         read_json(&self.shared_dir.join(WRITING))
     }
 
-    pub(crate) fn set_writing(&self, writing: &Writing) -> Result<()> {
+    pub(crate) fn set_writing(&self, writing: &OwnLineage) -> Result<()> {
         self.edit_ties(|ties| ties.last_fence = Some(writing.last_fence))?;
         write_json(&self.shared_dir.join(WRITING), writing)
     }
 
     /// Notes that the copy's lineage goes on under the lease at `fence`.
     pub fn extend_writing(&self, fence: Fence) -> Result<()> {
-        let extended = self.writing().map(|writing| Writing { last_fence: fence, ..writing });
+        let extended = self.writing().map(|writing| OwnLineage { last_fence: fence, ..writing });
         extended.map_or(Ok(()), |writing| self.set_writing(&writing))
     }
 
@@ -157,7 +158,7 @@ impl LocalCopy {
         Ok(id)
     }
 
-    /// Withdraws, durably, the claims that the copy is current and that its lineage may go on.
+    /// Durably removes `copy.json` and `lineage.json`, so that the next turn restores the copy.
     pub(crate) fn forget(&self) -> Result<()> {
         for name in [WRITING, POSITION] {
             base::files::remove(&self.shared_dir.join(name))?;
@@ -197,7 +198,7 @@ impl LocalCopy {
         base::files::remove(&self.shared_dir.join(turn_lock::WRITER))
     }
 
-    /// The lock that swamp, too, takes for a restore.
+    /// The lock for a restore, which swamp takes too.
     pub fn try_lock_restore(&self) -> Result<Option<FileLock>> {
         FileLock::try_take(&self.shared_dir.join(RESTORE_LOCK))
     }
@@ -230,7 +231,7 @@ impl LocalCopy {
         self.with_db(|_| Ok(())).await
     }
 
-    /// Creates an empty database. What the files beside it said of its predecessor no longer holds.
+    /// Creates an empty database, and forgets what was recorded of an earlier one at its path.
     pub async fn create(&self) -> Result<()> {
         self.forget()?;
         self.edit_ties(|ties| ties.approved = None)?;

@@ -27,10 +27,10 @@ pub struct Position {
 /// `lineage.json`: the lineage that this copy writes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Writing {
+pub struct OwnLineage {
     pub replica_root: String,
     pub lineage_fence: Fence,
-    /// The last lease under which it did.
+    /// The fence of the last turn that wrote it.
     pub last_fence: Fence,
     pub previous_lineages: Vec<Previous>,
 }
@@ -69,23 +69,23 @@ pub(super) struct StateLineage {
     pub lineage_fence: Fence,
 }
 
-/// `ties.json`, which swamp ignores: the evidence that a root, a fence and a TXID do not give.
+/// `ties.json`: what we record of a copy beyond swamp's own files. swamp ignores it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Ties {
-    /// The hash of `started.json`, for the lineages that [`Position`] and [`Writing`] name.
+    /// The hash of `started.json`, for the lineages that [`Position`] and [`OwnLineage`] name.
     pub starts: BTreeMap<Fence, String>,
     pub covered: Option<Covered>,
     /// The state that a write may publish without asking.
     pub approved: Option<Signature>,
-    /// The last [`Writing::last_fence`] that we wrote. A higher one is swamp's.
+    /// The last [`OwnLineage::last_fence`] that we wrote. A higher one is swamp's.
     pub last_fence: Option<Fence>,
     /// The last restore dropped commits that the head's TXID holds past its mark.
     #[serde(default)]
     pub truncated: bool,
 }
 
-/// The copy when it was last known to hold nothing but a head: after a restore or an acknowledgement.
+/// The copy after its last restore or acknowledgement, when it held exactly what a head publishes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Covered {
@@ -100,7 +100,7 @@ pub struct Covered {
     pub log_fence: Option<Fence>,
 }
 
-/// Tells a file from one that has taken its name. Inodes are reused at once; birth times are not.
+/// Tells a file from a later one at its path. The inode number alone may be the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileIdentity {
     pub inode: u64,
@@ -119,7 +119,7 @@ pub struct Local {
     /// `None` if the database is missing or has no bytes.
     pub file: Option<FileIdentity>,
     pub position: Option<Position>,
-    pub writing: Option<Writing>,
+    pub writing: Option<OwnLineage>,
     pub ties: Ties,
 }
 
@@ -138,7 +138,7 @@ mod tests {
         round_trip::<Position>(
             r#"{"format":1,"replicaRoot":"s3::acme:ds","lineageFence":7,"txid":"000000000000002a"}"#,
         );
-        round_trip::<Writing>(
+        round_trip::<OwnLineage>(
             r#"{"replicaRoot":"s3::acme:ds","lineageFence":7,"lastFence":9,"previousLineages":[{"replicaRoot":"s3::acme:ds","fence":3}]}"#,
         );
         round_trip::<Verdict>(

@@ -1,4 +1,4 @@
-//! A copy against a state: is it current, may its lineage go on, and may a restore discard it?
+//! Pure rules about a copy: is it current, may its lineage go on, and must a restore keep it?
 
 use base::{Code, Error, Result, printable};
 
@@ -32,7 +32,7 @@ pub fn freshness(state: &DatastoreState, local: &Local, holds_mark: bool) -> Fre
     if !holds_mark {
         return Freshness::Behind;
     }
-    // With no commit to vouch for its content, a file that took the copy's name is not the copy.
+    // If the head names no commit to look for, only the file's identity shows that it is the copy.
     if head.mark.commit.is_none() && is_another_file(local) {
         return Freshness::Foreign;
     }
@@ -42,13 +42,9 @@ pub fn freshness(state: &DatastoreState, local: &Local, holds_mark: bool) -> Fre
     match &local.position {
         Some(at)
             if at.lineage_fence == head.fence
-                && is_tied(state, local, &at.replica_root, head.fence) =>
+                && is_same_lineage(state, local, &at.replica_root, head.fence) =>
         {
-            if at.txid >= head.txid {
-                Freshness::Current
-            } else {
-                Freshness::Behind
-            }
+            if at.txid >= head.txid { Freshness::Current } else { Freshness::Behind }
         }
         _ => Freshness::Foreign,
     }
@@ -103,11 +99,11 @@ fn is_another_file(local: &Local) -> bool {
     known.is_some() && known != local.file
 }
 
-/// Whether a root string and a fence from beside the copy mean the state's lineage at that fence.
+/// Whether the lineage that the copy's files name by `root` and `fence` is the one in `state`.
 ///
 /// Two services can have one bucket, path and fence. The hash of the start tells them apart; where
 /// swamp left none, only the same spelling of the endpoint is believed.
-fn is_tied(state: &DatastoreState, local: &Local, root: &str, fence: Fence) -> bool {
+fn is_same_lineage(state: &DatastoreState, local: &Local, root: &str, fence: Fence) -> bool {
     let lineage = state.lineages.get(&fence).filter(|lineage| state.is_ours(lineage));
     lineage.is_some_and(|lineage| match local.ties.starts.get(&fence) {
         Some(hash) => state.root.matches(root) && lineage.start_hash.as_ref() == Some(hash),
@@ -119,7 +115,7 @@ fn is_tied(state: &DatastoreState, local: &Local, root: &str, fence: Fence) -> b
 pub fn own_lineage(state: &DatastoreState, local: &Local) -> Option<Fence> {
     let writing = local.writing.as_ref()?;
     let newest = state.newest_start().filter(|&newest| newest == writing.lineage_fence)?;
-    is_tied(state, local, &writing.replica_root, newest).then_some(newest)
+    is_same_lineage(state, local, &writing.replica_root, newest).then_some(newest)
 }
 
 /// The fence that a new lease must be above, besides those in the lease's own keys. It keeps a
@@ -136,7 +132,7 @@ pub fn fence_floor(
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Succession {
+pub enum LineageChoice {
     Continue(Fence),
     /// Start a lineage at the writer's fence.
     Restart,
@@ -144,21 +140,26 @@ pub enum Succession {
     Outranked(Fence),
 }
 
-/// For the writer at `fence`, whose copy is current. A restore removes `lineage.json`, so no
-/// lineage goes on over uploads that its copy no longer holds.
-pub fn succession(state: &DatastoreState, local: &Local, fence: Fence, broken: bool) -> Succession {
+/// For the writer at `fence`, whose copy is current. A restored copy has no `lineage.json`, and so
+/// starts a new lineage: its old one may hold uploads that the restore has dropped.
+pub fn choose_lineage(
+    state: &DatastoreState,
+    local: &Local,
+    fence: Fence,
+    broken: bool,
+) -> LineageChoice {
     if let Some((&higher, _)) = state.lineages.range(fence..).next_back() {
-        return Succession::Outranked(higher);
+        return LineageChoice::Outranked(higher);
     }
-    let unbroken_tenure =
+    let has_no_gap =
         local.writing.as_ref().is_some_and(|it| it.last_fence.get() + 1 == fence.get());
-    // A confirmation is written once, so no head would ever count beside an invalid one.
+    // `confirmed.json` is create-only. If it is invalid, no head of that lineage will ever count.
     let can_publish = |own: &Fence| !state.lineages[own].invalid.contains(&Part::Confirmed);
     // The checkout that this one was copied from may still have a sidecar on that path.
     let is_alone = !is_another_file(local);
     match own_lineage(state, local).filter(can_publish) {
-        Some(own) if unbroken_tenure && is_alone && !broken => Succession::Continue(own),
-        _ => Succession::Restart,
+        Some(own) if has_no_gap && is_alone && !broken => LineageChoice::Continue(own),
+        _ => LineageChoice::Restart,
     }
 }
 
@@ -168,13 +169,14 @@ pub fn is_from_here(state: &DatastoreState, local: &Local, datastore: Option<&st
     let Some(at) = local.position.as_ref().or(covered.map(|covered| &covered.position)) else {
         return false;
     };
-    // A later lineage starts above every fence that wrote an earlier one, unless the store was put back.
+    // A lineage starts above every fence that wrote an earlier one. If it does not, the datastore
+    // was restored from a backup, and lacks what this copy has.
     let head = state.current().filter(|head| head.fence > at.lineage_fence);
     if head.zip(covered).is_some_and(|(head, covered)| covered.writer_fence >= head.fence) {
         return false;
     }
     if state.lineages.get(&at.lineage_fence).is_some_and(|lineage| lineage.start.is_some()) {
-        return is_tied(state, local, &at.replica_root, at.lineage_fence);
+        return is_same_lineage(state, local, &at.replica_root, at.lineage_fence);
     }
     let was_collected = head.is_some();
     was_collected

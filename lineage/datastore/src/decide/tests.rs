@@ -2,9 +2,9 @@ use base::Txid;
 use proptest::prelude::*;
 
 use super::Freshness::*;
-use super::Succession::*;
+use super::LineageChoice::*;
 use super::*;
-use crate::copy::{Covered, FileIdentity, Position, Ties, Writing};
+use crate::copy::{Covered, FileIdentity, OwnLineage, Position, Ties};
 use crate::record::{FormatOne, Part};
 use crate::state::tests::*;
 
@@ -31,7 +31,7 @@ fn copy(lineage: u64, txid: u64, last: u64, root: &str) -> Local {
     Local {
         file: Some(FILE),
         position: Some(position),
-        writing: Some(Writing { replica_root, lineage_fence, last_fence, previous_lineages }),
+        writing: Some(OwnLineage { replica_root, lineage_fence, last_fence, previous_lineages }),
         ties: Ties {
             starts: [(lineage_fence, format!("hash {lineage}"))].into(),
             covered: Some(covered),
@@ -84,7 +84,7 @@ fn an_unconfirmed_lineage_is_current_for_its_writer_until_another_starts() {
 }
 
 #[test]
-fn the_succession_table() {
+fn the_table_of_lineage_choices() {
     let seven = state([published(7, 3, DIRECT)]);
     let good = || copy(7, 42, 9, PROXIED);
     for (local, writer, broken, expected) in [
@@ -98,7 +98,7 @@ fn the_succession_table() {
         (copy(3, 42, 9, DIRECT), 10, false, Restart),
         (good(), 7, false, Outranked(fence(7))),
     ] {
-        assert_eq!(succession(&seven, &local, fence(writer), broken), expected, "{local:?}");
+        assert_eq!(choose_lineage(&seven, &local, fence(writer), broken), expected, "{local:?}");
     }
 }
 
@@ -201,7 +201,7 @@ proptest! {
     ) {
         let local = copy(lineage, txid, lineage + later, DIRECT);
         let writer = Fence::after(fence_floor(&state, &local, None)).unwrap();
-        match succession(&state, &local, writer, false) {
+        match choose_lineage(&state, &local, writer, false) {
             Continue(own) => prop_assert!(state.ours().all(|other| other.fence <= own)),
             other => prop_assert_eq!(other, Restart),
         }

@@ -17,7 +17,7 @@ use tokio::sync::{RwLock, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use state::legacy_holder;
-pub use state::{LeaseState, Tenancy, read};
+pub use state::{LeaseState, LeaseStatus, read};
 
 use crate::holder::Machine;
 use crate::marker::require_create_only;
@@ -26,7 +26,7 @@ use crate::{Datastore, Fence};
 
 /// How long a lease lasts unrenewed, unless its taker says otherwise.
 pub const TTL: Duration = Duration::from_secs(30);
-/// Who has the lease, when all we know is that our own try lost.
+/// Stands for the holder in a message, when all we know is that our own create was refused.
 pub const RIVAL: &str = "a writer that asked at the same moment";
 const RELEASE_IN_OUTAGE: Duration = Duration::from_millis(1500);
 /// The most keys of earlier leases that one release deletes.
@@ -81,10 +81,10 @@ pub fn busy(holder: &str) -> Error {
 }
 
 /// Whether a writer may try for the lease.
-pub enum Vacancy {
+pub enum Availability {
     /// With the highest fence so far.
     Free(Option<Fence>),
-    /// With who has it, safe for a terminal.
+    /// Names the holder, with control characters escaped.
     Taken(String),
 }
 
@@ -93,14 +93,14 @@ async fn lease_keys(datastore: &Datastore) -> Result<Keys> {
     Ok(names.iter().filter_map(|name| Key::parse(name)).collect())
 }
 
-pub async fn vacancy(datastore: &Datastore, machine: &dyn Machine) -> Result<Vacancy> {
+pub async fn availability(datastore: &Datastore, machine: &dyn Machine) -> Result<Availability> {
     let (lease, legacy) =
         tokio::try_join!(biased; read(datastore), legacy_holder(datastore, machine))?;
     let now = datastore.clock().now();
-    let held = lease.as_ref().filter(|lease| lease.tenancy(machine, now) == Tenancy::Held);
+    let held = lease.as_ref().filter(|lease| lease.status(machine, now) == LeaseStatus::Held);
     Ok(match held.map(LeaseState::to_string).or(legacy) {
-        Some(holder) => Vacancy::Taken(holder),
-        None => Vacancy::Free(lease.map(|lease| lease.fence)),
+        Some(holder) => Availability::Taken(holder),
+        None => Availability::Free(lease.map(|lease| lease.fence)),
     })
 }
 
@@ -121,11 +121,12 @@ async fn mark_released(datastore: &Datastore, fence: Fence, by: &str) -> Result<
 
 /// A lease that renews itself until it is released or dropped.
 pub struct Lease {
-    tenure: Arc<Tenure>,
+    shared: Arc<Shared>,
     renewer: AbortOnDropHandle<()>,
 }
 
-struct Tenure {
+/// What a [`Lease`] shares with the task that renews it.
+struct Shared {
     datastore: Datastore,
     /// Locked for writing while the fence advances, so that a check does not take it for a rival's.
     record: RwLock<LeaseRecord>,
@@ -159,7 +160,7 @@ impl Lease {
         if !datastore.create(&Key::Fence.at(fence), &record).await? {
             return Ok(None);
         }
-        let tenure = Arc::new(Tenure {
+        let shared = Arc::new(Shared {
             datastore: datastore.clone(),
             stored: watch::Sender::new(LeaseState::taken(&record)),
             record: RwLock::new(record),
@@ -167,50 +168,51 @@ impl Lease {
             lost: watch::Sender::default(),
             renewed: AtomicBool::new(false),
         });
-        let renewer = AbortOnDropHandle::new(tokio::spawn(tenure.clone().renew_every(ttl / 3)));
-        Ok(Some(Self { tenure, renewer }))
+        let renewer = AbortOnDropHandle::new(tokio::spawn(shared.clone().renew_every(ttl / 3)));
+        Ok(Some(Self { shared, renewer }))
     }
 
     pub async fn fence(&self) -> Fence {
-        self.tenure.record.read().await.fence
+        self.shared.record.read().await.fence
     }
 
     /// The record and its last renewal. It sends no request, so it answers in an outage too.
     pub fn state(&self) -> LeaseState {
-        self.tenure.stored.borrow().clone()
+        self.shared.stored.borrow().clone()
     }
 
     /// Proves that no later writer had begun when the call was made.
     pub async fn check(&self) -> Result<()> {
-        self.tenure.check(self.tenure.record.read().await.fence).await
+        self.shared.check(self.shared.record.read().await.fence).await
     }
 
     /// Resolves once a check or a renewal has found the lease gone.
     pub async fn lost(&self) -> Error {
-        let mut lost = self.tenure.lost.subscribe();
+        let mut lost = self.shared.lost.subscribe();
         let found = lost.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
         found.expect("the sender lives as long as the lease")
     }
 
-    /// Moves to the next fence without letting go, which leaves the keys of this one behind.
+    /// Moves to the next fence without letting another writer in. A late request of the old fence
+    /// can then do no harm.
     pub async fn advance(&self) -> Result<Fence> {
-        let Tenure { datastore, record, .. } = &*self.tenure;
+        let Shared { datastore, record, .. } = &*self.shared;
         let mut record = record.write().await;
-        self.tenure.check(record.fence).await?;
+        self.shared.check(record.fence).await?;
         let fence = Fence::after(Some(record.fence))?;
         let (nonce, acquired_at) = (datastore.clock().uuid(), datastore.clock().now());
         let next = LeaseRecord { fence, nonce, acquired_at, ..record.clone() };
         if !datastore.create(&Key::Fence.at(fence), &next).await? {
-            return Err(self.tenure.lose(record.fence, "another writer took it"));
+            return Err(self.shared.lose(record.fence, "another writer took it"));
         }
-        self.tenure.stored.send_replace(LeaseState::taken(&next));
+        self.shared.stored.send_replace(LeaseState::taken(&next));
         *record = next;
-        self.tenure.check(fence).await?;
+        self.shared.check(fence).await?;
         Ok(fence)
     }
 
-    /// Lets the next writer in. If the work ended in a `failure` that was an outage, it only tries
-    /// briefly: the lease of a process that has exited is free at once on its machine anyway.
+    /// Lets the next writer in. After a `failure` that was an outage it tries only briefly, since an
+    /// unreleased lease expires, and is free at once to writers on this machine.
     pub async fn release(&self, failure: Option<&Error>) -> Result<()> {
         if !failure.is_some_and(|error| error.has_code(Code::StorageUnreachable)) {
             return self.mark_and_prune().await;
@@ -221,7 +223,7 @@ impl Lease {
 
     async fn mark_and_prune(&self) -> Result<()> {
         self.renewer.abort();
-        let Tenure { datastore, keys, lost, renewed, .. } = &*self.tenure;
+        let Shared { datastore, keys, lost, renewed, .. } = &*self.shared;
         if lost.borrow().is_some() {
             return Ok(());
         }
@@ -243,14 +245,14 @@ impl Lease {
     }
 }
 
-impl Tenure {
+impl Shared {
     async fn check(&self, fence: Fence) -> Result<()> {
         if let Some(error) = self.lost.borrow().clone() {
             return Err(error);
         }
         let mut keys = lease_keys(&self.datastore).await?;
-        // A folder is not listed in one step, so a successor's key can be pruned before we reach
-        // it. Ours is pruned first.
+        // A folder is not listed in one step, so the listing can miss a successor's key that is
+        // deleted meanwhile. Our own key is deleted before any later one, so we look for it again.
         if !self.datastore.records().capabilities().lists_atomically
             && self.datastore.fetch(&Key::Fence.at(fence)).await?.is_none()
         {

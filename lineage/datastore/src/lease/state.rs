@@ -1,4 +1,4 @@
-//! The lease as an onlooker finds it, and whether it may be taken.
+//! Reading the lease from the bucket, and judging whether it may be taken.
 
 use std::fmt::{self, Display};
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::{Datastore, Fence};
 const GRACE: Duration = Duration::from_secs(10);
 const LEGACY_LOCK_KEY: &str = "_control/writer.lock";
 
-/// The highest fence.
+/// The lease at the highest fence.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LeaseState {
     pub fence: Fence,
@@ -29,7 +29,7 @@ pub struct LeaseState {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tenancy {
+pub enum LeaseStatus {
     Held,
     Released,
     HolderGone,
@@ -46,20 +46,20 @@ impl LeaseState {
         }
     }
 
-    pub fn tenancy(&self, machine: &dyn Machine, now: Timestamp) -> Tenancy {
+    pub fn status(&self, machine: &dyn Machine, now: Timestamp) -> LeaseStatus {
         let gone = |record: &LeaseRecord| machine.is_gone(&record.holder, self.fence);
         self.judge(self.record.as_ref().is_some_and(gone), now)
     }
 
-    fn judge(&self, holder_gone: bool, now: Timestamp) -> Tenancy {
+    fn judge(&self, holder_gone: bool, now: Timestamp) -> LeaseStatus {
         if self.released {
-            Tenancy::Released
+            LeaseStatus::Released
         } else if holder_gone {
-            Tenancy::HolderGone
+            LeaseStatus::HolderGone
         } else if self.expires_at().is_some_and(|end| now <= end) {
-            Tenancy::Held
+            LeaseStatus::Held
         } else {
-            Tenancy::Expired
+            LeaseStatus::Expired
         }
     }
 
@@ -75,7 +75,7 @@ impl LeaseState {
     }
 }
 
-/// Who it is, safe for a terminal.
+/// Names the holder, with control characters escaped.
 impl Display for LeaseState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(LeaseRecord { holder, acquired_at, .. }) = &self.record else {
@@ -151,7 +151,7 @@ pub(super) async fn legacy_holder(
 
 #[cfg(test)]
 mod tests {
-    use super::Tenancy::*;
+    use super::LeaseStatus::*;
     use super::*;
     use crate::holder::Holder;
 
@@ -172,7 +172,7 @@ mod tests {
 
     #[test]
     fn the_lease_table() {
-        for (ttl_ms, renewed, gone, now, tenancy) in [
+        for (ttl_ms, renewed, gone, now, status) in [
             (Some(15_000), None, false, 125, Held),
             (Some(15_000), None, false, 126, Expired),
             (Some(15_000), Some(120), false, 145, Held),
@@ -186,7 +186,7 @@ mod tests {
             (None, Some(100), false, 141, Expired),
         ] {
             let state = state(ttl_ms, renewed);
-            assert_eq!(state.judge(gone, at(now)), tenancy, "{state:?} at {now}");
+            assert_eq!(state.judge(gone, at(now)), status, "{state:?} at {now}");
             assert_eq!(LeaseState { released: true, ..state }.judge(gone, at(now)), Released);
         }
     }

@@ -20,7 +20,7 @@ use crate::{Fence, Root};
 
 #[derive(Clone, Debug)]
 pub struct DatastoreState {
-    /// The root that the onlooker reaches the datastore by.
+    /// As this process has configured it. Records may spell the endpoint differently.
     pub root: Root,
     /// `None` for an empty prefix, or if only the lineages were read.
     pub marker: Option<Marker>,
@@ -29,7 +29,7 @@ pub struct DatastoreState {
 
 /// What collection does with a lineage below the current one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Disposal {
     /// Unless it holds uploads that no head covers.
     Delete,
     /// Keep its replica, and move its records out of swamp's sight.
@@ -46,7 +46,7 @@ impl DatastoreState {
         lineage.recorded_root().is_some_and(|root| self.root.matches(root))
     }
 
-    /// Our lineages, ascending.
+    /// The lineages that were started under this root, ascending.
     pub fn ours(&self) -> impl DoubleEndedIterator<Item = &Lineage> {
         self.lineages.values().filter(|lineage| self.is_ours(lineage))
     }
@@ -76,12 +76,13 @@ impl DatastoreState {
         if start.chained {
             return self.lineages.get(&start.follows.filter(|&parent| parent < child.fence)?);
         }
-        // An older swamp saw only the lineages that were spelled exactly as its own.
+        // An older swamp records no parent. It went on from the last lineage with its own root string.
         let mut lower = self.lineages.range(..child.fence).map(|(_, lineage)| lineage);
         lower.rfind(|it| it.published().is_some() && it.recorded_root() == child.recorded_root())
     }
 
-    /// Our lineages that the current one passed over without seeing them.
+    /// The lineages that an older swamp did not see when it started an ancestor of the current one,
+    /// because they spell the endpoint differently.
     fn passed_over(&self) -> Vec<&Lineage> {
         let chain = self.chain();
         let is_blind_to = |link: &Lineage, other: &Lineage| {
@@ -104,23 +105,23 @@ impl DatastoreState {
 
     /// What to do with each lineage below `published`, once that one is confirmed. Ascending, so
     /// that an interrupted collection leaves the rest of the chain linked.
-    pub fn collection(&self, published: Fence) -> Vec<(&Lineage, Fate)> {
+    pub fn collection(&self, published: Fence) -> Vec<(&Lineage, Disposal)> {
         let passed_over = self.passed_over();
-        let fate = |lineage: &Lineage| {
+        let disposal = |lineage: &Lineage| {
             let has_start = lineage.parts.contains(&Part::Started);
             // An unreadable head may have covered more than the one that we went by.
             let is_doubtful = !lineage.invalid.is_empty() || passed_over.contains(&lineage);
             if has_start && !self.is_ours(lineage) {
                 None
             } else if lineage.is_kept() {
-                (lineage.parts.len() > 1).then_some(Fate::Retire)
+                (lineage.parts.len() > 1).then_some(Disposal::Retire)
             } else {
                 // Records without a start are what a stale writer put after the collection.
-                Some(if has_start && is_doubtful { Fate::Retire } else { Fate::Delete })
+                Some(if has_start && is_doubtful { Disposal::Retire } else { Disposal::Delete })
             }
         };
         let lower = self.lineages.range(..published).map(|(_, lineage)| lineage);
-        lower.filter_map(|lineage| Some((lineage, fate(lineage)?))).collect()
+        lower.filter_map(|lineage| Some((lineage, disposal(lineage)?))).collect()
     }
 
     pub fn standing_of(&self, lineage: Fence) -> Standing {
@@ -147,7 +148,7 @@ impl DatastoreState {
                 adoptable.map_or(stranger.fence, |head| head.fence)
             )));
         }
-        // With nothing to fall back on, ignoring bad records would show an empty datastore.
+        // If no lineage is usable, ignoring the invalid records would show an empty datastore.
         let was_published = |lineage: &&Lineage| lineage.parts.contains(&Part::Confirmed);
         let lost =
             self.lineages.values().rfind(was_published).filter(|_| self.current().is_none())?;

@@ -1,4 +1,4 @@
-//! Reading a state: one listing, with the records that we expect to need fetched beside it.
+//! LineageRead a state: one listing, with the records that we expect to need fetched beside it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -21,7 +21,8 @@ const LINEAGES_AT_ONCE: usize = 8;
 /// How many invalid heads of one lineage are passed over in search of a valid one.
 const HEADS_TRIED_MAX: usize = 16;
 
-/// What an onlooker knows before it lists. It saves round trips and never changes the result.
+/// Records from an earlier read, and a guess at the head. It saves round trips, and never changes
+/// the result.
 #[derive(Clone, Debug, Default)]
 pub struct StateCache {
     /// The lineage and the writer of the head that is probably current.
@@ -48,8 +49,7 @@ fn is_settled(state: &DatastoreState, vanished: Option<Fence>, seen_twice: bool)
     is_whole && (seen_twice || current.is_some_and(|current| !current.is_kept()))
 }
 
-/// One lineage as read.
-struct Reading {
+struct LineageRead {
     lineage: Lineage,
     /// Its valid records that never change.
     lasting: Vec<(Part, Bytes)>,
@@ -95,7 +95,8 @@ pub async fn check(datastore: &Datastore, state: &DatastoreState) -> Result<()> 
     state.forked(&forks(datastore, state).await?).map_or(Ok(()), Err)
 }
 
-/// A collection deletes the replica first, so a lineage that still restores is no leftover.
+/// The suspected forks that still restore. One that does not is what an interrupted collection
+/// left, since that deletes the replica first.
 pub async fn forks(datastore: &Datastore, state: &DatastoreState) -> Result<Vec<Fence>> {
     let mut forks = Vec::new();
     for head in state.suspected_forks() {
@@ -141,15 +142,15 @@ async fn list_once(
     }));
     let (entries, prefetched) =
         tokio::try_join!(biased; datastore.ask(datastore.records().list(LINEAGES)), prefetch)?;
-    let mut at_hand = std::mem::take(&mut cache.records);
-    at_hand.extend(prefetched.into_iter().flatten());
+    let mut cached = std::mem::take(&mut cache.records);
+    cached.extend(prefetched.into_iter().flatten());
 
     let mut listed = BTreeMap::<Fence, BTreeSet<Part>>::new();
     for (lineage, part) in entries.iter().filter_map(|entry| Part::of_key(&entry.key)) {
         listed.entry(lineage).or_default().insert(part);
     }
-    let readings: Vec<Reading> = stream::iter(listed)
-        .map(|(fence, parts)| read_lineage(datastore, fence, parts, &at_hand))
+    let readings: Vec<LineageRead> = stream::iter(listed)
+        .map(|(fence, parts)| read_lineage(datastore, fence, parts, &cached))
         .buffered(LINEAGES_AT_ONCE)
         .try_collect()
         .await?;
@@ -157,7 +158,7 @@ async fn list_once(
     let mut state =
         DatastoreState { root: datastore.root().clone(), marker: None, lineages: BTreeMap::new() };
     let mut highest_vanished = None;
-    for Reading { lineage, lasting, vanished } in readings {
+    for LineageRead { lineage, lasting, vanished } in readings {
         let fence = lineage.fence;
         cache.records.extend(lasting.into_iter().map(|(part, bytes)| ((fence, part), bytes)));
         highest_vanished = vanished.then_some(fence).or(highest_vanished);
@@ -171,10 +172,10 @@ async fn read_lineage(
     datastore: &Datastore,
     fence: Fence,
     parts: BTreeSet<Part>,
-    at_hand: &BTreeMap<(Fence, Part), Bytes>,
-) -> Result<Reading> {
+    cached: &BTreeMap<(Fence, Part), Bytes>,
+) -> Result<LineageRead> {
     let fetch = |part: Part| async move {
-        match at_hand.get(&(fence, part)) {
+        match cached.get(&(fence, part)) {
             Some(bytes) => Ok::<_, Error>((part, Some(bytes.clone()))),
             None => Ok((part, datastore.fetch(&part.key(fence)).await?)),
         }
@@ -185,7 +186,7 @@ async fn read_lineage(
     wanted.retain(|part| lineage.parts.contains(part));
     wanted.extend(heads.first());
 
-    let mut reading = Reading { lineage, lasting: Vec::new(), vanished: false };
+    let mut reading = LineageRead { lineage, lasting: Vec::new(), vanished: false };
     for (part, bytes) in try_join_all(wanted.into_iter().map(fetch)).await? {
         reading.take(part, bytes);
     }
@@ -198,12 +199,12 @@ async fn read_lineage(
     Ok(reading)
 }
 
-/// What a sidecar that replicates into `lineage` must know of this datastore.
+/// Lets the sidecar of `lineage` ask for its head, and whether a later lineage has replaced it.
 pub fn standing_of(datastore: &Datastore, lineage: Fence) -> Arc<dyn replicator::Lineage> {
     Arc::new(Watcher { datastore: datastore.clone(), lineage, cache: Mutex::default() })
 }
 
-impl Reading {
+impl LineageRead {
     fn take(&mut self, part: Part, bytes: Option<Bytes>) {
         let Some(bytes) = bytes else {
             self.vanished = true;

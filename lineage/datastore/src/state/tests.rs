@@ -1,7 +1,7 @@
 use base::{Code, Txid};
 use proptest::prelude::*;
 
-use super::Fate::{Delete, Retire};
+use super::Disposal::{Delete, Retire};
 use super::*;
 use crate::mark::Mark;
 use crate::record::{FormatOne, Start};
@@ -75,9 +75,9 @@ fn forks(state: &DatastoreState) -> Vec<u64> {
     state.suspected_forks().iter().map(|head| head.fence.get()).collect()
 }
 
-fn fates(state: &DatastoreState) -> Vec<(u64, Fate)> {
+fn fates(state: &DatastoreState) -> Vec<(u64, Disposal)> {
     let collection = state.collection(state.current().unwrap().fence);
-    collection.into_iter().map(|(lineage, fate)| (lineage.fence.get(), fate)).collect()
+    collection.into_iter().map(|(lineage, disposal)| (lineage.fence.get(), disposal)).collect()
 }
 
 #[test]
@@ -168,10 +168,10 @@ proptest! {
     #[test]
     fn collection_spares_what_anybody_could_need(state in any_state()) {
         let Some(current) = state.current() else { return Ok(()) };
-        for (lineage, fate) in state.collection(current.fence) {
+        for (lineage, disposal) in state.collection(current.fence) {
             prop_assert!(lineage.fence < current.fence && !lineage.is_kept());
             prop_assert!(lineage.recorded_root() != Some(ELSEWHERE));
-            prop_assert!(fate == Retire || !forks(&state).contains(&lineage.fence.get()));
+            prop_assert!(disposal == Retire || !forks(&state).contains(&lineage.fence.get()));
         }
     }
 
@@ -179,8 +179,8 @@ proptest! {
     fn an_interrupted_collection_makes_no_fork_and_moves_no_head(before in any_state()) {
         let Some(current) = before.current() else { return Ok(()) };
         let mut after = before.clone();
-        for (lineage, fate) in before.collection(current.fence) {
-            match fate {
+        for (lineage, disposal) in before.collection(current.fence) {
+            match disposal {
                 Delete => after.lineages.remove(&lineage.fence),
                 Retire => after.lineages.insert(lineage.fence, kept(lineage.clone())),
             };
