@@ -10,7 +10,7 @@ use crate::copy::{OwnLineage, Previous, SnapshotTxid, Verdict};
 use crate::decide::is_from_elsewhere;
 use crate::record::{FormatOne, Head, Part, Start, encode, stamp};
 use crate::state::{Lineage, start_hash};
-use crate::{Datastore, Fence, TurnContext, kept, uploads};
+use crate::{Datastore, Fence, TurnContext, ancestry, kept, uploads};
 
 /// What a new lineage's replica starts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,9 +44,13 @@ pub async fn start(turn: TurnContext<'_>, new: NewLineage) -> Result<(Lineage, E
         let create = create_start(datastore, fence, parent.map(|head| head.fence), holder);
         let started = tokio::try_join!(biased; create, save_unpublished(turn, own))?;
         datastore.clock().reach("turn: lineage started").await;
-        if let Some(parent) = parent.filter(|_| base == Base::Parent) {
-            seed(turn, parent, fence).await?;
-        }
+        let seed = async {
+            match parent.filter(|_| base == Base::Parent) {
+                Some(parent) => seed(turn, parent, fence).await,
+                None => Ok(()),
+            }
+        };
+        tokio::try_join!(biased; seed, ancestry::record(turn, fence))?;
         Ok(started)
     };
     let (lineage, expendable) = datastore.watched(in_bucket).await?;

@@ -11,7 +11,7 @@ use crate::copy::{Covered, FileTimes, Local, Position, Signature, Ties, Verdict}
 use crate::decide::{Replaced, is_from_elsewhere, is_from_here, must_keep};
 use crate::mark::Mark;
 use crate::record::{FormatOne, Head};
-use crate::{Datastore, Event, TurnContext};
+use crate::{Datastore, Event, TurnContext, ancestry};
 
 /// The current head, ready to take the copy's place.
 pub struct Update<'a> {
@@ -21,6 +21,8 @@ pub struct Update<'a> {
     involves_log: bool,
     prepared: Prepared,
     truncated: bool,
+    /// The head is known not to descend from the one that the copy holds.
+    is_other_history: bool,
 }
 
 /// How a commit log compares with the log that is to replace it.
@@ -41,8 +43,10 @@ impl<'a> Update<'a> {
             || turn.with_contents(|it, _| Ok(it.has_history())).await?;
         let request = turn.restore_request();
         let prepared = restore_head(turn.datastore, turn.contents_of, head, request, !involves_log);
-        let (prepared, truncated) = prepared.await?;
-        Ok(Self { turn, head, involves_log, prepared, truncated })
+        let local = turn.copy.state();
+        let ((prepared, truncated), is_other_history) =
+            tokio::try_join!(biased; prepared, ancestry::excludes(turn, &local))?;
+        Ok(Self { turn, head, involves_log, prepared, truncated, is_other_history })
     }
 
     /// Replaces the copy, which `local` describes. It is set aside first if no head covers it, or
@@ -51,7 +55,7 @@ impl<'a> Update<'a> {
         let (turn @ TurnContext { datastore, copy, state, events, .. }, head) =
             (self.turn, self.head);
         let id = state.datastore_id();
-        let from_here = is_from_here(state, local, id.as_deref());
+        let from_here = !self.is_other_history && is_from_here(state, local, id.as_deref());
         let from_elsewhere = is_from_elsewhere(state, local, id.as_deref());
         if from_elsewhere {
             copy.forget_spent_versions()?;

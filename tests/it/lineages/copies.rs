@@ -83,7 +83,9 @@ fn commits_that_a_backup_of_the_datastore_lacks_are_kept() {
     let datastore = sb.backend(Kind::Folder);
     add(&sb, "a", &datastore, "one").ok();
     sb.command("cp").arg("-a").arg(datastore.folder()).arg("backup").ok();
+    assert_eq!(words(&sb, "behind", &datastore), "one");
     add(&sb, "a", &datastore, "two").ok();
+    assert_eq!(words(&sb, "later", &datastore), "one two");
     shut_down(&sb, "a");
     fs::remove_dir_all(datastore.folder()).unwrap();
     fs::rename(sb.path("backup"), datastore.folder()).unwrap();
@@ -91,6 +93,16 @@ fn commits_that_a_backup_of_the_datastore_lacks_are_kept() {
     add(&sb, "b", &datastore, "three").ok();
     assert_eq!(words(&sb, "a", &datastore), "one three");
     assert_eq!(kept_words(&sb, "a"), ["one two"]);
+
+    // By now the fences are past those that the backup lacks, and lineage 1 is long collected.
+    for checkout in ["c", "b"] {
+        add(&sb, checkout, &datastore, checkout).ok();
+    }
+    for checkout in ["later", "behind"] {
+        assert_eq!(words(&sb, checkout, &datastore), "one three c b");
+    }
+    assert_eq!(kept_words(&sb, "later"), ["one two"]);
+    assert_eq!(kept_words(&sb, "behind"), [""; 0]);
 }
 
 #[test]

@@ -153,7 +153,8 @@ fn interrupt_each_step(kind: Kind, interruption: Signal) {
             Some(_) => {
                 let status = if outcome.stderr.contains("nothing was written") { 75 } else { 1 };
                 outcome.assert_code(status).assert_says("datastore_v3_writer_fenced");
-                assert!(kind == Kind::Folder || (status == 1) == (step >= Sync), "{outcome}");
+                let list = sb.command("sqlite3").args([&db("victim"), LIST_SQL]).run().stdout;
+                assert_eq!(list.trim().ends_with(&word), status == 1, "{outcome}");
                 assert_eq!(now, seen, "{step:?}");
             }
             None => assert_eq!(now, seen, "{step:?}"),
