@@ -78,7 +78,8 @@ pub async fn read(datastore: &Datastore) -> Result<Option<Marker>> {
 
 async fn first_foreign_name(datastore: &Datastore) -> Result<Option<String>> {
     let names = datastore.ask(datastore.records().children("")).await?;
-    let is_litter = |name: &String| IGNORED_NAMES.contains(&name.as_str()) || name.starts_with(PROBE_NAME);
+    let is_litter =
+        |name: &String| IGNORED_NAMES.contains(&name.as_str()) || name.starts_with(PROBE_NAME);
     for name in names.into_iter().filter(|name| !is_litter(name)) {
         // A folder makes `_control/` a moment before the marker appears in it.
         if name != "_control/" || !datastore.ask(datastore.records().list(&name)).await?.is_empty()

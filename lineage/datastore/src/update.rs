@@ -194,52 +194,43 @@ pub(crate) async fn restore_head(
     request: Request,
     is_plain: bool,
 ) -> Result<(Prepared, bool)> {
-    let restored =
-        datastore.watched(try_restore_head(datastore, contents_of, head, request, is_plain)).await;
-    restored.map_err(|error| {
+    let restore = async {
+        let (replica, clock) = (datastore.replica(head.fence), datastore.clock());
+        let exact = Request { target: Target::Txid(head.txid), ..request.clone() };
+        let (header, prepared) = tokio::join!(
+            biased;
+            replica.header(FileId::level0(head.txid)),
+            restore::prepare(&replica, exact, clock),
+        );
+        // Only a commit log can be cut back from a later state to its head.
+        let (mut prepared, inexact) = match prepared {
+            Err(error) if error.has_code(Code::ReplicaLacksRestorePoint) && !is_plain => {
+                let latest = restore::prepare(&replica, request, clock).await?;
+                if latest.reached().txid < head.txid {
+                    return Err(error);
+                }
+                (latest, Some(error))
+            }
+            exact => (exact?, None),
+        };
+        // Litestream's files have no digest, and it is known to lose pages.
+        if inexact.is_some() || !header.is_ok_and(|it| it.is_some_and(|it| it.digest.is_some())) {
+            prepared.check_integrity(restore::Integrity::Full).await?;
+        }
+        if is_plain {
+            return Ok((prepared, false));
+        }
+        let (path, mark, now) = (prepared.database().await?, head.mark.clone(), clock.now());
+        let cut = blocking(move || cut_to_mark(contents_of, &open(&path)?, &mark, now, inexact));
+        Ok((prepared, cut.await?))
+    };
+    datastore.watched(restore).await.map_err(|error| {
         let error = error.during(format!("restore lineage {} of {}", head.fence, datastore.root()));
         match error.code {
             Some(Code::StorageUnreachable | Code::SchemaNewer | Code::RestoreFailed) => error,
             _ => error.reported_as(Code::RestoreFailed),
         }
     })
-}
-
-async fn try_restore_head(
-    datastore: &Datastore,
-    contents_of: ContentsOf,
-    head: &Head,
-    request: Request,
-    is_plain: bool,
-) -> Result<(Prepared, bool)> {
-    let (replica, clock) = (datastore.replica(head.fence), datastore.clock());
-    let exact = Request { target: Target::Txid(head.txid), ..request.clone() };
-    let (header, prepared) = tokio::join!(
-        biased;
-        replica.header(FileId::level0(head.txid)),
-        restore::prepare(&replica, exact, clock),
-    );
-    // Only a commit log can be cut back from a later state to its head.
-    let (mut prepared, inexact) = match prepared {
-        Err(error) if error.has_code(Code::ReplicaLacksRestorePoint) && !is_plain => {
-            let latest = restore::prepare(&replica, request, clock).await?;
-            if latest.reached().txid < head.txid {
-                return Err(error);
-            }
-            (latest, Some(error))
-        }
-        exact => (exact?, None),
-    };
-    // Litestream's files have no digest, and it is known to lose pages.
-    if inexact.is_some() || !header.is_ok_and(|it| it.is_some_and(|it| it.digest.is_some())) {
-        prepared.check_integrity(restore::Integrity::Full).await?;
-    }
-    if is_plain {
-        return Ok((prepared, false));
-    }
-    let (path, mark, now) = (prepared.database().await?, head.mark.clone(), clock.now());
-    let cut = blocking(move || cut_to_mark(contents_of, &open(&path)?, &mark, now, inexact));
-    Ok((prepared, cut.await?))
 }
 
 /// `inexact` is why the restored state is a later one than the head's.

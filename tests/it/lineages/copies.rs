@@ -239,7 +239,15 @@ fn a_plain_database_is_restored_exactly_or_not_at_all() {
     assert_unrestorable();
     for word in ["much", "later"] {
         sql(&sb, db("other"), &add_sql(word));
-        sb.sidecar(["replicate", "-once", "-force-snapshot", &db("other"), &files.url()]).ok();
+        sb.sidecar([
+            "replicate",
+            "-once",
+            "-force-snapshot",
+            "-allow-bury",
+            &db("other"),
+            &files.url(),
+        ])
+        .ok();
     }
     let latest = files.ltx_keys(9).pop().unwrap();
     files.keys().iter().filter(|key| **key != latest).for_each(|key| files.delete(key));
