@@ -69,6 +69,7 @@ fn file_replaced_while_stopped() {
             true => sqlite::image(&Scene::new(Kind::Folder).app.path),
             false => sqlite::image(&scene.app.path),
         };
+        scene.start("").ack();
         // The WAL that the sidecar last saw holds page 1 alone. All else comes from the file.
         scene.app.update(40);
         assert!(scene.app.checkpoint("TRUNCATE"));

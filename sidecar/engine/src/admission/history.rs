@@ -106,6 +106,7 @@ impl History {
             rows: self.rows.evidence(&starts, trend == Trend::SchemaTouched),
             trend,
             has_freed_pages: ours.has_freed_pages_since(&theirs),
+            has_higher_change_counter: ours.changes > theirs.changes,
             has_lower_user_version: ours.user_version < theirs.user_version,
             is_whole: self.is_whole,
         };

@@ -124,6 +124,8 @@ pub struct HistoryFacts {
     /// From the replica's newest state to the database.
     pub trend: Trend,
     pub has_freed_pages: bool,
+    /// A VACUUM nearly always raises the change counter, while a backup starts it afresh.
+    pub has_higher_change_counter: bool,
     pub has_lower_user_version: bool,
     /// False if files are lost or damaged.
     pub is_whole: bool,
@@ -227,7 +229,9 @@ fn objection(database: &LocalFacts, history: &HistoryFacts) -> Option<Reason> {
     let lacks_migration =
         (rows.lacks_schema && trend != Trend::SchemaTouched) || history.has_lower_user_version;
 
-    let is_the_same_file = database.tenure == Tenure::Current && !went_back;
+    // What `VACUUM INTO` saved earlier looks like the file after a VACUUM, less its newest rows.
+    let is_vacuumed_backup = vacuumed && !history.has_higher_change_counter && !rows.most_lost;
+    let is_the_same_file = database.tenure == Tenure::Current && !went_back && !is_vacuumed_backup;
     let (descends, otherwise) = match database.tenure {
         _ if database.wal == WalEvidence::Contradicts || has_old_pages => (false, Reason::Diverged),
         _ if is_the_same_file => {
