@@ -55,7 +55,7 @@ pub struct Args {
     #[arg(long)]
     enforce_retention: bool,
 
-    /// Let an empty or much smaller database continue a replica that it did not come from
+    /// Make the database the replica's newest state although it lacks commits; holds for one start
     #[arg(long)]
     allow_bury: bool,
 

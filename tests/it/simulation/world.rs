@@ -23,7 +23,7 @@ const DAWN: Timestamp = Timestamp::constant(1_790_000_000, 0);
 
 pub type Counts = BTreeMap<String, u64>;
 
-/// What a check stands for: one of the seven promises, or what the run needs besides.
+/// What a check stands for: one of the promises, or what the run needs besides.
 #[derive(Clone, Copy, Debug)]
 pub enum Promise {
     Restorable,
