@@ -4,11 +4,12 @@
 //! running. The WAL restarts once it is wholly backfilled and our lock is retaken. A steady writer
 //! never lets that happen, so for a long WAL we hold the write lock over the last few frames.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use base::{PageSize, Result};
 
-use super::read_lock::{Database, Link};
+use super::database::{Database, Link};
 use super::source::Source;
 use crate::wal::{Frames, Index};
 
@@ -75,7 +76,7 @@ pub trait Access {
 /// One checkpoint. Its connections last no longer, so that an idle database has just one.
 pub struct Checkpointer<'a, A> {
     source: &'a A,
-    database: Database,
+    database: Arc<Database>,
     spare: Option<Link>,
 }
 

@@ -103,7 +103,8 @@ impl Capture {
     pub fn take(&self, subscriber: &Subscriber) -> Result<Captured> {
         let live = &mut *lock(&self.live);
         let source = self.capture(live)?;
-        let (view, file, wal) = (source.view(), source.file, source.captured().index.position());
+        let (view, file, wal) =
+            (source.view(), source.database.identity, source.captured().index.position());
         subscriber.status.update(|state| state.unshipped_since = None);
         Ok(Captured {
             view,

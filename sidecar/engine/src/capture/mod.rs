@@ -6,12 +6,12 @@
 //! owns the source, and attaches again when the source loses track.
 //!
 //! Closing any descriptor of a database or its `-shm` drops every SQLite lock that this process
-//! holds on it. Code outside this module therefore reads a live database only through SQLite,
+//! holds on it. So a live database is read only through a connection,
 //! [`is_database`] or [`View`].
 
 mod checkpoint;
 mod checkpoint_schedule;
-mod descriptors;
+mod database;
 mod dirty;
 mod live;
 pub(crate) mod monitor;
@@ -19,11 +19,12 @@ mod permissions;
 mod read_lock;
 mod retained;
 mod source;
+mod sqlite_files;
 mod subscriber;
 mod view;
 mod watch;
 
-pub use descriptors::is_database;
+pub use database::is_database;
 pub use source::open_view;
 pub use view::View;
 

@@ -6,40 +6,36 @@
 //! again and compares every page.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use base::{Context, Error, Kind, PageCount, PageSize, Pgno, Result};
 
-use super::descriptors::{Company, Held};
+use super::database::{Database, Link};
 use super::dirty::Dirty;
-use super::read_lock::{Database, Link, ReadLock};
-use super::view::{InWal, View};
+use super::read_lock::ReadLock;
+use super::view::View;
 use crate::wal::{Frames, Index, WalPosition, frame_bytes};
-use base::sys::fs::{FileIdentity, Inode};
+use base::sys::fs::Inode;
 
 /// A writer is between the index's two copies for nanoseconds, unless it is descheduled there.
 const TORN_INDEX_SPINS: u32 = 20;
 const TORN_INDEX_WAITS: u32 = 200;
+const LOCKED_OUT: &str =
+    "if this lasts, the application may use locking_mode=EXCLUSIVE, which shuts out any sidecar";
 
 pub struct Source {
-    // Dropped before `database`, which closes it.
-    shm: Arc<File>,
-    shm_inode: Inode,
-    shm_path: PathBuf,
-    wal: Arc<File>,
     /// As the user named it: a symbolic link may come to name another file.
     named: PathBuf,
     read_lock: Arc<ReadLock>,
-    pub(super) database: Database,
+    pub(super) database: Arc<Database>,
     page_size: PageSize,
     pages: PageCount,
     last: WalStatus,
-    /// Whether `last` was taken under the present read_lock alone.
+    /// Whether `last` was taken under the present read lock alone.
     last_under_lock: bool,
     latest: Arc<BTreeMap<Pgno, Frames>>,
     dirty: Dirty,
@@ -48,7 +44,6 @@ pub struct Source {
     lost: Option<Error>,
     /// Whether that was because something other than SQLite wrote the file.
     pub was_overwritten: bool,
-    pub file: FileIdentity,
 }
 
 /// The WAL index and the database file at one moment.
@@ -61,7 +56,7 @@ pub struct WalStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct FileStamp {
     len: u64,
-    modified: (i64, i64),
+    modified: Option<SystemTime>,
 }
 
 impl WalStatus {
@@ -96,8 +91,7 @@ impl Source {
             if path.metadata()?.len() == 0 {
                 return Err(Error::not_found("the database is an empty file"));
             }
-            let held = Arc::new(Held::open(&path, Company::Registered)?);
-            let database = Database { path, held, busy_timeout };
+            let database = Database::at(path, busy_timeout)?;
             let link = database.connect()?;
             let mode: String =
                 link.connection
@@ -109,31 +103,19 @@ impl Source {
             }
             Self::on(db, database, ReadLock::begin(link.without_cache()?)?)
         };
-        let explain = |error: Error| {
-            match error.kind {
-            Kind::Unavailable => error.with_hint(
-                "if this lasts, the application may use locking_mode=EXCLUSIVE, which shuts out any sidecar",
-            ),
+        let explain = |error: Error| match error.kind {
+            Kind::Unavailable => error.with_hint(LOCKED_OUT),
             _ => error,
-        }
         };
         attach().map_err(explain).during(|| format!("open {}", db.display()))
     }
 
-    fn on(named: &Path, database: Database, read_lock: Arc<ReadLock>) -> Result<Self> {
+    fn on(named: &Path, database: Arc<Database>, read_lock: Arc<ReadLock>) -> Result<Self> {
         super::permissions::share_companions(&database.path);
         let (page_size, pages) = read_lock.shape()?;
-        let shm_path = database.sibling("-shm");
-        let shm = database.held.shm(&shm_path)?;
-        let shm_inode = Inode::of(&shm.metadata()?);
-        let wal = Arc::new(File::open(database.sibling("-wal"))?);
-        let now = steady_status(&shm, named, database.held.inode())?;
-        let file = FileIdentity::of(&database.held.db().metadata()?);
+        database.check_shm()?;
+        let now = steady_status(&read_lock, named, database.inode)?;
         let mut source = Self {
-            shm,
-            shm_inode,
-            shm_path,
-            wal,
             named: named.to_owned(),
             read_lock,
             database,
@@ -146,9 +128,7 @@ impl Source {
             frames_seen: 0,
             lost: None,
             was_overwritten: false,
-            file,
         };
-        source.check_shm()?;
         source.advance(now, now.index.backfilled)?;
         source.take_changes();
         Ok(source)
@@ -157,8 +137,8 @@ impl Source {
     /// A look that takes a few microseconds and never waits. `None` calls for a capture, which
     /// either waits for the writer or says what is wrong.
     pub fn wal_status(&self) -> Option<WalStatus> {
-        self.check_shm().ok().filter(|()| self.lost.is_none())?;
-        wal_status(&self.shm, &self.named, self.database.held.inode()).ok()?
+        self.database.check_shm().ok().filter(|()| self.lost.is_none())?;
+        wal_status(&self.read_lock, &self.named, self.database.inode).ok()?
     }
 
     /// What the last capture saw.
@@ -175,9 +155,14 @@ impl Source {
     }
 
     fn catch_up(&mut self) -> Result<()> {
-        let now = steady_status(&self.shm, &self.named, self.database.held.inode())?;
+        if let Err(error) = self.database.check_shm() {
+            // The application may be checkpointing through another `-shm`, so any change is suspect.
+            let file = stamp(&self.named, self.database.inode);
+            self.was_overwritten = file.as_ref().is_ok_and(|&file| file != self.last.file);
+            return Err(file.err().unwrap_or(error));
+        }
+        let now = steady_status(&self.read_lock, &self.named, self.database.inode)?;
         self.was_overwritten = self.last_under_lock && now.shows_overwrite_since(&self.last);
-        self.check_shm()?;
         if self.was_overwritten {
             return Err(Error::unavailable("the database file was written from outside SQLite"));
         }
@@ -195,7 +180,8 @@ impl Source {
     fn advance(&mut self, now: WalStatus, from: Frames) -> Result<()> {
         if now.index.committed > from {
             let latest = Arc::make_mut(&mut self.latest);
-            let read_at = |target: &mut [u8], offset| self.wal.read_exact_at(target, offset);
+            let read_at =
+                |target: &mut [u8], offset| self.read_lock.files().read_wal(target, offset);
             now.index.scan(from, self.page_size, read_at, |frame| {
                 latest.insert(frame.page, frame.number);
                 self.dirty.note(frame);
@@ -214,42 +200,28 @@ impl Source {
         Ok(())
     }
 
-    fn check_shm(&self) -> Result<()> {
-        match fs::metadata(&self.shm_path) {
-            Ok(metadata) if Inode::of(&metadata) == self.shm_inode => Ok(()),
-            _ => Err(Error::unavailable("the database's -shm file was deleted or replaced")),
-        }
-    }
-
     /// Moves the read lock up to the newest commit, and gives back the connection that held it.
     pub(super) fn hand_over(&mut self, spare: Link) -> Result<Option<Link>> {
         self.capture()?;
-        if !Arc::ptr_eq(&spare.held, &self.database.held) {
+        if !Arc::ptr_eq(&spare.database, &self.database) {
             return Err(Error::unavailable("the database was attached again during a checkpoint"));
         }
         let next = ReadLock::begin(spare)?;
         self.capture()?;
-        // With the old read_lock gone, the WAL may be backfilled and restart before the next look.
+        // With the old read lock gone, the WAL may be backfilled and restart before the next look.
         self.last_under_lock = false;
         Ok(std::mem::replace(&mut self.read_lock, next).end())
     }
 
     /// The state that the last capture saw.
     pub fn view(&self) -> View {
-        let in_wal = (!self.latest.is_empty())
-            .then(|| InWal { file: self.wal.clone(), latest: self.latest.clone() });
-        View {
-            page_size: self.page_size,
-            pages: self.pages,
-            in_wal,
-            _lock: self.read_lock.clone(),
-            held: self.database.held.clone(),
-        }
+        let Self { page_size, pages, .. } = *self;
+        View { page_size, pages, in_wal: self.latest.clone(), read_lock: self.read_lock.clone() }
     }
 
     /// The pages written since an earlier commit, if the WAL has not restarted since.
     pub fn written_since(&self, position: WalPosition) -> Option<Dirty> {
-        let read_at = |target: &mut [u8], offset| self.wal.read_exact_at(target, offset);
+        let read_at = |target: &mut [u8], offset| self.read_lock.files().read_wal(target, offset);
         let (index, mut dirty) = (&self.last.index, Dirty::default());
         let from = index.find(position, self.page_size, read_at)?;
         index.scan(from, self.page_size, read_at, |frame| dirty.note(frame)).ok()?;
@@ -290,11 +262,11 @@ impl Source {
     }
 
     pub fn wal_path(&self) -> PathBuf {
-        self.database.sibling("-wal")
+        self.database.wal.clone()
     }
 
     pub(super) fn wal_file_bytes(&self) -> Result<u64> {
-        Ok(self.wal.metadata()?.len())
+        Ok(self.database.wal.metadata()?.len())
     }
 
     /// Closes as any SQLite program does: if nobody else has the database open, the WAL is folded in.
@@ -307,57 +279,42 @@ impl Source {
 /// Holds the present state of an existing database, in any journal mode, and changes nothing.
 pub fn open_view(db: &Path) -> Result<View> {
     let open = || {
-        let path = fs::canonicalize(db)?;
-        let held = Arc::new(Held::open(&path, Company::Unknown)?);
-        let database = Database { path, held, busy_timeout: Duration::from_secs(5) };
-        let had_wal = database.sibling("-wal").exists();
+        let database = Database::at(fs::canonicalize(db)?, Duration::from_secs(5))?;
+        let had_wal = database.wal.exists();
         let read_lock = ReadLock::begin(database.connect()?)?;
         if !had_wal {
             read_lock.tidy_on_close()?;
         }
-        let mode: String =
-            read_lock
-                .link()
-                .connection
-                .pragma_query_value(None, "journal_mode", |row| row.get(0))?;
-        if mode == "wal" {
+        if read_lock.files().is_wal() {
             return Ok(Source::on(db, database, read_lock)?.view());
         }
         let (page_size, pages) = read_lock.shape()?;
-        Result::<_>::Ok(View {
-            page_size,
-            pages,
-            in_wal: None,
-            _lock: read_lock,
-            held: database.held,
-        })
+        Result::<_>::Ok(View { page_size, pages, in_wal: Arc::default(), read_lock })
     };
     open().during(|| format!("open {}", db.display()))
 }
 
 /// The index is read twice. SQLite's own readers do so to pair a backfill count with its header: a
 /// checkpoint under a later header skips pages that this one still needs from the WAL.
-fn wal_status(shm: &File, db: &Path, inode: Inode) -> Result<Option<WalStatus>> {
-    let read_index = || {
-        let mut bytes = [0; Index::BYTES];
-        shm.read_exact_at(&mut bytes, 0)
-            .map(|()| Index::parse(&bytes))
-            .during(|| "read the WAL index")
-    };
-    let first = read_index()?;
-    let file = match fs::metadata(db) {
-        Ok(file) if Inode::of(&file) == inode => {
-            FileStamp { len: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
-        }
-        _ => return Err(Error::unavailable("the database file was deleted or replaced")),
-    };
-    let second = read_index()?;
+fn wal_status(read_lock: &ReadLock, db: &Path, inode: Inode) -> Result<Option<WalStatus>> {
+    let first = read_lock.files().index();
+    let file = stamp(db, inode)?;
+    let second = read_lock.files().index();
     Ok(first.filter(|_| first == second).map(|index| WalStatus { index, file }))
 }
 
-fn steady_status(shm: &File, db: &Path, inode: Inode) -> Result<WalStatus> {
+fn stamp(db: &Path, inode: Inode) -> Result<FileStamp> {
+    match fs::metadata(db) {
+        Ok(file) if Inode::of(&file) == inode => {
+            Ok(FileStamp { len: file.len(), modified: file.modified().ok() })
+        }
+        _ => Err(Error::unavailable("the database file was deleted or replaced")),
+    }
+}
+
+fn steady_status(read_lock: &ReadLock, db: &Path, inode: Inode) -> Result<WalStatus> {
     for attempt in 0..TORN_INDEX_SPINS + TORN_INDEX_WAITS {
-        if let Some(status) = wal_status(shm, db, inode)? {
+        if let Some(status) = wal_status(read_lock, db, inode)? {
             return Ok(status);
         }
         if attempt >= TORN_INDEX_SPINS {

@@ -1,9 +1,6 @@
 //! One committed state of a live database, page by page.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -11,7 +8,6 @@ use base::{Context, PageCount, PageSize, Pgno, Result};
 use ltx::digest::PageHash;
 use ltx::page_table::PageTable;
 
-use super::descriptors::Held;
 use super::dirty::Dirty;
 use super::read_lock::ReadLock;
 use crate::wal::Frames;
@@ -32,16 +28,8 @@ pub struct View {
     pub(super) page_size: PageSize,
     pub(super) pages: PageCount,
     /// The pages that the database file does not have yet.
-    pub(super) in_wal: Option<InWal>,
-    /// Keeps the pages from being overwritten.
-    pub(super) _lock: Arc<ReadLock>,
-    pub(super) held: Arc<Held>,
-}
-
-#[derive(Clone)]
-pub(super) struct InWal {
-    pub file: Arc<File>,
-    pub latest: Arc<BTreeMap<Pgno, Frames>>,
+    pub(super) in_wal: Arc<BTreeMap<Pgno, Frames>>,
+    pub(super) read_lock: Arc<ReadLock>,
 }
 
 impl View {
@@ -62,9 +50,7 @@ impl View {
 
     fn read_into(&self, pages: &[Pgno], mut content: &mut [u8]) -> Result<()> {
         let size = self.page_size;
-        let frame_of = |page: &Pgno| {
-            self.in_wal.as_ref().and_then(|wal| Some((&wal.file, *wal.latest.get(page)?)))
-        };
+        let (files, frame_of) = (self.read_lock.files(), |page: &Pgno| self.in_wal.get(page));
         let adjacent_in_file = |a: &Pgno, b: &Pgno| {
             b.index() == a.index() + 1 && frame_of(a).or(frame_of(b)).is_none()
         };
@@ -72,8 +58,8 @@ impl View {
             let (target, rest) = content.split_at_mut(run.len() * size.bytes());
             content = rest;
             match frame_of(&run[0]) {
-                Some((wal, frame)) => wal.read_exact_at(target, frame.page_offset(size)),
-                None => read_or_zero(self.held.db(), target, size.offset_of(run[0])),
+                Some(frame) => files.read_wal(target, frame.page_offset(size)),
+                None => files.read_db(target, size.offset_of(run[0])),
             }
             .during(|| format!("read page {} of the database", run[0]))?;
         }
@@ -148,18 +134,4 @@ impl View {
         }
         Ok(())
     }
-}
-
-/// SQLite reads a page past the end of the file as zeros.
-fn read_or_zero(file: &File, mut target: &mut [u8], mut offset: u64) -> io::Result<()> {
-    while !target.is_empty() {
-        let read = file.read_at(target, offset)?;
-        if read == 0 {
-            target.fill(0);
-            break;
-        }
-        target = &mut target[read..];
-        offset += read as u64;
-    }
-    Ok(())
 }

@@ -1,6 +1,7 @@
 //! Waking on a write to a WAL. One watcher, with one thread, serves the whole process.
 //!
-//! Events only make us quick: where they are missing, the monitor interval finds the change.
+//! Events only make us quick: where they are missing, the monitor interval finds the change. That
+//! is so on macOS, where FSEvents reports a write only when the file is closed.
 //!
 //! The thread rests before each run of events, and the kernel meanwhile merges a file's consecutive
 //! events into one. A transaction writes twice for each page, and every write that woke us would
@@ -16,7 +17,7 @@ use notify::{Config, Event, EventKindMask, RecommendedWatcher, RecursiveMode, Wa
 use tokio::sync::Notify;
 
 const REST: Duration = Duration::from_millis(1);
-/// Waking costs more than shipping a small commit does, so the databases of a busy process share it.
+/// Waking costs more than uploading a small commit does, so the databases of a busy process share it.
 const CROWDED_REST: Duration = Duration::from_millis(60);
 /// Writes to two files closer together than this make a crowd.
 const CROWD_GAP: Duration = Duration::from_millis(30);

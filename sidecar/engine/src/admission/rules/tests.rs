@@ -80,11 +80,19 @@ fn what_the_replicas_history_decides() {
     let table = [
         ("the same file deleted its newest rows", case(|db, _| db.tenure = Current), Continue),
         ("it has an old page", case(|db, it| (db.tenure, it.pages.stale) = (Current, 1)), diverged),
-        ("which a VACUUM made", case(|db, it| {
-            (db.tenure, it.pages.stale) = (Current, 9);
-            (it.trend, it.has_higher_change_counter) = (Trend::SchemaTouched, true);
-        }), Continue),
-        ("it is a vacuumed backup", case(|db, it| (db.tenure, it.trend) = (Current, Trend::SchemaTouched)), diverged),
+        (
+            "which a VACUUM made",
+            case(|db, it| {
+                (db.tenure, it.pages.stale) = (Current, 9);
+                (it.trend, it.has_higher_change_counter) = (Trend::SchemaTouched, true);
+            }),
+            Continue,
+        ),
+        (
+            "it is a vacuumed backup",
+            case(|db, it| (db.tenure, it.trend) = (Current, Trend::SchemaTouched)),
+            diverged,
+        ),
         (
             "or a mass deletion",
             case(|db, it| (db.tenure, it.pages.stale, it.has_freed_pages) = (Current, 1, true)),
