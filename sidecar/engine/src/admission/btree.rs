@@ -12,6 +12,7 @@ const TABLE_LEAF: u8 = 13;
 
 /// A row of a table or an entry of an index.
 pub struct Row<'a> {
+    /// Zero in an index.
     pub rowid: u64,
     /// The length of the whole record.
     pub bytes: u64,

@@ -100,10 +100,11 @@ impl History {
         let ours = self.database.counters;
         let theirs = self.first_page.map_or(ours, |page| Counters::of(&page, newest.pages()));
         let trend = ours.trend_since(&theirs);
-        let starts: Vec<_> = self.files.iter().map(|file| file.header.min).collect();
+        let txids: Vec<_> =
+            self.files.iter().map(|file| file.header.min..=file.header.max).collect();
         let facts = HistoryFacts {
             pages: pages.evidence(view)?,
-            rows: self.rows.evidence(&starts, trend == Trend::SchemaTouched),
+            rows: self.rows.evidence(&txids, trend == Trend::SchemaTouched),
             trend,
             has_freed_pages: ours.has_freed_pages_since(&theirs),
             has_higher_change_counter: ours.changes > theirs.changes,

@@ -4,6 +4,7 @@
 //! values outlive a migration that rebuilds their table. Both are known here only by their hashes.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
 use base::{Pgno, Txid};
 use twox_hash::XxHash3_128;
@@ -29,6 +30,7 @@ pub type Age = u32;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Row,
+    IndexEntry,
     Value,
     /// The text of a CREATE statement.
     Schema,
@@ -79,6 +81,8 @@ struct Step {
     rows: Share,
     values: Share,
     removed: Share,
+    /// The database has a row of the file's that it can hardly have written by chance.
+    has_telling_row: bool,
 }
 
 impl RowHistory {
@@ -93,7 +97,7 @@ impl RowHistory {
         is_shared: bool,
     ) {
         each_item(page, content, reserved, |kind, hash, bytes| {
-            if is_shared && kind == Kind::Row {
+            if is_shared && matches!(kind, Kind::Row | Kind::IndexEntry) {
                 self.known.add(bytes, true);
             }
             if self.items.len() >= ITEMS_MAX
@@ -122,7 +126,7 @@ impl RowHistory {
         each_item(page, content, reserved, |kind, hash, bytes| {
             let item = self.items.get_mut(&hash);
             match kind {
-                Kind::Row => self.known.add(bytes, item.is_some()),
+                Kind::Row | Kind::IndexEntry => self.known.add(bytes, item.is_some()),
                 Kind::Schema => {
                     self.has_new_schema |= item.as_ref().is_none_or(|it| it.went.is_some())
                 }
@@ -132,10 +136,10 @@ impl RowHistory {
         });
     }
 
-    /// `starts` has the first TXID of each file, by age. `was_rebuilt` says that a migration or a
+    /// `files` has the TXIDs of each file, by age. `was_rebuilt` says that a migration or a
     /// VACUUM may have rewritten the rows.
-    pub fn evidence(&self, starts: &[Txid], was_rebuilt: bool) -> RowEvidence {
-        let mut steps = vec![Step::default(); starts.len()];
+    pub fn evidence(&self, files: &[RangeInclusive<Txid>], was_rebuilt: bool) -> RowEvidence {
+        let mut steps = vec![Step::default(); files.len()];
         let mut evidence = RowEvidence {
             mostly_known: self.known.is_mostly_held(),
             has_new_schema: self.has_new_schema,
@@ -151,14 +155,18 @@ impl RowHistory {
                     steps[item.came as usize].values.add(bytes, in_database);
                     values.add(bytes, in_database && is_telling(bytes.into()));
                 }
-                (Kind::Row, None) => {
+                (Kind::Row | Kind::IndexEntry, None) => {
+                    steps[item.came as usize].has_telling_row |=
+                        in_database && kind == Kind::Row && u64::from(bytes) >= TELLING_ROW_BYTES;
                     steps[item.came as usize].rows.add(bytes, in_database);
                     rows.add(bytes, in_database);
                     if !item.on_shared_page {
                         moved.add(bytes, in_database);
                     }
                 }
-                (Kind::Row, Some(went)) => steps[went as usize].removed.add(bytes, in_database),
+                (Kind::Row | Kind::IndexEntry, Some(went)) => {
+                    steps[went as usize].removed.add(bytes, in_database)
+                }
                 _ => {}
             }
         }
@@ -172,18 +180,28 @@ impl RowHistory {
         evidence.most_lost = moved.all > 0 && !moved.is_mostly_held();
         evidence.lost_older = (steps.iter().skip_while(|step| step.rows.held == 0))
             .any(|step| step.rows.held < step.rows.all);
-        evidence.latest = latest_rows(&steps, starts, is_telling);
+        evidence.latest = latest_rows(&steps, files, is_telling);
         evidence
     }
 }
 
 /// Walks back from the newest file, to the first that the database plainly has or plainly lacks.
-fn latest_rows(steps: &[Step], starts: &[Txid], is_telling: impl Fn(u64) -> bool) -> LatestRows {
+fn latest_rows(
+    steps: &[Step],
+    files: &[RangeInclusive<Txid>],
+    is_telling: impl Fn(u64) -> bool,
+) -> LatestRows {
     let (mut latest, mut held_bytes) = (None, 0);
-    for (Step { rows, values, removed }, &start) in steps.iter().zip(starts) {
+    for (Step { rows, values, removed, has_telling_row }, txids) in steps.iter().zip(files) {
         let inserts = rows.count > removed.count;
-        if rows.is_mostly_held() || (values.is_mostly_held() && is_telling(values.held)) {
-            latest.get_or_insert(LatestRows::Held(start));
+        // One TXID is all or nothing. A merged file may hold commits from both sides of a fork.
+        let is_proven =
+            *has_telling_row && txids.start() == txids.end() && *txids.start() > Txid::FIRST;
+        if is_proven
+            || rows.is_mostly_held()
+            || (values.is_mostly_held() && is_telling(values.held))
+        {
+            latest.get_or_insert(LatestRows::Held(*txids.start()));
             held_bytes += rows.held.max(values.held);
             if inserts || held_bytes >= TELLING_ROW_BYTES {
                 break;
@@ -224,7 +242,8 @@ fn each_item(page: Pgno, content: &[u8], reserved: u8, mut visit: impl FnMut(Kin
             }
             continue;
         }
-        visit(Kind::Row, hash(Kind::Row, row.rowid, row.record), size(row.bytes));
+        let kind = if row.rowid == 0 { Kind::IndexEntry } else { Kind::Row };
+        visit(kind, hash(kind, row.rowid, row.record), size(row.bytes));
         for (serial_type, value) in row.values() {
             let bytes = size(value_bytes(serial_type));
             visit(Kind::Value, hash(Kind::Value, serial_type, name((serial_type, value))), bytes);

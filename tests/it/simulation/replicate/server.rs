@@ -57,7 +57,7 @@ impl Scene {
         } else if is_refusal(error) && !matches!(self.hazard, Hazard::Nothing | Hazard::LostFiles) {
             self.world.note(format_args!("{process} refuses the database"));
             self.world.count("a database is refused");
-        } else {
+        } else if !(error.has_code(Code::DatabaseMissing) && self.hazard == Hazard::SwappedFile) {
             self.world.excuse(process, error);
         }
     }
@@ -163,6 +163,10 @@ impl Server {
         if self.is_refused.swap(false, Ordering::Relaxed) {
             self.close_app();
             drop(restore(&scene, self.db.clone()).await);
+            let left = self.tip;
+            let checked =
+                self.take_file_as_it_is().and_then(|()| self.check_nothing_lost(left, self.tip));
+            scene.world.require(checked);
         }
         let process = Process::new(&scene.world, &self.host, Role::Sidecar);
         scene.world.note(format_args!("{process} starts on host {}", self.host.number));

@@ -15,7 +15,7 @@ use crate::db_header::Trend;
 /// have been emptied down to what they once held.
 const STALE_PAGES_AFTER_DELETION: u32 = 3;
 /// With fewer rows than this, an application may well replace them all while we are stopped.
-const ROWS_TO_BE_UNRELATED: u64 = 8;
+const ROWS_TO_BE_UNRELATED: u64 = 50;
 
 /// What the state folder says of the database file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
