@@ -13,6 +13,18 @@ fn script(sandbox: &Sandbox, prefix: &[&str], text: &str, replica: &Backend) -> 
     sandbox.command(words[0]).args(&words[1..]).arg(Tool::Ours.path()).arg(replica.url())
 }
 
+#[cfg(target_os = "linux")]
+const NAMESPACE: [&str; 3] = ["unshare", "--map-root-user", "--mount"];
+
+#[cfg(target_os = "linux")]
+fn has_namespaces(sandbox: &Sandbox, replica: &Backend) -> bool {
+    let is_allowed = script(sandbox, &NAMESPACE, "true", replica).run().code() == Some(0);
+    if !is_allowed {
+        eprintln!("skipped: this user may not create a mount namespace");
+    }
+    is_allowed
+}
+
 #[test]
 fn what_a_restore_creates_belongs_to_the_owner_of_the_folder() {
     let sandbox = Sandbox::new();
@@ -49,10 +61,9 @@ fn what_a_restore_creates_belongs_to_the_owner_of_the_folder() {
 #[cfg(target_os = "linux")]
 fn a_file_that_is_mounted_by_itself_is_restored_in_place() {
     let sandbox = Sandbox::new();
-    let namespace = ["unshare", "--map-root-user", "--mount"];
     let (app, replica) = replicated(&sandbox, Kind::Folder);
-    if script(&sandbox, &namespace, "true", &replica).run().code() != Some(0) {
-        return eprintln!("skipped: this user may not create a mount namespace");
+    if !has_namespaces(&sandbox, &replica) {
+        return;
     }
     let other = |mode| {
         let db = sandbox.fresh_path(".db");
@@ -71,7 +82,7 @@ fn a_file_that_is_mounted_by_itself_is_restored_in_place() {
         let text = format!(
             r#"mount --bind host.db container/app.db; "$0" restore {flag} -o container/app.db "$1""#
         );
-        script(&sandbox, &namespace, &text, &replica).ok();
+        script(&sandbox, &NAMESPACE, &text, &replica).ok();
         assert_same_rows(&app.path, &host);
         let kept = beside(&inside).into_iter().find(|name| name.contains(".kept-"));
         assert!(
@@ -80,6 +91,23 @@ fn a_file_that_is_mounted_by_itself_is_restored_in_place() {
         );
         fs::remove_dir_all(inside.parent().unwrap()).unwrap();
     }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_leaves_an_empty_output_empty() {
+    let sandbox = Sandbox::new();
+    let (app, replica) = replicated(&sandbox, Kind::Folder);
+    if !has_namespaces(&sandbox, &replica) {
+        return;
+    }
+    app.execute("CREATE TABLE big AS SELECT zeroblob(2000000)");
+    replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
+    // Room for the temporary file and the journal, and for half of the output.
+    let text = r#"mkdir m; mount -t tmpfs -o size=5200k none m; touch m/app.db
+                  "$0" restore -o m/app.db "$1" || find m -mindepth 1 -printf '%f %s\n'"#;
+    let run = script(&sandbox, &NAMESPACE, text, &replica).ok();
+    assert_eq!(run.assert_says("No space left").stdout, "app.db 0\n");
 }
 
 #[test]

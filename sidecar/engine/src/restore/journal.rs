@@ -32,18 +32,21 @@ pub(super) fn replace(
     file: &File,
 ) -> Result<()> {
     let (size, length) = (draft.page_size(), file.metadata()?.len());
-    let shrink_back = |_: &_| drop(file.set_len(length));
     if length == 0 {
         // SQLite ignores the journal of an empty file, so emptying it again undoes everything.
         commit(scratch, draft, pages, db)?;
-        return apply(draft, pages, db, file).inspect_err(shrink_back);
+        return apply(draft, pages, db, file).inspect_err(|_| {
+            let _ = file.set_len(0).and_then(|()| fs::remove_file(companion(db, "-journal")));
+        });
     }
     let (present, added) =
         pages.split_at(pages.partition_point(|&page| size.offset_of(page) < length));
     // SQLite ignores what lies past the size in the header. So the file grows first, while a full
     // disk can still leave the old state, and not a journal that nobody has the room to finish.
     let grown = write(draft, added, file);
-    grown.and_then(|()| commit(scratch, draft, pages, db)).inspect_err(shrink_back)?;
+    grown
+        .and_then(|()| commit(scratch, draft, pages, db))
+        .inspect_err(|_| drop(file.set_len(length)))?;
     apply(draft, present, db, file)
         .during(|| "the restore is in the database's journal, and ends when it is next opened")
 }
