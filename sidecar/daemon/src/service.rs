@@ -76,7 +76,7 @@ impl Service {
             attached.into_iter().collect::<Result<()>>()?;
         }
 
-        let status_files = Arc::new(Mutex::new(status_file::Writer::new()));
+        let status_files = Arc::default();
         write_statuses(&daemon, &status_files).await;
         background.spawn(keep_writing_statuses(daemon.clone(), status_files.clone()));
         if let Some(addr) = config.addr {

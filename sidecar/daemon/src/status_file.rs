@@ -16,7 +16,7 @@ use engine::state_dir::StateDir;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::config::real_path;
+use crate::config::{Database, real_path};
 use crate::control::wire::DatabaseState;
 use crate::member::{Member, Setup};
 
@@ -84,10 +84,13 @@ fn is_halted(state: &DatabaseState) -> bool {
 }
 
 /// Keeps the files of a daemon's databases up to date.
-pub struct Writer {
-    process: Option<String>,
-    /// For each database that has a file of ours: its WAL, and what the file says.
-    written: BTreeMap<PathBuf, (PathBuf, Option<Summary>)>,
+#[derive(Default)]
+pub struct Writer(BTreeMap<PathBuf, Written>);
+
+struct Written {
+    wal: PathBuf,
+    /// What the file says, if that stays true until something happens.
+    summary: Option<Summary>,
 }
 
 #[derive(PartialEq)]
@@ -100,59 +103,50 @@ struct Summary {
 }
 
 impl Writer {
-    pub fn new() -> Self {
-        Self { process: process_identity(std::process::id()), written: BTreeMap::new() }
-    }
-
     pub fn write_changes(&mut self, members: &[Arc<Member>]) {
-        let mut before = std::mem::take(&mut self.written);
-        for member in members {
-            if let Some(written) = self.write(member, before.remove(&member.path)) {
-                self.written.insert(member.path.clone(), written);
-            }
-        }
-    }
-
-    fn write(
-        &self,
-        member: &Member,
-        before: Option<(PathBuf, Option<Summary>)>,
-    ) -> Option<(PathBuf, Option<Summary>)> {
-        let database = &member.setup().ok()?.database;
-        // Read before the state, which is then at least as new.
-        let wal_modified = before.as_ref().map(|(wal, _)| modified(wal));
-        let written_at = Timestamp::now();
-        let state = DatabaseState::of(member.status(), written_at);
-        let is_anothers =
-            state.last_error().is_some_and(|it| it.has_code(Code::DatabaseHasAnotherSidecar));
-        // A daemon that never had the database must not overwrite the file of one that has it.
-        let has_had_it = before.is_some() || state.attached || state.txid > 0 || is_halted(&state);
-        if is_anothers || !has_had_it {
-            return None;
-        }
-        let (wal, last) = before.unwrap_or_else(|| (wal_of(&member.path), None));
-        let wal_modified = wal_modified.unwrap_or_else(|| modified(&wal));
-        let DatabaseState { running, txid, verified_at, .. } = state;
-        let halted = is_halted(&state);
-        let summary = Summary {
-            wal_modified: wal_modified.filter(|_| running && !halted),
-            running,
-            halted,
-            txid,
-            verified_at,
+        let mut before = std::mem::take(&mut self.0);
+        let write = |member: &Arc<Member>| {
+            Some((member.path.clone(), write(member, before.remove(&member.path))?))
         };
-        let mut summary = (halted || is_at_rest(&state)).then_some(summary);
-        if (summary.is_none() || summary != last) && member.path.exists() {
-            let (pid, process) = (std::process::id(), self.process.clone());
-            let replica = database.location.to_string();
-            let file = StatusFile { pid, process, replica, written_at, wal_modified, state };
-            if let Err(error) =
-                database.settings.state_dir.save_status(&serde_json::to_vec(&file).ok()?)
-            {
-                tracing::debug!(%error, "cannot save the status");
-                summary = None;
-            }
-        }
-        Some((wal, summary))
+        self.0 = members.iter().filter_map(write).collect();
     }
+}
+
+/// `None` if the file is not this daemon's to write.
+fn write(member: &Member, before: Option<Written>) -> Option<Written> {
+    let Database { settings, location, .. } = &member.setup().ok()?.database;
+    let is_first = before.is_none();
+    let Written { wal, summary: last } =
+        before.unwrap_or_else(|| Written { wal: wal_of(&member.path), summary: None });
+    // Read before the state, which is then at least as new.
+    let (wal_modified, written_at) = (modified(&wal), Timestamp::now());
+    let state = DatabaseState::of(member.status(), written_at);
+    let is_ours = match state.last_error().and_then(|error| error.code) {
+        // A state folder of the wrong user's would be in the way of the right one.
+        Some(Code::DatabaseHasAnotherSidecar | Code::DatabaseNotWritable) => false,
+        _ => {
+            !is_first || state.attached || (member.path.exists() && !settings.state_dir.is_locked())
+        }
+    };
+    if !is_ours {
+        return None;
+    }
+    let (halted, DatabaseState { running, txid, verified_at, .. }) = (is_halted(&state), &state);
+    let mut summary = (halted || is_at_rest(&state)).then(|| Summary {
+        wal_modified: wal_modified.filter(|_| *running && !halted),
+        running: *running,
+        halted,
+        txid: *txid,
+        verified_at: *verified_at,
+    });
+    if (summary.is_none() || summary != last) && member.path.exists() {
+        let (pid, replica) = (std::process::id(), location.to_string());
+        let process = process_identity(pid);
+        let file = StatusFile { pid, process, replica, written_at, wal_modified, state };
+        if let Err(error) = settings.state_dir.save_status(&serde_json::to_vec(&file).ok()?) {
+            tracing::debug!(%error, "cannot save the status");
+            summary = None;
+        }
+    }
+    Some(Written { wal, summary })
 }

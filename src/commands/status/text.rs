@@ -59,8 +59,8 @@ fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts
             .field("replicate", facts.pid.map_or("not running".into(), |pid| format!("pid {pid}")));
         screen.field("replica", &facts.replica);
         progress(screen, copy);
-        return screen
-            .field("validated", facts.validated_at.map_or("not yet".into(), whole_seconds));
+        screen.field("validated", facts.validated_at.map_or("not yet".into(), whole_seconds));
+        return kept_copies(screen, copy);
     }
     screen.line(format_args!("Copy {}", copy.db));
     match &copy.sidecar {
@@ -80,8 +80,12 @@ fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts
         format!("{}: {finding} at {}", whole_seconds(it.checked_at), it.txid)
     });
     screen.field("verified", verified.as_deref().unwrap_or("not yet"));
+    kept_copies(screen, copy);
+}
+
+fn kept_copies(screen: &mut Screen, copy: &CopyFacts) {
     for kept in &copy.kept_copies {
-        screen.field("kept copy", format_args!("{kept} (has commits that the datastore lacks)"));
+        screen.field("kept copy", format_args!("{kept} (may have commits that are nowhere else)"));
     }
 }
 

@@ -64,6 +64,27 @@ fn a_watched_directory_follows_databases_as_they_come_and_go() {
     assert_same_rows(sandbox.path("d/last.db"), sandbox.path("back.db"));
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_directory_that_cannot_be_watched_is_scanned() {
+    let sandbox = Sandbox::new();
+    let replica = sandbox.backend(Kind::Folder);
+    let db = sandbox.path("d/new.db");
+    let entry =
+        format!("dir: d, pattern: '*.db', watch: true, replica: {{url: '{}'}}", replica.url());
+    let control = configure(&sandbox, &format!("dbs: [{{{entry}}}]"));
+    // The limit is that of the new user namespace alone.
+    let script = "echo 0 >/proc/sys/user/max_inotify_instances && exec \"$0\" replicate";
+    let unshared = sandbox.command("unshare").args(["--map-root-user", "sh", "-c", script]);
+    let daemon = unshared.arg(Tool::Ours.path()).spawn();
+    daemon.wait_for_log("control socket listening");
+    daemon.wait_for_log("cannot watch directory");
+    App::open(&db).step();
+    wait_until("the scan", || listed(&sandbox, &control) == ["d/new.db"]);
+    control.ack(&db);
+    sandbox.assert_restores(&db, &replica.at("new.db"));
+}
+
 #[test]
 fn a_silent_service_holds_up_no_database_on_another() {
     let sandbox = Sandbox::new();

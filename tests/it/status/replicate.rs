@@ -83,6 +83,18 @@ fn a_refusal_shows_until_the_database_is_restored() {
 }
 
 #[test]
+fn a_database_that_was_never_opened_is_stalled() {
+    let sb = Sandbox::new();
+    sb.write_file("a.db", "no database, whatever its name");
+    configure(&sb, &sb.backend(Kind::Folder), "");
+    let _daemon = sb.sidecar(["replicate", "-config", "plain.yml"]).spawn();
+    wait_until("the stall", || {
+        problems(sb.sidecar(["status", "--db", "a.db"])) == ["replication_stalled"]
+    });
+    assert_eq!(in_table(&sb), "error");
+}
+
+#[test]
 fn a_long_sync_interval_is_no_stall() {
     let sb = Sandbox::new();
     let replica = sb.backend(Kind::Folder);
