@@ -1,8 +1,8 @@
-//! The manual, the example program and the release archive, held against the built binary.
+//! The manual, its example program and the release archive, held against the built binary.
 
 mod archive;
+mod client;
 mod codes;
-mod deno;
 mod examples;
 mod links;
 mod pages;

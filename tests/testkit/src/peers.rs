@@ -25,9 +25,9 @@ pub fn old_litestream() -> PathBuf {
     installed("conda/bin/litestream")
 }
 
-/// From conda-forge. A test that uses it has `deno` in its name.
-pub fn deno() -> PathBuf {
-    installed("conda/bin/deno")
+/// From conda-forge. A test that uses it has `nodejs` in its name.
+pub fn nodejs() -> PathBuf {
+    installed("nodejs/bin/node")
 }
 
 /// Set by `scripts/test` on a machine that cannot install from conda-forge.
