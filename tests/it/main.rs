@@ -16,3 +16,4 @@ mod status;
 mod storage;
 mod supervisor;
 mod support;
+mod swamp_checker;

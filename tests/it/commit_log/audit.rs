@@ -36,6 +36,7 @@ async fn it_finds_a_planted_reuse_on_either_side_of_the_snapshot() {
             reuse(1007, 3, "and its first content is gone"),
         ]
     );
+    log.assert_swamp_objects();
 }
 
 #[tokio::test]
@@ -54,8 +55,8 @@ async fn it_lets_pass_what_swamp_ordinarily_leaves() {
     let spent = r#"json('{"name":"spent","live":[],"highWater":90,"removed":[[3,80]]}')"#;
     log.sql(&format!(
         "UPDATE partition_snapshots SET body = json_insert(json_remove(body, '$.names[0].removed'), '$.names[#]', {spent});
-         INSERT INTO partition_snapshots SELECT '', 'model--t--x', 0,
-             json_object('v', 1, 'partition', 'model--t--x', 'seq', 0, 'records', json_array(), 'names', json_array({spent}))"
+         INSERT INTO partition_snapshots SELECT '', 'model--t--{ID}', 0,
+             json_object('v', 1, 'partition', 'model--t--{ID}', 'seq', 0, 'records', json_array(), 'names', json_array({spent}))"
     ));
     log.assert_sound().await;
 }
@@ -106,10 +107,12 @@ async fn it_finds_each_kind_of_damage() {
         log.sql(&damage);
         let findings = log.findings().await;
         assert!(findings.len() == 1 && findings[0].contains(words), "{damage}: {findings:?}");
+        log.assert_swamp_objects();
     }
 
     plant(&sound.db, save_ops("a", 2, "over a live version"));
     assert!(sound.findings().await[0].contains("version 2 of \"a\" is live"));
+    sound.assert_swamp_objects();
 }
 
 #[tokio::test]
@@ -125,5 +128,6 @@ async fn it_finds_a_live_version_that_lacks_a_record() {
         assert_eq!(log.findings().await, [&*finding]);
         log.compact(0).await;
         assert_eq!(log.findings().await, [finding]);
+        log.assert_swamp_objects();
     }
 }

@@ -8,16 +8,34 @@ use sha2::{Digest, Sha256};
 
 use super::fixture::{self, MODEL, delete_ops, plant, save_ops};
 use crate::support::*;
+use crate::swamp_checker::check_backend;
 
+/// When it is dropped, swamp must be able to read the datastore.
 pub struct Team {
     pub sandbox: Sandbox,
     pub datastore: Backend,
+    /// The same past any proxy, unless the test has damaged it on purpose.
+    to_check: Option<Backend>,
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        if let Some(datastore) = self.to_check.as_ref().filter(|_| !std::thread::panicking()) {
+            check_backend(&self.sandbox, datastore).expect("swamp reads the datastore");
+        }
+    }
 }
 
 impl Team {
     pub fn on(kind: Kind) -> Self {
         let sandbox = Sandbox::new();
-        Self { datastore: sandbox.backend(kind), sandbox }
+        let datastore = sandbox.backend(kind);
+        Self { to_check: Some(datastore.clone()), datastore, sandbox }
+    }
+
+    #[track_caller]
+    fn assert_swamp_objects(mut self) {
+        check_backend(&self.sandbox, &self.to_check.take().unwrap()).unwrap_err();
     }
 
     pub fn db(&self, checkout: &str) -> PathBuf {
@@ -374,6 +392,7 @@ fn a_log_of_swamps_keeps_its_fence_and_its_claim_and_is_audited() {
         team.command("b", &words).run().assert_code(1).assert_says("datastore_claimed");
     }
     assert_eq!(team.put("b", &format!("{n} --owner ws://serve:9090"), "three"), 3);
+    team.assert_swamp_objects();
 }
 
 #[test]
@@ -391,6 +410,7 @@ fn a_newer_schema_replicates_until_a_restore_would_have_to_truncate_it() {
     let before = sqlite::rows(team.db("b"));
     team.command("b", "read").run().assert_code(1).assert_says("datastore_v3_schema_newer");
     sqlite::assert_rows(&before, team.db("b"));
+    team.assert_swamp_objects();
 }
 
 #[test]

@@ -45,9 +45,11 @@ async fn content_is_cut_where_swamp_cuts_it_and_no_unchecked_chunk_is_handed_ove
     let (right, wrong) = (whole["sha256"].as_str().unwrap(), "0".repeat(64));
     misdescribed.sql(&format!("UPDATE commits SET body = replace(body, '{right}', '{wrong}')"));
     assert_eq!(handed_over(&misdescribed).await, CHUNK);
+    misdescribed.assert_swamp_objects();
     let longer = [&first[..], &[1]].concat();
     let _ = log.store.put(&key_of(&first), longer.into(), Put::OVERWRITE).await.unwrap();
     assert_eq!(handed_over(&log).await, 0);
+    log.assert_swamp_objects();
 }
 
 #[tokio::test]
@@ -71,6 +73,7 @@ async fn parts_of_any_size_are_read() {
     let append = PutOptions { append: true, ..PutOptions::default() };
     let error = log.data.put(&author(1), "n", "x".into(), &append).await.unwrap_err();
     assert!(error.has_code(Code::DataBlobDamaged));
+    log.assert_swamp_objects();
 }
 
 #[test]

@@ -136,7 +136,7 @@ async fn renames_expiries_and_files_that_change_hands_fold_alike_in_any_batches(
             }
             plant(&log.db, ops);
 
-            let file = json!({ "intent": { "kind": "lockfile.write" }, "key": name });
+            let file = json!({ "kind": "", "intent": { "kind": "lockfile.write" }, "key": name });
             let ops = (0..random.usize(1..3)).map(|_| file.clone()).collect::<Vec<_>>();
             let ops = ops.into_iter().map(|mut op| {
                 op["kind"] = ["put", "tombstone"][random.usize(..2)].into();
@@ -146,10 +146,16 @@ async fn renames_expiries_and_files_that_change_hands_fold_alike_in_any_batches(
                 op
             });
             let ops = ops.collect();
-            plant_in(&log.db, "", ["definition--1", "definition--2"][random.usize(..2)], ops);
+            let owner = ["config--model--one", "config--model--two"][random.usize(..2)];
+            plant_in(&log.db, "", owner, ops);
         }
+        // The deletions above leave `latest` stale. A data intent here would empty the catalog too.
+        let stale = ["a", "b"].map(|name| format!("data/{MODEL}/{name}/latest"));
+        let remove =
+            |key| json!({ "kind": "tombstone", "intent": { "kind": "output.delete" }, "key": key });
+        plant(&log.db, stale.map(remove).into());
         let (stepwise, halves) = (log.copy(), log.copy());
-        for keep in (0..60).rev() {
+        for keep in (0..61).rev() {
             stepwise.compact(keep).await;
         }
         assert_eq!(halves.compact(30).await + halves.compact(0).await, log.compact(0).await);

@@ -1,6 +1,7 @@
 //! A commit log at any schema, and commits in swamp's own words, written past our writer.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use base::clock::{Clock, SystemClock};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use commit_log::{Author, Data, PutOptions, truncate};
 use datastore::mark::Mark;
+use futures::FutureExt;
 use jiff::Timestamp;
 use rusqlite::Connection;
 use rusqlite::types::Value as Cell;
@@ -15,6 +17,8 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use store::{Backend, Memory, SharedStore};
 use tempfile::TempDir;
+
+use crate::swamp_checker::{Seen, Verdict, check_log};
 
 pub const MODEL: &str = "command/shell/3f8a2c10-7b4e-4d59-9c61-0e5d7a1b2c34";
 pub const PARTITION: &str = "model--command%2Fshell--3f8a2c10-7b4e-4d59-9c61-0e5d7a1b2c34";
@@ -124,7 +128,7 @@ pub fn write_ops(kind: &str, name: &str, version: u64, content: &str) -> Vec<Val
     let yaml = format!("{version}/metadata.yaml");
     vec![
         put(&format!("{version}/raw"), content),
-        put(&yaml, &format!("name: {name}\nversion: {version}\nsize: {}\n", content.len())),
+        put(&yaml, &format!("name: {name:?}\nversion: {version}\nsize: {}\n", content.len())),
         json!({ "kind": "data-version", "key": format!("data/{MODEL}/{name}/{yaml}"), "metadata": metadata }),
         put("latest", &version.to_string()),
     ]
@@ -196,13 +200,14 @@ impl Clock for ManualClock {
     }
 }
 
-/// A log with no replication around it.
+/// A log with no replication around it. When it is dropped, swamp must be able to read it.
 pub struct Fixture {
     pub path: PathBuf,
     pub db: Connection,
     pub data: Data,
     pub clock: Arc<ManualClock>,
     pub store: SharedStore,
+    is_damaged: AtomicBool,
     _dir: TempDir,
 }
 
@@ -219,21 +224,19 @@ impl Fixture {
         let data = Data::new(&path, store.clone(), clock.clone()).of("", MODEL.parse().unwrap());
         let db = make(&path);
         db.pragma_update(None, "synchronous", "OFF").unwrap();
-        Self { db, path, data: data.unwrap(), clock, store, _dir: dir }
+        Self { db, path, data: data.unwrap(), clock, store, is_damaged: false.into(), _dir: dir }
     }
 
     /// Another copy of this log as it is now.
     pub fn copy(&self) -> Self {
-        let copy = Self::made_by(|path| {
+        let mut copy = Self::made_by(|path| {
             self.db.backup("main", path, None::<fn(_)>).unwrap();
             Connection::open(path).unwrap()
         });
         let data = Data::new(&copy.path, self.store.clone(), copy.clock.clone());
-        Self {
-            data: data.of("", MODEL.parse().unwrap()).unwrap(),
-            store: self.store.clone(),
-            ..copy
-        }
+        (copy.data, copy.store) =
+            (data.of("", MODEL.parse().unwrap()).unwrap(), self.store.clone());
+        copy
     }
 
     pub async fn put(&self, name: &str, content: impl Into<Vec<u8>>) -> u64 {
@@ -290,5 +293,33 @@ impl Fixture {
 
     pub async fn assert_sound(&self) {
         assert_eq!(self.findings().await, [""; 0]);
+        self.read_as_swamp().unwrap();
+    }
+
+    pub fn read_as_swamp(&self) -> Verdict<Seen> {
+        let objects = async {
+            let mut objects = crate::swamp_checker::Objects::new();
+            for entry in self.store.list("").await.unwrap() {
+                let content = self.store.get(&entry.key, 0..entry.size).await.unwrap().unwrap();
+                objects.insert(entry.key, content);
+            }
+            objects
+        };
+        check_log(&self.db, &objects.now_or_never().expect("a store in memory never waits"))
+    }
+
+    /// For a log that the test has damaged on purpose, and leaves so.
+    #[track_caller]
+    pub fn assert_swamp_objects(&self) {
+        self.is_damaged.store(true, Ordering::Relaxed);
+        self.read_as_swamp().unwrap_err();
+    }
+}
+
+impl Drop for Fixture {
+    fn drop(&mut self) {
+        if !std::thread::panicking() && !*self.is_damaged.get_mut() {
+            self.read_as_swamp().expect("swamp reads the log");
+        }
     }
 }

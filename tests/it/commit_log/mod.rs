@@ -1,7 +1,7 @@
 //! swamp's commit log: a version number never names two contents.
 
 mod audit;
-mod checkouts;
+pub mod checkouts;
 mod chunks;
 mod compaction;
 pub mod fixture;

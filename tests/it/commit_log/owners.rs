@@ -87,4 +87,6 @@ async fn a_name_that_an_older_put_took_over_goes_back_to_its_owner() {
     let expected = plant_owned(&log, "swamps own", 1, "", by_hand);
     log.put("swamps own", "stays manual").await;
     assert_eq!(settings(&last_metadata(&log.db)), expected);
+    // No model can save that name, as before.
+    log.assert_swamp_objects();
 }

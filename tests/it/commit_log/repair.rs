@@ -42,7 +42,7 @@ fn old_data_is_read_and_reported_and_then_moved_with_its_numbers() {
     let digest = hex::encode(Sha256::digest(&large));
     team.datastore.put(&format!("_blobs/Team_A/sha256/{}/{digest}", &digest[..2]), &large);
     let old = create(&team.sandbox.path("old.db"), 6);
-    let mut ops = old_save_ops("command/shell", "big", 1, "");
+    let mut ops = old_save_ops("command/shell", "big", 1, &large);
     ops[0].as_object_mut().unwrap().shift_remove("inline");
     ops[0]["blob"] = json!({ "sha256": digest, "size": large.len() });
     plant_in(&old, "Team_A", PARTITION, ops);
@@ -129,6 +129,8 @@ async fn a_repair_can_be_repeated_after_either_step_and_reaches_compacted_commit
             log.data.clone().of("", format!("{TYPED}/{ID}").parse().unwrap()).unwrap()
         };
         assert_eq!(typed(&unpublished).get("n", None).await.unwrap(), b"n 3");
+        unpublished.assert_swamp_objects();
+        old.assert_swamp_objects();
 
         assert_eq!(repair(RepairStep::RemoveOriginals).await, Ok(2));
         assert_eq!(repair(RepairStep::RemoveOriginals).await, Ok(0));
@@ -158,4 +160,5 @@ async fn a_partition_with_other_records_than_versions_is_left_alone() {
     let error = log.data.repair(&author(1), RepairStep::Copy).await.unwrap_err();
     assert!(error.message.contains("k is no data version"), "{error}");
     assert_eq!(dump(&log.db), before);
+    log.assert_swamp_objects();
 }

@@ -111,6 +111,7 @@ async fn a_log_that_cannot_be_cut_at_the_mark_is_refused_unchanged() {
         changed.sql(change);
         refused(&changed, &mark, code, words);
         assert_eq!(changed.truncate(&log.mark()), Ok(0), "with nothing to drop, it is not touched");
+        changed.assert_swamp_objects();
     }
 
     log.compact(1).await;
@@ -179,6 +180,7 @@ async fn high_waters_wait_for_a_log_that_can_take_them() {
     let mut ops = save_ops("n", 8, "x");
     ops.push(json!({ "kind": "novel" }));
     plant(&lost.db, ops);
+    lost.assert_swamp_objects();
 
     let blank = Fixture::made_by(|path| Connection::open(path).unwrap());
     let newer = Fixture::at(15);
@@ -205,7 +207,7 @@ async fn a_log_is_judged_by_its_commits_unless_it_has_tables_of_somebody_elses()
     touched.compact(0).await;
     touched.sql(
         "CREATE INDEX another ON partition_heads (seq); CREATE TABLE _litestream_seq (id, seq);
-         REPLACE INTO writer_fence VALUES (1, 9); UPDATE log_identity SET log_id = 'migrated'",
+         REPLACE INTO writer_fence VALUES (1, 9); UPDATE log_identity SET log_id = lower(hex(randomblob(16)))",
     );
     ahead.put("n", "only here").await;
     assert_eq!([&touched, &ahead, &Fixture::at(13)].map(is_ahead), [false, true, false]);
@@ -219,10 +221,9 @@ async fn a_log_is_judged_by_its_commits_unless_it_has_tables_of_somebody_elses()
     assert!(is_ahead(&ahead));
 
     let is_all_commits = |log: &Fixture| contents.is_all_commits(&log.db).unwrap();
-    assert_eq!(
-        [&touched, &Fixture::at(14), &Fixture::at(15)].map(is_all_commits),
-        [true, true, false]
-    );
+    let newer = Fixture::at(15);
+    newer.assert_swamp_objects();
+    assert_eq!([&touched, &Fixture::at(14), &newer].map(is_all_commits), [true, true, false]);
     touched.sql("CREATE TABLE notes (text)");
     assert!(!is_all_commits(&touched));
 }

@@ -119,7 +119,10 @@ async fn a_spent_number_is_refused_and_an_append_or_a_retry_is_not() {
 async fn a_retry_is_known_after_compaction_until_its_txn_id_expires() {
     let log = Fixture::at(13);
     commit(&log, 1, "first", save_ops("n", 1, "one")).await.unwrap();
-    commit(&log, 1, "second", delete_ops("n", 1)).await.unwrap();
+    let mut delete = delete_ops("n", 1);
+    let (intent, key) = (intent("data.delete", "n", None), format!("data/{MODEL}/n/latest"));
+    delete.push(json!({ "kind": "tombstone", "intent": intent, "key": key }));
+    commit(&log, 1, "second", delete).await.unwrap();
     log.compact(0).await;
     assert_eq!(commit(&log, 1, "first", save_ops("n", 1, "one")).await, Ok(Appended::Duplicate(1)));
 
@@ -173,6 +176,9 @@ async fn a_database_that_we_cannot_write_is_left_alone() {
         assert_eq!(code(put), refusal);
         assert_eq!(dump(&log.db), before);
         assert_eq!(log.store.list("").await.unwrap(), []);
+        if refusal != "not_a_commit_log" {
+            log.assert_swamp_objects();
+        }
     }
 }
 
@@ -185,6 +191,7 @@ async fn a_put_in_a_large_log_reads_neither_its_snapshot_nor_its_old_commits() {
     log.sql("UPDATE partition_snapshots SET body = ''; UPDATE commits SET body = '' WHERE cursor < 1100");
     plant(&log.db, save_ops("filler", 1200, "by swamp"));
     assert_eq!(log.put("filler", "x").await, 1201);
+    log.assert_swamp_objects();
 }
 
 #[tokio::test]
@@ -221,6 +228,10 @@ fn a_full_commit_may_have_one_lease_op_more() {
             json!({ "kind": "put", "intent": { "kind": "output.save" }, "key": "k", "inline": "" });
         let lease = json!({ "kind": "lease", "holder": "serve", "fence": 1 });
         plant(&log.db, [vec![put; puts], vec![lease; leases]].concat());
+        match is_valid {
+            true => drop(log.read_as_swamp().unwrap()),
+            false => log.assert_swamp_objects(),
+        }
         assert_eq!(log.truncate(&Default::default()).is_ok(), is_valid, "{puts} + {leases}");
     }
 }

@@ -82,6 +82,8 @@ const MUST_REACH: &[&str] = &[
     "a version is deleted",
     "a version expires",
     "a commit log is compacted",
+    "swamp reads a version",
+    "swamp sweeps a chunk",
     "the application runs VACUUM",
     "the application runs PRAGMA wal_checkpoint(TRUNCATE)",
 ];

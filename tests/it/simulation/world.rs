@@ -35,6 +35,7 @@ pub enum Promise {
     DatabaseLeftAlone,
     NothingBuried,
     LocalCommitsKept,
+    FitsSwamp,
     Progress,
 }
 
@@ -50,6 +51,7 @@ impl Display for Promise {
             Self::DatabaseLeftAlone => "promise 7",
             Self::NothingBuried => "no commit leaves the latest state",
             Self::LocalCommitsKept => "local commits are kept",
+            Self::FitsSwamp => "swamp can use the datastore",
             Self::Progress => "progress",
         })
     }

@@ -22,7 +22,8 @@ use super::bucket::Bucket;
 use super::litestream::Files;
 use super::network::LATE_MAX_MS;
 use super::process::{Host, Process, Role};
-use super::world::{Breach, World, lock, seconds, stuck};
+use super::world::{Breach, Promise, World, lock, seconds, stuck};
+use crate::swamp_checker::{self, Root};
 
 const STEPS: usize = 22;
 
@@ -102,6 +103,7 @@ async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
     wait_until(all_exit, "a sidecar never exits").await?;
 
     scene.court.check_uploads_are_kept(&bucket.objects())?;
+    read_as_swamp(scene)?;
     drop_kept_lineages(&sites[0]).await?;
     let objects = bucket.objects();
     let (current, ..) = judge::current(&objects).expect("a write was acknowledged");
@@ -113,7 +115,29 @@ async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
     Ok(objects.replicas[&current].clone())
 }
 
-/// A kept lineage has no record but `kept.json`, since any other stops swamp's sweep of chunks.
+fn read_as_swamp(scene: &Scene) -> Result<(), Breach> {
+    let (bucket, prefix) = ("acme".into(), "team/ds".into());
+    let root = match scene.backend {
+        Backend::S3 => Root::S3 { bucket, prefix },
+        Backend::Gcs => Root::Gcs { bucket, prefix },
+        Backend::File => Root::File("/srv/ds".into()),
+    };
+    let objects = scene.bucket.objects();
+    let seen = swamp_checker::check_datastore(&root, &objects.records, |replica, txid| {
+        let path = scene.world.dir.join("swamp.db");
+        std::fs::write(&path, objects.replicas[replica].restore(txid)?.concat())?;
+        Ok(path)
+    });
+    let seen = seen.map_err(|objection| Breach(Promise::FitsSwamp, objection.to_string()))?;
+    if !seen.versions.is_empty() {
+        scene.world.count("swamp reads a version");
+    }
+    if seen.chunks_swept > 0 {
+        scene.world.count("swamp sweeps a chunk");
+    }
+    Ok(())
+}
+
 async fn drop_kept_lineages(site: &Arc<Site>) -> Result<(), Breach> {
     let process = Process::new(&site.world, &site.host, Role::Writer);
     let Checkout { datastore, contents_of, events, .. } = site.checkout(&process);
@@ -121,9 +145,6 @@ async fn drop_kept_lineages(site: &Arc<Site>) -> Result<(), Breach> {
     let keys: Vec<String> = site.bucket.objects().records.keys().cloned().collect();
     for folder in keys.iter().filter_map(|key| key.strip_suffix("kept.json")) {
         site.world.count("a lineage is kept for its uploads");
-        if keys.iter().filter(|key| key.starts_with(folder)).count() > 1 {
-            return Err(stuck(&format!("the kept {folder} has other records")));
-        }
         let fence = folder.rsplit('/').nth(1).and_then(Fence::from_padded).expect("a fence");
         operator.drop_kept(fence).await.map_err(|error| stuck(&error.to_string()))?;
     }
