@@ -250,7 +250,7 @@ fn folder(namespace: &str) -> String {
     format!("_blobs/{}/sha256/", if namespace.is_empty() { "_default" } else { namespace })
 }
 
-fn key(namespace: &str, chunk: Sha256) -> String {
+pub(crate) fn key(namespace: &str, chunk: Sha256) -> String {
     let chunk = chunk.to_string();
     format!("{}{}/{chunk}", folder(namespace), &chunk[..2])
 }

@@ -1,5 +1,6 @@
 //! What a turn learns from a commit log.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use base::Result;
@@ -9,8 +10,9 @@ use datastore::mark::Mark;
 use jiff::Timestamp;
 use rusqlite::Connection;
 
+use crate::chunk_refs::needed_chunks;
 use crate::high_water::HighWaters;
-use crate::{checkout_view, mark, schema, truncate};
+use crate::{checkout_view, chunks, mark, schema, truncate};
 
 /// A blank database counts as a commit log, because a command may make one of it at any moment.
 pub fn contents_of(db: &Connection) -> Result<&'static dyn Contents> {
@@ -59,6 +61,11 @@ impl Contents for CommitLog {
 
     fn spent_beyond(&self, db: &Connection, kept: &Connection) -> Result<Option<Box<dyn Spent>>> {
         Ok(Some(Box::new(HighWaters::above(db, kept)?)))
+    }
+
+    fn chunk_keys(&self, db: &Connection) -> Result<BTreeSet<String>> {
+        let needed = needed_chunks(db)?;
+        Ok(needed.iter().map(|(namespace, part)| chunks::key(namespace, part.sha256)).collect())
     }
 
     fn is_all_commits(&self, db: &Connection) -> Result<bool> {

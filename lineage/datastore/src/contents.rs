@@ -3,6 +3,7 @@
 //! Any SQLite file can be a datastore's database, and is then known only by its pages. One that
 //! keeps a history of its own commits, as swamp's commit log does, can say more.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use base::{Code, Error, Result, printable};
@@ -66,6 +67,11 @@ pub trait Contents: Sync {
     /// The version numbers that `db`, which is being given up, has handed out and `kept` has not.
     fn spent_beyond(&self, _db: &Connection, _kept: &Connection) -> Result<Option<Box<dyn Spent>>> {
         Ok(None)
+    }
+
+    /// The keys of the datastore's objects in which `db` keeps content.
+    fn chunk_keys(&self, _db: &Connection) -> Result<BTreeSet<String>> {
+        Ok(BTreeSet::new())
     }
 
     /// Whether all of the user's work in `db` is in its commits. Pages that have changed without a

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use base::clock::blocking;
-use base::{Code, Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid, printable};
 use engine::replicator::{Replicator, Settings, Standing};
 use engine::restore::{self, Request, Seeding};
 use engine::state_dir::StateDir;
@@ -21,6 +21,8 @@ use crate::start::create_start;
 use crate::state::{self, DatastoreState, Disposal, Lineage, StateCache};
 use crate::update::restore_head;
 use crate::{Datastore, Event, Events, Fence, kept, uploads};
+
+const CHUNKS: &str = "_blobs/";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chosen {
@@ -164,6 +166,9 @@ impl Operator {
         base::sys::fs::create_private_dir(&dir)?;
         let db = dir.join("chosen.db");
         self.export_head(head, &db).await?;
+        if state.current().is_some_and(|current| current.fence != head.fence) {
+            self.require_chunks(head.fence, &db).await?;
+        }
         let raised = self.raise_above_all(state, head, &db, fence).await?;
         if is_current && !raised {
             return Ok(None);
@@ -183,6 +188,30 @@ impl Operator {
             None => Err(Error::failed("the restored database vanished before its upload")),
             uploaded => Ok(uploaded),
         }
+    }
+
+    /// swamp sweeps the chunks that the current lineage does not name, and cannot catch up with a log
+    /// that lacks one.
+    async fn require_chunks(&self, lineage: Fence, db: &Path) -> Result<()> {
+        let (path, contents_of) = (db.to_owned(), self.contents_of);
+        let needed = move || open(&path).and_then(|db| contents_of(&db)?.chunk_keys(&db));
+        let mut missing = blocking(needed).await?;
+        if missing.is_empty() {
+            return Ok(());
+        }
+        for stored in self.datastore.store().list(CHUNKS).await? {
+            missing.remove(&stored.key);
+        }
+        let Some(first) = missing.first().map(|key| printable(key)) else { return Ok(()) };
+        let count = missing.len();
+        Err(Error::of(
+            Code::DataBlobDamaged,
+            format!("{count} of lineage {lineage}'s chunks are missing, the first being {first}"),
+        )
+        .with_hint(format!(
+            "a `data put` of the same content stores a chunk again; \
+             `swamp-sidecar lineage export {lineage}` gets the log without them"
+        )))
     }
 
     /// Spends, in `db`, the version numbers that any lineage has used. False if that changed nothing.

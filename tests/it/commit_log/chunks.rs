@@ -1,6 +1,8 @@
 //! Large content: how it is cut, streamed, shared and checked.
 
-use std::time::SystemTime;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::time::{Duration, SystemTime};
 
 use base::Code;
 use commit_log::PutOptions;
@@ -11,6 +13,7 @@ use store::Put;
 use super::checkouts::Team;
 use super::fixture::*;
 use crate::support::*;
+use crate::swamp_checker::check_backend;
 
 const CHUNK: usize = 16 << 20;
 
@@ -100,7 +103,7 @@ fn a_chunk_that_is_there_is_renewed_and_not_sent_again_unless_it_is_damaged() {
 
     let team = Team::on(Kind::Folder);
     team.put("a", "first", &content);
-    let file = std::fs::File::open(team.datastore.folder().join(&key)).unwrap();
+    let file = File::open(team.datastore.folder().join(&key)).unwrap();
     let first_written = file.metadata().unwrap().modified().unwrap();
     file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
     team.put("a", "second", &content);
@@ -179,4 +182,48 @@ fn put_append_and_get_hold_only_a_few_chunks_in_memory() {
     );
     content.extend(b"the end");
     assert!(std::fs::read(team.sandbox.path("out")).unwrap() == content);
+}
+
+#[test]
+fn a_kept_lineage_is_not_chosen_while_a_chunk_of_its_is_swept() {
+    let team = Team::on(Kind::Folder);
+    let content = "x".repeat(9000);
+    team.put("a", "n", &content);
+    team.datastore.put("_control/lineage/000000000001/kept.json", "{}");
+    team.data("b", "delete n");
+    team.data("b", "compact --keep 0");
+    assert_eq!(check_backend(&team.sandbox, &team.datastore).unwrap().chunks_swept, 1);
+    let key = key_of(content.as_bytes());
+    team.datastore.delete(&key);
+
+    let choose =
+        || team.sandbox.sidecar(["lineage", "choose", "1", "--replica", &team.datastore.url()]);
+    choose().run().assert_code(1).assert_says("data_blob_damaged").assert_says(&key);
+    assert_eq!(team.put("c", "n", &content), 2);
+    choose().ok();
+    assert_eq!(team.data("c", "get n"), content);
+    assert_eq!(team.put("c", "n", "three"), 3);
+}
+
+#[test]
+fn slow_chunks_show_their_progress_on_a_terminal() {
+    let mut team = Team::on(Kind::S3);
+    let (proxy, proxied) = team.datastore.proxied();
+    team.datastore = proxied;
+    let _slow = proxy.rule(When::any().path("_blobs/"), Fault::Delay(Duration::from_millis(400)));
+    let input = team.sandbox.write_file("in", "x".repeat(9000));
+    for (words, label) in [("data put n", "Uploading"), ("data get n", "Downloading")] {
+        let terminal = nix::pty::openpty(None, None).unwrap();
+        // Our end of the terminal stays open, so that nothing written to it is discarded.
+        let mut own_end = File::from(terminal.slave);
+        let mut command = team.command("a", words).env("TERM", "xterm").into_std();
+        command.stdin(File::open(&input).unwrap()).stderr(own_end.try_clone().unwrap());
+        assert!(command.output().unwrap().status.success());
+        own_end.write_all(b"\0").unwrap();
+
+        let mut shown = Vec::new();
+        BufReader::new(File::from(terminal.master)).read_until(0, &mut shown).unwrap();
+        let shown = String::from_utf8_lossy(&shown);
+        assert!(shown.contains(label) && shown.contains("of 8.79 KiB"), "{shown:?}");
+    }
 }
