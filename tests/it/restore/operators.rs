@@ -26,6 +26,31 @@ fn has_namespaces(sandbox: &Sandbox, replica: &Backend) -> bool {
 }
 
 #[test]
+fn a_new_file_has_mode_0660_less_the_umask() {
+    let sandbox = Sandbox::new();
+    let (_app, replica) = replicated(&sandbox, Kind::Folder);
+    let datastore = sandbox.backend(Kind::Folder);
+    sandbox.write_sql("writer/app.db", &datastore, "CREATE TABLE t (x)").ok();
+    for (umask, mode) in [("000", 0o660), ("022", 0o640), ("077", 0o600)] {
+        sandbox.write_file(format!("{umask}/beside-wal.db-wal"), "left by a deleted database");
+        let text = format!(
+            r#"umask {umask}; cd {umask}
+            "$0" restore -o plain.db "$1"
+            "$0" restore -o beside-wal.db "$1"
+            "$0" read --db turn.db --replica "$2"
+            exec "$0" restore -f -o follower.db "$1""#
+        );
+        let mut follower = script(&sandbox, &[], &text, &replica).arg(datastore.url()).spawn();
+        follower.wait_for_log("following the replica");
+        follower.stop().assert_ok();
+        for name in ["plain.db", "beside-wal.db", "turn.db", "follower.db"] {
+            let file = sandbox.dir().join(umask).join(name).metadata().unwrap();
+            assert_eq!(file.mode() & 0o777, mode, "{name} under umask {umask}");
+        }
+    }
+}
+
+#[test]
 fn what_a_restore_creates_belongs_to_the_owner_of_the_folder() {
     let sandbox = Sandbox::new();
     let (_app, replica) = replicated(&sandbox, Kind::Folder);
