@@ -16,6 +16,7 @@ use crate::restore::guard::{Guard, Keep, written_to};
 use crate::restore::local::{Existing, State};
 use crate::restore::prepared::Prepared;
 use crate::restore::{Mode, Request, Restored, Target};
+use replica::ancestry::Landmark;
 use replica::assemble::Assembler;
 use replica::point::header_at;
 
@@ -62,9 +63,10 @@ pub async fn follow(
         first = first => first?,
     };
     let request = Request { progress: None, ..request };
+    let landmark = prepared.landmark();
     let (at, state) = install(&request, prepared, guard).await?;
     tracing::info!(txid = %at.txid, "following the replica");
-    let mut follower = Follower { replica, clock, request, at, state };
+    let mut follower = Follower { replica, clock, request, at, state, landmark };
 
     let mut trouble: Option<Error> = None;
     let mut polls = 0;
@@ -80,7 +82,7 @@ pub async fn follow(
             polled = poll => polled,
         };
         let outcome = match polled {
-            Ok(Some(prepared)) => follower.update(prepared).await,
+            Ok(Some((prepared, guard))) => follower.update(prepared, guard).await,
             other => other.map(drop),
         };
         match outcome {
@@ -102,14 +104,13 @@ pub async fn follow(
 async fn first_guard(request: &Request, prepared: &Prepared, force: bool) -> Result<Guard> {
     let Request { db, state_dir, hint, .. } = request;
     let (existing, found) = (prepared.existing(), prepared.fingerprints().0);
-    if existing == Existing::Altered && found.is_some_and(|it| state_dir.was_installing(it)) {
-        return prepared.guard(Keep::IfChanged).await;
-    }
+    // A follower that was killed may have installed a state and left no receipt of it.
+    let was_installing = found.is_some_and(|it| state_dir.was_installing(it));
     // With no receipt of the noted TXID, the difference may be the work of Litestream's follower.
     let is_ours = state_dir.receipt().is_some_and(|it| Some(it.header.max) == *hint);
     match existing {
         Existing::Missing if !force && found.is_none() => Ok(Guard::NewFile),
-        Existing::Altered if !force && is_ours => {
+        Existing::Altered if !force && is_ours && !was_installing => {
             Err(written_to(db).during("cannot resume follow mode"))
         }
         _ => prepared.guard(Keep::UnlessInReplica).await,
@@ -146,11 +147,12 @@ struct Follower<'a> {
     /// What was installed last.
     at: Restored,
     state: State,
+    landmark: Landmark,
 }
 
 impl Follower<'_> {
     /// The next state to install, if there is one.
-    async fn poll(&self, list: bool) -> Result<Option<Prepared>> {
+    async fn poll(&self, list: bool) -> Result<Option<(Prepared, Guard)>> {
         let txid = self.at.txid;
         if !list && self.replica.header(FileId::level0(txid.next())).await?.is_none() {
             return Ok(None);
@@ -164,22 +166,33 @@ impl Follower<'_> {
             }
         }
         let request = Request { hint: Some(txid), ..self.request.clone() };
-        Prepared::new(assembler, request, Mode::Follow, Some(self.state.clone())).await.map(Some)
+        let prepared =
+            Prepared::new(assembler, request, Mode::Follow, Some(self.state.clone())).await?;
+        let guard = self.guard(&prepared).await?;
+        Ok(Some((prepared, guard)))
     }
 
-    async fn update(&mut self, prepared: Prepared) -> Result<()> {
-        let (from, to) = (self.at.txid, prepared.reached().txid);
+    /// If the replica has lost commits or holds another history, the output may be their only copy.
+    async fn guard(&self, prepared: &Prepared) -> Result<Guard> {
         let installed = self.state.fingerprint();
+        if prepared.fingerprints().0 != Some(installed)
+            || prepared.comes_after(&self.landmark).await?
+        {
+            return Ok(Guard::Follower { installed });
+        }
+        let (from, to) = (self.at.txid, prepared.reached().txid);
         if to < from {
             tracing::warn!(%from, %to, "the replica went back");
-        }
-        // If the replica has lost commits, the output may be their only copy.
-        let guard = if to <= from && prepared.fingerprints().0 == Some(installed) {
-            Guard::Keep { except: None }
         } else {
-            Guard::Follower { installed }
-        };
+            tracing::warn!(%from, %to, "the replica may hold another history");
+        }
+        Ok(Guard::Keep { except: None })
+    }
+
+    async fn update(&mut self, prepared: Prepared, guard: Guard) -> Result<()> {
+        let landmark = prepared.landmark();
         (self.at, self.state) = install(&self.request, prepared, guard).await?;
+        self.landmark = landmark;
         Ok(())
     }
 }

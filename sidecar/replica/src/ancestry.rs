@@ -12,6 +12,34 @@ use crate::{Catalog, FileInfo, Replica};
 const SEARCH_STATES_MAX: usize = 512;
 const SEARCH_READS: usize = 16;
 
+/// A state that was restored, and the files that were listed as ending at it.
+pub struct Landmark {
+    header: Header,
+    files: Vec<FileInfo>,
+}
+
+impl Landmark {
+    pub fn new(catalog: &Catalog, header: Header) -> Self {
+        Self { header, files: catalog.ending_at(header.max).copied().collect() }
+    }
+
+    /// Whether `later`, a state in `catalog`, comes after this one in the same replica. That takes no
+    /// request while the writer is the same and one of the files is listed as it was.
+    pub async fn precedes(
+        &self,
+        later: &Self,
+        replica: &Replica,
+        catalog: &Catalog,
+    ) -> Result<bool> {
+        if later.header.max <= self.header.max {
+            return Ok(false);
+        }
+        let is_listed = catalog.ending_at(self.header.max).any(|file| self.files.contains(file));
+        Ok((is_listed && later.header.node == self.header.node)
+            || has_state(replica, catalog, self.header).await?)
+    }
+}
+
 /// Whether one of the states up to `last` has this digest.
 pub async fn has_digest(
     replica: &Replica,
@@ -47,9 +75,14 @@ pub async fn has_state(replica: &Replica, catalog: &Catalog, state: Header) -> R
         return Ok(false);
     }
     // Compaction has merged the state away, so it must fit between the states around it.
-    if let Some(&file) = before.last()
-        && readable_header(replica, file).await?.is_none_or(|it| it.time > state.time)
-    {
+    let fits = match before.last() {
+        Some(&file) => {
+            readable_header(replica, file).await?.is_some_and(|it| it.time <= state.time)
+        }
+        // Only the writer is left to go by, and Litestream's files name none.
+        None => state.node != 0,
+    };
+    if !fits {
         return Ok(false);
     }
     let next = readable_header(replica, after[0]).await?;

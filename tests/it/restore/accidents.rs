@@ -1,14 +1,8 @@
 //! Ordinary mistakes with `restore`, none of which may lose a commit.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 
 use super::*;
-
-fn kept_copies(db: &Path) -> Vec<PathBuf> {
-    let names = beside(db).into_iter().filter(|name| name.contains(".kept-"));
-    names.map(|name| db.with_file_name(name)).collect()
-}
 
 #[test]
 fn force_keeps_commits_that_the_replica_lacks_and_replication_goes_on() {
@@ -85,6 +79,60 @@ fn force_leaves_other_hard_links_alone() {
     restore(&sandbox, &replica, &output, &["-force"]).ok();
     assert_same_bytes(&app.path, &output);
     assert!(fs::read(&backup).unwrap() == before);
+}
+
+#[test]
+fn no_command_writes_through_a_hard_link() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = replicated(&sandbox, Kind::Folder);
+    let datastore = sandbox.backend(Kind::Folder);
+    let write = |sql| sandbox.write_sql("writer/app.db", &datastore, sql).ok();
+    let outputs = ["follow", "replicate", "read"].map(|it| sandbox.path(format!("{it}/app.db")));
+    let [followed, served, read] = &outputs;
+    let start = || {
+        [
+            restore(&sandbox, &replica, followed, &["-f", "-force"]).spawn(),
+            sandbox.sidecar(["replicate", "-once"]).arg(served).arg(replica.url()).spawn(),
+            sandbox.on_copy("read", read, &datastore).spawn(),
+        ]
+    };
+    write("CREATE TABLE one AS SELECT 1");
+    sandbox.on_copy("read", read, &datastore).ok();
+    for output in [followed, served] {
+        restore(&sandbox, &replica, output, &[]).ok();
+    }
+    write("CREATE TABLE two AS SELECT 2");
+    app.step();
+    replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
+
+    let links = outputs.each_ref().map(|output| {
+        let link = sandbox.fresh_path(".backup");
+        fs::hard_link(output, &link).unwrap();
+        (fs::read(&link).unwrap(), link)
+    });
+    let readers = outputs.each_ref().map(|output| {
+        let reader = rusqlite::Connection::open(output).unwrap();
+        reader.query_row("SELECT count(*) FROM sqlite_schema", [], |_| Ok(())).unwrap();
+        reader
+    });
+    for mut refused in start() {
+        let run = refused.wait();
+        run.assert_says("hard links");
+        assert_ne!(run.code(), Some(0), "{run}");
+    }
+    drop(readers);
+
+    let [mut follower, mut replicate, mut turn] = start();
+    follower.wait_for_log("following the replica");
+    for run in [follower.stop(), replicate.wait(), turn.wait()] {
+        run.assert_ok();
+    }
+    assert_same_rows(&app.path, followed);
+    assert_same_rows(&app.path, served);
+    assert_same_rows(sandbox.path("writer/app.db"), read);
+    for (before, link) in links {
+        assert!(fs::read(link).unwrap() == before);
+    }
 }
 
 #[test]

@@ -94,6 +94,7 @@ fn follower_left_behind() {
     follower.signal(Signal::SIGCONT);
     wait_for_txid(&output, 5);
     assert_same_rows(&app.path, &output);
+    assert!(kept_copies(&output).is_empty());
 
     replica.delete(&newest[1]);
     follower.wait_for_log("cannot follow the replica");
@@ -240,4 +241,126 @@ fn a_reader_of_a_follower_sees_whole_transactions() {
         done.store(true, Ordering::SeqCst);
         assert_eq!(reading.join().unwrap(), 1020);
     });
+}
+
+#[test]
+fn a_follower_keeps_its_output_when_a_longer_history_replaces_the_replica() {
+    // With the state folder left in place, both histories are from one writer.
+    for (writer, keeps_state) in
+        [(Tool::Ours, false), (Tool::Ours, true), (Tool::Litestream, false)]
+    {
+        let sandbox = Sandbox::new();
+        let (db, output) = (sandbox.path("in/app.db"), sandbox.path("out/follower.db"));
+        let replica = sandbox.backend(Kind::Folder);
+        let history = |word: &str, commits| {
+            let app = App::open(&db);
+            app.execute("CREATE TABLE words (word)");
+            for _ in 0..commits {
+                app.execute(&format!("INSERT INTO words VALUES ('{word}')"));
+                replicate_once(&sandbox, writer, &app, &replica, &[]);
+            }
+            sqlite::rows(&db)
+        };
+        let old = history("old", 1);
+        let mut follower = follower(&sandbox, &replica, &output);
+        follower.wait_for_log("following the replica");
+
+        follower.signal(Signal::SIGSTOP);
+        fs::remove_dir_all(replica.folder()).unwrap();
+        let gone = if keeps_state { "rm in/app.db*" } else { "rm -r in/app.db* in/.app.db-*" };
+        sandbox.command("sh").args(["-c", gone]).ok();
+        let new = history("new", 3);
+        follower.signal(Signal::SIGCONT);
+        follower.wait_for_log("kept the old output");
+        wait_for_txid(&output, if matches!(writer, Tool::Ours) { 4 } else { 3 });
+        follower.stop().assert_ok();
+        let [kept] = &kept_copies(&output)[..] else { panic!("{:?}", beside(&output)) };
+        sqlite::assert_rows(&old, kept);
+        sqlite::assert_rows(&new, &output);
+    }
+}
+
+#[test]
+fn a_follower_that_was_killed_before_its_receipt_keeps_its_output_from_another_history() {
+    let sandbox = Sandbox::new();
+    let (app, replica) = replicated(&sandbox, Kind::Folder);
+    let output = sandbox.path("out/follower.db");
+    let follow = |replica| {
+        let mut follower = follower(&sandbox, replica, &output);
+        follower.wait_for_log("following the replica");
+        follower.stop().assert_ok();
+    };
+    follow(&replica);
+    fs::remove_file(sandbox.path("out/.follower.db-litestream/restored")).unwrap();
+
+    let (stranger, other) = (App::open(sandbox.path("other.db")), sandbox.backend(Kind::Folder));
+    stranger.execute("CREATE TABLE other AS SELECT 1");
+    replicate_once(&sandbox, Tool::Ours, &stranger, &other, &[]);
+    follow(&other);
+    assert_same_rows(&app.path, &kept_copies(&output)[0]);
+    assert_same_rows(&stranger.path, &output);
+}
+
+#[test]
+fn an_ordinary_update_reads_no_older_file_and_a_new_writer_causes_no_kept_copy() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(Kind::S3));
+    let (proxy, counted) = replica.proxied();
+    app.step();
+    let mut replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, NO_MAINTENANCE);
+    let (mut txid, output) = (replicator.ack(), sandbox.path("out/follower.db"));
+    let _follower = follower(&sandbox, &counted, &output);
+    wait_for_txid(&output, txid);
+    for _ in 0..3 {
+        proxy.take_traffic();
+        app.commit();
+        let old = format!("-{}.ltx", hex(txid));
+        txid = replicator.ack();
+        wait_for_txid(&output, txid);
+        // Only an idle poll looks at the old file, and that follows a listing.
+        let requests = proxy.take_traffic().requests;
+        let looks_back = requests
+            .windows(2)
+            .any(|it| it[0].target.contains(".ltx") && it[1].target.contains(&old));
+        assert!(!looks_back, "{requests:?}");
+    }
+    replicator.stop().assert_ok();
+
+    let mut successor = App::open(sandbox.restore(Tool::Ours, &replica, &[]));
+    successor.step();
+    let replicator = sandbox.replicate(Tool::Ours, &successor.path, &replica, NO_MAINTENANCE);
+    wait_for_txid(&output, replicator.ack());
+    assert_same_rows(&successor.path, &output);
+    assert!(kept_copies(&output).is_empty());
+}
+
+#[test]
+fn a_follower_keeps_the_wal_of_an_output_that_was_moved_away() {
+    for is_running in [false, true] {
+        let sandbox = Sandbox::new();
+        let (mut app, replica) = replicated(&sandbox, Kind::Folder);
+        let (output, moved) = (sandbox.path("out/follower.db"), sandbox.path("moved.db"));
+        let mut following = follower(&sandbox, &replica, &output);
+        following.wait_for_log("following the replica");
+        if is_running {
+            following.signal(Signal::SIGSTOP);
+        } else {
+            following.stop().assert_ok();
+        }
+        let shell = sandbox.command("sqlite3").arg(&output).arg(".dbconfig no_ckpt_on_close on");
+        shell.arg("PRAGMA journal_mode = wal; CREATE TABLE mine AS SELECT 1").ok();
+        fs::rename(&output, &moved).unwrap();
+        app.step();
+        replicate_once(&sandbox, Tool::Ours, &app, &replica, &[]);
+        if is_running {
+            following.signal(Signal::SIGCONT);
+        } else {
+            following = follower(&sandbox, &replica, &output);
+        }
+        wait_for_txid(&output, 3);
+        following.stop().assert_ok().assert_says("kept the WAL");
+        assert_same_rows(&app.path, &output);
+        fs::rename(&kept_copies(&output)[0], sqlite::companion(&moved, "-wal")).unwrap();
+        assert_eq!(sqlite::query(&moved, "SELECT * FROM mine").len(), 1);
+    }
 }

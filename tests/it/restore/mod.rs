@@ -11,7 +11,7 @@ mod unusual;
 mod verify;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::support::*;
 
@@ -68,6 +68,11 @@ fn flip_bit(replica: &Backend, key: &str) {
     // In the checksum, since a bit of a compressed page can be one that changes nothing.
     *file.last_mut().unwrap() ^= 4;
     replica.put(key, file);
+}
+
+fn kept_copies(db: &Path) -> Vec<PathBuf> {
+    let names = beside(db).into_iter().filter(|name| name.contains(".kept-"));
+    names.map(|name| db.with_file_name(name)).collect()
 }
 
 /// The names in the folder of `path`, sorted.

@@ -18,7 +18,8 @@ pub enum Keep {
     Always,
     /// Unless it is provably a state that the replica has held.
     UnlessInReplica,
-    /// The caller has found that it holds nothing of its own.
+    /// The caller has found that it holds nothing of its own. If there was no database, that goes
+    /// for a WAL that one left behind, which is otherwise kept.
     IfChanged,
 }
 
@@ -26,6 +27,8 @@ pub enum Keep {
 pub(crate) enum Guard {
     /// Anything but a database with this fingerprint is saved as a kept copy.
     Keep { except: Option<Digest> },
+    /// Any database is saved as a kept copy, but a WAL that has none is deleted.
+    Cleared,
     /// Any file that is not empty fails the install.
     NewFile,
     /// Anything but the database that a follower installed, with this fingerprint, fails it.
@@ -51,6 +54,7 @@ impl Guard {
         match self {
             _ if matches!(found, Output::Nothing | Output::EmptyFile) => Ok(false),
             Self::Keep { except } => Ok(except.is_none() || except != fingerprint),
+            Self::Cleared => Ok(true),
             Self::NewFile => Err(appeared()),
             Self::Follower { installed } if fingerprint == Some(installed) => Ok(false),
             Self::Follower { .. } => Err(written_to(db)),

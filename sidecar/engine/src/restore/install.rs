@@ -3,7 +3,7 @@
 //! | There | How |
 //! |---|---|
 //! | nothing, or a file that is no database | rename |
-//! | a database with other hard links, which must keep their content | rename |
+//! | a database with other hard links, which must keep their content | rename; an error if it is mounted, or open in WAL mode |
 //! | an empty file, or a database that nobody else is using | the pages that differ, through a [`journal`] |
 //! | a database that others have open in WAL mode | SQLite's backup, which is one write transaction |
 //!
@@ -50,6 +50,8 @@ pub(super) struct Install<'a> {
     pub mode: Mode,
     /// Whether an old database is saved as a kept copy. An unreadable one always is.
     pub keep: bool,
+    /// Whether a WAL whose database is gone is saved.
+    pub keep_wal: bool,
     pub now: Timestamp,
 }
 
@@ -57,11 +59,22 @@ fn changed() -> Error {
     Error::unavailable("another connection keeps writing to it")
 }
 
+fn linked(reason: &str) -> Error {
+    Error::unavailable(format!(
+        "it is {reason}, so it cannot be replaced by a new file, \
+         and writing to it would change its other hard links"
+    ))
+}
+
 impl Install<'_> {
     /// Returns the path of the kept copy, if one was made.
     pub fn over(mut self, found: &mut Output) -> Result<Option<PathBuf>> {
         if self.mode == Mode::Follow {
             self.draft.state.leave_wal_mode();
+        }
+        let is_linked = fs::metadata(self.db).is_ok_and(|file| has_other_links(&file));
+        if is_linked && self.is_mount_point()? {
+            return Err(linked("mounted"));
         }
         let local = match found {
             Output::Nothing => return self.create().map(|()| None),
@@ -71,8 +84,7 @@ impl Install<'_> {
         };
         let copy = self.keep.then(|| self.copy_aside(local)).transpose()?;
         let is_linked = has_other_links(&fs::metadata(self.db)?);
-        let is_overwrite = self.mode == Mode::Overwrite;
-        if (is_linked || (is_overwrite && !local.is_wal)) && !self.is_mount_point()? {
+        if is_linked || (self.mode == Mode::Overwrite && !local.is_wal && !self.is_mount_point()?) {
             self.finish_draft()?;
             if self.lock_for_rename(local)? {
                 let replaced = self.replace(local, copy);
@@ -80,11 +92,8 @@ impl Install<'_> {
                 return replaced;
             }
         }
-        if is_linked && is_overwrite {
-            return Err(Error::unavailable(
-                "it is open or mounted, so it cannot be replaced by a new file, \
-                 and writing to it would change its other hard links",
-            ));
+        if is_linked {
+            return Err(linked("open"));
         }
         if !self.lock_out_others(local)? {
             return self.back_up(local, copy);
@@ -127,7 +136,7 @@ impl Install<'_> {
         self.draft.fill(self.db)?;
         self.keep_orphaned_wal()?;
         let file = match self.open_for_writing() {
-            Ok(file) if !has_other_links(&file.metadata()?) || self.is_mount_point()? => file,
+            Ok(file) if !has_other_links(&file.metadata()?) => file,
             Err(error) if self.is_mount_point()? => return Err(error),
             _ => {
                 self.finish_draft()?;
@@ -151,7 +160,7 @@ impl Install<'_> {
     /// A database that was moved away or emptied may have left its last commits in its WAL.
     fn keep_orphaned_wal(&self) -> Result<()> {
         let wal = companion(self.db, "-wal");
-        if self.mode == Mode::Overwrite && !is_absent(&wal)? && is_absent(self.db)? {
+        if self.keep_wal && !is_absent(&wal)? && is_absent(self.db)? {
             let path = kept::store(&self.link_aside(&wal)?, self.db, "-wal", self.now)?;
             tracing::warn!(path = %path.display(), "kept the WAL of a database that is gone");
         }

@@ -23,7 +23,7 @@ use super::{Request, Restored, Target};
 use crate::db_header::Counters;
 use crate::state_dir::{Event, Origin, Receipt, SavedTable};
 use base::sys::fs::FileIdentity;
-use replica::ancestry::{has_digest, has_state};
+use replica::ancestry::{Landmark, has_digest, has_state};
 use replica::assemble::{Assembler, Assembly, OlderState};
 use replica::point::{header_at, is_about_one_file};
 
@@ -111,6 +111,20 @@ impl Prepared {
         }
     }
 
+    /// The header of the state that installing will give, with a digest even if its file has none.
+    fn header(&self) -> Header {
+        Header { digest: Some(self.assembly.table.digest()), ..self.assembly.header }
+    }
+
+    pub(crate) fn landmark(&self) -> Landmark {
+        Landmark::new(&self.assembler.catalog, self.header())
+    }
+
+    pub(crate) async fn comes_after(&self, earlier: &Landmark) -> Result<bool> {
+        let Assembler { replica, catalog, .. } = &self.assembler;
+        earlier.precedes(&self.landmark(), replica, catalog).await
+    }
+
     /// Of the old database when the restore began, and of the state that is to replace it.
     pub fn fingerprints(&self) -> (Option<Digest>, Digest) {
         (self.first_seen, lock(&self.files).draft.state.fingerprint())
@@ -188,6 +202,7 @@ impl Prepared {
         let is_expendable = match keep {
             Keep::Always => false,
             Keep::UnlessInReplica => self.is_in_replica().await?,
+            Keep::IfChanged if self.first_seen.is_none() => return Ok(Guard::Cleared),
             Keep::IfChanged => true,
         };
         Ok(Guard::Keep { except: self.first_seen.filter(|_| is_expendable) })
@@ -231,7 +246,8 @@ impl Prepared {
         let installing = self.run(move |Files { found, records, draft, scratch }| {
             draft.absorb_commits()?;
             let keep = guard.apply(&db, found)? && records.classify(found) != Existing::Missing;
-            let install = Install { db: &db, scratch, draft, mode, keep, now };
+            let keep_wal = !matches!(guard, Guard::Cleared);
+            let install = Install { db: &db, scratch, draft, mode, keep, keep_wal, now };
             install.over(found).during(|| format!("install {}", db.display()))
         });
         let kept = installing.await?;
@@ -253,7 +269,7 @@ impl Prepared {
         let (state_dir, assembly) = (&self.request.state_dir, &self.assembly);
         let draft = &mut lock(&self.files).draft;
         let receipt = Receipt {
-            header: Header { digest: Some(assembly.table.digest()), ..assembly.header },
+            header: self.header(),
             plan: assembly.plan_id,
             sound: assembly.avoided.is_empty(),
             fingerprint: draft.state.fingerprint(),
