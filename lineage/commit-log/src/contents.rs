@@ -5,7 +5,7 @@ use std::path::Path;
 
 use base::Result;
 use datastore::Fence;
-use datastore::contents::{AnyDatabase, Claim, Contents, Since, Spent};
+use datastore::contents::{AnyDatabase, Claim, Contents, RowCount, Since, Spent};
 use datastore::mark::Mark;
 use jiff::Timestamp;
 use rusqlite::Connection;
@@ -70,6 +70,10 @@ impl Contents for CommitLog {
 
     fn is_all_commits(&self, db: &Connection) -> Result<bool> {
         Ok(mark::is_commit_log(db)? && schema::has_only_known_tables(db)?)
+    }
+
+    fn row_count(&self, db: &Connection) -> Result<Option<RowCount>> {
+        self.is_all_commits(db)?.then(|| mark::row_count(db)).transpose()
     }
 
     fn has_commits_beyond(&self, old: &Connection, new: &Connection) -> Result<bool> {

@@ -1,7 +1,7 @@
 //! Reading the mark, the writer fence and the claim. Each takes a few indexed rows, at any schema.
 
 use base::{Context, Error, Result};
-use datastore::contents::{Claim, Since};
+use datastore::contents::{Claim, RowCount, Since};
 use datastore::mark::{Mark, MarkedCommit};
 use rusqlite::{Connection, OptionalExtension};
 
@@ -88,6 +88,15 @@ pub fn since(mark: &Mark, db: &Connection) -> Result<Since> {
             .query_row(sql, [mark.cursor as i64], |row| row.get(0))
             .during(|| "look past a mark in the commit log")?;
     Ok(if folded { Since::Compaction } else { Since::Commits })
+}
+
+pub fn row_count(db: &Connection) -> Result<RowCount> {
+    let number = |sql: &str| db.query_row(sql, [], |row| unsigned(row, 0));
+    let mut rows = number("SELECT count(*) FROM commits")?;
+    if has_tables(db, &["base_records"])? {
+        rows += number("SELECT count(*) FROM base_records")?;
+    }
+    Ok(RowCount { point: number("SELECT point FROM compaction")?, rows })
 }
 
 fn has_tables(db: &Connection, tables: &[&str]) -> Result<bool> {

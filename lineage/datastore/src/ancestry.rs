@@ -5,6 +5,7 @@
 //! which the datastore lost when it was put back from a backup.
 
 use base::{Result, Txid};
+use replica::FileId;
 use serde::{Deserialize, Serialize};
 
 use crate::copy::Local;
@@ -46,13 +47,21 @@ pub(crate) async fn record(turn: TurnContext<'_>, child: Fence) -> Result<()> {
     turn.datastore.overwrite(KEY, &&links[links.len().saturating_sub(LINKS_MAX)..]).await
 }
 
-/// Whether the record shows that the current lineage does not descend from the copy's last head.
-pub(crate) async fn excludes(turn: TurnContext<'_>, local: &Local) -> Result<bool> {
-    let head = turn.state.current().filter(|head| head.mark.cursor == 0);
-    let at = local.ties.covered.as_ref().map(|covered| &covered.position);
-    let Some(at) = at.filter(|at| head.is_some_and(|head| head.fence > at.lineage_fence)) else {
+/// Whether the current head is known not to descend from the last one that the copy held.
+pub async fn excludes(turn: TurnContext<'_>, local: &Local) -> Result<bool> {
+    let (Some(head), Some(covered)) = (turn.state.current(), &local.ties.covered) else {
         return Ok(false);
     };
+    let at = &covered.position;
+    if head.mark.cursor > 0 || head.fence < at.lineage_fence {
+        return Ok(false);
+    }
+    if head.fence == at.lineage_fence {
+        // A lineage that was put back together with its writer uses its TXIDs again.
+        let header = turn.datastore.replica(head.fence).header(FileId::level0(at.txid)).await;
+        let stored = header.ok().flatten().and_then(|header| Some(header.digest?.to_string()));
+        return Ok(stored.is_some() && covered.digest.is_some() && stored != covered.digest);
+    }
     let is_other_start = |link: &Link| {
         local.ties.starts.get(&link.parent).is_some_and(|it| !it.starts_with(&link.start))
     };

@@ -35,11 +35,20 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
         return Ok(None);
     }
 
-    let look =
-        turn.with_contents(|it, db| Ok((it.has_history(), it.is_all_commits(db)?, it.mark(db)?)));
-    let (is_log, is_all_commits, mark) = look.await?;
+    let approved = local.ties.approved.clone().unwrap_or_default();
+    let look = turn.with_contents(move |it, db| {
+        Ok((
+            it.has_history(),
+            it.is_all_commits(db)?,
+            it.mark(db)?,
+            approved.has_lost_rows(it, db)?,
+        ))
+    });
+    let (is_log, is_all_commits, mark, has_lost_rows) = look.await?;
+    let is_another_programs = may_hold_unconfirmed_turn(state, local, is_log && mark.cursor > 0);
     let news = match head {
-        _ if may_hold_unconfirmed_turn(state, local, is_log && mark.cursor > 0) => None,
+        _ if is_another_programs => None,
+        _ if has_lost_rows => Some("rows were deleted from its log".into()),
         None if local.ties.approved.is_none() => None,
         None => Some("nothing is published yet".into()),
         Some(head) if is_all_commits && head.mark.cursor > 0 => (mark.cursor > head.mark.cursor)
@@ -61,7 +70,7 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
     };
     match news {
         Some(news) => Ok(Some(refusal(copy, &news))),
-        None => approve(copy, contents_of).await.map(|()| None),
+        None => approve(copy, contents_of, is_another_programs).await.map(|()| None),
     }
 }
 
@@ -82,21 +91,18 @@ pub async fn matches(copy: &LocalCopy, contents_of: ContentsOf, state: Signature
     copy.with_contents(contents_of, move |contents, db| state.matches(contents, db, &path)).await
 }
 
-/// Lets the next write publish the copy as it is now.
-pub async fn approve(copy: &LocalCopy, contents_of: ContentsOf) -> Result<()> {
+/// Lets the next write publish the copy as it is now. `is_pending` unless it equals the head.
+pub async fn approve(copy: &LocalCopy, contents_of: ContentsOf, is_pending: bool) -> Result<()> {
     let path = copy.db().to_owned();
     let now = copy.with_contents(contents_of, move |it, db| Signature::lasting(it, db, &path));
-    let now = now.await?;
+    let now = Signature { is_pending, ..now.await? };
     copy.edit_ties(|ties| ties.approved = Some(now))
 }
 
-/// The same for a [`Signature::quick`], before its confirmation begins. The hashes of the state
-/// approved before stay, in case the turn has committed nothing.
+/// The same for a [`Signature::quick`], before its confirmation begins.
 pub fn approve_quickly(copy: &LocalCopy, now: &Signature) -> Result<()> {
-    copy.edit_ties(|ties| {
-        let earlier = ties.approved.take().unwrap_or_default();
-        ties.approved = Some(Signature { mark: now.mark.clone(), times: now.times, ..earlier });
-    })
+    let now = Signature { is_pending: true, ..now.clone() };
+    copy.edit_ties(|ties| ties.approved = Some(now.or_hashes_of(ties.approved.take())))
 }
 
 /// Discards the changes where nothing is published, so that there is no head to restore.
@@ -114,7 +120,7 @@ pub async fn discard_all(turn: TurnContext<'_>) -> Result<()> {
         Ok(kept)
     });
     events(Event::Kept(empty.await?));
-    approve(copy, contents_of).await
+    approve(copy, contents_of, false).await
 }
 
 /// For a reader, which takes no lock and so may be wrong while a turn runs. It hashes the database

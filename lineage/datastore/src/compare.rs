@@ -53,16 +53,31 @@ struct Rows {
     hash: u64,
 }
 
-/// A table is `None` if it is damaged, or needs the application's collations or functions.
+/// A table is `None` if it is damaged.
 fn tables(db: &Connection) -> Result<BTreeMap<String, Option<Rows>>> {
     let mut names = db.prepare(&format!(
         "SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage > 0 AND {APPLICATIONS_OWN}"
     ))?;
+    // Reading a table in its stored order compares nothing, so any collation will do.
+    db.collation_needed(|db, name| db.create_collation(name, str::cmp))?;
     let table = |name: String| {
-        let all = format!("SELECT * FROM \"{}\" NOT INDEXED", name.replace('"', "\"\""));
-        (name, rows(db, &all).ok())
+        let rows = stored_columns(db, &name).and_then(|columns| {
+            rows(db, &format!("SELECT {columns} FROM {} NOT INDEXED", quoted(&name)))
+        });
+        (name, rows.ok())
     };
     Ok(names.query_map([], |row| row.get(0).map(table))?.collect::<Result<_, _>>()?)
+}
+
+/// A virtual generated column may need a function of the application's.
+fn stored_columns(db: &Connection, table: &str) -> rusqlite::Result<String> {
+    let mut columns = db.prepare("SELECT name FROM pragma_table_xinfo(?1) WHERE hidden != 2")?;
+    let names = columns.query_map([table], |row| Ok(quoted(row.get_ref(0)?.as_str()?)))?;
+    Ok(names.collect::<Result<Vec<_>, _>>()?.join(", "))
+}
+
+fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 fn schema(db: &Connection) -> rusqlite::Result<Rows> {

@@ -80,6 +80,11 @@ pub trait Contents: Sync {
         Ok(false)
     }
 
+    /// How many rows hold the history of `db`, if it is all commits.
+    fn row_count(&self, _db: &Connection) -> Result<Option<RowCount>> {
+        Ok(None)
+    }
+
     /// Whether `old` has a commit that `new` is not known to have.
     fn has_commits_beyond(&self, _old: &Connection, _new: &Connection) -> Result<bool> {
         Ok(false)
@@ -110,6 +115,13 @@ pub trait Spent: Send {
 
     /// Writes them into a database that nobody else has open. False if that changed nothing.
     fn raise(&self, db: &Connection, fence: Fence) -> Result<bool>;
+}
+
+/// The rows of a commit log. They become fewer only by a compaction, which moves its point.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct RowCount {
+    pub point: u64,
+    pub rows: u64,
 }
 
 /// What a log holds past a mark.

@@ -5,7 +5,7 @@
 //! turn act on its answer: [`update`] the copy, refuse local [`changes`], [`start`] a lineage,
 //! [`publish`] a head, and [`collect`] the old lineages that are not [`kept`].
 
-mod ancestry;
+pub mod ancestry;
 pub mod changes;
 pub mod collect;
 mod compare;

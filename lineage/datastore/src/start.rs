@@ -26,8 +26,8 @@ pub struct NewLineage {
     pub fence: Fence,
     pub holder: String,
     pub base: Base,
-    /// The lineage that this copy wrote until now. The copy has all of its uploads, unless the user
-    /// has just discarded them.
+    /// The lineage that this copy wrote until now, if its uploads are in the copy, or in the kept
+    /// copy of changes that the user has just discarded.
     pub own: Option<Fence>,
 }
 
@@ -76,6 +76,16 @@ pub async fn start(turn: TurnContext<'_>, new: NewLineage) -> Result<(Lineage, E
         previous_lineages: previous.filter(|it| state.lineages.contains_key(&it.fence)).collect(),
     })?;
     Ok((lineage, expendable))
+}
+
+/// Whether the copy has what its lineage `own` holds past its head.
+pub async fn has_uploads_of(turn: TurnContext<'_>, own: Fence) -> Result<bool> {
+    let TurnContext { datastore, contents_of, state, events, .. } = turn;
+    let head = state.lineages[&own].published().map(|head| head.txid);
+    let newest = datastore.restorable(own).await?.filter(|&newest| Some(newest) > head);
+    let beyond =
+        uploads::beyond(datastore, contents_of, own, newest, turn.restore_request(), events);
+    Ok(!datastore.watched(beyond).await?.has_news)
 }
 
 /// The new lineage goes on without the uploads that no head covers. This keeps the lineages in which

@@ -85,6 +85,7 @@ impl<'a> Update<'a> {
         }
         // After a crash from here on, the next turn restores the copy again.
         copy.forget()?;
+        copy.keep_orphaned_wal(datastore.clock().now(), events)?;
         datastore.clock().reach("turn: copy forgotten").await;
         let keep = if keeping { Keep::Always } else { Keep::IfChanged };
         let kept = self.prepared.install(keep).await?.kept;
@@ -113,8 +114,8 @@ impl<'a> Update<'a> {
         let replica_root = datastore.root().to_string();
         let position = Position { format: FormatOne, replica_root, lineage_fence, txid };
         let start_hash = state.lineages[&lineage_fence].start_hash.clone();
-        let look = turn.with_contents(|it, db| Ok((it.writer_fence(db)?, it.is_all_commits(db)?)));
-        let (log_fence, is_all_commits) = look.await?;
+        let look = turn.with_contents(|it, db| Ok((it.writer_fence(db)?, it.row_count(db)?)));
+        let (log_fence, row_count) = look.await?;
         let restored = Ties {
             starts: start_hash.map(|hash| (lineage_fence, hash)).into_iter().collect(),
             covered: Some(Covered {
@@ -126,7 +127,8 @@ impl<'a> Update<'a> {
                 log_fence,
             }),
             approved: Some(Signature {
-                mark: is_all_commits.then(|| head.mark.clone()),
+                mark: row_count.map(|_| head.mark.clone()),
+                row_count,
                 fingerprint: Some(fingerprint.to_string()),
                 ..Signature::default()
             }),

@@ -22,6 +22,8 @@ use crate::interruption::Interruption;
 use crate::output;
 
 const LINE_BYTES_MAX: u64 = 64 << 10;
+/// How long the caller has to stop committing once it is told that the lease is lost.
+const NOTICE_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize)]
 #[serde(tag = "op", rename_all = "lowercase")]
@@ -84,16 +86,20 @@ impl Session<'_> {
             say(merged(greeting, json!(turn.ready)));
             let outcome = turn.publishing(self.converse(&turn)).await;
             let is_lost = turn.lost().now_or_never().is_some();
-            turn.release().await;
             let is_ending = self.requests.is_closed() || self.interruption.received.is_some();
-            match outcome {
-                Err(loss) if self.serves && is_lost && !is_ending => {
-                    say(json!({"notice": "lost", "cause": failure(&loss)["error"]}));
-                    turn = self.retake(loss).await?;
-                    greeting = json!({"notice": "retaken"});
+            let loss = match outcome {
+                Err(loss) if self.serves && is_lost && !is_ending => loss,
+                outcome => {
+                    turn.release().await;
+                    return outcome;
                 }
-                outcome => return outcome,
-            }
+            };
+            say(json!({"notice": "lost", "cause": failure(&loss)["error"]}));
+            tokio::time::sleep(NOTICE_GRACE.min(self.opened.options.lease_ttl / 3)).await;
+            turn.approve().await;
+            turn.release().await;
+            turn = self.retake(loss).await?;
+            greeting = json!({"notice": "retaken"});
         }
     }
 
@@ -152,8 +158,7 @@ impl Session<'_> {
     async fn retake(&mut self, loss: Error) -> Result<WriteTurn> {
         let options = &mut self.opened.options;
         (options.lease_wait, options.new_datastore) = (Duration::ZERO, false);
-        // The caller may have committed until it read of the loss.
-        options.local_changes.get_or_insert(LocalChanges::Publish);
+        options.local_changes.take_if(|choice| *choice == LocalChanges::Discard);
         let (pause, loss) = (options.lease_ttl / 3, self.loss.insert(loss).clone());
         let mut next_try = Instant::now() + pause;
         loop {

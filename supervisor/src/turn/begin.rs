@@ -2,19 +2,21 @@
 //! with local changes, continue or start a lineage, and get a sidecar.
 
 use base::{Code, Error, Result};
-use datastore::Fence;
 use datastore::changes::{self, LocalChanges};
 use datastore::collect::Expendable;
 use datastore::contents::LogPosition;
 use datastore::copy::{LocalCopy, Signature, TurnLock};
-use datastore::decide::{LineageChoice, check_is_expected, choose_lineage, own_lineage};
+use datastore::decide::{
+    Freshness, LineageChoice, check_is_expected, choose_lineage, holds_own_uploads, own_lineage,
+};
 use datastore::mark::Mark;
 use datastore::start::{self, Base, NewLineage};
 use datastore::state::Lineage;
+use datastore::{Fence, ancestry};
 use serde::Serialize;
 
 use super::Checkout;
-use super::catch_up::{CaughtUp, catch_up};
+use super::catch_up::{CaughtUp, catch_up, stop_sidecars};
 use super::observation::Observation;
 use super::wait::Waiter;
 use crate::sidecars::InUse;
@@ -53,31 +55,39 @@ pub(super) async fn begin(
     let (checkout @ Checkout { datastore, copy, contents_of, sidecars, .. }, options) =
         (waiter.checkout, waiter.options);
     check_is_expected(&seen.state, &seen.local, options.new_datastore)?;
-    let mut caught_up = catch_up(checkout, lock, seen, waiter, false).await?;
-    if seen.local.file.is_none() {
-        let _stopped = waiter.unless_cancelled(sidecars.stop_for_restore()).await?;
-        copy.create().await?;
-        seen.local = copy.state();
-    }
-    let own = own_lineage(&seen.state, &seen.local);
+    let mut caught_up = make_current(waiter, lock, seen).await?;
     let mut refusal = None;
     if options.new_datastore {
-        changes::approve(copy, *contents_of).await?;
+        changes::approve(copy, *contents_of, false).await?;
     } else if !caught_up.restored {
         let find = Box::pin(changes::find(seen.context(checkout), &seen.local));
         refusal = waiter.unless_cancelled(find).await?;
     }
-    if let Some(choice) = options.local_changes
-        && refusal.take().is_some()
-    {
-        caught_up = Box::pin(resolve(waiter, choice, lock, seen)).await?;
+    let choice = options.local_changes.filter(|_| refusal.take().is_some());
+    if choice == Some(LocalChanges::Publish) {
+        // A running sidecar follows only the WAL, and would miss a file that was overwritten in place.
+        let _stopped = waiter.unless_cancelled(stop_sidecars(checkout)).await?;
+        changes::approve(copy, *contents_of, true).await?;
+    }
+    seen.local = copy.state();
+    let mut own = own_lineage(&seen.state, &seen.local);
+    let is_unfinished = TurnLock::unfinished_turn(copy.shared_dir()).is_some();
+    let is_sure = choice != Some(LocalChanges::Discard)
+        && holds_own_uploads(&seen.state, &seen.local, fence, is_unfinished);
+    if let Some(lineage) = own.filter(|_| refusal.is_none() && !is_sure) {
+        let compare = Box::pin(start::has_uploads_of(seen.context(checkout), lineage));
+        own = waiter.unless_cancelled(compare).await?.then_some(lineage);
+    }
+    if choice == Some(LocalChanges::Discard) {
+        caught_up = Box::pin(discard(waiter, lock, seen)).await?;
     }
     datastore.clock().reach("turn: copy current").await;
 
     let state = &seen.state;
     let newest = [state.newest_start(), state.current().map(|head| head.fence)];
     let broken = is_found_broken(copy, &newest) && copy.passes_quick_check().await?;
-    let next = choose_lineage(state, &seen.local, fence, broken);
+    // A lineage whose uploads the copy lacks is not continued, so that they are kept.
+    let next = choose_lineage(state, &seen.local, fence, broken || own.is_none());
     // Before any refusal, or the next write would see a gap in the fences and start a lineage.
     if let LineageChoice::Continue(_) = next {
         copy.extend_writing(fence)?;
@@ -103,8 +113,8 @@ pub(super) async fn begin(
         let reached = LogPosition { mark: Mark::default(), fence: contents.writer_fence(db)? };
         Ok((reached, Signature::quick(contents, db, &path)?))
     });
-    let (reached, Signature { mark, times, .. }) = prepare.await?;
-    let signature = Signature { mark, times, ..copy.state().ties.approved.unwrap_or_default() };
+    let (reached, signature) = prepare.await?;
+    let signature = signature.or_hashes_of(copy.state().ties.approved);
     datastore.clock().reach("turn: lineage settled").await;
 
     let sidecar = waiter.unless_cancelled(sidecars.acquire(lineage.fence)).await?;
@@ -122,26 +132,47 @@ pub(super) async fn begin(
     Ok(Begun { ready, lineage, expendable, sidecar, reached, signature })
 }
 
-/// Does what the user has asked for with changes that no turn asked to publish.
-async fn resolve(
+/// Restores the copy if it needs that, or creates it if nothing is published.
+async fn make_current(
     waiter: &mut Waiter<'_>,
-    choice: LocalChanges,
+    lock: &TurnLock,
+    seen: &mut Observation,
+) -> Result<CaughtUp> {
+    let checkout @ Checkout { datastore, copy, events, .. } = waiter.checkout;
+    let freshness = seen.freshness(checkout).await?;
+    let is_log = seen.state.current().is_some_and(|head| head.mark.cursor > 0);
+    if freshness == Freshness::OtherFile
+        && !is_log
+        && waiter.options.local_changes == Some(LocalChanges::Publish)
+    {
+        return Ok(CaughtUp::default());
+    }
+    // A reader's copy can hold other content than the head under the same TXID.
+    let is_other_history = freshness == Freshness::Current
+        && own_lineage(&seen.state, &seen.local).is_none()
+        && waiter.unless_cancelled(ancestry::excludes(seen.context(checkout), &seen.local)).await?;
+    let caught_up = Box::pin(catch_up(checkout, lock, seen, waiter, is_other_history)).await?;
+    if seen.local.file.is_none() {
+        let _stopped = waiter.unless_cancelled(stop_sidecars(checkout)).await?;
+        copy.keep_orphaned_wal(datastore.clock().now(), events)?;
+        copy.create().await?;
+        seen.local = copy.state();
+    }
+    Ok(caught_up)
+}
+
+async fn discard(
+    waiter: &mut Waiter<'_>,
     lock: &TurnLock,
     seen: &mut Observation,
 ) -> Result<CaughtUp> {
     let checkout = waiter.checkout;
-    let discard = choice == LocalChanges::Discard;
-    if discard && seen.state.current().is_some() {
-        seen.local = checkout.copy.state();
+    if seen.state.current().is_some() {
         return catch_up(checkout, lock, seen, waiter, true).await;
     }
-    // A running sidecar follows only the WAL, and would miss a file that was overwritten in place.
-    let _stopped = waiter.unless_cancelled(checkout.sidecars.stop_for_restore()).await?;
-    match choice {
-        LocalChanges::Publish => changes::approve(&checkout.copy, checkout.contents_of).await?,
-        LocalChanges::Discard => changes::discard_all(seen.context(checkout)).await?,
-    }
-    Ok(CaughtUp { restored: discard, dropped: discard })
+    let _stopped = waiter.unless_cancelled(stop_sidecars(checkout)).await?;
+    changes::discard_all(seen.context(checkout)).await?;
+    Ok(CaughtUp { restored: true, dropped: true })
 }
 
 /// Whether the last verification found the replica of one of these lineages broken.
@@ -156,7 +187,7 @@ pub(super) async fn start_lineage(
     base: Base,
     own: Option<Fence>,
 ) -> Result<(Lineage, Expendable)> {
-    let _stopped = checkout.sidecars.stop_for_restore().await?;
+    let _stopped = stop_sidecars(checkout).await?;
     let holder = checkout.machine.me().holder;
     Box::pin(start::start(seen.context(checkout), NewLineage { fence, holder, base, own })).await
 }

@@ -19,20 +19,20 @@ pub struct CaughtUp {
     pub dropped: bool,
 }
 
-/// Restores the copy if it needs that. With `discard` it is restored, and kept, in any case.
+/// Restores the copy if it needs that. With `force` it is restored, and kept, in any case.
 pub(super) async fn catch_up(
     checkout: &Checkout,
     _held: &TurnLock,
     seen: &mut Observation,
     waiter: &mut Waiter<'_>,
-    discard: bool,
+    force: bool,
 ) -> Result<CaughtUp> {
-    let Checkout { datastore, copy, sidecars, .. } = checkout;
+    let Checkout { datastore, copy, .. } = checkout;
     for _ in 0..ATTEMPTS_MAX {
         if seen.is_outdated(checkout) {
             waiter.unless_cancelled(seen.refresh(checkout)).await?;
         }
-        let is_forced = discard && seen.state.current().is_some();
+        let is_forced = force && seen.state.current().is_some();
         if !is_forced && !seen.freshness(checkout).await?.needs_restore() {
             return Ok(CaughtUp::default());
         }
@@ -52,10 +52,10 @@ pub(super) async fn catch_up(
             }
         };
         datastore.clock().reach("turn: restore prepared").await;
-        let _stopped = waiter.unless_cancelled(sidecars.stop_for_restore()).await?;
+        let _stopped = waiter.unless_cancelled(stop_sidecars(checkout)).await?;
         // swamp knows nothing of the turn's lock, and may have moved the copy meanwhile.
         if !seen.is_outdated(checkout) {
-            match update.install(&seen.local, discard).await {
+            match update.install(&seen.local, force).await {
                 Ok(dropped) => {
                     seen.local = copy.state();
                     return Ok(CaughtUp { restored: true, dropped });
@@ -72,6 +72,12 @@ pub(super) async fn catch_up(
         Code::StorageUnreachable,
         format!("the head moved on {ATTEMPTS_MAX} times before it could be restored"),
     ))
+}
+
+/// Nothing replicates the copy until the result is dropped.
+pub(super) async fn stop_sidecars(checkout: &Checkout) -> Result<impl Send + use<>> {
+    let stopped = checkout.sidecars.stop_for_restore().await?;
+    Ok((checkout.copy.keep_replicators_out().await?, stopped))
 }
 
 /// A failed restore is worth another try only towards a newer head.

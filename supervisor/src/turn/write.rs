@@ -11,7 +11,7 @@ use datastore::copy::{FileTimes, Signature, TurnLock};
 use datastore::lease::{Lease, LeaseState};
 use datastore::publish::Publisher;
 use datastore::start::Base;
-use datastore::{Event, Fence, changes};
+use datastore::{Event, Fence, Root, changes};
 use futures::future::OptionFuture;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
@@ -130,7 +130,17 @@ impl WriteTurn {
             self.approve().await;
             std::future::pending().await
         };
-        let publish = async { self.publish(&mut *self.progress.lock().await, true).await };
+        let publish = async {
+            let was_publishing = self.progress.try_lock().is_err();
+            let progress = &mut *self.progress.lock().await;
+            match &progress.failure {
+                // Trying again at once would double the wait in an outage.
+                Some(error) if was_publishing && error.has_code(Code::StorageUnreachable) => {
+                    Err(error.clone())
+                }
+                _ => self.publish(progress, true).await,
+            }
+        };
         let confirmed = tokio::select! {
             biased;
             confirmed = publish => confirmed,
@@ -154,10 +164,10 @@ impl WriteTurn {
         self.describe(cause, "another write on this copy publishes them").await
     }
 
-    /// If this fails, the next write asks what to do with the commits.
-    async fn approve(&self) {
+    /// Lets the next write publish the copy as it is now. If this fails, that write asks.
+    pub async fn approve(&self) {
         if self.lock.check().is_ok() {
-            let _ = changes::approve(&self.checkout.copy, self.checkout.contents_of).await;
+            let _ = changes::approve(&self.checkout.copy, self.checkout.contents_of, true).await;
         }
     }
 
@@ -317,6 +327,10 @@ impl WriteTurn {
     }
 
     async fn sync_unless_fenced(&self, progress: &mut Progress) -> Result<Txid> {
+        if let Root::Folder(_) = self.checkout.datastore.root() {
+            // If the folder was unmounted, the sync would create it anew.
+            self.lease.check().await?;
+        }
         // This check runs beside the sync. It keeps a writer that is already fenced from storing a head.
         let (early, synced) = tokio::join!(biased; self.lease.check(), self.sync(progress));
         match (early, synced) {

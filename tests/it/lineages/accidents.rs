@@ -154,7 +154,11 @@ fn half_a_migration_whose_write_was_killed_is_refused() {
 fn what_changes_no_row_is_not_refused() {
     let sb = Sandbox::new();
     let datastore = sb.backend(Kind::Folder);
-    add(&sb, "b", &datastore, "0").ok();
+    // The sqlite3 shell has this collation and this function, and the library has neither.
+    let unusual =
+        "CREATE TABLE u(k COLLATE uint PRIMARY KEY) WITHOUT ROWID; INSERT INTO u VALUES('a1');
+                   CREATE TABLE g(x, y AS (decimal(x))); INSERT INTO g VALUES(1)";
+    sb.write_sql(db("b"), &datastore, &format!("{unusual}; {}", add_sql("0"))).ok();
     assert_eq!(words(&sb, "a", &datastore), "0");
     let run = |text: &str| drop(sql(&sb, db("a"), text));
     let remove = |name: &str| {
@@ -321,4 +325,132 @@ async fn a_hangup_ends_lineage_choose_with_its_lease_released() {
     choose.signal(Signal::SIGHUP);
     choose.wait().assert_code(129);
     assert!(via.get("_control/writer/released-000000000010").is_some());
+}
+
+fn copy_folder(sb: &Sandbox, from: impl AsRef<Path>, to: &str) {
+    sb.command("cp").arg("-a").arg(from.as_ref()).arg(to).ok();
+}
+
+/// As a disk's snapshot does: the database keeps its inode.
+fn put_checkout_back(sb: &Sandbox, image: &[u8], records: Option<&str>) {
+    sql(sb, db("a"), "PRAGMA wal_checkpoint(TRUNCATE)");
+    fs::write(sb.path(db("a")), image).unwrap();
+    if let Some(saved) = records {
+        let script = r#"rm -r a/.app.db-* && cp -a "$0"/.app.db-* a"#;
+        sb.command("sh").args(["-c", script, saved]).ok();
+    }
+}
+
+#[test]
+fn uploads_that_the_writers_own_copy_has_lost_are_kept() {
+    for records in [None, Some("saved")] {
+        let sb = Sandbox::new();
+        let datastore = sb.backend(Kind::Folder);
+        add(&sb, "a", &datastore, "one").ok();
+        shut_down(&sb, "a");
+        copy_folder(&sb, "a", "saved");
+        let image = sqlite::image(sb.path(db("a")));
+        let (mut write, command) = serving(&sb, &datastore, "0s", &add_sql("uploaded"), "");
+        kill_both(&mut write, command);
+        shut_down(&sb, "a");
+
+        put_checkout_back(&sb, &image, records);
+        add(&sb, "a", &datastore, "two").ok().assert_says("lineage export 1");
+        assert_eq!(
+            [exported(&sb, &datastore, "1"), words(&sb, "b", &datastore)],
+            ["one uploaded", "one two"]
+        );
+    }
+}
+
+#[test]
+fn a_copy_that_is_ahead_of_a_datastore_and_writer_that_were_put_back_buries_nothing() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    shut_down(&sb, "a");
+    copy_folder(&sb, "a", "saved");
+    copy_folder(&sb, datastore.folder(), "store");
+    let image = sqlite::image(sb.path(db("a")));
+    // One reader is left at the TXID and fence that are used again, and one past them.
+    for (word, reader) in [("two", "level"), ("three", "past")] {
+        add(&sb, "a", &datastore, word).ok();
+        sb.on_copy("read", db(reader), &datastore).ok();
+    }
+    shut_down(&sb, "a");
+    fs::remove_dir_all(datastore.folder()).unwrap();
+    fs::rename(sb.path("store"), datastore.folder()).unwrap();
+    put_checkout_back(&sb, &image, Some("saved"));
+
+    add(&sb, "a", &datastore, "acknowledged").ok();
+    assert_eq!(words(&sb, "past", &datastore), "one acknowledged");
+    add(&sb, "level", &datastore, "last").ok();
+    assert_eq!(words(&sb, "new", &datastore), "one acknowledged last");
+    assert_eq!(
+        [kept_words(&sb, "level"), kept_words(&sb, "past")],
+        [["one two"], ["one two three"]]
+    );
+}
+
+#[test]
+fn the_wal_of_a_copy_that_was_moved_away_is_kept() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    shut_down(&sb, "a");
+    let shell = sb.command("sqlite3").args([&db("a"), ".dbconfig no_ckpt_on_close on"]);
+    shell.arg(add_sql("local")).ok();
+    fs::rename(sb.path(db("a")), sb.path("mine.db")).unwrap();
+
+    let read = sb.on_copy("read", db("a"), &datastore).ok();
+    let kept = read.stderr.trim().rsplit(' ').next().unwrap();
+    fs::rename(kept, sb.path("mine.db-wal")).unwrap();
+    assert_eq!(sql(&sb, "mine.db", LIST_SQL), "one local");
+}
+
+#[test]
+fn a_folder_that_vanishes_during_a_turn_is_not_recreated_and_can_be_brought_back() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    let mut turn = hold(sb.on_copy("write", db("a"), &datastore));
+    let sidecar = sb.sidecar_pid(db("a")).unwrap();
+    fs::rename(datastore.folder(), sb.path("away")).unwrap();
+    sql(&sb, db("a"), &add_sql("two"));
+    turn.close_stdin();
+    turn.wait().assert_code(1);
+    wait_until("the sidecar's exit", || !is_running(sidecar));
+    assert!(!datastore.folder().exists());
+
+    write_nothing(&sb, "a", &datastore, &["--new-datastore"]).ok();
+    assert_eq!(words(&sb, "b", &datastore), "one two");
+}
+
+#[test]
+fn a_turn_leaves_a_database_alone_that_replicate_serves() {
+    let sb = Sandbox::new();
+    let (datastore, backup) = (sb.backend(Kind::Folder), sb.backend(Kind::Folder));
+    add(&sb, "b", &datastore, "team").ok();
+    sql(&sb, db("a"), &add_sql("production"));
+    let replicator = sb.replicate(Tool::Ours, db("a"), &backup, "");
+    replicator.ack();
+    for verb in ["read", "write"] {
+        let refused = sb.on_copy(verb, db("a"), &datastore).args(["--", "true"]).run();
+        refused.assert_code(1).assert_says("database_has_another_sidecar");
+    }
+    replicator.ack();
+    assert_eq!(sql(&sb, sb.restore(Tool::Ours, &backup, &[]), LIST_SQL), "production");
+}
+
+#[test]
+fn a_file_that_is_renamed_into_the_copys_place_is_published_on_request() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    shut_down(&sb, "a");
+    sql(&sb, db("a"), "PRAGMA wal_checkpoint(TRUNCATE)");
+    sql(&sb, "other.db", &add_sql("other"));
+    fs::rename(sb.path("other.db"), sb.path(db("a"))).unwrap();
+    write_nothing(&sb, "a", &datastore, PUBLISH).ok();
+    assert_eq!(words(&sb, "b", &datastore), "other");
 }

@@ -126,3 +126,26 @@ fn a_snapshot_interval_reaches_the_sidecar_and_replaces_one_that_has_another() {
         refused.assert_code(2).assert_says("from 5m to 24h");
     }
 }
+
+#[test]
+fn changes_that_are_made_while_the_lease_is_lost_are_not_published_at_the_retake() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    let (mut session, _) = serve(&sb, &datastore, "0s");
+    session.signal(Signal::SIGSTOP);
+    operate(&sb, "lease release", &datastore).ok();
+    let held = json!({
+        "holder": "ann@far", "hostname": "far", "pid": 1, "fence": 3, "nonce": "n", "ttlMs": 600_000,
+        "acquiredAt": jiff::Timestamp::now().to_string(),
+    });
+    datastore.put("_control/writer/fence-000000000003", held.to_string());
+    session.signal(Signal::SIGCONT);
+    assert_eq!(next(&mut session)["notice"], "lost");
+    assert_eq!(ask(&mut session, "lease")["lease"]["fence"], 3);
+
+    sql(&sb, db("a"), "DELETE FROM t");
+    operate(&sb, "lease release", &datastore).ok();
+    assert_eq!(next(&mut session)["error"]["code"], "local_changes");
+    assert_eq!(words(&sb, "b", &datastore), "one");
+}

@@ -50,7 +50,7 @@ impl Step {
                     armed.fetch_or(uploads("confirmed.json"), Ordering::SeqCst)
                         && has("_control/writer/")
                 }
-                Collection => request.is_delete(),
+                Collection => request.is_delete() && !has("-probe-"),
                 Release => uploads("released-"),
             }
         }
@@ -192,6 +192,7 @@ fn interrupt_each_step(kind: Kind, interruption: Signal) {
 #[test]
 fn an_outage_at_any_step_ends_the_write_in_ten_seconds_with_the_truth() {
     let sb = Sandbox::new();
+    sb.set_env("SWAMP_SIDECAR_PUBLISH_INTERVAL", "0s");
     let buckets = [sb.backend(Kind::S3), sb.backend(Kind::Gcs)];
     thread::scope(|scope| {
         for (number, step) in STEPS.into_iter().enumerate() {

@@ -78,6 +78,10 @@ fn a_commit_log_is_judged_by_its_commits() {
         || sb.on_copy("data list", db("b"), &datastore).args(["--model", MODEL]).ok().stdout;
     assert!(!names().contains("stray"));
 
+    sql(&sb, db(COPY), "DELETE FROM commits WHERE cursor = 1");
+    put(&sb, COPY, &datastore).run().assert_code(1).assert_says("rows were deleted from its log");
+    put(&sb, COPY, &datastore).args(["--local-changes=discard"]).ok();
+
     // A turn of swamp's own continues the lineage at the next fence, commits, and fails to confirm.
     let path = sb.path(format!("{COPY}/.app.db-replication/lineage.json"));
     let mut writing: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();

@@ -12,8 +12,9 @@ use std::path::{Path, PathBuf};
 
 use base::clock::blocking;
 use base::lock::FileLock;
-use base::{Context, Error, Kind, Result};
+use base::{Code, Context, Error, Kind, Result};
 use engine::restore::{Finding, Integrity, examine};
+use engine::state_dir::StateDir;
 use rusqlite::Connection;
 
 use self::database::open;
@@ -23,9 +24,9 @@ pub use self::records::{
 };
 pub use self::signature::{FileTimes, Signature};
 pub use self::turn_lock::TurnLock;
-use crate::Fence;
 use crate::contents::{Contents, ContentsOf};
 use crate::files::{self, read_json, write_json};
+use crate::{Event, Events, Fence};
 
 /// Nobody else may write the shared directory.
 const UNTRUSTED_MODE: u32 = 0o022;
@@ -229,6 +230,37 @@ impl LocalCopy {
     /// Refuses a file that is no SQLite database. It must exist.
     pub async fn check_is_database(&self) -> Result<()> {
         self.with_db(|_| Ok(())).await
+    }
+
+    /// A database that was moved away may have left commits in its WAL, which SQLite would delete.
+    pub fn keep_orphaned_wal(&self, now: jiff::Timestamp, events: &Events) -> Result<()> {
+        let wal = FileTimes::read(&self.db).wal();
+        let approved = self.ties().approved.filter(|it| !it.is_pending);
+        if self.file().is_some() || wal.is_none() || wal == approved.and_then(|it| it.times?.wal())
+        {
+            return Ok(());
+        }
+        let wal = base::paths::companion(&self.db, "-wal");
+        events(Event::Kept(engine::restore::store_kept_copy(&wal, &self.db, "-wal", now)?));
+        Ok(())
+    }
+
+    /// Refuses a database that `replicate` serves, which would upload what a restore puts there.
+    /// The copy's own sidecar must have been stopped. Nothing attaches while the result is held.
+    pub async fn keep_replicators_out(&self) -> Result<Option<FileLock>> {
+        // The locks of a sidecar that was killed may take a moment to go.
+        for _ in 0..20 {
+            match StateDir::beside(&self.db).keep_sidecars_out() {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+                Ok(None) => tokio::time::sleep(files::LOCK_POLL).await,
+                locked => return Ok(locked?),
+            }
+        }
+        Err(Error::refused(format!("another process replicates {}", self.db.display()))
+            .with_code(Code::DatabaseHasAnotherSidecar)
+            .with_hint(
+                "check --db: a database is either a checkout's copy, or served by `replicate`",
+            ))
     }
 
     /// Creates an empty database, and forgets what was recorded of an earlier one at its path.

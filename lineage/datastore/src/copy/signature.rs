@@ -11,7 +11,7 @@ use engine::restore::{local_digest, local_fingerprint};
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
-use crate::contents::Contents;
+use crate::contents::{Contents, RowCount};
 use crate::mark::Mark;
 
 /// The size and modification time of a database and of its WAL. While they stay, so do the rows.
@@ -28,10 +28,14 @@ impl FileTimes {
         Self(["", "-wal"].map(stat))
     }
 
+    pub(super) fn wal(self) -> Option<(u64, SystemTime)> {
+        self.0[1]
+    }
+
     /// File times advance in ticks of several milliseconds, so a commit in the same tick would not
     /// show. This first sets the WAL's back a little, to a value that no commit can give it.
     pub fn settle(db: &Path) -> Option<Self> {
-        let (_, modified) = Self::read(db).0[1]?;
+        let (_, modified) = Self::read(db).wal()?;
         set_modified(&companion(db, "-wal"), modified - Duration::from_nanos(1)).ok()?;
         Some(Self::read(db))
     }
@@ -42,11 +46,15 @@ impl FileTimes {
 pub struct Signature {
     /// Only for a commit log, which is judged by its commits alone.
     pub mark: Option<Mark>,
+    pub row_count: Option<RowCount>,
     pub times: Option<FileTimes>,
     /// Of all pages, as the header of an LTX file has it.
     pub digest: Option<String>,
     /// The same, without the header fields that SQLite changes by itself.
     pub fingerprint: Option<String>,
+    /// The state may hold commits that no head has yet.
+    #[serde(default)]
+    pub is_pending: bool,
 }
 
 impl Signature {
@@ -54,7 +62,19 @@ impl Signature {
     pub fn quick(contents: &dyn Contents, db: &Connection, path: &Path) -> Result<Self> {
         let times = FileTimes::settle(path);
         let mark = contents.is_all_commits(db)?.then(|| contents.mark(db)).transpose()?;
-        Ok(Self { mark, times, ..Self::default() })
+        Ok(Self { mark, row_count: contents.row_count(db)?, times, ..Self::default() })
+    }
+
+    /// Adds the hashes of an earlier state, for the case that nothing has been committed since.
+    pub fn or_hashes_of(self, earlier: Option<Self>) -> Self {
+        let Self { digest, fingerprint, .. } = earlier.unwrap_or_default();
+        Self { digest, fingerprint, ..self }
+    }
+
+    /// Whether rows were deleted from a commit log since, which its mark need not show.
+    pub fn has_lost_rows(&self, contents: &dyn Contents, db: &Connection) -> Result<bool> {
+        let counts = self.row_count.zip(contents.row_count(db)?);
+        Ok(counts.is_some_and(|(then, now)| now.point == then.point && now.rows < then.rows))
     }
 
     /// With evidence that outlasts a checkpoint.
@@ -68,11 +88,12 @@ impl Signature {
 
     /// It hashes the database unless the mark or the file times decide.
     pub fn matches(&self, contents: &dyn Contents, db: &Connection, path: &Path) -> Result<bool> {
-        if let Some(mark) = &self.mark {
-            return Ok(contents.is_all_commits(db)? && contents.mark(db)? == *mark);
-        }
         if self.times == Some(FileTimes::read(path)) {
             return Ok(true);
+        }
+        if let Some(mark) = &self.mark {
+            let has_mark = contents.is_all_commits(db)? && contents.mark(db)? == *mark;
+            return Ok(has_mark && !self.has_lost_rows(contents, db)?);
         }
         let hashes: [fn(&Path) -> _; 2] = [local_fingerprint, local_digest];
         for (known, hash) in [&self.fingerprint, &self.digest].into_iter().zip(hashes) {

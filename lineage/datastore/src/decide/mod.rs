@@ -15,6 +15,8 @@ pub enum Freshness {
     /// It holds another lineage, another service's, or none.
     Foreign,
     Behind,
+    /// It would be current, but another file has taken its name.
+    OtherFile,
 }
 
 impl Freshness {
@@ -33,18 +35,24 @@ pub fn freshness(state: &DatastoreState, local: &Local, holds_mark: bool) -> Fre
         return Freshness::Behind;
     }
     // If the head names no commit to look for, only the file's identity shows that it is the copy.
-    if head.mark.commit.is_none() && is_another_file(local) {
-        return Freshness::Foreign;
+    let current = match head.mark.commit.is_none() && is_another_file(local) {
+        true => Freshness::OtherFile,
+        false => Freshness::Current,
+    };
+    let own = own_lineage(state, local);
+    if own > Some(head.fence) {
+        return current;
     }
-    if own_lineage(state, local).is_some_and(|own| own > head.fence) {
-        return Freshness::Current;
+    // The lineage's own writer mends it by writing.
+    if own != Some(head.fence) && is_past_the_head(state, local) {
+        return Freshness::Foreign;
     }
     match &local.position {
         Some(at)
             if at.lineage_fence == head.fence
                 && is_same_lineage(state, local, &at.replica_root, head.fence) =>
         {
-            if at.txid >= head.txid { Freshness::Current } else { Freshness::Behind }
+            if at.txid >= head.txid { current } else { Freshness::Behind }
         }
         _ => Freshness::Foreign,
     }
@@ -91,6 +99,29 @@ pub fn may_hold_unconfirmed_turn(state: &DatastoreState, local: &Local, is_log: 
         } else {
             last > published && local.ties.approved.is_none()
         }
+}
+
+/// Whether the copy has seen a later head of the current lineage than the bucket now has. That
+/// happens when the datastore is put back from a backup.
+fn is_past_the_head(state: &DatastoreState, local: &Local) -> bool {
+    let (Some(head), Some(at)) = (state.current(), &local.position) else { return false };
+    let covered = local.ties.covered.as_ref().filter(|covered| covered.position == *at);
+    at.lineage_fence == head.fence
+        && (at.txid > head.txid || covered.is_some_and(|it| it.writer_fence > head.writer_fence))
+}
+
+/// Whether the copy is sure to hold all that was uploaded to its own lineage, for the writer at
+/// `fence`. If not, it may have gone back since, as after a power cut or from a disk's snapshot.
+pub fn holds_own_uploads(
+    state: &DatastoreState,
+    local: &Local,
+    fence: Fence,
+    is_unfinished: bool,
+) -> bool {
+    let last = local.writing.as_ref().map(|writing| writing.last_fence);
+    let was_acknowledged = !is_unfinished && last == state.current().map(|head| head.writer_fence);
+    let is_pending = local.ties.approved.as_ref().is_some_and(|approved| approved.is_pending);
+    Fence::after(last) == Ok(fence) && !is_another_file(local) && (was_acknowledged || is_pending)
 }
 
 /// Whether the database is not the file that the records beside it were written for.
@@ -172,7 +203,9 @@ pub fn is_from_here(state: &DatastoreState, local: &Local, datastore: Option<&st
     // A lineage starts above every fence that wrote an earlier one. If it does not, the datastore
     // was restored from a backup, and lacks what this copy has.
     let head = state.current().filter(|head| head.fence > at.lineage_fence);
-    if head.zip(covered).is_some_and(|(head, covered)| covered.writer_fence >= head.fence) {
+    if head.zip(covered).is_some_and(|(head, covered)| covered.writer_fence >= head.fence)
+        || is_past_the_head(state, local)
+    {
         return false;
     }
     if state.lineages.get(&at.lineage_fence).is_some_and(|lineage| lineage.start.is_some()) {

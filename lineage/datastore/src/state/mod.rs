@@ -129,8 +129,10 @@ impl DatastoreState {
         {
             return Standing::Superseded;
         }
-        let head = self.lineages.get(&lineage).and_then(|own| own.head.as_ref());
-        Standing::Current { head: head.map(|head| head.txid) }
+        // With no record left, the datastore was deleted or unmounted. An upload would recreate it.
+        self.lineages.get(&lineage).map_or(Standing::Superseded, |own| Standing::Current {
+            head: own.head.as_ref().map(|head| head.txid),
+        })
     }
 
     /// Why nobody may read or write, from the records alone.

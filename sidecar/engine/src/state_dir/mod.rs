@@ -106,7 +106,7 @@ impl StateDir {
     }
 
     /// No sidecar can claim the database while this lock is held. `None` if one already has.
-    pub(crate) fn keep_sidecars_out(&self) -> std::io::Result<Option<FileLock>> {
+    pub fn keep_sidecars_out(&self) -> std::io::Result<Option<FileLock>> {
         FileLock::try_on(File::open(&self.0)?, Access::Shared)
     }
 
