@@ -365,6 +365,9 @@ impl Base<'_> {
     /// `?1` and `?2` are the namespace and the partition; `values` start at `?3`.
     fn run(&self, sql: &str, values: &[&dyn ToSql]) -> Result<()> {
         let partition: [&dyn ToSql; 2] = [&self.of.namespace, &self.of.key];
-        self.log.execute(sql, rusqlite::params_from_iter(partition.iter().chain(values))).map(drop)
+        // An empty namespace is bound as a dangling pointer, on which glibc's AVX-512 `memcmp` is very
+        // slow even for no bytes. SQLite compares it at every step of a seek, so it gets a real copy.
+        let sql = sql.replace("?1", "(?1 || '')");
+        self.log.execute(&sql, rusqlite::params_from_iter(partition.iter().chain(values))).map(drop)
     }
 }

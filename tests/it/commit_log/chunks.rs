@@ -1,6 +1,7 @@
 //! Large content: how it is cut, streamed, shared and checked.
 
 use std::fs::File;
+use std::io::Read;
 use std::io::{BufRead, BufReader, Write};
 use std::time::{Duration, SystemTime};
 
@@ -111,6 +112,29 @@ fn a_chunk_that_is_there_is_renewed_and_not_sent_again_unless_it_is_damaged() {
         file.metadata().unwrap().modified().unwrap() >= first_written,
         "the same file, renewed"
     );
+}
+
+#[test]
+fn a_get_shows_its_progress_on_a_terminal() {
+    let team = Team::on(Kind::Folder);
+    team.put("a", "n", &"x".repeat(CHUNK + (1 << 20)));
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    let mut get = team.command("a", "data get n").env("TERM", "xterm").into_std();
+    let mut get = get.stdout(std::process::Stdio::piped()).stderr(terminal.slave).spawn().unwrap();
+    let mut content = get.stdout.take().unwrap();
+    content.read_exact(&mut [0]).unwrap();
+    // Work that ends sooner than this shows none.
+    std::thread::sleep(Duration::from_millis(300));
+    content.read_exact(&mut vec![0; CHUNK]).unwrap();
+    let (mut screen, mut shown) = (std::fs::File::from(terminal.master), Vec::new());
+    while !String::from_utf8_lossy(&shown).contains("16.00 MiB of 17.00 MiB") {
+        let mut piece = [0; 256];
+        let length = screen.read(&mut piece).expect("a line of progress");
+        shown.extend(&piece[..length]);
+    }
+    assert!(String::from_utf8_lossy(&shown).contains("Downloading ["));
+    content.read_to_end(&mut Vec::new()).unwrap();
+    assert!(get.wait().unwrap().success());
 }
 
 #[test]
