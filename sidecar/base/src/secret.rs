@@ -65,8 +65,11 @@ fn holds_secret(name: &str, value: &str) -> bool {
 fn without_user(text: &str) -> String {
     let (slash, rest) = text.strip_prefix('/').map_or(("", text), |rest| ("/", rest));
     let host = rest.split(['/', '?']).next().unwrap_or_default();
-    // A password may hold a slash, and then looks like a port that is no number.
-    let has_password = host.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+    // A password may hold a slash, so that `user:pass` looks like `host:port`.
+    let is_address = |(name, port): (&str, &str)| {
+        port.parse::<u16>().is_ok() && (name.contains('.') || name == "localhost")
+    };
+    let has_password = host.rsplit_once(':').is_some_and(|pair| !is_address(pair));
     match if has_password { rest } else { host }.rfind('@') {
         Some(at) => format!("{slash}{HIDDEN}{}", &rest[at..]),
         None => text.into(),
@@ -89,7 +92,7 @@ mod tests {
             assert_eq!(redact(&text.replace("@@", "a+/b==")), text.replace("@@", HIDDEN));
         }
         for text in ["sftp://@@@h:22/p", "/cwd/s3:/@@@b/p", "s3://b/p?endpoint=http://@@@h"] {
-            for user in ["token", "id:pass", "id:pa/ss", "id:p@ss"] {
+            for user in ["token", "id:pass", "id:pa/ss", "id:12/ss", "id:p@ss"] {
                 assert_eq!(redact(&text.replacen("@@", user, 1)), text.replacen("@@", HIDDEN, 1));
             }
         }

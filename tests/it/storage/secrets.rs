@@ -20,7 +20,7 @@ fn a_mistake_with_a_url_does_not_print_its_secrets() {
     sandbox.write_file("c.yml", "dbs: []");
     for url in [
         format!("s3://b/p?endpoint=http://127.0.0.1:1&sse-customer-key={}", KEY),
-        format!("s3://id:{WORD}/x@b/p?endpoint=http://127.0.0.1:1"),
+        format!("s3://id:12/{WORD}@b/p?endpoint=http://127.0.0.1:1"),
     ] {
         for line in [
             "restore URL",
@@ -31,6 +31,7 @@ fn a_mistake_with_a_url_does_not_print_its_secrets() {
             "replicate a.db -URL",
             "sync -socket none.sock -timeout URL",
             "write URL",
+            "read --db a.db URL",
             "lineage URL",
             "URL",
         ] {
