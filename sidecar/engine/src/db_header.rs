@@ -11,6 +11,7 @@ pub const JOURNAL_MODE: Range<usize> = 18..20;
 /// How many bytes at the end of each page SQLite leaves to extensions.
 pub const RESERVED_BYTES: usize = 20;
 pub const CHANGE_COUNTER: Range<usize> = 24..28;
+pub const FIRST_TRUNK: Range<usize> = 32..36;
 const FREE_PAGES: Range<usize> = 36..40;
 pub const SCHEMA_COOKIE: Range<usize> = 40..44;
 /// Zero unless the database has auto-vacuum.

@@ -219,3 +219,115 @@ fn a_database_is_not_caught_up_from_the_replica_of_another() {
         story.assert_refused(OTHER);
     });
 }
+
+#[test]
+fn a_backup_from_the_middle_of_one_upload_is_refused() {
+    for (is_first_upload, loses_state) in [(true, false), (false, false), (false, true)] {
+        let story = Story::unreplicated(Size::Tiny);
+        story.sql(DB, &format!("{TABLES} {}", insert("orders", 5)));
+        if !is_first_upload {
+            story.assert_admitted(DB);
+        }
+        story.sql(DB, &insert("orders", 500));
+        story.shell("cp a/app.db older");
+        story.sql(DB, &insert("orders", 3));
+        story.assert_admitted(DB);
+        story.shell(if loses_state {
+            "rm -r a/.app*; mv older a/app.db"
+        } else {
+            "mv older a/app.db"
+        });
+        story.assert_refused(DB);
+    }
+}
+
+#[test]
+fn a_new_database_is_refused_although_it_has_the_newest_row_and_most_others() {
+    for loss in ["rm a/app.db*", "rm -r a"] {
+        let story = Story::unreplicated(Size::Tiny);
+        let seeds = format!(
+            "{TABLES} {}",
+            insert("other", 200).replace("hex(randomblob(30))", "'country number ' || i")
+        );
+        let boot = "INSERT INTO other(body) VALUES ('started by version 1.2.3 of the application')";
+        story.sql(DB, &format!("{seeds} {}", insert("orders", 90)));
+        story.assert_admitted(DB);
+        story.sql(DB, boot);
+        story.assert_admitted(DB);
+        story.shell(loss);
+        story.sql(DB, &format!("{seeds} {boot}"));
+        story.assert_refused(DB);
+    }
+}
+
+#[test]
+fn an_old_primary_is_refused_although_it_has_made_the_last_commit_too() {
+    let story = Story::unreplicated(Size::Tiny);
+    story.sql(DB, TABLES);
+    story.assert_admitted(DB);
+    story.restore(Tool::Ours, OTHER, &[]);
+    let daily = "INSERT INTO other(body) VALUES ('the report of the second of January')";
+    for sql in [&insert("orders", 3), daily] {
+        story.sql(OTHER, sql);
+        story.assert_admitted(OTHER);
+    }
+    story.sql(DB, &format!("{daily}; {}", insert("orders", 9)));
+    story.assert_refused(DB);
+}
+
+#[test]
+fn a_migration_that_empties_one_table_does_not_excuse_the_rows_of_another() {
+    for migration in ["DROP TABLE other; CREATE TABLE new(x)", "DELETE FROM other"] {
+        let story = Story::unreplicated(Size::Tiny);
+        story.sql(DB, &format!("{TABLES} {} {}", insert("orders", 100), insert("other", 300)));
+        story.assert_admitted(DB);
+        story.restore(Tool::Ours, OTHER, &[]);
+        story.sql(DB, &insert("orders", 5));
+        story.assert_admitted(DB);
+        story.sql(OTHER, &format!("{migration}; {}", insert("orders", 1)));
+        story.assert_refused(OTHER);
+    }
+}
+
+#[test]
+fn a_folder_unpacked_from_a_backup_and_written_to_is_refused() {
+    let story = Story::new(Size::Tiny);
+    story.shell("tar cf backup.tar a");
+    story.sql(DB, "UPDATE notes SET body = 'paid' WHERE id = 1");
+    story.assert_admitted(DB);
+    story.shell("mv a/app.db was-there; tar xf backup.tar");
+    story.sql(DB, "UPDATE notes SET body = 'late' WHERE id = 1");
+    story.assert_refused(DB);
+}
+
+#[test]
+fn a_running_sidecar_does_not_mend_a_replica_that_another_database_has_refilled() {
+    let story = Story::new(Size::Tiny);
+    let replicator = story.sandbox.replicate(Tool::Ours, DB, &story.replica, "l0-retention: 1ms");
+    replicator.ack();
+    replicator.signal(Signal::SIGSTOP);
+    story.replica.keys().iter().for_each(|key| story.replica.delete(key));
+    App::open(story.path(OTHER)).insert(300);
+    story.assert_admitted(OTHER);
+    replicator.signal(Signal::SIGCONT);
+    story.commit(DB);
+    assert!(replicator.try_ack(30).unwrap_err().contains("another writer"));
+    assert!(story.latest() == sqlite::rows(story.path(OTHER)));
+}
+
+#[test]
+fn the_application_waits_for_a_catch_up_that_fails_at_first() {
+    let story = Story::new(Size::Tiny);
+    story.restore(Tool::Ours, OTHER, &[]);
+    story.steps(OTHER, 2);
+    let writer = Connection::open(story.path(DB)).unwrap();
+    writer.execute_batch("BEGIN IMMEDIATE").unwrap();
+    let application = "sqlite3 a/app.db \"SELECT 'found ' || count(*) FROM notes\"";
+    let mut sidecar = story
+        .sandbox
+        .sidecar(["replicate", "-exec", application, DB, &story.replica.url()])
+        .spawn();
+    sidecar.wait_for_log("replication is stalled");
+    drop(writer);
+    sidecar.wait().assert_ok().assert_says("found 5");
+}

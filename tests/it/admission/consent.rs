@@ -57,3 +57,13 @@ fn what_was_buried_still_restores_by_its_txid_with_either_program() {
         assert_same_rows(story.path(DB), story.sandbox.restore(tool, &story.replica, &[]));
     }
 }
+
+#[test]
+fn the_machine_whose_commits_were_buried_keeps_a_copy_when_it_catches_up() {
+    let story = Story::new(Size::Tiny);
+    let buried = story.latest();
+    story.commit(OTHER);
+    story.once(OTHER, &["-allow-bury"]).assert_ok();
+    story.assert_caught_up(DB);
+    assert!(story.kept_copies(DB) == [buried]);
+}

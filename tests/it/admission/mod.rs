@@ -13,6 +13,14 @@ use crate::support::*;
 
 const DB: &str = "a/app.db";
 const OTHER: &str = "b/app.db";
+const TABLES: &str = "CREATE TABLE orders(id INTEGER PRIMARY KEY, body); CREATE TABLE other(id INTEGER PRIMARY KEY, body);";
+
+fn insert(table: &str, count: u32) -> String {
+    format!(
+        "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count})
+         INSERT INTO {table}(body) SELECT hex(randomblob(30)) FROM n;"
+    )
+}
 
 /// A database of one page leaves other evidence than one of many.
 #[derive(Clone, Copy, Debug, PartialEq)]

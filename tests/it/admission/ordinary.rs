@@ -158,3 +158,61 @@ fn a_vacuum_or_a_mass_deletion_with_no_state_folder() {
         story.assert_admitted(DB);
     }
 }
+
+#[test]
+fn counters_and_sessions_that_all_change_while_stopped() {
+    let story = Story::unreplicated(Size::Tiny);
+    story.sql(DB, &format!("{TABLES} {}", insert("orders", 60)));
+    story.assert_admitted(DB);
+    for sql in [
+        "UPDATE orders SET body = 1000",
+        "UPDATE orders SET body = body + 1",
+        &format!("DELETE FROM orders; {}", insert("orders", 60)),
+    ] {
+        story.sql(DB, sql);
+        story.assert_admitted(DB);
+    }
+}
+
+#[test]
+fn a_restore_in_place_followed_by_a_migration_and_ordinary_commits() {
+    let story = Story::new(Size::Large);
+    story.sql(DB, "UPDATE notes SET body = 'first' WHERE id = 1");
+    story.assert_admitted(DB);
+    story.shell("rm a/app.db*");
+    story.restore(Tool::Litestream, DB, &[]);
+    story.sql(DB, "CREATE TABLE new(x); UPDATE notes SET body = 'second' WHERE id = 1");
+    story.commit(DB);
+    story.assert_admitted(DB);
+}
+
+#[test]
+fn a_return_from_a_mistyped_replica_path() {
+    for_each_size(|story| {
+        story.commit(DB);
+        let typo = story.sandbox.backend(Kind::Folder);
+        story
+            .sandbox
+            .sidecar(["replicate", "-once", DB, &typo.url()])
+            .ok()
+            .assert_says("Check the path");
+        story.assert_admitted(DB);
+    });
+}
+
+#[test]
+fn a_restore_followed_by_a_migration_that_changes_every_row() {
+    let story = Story::unreplicated(Size::Tiny);
+    story.sql(DB, &format!("{TABLES} {} {}", insert("orders", 50), insert("other", 1)));
+    story.assert_admitted(DB);
+    story.sql(DB, &insert("orders", 1));
+    story.assert_admitted(DB);
+    let migration =
+        "UPDATE orders SET body = lower(body); CREATE UNIQUE INDEX by_body ON orders(body)";
+    story.restore(Tool::Ours, "c/app.db", &["-txid", "0000000000000002"]);
+    story.sql("c/app.db", &format!("{migration}; {}", insert("other", 1)));
+    story.assert_refused("c/app.db");
+    story.restore(Tool::Ours, OTHER, &[]);
+    story.sql(OTHER, migration);
+    story.assert_admitted(OTHER);
+}

@@ -156,3 +156,26 @@ fn await_wal_restarts(db: &std::path::Path, count: u8) {
     let before = restarts();
     wait_until("restarts of the WAL", || restarts().wrapping_sub(before) >= count);
 }
+
+#[test]
+fn a_store_that_never_answers_a_large_upload_does_not_keep_the_wal_from_restarting() {
+    let sb = Sandbox::new();
+    let (db, replica) = (sb.path("app.db"), sb.backend(Kind::S3));
+    let (proxy, via) = replica.proxied();
+    let mut app = App::open(&db);
+    app.grow_to(6 << 20);
+    let held = proxy.rule(When::upload(), Fault::HoldBefore);
+    let sidecar = sb.replicate(Tool::Ours, &db, &via, "");
+    held.wait_hit();
+
+    let mut writer = Writer::start(Duration::from_millis(1), move || {
+        app.update(50);
+        true
+    });
+    await_wal_restarts(&db, 3);
+    writer.stop();
+
+    drop(held);
+    sidecar.ack();
+    sb.assert_restores(&db, &replica);
+}

@@ -32,6 +32,14 @@ pub fn holds_data(page: Pgno, content: &[u8]) -> bool {
     }
 }
 
+/// If the page could be a trunk of the freelist: the next trunk, and the free pages that it lists.
+pub fn as_trunk(content: &[u8]) -> Option<(u32, Vec<u32>)> {
+    let mut words = content.as_chunks().0.iter().map(|&word| u32::from_be_bytes(word));
+    let (next, count) = (words.next()?, words.next()? as usize);
+    let is_plausible = content[0] == 0 && count <= words.len() && (next, count) != (0, 0);
+    is_plausible.then(|| (next, words.take(count).collect()))
+}
+
 /// `reserved` is the number of bytes that end each page and are not SQLite's.
 pub fn rows(page: Pgno, content: &[u8], reserved: u8) -> impl Iterator<Item = Row<'_>> {
     let header = &content[if page == Pgno::FIRST { db_header::BYTES } else { 0 }..];

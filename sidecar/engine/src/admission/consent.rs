@@ -53,9 +53,16 @@ pub async fn renew(replica: &Replica, dir: &StateDir) {
     }
 }
 
+pub async fn was_ever_given(replica: &Replica) -> Result<bool> {
+    Ok(read(replica).await?.is_some())
+}
+
 async fn is_used(replica: &Replica) -> Result<bool> {
-    let note = replica.store.get(&key(replica), 0..USED.len() as u64).await?;
-    Ok(note.as_deref() == Some(USED))
+    Ok(read(replica).await?.as_deref() == Some(USED))
+}
+
+async fn read(replica: &Replica) -> Result<Option<Bytes>> {
+    replica.store.get(&key(replica), 0..USED.len() as u64).await
 }
 
 async fn write(replica: &Replica, note: &'static [u8]) -> Result<()> {

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use base::{Code, Error, Kind, Result, Txid};
 use ltx::Header;
+use ltx::digest::Digest;
 use ltx::page_table::PageTable;
+use replica::ancestry::has_digest;
 use replica::{Catalog, Replica};
 
 use super::consent::{self, Consent};
@@ -13,7 +15,7 @@ use super::local::{self, Local, Newest};
 use super::refusal::refusal;
 use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, admit};
 use crate::capture::{Attachment, Capture, Subscriber};
-use crate::restore::{self, Keep, Request};
+use crate::restore::{self, Request};
 use crate::state_dir::Origin;
 
 /// A replica that moves on during each of this many catch-ups has a running writer.
@@ -28,6 +30,8 @@ pub struct Gate {
     consent: Option<Consent>,
     has_admitted: bool,
     catch_ups: u32,
+    /// A catch-up has been decided on, and the database has not been admitted since.
+    pub is_behind: bool,
 }
 
 pub enum Outcome {
@@ -48,7 +52,15 @@ pub struct Admitted {
 impl Gate {
     pub fn new(capture: &Arc<Capture>, subscriber: &Arc<Subscriber>, replica: &Replica) -> Self {
         let (capture, subscriber, replica) = (capture.clone(), subscriber.clone(), replica.clone());
-        Self { capture, subscriber, replica, consent: None, has_admitted: false, catch_ups: 0 }
+        Self {
+            capture,
+            subscriber,
+            replica,
+            consent: None,
+            has_admitted: false,
+            catch_ups: 0,
+            is_behind: false,
+        }
     }
 
     /// `header` and `table` are those of the replica's newest state, where they are known.
@@ -70,7 +82,12 @@ impl Gate {
         let Local { database, attachment, node, facts, untouched, origin } = capture
             .off_thread(move |capture| local::observe(capture, &subscriber, &newest))
             .await?;
+        // An exact earlier state is cheap to find, by the digests in the replica's headers.
+        let is_large_and_alike = facts.is_large_and_alike
+            && !has_digest(&self.replica, catalog, catalog.latest()?, database.table.digest())
+                .await?;
         let facts = LocalFacts {
+            is_large_and_alike,
             was_running: self.has_admitted,
             has_consent: consent == Consent::Given,
             ..facts
@@ -108,7 +125,10 @@ impl Gate {
         tracing::debug!(?admission, ?facts, ?replica, "admission");
         match admission {
             Admission::CatchUpFirst { from, keep } => {
-                return self.catch_up(from, keep).await.map(|()| Outcome::CaughtUp);
+                return self
+                    .catch_up(from, database.fingerprint, keep)
+                    .await
+                    .map(|()| Outcome::CaughtUp);
             }
             Admission::Refuse(reason) => {
                 // Later commits may overwrite the evidence, and the next start must still refuse.
@@ -122,7 +142,15 @@ impl Gate {
             }
             Admission::Replace => {
                 tracing::warn!(
-                    "-allow-bury: the database becomes the replica's newest state, whatever it lacks"
+                    buried = catalog.newest().map(tracing::field::display),
+                    "-allow-bury: the database becomes the replica's newest state, whatever it lacks. To keep the buried state, run `restore -txid` within minutes"
+                );
+            }
+            Admission::StartReplica
+                if !self.has_admitted && settings.state_dir.table_saved_at().is_some() =>
+            {
+                tracing::warn!(
+                    "the replica is empty, although this database has been replicated or restored before; starting a new history. Check the path if that is not meant"
                 );
             }
             _ => {}
@@ -130,7 +158,7 @@ impl Gate {
         if let Some(origin) = origin.filter(|_| admission != Admission::Replace) {
             settings.state_dir.note_origin(origin, node);
         }
-        self.has_admitted = true;
+        (self.has_admitted, self.is_behind) = (true, false);
         Ok(Outcome::Admitted(admitted))
     }
 
@@ -146,20 +174,21 @@ impl Gate {
         }
     }
 
-    async fn has_had(&self, catalog: &Catalog, state: Option<Origin>) -> Result<bool> {
+    async fn has_had(&self, catalog: &Catalog, state: Option<Origin>) -> Result<Option<bool>> {
         let earlier = state.filter(|state| Some(state.txid) < catalog.newest());
         let Some((state, file)) =
             earlier.and_then(|it| Some((it, catalog.ending_at(it.txid).next()?)))
         else {
-            return Ok(false);
+            return Ok(None);
         };
         match self.replica.header(file.id).await {
-            Err(error) if error.kind == Kind::Damaged => Ok(false),
-            header => Ok(header?.is_some_and(|header| state.describes(&header))),
+            Err(error) if error.kind == Kind::Damaged => Ok(None),
+            header => Ok(header?.map(|header| state.describes(&header))),
         }
     }
 
-    async fn catch_up(&mut self, from: Txid, keep: bool) -> Result<()> {
+    async fn catch_up(&mut self, from: Txid, fingerprint: Digest, keep: bool) -> Result<()> {
+        self.is_behind = true;
         let capture = &self.capture;
         if self.catch_ups == CATCH_UPS_MAX {
             let cause =
@@ -173,11 +202,16 @@ impl Gate {
             state_dir: capture.settings.state_dir.clone(),
             ..Request::new(&capture.settings.db)
         };
-        let keep = if keep { Keep::Always } else { Keep::UnlessInReplica };
-        let restored = restore::catch_up(&self.replica, request, keep, &capture.clock).await;
+        let install = async {
+            let prepared = restore::prepare(&self.replica, request, &capture.clock).await?;
+            prepared.install_over(fingerprint, keep).await
+        };
+        let restored = install.await;
         capture.resume();
         let restored = restored?;
         self.catch_ups += 1;
+        // A commit came first, so the database is judged again.
+        let Some(restored) = restored else { return Ok(()) };
         let (to, kept) =
             (restored.txid, restored.kept.as_ref().map(|path| path.display().to_string()));
         match kept {

@@ -1,5 +1,8 @@
 //! The facts that only the replica's files can give. Reading them costs as much as a restore.
 
+use std::collections::{HashMap, HashSet};
+
+use super::btree::as_trunk;
 use base::{Error, Kind, PageCount, Pgno, Result};
 use ltx::Header;
 use ltx::digest::PageHash;
@@ -15,6 +18,7 @@ use crate::capture::View;
 use crate::db_header::{self, Counters, Trend};
 
 const NEVER: Age = Age::MAX;
+const TRUNKS_MAX: usize = 4096;
 
 /// A replica's files, read newest first.
 pub struct History {
@@ -26,6 +30,8 @@ pub struct History {
     smallest: PageCount,
     /// Page 1 of the newest state.
     first_page: Option<Vec<u8>>,
+    /// The pages of the newest state that could be trunks of its freelist.
+    trunks: HashMap<u32, (u32, Vec<u32>)>,
     rows: RowHistory,
     /// The files lead from nothing to the newest TXID.
     is_whole: bool,
@@ -61,6 +67,7 @@ impl History {
                 oldest: Vec::new(),
                 smallest: PageCount(u32::MAX),
                 first_page: None,
+                trunks: HashMap::new(),
                 rows: RowHistory::default(),
                 is_whole: plan.is_some(),
                 has_restores_base: plan.is_some_and(|plan| plan.first() == steps.last()),
@@ -97,14 +104,14 @@ impl History {
             }
         }
 
-        let ours = self.database.counters;
+        let (free, ours) = (self.free_pages(), self.database.counters);
         let theirs = self.first_page.map_or(ours, |page| Counters::of(&page, newest.pages()));
         let trend = ours.trend_since(&theirs);
         let txids: Vec<_> =
             self.files.iter().map(|file| file.header.min..=file.header.max).collect();
         let facts = HistoryFacts {
             pages: pages.evidence(view)?,
-            rows: self.rows.evidence(&txids, trend == Trend::SchemaTouched),
+            rows: self.rows.evidence(&txids, &free, trend == Trend::SchemaTouched),
             trend,
             has_freed_pages: ours.has_freed_pages_since(&theirs),
             has_higher_change_counter: ours.changes > theirs.changes,
@@ -117,6 +124,20 @@ impl History {
             self.is_whole && promised.map_or(self.has_restores_base, |it| it == newest.digest());
         let is_same = self.is_whole && pages.ends_in_database();
         Ok(Findings { facts, is_same, table: is_certain.then_some(newest) })
+    }
+
+    /// The newest state's free pages, which may still hold deleted rows.
+    fn free_pages(&mut self) -> HashSet<u32> {
+        let mut next = self
+            .first_page
+            .as_ref()
+            .map_or(0, |page| db_header::field(page, db_header::FIRST_TRUNK));
+        let mut free = HashSet::new();
+        while let Some((after, leaves)) = self.trunks.remove(&next) {
+            free.extend(leaves);
+            next = after;
+        }
+        free
     }
 
     fn page_history(&mut self) -> PageHistory {
@@ -164,6 +185,10 @@ impl Visitor for History {
             replaced,
             is_shared,
         );
+
+        if replaced.is_none() && self.trunks.len() < TRUNKS_MAX {
+            self.trunks.extend(as_trunk(content).map(|trunk| (page.get(), trunk)));
+        }
 
         self.oldest.resize(self.oldest.len().max(page.index() + 1), NEVER);
         self.oldest[page.index()] = age;

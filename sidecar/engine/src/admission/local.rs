@@ -93,8 +93,11 @@ pub fn observe(capture: &Capture, subscriber: &Subscriber, newest: &Newest) -> R
 
     let table = &local.database.table;
     let (history, saved) = recent_history(dir, table, newest);
-    let restored =
-        dir.receipt().filter(|receipt| receipt.fingerprint == local.database.fingerprint);
+    // After an upload, the restored state is one like any other, to which a commit may lead back.
+    let restored = dir.receipt().filter(|receipt| {
+        receipt.fingerprint == local.database.fingerprint
+            && saved.is_none_or(|saved| saved.txid <= receipt.header.max)
+    });
     local.untouched = match restored {
         Some(receipt) => Some(Origin {
             txid: receipt.header.max,
@@ -157,7 +160,7 @@ fn tenure(
         Some(last) if is_by_another || last.event == Event::RolledBack => {
             Tenure::Overtaken(last.txid)
         }
-        None if is_current => Tenure::Replaced,
+        None if is_current || !origins.is_empty() => Tenure::Replaced,
         // With our own files above our last record, a power cut may have lost the later records.
         _ => Tenure::Unknown,
     }

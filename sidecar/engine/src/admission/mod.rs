@@ -8,6 +8,7 @@ mod btree;
 mod consent;
 mod gate;
 mod history;
+mod items;
 mod local;
 mod pages;
 mod refusal;

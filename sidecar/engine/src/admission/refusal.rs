@@ -42,7 +42,9 @@ pub fn refusal(
         format!("{} pages at TXID {}{}", header.commit.0, header.max, changed_at(header.time))
     });
     let bury = match consent {
-        Consent::Spent => "-allow-bury has been used up: start once without it, then pass it again",
+        Consent::Spent => {
+            "-allow-bury has been used up: start once without it, which is refused too, then pass it again"
+        }
         Consent::NotGiven | Consent::Given => "pass -allow-bury",
     };
     Error::of(Code::ReplicaWouldBeBuried, format!(
@@ -50,7 +52,8 @@ pub fn refusal(
         db.display()
     ))
     .with_hint(format!(
-        "to go on from the replica, stop the application and run `restore -force`, which keeps a copy of what the replica lacks. To make this database the newest state instead, {bury}"
+        "to go on from the replica, stop the application and run `restore -force -o {} REPLICA_URL`, which keeps a copy of what the replica lacks. To make this database the newest state instead, {bury}",
+        db.display()
     ))
 }
 

@@ -1,88 +1,98 @@
 //! Comparing a database with the rows that a replica's files brought and took away.
-//!
-//! Pages say little once they have been written again. Rows outlive that and a VACUUM, and single
-//! values outlive a migration that rebuilds their table. Both are known here only by their hashes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use base::{Pgno, Txid};
-use twox_hash::XxHash3_128;
 
-use super::btree::{rows, value_bytes};
+use super::items::{Item, Kind, each_item};
 use super::rules::{LatestRows, RowEvidence};
 
 /// Bounds the memory. Files come newest first, so it is the oldest rows that go uncounted.
-const ITEMS_MAX: usize = 800_000;
-/// A value that overflows its page is known by this much of it, which any layout keeps in the page.
-const OVERFLOWING_VALUE_BYTES: usize = 16;
-/// Two copies may well write the same small number, so less than this proves nothing.
+const ITEMS_MAX: usize = 400_000;
+/// Two copies may well write the same small value or row, so less than this proves nothing.
 const TELLING_VALUE_BYTES: u64 = 8;
 const TELLING_ROW_BYTES: u64 = 32;
-/// Two databases of one application share its constants. Among this many rows, one part in this
-/// many is no more than that.
-const TRACE_ROWS: u64 = 500;
+/// Two databases of one application share its constants, which are less than one part in this many.
 const TRACE_RATIO: u64 = 50;
+/// An application may well replace this much, or any number of small rows, while we are stopped.
+const TURNOVER_BYTES: u64 = 16 << 10;
+/// Unrelated tables may by chance have the same number of rows, if it is less than this.
+const REWRITTEN_ROWS: u64 = 20;
 
 /// The place of a file in the order of reading. The newest is 0.
 pub type Age = u32;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    Row,
-    IndexEntry,
-    Value,
-    /// The text of a CREATE statement.
-    Schema,
-}
-
-struct Item {
-    kind: Kind,
-    bytes: u32,
+struct Sighting {
+    item: Item,
     /// The oldest file that has it.
     came: Age,
     /// The file that replaced the last page to have it. `None` if the newest state has it.
     went: Option<Age>,
+    /// Where it was last.
+    page: Pgno,
     in_database: bool,
-    /// The database has the very page, so the item says nothing about what has changed.
+    /// The database has that very page, so the item says nothing about what has changed.
     on_shared_page: bool,
 }
 
 #[derive(Default)]
 pub struct RowHistory {
-    items: HashMap<u64, Item>,
-    /// The bytes of the database's rows that the replica knows, and all of them.
+    sightings: HashMap<u64, Sighting>,
+    /// The database's records, and how much of them the replica has or had.
     known: Share,
+    /// By kind, the rows and index entries of the database that the newest state lacks.
+    own: [u64; 2],
+    own_rowids: HashSet<u64>,
     has_new_schema: bool,
 }
 
+/// Some items, and how many of their bytes the database holds.
 #[derive(Clone, Copy, Default)]
 struct Share {
     held: u64,
     all: u64,
     count: u64,
+    missing: u64,
 }
 
 impl Share {
-    fn add(&mut self, bytes: u32, held: bool) {
-        self.all += u64::from(bytes);
-        self.held += u64::from(bytes) * u64::from(held);
+    fn add(&mut self, item: Item, held: bool) {
+        self.all += u64::from(item.bytes);
+        self.held += u64::from(item.bytes) * u64::from(held);
         self.count += 1;
+        self.missing += u64::from(!held);
     }
 
     fn is_mostly_held(self) -> bool {
         self.held > 0 && self.held * 2 >= self.all
     }
+
+    fn is_mostly_lost(self) -> bool {
+        self.all > 0 && !self.is_mostly_held()
+    }
 }
 
-/// What one file did to the rows, and how much of that the database has.
+/// What one file did to the records, and how much of that the database has.
 #[derive(Clone, Copy, Default)]
 struct Step {
-    rows: Share,
+    records: Share,
     values: Share,
     removed: Share,
     /// The database has a row of the file's that it can hardly have written by chance.
     has_telling_row: bool,
+    /// The highest rowid, which was likely inserted last, and whether the database lacks that row.
+    last_row: (u64, bool),
+}
+
+impl Step {
+    fn inserts(&self) -> bool {
+        self.records.count > self.removed.count
+    }
+
+    fn has_all_values(&self) -> bool {
+        self.values.count > 0 && self.values.missing == 0
+    }
 }
 
 impl RowHistory {
@@ -96,157 +106,158 @@ impl RowHistory {
         replaced: Option<Age>,
         is_shared: bool,
     ) {
-        each_item(page, content, reserved, |kind, hash, bytes| {
-            if is_shared && matches!(kind, Kind::Row | Kind::IndexEntry) {
-                self.known.add(bytes, true);
+        each_item(page, content, reserved, |item| {
+            if is_shared && item.is_record() {
+                self.known.add(item, true);
             }
-            if self.items.len() >= ITEMS_MAX
-                && kind != Kind::Schema
-                && !self.items.contains_key(&hash)
-            {
+            let is_full = self.sightings.len() >= ITEMS_MAX && item.kind != Kind::Schema;
+            if is_full && !self.sightings.contains_key(&item.hash) {
                 return;
             }
-            let new = Item {
-                kind,
-                bytes,
+            let new = Sighting {
+                item,
                 came: age,
                 went: replaced,
+                page,
                 in_database: false,
                 on_shared_page: false,
             };
-            let item = self.items.entry(hash).or_insert(new);
-            (item.came, item.went) = (age, item.went.min(replaced));
-            item.in_database |= is_shared;
-            item.on_shared_page |= is_shared;
+            let seen = self.sightings.entry(item.hash).or_insert(new);
+            seen.page = if replaced < seen.went { page } else { seen.page };
+            (seen.came, seen.went) = (age, seen.went.min(replaced));
+            seen.in_database |= is_shared;
+            seen.on_shared_page |= is_shared;
         });
     }
 
     /// A page of the database that the replica's newest state lacks.
     pub fn see_database(&mut self, page: Pgno, content: &[u8], reserved: u8) {
-        each_item(page, content, reserved, |kind, hash, bytes| {
-            let item = self.items.get_mut(&hash);
-            match kind {
-                Kind::Row | Kind::IndexEntry => self.known.add(bytes, item.is_some()),
-                Kind::Schema => {
-                    self.has_new_schema |= item.as_ref().is_none_or(|it| it.went.is_some())
+        each_item(page, content, reserved, |item| {
+            let seen = self.sightings.get_mut(&item.hash);
+            let is_own = seen.as_ref().is_none_or(|seen| seen.went.is_some());
+            if item.is_record() {
+                self.known.add(item, seen.is_some());
+                self.own[item.kind as usize] += u64::from(is_own);
+                if is_own && self.own_rowids.len() < ITEMS_MAX {
+                    self.own_rowids.insert(item.rowid);
                 }
-                Kind::Value => {}
             }
-            item.into_iter().for_each(|item| item.in_database = true);
+            self.has_new_schema |= is_own && item.kind == Kind::Schema;
+            seen.into_iter().for_each(|seen| seen.in_database = true);
         });
     }
 
-    /// `files` has the TXIDs of each file, by age. `was_rebuilt` says that a migration or a
-    /// VACUUM may have rewritten the rows.
-    pub fn evidence(&self, files: &[RangeInclusive<Txid>], was_rebuilt: bool) -> RowEvidence {
-        let mut steps = vec![Step::default(); files.len()];
-        let mut evidence = RowEvidence {
-            mostly_known: self.known.is_mostly_held(),
-            has_new_schema: self.has_new_schema,
-            ..RowEvidence::default()
-        };
+    /// `files` has the TXIDs of each file, by age, and `free` the newest state's free pages.
+    /// `was_rebuilt` says that a migration or a VACUUM may have rewritten the rows.
+    pub fn evidence(
+        &self,
+        files: &[RangeInclusive<Txid>],
+        free: &HashSet<u32>,
+        was_rebuilt: bool,
+    ) -> RowEvidence {
         let is_telling = |bytes| was_rebuilt || bytes >= TELLING_VALUE_BYTES;
-        let [mut moved, mut rows, mut values] = [Share::default(); 3];
-        for item in self.items.values() {
-            let Item { kind, bytes, in_database, .. } = *item;
-            match (kind, item.went) {
-                (Kind::Schema, None) => evidence.lacks_schema |= !in_database,
-                (Kind::Value, None) => {
-                    steps[item.came as usize].values.add(bytes, in_database);
-                    values.add(bytes, in_database && is_telling(bytes.into()));
+        let live = || {
+            self.sightings.values().filter(|it| it.went.is_none() && !free.contains(&it.page.get()))
+        };
+        let mut steps = vec![Step::default(); files.len()];
+        for seen in self.sightings.values().filter(|seen| seen.item.is_record()) {
+            seen.went
+                .iter()
+                .for_each(|&age| steps[age as usize].removed.add(seen.item, seen.in_database));
+        }
+        let [mut changed, mut values, mut schema] = [Share::default(); 3];
+        let mut by_kind = [Share::default(); 2];
+        for &Sighting { item, came, in_database, on_shared_page, .. } in live() {
+            let step = &mut steps[came as usize];
+            match item.kind {
+                Kind::Schema => schema.add(item, in_database),
+                Kind::Value => {
+                    step.values.add(item, in_database);
+                    values.add(item, in_database && is_telling(item.bytes.into()));
                 }
-                (Kind::Row | Kind::IndexEntry, None) => {
-                    steps[item.came as usize].has_telling_row |=
-                        in_database && kind == Kind::Row && u64::from(bytes) >= TELLING_ROW_BYTES;
-                    steps[item.came as usize].rows.add(bytes, in_database);
-                    rows.add(bytes, in_database);
-                    if !item.on_shared_page {
-                        moved.add(bytes, in_database);
+                Kind::Row | Kind::IndexEntry => {
+                    step.records.add(item, in_database);
+                    step.last_row = step.last_row.max((item.rowid, item.rowid > 0 && !in_database));
+                    step.has_telling_row |=
+                        in_database && item.rowid > 0 && u64::from(item.bytes) >= TELLING_ROW_BYTES;
+                    by_kind[item.kind as usize].add(item, in_database);
+                    if !on_shared_page {
+                        changed.add(item, in_database);
                     }
                 }
-                (Kind::Row | Kind::IndexEntry, Some(went)) => {
-                    steps[went as usize].removed.add(bytes, in_database)
-                }
-                _ => {}
             }
         }
-        evidence.count = rows.count;
-        evidence.any_shared = rows.held > 0 || values.held > 0;
-        let is_a_trace =
-            |share: Share| share.held * TRACE_RATIO < share.all && rows.count >= TRACE_ROWS;
-        evidence.is_alien = self.known.all > 0
-            && !evidence.mostly_known
-            && (!evidence.any_shared || (is_a_trace(rows) && is_a_trace(values)));
-        evidence.most_lost = moved.all > 0 && !moved.is_mostly_held();
-        evidence.lost_older = (steps.iter().skip_while(|step| step.rows.held == 0))
-            .any(|step| step.rows.held < step.rows.all);
-        evidence.latest = latest_rows(&steps, files, is_telling);
-        evidence
+
+        // A table WITHOUT ROWID is stored as an index.
+        let kind = usize::from(by_kind[Kind::Row as usize].count == 0);
+        let rows = by_kind[kind];
+        let is_a_trace = |share: Share| share.held * TRACE_RATIO <= share.all;
+        let has_gap = |step: &Step| {
+            step.removed.held > 0
+                || (step.records.missing > 0 && !(was_rebuilt && step.has_all_values()))
+        };
+        let (latest, age) = latest_rows(&steps, files, is_telling);
+        let decisive = steps.get(age).copied().unwrap_or_default();
+
+        let records = || live().filter(|seen| seen.item.is_record());
+        let emptied: HashSet<_> = records()
+            .filter(|it| it.came as usize == age && !it.in_database)
+            .map(|it| it.page)
+            .collect();
+        let mut neighbours = Share::default();
+        for seen in records().filter(|it| it.came as usize > age && emptied.contains(&it.page)) {
+            neighbours.add(seen.item, seen.in_database);
+        }
+        RowEvidence {
+            latest,
+            newest_gap: steps.iter().position(has_gap).map(|age| *files[age].end()),
+            lacks_last_insert: decisive.inserts() && decisive.last_row.1 && has_gap(&decisive),
+            is_empty: rows.count == 0,
+            any_shared: rows.held > 0 || values.held > 0,
+            is_alien: self.known.is_mostly_lost() && is_a_trace(rows) && is_a_trace(values),
+            is_substantial: rows.all >= TURNOVER_BYTES.max(rows.count * TELLING_ROW_BYTES),
+            mostly_known: self.known.is_mostly_held(),
+            is_rewritten: rows.missing >= REWRITTEN_ROWS
+                && (rows.missing..=rows.missing + rows.missing / 10).contains(&self.own[kind])
+                && self.own_rowids.contains(&decisive.last_row.0),
+            has_fewer: rows.missing > self.own[kind],
+            most_lost: changed.is_mostly_lost() && !neighbours.is_mostly_held(),
+            lost_older: steps
+                .iter()
+                .skip_while(|step| step.records.held == 0)
+                .any(|step| step.records.missing > 0),
+            lacks_schema: schema.missing > 0,
+            has_new_schema: self.has_new_schema,
+        }
     }
 }
 
-/// Walks back from the newest file, to the first that the database plainly has or plainly lacks.
+/// Walks back from the newest file to the first that the database plainly has or plainly lacks, and
+/// also gives that file's age.
 fn latest_rows(
     steps: &[Step],
     files: &[RangeInclusive<Txid>],
     is_telling: impl Fn(u64) -> bool,
-) -> LatestRows {
+) -> (LatestRows, usize) {
     let (mut latest, mut held_bytes) = (None, 0);
-    for (Step { rows, values, removed, has_telling_row }, txids) in steps.iter().zip(files) {
-        let inserts = rows.count > removed.count;
-        // One TXID is all or nothing. A merged file may hold commits from both sides of a fork.
-        let is_proven =
-            *has_telling_row && txids.start() == txids.end() && *txids.start() > Txid::FIRST;
-        if is_proven
-            || rows.is_mostly_held()
+    for (age, (step, txids)) in steps.iter().zip(files).enumerate() {
+        let Step { records, values, removed, .. } = step;
+        // A merged file or a snapshot spans too much time for one row to speak for the rest.
+        let is_brief = txids.start() == txids.end() && *txids.start() > Txid::FIRST;
+        if (step.has_telling_row && is_brief)
+            || records.is_mostly_held()
             || (values.is_mostly_held() && is_telling(values.held))
         {
-            latest.get_or_insert(LatestRows::Held(*txids.start()));
-            held_bytes += rows.held.max(values.held);
-            if inserts || held_bytes >= TELLING_ROW_BYTES {
-                break;
+            let latest = *latest.get_or_insert(LatestRows::Held(*txids.start()));
+            held_bytes += records.held.max(values.held);
+            if step.inserts() || held_bytes >= TELLING_ROW_BYTES {
+                return (latest, age);
             }
-        } else if inserts || removed.is_mostly_held() {
-            return LatestRows::Missing;
-        } else if rows.count > 0 {
+        } else if step.inserts() || removed.is_mostly_held() {
+            return (LatestRows::Missing, age);
+        } else if records.count > 0 {
             latest.get_or_insert(LatestRows::Overwritten);
         }
     }
-    latest.unwrap_or(LatestRows::Overwritten)
-}
-
-/// Visits the kind, hash and size of each row and value in a page.
-fn each_item(page: Pgno, content: &[u8], reserved: u8, mut visit: impl FnMut(Kind, u64, u32)) {
-    let hash = |kind: Kind, seed: u64, bytes| {
-        XxHash3_128::oneshot_with_seed(seed << 2 | kind as u64, bytes) as u64
-    };
-    let size = |bytes: u64| bytes.min(u32::MAX.into()) as u32;
-    for row in rows(page, content, reserved) {
-        let name = |(serial_type, value): (u64, _)| {
-            let value: &[u8] = value;
-            let is_whole = value.len() as u64 == value_bytes(serial_type);
-            if is_whole { value } else { &value[..value.len().min(OVERFLOWING_VALUE_BYTES)] }
-        };
-        let is_of_schema = |(_, value): (u64, &[u8])| {
-            [&b"table"[..], b"index", b"view", b"trigger"].contains(&value)
-        };
-        let statement = row.values().last().filter(|(_, sql)| sql.starts_with(b"CREATE "));
-        if page == Pgno::FIRST
-            || (statement.is_some() && row.values().next().is_some_and(is_of_schema))
-        {
-            // Litestream adds its own tables to a database that it replicates.
-            if let Some((serial_type, sql)) =
-                statement.filter(|(_, sql)| !sql.starts_with(b"CREATE TABLE _litestream_"))
-            {
-                visit(Kind::Schema, hash(Kind::Schema, serial_type, name((serial_type, sql))), 0);
-            }
-            continue;
-        }
-        let kind = if row.rowid == 0 { Kind::IndexEntry } else { Kind::Row };
-        visit(kind, hash(kind, row.rowid, row.record), size(row.bytes));
-        for (serial_type, value) in row.values() {
-            let bytes = size(value_bytes(serial_type));
-            visit(Kind::Value, hash(Kind::Value, serial_type, name((serial_type, value))), bytes);
-        }
-    }
+    (latest.unwrap_or(LatestRows::Overwritten), steps.len())
 }

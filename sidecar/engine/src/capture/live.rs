@@ -195,6 +195,10 @@ impl Capture {
         Ok(source)
     }
 
+    pub fn node(&self) -> u64 {
+        lock(&self.live).claim.as_ref().map_or(0, |claim| claim.node)
+    }
+
     /// Stops following the WAL on behalf of admission.
     pub fn admitted(&self) {
         lock(&self.live).written_since.clear();

@@ -4,10 +4,10 @@
 //! the WAL grows by more than the pages' own size, they move to a temporary file.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
 use base::mutex::lock;
+use base::sys::fs::FileExt;
 use base::{Error, PageSize, Pgno, Result};
 
 use super::view::View;

@@ -25,6 +25,8 @@ pub enum Keep {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Guard {
+    /// The sidecar's own catch-up, of a database that must still have this fingerprint.
+    CatchUp { from: Digest, keep: bool },
     /// Anything but a database with this fingerprint is saved as a kept copy.
     Keep { except: Option<Digest> },
     /// Any database is saved as a kept copy, but a WAL that has none is deleted.
@@ -57,14 +59,15 @@ impl Guard {
             Self::Cleared => Ok(true),
             Self::NewFile => Err(appeared()),
             Self::Follower { installed } if fingerprint == Some(installed) => Ok(false),
-            Self::Follower { .. } => Err(written_to(db)),
+            Self::CatchUp { from, keep } if fingerprint == Some(from) => Ok(keep),
+            Self::Follower { .. } | Self::CatchUp { .. } => Err(written_to(db)),
         }
     }
 
     /// Holds sidecars off a database that is about to be replaced. One that is running would upload
     /// the restored state as a commit, over any newer ones in the replica.
     pub fn keep_sidecars_out(self, db: &Path, state_dir: &StateDir) -> Result<Option<FileLock>> {
-        if matches!(self, Self::NewFile) || is_absent(db)? {
+        if matches!(self, Self::NewFile | Self::CatchUp { .. }) || is_absent(db)? {
             return Ok(None);
         }
         match state_dir.keep_sidecars_out() {

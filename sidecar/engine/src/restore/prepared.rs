@@ -187,6 +187,16 @@ impl Prepared {
         Ok(self.put_in_place(Mode::Live, guard).await?.0)
     }
 
+    /// As [`Self::install`], but only over the state with the fingerprint `from`. `None` if the
+    /// database has been written to since, and so was left alone.
+    pub(crate) async fn install_over(self, from: Digest, keep: bool) -> Result<Option<Restored>> {
+        let keep = keep || !self.is_in_replica().await?;
+        match self.put_in_place(Mode::Live, Guard::CatchUp { from, keep }).await {
+            Err(error) if error.has_code(Code::FollowerOutputChanged) => Ok(None),
+            installed => Ok(Some(installed?.0)),
+        }
+    }
+
     /// As `restore -force`: a database that is not in WAL mode is replaced by a new file.
     pub async fn overwrite(self) -> Result<Restored> {
         let guard = self.guard(Keep::UnlessInReplica).await?;

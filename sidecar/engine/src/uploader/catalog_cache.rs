@@ -95,6 +95,17 @@ impl CatalogCache {
         self.during_listing = Some(Vec::new());
     }
 
+    /// If a listing lacks files that we know, the newest that it has and we do not, `ours` aside.
+    pub fn newcomer_after_loss(&self, listed: &Catalog, ours: Option<FileId>) -> Option<FileId> {
+        let is_in = |catalog: &Catalog, file: &FileInfo| {
+            catalog.get(file.id).is_some_and(|it| it.size == file.size)
+        };
+        self.catalog.iter().find(|file| !is_in(listed, file))?;
+        let unknown =
+            listed.iter().filter(|file| Some(file.id) != ours && !is_in(&self.catalog, file));
+        unknown.map(|file| file.id).max_by_key(|id| id.max)
+    }
+
     /// Replaces the catalog with a listing that was `sent` at that uptime, and notes any damage.
     pub fn accept(&mut self, mut listed: Catalog, sent: Duration, position: Option<Txid>) {
         self.during_listing.take().iter().flatten().for_each(|change| change.apply(&mut listed));

@@ -8,6 +8,7 @@ use super::diff::Position;
 use super::ownership::other_writer;
 use super::records::Records;
 use super::upload::Upload;
+use crate::lineage::Guard;
 
 pub enum Claim {
     /// The upload is stored and the replica is ours. A listing may have been taken to prove it.
@@ -65,6 +66,14 @@ pub async fn claim(destination: &Destination, upload: &Upload, records: &Records
     }
     if let Some(listing) = &listing {
         check_not_overtaken(destination, upload, stored.is_some(), &listing.files).await?;
+        if let Err(error) =
+            check_not_replaced(destination, &listing.files, upload.header.node, Some(id)).await
+        {
+            if error.kind == Kind::Refused {
+                take_back(destination, upload).await;
+            }
+            return Err(error);
+        }
     }
     if let Some(file) = reply {
         destination.cache().stored(file);
@@ -114,16 +123,41 @@ pub async fn check_not_overtaken(
     };
     let built_on = !just_stored && listed.get(FileId::level0(ours.max.next())).is_some();
     if ours.level == Level::ZERO && theirs > ours.max && others.clone().any(spans) && !built_on {
-        let replica = &destination.replica;
-        let take_back = async {
-            match replica.header(ours).await? {
-                Some(header) if upload.is(&header) => replica.delete(&[ours]).await,
-                _ => Ok(()),
-            }
-        };
-        if let Err(error) = take_back.await {
-            tracing::warn!(%error, "cannot take back {ours}");
-        }
+        take_back(destination, upload).await;
     }
     Err(other_writer(theirs))
+}
+
+/// Fails if files are gone and another writer's have come instead: the replica was emptied, and now
+/// holds a shorter history that a snapshot of ours would bury. `ours` is an upload to leave aside.
+pub async fn check_not_replaced(
+    destination: &Destination,
+    listed: &Catalog,
+    node: u64,
+    ours: Option<FileId>,
+) -> Result<()> {
+    let newcomer = destination.cache().newcomer_after_loss(listed, ours);
+    let Some(file) = newcomer.filter(|_| destination.terms.guard == Guard::Admission) else {
+        return Ok(());
+    };
+    match destination.replica.header(file).await {
+        Ok(Some(header)) if header.node != node && !destination.has_inherited(&header) => {
+            Err(other_writer(header.max))
+        }
+        Err(error) if error.kind != Kind::Damaged => Err(error),
+        _ => Ok(()),
+    }
+}
+
+async fn take_back(destination: &Destination, upload: &Upload) {
+    let (replica, id) = (&destination.replica, upload.id());
+    let delete = async {
+        match replica.header(id).await? {
+            Some(header) if upload.is(&header) => replica.delete(&[id]).await,
+            _ => Ok(()),
+        }
+    };
+    if let Err(error) = delete.await {
+        tracing::warn!(%error, "cannot take back {id}");
+    }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
 use base::{Context, Error, Result, Txid};
+use ltx::Header;
 use replica::{Catalog, Created, FileInfo, Level, Replica};
 use tokio::sync::{Notify, OnceCell, SetOnce};
 
@@ -28,6 +29,8 @@ pub struct Destination {
     /// Set when the store first answers.
     pub reached: SetOnce<()>,
     probed: OnceCell<bool>,
+    /// The newest file when the database was admitted.
+    pub(super) inherited: Mutex<Option<Header>>,
     budget: Budget,
     cache: Mutex<CatalogCache>,
 }
@@ -53,6 +56,7 @@ impl Destination {
             catalog_changed: Notify::new(),
             reached: SetOnce::new(),
             probed: OnceCell::new(),
+            inherited: Mutex::default(),
             budget: capture.settings.budget.clone(),
             cache: Mutex::new(CatalogCache::new(capture.settings.maintenance.as_ref())),
         }
@@ -82,6 +86,12 @@ impl Destination {
         let memo = state_dir.create_only_memo();
         self.probed.get_or_try_init(|| store::create_only::check(store, prefix, &memo)).await?;
         Ok(store.has_create_only())
+    }
+
+    /// Whether a file is no later than what the database was admitted to, by TXID and by time.
+    pub(super) fn has_inherited(&self, file: &Header) -> bool {
+        lock(&self.inherited)
+            .is_some_and(|newest| file.max <= newest.max && file.time <= newest.time)
     }
 
     pub(super) async fn list(&self) -> Result<Listing> {

@@ -15,6 +15,7 @@
 
 use std::sync::Arc;
 
+use base::mutex::lock;
 use base::{Error, Kind, Result, Txid};
 
 use super::claim::{self, Claim};
@@ -71,6 +72,11 @@ impl Uploader {
             State::Halted(reason) => Some(reason.clone()),
             _ => None,
         }
+    }
+
+    /// Whether the database is known to lack commits of the replica, and waits to be caught up.
+    pub(super) fn is_behind(&self) -> bool {
+        self.gate.is_behind
     }
 
     pub(super) fn take_streamed(&mut self) -> bool {
@@ -156,6 +162,7 @@ impl Uploader {
             }
         }
         self.capture.admitted();
+        *lock(&destination.inherited) = newest;
         self.capture.off_thread(|it| it.settings.state_dir.remove_litestream_cache()).await?;
         self.records.save_table(&position, None).await;
         destination.accept(listing, position.txid);
@@ -182,7 +189,11 @@ impl Uploader {
             }
         }
         match listing.files.newest().filter(|&newest| Some(newest) > last.txid) {
-            None => destination.accept(listing, last.txid),
+            None => {
+                claim::check_not_replaced(&destination, &listing.files, self.capture.node(), None)
+                    .await?;
+                destination.accept(listing, last.txid);
+            }
             Some(newest) if self.records.has_attempt_at(newest) => {
                 self.state = State::Unreconciled { last: Some(last) };
             }

@@ -21,7 +21,7 @@ const QUEUED_FAILS_AFTER: Duration = Duration::from_secs(1);
 type Batch = Vec<Queued<SyncRequest, Reached>>;
 
 /// Runs until it is told to stop or the uploader halts, and returns why. `admitted` hears how the
-/// first attempt to reconcile went.
+/// first attempt to reconcile went, but not before a catch-up is done.
 pub async fn run(
     mut uploader: Uploader,
     mut inbox: Inbox<SyncRequest, Reached>,
@@ -43,7 +43,9 @@ pub async fn run(
             fail_long_queued(&mut inbox, &mut batch, error);
         }
     }
-    let _ = admitted.set(first);
+    if !uploader.is_behind() {
+        let _ = admitted.set(first);
+    }
     loop {
         if batch.is_empty() {
             tokio::select! {
@@ -67,6 +69,9 @@ pub async fn run(
         });
         if let Some(reason) = uploader.halted() {
             return reason;
+        }
+        if !uploader.is_behind() {
+            let _ = admitted.set(Ok(()));
         }
         due = match &result {
             Ok(reached) => {

@@ -14,8 +14,6 @@ use crate::db_header::Trend;
 /// After a mass deletion, this many pages must have gone back before that counts. One or two may
 /// have been emptied down to what they once held.
 const STALE_PAGES_AFTER_DELETION: u32 = 3;
-/// With fewer rows than this, an application may well replace them all while we are stopped.
-const ROWS_TO_BE_UNRELATED: u64 = 50;
 
 /// What the state folder says of the database file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,14 +65,24 @@ pub enum LatestRows {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RowEvidence {
     pub latest: LatestRows,
-    /// How many rows the replica has, as far as they were counted.
-    pub count: u64,
+    /// The last TXID of the newest file of which the database lacks anything.
+    pub newest_gap: Option<Txid>,
+    /// It has part of the latest file's rows, but not the one that was inserted last.
+    pub lacks_last_insert: bool,
+    /// The replica has no rows.
+    pub is_empty: bool,
+    /// The replica has too many rows, and too large ones, for an application to replace them all.
+    pub is_substantial: bool,
+    /// Rows of the replica's are gone, with no row of the database's own in their place.
+    pub has_fewer: bool,
+    /// Many rows are gone, and about as many others have their places, the last inserted one's too.
+    pub is_rewritten: bool,
     pub any_shared: bool,
     /// Whether the database is full of rows of its own, and has next to none of the replica's.
     pub is_alien: bool,
     /// Whether the replica has, or once had, most of the database's rows.
     pub mostly_known: bool,
-    /// Whether most rows of the pages that differ are gone from the database.
+    /// Whether most rows of the pages that differ are gone, those beside the latest rows too.
     pub most_lost: bool,
     /// Whether a row is gone although the database has one that is as new. A copy that is merely
     /// old lacks only the newer ones.
@@ -111,8 +119,8 @@ pub struct ReplicaFacts {
     pub newest: Option<Txid>,
     /// The newest state is the database's.
     pub is_same: bool,
-    /// A file of the replica shows that it had the state that the database is untouched since.
-    pub had_untouched_state: bool,
+    /// Whether it had the state that the database is untouched since. `None` if no file ends there.
+    pub had_untouched_state: Option<bool>,
     /// `None` until the replica's files have been read.
     pub history: Option<HistoryFacts>,
 }
@@ -200,7 +208,7 @@ fn is_ordinary_restart(database: &LocalFacts) -> bool {
 /// The earlier TXID whose state the database is, and whether to keep the file.
 fn earlier_state(database: &LocalFacts, replica: &ReplicaFacts) -> Option<(Txid, bool)> {
     let untouched = database.untouched_since.filter(|&txid| Some(txid) < replica.newest);
-    if let Some(txid) = untouched.filter(|_| replica.had_untouched_state) {
+    if let Some(txid) = untouched.filter(|_| replica.had_untouched_state == Some(true)) {
         return Some((txid, !matches!(database.tenure, Tenure::Overtaken(_))));
     }
     let exact = database.pages.and_then(|pages| pages.earlier_state);
@@ -210,61 +218,86 @@ fn earlier_state(database: &LocalFacts, replica: &ReplicaFacts) -> Option<(Txid,
             database.tenure == Tenure::Current && database.trend == Some(Trend::SchemaTouched);
         let exact = history.pages.earlier_state.filter(|_| !is_remade);
         // Retention may have removed the state itself. The rows still show whose replica this is.
-        exact.or(untouched.filter(|_| history.rows.mostly_known))
+        let has_expired = replica.had_untouched_state.is_none()
+            && history.rows.mostly_known
+            && objection(database, &history).is_some();
+        exact.or(untouched.filter(|_| has_expired))
     });
     exact.or(read).map(|txid| (txid, true))
 }
 
+/// How the database has changed as a whole, by its header and its schema.
+#[derive(Clone, Copy)]
+struct Signs {
+    went_back: bool,
+    vacuumed: bool,
+    migrated: bool,
+    freed: bool,
+    lacks_migration: bool,
+}
+
 /// Why the database does not descend from the replica's newest state.
 fn objection(database: &LocalFacts, history: &HistoryFacts) -> Option<Reason> {
-    let rows = &history.rows;
-    let trend =
-        database.trend.filter(|_| database.tenure == Tenure::Current).unwrap_or(history.trend);
-    let went_back = trend == Trend::WentBack;
-    // VACUUM builds every page anew, and may build one that the database has had before.
-    let vacuumed = trend == Trend::SchemaTouched && !rows.has_new_schema;
-    let freed = !went_back && history.has_freed_pages;
-    let stale = history.pages.stale.max(database.pages.map_or(0, |pages| pages.stale));
-    let has_old_pages = !vacuumed && stale >= if freed { STALE_PAGES_AFTER_DELETION } else { 1 };
-    let lacks_migration =
-        (rows.lacks_schema && trend != Trend::SchemaTouched) || history.has_lower_user_version;
-
+    let (rows, tenure) = (&history.rows, database.tenure);
+    let trend = database.trend.filter(|_| tenure == Tenure::Current).unwrap_or(history.trend);
+    let (went_back, touched) = (trend == Trend::WentBack, trend == Trend::SchemaTouched);
+    let signs = Signs {
+        went_back,
+        vacuumed: touched && !rows.has_new_schema,
+        migrated: touched && (rows.has_new_schema || rows.lacks_schema),
+        freed: !went_back && history.has_freed_pages,
+        lacks_migration: (rows.lacks_schema && !touched) || history.has_lower_user_version,
+    };
     // What `VACUUM INTO` saved earlier looks like the file after a VACUUM, less its newest rows.
-    let is_vacuumed_backup = vacuumed && !history.has_higher_change_counter && !rows.most_lost;
-    let is_the_same_file = database.tenure == Tenure::Current && !went_back && !is_vacuumed_backup;
-    let (descends, otherwise) = match database.tenure {
-        _ if database.wal == WalEvidence::Contradicts || has_old_pages => (false, Reason::Diverged),
+    let is_vacuumed_backup =
+        signs.vacuumed && !history.has_higher_change_counter && !rows.most_lost;
+    let is_the_same_file = tenure == Tenure::Current && !went_back && !is_vacuumed_backup;
+    // VACUUM builds every page anew, and may build one that the database has had before.
+    let stale = history.pages.stale.max(database.pages.map_or(0, |pages| pages.stale));
+    let excuses_some = signs.freed && (is_the_same_file || rows.latest != LatestRows::Missing);
+    let has_old_pages =
+        !signs.vacuumed && stale >= if excuses_some { STALE_PAGES_AFTER_DELETION } else { 1 };
+
+    let descends = match tenure {
+        _ if database.wal == WalEvidence::Contradicts || has_old_pages => false,
         _ if is_the_same_file => {
-            let is_strange = rows.lacks_schema || rows.count >= ROWS_TO_BE_UNRELATED;
-            (
-                !(rows.is_alien && is_strange) || vacuumed || freed || !history.is_whole,
-                Reason::Unrelated,
-            )
+            let is_strange = rows.is_alien && (rows.lacks_schema || rows.is_substantial);
+            !is_strange || signs.vacuumed || signs.freed || !history.is_whole
         }
         Tenure::Overtaken(last) => {
             let has_rivals_rows = matches!(rows.latest, LatestRows::Held(from) if from > last);
-            (has_rivals_rows && !lacks_migration, Reason::Diverged)
+            has_rivals_rows && rows.newest_gap <= Some(last) && !went_back && !signs.lacks_migration
         }
-        _ if rows.count == 0 => (history.is_whole && !lacks_migration, Reason::Unproven),
+        _ if rows.is_empty => history.is_whole && !signs.lacks_migration,
+        // A file that somebody has swapped, or that went back, gets no benefit of the doubt.
         _ => {
-            // Somebody has swapped files, so only a migration excuses rows that are not there.
-            let is_suspect = database.tenure == Tenure::Replaced;
-            let was_deleted = rows.most_lost
-                && (freed || (vacuumed && rows.lost_older))
-                && (!is_suspect || rows.lacks_schema || rows.has_new_schema);
-            let has_latest = match rows.latest {
-                LatestRows::Held(_) => !(went_back && rows.most_lost),
-                LatestRows::Overwritten => !went_back && !is_suspect,
-                LatestRows::Missing => was_deleted,
-            };
-            (has_latest && rows.any_shared && !lacks_migration, Reason::Diverged)
+            rows.any_shared
+                && !signs.lacks_migration
+                && has_latest_rows(rows, signs, tenure != Tenure::Unknown || went_back)
         }
     };
-    (!descends).then_some(match database.tenure {
-        _ if rows.count > 0 && (rows.is_alien || !rows.any_shared) && stale == 0 => {
-            Reason::Unrelated
-        }
+    (!descends).then_some(match tenure {
+        _ if rows.is_empty && stale == 0 => Reason::Unproven,
+        _ if (rows.is_alien || !rows.any_shared) && stale == 0 => Reason::Unrelated,
         Tenure::Overtaken(last) => Reason::Overtaken(last),
-        _ => otherwise,
+        _ => Reason::Diverged,
     })
+}
+
+/// Whether a file with no record of its own has the latest commits, or had them and deleted them.
+fn has_latest_rows(rows: &RowEvidence, signs: Signs, is_suspect: bool) -> bool {
+    let was_emptied = rows.most_lost
+        && (signs.freed || (signs.vacuumed && rows.lost_older))
+        && (!is_suspect || signs.migrated);
+    let has_them = match rows.latest {
+        LatestRows::Missing => signs.migrated && rows.most_lost && rows.is_rewritten,
+        _ if rows.has_fewer && (rows.most_lost || rows.lacks_last_insert) => false,
+        LatestRows::Overwritten => !is_suspect || signs.migrated,
+        LatestRows::Held(from) if rows.newest_gap < Some(from) => true,
+        LatestRows::Held(_) if is_suspect && !signs.migrated => {
+            !(signs.went_back || rows.has_fewer || rows.lacks_last_insert)
+        }
+        LatestRows::Held(_) => true,
+    };
+    has_them || was_emptied
 }

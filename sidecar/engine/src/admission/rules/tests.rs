@@ -10,7 +10,7 @@ fn txid(value: u64) -> Txid {
 /// A case as it differs from a database that nothing is known of, at a replica of nine TXIDs that
 /// has been read: the two share rows, but the database lacks the latest.
 fn case(describe: impl Fn(&mut LocalFacts, &mut HistoryFacts)) -> (LocalFacts, ReplicaFacts) {
-    let rows = RowEvidence { count: 100, any_shared: true, ..RowEvidence::default() };
+    let rows = RowEvidence { any_shared: true, ..RowEvidence::default() };
     let mut history = HistoryFacts { rows, is_whole: true, ..HistoryFacts::default() };
     let mut database = LocalFacts::default();
     describe(&mut database, &mut history);
@@ -20,7 +20,7 @@ fn case(describe: impl Fn(&mut LocalFacts, &mut HistoryFacts)) -> (LocalFacts, R
 #[test]
 fn what_can_be_decided_without_reading_the_replica() {
     let unread = ReplicaFacts { newest: Some(txid(9)), ..ReplicaFacts::default() };
-    let had_it = ReplicaFacts { had_untouched_state: true, ..unread };
+    let had_it = ReplicaFacts { had_untouched_state: Some(true), ..unread };
     let moved_on = PageEvidence { confirmed: true, ..PageEvidence::default() };
     let unknown = LocalFacts::default();
     let current = LocalFacts { tenure: Tenure::Current, pages: Some(moved_on), ..unknown };
@@ -112,7 +112,9 @@ fn what_the_replicas_history_decides() {
         ),
         (
             "it shares no row",
-            case(|db, it| (db.tenure, it.rows.is_alien) = (Current, true)),
+            case(|db, it| {
+                (db.tenure, it.rows.is_alien, it.rows.is_substantial) = (Current, true, true)
+            }),
             Refuse(Reason::Unrelated),
         ),
         (
@@ -121,6 +123,20 @@ fn what_the_replicas_history_decides() {
             Continue,
         ),
         ("no record, and the latest rows", case(|_, it| it.rows.latest = held), Continue),
+        (
+            "but few others",
+            case(|_, it| {
+                (it.rows.latest, it.rows.has_fewer, it.rows.most_lost) = (held, true, true)
+            }),
+            diverged,
+        ),
+        (
+            "or only the first of them",
+            case(|_, it| {
+                (it.rows.latest, it.rows.has_fewer, it.rows.lacks_last_insert) = (held, true, true)
+            }),
+            diverged,
+        ),
         ("without them", case(|_, _| ()), diverged),
         (
             "having overwritten them",
@@ -168,8 +184,15 @@ fn what_the_replicas_history_decides() {
             CatchUpFirst { from: txid(4), keep: true },
         ),
         (
+            "or only with the last of them",
+            case(|db, it| {
+                (db.tenure, it.rows.latest, it.rows.newest_gap) = (behind, held, Some(txid(8)))
+            }),
+            overtaken,
+        ),
+        (
             "nothing can be read",
-            case(|_, it| *it = HistoryFacts::default()),
+            case(|_, it| (it.rows.is_empty, it.is_whole) = (true, false)),
             Refuse(Reason::Unproven),
         ),
     ];
