@@ -125,6 +125,8 @@ impl Gate {
         tracing::debug!(?admission, ?facts, ?replica, "admission");
         match admission {
             Admission::CatchUpFirst { from, keep } => {
+                // The file may be the last to have a history that was buried on purpose.
+                let keep = keep || consent::was_ever_given(&self.replica).await?;
                 return self
                     .catch_up(from, database.fingerprint, keep)
                     .await
