@@ -119,7 +119,7 @@ pub fn observe(capture: &Capture, subscriber: &Subscriber, newest: &Newest) -> R
         trend: of_newest.last().map(|origin| local.database.counters.trend_since(&origin.counters)),
         pages: history.as_ref().map(|history| history.evidence(view)).transpose()?,
         is_large_and_alike: table.pages().bytes(table.page_size()) > CHEAP_TO_READ_BYTES
-            && history.is_some_and(|it| !it.has_steps() && it.newest().is_some_and(is_alike)),
+            && history.is_some_and(|it| !it.has_changes() && it.newest().is_some_and(is_alike)),
         untouched_since: local.untouched.map(|origin| origin.txid),
         rolled_back: origins.last().is_some_and(|origin| origin.event == Event::RolledBack),
         ..LocalFacts::default()

@@ -25,6 +25,7 @@ pub struct PageHistory {
     states: Vec<(Txid, bool)>,
     /// The pages whose version in the database has come or gone.
     sightings: BTreeMap<Pgno, Sighting>,
+    has_changes: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -37,7 +38,13 @@ struct Sighting {
 
 impl PageHistory {
     pub fn new(database: PageTable) -> Self {
-        Self { database, state: None, states: Vec::new(), sightings: BTreeMap::new() }
+        Self {
+            database,
+            state: None,
+            states: Vec::new(),
+            sightings: BTreeMap::new(),
+            has_changes: false,
+        }
     }
 
     pub fn start(&mut self, txid: Txid, table: PageTable, is_database: bool) {
@@ -61,6 +68,7 @@ impl PageHistory {
                 sighting.gone += u32::from(ours == before);
                 sighting.step = self.states.len();
             }
+            self.has_changes |= page != Pgno::FIRST;
             state.set(page, hash);
         }
         state.resize(size);
@@ -75,8 +83,9 @@ impl PageHistory {
         self.newest().map(PageTable::digest)
     }
 
-    pub fn has_steps(&self) -> bool {
-        self.states.len() > 1
+    /// Whether any page but the first has changed in this history.
+    pub fn has_changes(&self) -> bool {
+        self.has_changes
     }
 
     pub fn ends_in_database(&self) -> bool {

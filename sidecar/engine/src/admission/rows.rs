@@ -17,6 +17,7 @@ const TELLING_ROW_BYTES: u64 = 32;
 const TRACE_RATIO: u64 = 50;
 /// An application may well replace this much, or any number of small rows, while we are stopped.
 const TURNOVER_BYTES: u64 = 16 << 10;
+const TURNOVER_ROWS: u64 = 50;
 /// Unrelated tables may by chance have the same number of rows, if it is less than this.
 const REWRITTEN_ROWS: u64 = 20;
 
@@ -215,7 +216,8 @@ impl RowHistory {
             is_empty: rows.count == 0,
             any_shared: rows.held > 0 || values.held > 0,
             is_alien: self.known.is_mostly_lost() && is_a_trace(rows) && is_a_trace(values),
-            is_substantial: rows.all >= TURNOVER_BYTES.max(rows.count * TELLING_ROW_BYTES),
+            is_substantial: rows.count >= TURNOVER_ROWS
+                && rows.all >= TURNOVER_BYTES.max(rows.count * TELLING_ROW_BYTES),
             mostly_known: self.known.is_mostly_held(),
             is_rewritten: rows.missing >= REWRITTEN_ROWS
                 && (rows.missing..=rows.missing + rows.missing / 10).contains(&self.own[kind])

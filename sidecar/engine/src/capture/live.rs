@@ -49,6 +49,8 @@ struct Live {
     wal_written: u64,
     /// For each earlier upload whose WAL is still there, the pages written since. Admission needs it.
     written_since: Vec<(WalPosition, Dirty)>,
+    /// The database as it was last seen, if track of it has been lost since.
+    lost_at: Option<WalStatus>,
     /// Why the database must not be opened.
     barred: Option<Error>,
 }
@@ -144,7 +146,9 @@ impl Capture {
         }
         if let Some(Err(error)) = live.source.as_mut().map(Source::capture) {
             tracing::warn!(%error, "lost track of the database; attaching again to compare every page");
-            if live.source.take().is_some_and(|source| source.was_overwritten) {
+            let lost = live.source.take();
+            live.lost_at = lost.as_ref().map(|source| *source.captured());
+            if lost.is_some_and(|source| source.was_overwritten) {
                 self.settings.state_dir.disown_file();
             }
         }
@@ -184,6 +188,9 @@ impl Capture {
         })?;
         if live.claim.is_none() {
             live.claim = Some(state_dir.claim(db, &*self.clock)?);
+        }
+        if live.lost_at.take().is_some_and(|then| !source.captured().has_file_of(&then)) {
+            state_dir.disown_file();
         }
         live.attachment.0 += 1;
         // Read now, since a checkpoint may restart the WAL before the replica has answered.

@@ -67,6 +67,11 @@ impl WalStatus {
             && now.committed.since(then.committed) <= frames
     }
 
+    /// Whether the database file itself has not been written since.
+    pub fn has_file_of(&self, earlier: &Self) -> bool {
+        self.file == earlier.file
+    }
+
     /// Whether the database file changed although no checkpoint ran, as under `cp` onto it.
     fn shows_overwrite_since(&self, earlier: &Self) -> bool {
         let (now, then) = (&self.index, &earlier.index);
