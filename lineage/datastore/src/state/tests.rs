@@ -75,7 +75,7 @@ fn forks(state: &DatastoreState) -> Vec<u64> {
     state.suspected_forks().iter().map(|head| head.fence.get()).collect()
 }
 
-fn fates(state: &DatastoreState) -> Vec<(u64, Disposal)> {
+fn disposals(state: &DatastoreState) -> Vec<(u64, Disposal)> {
     let collection = state.collection(state.current().unwrap().fence);
     collection.into_iter().map(|(lineage, disposal)| (lineage.fence.get(), disposal)).collect()
 }
@@ -97,7 +97,7 @@ fn another_root_is_refused_only_where_it_outranks() {
     assert!(["lineage 7", ELSEWHERE, DIRECT].iter().all(|text| refusal.message.contains(text)));
 
     let adopted = state([published(3, 0, ELSEWHERE), published(7, 3, PROXIED)]);
-    assert_eq!((adopted.refusal(), fates(&adopted)), (None, vec![]));
+    assert_eq!((adopted.refusal(), disposals(&adopted)), (None, vec![]));
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_datastore_whose_only_head_is_unusable_is_not_empty() {
 #[test]
 fn a_legacy_start_under_another_spelling_forks() {
     let forked = state([legacy(1, DIRECT), legacy(2, PROXIED), legacy(5, DIRECT)]);
-    assert_eq!((forks(&forked), fates(&forked)), (vec![2], vec![(1, Delete), (2, Retire)]));
+    assert_eq!((forks(&forked), disposals(&forked)), (vec![2], vec![(1, Delete), (2, Retire)]));
     let message = forked.forked(&[fence(2)]).unwrap().message;
     assert!(message.contains("lineage 5") && message.contains("lineage 2"), "{message}");
 
@@ -118,7 +118,9 @@ fn a_legacy_start_under_another_spelling_forks() {
     assert_eq!(forks(&built_on), [2]);
 
     let settled = state([kept(legacy(2, PROXIED)), legacy(5, DIRECT)]);
-    assert_eq!((forks(&settled), fates(&settled)), (vec![], vec![]));
+    assert_eq!((forks(&settled), disposals(&settled)), (vec![], vec![(2, Retire)]));
+    let retired = state([Lineage::listed(fence(2), [Part::Kept].into()), legacy(5, DIRECT)]);
+    assert_eq!((forks(&retired), disposals(&retired)), (vec![], vec![]));
 }
 
 #[test]
@@ -130,14 +132,14 @@ fn what_a_stale_writer_or_a_collection_left_is_no_fork() {
         published(5, 3, DIRECT),
     ]);
     assert_eq!(forks(&left), [0; 0]);
-    assert_eq!(fates(&left), [(1, Delete), (2, Delete), (4, Delete)]);
+    assert_eq!(disposals(&left), [(1, Delete), (2, Delete), (4, Delete)]);
 }
 
 #[test]
 fn a_lineage_with_an_invalid_record_is_never_deleted() {
     let damaged = Lineage { invalid: vec![Part::Head(fence(4))], ..published(3, 0, DIRECT) };
     let unreadable = Lineage { start: None, invalid: vec![Part::Started], ..legacy(1, DIRECT) };
-    assert_eq!(fates(&state([unreadable, damaged, published(7, 3, DIRECT)])), [(3, Retire)]);
+    assert_eq!(disposals(&state([unreadable, damaged, published(7, 3, DIRECT)])), [(3, Retire)]);
 }
 
 #[test]
@@ -169,7 +171,8 @@ proptest! {
     fn collection_spares_what_anybody_could_need(state in any_state()) {
         let Some(current) = state.current() else { return Ok(()) };
         for (lineage, disposal) in state.collection(current.fence) {
-            prop_assert!(lineage.fence < current.fence && !lineage.is_kept());
+            prop_assert!(lineage.fence < current.fence);
+            prop_assert!(disposal == Retire || !lineage.is_kept());
             prop_assert!(lineage.recorded_root() != Some(ELSEWHERE));
             prop_assert!(disposal == Retire || !forks(&state).contains(&lineage.fence.get()));
         }
