@@ -11,7 +11,7 @@ use base::{Code, Error, Kind, Result, Txid};
 use engine::capture::open_view;
 use engine::replicator::Settings;
 use engine::restore::{Existing, existing};
-use engine::state_dir::StateDir;
+use engine::state_dir::{LastRestore, StateDir};
 use futures::future::join_all;
 use jiff::Timestamp;
 use ltx::Header;
@@ -57,30 +57,63 @@ impl Finding {
 /// One for each database, in the same order.
 pub async fn findings(config: &Config, databases: &[Database]) -> Vec<Finding> {
     let (told, comparisons) = (ask(config).await, Semaphore::new(COMPARISONS_AT_ONCE));
+    let running_pid = config.databases().iter().find_map(served).map(|file| file.pid);
     let find = async |database: &Database| {
         let Settings { db, state_dir, .. } = &database.settings;
+        let state = told.iter().flatten().find(|state| Path::new(&state.path) == db);
         if !db.exists() {
+            if state.is_some_and(|it| it.running && it.txid > 0) || served(database).is_some() {
+                return Err(deleted(&database.location.to_string()));
+            }
             return Ok(Finding::plain("no database", None));
         }
-        let told = told.as_ref().map_err(Error::clone)?;
-        if let Some(state) = told.iter().find(|state| Path::new(&state.path) == db) {
-            return Ok(as_told(state));
+        told.as_ref().map_err(Error::clone)?;
+        if let Some(state) = state {
+            return Ok(as_told(state, state_dir));
         }
-        // Another user may be unable to read the file, and yet be able to compare.
-        let file = StatusFile::read(state_dir).unwrap_or_default();
-        match file.filter(|file| file.replica == database.location.to_string()) {
+        if let Some(pid) = running_pid {
+            taken_up(state_dir, pid).await?;
+        }
+        match status_file(database) {
             Some(file) if file.is_served(state_dir) => {
-                Ok(as_told(&renewed(file, db, state_dir).await?.state))
+                Ok(as_told(&renewed(file, db, state_dir).await?.state, state_dir))
             }
             last => {
                 let _turn = comparisons.acquire().await;
-                compare(database, last.and_then(|file| refusal(&file.state))).await
+                compare(database, last.map(|file| file.state)).await
             }
         }
     };
     let failed = |error: Error| Finding::plain("error", None).because(error);
     let findings = join_all(databases.iter().map(find)).await;
     findings.into_iter().map(|found| found.unwrap_or_else(failed)).collect()
+}
+
+/// Another user may be unable to read the file, and yet be able to compare.
+fn status_file(database: &Database) -> Option<StatusFile> {
+    let file = StatusFile::read(&database.settings.state_dir).ok()??;
+    (file.replica == database.location.to_string()).then_some(file)
+}
+
+fn served(database: &Database) -> Option<StatusFile> {
+    status_file(database).filter(|file| file.is_served(&database.settings.state_dir))
+}
+
+/// Waits for the state folder, which a `replicate` makes for each database that it may write.
+async fn taken_up(state_dir: &StateDir, pid: u32) -> Result<()> {
+    let deadline = Instant::now() + WRITE_INTERVAL + ANSWER_TIME_MAX;
+    while !state_dir.path().exists() {
+        if Instant::now() >= deadline {
+            let cause = format!(
+                "`replicate` (pid {pid}) is running, and has never replicated this database"
+            );
+            return Err(Error::of(Code::ReplicationStalled, cause).with_hint(
+                "see its log: it must be allowed to write the database and its folder, and it reads the config only at its start",
+            ));
+        }
+        tokio::time::sleep(WRITE_INTERVAL / 10).await;
+    }
+    Ok(())
 }
 
 /// A database that a `replicate` has, or had last.
@@ -105,6 +138,13 @@ pub fn state_dir_of(db: &Path, config: Option<&Config>) -> StateDir {
 /// Needs no network. `None` if no `replicate` has left its status in the state folder.
 pub async fn replicated(db: &Path, state_dir: &StateDir) -> Result<Option<Replicated>> {
     let Some(mut file) = StatusFile::read(state_dir)? else { return Ok(None) };
+    if !db.exists() {
+        let pid = file.is_served(state_dir).then_some(file.pid);
+        let StatusFile { replica, state, .. } = file;
+        let problem = Some(deleted(&replica));
+        return Ok(Some(Replicated { pid, replica, state, is_ahead: false, problem }));
+    }
+    let restore = state_dir.last_restore();
     if file.is_served(state_dir) {
         let mut problem = None;
         match renewed(file.clone(), db, state_dir).await {
@@ -113,23 +153,64 @@ pub async fn replicated(db: &Path, state_dir: &StateDir) -> Result<Option<Replic
         }
         if file.is_served(state_dir) {
             let StatusFile { pid, replica, state, .. } = file;
+            let problem = problem.or_else(|| needs_restart(&state, restore));
             let problem = problem.or_else(|| refusal(&state)).or_else(|| stall(&state));
+            let state = after(restore, state);
             let is_ahead = state.behind_since.is_some();
             return Ok(Some(Replicated { pid: Some(pid), replica, state, is_ahead, problem }));
         }
     }
     let StatusFile { replica, state, .. } = file;
-    let (path, dir) = (db.to_owned(), state_dir.clone());
-    let found = blocking(move || existing(&path, &dir)).await?;
-    let is_ahead = matches!(found, Existing::Altered | Existing::Unreadable);
-    let problem = match refusal(&state) {
-        Some(refusal) if !matches!(found, Existing::Restored(_)) => Some(refusal),
-        _ => is_ahead.then(|| {
+    let state = after(restore, state);
+    let is_ahead =
+        matches!(examine(db, state_dir).await?, Existing::Altered | Existing::Unreadable);
+    let problem = refusal(&state).or_else(|| rollback(restore?)).or_else(|| {
+        is_ahead.then(|| {
             let cause = "no `replicate` has the database, and it has changed since its last upload";
             Error::of(Code::ReplicationStalled, cause).with_hint("start `replicate`")
-        }),
-    };
+        })
+    });
     Ok(Some(Replicated { pid: None, replica, state, is_ahead, problem }))
+}
+
+async fn examine(db: &Path, state_dir: &StateDir) -> Result<Existing> {
+    let (db, state_dir) = (db.to_owned(), state_dir.clone());
+    blocking(move || existing(&db, &state_dir)).await
+}
+
+/// A restore outdates the TXID that `replicate` last reported, and the errors from before it.
+fn after(restore: Option<LastRestore>, mut state: DatabaseState) -> DatabaseState {
+    if let Some(restore) = restore {
+        state.txid = restore.txid.get();
+        for error in [&mut state.error, &mut state.maintenance_error] {
+            error.take_if(|(at, _)| *at < restore.at);
+        }
+    }
+    state
+}
+
+/// A running `replicate` does not look again at a database that it has refused.
+fn needs_restart(state: &DatabaseState, restore: Option<LastRestore>) -> Option<Error> {
+    let is_outdated = refusal(state).is_some() && refusal(&after(restore, state.clone())).is_none();
+    let cause =
+        "the database has been restored since `replicate` refused it, and is not being replicated";
+    let stalled = || Error::of(Code::ReplicationStalled, cause).with_hint("restart `replicate`");
+    restore.filter(|_| is_outdated).map(|restore| rollback(restore).unwrap_or_else(stalled))
+}
+
+fn rollback(LastRestore { txid, is_rollback, .. }: LastRestore) -> Option<Error> {
+    is_rollback.then(|| {
+        let cause = format!("the database was restored to the earlier TXID {txid}, so the next start of `replicate` will refuse it");
+        Error::of(Code::ReplicaWouldBeBuried, cause).with_hint(
+            "to make it the newest state, start `replicate` once with -allow-bury. To go on from the replica instead, run `restore -force`",
+        )
+    })
+}
+
+fn deleted(replica: &str) -> Error {
+    Error::of(Code::CopyMissing, "the database has been deleted or moved").with_hint(format!(
+        "stop the application and `replicate`, then put the file back or `restore` it from {replica}"
+    ))
 }
 
 /// Waits for the daemon to write a status that is true of this moment or a later one.
@@ -174,7 +255,11 @@ async fn ask(config: &Config) -> Result<Vec<DatabaseState>> {
     }
 }
 
-fn as_told(state: &DatabaseState) -> Finding {
+fn as_told(state: &DatabaseState, state_dir: &StateDir) -> Finding {
+    let restore = state_dir.last_restore();
+    if let Some(error) = needs_restart(state, restore) {
+        return Finding::plain("error", restore.map(|it| it.txid)).because(error);
+    }
     let txid = Txid::new(state.txid);
     match &state.stall {
         Some(reason) => {
@@ -188,16 +273,25 @@ fn as_told(state: &DatabaseState) -> Finding {
 }
 
 /// The database is safe if it equals the last upload, or if its own uploads are seen to go on.
-/// Otherwise the `refusal` of its last `replicate` is the reason.
+/// Otherwise the reason is a refusal in the `last` report of a `replicate`, or a rollback.
 async fn compare(
     Database { settings, location, .. }: &Database,
-    refusal: Option<Error>,
+    last: Option<DatabaseState>,
 ) -> Result<Finding> {
     if !settings.state_dir.path().exists() {
         return Ok(Finding::plain("not initialized", None));
     }
-    let db = settings.db.clone();
-    let digest = blocking(move || open_view(&db)?.table()).await?.digest();
+    let (db, restore) = (settings.db.clone(), settings.state_dir.last_restore());
+    let refusal = last.and_then(|state| refusal(&after(restore, state)));
+    let digest = match restore {
+        // Installing a state may change the counters in page 1.
+        Some(restore)
+            if examine(&db, &settings.state_dir).await? == Existing::Restored(restore.txid) =>
+        {
+            restore.digest
+        }
+        _ => blocking(move || open_view(&db)?.table()).await?.digest(),
+    };
     let replica = Replica::new(location.open(RetryPolicy::Brief), "");
     let deadline = Instant::now() + (settings.sync_interval + LAG_TOLERANCE).min(WATCH_TIME_MAX);
     let node = settings.state_dir.node();
@@ -210,8 +304,10 @@ async fn compare(
         if is_moving || latest.is_some_and(|newest| newest.digest == Some(digest)) {
             return Ok(Finding::plain("ok", txid));
         }
-        if let Some(refusal) = refusal {
-            return Ok(Finding::plain("error", txid).because(refusal));
+        let overtaken = restore.filter(|restore| Some(restore.txid) < txid);
+        let txid = restore.map(|restore| restore.txid).or(txid);
+        if let Some(reason) = refusal.clone().or_else(|| rollback(overtaken?)) {
+            return Ok(Finding::plain("error", txid).because(reason));
         }
         if latest.is_some_and(|newest| newest.digest.is_none()) {
             let reason = "Litestream made the last upload, which cannot be compared; try `verify`";

@@ -50,7 +50,7 @@ pub fn render(report: &Report) -> String {
 
 fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts>) {
     if copy.obstacle.is_some() || !(copy.exists || copy.sidecar.is_some()) {
-        return;
+        return kept_copies(screen, copy);
     }
     screen.line("");
     if let Some(facts) = &copy.replicate {

@@ -44,16 +44,18 @@ fn of_replication(copy: &CopyFacts) -> Option<Problem> {
     if let Some(error) = &copy.obstacle {
         return Some(Problem::from_error(&copy.db, error, "check the path and its permissions"));
     }
+    if let Some(error) = copy.replicate.as_ref().and_then(|it| it.problem.as_ref()) {
+        return Some(Problem::from_error(&copy.db, error, "see the log of `replicate`"));
+    }
     if !copy.exists {
         return problem(
             Code::CopyMissing,
             "there is no such file",
-            "check --db; `read` fetches a copy",
+            "check --db; `read` fetches a copy, and `restore` a database of `replicate`",
         );
     }
-    if let Some(replicate) = &copy.replicate {
-        let error = replicate.problem.as_ref()?;
-        return Some(Problem::from_error(&copy.db, error, "see the log of `replicate`"));
+    if copy.replicate.is_some() {
+        return None;
     }
     match &copy.sidecar {
         Some(sidecar) if !sidecar.ours => {

@@ -92,6 +92,26 @@ fn a_sidecar_that_may_not_write_stops_at_once_and_leaves_no_file() {
 }
 
 #[test]
+fn status_finds_the_one_database_that_the_sidecar_may_not_write() {
+    let Some(machine) = Machine::new(APP, 0o755, 0o644) else { return };
+    let sandbox = &machine.sandbox;
+    machine.run_as(SIDECAR, "sqlite3").args(["b.db", "create table t(x)"]).ok();
+    let entry = |db, name| {
+        format!("{{path: {db}, replica: {{url: '{}'}}}}", machine.replica.at(name).url())
+    };
+    sandbox
+        .write_file("two.yml", format!("dbs: [{}, {}]", entry("d/a.db", "a"), entry("b.db", "b")));
+    let status = || sandbox.sidecar(["status", "-json", "-config", "two.yml", "d/a.db"]).run();
+    assert_eq!(status().assert_ok().json()[0]["status"], "not initialized");
+    let _daemon =
+        machine.run_as(SIDECAR, "./sidecar").args(["replicate", "-config", "two.yml"]).spawn();
+    wait_until("the other's status", || {
+        sandbox.dir().join(".b.db-litestream/status.json").exists()
+    });
+    status().assert_code(1).assert_says("has never replicated this database");
+}
+
+#[test]
 fn a_state_folder_of_another_user_is_named() {
     let Some(machine) = Machine::new(APP, 0o755, 0o644) else { return };
     fs::create_dir(machine.sandbox.path("d/.a.db-litestream")).unwrap();

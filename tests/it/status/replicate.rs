@@ -77,9 +77,75 @@ fn a_refusal_shows_until_the_database_is_restored() {
     assert_refused();
 
     sb.sidecar(["restore", "-force", "-config", "plain.yml", "a.db"]).ok();
-    status().ok();
+    status().ok().assert_says("last error none").assert_says("a.db.kept-");
+    assert_eq!(in_table(&sb), "ok");
+    App::open(sb.path("a.db")).commit();
+    assert_eq!(problems(status()), ["replication_stalled"]);
+    sb.sidecar(["status", "-config", "plain.yml"]).run().assert_says("the replica lacks commits");
     sb.sidecar(["replicate", "-once", "-config", "plain.yml"]).ok();
     assert_eq!(in_table(&sb), "ok");
+}
+
+#[test]
+fn a_restore_under_the_daemon_that_refused_asks_for_a_restart() {
+    let sb = Sandbox::new();
+    let replica = replica_of_another_database(&sb, sb.backend(Kind::Folder));
+    // While it is open, a restore changes the counters in page 1.
+    let mut app = App::open(sb.path("a.db"));
+    app.commit();
+    configure(&sb, &replica, "");
+    let status = || sb.sidecar(["status", "--db", "a.db"]);
+    let mut daemon = sb.sidecar(["replicate", "-config", "plain.yml"]).spawn();
+    wait_until("the refusal", || status().run().stdout.contains("allow-bury"));
+    sb.sidecar(["restore", "-force", "-config", "plain.yml", "a.db"]).ok();
+    for form in [status(), sb.sidecar(["status", "-config", "plain.yml"])] {
+        form.run().assert_code(1).assert_says("restart `replicate`");
+    }
+    status().run().assert_says("a.db.kept-");
+    daemon.stop();
+    status().ok().assert_says("last error none");
+    assert_eq!(in_table(&sb), "ok");
+}
+
+#[test]
+fn a_rollback_shows_until_it_is_allowed() {
+    let sb = Sandbox::new();
+    let replica = sb.backend(Kind::Folder);
+    configure(&sb, &replica, "");
+    let status = || sb.sidecar(["status", "--db", "a.db"]);
+    let upload = || {
+        App::open(sb.path("a.db")).commit();
+        replicate(&sb, &["-once"], "a.db", &replica).ok();
+        report(status())["copies"][0]["localTxid"].as_str().unwrap().to_owned()
+    };
+    let earlier = upload();
+    assert_ne!(upload(), earlier);
+    sb.sidecar(["restore", "-force", "-txid", &earlier, "-config", "plain.yml", "a.db"]).ok();
+
+    assert_eq!(problems(status()), ["replica_would_be_buried"]);
+    assert_eq!(report(status())["copies"][0]["localTxid"], earlier);
+    let table = sb.sidecar(["status", "-json", "-config", "plain.yml"]).run();
+    assert_eq!(table.assert_code(1).assert_says("allow-bury").json()[0]["local_txid"], earlier);
+    replicate(&sb, &["-once"], "a.db", &replica).run().assert_code(1);
+    assert_eq!(problems(status()), ["replica_would_be_buried"]);
+
+    replicate(&sb, &["-once", "-allow-bury"], "a.db", &replica).ok();
+    status().ok();
+    assert_eq!(in_table(&sb), "ok");
+}
+
+#[test]
+fn a_database_that_is_deleted_under_the_daemon_is_to_be_restored() {
+    let sb = Sandbox::new();
+    App::open(sb.path("a.db")).commit();
+    configure(&sb, &sb.backend(Kind::Folder), "");
+    let status = || sb.sidecar(["status", "--db", "a.db"]);
+    let _daemon = sb.sidecar(["replicate", "-config", "plain.yml"]).spawn();
+    wait_until("the upload", || report(status())["copies"][0]["replicatedTxid"].is_string());
+    std::fs::remove_file(sb.path("a.db")).unwrap();
+    assert_eq!(in_table(&sb), "error");
+    assert_eq!(problems(status()), ["copy_missing"]);
+    status().run().assert_says("`restore` it from");
 }
 
 #[test]

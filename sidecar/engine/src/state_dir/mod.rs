@@ -20,6 +20,7 @@ use base::lock::{Access, FileLock};
 use base::sys::access::hand_over;
 use base::sys::fs::{FileIdentity, create_private_dir};
 use base::{Code, Context, Error, Pgno, Result, Txid, files};
+use jiff::Timestamp;
 use ltx::Header;
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
@@ -45,6 +46,16 @@ pub(crate) struct Claim {
     /// The id in the headers of this copy's uploads.
     pub node: u64,
     _lock: FileLock,
+}
+
+/// A restore whose result no sidecar has admitted yet.
+#[derive(Clone, Copy, Debug)]
+pub struct LastRestore {
+    pub txid: Txid,
+    pub digest: Digest,
+    pub at: Timestamp,
+    /// Whether the replica had a later state.
+    pub is_rollback: bool,
 }
 
 impl StateDir {
@@ -163,6 +174,18 @@ impl StateDir {
     /// Oldest first.
     pub(crate) fn origins(&self) -> Vec<Origin> {
         origin::read(&self.0.join(ORIGINS))
+    }
+
+    pub fn last_restore(&self) -> Option<LastRestore> {
+        let Origin { event, txid, digest, .. } = self.origins().pop()?;
+        let at = fs::metadata(self.0.join(ORIGINS)).ok()?.modified().ok()?.try_into().ok()?;
+        let is_rollback = event == Event::RolledBack;
+        (is_rollback || event == Event::Restored).then_some(LastRestore {
+            txid,
+            digest,
+            at,
+            is_rollback,
+        })
     }
 
     pub(crate) fn note_origin(&self, origin: Origin, node: u64) {
