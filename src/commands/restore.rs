@@ -99,7 +99,9 @@ fn txid(text: &str) -> Result<Target> {
     if text == "0000000000000000" {
         Ok(Target::Latest)
     } else {
-        text.parse::<Txid>().map(Target::Txid)
+        text.parse::<Txid>().map(Target::Txid).map_err(|error| {
+            Error::usage(format!("{error}: it needs 16 hex digits, as `ltx` prints them"))
+        })
     }
 }
 
@@ -107,14 +109,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     if args.json || args.is_piped() {
         logging::to_stderr();
     }
+    let force = if args.force { " -force" } else { "" };
     let source = args.source.as_deref().ok_or_else(|| {
-        let example = "restore -o /path/to/db s3://bucket/prefix";
-        missing_argument("database path or replica URL required", example)
+        let example = format!("restore{force} -o /path/to/db s3://bucket/prefix");
+        missing_argument("database path or replica URL required", &example)
     })?;
     let (target, integrity) = (args.target()?, args.integrity()?);
     if let Some(url) = source.to_str().filter(|text| is_url(text) && args.output.is_none()) {
         args.config.refuse_with_url()?;
-        let example = format!("restore -o /path/to/db {url}");
+        let example = format!("restore{force} -o /path/to/db {url}");
         return Err(missing_argument("-o is required when restoring from a replica URL", &example));
     }
     let Source { replica, location, database } = args.config.resolve(source)?;

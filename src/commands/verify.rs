@@ -19,7 +19,7 @@ use engine::verify::{Check, Inspect, Report, Verdict};
 use jiff::{SignedDuration, Timestamp};
 use replica::Replica;
 use serde_json::json;
-use store::{Location, SharedStore};
+use store::{Location, RetryPolicy, SharedStore};
 
 use crate::checkout::{DB_VAR, REPLICA_VAR};
 use crate::cli::{ConfigArgs, Source, explain_empty};
@@ -227,8 +227,16 @@ impl Args {
 }
 
 async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
-    let datastore = Datastore::open(&Location::parse(url)?, SystemClock::shared())?;
-    let view = datastore::state::read(&datastore, &mut StateCache::default()).await?;
+    let location = Location::parse(url)?;
+    let datastore = Datastore::open(&location, SystemClock::shared())?;
+    let view = match datastore::state::read(&datastore, &mut StateCache::default()).await {
+        Err(error) if error.has_code(Code::NotADatastore) && is_plain_replica(&location).await => {
+            return Err(error.with_hint(
+                "it is a replica of `replicate` or Litestream: use `verify URL`, without --replica",
+            ));
+        }
+        view => view?,
+    };
     let head = view.current().ok_or_else(|| {
         Error::of(Code::ReplicaEmpty, format!("nothing has been published in {}", datastore.root()))
     })?;
@@ -252,6 +260,11 @@ async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
         chunks: (head.mark.cursor > 0).then(|| datastore.store().clone()),
         ..Subject::new(name, replica, None)
     })
+}
+
+async fn is_plain_replica(location: &Location) -> bool {
+    let replica = Replica::new(location.open(RetryPolicy::Brief), "");
+    replica.list().await.is_ok_and(|catalog| catalog.newest().is_some())
 }
 
 /// The verdict in a word, what was found right, and what was not.

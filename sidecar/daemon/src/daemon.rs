@@ -157,7 +157,7 @@ impl Daemon {
             if !error.has_code(Code::TooManyDatabases) {
                 error!(db = %member.path.display(), %error, "final sync failed");
             }
-            Some(error.during(member.path.display()))
+            Some(member.named_in(error))
         };
         let outcomes = join_all(self.members().into_iter().map(stop)).await;
         let mut failures = outcomes.into_iter().flatten();

@@ -67,6 +67,14 @@ impl Member {
         })
     }
 
+    /// Puts the database's path before an error, unless it is the one that begins with that path.
+    pub fn named_in(&self, error: Error) -> Error {
+        match error.has_code(Code::ReplicaWouldBeBuried) {
+            true => error,
+            false => error.during(self.path.display()),
+        }
+    }
+
     pub fn is_queued(&self) -> bool {
         matches!(*self.phase.borrow(), Phase::Queued(_))
     }

@@ -14,7 +14,7 @@ use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
 use replica::maintain::Policy;
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::config::{Config, Database, Entry};
 use crate::exec::CommandLine;
@@ -57,7 +57,14 @@ async fn restore_if_missing(database: &Database) -> Result<()> {
     match restore::create(&database.replica(), request, &SystemClock::shared()).await {
         Ok(_) => info!(%path, "restore completed"),
         Err(error) if error.has_code(Code::ReplicaEmpty) => {
-            info!(%path, replica = %database.location, "no backup found, starting fresh")
+            let replica = &database.location;
+            match replica::nearby::describe(replica).await {
+                Some(nearby) => {
+                    let hint = format!("{nearby}; check the URL");
+                    warn!(%path, %replica, hint, "no backup found, starting fresh")
+                }
+                None => info!(%path, %replica, "no backup found, starting fresh"),
+            }
         }
         Err(error) if error.has_code(Code::OutputExists) => {
             info!(%path, "database was created meanwhile, skipping restore")
@@ -112,7 +119,7 @@ async fn run_command(
                 if (error.kind == Kind::Refused || error.has_code(Code::DatabaseNotWritable))
                     && service.listed.iter().any(|listed| Arc::ptr_eq(listed, &member)) =>
             {
-                Err(error.during(member.path.display()))
+                Err(member.named_in(error))
             }
             _ => Ok(()),
         }
@@ -124,7 +131,7 @@ async fn run_command(
             admitted.during(|| "the exec process was not started")?;
         }
     }
-    let halt = async |member: &Arc<Member>| member.halted().await.during(member.path.display());
+    let halt = async |member: &Arc<Member>| member.named_in(member.halted().await);
     let mut halts: FuturesUnordered<_> = service.listed.iter().map(halt).collect();
     let halted = async {
         match halts.next().await {

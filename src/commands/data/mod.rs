@@ -170,6 +170,12 @@ fn report(audit: &Audit, json: bool) -> Result<()> {
     } else {
         audit.findings.iter().try_for_each(output::line)?;
     }
+    if !json && audit.chunks > 0 {
+        output::line(format!(
+            "Checked the size of {}, not the content; `verify --replica URL` reads that",
+            count(audit.chunks, "chunk")
+        ))?;
+    }
     if audit.findings.is_empty() {
         return Ok(());
     }

@@ -150,6 +150,7 @@ fn verify_and_audit_find_a_bad_chunk() {
     let audit = || team.command("b", "data audit --json").run();
     verify(&[]).assert_ok().assert_says("chunks:     2 right");
     assert_eq!(audit().assert_ok().json()["chunks"], 2);
+    assert!(team.data("b", "audit").contains("2 chunks, not the content; `verify"));
 
     for content in [folded, stored] {
         let key = key_of(content.as_bytes());

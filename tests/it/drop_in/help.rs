@@ -74,6 +74,7 @@ databases -config typo.yml
 databases -config duration.yml
 restore -config typo.yml other.db
 restore -txid 12 -o out.db file:///r
+restore -force
 info -socket missing.sock
 sync -socket missing.sock
 verify -nope

@@ -22,6 +22,21 @@ fn a_childs_last_commits_ship_and_its_status_is_kept() {
 }
 
 #[test]
+fn a_replica_that_was_probably_meant_is_pointed_out() {
+    let sandbox = Sandbox::new();
+    let folder = sandbox.backend(Kind::Folder);
+    App::open(sandbox.path("a.db")).step();
+    replicate(&sandbox, &["-once"], "a.db", &folder.at("app")).ok();
+    let flags = ["-restore-if-db-not-exists", "-exec", "true"];
+    let log = replicate(&sandbox, &flags, "b.db", &folder.at("apq")).ok().stdout;
+    let line = log.lines().find(|line| line.contains("starting fresh")).unwrap();
+    assert!(line.contains("WARN") && line.contains("/app; check the URL"), "{line}");
+
+    let verify = sandbox.sidecar(["verify", "--replica", &folder.at("app").url()]).run();
+    verify.assert_code(1).assert_says("`verify URL`");
+}
+
+#[test]
 fn a_signal_goes_to_the_child_and_what_it_then_commits_ships() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::Folder);
