@@ -53,7 +53,7 @@ pub(crate) async fn keep_uploads(
     Ok(Event::Warning(format!(
         "an earlier writer uploaded commits that it never published, up to TXID {newest} of \
          lineage {lineage}. The history goes on without them, and that lineage is kept: \
-         `swamp-sidecar lineage export {lineage}` gets them, `swamp-sidecar lineage drop {lineage}` deletes them"
+         `swamp-sidecar lineage export {lineage} --replica URL` gets them, and `lineage drop` deletes them"
     )))
 }
 

@@ -98,6 +98,7 @@ codes! {
     "Datastores", "" {
         NotADatastore = "not_a_datastore", Refused, "The prefix holds something else, or `--replica` or `--db` belongs to a swamp filesystem datastore";
         DatastoreEmpty = "datastore_empty", Refused, "Nothing is published at `--replica`, but the copy has been used with a datastore";
+        CopyOfAnotherDatastore = "copy_of_another_datastore", Refused, "The copy belongs to another datastore than the one at `--replica`";
         DatastoreExists = "datastore_exists", Refused, "`--new-datastore` was given for a datastore that has a history";
         DatastoreFormatUnsupported = "datastore_format_unsupported", Refused, "The format marker is not format 3";
         DatastoreFormatMarkerInvalid = "datastore_format_marker_invalid", Refused, "The format marker cannot be understood";

@@ -86,8 +86,9 @@ fn of_replication(copy: &CopyFacts) -> Option<Problem> {
     if (is_stranded || copy.replicated_txid > copy.published_txid) && !copy.in_use {
         let message =
             "the copy has commits that no `write` has confirmed, so no other checkout sees them";
-        let hint =
-            format!("{WRITE_AGAIN} before another checkout writes; it may ask for --local-changes");
+        let hint = format!(
+            "{WRITE_AGAIN} (it may ask for --local-changes); if another checkout has written since, that moves them to a kept copy"
+        );
         return problem(Code::CommitsUnpublished, message, &hint);
     }
     None
@@ -106,7 +107,7 @@ pub fn of_datastore(datastore: &DatastoreFacts) -> Option<Problem> {
         let message =
             format!("a writer died with uploads in lineage {fence} that it had not published");
         let hint = format!(
-            "write from its copy, or get them with `swamp-sidecar lineage export {fence} --unpublished`"
+            "write from its copy, or get them with `swamp-sidecar lineage export {fence} --replica URL --unpublished`"
         );
         return Some(Problem::new(root, Code::CommitsUnpublished, message, hint));
     }

@@ -12,7 +12,7 @@ use datastore::decide::{
 use datastore::mark::Mark;
 use datastore::start::{self, Base, NewLineage};
 use datastore::state::Lineage;
-use datastore::{Fence, ancestry};
+use datastore::{Event, Fence, ancestry};
 use serde::Serialize;
 
 use super::Checkout;
@@ -56,6 +56,11 @@ pub(super) async fn begin(
         (waiter.checkout, waiter.options);
     check_is_expected(&seen.state, &seen.local, options.new_datastore)?;
     let mut caught_up = make_current(waiter, lock, seen).await?;
+    if caught_up.dropped && options.local_changes == Some(LocalChanges::Publish) {
+        let warning =
+            "those changes were not published, since the datastore has gone on without them";
+        (checkout.events)(Event::Warning(warning.into()));
+    }
     let mut refusal = None;
     if options.new_datastore {
         changes::approve(copy, *contents_of, false).await?;

@@ -35,6 +35,7 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
     let Checkout { copy, events, .. } = checkout;
     let mut waiter = Waiter::new(checkout, options);
     let mut seen = waiter.unless_cancelled(Observation::new(checkout)).await?;
+    check_is_expected(&seen.state, &seen.local, false)?;
     let mut caught_up = CaughtUp::default();
     while seen.freshness(checkout).await?.needs_restore() {
         if seen.local.file.is_some() {
@@ -59,7 +60,6 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
             waiter.unless_cancelled(seen.refresh(checkout)).await?;
         }
     }
-    check_is_expected(&seen.state, &seen.local, false)?;
     let (head, root) = (seen.state.current().cloned(), checkout.datastore.root());
     if head.is_none() && seen.local.file.is_some() {
         copy.check_is_database().await?;

@@ -75,6 +75,12 @@ fn a_used_copy_refuses_an_empty_replica_and_creates_nothing(kind: Kind) {
     write_nothing(&sb, "a", &datastore, &new).run().assert_code(1).assert_says("datastore_exists");
     write_nothing(&sb, "reader", &typo, &new).ok();
     assert_eq!(words(&sb, "b", &typo), "one");
+
+    for verb in ["write", "read"] {
+        let refused = sb.on_copy(verb, db("a"), &typo).args(["--", "true"]).run();
+        refused.assert_code(1).assert_says("Code: copy_of_another_datastore").assert_says("team");
+    }
+    assert!(kept_copies(&sb, "a").is_empty());
 }
 
 #[test]

@@ -67,6 +67,23 @@ pub fn check_is_expected(state: &DatastoreState, local: &Local, is_new: bool) ->
             Error::of(Code::DatastoreExists, message).with_hint("leave out --new-datastore")
         );
     }
+    // A moved datastore keeps its id, and one that was started anew in place keeps its root.
+    let covered =
+        local.ties.covered.as_ref().filter(|_| local.file.is_some() && state.current().is_some());
+    if let Some(covered) = covered.filter(|it| !root.matches(&it.position.replica_root))
+        && covered
+            .datastore
+            .clone()
+            .zip(state.datastore_id())
+            .is_some_and(|(then, now)| then != now)
+    {
+        let known = printable(&covered.position.replica_root);
+        let message =
+            format!("this copy belongs to the datastore {known}, and {root} is another one");
+        return Err(Error::of(Code::CopyOfAnotherDatastore, message).with_hint(
+            "check --replica; to use that datastore, name another --db or move this copy away",
+        ));
+    }
     let position = local.position.as_ref().or(local.ties.covered.as_ref().map(|it| &it.position));
     // A first write that was never confirmed has at least set up its datastore.
     let writing = local.writing.as_ref().filter(|_| state.marker.is_none());
@@ -80,7 +97,7 @@ pub fn check_is_expected(state: &DatastoreState, local: &Local, is_new: bool) ->
         )
         .with_hint(
             "check --replica, and that it is mounted; if that datastore is lost, \
-             `swamp-sidecar write --new-datastore` starts one from this copy",
+             `swamp-sidecar write --db PATH --replica URL --new-datastore -- true` starts one from this copy",
         )),
         _ => Ok(()),
     }
