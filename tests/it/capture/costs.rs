@@ -117,3 +117,23 @@ fn a_restart_uploads_only_what_changed() {
         sb.assert_restores(&db, &replica);
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_database_takes_at_most_five_descriptors_also_after_checkpoints() {
+    let sb = Sandbox::new();
+    let (db, replica) = (sb.path("data/app.db"), sb.backend(Kind::Folder));
+    let mut app = App::open(&db);
+    let mut sidecar = sb.replicate(Tool::Ours, &db, &replica, "    min-checkpoint-page-count: 1");
+    for _ in 0..5 {
+        app.commit();
+        sidecar.ack();
+    }
+    wait_until("a checkpoint", || fs::metadata(&db).unwrap().len() == app.size());
+    wait_until("at most five descriptors", || {
+        let open = fs::read_dir(format!("/proc/{}/fd", sidecar.pid())).unwrap().flatten();
+        let files = open.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+        (1..=5).contains(&files.filter(|file| file.starts_with(sb.path("data"))).count())
+    });
+    assert!(!sidecar.stop().stdout.contains("long read transaction"));
+}

@@ -179,3 +179,16 @@ fn a_store_that_never_answers_a_large_upload_does_not_keep_the_wal_from_restarti
     sidecar.ack();
     sb.assert_restores(&db, &replica);
 }
+
+#[test]
+fn an_application_that_locks_everybody_out_is_named_as_the_likely_cause() {
+    let sb = Sandbox::new();
+    let (db, replica) = (sb.path("app.db"), sb.backend(Kind::Folder));
+    let mut app = App::open_with(&db, "PRAGMA locking_mode = EXCLUSIVE");
+    app.commit();
+    let sidecar = sb.spawn_replicate(Tool::Ours, &db, &replica, "    busy-timeout: 10ms");
+    sidecar.wait_for_log("locking_mode=EXCLUSIVE");
+    drop(app);
+    wait_until("an acknowledgement", || sidecar.try_ack(30).is_ok());
+    sb.assert_restores(&db, &replica);
+}

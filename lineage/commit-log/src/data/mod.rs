@@ -346,6 +346,7 @@ impl Data {
         let db = Connection::open_with_flags(&self.db, flags)?;
         db.busy_timeout(BUSY_TIMEOUT)?;
         db.set_prepared_statement_cache_capacity(64);
+        db.pragma_update(None, "checkpoint_fullfsync", true)?;
         // Only the sidecar checkpoints.
         db.execute_batch("PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 0")?;
 

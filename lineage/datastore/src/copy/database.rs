@@ -13,6 +13,7 @@ pub(crate) fn open(path: &Path) -> Result<Connection> {
     let connect = || -> Result<_> {
         let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         db.busy_timeout(BUSY_TIMEOUT)?;
+        db.pragma_update(None, "checkpoint_fullfsync", true)?;
         db.prepare("SELECT 1 FROM sqlite_schema")?;
         Ok(db)
     };

@@ -1,4 +1,4 @@
-//! LineageRead a state: one listing, with the records that we expect to need fetched beside it.
+//! Reading a state: one listing, with the records that we expect to need fetched beside it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
