@@ -91,10 +91,13 @@ fn repeated_crashes() {
         replicator.stop().assert_ok();
         scene.assert_equal();
 
-        let local: Vec<_> = WalkDir::new(scene.state_dir()).into_iter().flatten().collect();
+        let known = ["node", "origins", "pages", "status.json", "create-only.json"];
+        let files = WalkDir::new(scene.state_dir()).min_depth(1).into_iter().flatten();
+        let local: Vec<_> =
+            files.filter(|file| known.iter().all(|&name| file.file_name() != name)).collect();
         let strays: Vec<_> =
             scene.replica.keys().into_iter().filter(|key| !key.ends_with(".ltx")).collect();
-        assert!(local.len() <= 5 && strays.len() <= 1, "files pile up: {local:?} {strays:?}");
+        assert!(local.len() <= 1 && strays.len() <= 1, "files pile up: {local:?} {strays:?}");
     });
 }
 

@@ -136,7 +136,7 @@ fn tenure(
     of_newest: Option<&Origin>,
     saved: Option<Origin>,
 ) -> Tenure {
-    let Captured { file, node, .. } = *captured;
+    let Captured { file, node, has_lost_node, .. } = *captured;
     let is_this_file = |origin: &Origin| origin.file == file || origin.folder != dir.identity();
     let by_litestream = newest.header.and_then(|header| dir.litestream_captured_at(&header));
     let (last, is_current) = match (origins.last(), of_newest) {
@@ -154,7 +154,7 @@ fn tenure(
             saved.zip(newest.header).is_some_and(|(saved, header)| saved.describes(&header)),
         ),
     };
-    let is_by_another = newest.header.is_some_and(|header| header.node != node);
+    let is_by_another = newest.header.is_some_and(|header| header.node != node) && !has_lost_node;
     match last {
         Some(_) if is_current => Tenure::Current,
         Some(last) if is_by_another || last.event == Event::RolledBack => {

@@ -93,7 +93,7 @@ impl Replicator {
             let close = move |capture: &Capture| {
                 // The other writer may be a clone of this disk, whose files would pass for ours.
                 if closing.has_code(Code::ReplicaHasAnotherWriter) {
-                    capture.settings.state_dir.forget_node();
+                    capture.settings.state_dir.change_node(&*capture.clock);
                 }
                 capture.close(closing);
             };

@@ -45,6 +45,8 @@ pub struct StateDir(PathBuf);
 pub(crate) struct Claim {
     /// The id in the headers of this copy's uploads.
     pub node: u64,
+    /// The id that this folder had before is missing or torn.
+    pub has_lost_node: bool,
     _lock: FileLock,
 }
 
@@ -95,11 +97,15 @@ impl StateDir {
             ))
             .with_code(Code::DatabaseHasAnotherSidecar)
         })?;
-        let is_copy = self.origins().last().is_some_and(|origin| origin.folder != self.identity());
-        // Never zero, which is what Litestream writes.
-        let node = self.node().filter(|_| !is_copy).unwrap_or_else(|| clock.random() as u64 | 1);
+        let last = self.origins().pop();
+        let is_copy = last.is_some_and(|origin| origin.folder != self.identity());
+        let recorded = self.node();
+        // A restore leaves no id, but an upload does.
+        let has_uploaded = last.is_some_and(|origin| origin.event == Event::Captured);
+        let has_lost_node = recorded.is_none() && has_uploaded && !is_copy;
+        let node = recorded.filter(|_| !is_copy).unwrap_or_else(|| new_node(clock));
         warn_on_failure(self.save_node(node));
-        Ok(Claim { node, _lock: lock })
+        Ok(Claim { node, has_lost_node, _lock: lock })
     }
 
     pub(crate) fn identity(&self) -> FileIdentity {
@@ -254,9 +260,8 @@ impl StateDir {
         files::replace(&self.create(NODE)?, &node.to_be_bytes())
     }
 
-    /// The next sidecar takes a new id.
-    pub(crate) fn forget_node(&self) {
-        warn_on_failure(files::remove(&self.0.join(NODE)));
+    pub(crate) fn change_node(&self, clock: &dyn Clock) {
+        warn_on_failure(self.save_node(new_node(clock)));
     }
 
     pub(crate) fn is_consent_spent(&self) -> bool {
@@ -288,6 +293,11 @@ impl StateDir {
         }
         Ok(())
     }
+}
+
+/// Never zero, which is what Litestream writes.
+fn new_node(clock: &dyn Clock) -> u64 {
+    clock.random() as u64 | 1
 }
 
 fn warn_on_failure(written: Result<()>) {
