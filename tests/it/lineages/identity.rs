@@ -163,15 +163,14 @@ fn a_store_that_ignores_create_only_is_refused() {
     let sb = Sandbox::new();
     let datastore = sb.backend(Kind::S3);
     let (proxy, via) = datastore.proxied();
-    // With the marker gone, the second create succeeds, as it would on such a store.
-    let again = proxy.rule(When::upload().path("datastore-format").skip(1), Fault::HoldBefore);
+    // With the probe's object gone, creating it again succeeds, as it would on such a store.
+    let again = When::method("PUT").path(store::create_only::PROBE_NAME).skip(1);
+    let again = proxy.rule(again, Fault::HoldBefore);
     let mut writer = add(&sb, "a", &via, "one").spawn();
     again.wait_hit();
-    writer.signal(Signal::SIGSTOP);
-    datastore.delete("_control/datastore-format");
+    let [probe] = &datastore.keys()[..] else { panic!("{:?}", datastore.keys()) };
+    datastore.delete(probe);
     again.release();
-    wait_until("the second create", || !datastore.keys().is_empty());
-    writer.signal(Signal::SIGCONT);
     writer.wait().assert_code(1).assert_says("create-only");
     assert_eq!(datastore.keys(), [""; 0]);
 }
