@@ -2,6 +2,7 @@
 
 use base::Code;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 use store::{self, Put, RetryPolicy};
 
 use super::{WHOLE, locate, s3_as};
@@ -62,6 +63,7 @@ fn minio_takes_keys_and_endpoint_from_every_usual_source() {
     let keys = json!({"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY});
     let config = format!(
         "[profile helper]\ncredential_process = cat {}\n\
+         [profile login]\nlogin_session = me\nregion = us-east-1\n\
          [profile sso]\nsso_start_url = unused\nsso_region = us-east-1\n\
          sso_account_id = 1\nsso_role_name = r\n",
         sandbox.write_file("keys.json", keys.to_string()).display()
@@ -70,6 +72,18 @@ fn minio_takes_keys_and_endpoint_from_every_usual_source() {
     let profile =
         |name| keyless(&place.url()).env("AWS_CONFIG_FILE", &config).env("AWS_PROFILE", name);
     profile("helper").ok();
+    let temporary = place.read_only().env();
+    let [id, secret, token] = [0, 1, 2].map(|index| &temporary[index].1);
+    let signed_in = json!({
+        "accessToken": {
+            "accessKeyId": id, "secretAccessKey": secret, "sessionToken": token,
+            "accountId": "1", "expiresAt": "2999-01-01T00:00:00Z",
+        },
+        "clientId": "c", "refreshToken": "r", "dpopKey": "unused",
+    });
+    let cached = format!("login/{}.json", hex::encode(Sha256::digest("me")));
+    sandbox.write_file(cached, signed_in.to_string());
+    profile("login").env("AWS_LOGIN_CACHE_DIRECTORY", sandbox.path("login")).ok();
     profile("sso").run().assert_code(1).assert_says("cannot load AWS credentials");
 
     let (proxy, via) = place.proxied();
