@@ -124,7 +124,7 @@ fn a_database_takes_at_most_five_descriptors_also_after_checkpoints() {
     let sb = Sandbox::new();
     let (db, replica) = (sb.path("data/app.db"), sb.backend(Kind::Folder));
     let mut app = App::open(&db);
-    let mut sidecar = sb.replicate(Tool::Ours, &db, &replica, "    min-checkpoint-page-count: 1");
+    let mut sidecar = sb.replicate(Tool::Ours, &db, &replica, "    checkpoint-interval: 10ms");
     for _ in 0..5 {
         app.commit();
         sidecar.ack();
