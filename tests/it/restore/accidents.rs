@@ -149,6 +149,34 @@ fn the_wal_of_a_database_that_was_moved_away_is_kept() {
 }
 
 #[test]
+fn the_hot_journal_of_a_database_that_was_moved_away_is_kept() {
+    let sandbox = Sandbox::new();
+    let (_app, replica) = replicated(&sandbox, Kind::Folder);
+    let (source, moved) = (sandbox.path("crashed.db"), sandbox.path("moved.db"));
+    let crashed = rusqlite::Connection::open(&source).unwrap();
+    let fill = "CREATE TABLE t AS WITH n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n LIMIT 200)
+                SELECT randomblob(3000) x FROM n";
+    crashed.execute_batch(fill).unwrap();
+    crashed.execute_batch("PRAGMA cache_size = 5; BEGIN; UPDATE t SET x = zeroblob(3000)").unwrap();
+
+    let datastore = sandbox.backend(Kind::Folder);
+    let commands = [
+        ("out/app.db", restore(&sandbox, &replica, &sandbox.path("out/app.db"), &[])),
+        ("new/app.db", sandbox.on_copy("write", "new/app.db", &datastore).args(["--", "true"])),
+    ];
+    for (db, command) in commands {
+        let db = sandbox.path(db);
+        sqlite::copy(&source, &moved);
+        sqlite::copy(sqlite::companion(&source, "-journal"), sqlite::companion(&db, "-journal"));
+        command.ok().assert_says("-journal");
+        fs::rename(&kept_copies(&db)[0], sqlite::companion(&moved, "-journal")).unwrap();
+        let sql = "SELECT count(*) FROM t WHERE x != zeroblob(3000)";
+        let recovered = rusqlite::Connection::open(&moved).unwrap();
+        assert_eq!(recovered.query_row(sql, [], |row| row.get(0)), Ok(200));
+    }
+}
+
+#[test]
 fn a_failed_restore_leaves_no_folder_that_it_made() {
     let sandbox = Sandbox::new();
     let (_app, replica) = replicated(&sandbox, Kind::Folder);

@@ -232,16 +232,19 @@ impl LocalCopy {
         self.with_db(|_| Ok(())).await
     }
 
-    /// A database that was moved away may have left commits in its WAL, which SQLite would delete.
+    /// A database that was moved away may have left commits in its WAL, or a rollback journal
+    /// without which it is damaged. SQLite would delete either.
     pub fn keep_orphaned_wal(&self, now: jiff::Timestamp, events: &Events) -> Result<()> {
         let wal = FileTimes::read(&self.db).wal();
         let approved = self.ties().approved.filter(|it| !it.is_pending);
-        if self.file().is_some() || wal.is_none() || wal == approved.and_then(|it| it.times?.wal())
-        {
-            return Ok(());
+        let is_published = wal == approved.and_then(|it| it.times?.wal());
+        for suffix in (!is_published).then_some("-wal").into_iter().chain(["-journal"]) {
+            let file = base::paths::companion(&self.db, suffix);
+            if self.file().is_none() && !engine::restore::is_absent(&file)? {
+                let kept = engine::restore::store_kept_copy(&file, &self.db, suffix, now)?;
+                events(Event::Kept(kept));
+            }
         }
-        let wal = base::paths::companion(&self.db, "-wal");
-        events(Event::Kept(engine::restore::store_kept_copy(&wal, &self.db, "-wal", now)?));
         Ok(())
     }
 

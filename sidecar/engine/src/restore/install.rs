@@ -157,12 +157,15 @@ impl Install<'_> {
         journal::replace(self.scratch, self.draft, &pages, self.db, &file)
     }
 
-    /// A database that was moved away or emptied may have left its last commits in its WAL.
+    /// A database that was moved away or emptied may have left its last commits in its WAL, or in
+    /// its rollback journal the pages that undo half a transaction.
     fn keep_orphaned_wal(&self) -> Result<()> {
-        let wal = companion(self.db, "-wal");
-        if self.keep_wal && !is_absent(&wal)? && is_absent(self.db)? {
-            let path = kept::store(&self.link_aside(&wal)?, self.db, "-wal", self.now)?;
-            tracing::warn!(path = %path.display(), "kept the WAL of a database that is gone");
+        for (suffix, what) in [("-wal", "WAL"), ("-journal", "rollback journal")] {
+            let file = companion(self.db, suffix);
+            if (self.keep_wal || suffix != "-wal") && !is_absent(&file)? && is_absent(self.db)? {
+                let path = kept::store(&self.link_aside(&file)?, self.db, suffix, self.now)?;
+                tracing::warn!(path = %path.display(), "kept the {what} of a database that is gone");
+            }
         }
         Ok(())
     }

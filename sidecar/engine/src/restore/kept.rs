@@ -44,8 +44,8 @@ pub fn store(file: &Path, db: &Path, suffix: &str, now: Timestamp) -> Result<Pat
     for attempt in 1.. {
         let number = if attempt == 1 { String::new() } else { format!("-{attempt}") };
         let name = companion(db, &format!("{INFIX}{time}{number}"));
-        // SQLite would apply a WAL that was kept by itself to a database of the same name.
-        if name.exists() || companion(&name, "-wal").exists() {
+        // SQLite would apply a WAL or journal that was kept by itself to a database of the same name.
+        if ["", "-wal", "-journal"].iter().any(|suffix| companion(&name, suffix).exists()) {
             continue;
         }
         let path = companion(&name, suffix);
