@@ -144,6 +144,17 @@ codes! {
         DatabaseDamaged = "database_damaged", AsItsCause, "The live database fails SQLite's check, so the replica can be neither judged by it nor mended from it";
         ReplicaUnchecked = "replica_unchecked", AsItsCause, "Verification could not run, and the cause has no code of its own";
     }
+    "Points, tags and queries", "" {
+        PointUnknown = "point_unknown", NotFound, "The point is no tag, and no id that the history has or had";
+        PointExpired = "point_expired", NotFound, "The point no longer restores: it was merged into a later one, or has expired";
+        PointBeforeHistory = "point_before_history", NotFound, "The time is before the oldest point";
+        PointInGap = "point_in_gap", NotFound, "The history has a gap at that time, so the state is not known";
+        TagExists = "tag_exists", Refused, "The name already marks another point";
+        TagUnknown = "tag_unknown", NotFound, "There is no such tag to delete";
+        SqlNotReadOnly = "sql_not_read_only", Usage, "The SQL would write. None of it was run";
+        SqlFailed = "sql_failed", Failed, "SQLite rejected the SQL, or it failed while running";
+        RollbackNotReplicated = "rollback_not_replicated", AsItsCause, "The database's present state is not in the replica, so it could not be tagged. Nothing was changed";
+    }
     "`status`", "[Operations](operations.md#when-it-is-not-healthy) says what to do about each." {
         ReplicationStalled = "replication_stalled", Failed, "Uploads fail or are late";
         CommitsUnpublished = "commits_unpublished", Failed, "The copy has commits that no head covers";

@@ -6,6 +6,7 @@
 
 pub mod digest;
 mod header;
+pub mod index;
 pub mod page_table;
 mod read;
 mod record;

@@ -6,7 +6,7 @@ use base::{Error, PageSize, Pgno, Result};
 use bytes::{BufMut, Bytes};
 use lz4_flex::frame::FrameDecoder;
 
-use super::{Crc, END_MARKER};
+use super::{Crc, END_MARKER, new_crc};
 
 /// The page number and the flags.
 const HEAD_BYTES: usize = 6;
@@ -26,6 +26,17 @@ pub struct Record {
 impl Record {
     /// No page takes less room in a file.
     pub const BYTES_MIN: u64 = BLOCK_HEAD_BYTES as u64 + 1;
+
+    /// The content of `page`, from the bytes that a file's index gives for it. No checksum covers a
+    /// single record, so this proves only that they are that page's record and expand to a page.
+    pub fn read_alone(bytes: Bytes, page: Pgno, size: PageSize) -> Result<Vec<u8>> {
+        let is_whole = measure(&bytes, size)? == bytes.len();
+        let record = Self::new(bytes).filter(|record| is_whole && record.page == page);
+        let record =
+            record.ok_or_else(|| Error::damaged(format!("the index misplaces page {page}")))?;
+        let mut content = vec![0; size.bytes()];
+        record.expand(&mut content, &mut new_crc()).map(|()| content)
+    }
 
     /// `None` for the end marker. `bytes` has the length that [`measure`] gave.
     pub(super) fn new(bytes: Bytes) -> Option<Self> {

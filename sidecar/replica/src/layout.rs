@@ -93,6 +93,9 @@ pub struct FileInfo {
 }
 
 impl FileInfo {
+    /// The size of a file with no pages, such as the level 0 file that follows a first snapshot.
+    pub const EMPTY_BYTES: u64 = 131;
+
     /// Whether the file is too short to hold anything but a header.
     pub fn is_cut_short(&self) -> bool {
         self.size <= Header::BYTES as u64

@@ -27,6 +27,7 @@ pub mod seed;
 mod stream;
 #[cfg(test)]
 mod tests;
+pub mod timeline;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

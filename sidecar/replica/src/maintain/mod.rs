@@ -22,8 +22,6 @@ use base::Txid;
 use self::expire::Expiry;
 use crate::{Catalog, FileId, FileInfo, Level, total_size};
 
-/// The size of a file with no pages, such as the level 0 file that follows a first snapshot.
-const EMPTY_FILE_BYTES: u64 = 131;
 /// A file dated further ahead than this was written under a wrong clock, and is not waited for.
 const CLOCK_SKEW_MAX: Duration = Duration::from_mins(15);
 
@@ -171,7 +169,7 @@ fn beyond(catalog: &Catalog, level: Level, position: Option<Txid>) -> Vec<&FileI
 }
 
 fn is_empty(file: &FileInfo) -> bool {
-    file.size <= EMPTY_FILE_BYTES
+    file.size <= FileInfo::EMPTY_BYTES
 }
 
 fn unless_misdated(file: &FileInfo, now: Timestamp, due: Timestamp) -> Timestamp {

@@ -50,7 +50,7 @@ impl World {
     fn base(&mut self) {
         self.images += 1;
         self.add(9, 1, self.newest() + 1, 1 << 20);
-        self.add(0, self.newest() + 1, self.newest() + 1, EMPTY_FILE_BYTES);
+        self.add(0, self.newest() + 1, self.newest() + 1, FileInfo::EMPTY_BYTES);
     }
 
     fn apply(&mut self, task: Task) {
@@ -199,7 +199,7 @@ fn a_seeded_lineage_continues_its_level_3() {
     let mut world = World::default();
     world.add(9, 1, 4, 1 << 20);
     world.add(3, 5, 9, 9000);
-    world.add(0, 10, 10, EMPTY_FILE_BYTES);
+    world.add(0, 10, 10, FileInfo::EMPTY_BYTES);
     world.commit();
     world.run(2 * HOUR);
     assert_eq!((world.ranges(3), world.images), (vec![(5, 9), (10, 11)], 0));
