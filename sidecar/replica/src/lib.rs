@@ -21,6 +21,7 @@ pub mod maintain;
 mod merge;
 pub mod nearby;
 mod overlay;
+pub mod pages;
 pub mod point;
 mod routes;
 pub mod seed;

@@ -6,7 +6,7 @@ use base::{Code, Error, Result, Txid};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, FileInfo, Replica};
+use crate::{Catalog, FileId, FileInfo, Replica};
 
 /// A state that the database has had.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,7 +71,14 @@ impl State {
 
     /// The same state from a new listing, since compaction may have replaced its files.
     pub async fn listed_again(&self) -> Result<Self> {
-        let catalog = self.replica.list_settled().await?;
+        self.without(&[]).await
+    }
+
+    pub(crate) async fn without(&self, avoided: &[FileId]) -> Result<Self> {
+        let mut catalog = self.replica.list_settled().await?;
+        for &id in avoided {
+            catalog.remove(id);
+        }
         Self::new(self.replica.clone(), &catalog, self.txid).map_err(expired)
     }
 }
