@@ -52,6 +52,11 @@ impl Datastore {
         &self.records
     }
 
+    /// Whether a request costs a round trip over a network, and so is worth saving.
+    pub fn is_remote(&self) -> bool {
+        self.store.capabilities().remote
+    }
+
     pub fn root(&self) -> &Root {
         &self.root
     }

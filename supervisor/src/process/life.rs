@@ -12,6 +12,7 @@ use engine::replicator::Settings;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
+use super::collector::Collector;
 use super::verifier::Verifier;
 use crate::sidecars::pause;
 
@@ -69,6 +70,7 @@ pub struct Ended<Lock> {
 #[derive(Clone)]
 pub struct Sidecar {
     pub database: Supervised,
+    pub collector: Collector,
     pub(super) verifier: Verifier,
     timing: Timing,
 }
@@ -96,7 +98,7 @@ impl Sidecar {
             interval: timing.verify_interval,
             attempt: None,
         };
-        Self { database, verifier, timing }
+        Self { database, collector: Collector::new(datastore, lineage), verifier, timing }
     }
 
     /// Fails if a `replicate` has the database. One that is only busy or missing is attached to later.
@@ -127,6 +129,18 @@ impl Sidecar {
         usage: U,
         stop: impl Future<Output = Exit>,
     ) -> Result<Ended<U::Lock>> {
+        tokio::select! {
+            biased;
+            ended = self.run_until_exit(usage, stop) => ended,
+            never = self.collector.run() => match never {},
+        }
+    }
+
+    async fn run_until_exit<U: Usage>(
+        &self,
+        usage: U,
+        stop: impl Future<Output = Exit>,
+    ) -> Result<Ended<U::Lock>> {
         let (exit, lock) = tokio::select! {
             biased;
             () = self.superseded() => (Exit::Superseded, None),
@@ -135,7 +149,10 @@ impl Sidecar {
         };
         let final_sync = match exit {
             Exit::Superseded | Exit::LockDeleted => Ok(()),
-            _ => self.final_sync().await,
+            _ => {
+                let collected = timeout(self.timing.stop_wait, self.collector.finished());
+                tokio::join!(biased; self.final_sync(), collected).0
+            }
         };
         Ok(Ended { exit, final_sync, lock })
     }
@@ -169,6 +186,7 @@ impl Sidecar {
             if let Err(error) = self.database.maintain_before_exit().await {
                 warn!(%error, "maintenance is left to the next sidecar");
             }
+            self.collector.finished().await;
             if let Some(lock) = usage.lock_if_idle()? {
                 return Ok((Exit::Idle, Some(lock)));
             }

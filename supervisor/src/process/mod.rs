@@ -4,6 +4,7 @@
 //! lineage and answers on its socket. It ends when it is idle, signalled or superseded, or when its
 //! files are deleted. All that it needs is in swamp's arguments and in `litestream.yml`.
 
+mod collector;
 mod idle;
 pub mod life;
 mod schedule;
@@ -13,7 +14,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use axum::Json;
-use axum::routing::get;
+use axum::routing::{get, post};
 use base::Result;
 use base::clock::SystemClock;
 use base::lock::{Access, FileLock};
@@ -28,7 +29,7 @@ use tracing::{error, info};
 use self::idle::IdleTimer;
 use self::life::{Exit, Sidecar, Timing};
 use crate::identity::System;
-use crate::sidecars::about::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE, build_of};
+use crate::sidecars::about::{ABOUT_ROUTE, About, COLLECT_ROUTE, SUPERSEDED_ROUTE, build_of};
 use crate::sidecars::environment::{CUSTOMER_KEY_VAR, Environment};
 use crate::sidecars::presence::Presence;
 use crate::sidecars::{Arguments, CappedLog, PrivateDir, Serve, SidecarLocks, config, pause};
@@ -157,10 +158,16 @@ impl Running {
         };
         let asked = sidecar.verifier.clone();
         let superseded = move || async move { Json(asked.is_superseded().await) };
+        let collector = sidecar.collector.clone();
+        let collect = move || async move {
+            collector.request();
+            Json(())
+        };
         let routes = sidecar
             .database
             .routes()
             .route(ABOUT_ROUTE, get(Json(about)))
+            .route(COLLECT_ROUTE, post(collect))
             .route(SUPERSEDED_ROUTE, get(superseded));
         let server = Server::start(&locks.private.socket(), 0o600, routes).await?;
         sidecar.attached().await?;

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub const ABOUT_ROUTE: &str = "/supervisor";
 /// Answers `true` if the bucket has a later lineage than the sidecar's, else `false`.
 pub const SUPERSEDED_ROUTE: &str = "/supervisor/superseded";
+/// Has the sidecar delete the lineages below its own, and answers before it has.
+pub const COLLECT_ROUTE: &str = "/supervisor/collect";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]

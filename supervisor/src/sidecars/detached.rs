@@ -226,4 +226,9 @@ impl InUse for Use {
             synced => synced,
         }
     }
+
+    async fn take_over_collection(&self) -> bool {
+        let Some(held) = &*self.held.lock().await else { return false };
+        held.sidecar.request_collection().await.is_ok()
+    }
 }

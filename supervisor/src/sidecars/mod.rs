@@ -57,4 +57,7 @@ pub trait InUse: Send + Sync {
 
     /// Makes every earlier commit restorable, with a new sidecar if this one has died.
     async fn sync(&self) -> Result<Txid>;
+
+    /// Leaves it to the sidecar to delete the lineages below its own. False if it will not.
+    async fn take_over_collection(&self) -> bool;
 }

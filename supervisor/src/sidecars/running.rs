@@ -8,7 +8,7 @@ use daemon::control::wire::DatabaseState;
 use tokio::time::Instant;
 
 use super::PrivateDir;
-use super::about::{ABOUT_ROUTE, About, SUPERSEDED_ROUTE};
+use super::about::{ABOUT_ROUTE, About, COLLECT_ROUTE, SUPERSEDED_ROUTE};
 use super::plan::FROZEN_AFTER;
 use super::presence::{Presence, Proof};
 
@@ -67,6 +67,11 @@ impl RunningSidecar {
             self.private.client(BUCKET_WAIT)?.get(SUPERSEDED_ROUTE).await
         };
         self.is_this_program() && ask.await == Ok(true)
+    }
+
+    /// An error for swamp's supervisor, which collects nothing.
+    pub async fn request_collection(&self) -> Result<()> {
+        self.private.client(ANSWER_WAIT)?.post(COLLECT_ROUTE, &()).await
     }
 
     async fn sync(&self, db: &Path) -> Result<Txid> {

@@ -6,6 +6,7 @@
 mod acquire;
 mod begin;
 mod catch_up;
+mod collection;
 mod observation;
 mod read;
 mod wait;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::time::Duration;
 
 use base::{Code, Commits, Error, Result, Txid};
-use datastore::collect::{Expendable, collect, prune_heads};
+use datastore::collect::{Expendable, prune_heads};
 use datastore::contents::{LogPosition, Since};
 use datastore::copy::{FileTimes, Signature, TurnLock};
 use datastore::lease::{Lease, LeaseState};
@@ -15,10 +15,10 @@ use datastore::{Event, Fence, Root, changes};
 use futures::future::OptionFuture;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::acquire::{acquire, give_back};
 use super::begin::{Begun, Ready, begin, is_found_broken, start_lineage};
+use super::collection::Collection;
 use super::observation::Observation;
 use super::wait::Waiter;
 use super::{Checkout, Options};
@@ -48,7 +48,7 @@ struct Progress {
     /// The fence in this checkout's writer record, and the record.
     writer_record: (Fence, Box<dyn Send + Sync>),
     expendable: Expendable,
-    collection: Option<AbortOnDropHandle<Result<()>>>,
+    collection: Option<Collection>,
     /// At the turn's start, or at its last head.
     reached: LogPosition,
     /// The last state that this turn published.
@@ -269,15 +269,11 @@ impl WriteTurn {
         self.note_fence(progress).await;
         let txid = published?;
 
-        let lineage = progress.publisher.lineage();
-        if progress.collection.is_none() && !progress.seen.state.collection(lineage).is_empty() {
-            let (datastore, events) =
-                (self.checkout.datastore.clone(), self.checkout.events.clone());
-            let (expendable, cache) = (progress.expendable.clone(), progress.seen.cache.clone());
-            let collect = async move {
-                datastore.watched(collect(&datastore, lineage, expendable, cache, &events)).await
-            };
-            progress.collection = Some(AbortOnDropHandle::new(tokio::spawn(collect)));
+        if progress.collection.is_none() {
+            let Progress { seen, publisher, expendable, sidecar, .. } = &*progress;
+            let (lineage, sidecar) = (publisher.lineage(), sidecar.as_deref());
+            progress.collection =
+                Collection::start(&self.checkout, seen, lineage, expendable, sidecar).await;
         }
         Ok(txid)
     }
@@ -377,7 +373,7 @@ impl WriteTurn {
         } = self;
         let mut progress = progress.into_inner();
         if let Some(collection) = progress.collection.filter(|_| progress.failure.is_none())
-            && let Ok(Err(error)) = collection.await
+            && let Err(error) = collection.finish().await
         {
             events(Event::Warning(format!("old lineages are left for a later write: {error}")));
             progress.failure = Some(error);

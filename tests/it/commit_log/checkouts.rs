@@ -125,6 +125,8 @@ fn an_emptied_name_goes_on_above_its_old_versions_on_another_checkout() {
         );
         assert_eq!([team.put("a", "n", "five"), team.put("b", "n --append", " and more")], [5, 5]);
 
+        // Their collections end with them.
+        ["behind", "a", "b"].into_iter().for_each(|checkout| team.shutdown(checkout));
         let before = team.datastore.listing();
         assert_eq!(team.data("new", "get n --version 5"), "five and more");
         team.command("new", "data get n --version 4")

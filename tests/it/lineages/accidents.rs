@@ -266,10 +266,8 @@ fn what_a_dead_writer_uploaded_past_its_head_is_kept_and_reported(kind: Kind) {
         assert_eq!(records(&datastore, lineage), ["kept.json"]);
     }
     assert_eq!(add(&sb, "c", &datastore, "four").ok().stderr, "");
-    assert_eq!(
-        (words(&sb, "d", &datastore), lineages(&datastore)),
-        ("one two three four".into(), vec![1, 4, 6])
-    );
+    assert_eq!(words(&sb, "d", &datastore), "one two three four");
+    wait_for_lineages(&datastore, &[1, 4, 6]);
 }
 
 #[test]

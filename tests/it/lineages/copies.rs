@@ -191,7 +191,7 @@ fn a_reader_whose_lineage_is_collected_reads_its_successor() {
         rule.wait_hit();
         reader.signal(Signal::SIGSTOP);
         add(&sb, &(number % 2).to_string(), &datastore, &number.to_string()).ok();
-        assert_eq!(lineages(&datastore), [number + 1]);
+        wait_for_lineages(&datastore, &[number + 1]);
         drop(rule);
         reader.signal(Signal::SIGCONT);
         all += &format!(" {number}");
@@ -297,7 +297,8 @@ fn a_store_that_refuses_to_copy_gets_an_image() {
     add(&sb, "a", &via, "one").ok();
     add(&sb, "b", &via, "two").ok();
     assert!(refusal.hits() > 0);
-    assert_eq!((words(&sb, "c", &datastore), lineages(&datastore)), ("one two".into(), vec![2]));
+    assert_eq!(words(&sb, "c", &datastore), "one two");
+    wait_for_lineages(&datastore, &[2]);
 }
 
 #[test]

@@ -19,6 +19,7 @@ fn taking_turns_moves_the_change_and_not_the_database() {
     let mut all = "0".to_owned();
     for (turn, checkout) in (1..=6).zip(["a", "b"].iter().cycle()) {
         add(&sb, checkout, &via, &turn.to_string()).ok();
+        wait_for_lineages(&datastore, &[turn + 1]);
         let traffic = proxy.take_traffic();
         assert!(traffic.bytes() <= 400_000, "turn {turn}: {traffic:#?}");
         all += &format!(" {turn}");
@@ -38,6 +39,34 @@ fn taking_turns_moves_the_change_and_not_the_database() {
     let txid = ["-txid", head["txid"].as_str().unwrap()];
     let restored = sb.restore(Tool::Litestream, &replica(&datastore, 7), &txid);
     assert_same_rows(sb.path(db("b")), restored);
+}
+
+#[test]
+fn no_write_waits_for_a_collection_until_three_lineages_are_left_over() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    add(&sb, "1", &via, "1").ok();
+    let collection = When::matching(|it| it.is_list() && it.target.ends_with("_litestream/"));
+    let held = proxy.rule(collection, Fault::Swallow);
+    for checkout in ["2", "3"] {
+        assert_eq!(add(&sb, checkout, &via, checkout).ok().stderr, "");
+        held.wait_hit();
+        signal(sb.sidecar_pid(db(checkout)).unwrap(), Signal::SIGKILL);
+    }
+    assert_eq!(lineages(&datastore), [1, 2, 3]);
+    drop(held);
+    add(&sb, "4", &via, "4").ok();
+    assert_eq!(lineages(&datastore), [4]);
+
+    // A sidecar that is shut down finishes first.
+    let _slow = proxy.rule(When::delete(), Fault::Delay(Duration::from_millis(200)));
+    add(&sb, "1", &via, "5").ok();
+    shut_down(&sb, "1");
+    assert_eq!(
+        (lineages(&datastore), words(&sb, "new", &datastore)),
+        (vec![5], "1 2 3 4 5".into())
+    );
 }
 
 const LATENCY: Duration = Duration::from_millis(250);

@@ -67,14 +67,13 @@ fn a_fork_is_refused_until_a_side_is_chosen() {
     operate(&sb, "lineage choose 5", &datastore).ok().assert_says("Lineage 2 is kept");
     assert_eq!(records(&datastore, 2), ["kept.json"], "any other record stops swamp's sweep");
     add(&sb, "a", &datastore, "on").ok();
-    assert_eq!(
-        (words(&sb, "b", &datastore), lineages(&datastore)),
-        ("right on".into(), vec![2, 7])
-    );
+    assert_eq!(words(&sb, "b", &datastore), "right on");
+    wait_for_lineages(&datastore, &[2, 7]);
 
     // A change of mind loses neither side.
     operate(&sb, "lineage choose 2", &datastore).ok().assert_says("Lineage 7 is kept");
     add(&sb, "a", &datastore, "over").ok();
+    shut_down(&sb, "a");
     assert_eq!(words(&sb, "b", &datastore), "left over");
     operate(&sb, "lineage export 7", &datastore).ok();
     assert_eq!(sql(&sb, "lineage-7.db", LIST_SQL), "right on");

@@ -56,11 +56,11 @@ fn every_spelling_is_one_datastore(kind: Kind) {
     };
 
     let mut expected = Vec::new();
-    for (spelling, spelled) in spellings.iter().enumerate() {
+    for spelling in 0..spellings.len() {
         let checkout = spelling.to_string();
         run("write", &checkout, spelling, &add_sql(&checkout));
         expected.push(checkout);
-        assert_eq!(lineages(&datastore), [spelling as u64 + 1], "{spelled:?}");
+        wait_for_lineages(&datastore, &[spelling as u64 + 1]);
     }
     let last = spellings.len() as u64;
     let (bucket, prefix) = (&datastore.bucket, &datastore.prefix);
@@ -74,7 +74,7 @@ fn every_spelling_is_one_datastore(kind: Kind) {
     // One copy under changing spellings is caught up, and then goes on with its own lineage.
     run("write", "0", 1, &add_sql("again"));
     run("write", "0", 0, &add_sql("and-again"));
-    assert_eq!(lineages(&datastore), [last + 1]);
+    wait_for_lineages(&datastore, &[last + 1]);
     assert!(kept_copies(&sb, "0").is_empty());
     if kind == Kind::S3 {
         let spelled = format!("s3:{}/:{bucket}:{prefix}", datastore.endpoint());
@@ -131,7 +131,8 @@ fn a_moved_datastore_is_refused_until_it_is_adopted(kind: Kind) {
     operate(&sb, "lineage choose 1", &moved).ok().assert_says("goes on as lineage 2");
     operate(&sb, "lineage drop 1", &moved).ok();
     add(&sb, "a", &moved, "two").ok();
-    assert_eq!((words(&sb, "b", &moved), lineages(&moved)), ("one two".into(), vec![3]));
+    assert_eq!(words(&sb, "b", &moved), "one two");
+    wait_for_lineages(&moved, &[3]);
     assert_eq!(words(&sb, "c", &old), "one");
 }
 

@@ -116,6 +116,12 @@ fn lineages(datastore: &Backend) -> Vec<u64> {
     BTreeSet::from_iter(datastore.keys().iter().filter_map(fence)).into_iter().collect()
 }
 
+/// On a bucket the sidecar collects, after its `write` has ended.
+#[track_caller]
+fn wait_for_lineages(datastore: &Backend, left: &[u64]) {
+    wait_until(&format!("only the lineages {left:?}"), || lineages(datastore) == left);
+}
+
 fn record(lineage: u64, name: &str) -> String {
     format!("_control/lineage/{lineage:012}/{name}.json")
 }

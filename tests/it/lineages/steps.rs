@@ -50,7 +50,7 @@ impl Step {
                     armed.fetch_or(uploads("confirmed.json"), Ordering::SeqCst)
                         && has("_control/writer/")
                 }
-                Collection => request.is_delete() && !has("-probe-"),
+                Collection => request.is_delete() && has("_control/lineage/"),
                 Release => uploads("released-"),
             }
         }
@@ -178,6 +178,7 @@ fn interrupt_each_step(kind: Kind, interruption: Signal) {
         }
     }
     add(&sb, "victim", via, "last").ok();
+    ["victim", "rival"].into_iter().for_each(|checkout| shut_down(&sb, checkout));
     assert_eq!(words(&sb, "new", &datastore), format!("{history} last"));
     for lineage in lineages(&datastore).split_last().unwrap().1 {
         // Only what the victim uploaded and never published is left over.
@@ -195,7 +196,8 @@ fn an_outage_at_any_step_ends_the_write_in_ten_seconds_with_the_truth() {
     sb.set_env("SWAMP_SIDECAR_PUBLISH_INTERVAL", "0s");
     let buckets = [sb.backend(Kind::S3), sb.backend(Kind::Gcs)];
     thread::scope(|scope| {
-        for (number, step) in STEPS.into_iter().enumerate() {
+        // The collection is the sidecar's, and no write hears of its outage.
+        for (number, step) in STEPS.into_iter().filter(|&step| step != Collection).enumerate() {
             let (sb, datastore) = (&sb, buckets[number % 2].at(&format!("{step:?}")));
             scope.spawn(move || outage_at(sb, &datastore, step));
             // Ten turns at once would spend the ten seconds waiting for a processor.

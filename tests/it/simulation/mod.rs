@@ -59,6 +59,7 @@ const MUST_REACH: &[&str] = &[
     "a file goes between its listing and its download",
     "a replica that lost files is mended",
     "a lineage is collected",
+    "a sidecar takes over a collection",
     "reached \"seed: stored, not yet recorded\"",
     "reached \"restore: installed, not yet recorded\"",
     "a crash during a seeding copy",

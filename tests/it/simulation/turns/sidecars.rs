@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use base::{Code, Error, Kind, Result, Txid};
 use datastore::Fence;
-use engine::replicator::Replicator;
 use supervisor::process::life::{self, Exit, Timing, Usage};
 use supervisor::sidecars::plan::{Answer, Observation, Plan, plan};
 use supervisor::sidecars::{InUse, Sidecars};
@@ -22,7 +21,7 @@ pub struct Sidecar {
     lineage: Fence,
     root: String,
     /// It goes when the process does.
-    replicator: Mutex<Option<Replicator>>,
+    real: Mutex<Option<life::Sidecar>>,
     marked: Mutex<bool>,
 }
 
@@ -87,7 +86,7 @@ impl Launcher {
             process: process.clone(),
             lineage,
             root: datastore.root().to_string(),
-            replicator: Mutex::new(Some(real.database.replicator.clone())),
+            real: Mutex::new(Some(real.clone())),
             marked: Mutex::default(),
         });
         *lock(&site.sidecar) = Some(sidecar.clone());
@@ -95,7 +94,7 @@ impl Launcher {
         let ending = sidecar.clone();
         tokio::spawn(async move {
             drop(life.await);
-            lock(&ending.replicator).take();
+            lock(&ending.real).take();
         });
         if let Err(error) = real.attached().await {
             site.world.excuse(&process, &error);
@@ -165,7 +164,7 @@ impl Sidecar {
     /// `None` if it is dead, or dies.
     async fn sync(&self) -> Option<Result<Txid>> {
         sleep(self.process.world.millis(1..10)).await;
-        let replicator = lock(&self.replicator).clone()?;
+        let replicator = lock(&self.real).as_ref()?.database.replicator.clone();
         let synced = self.process.while_alive(replicator.sync()).await?;
         *lock(&self.marked) = synced.as_ref().is_err_and(|error| error.kind != Kind::Refused);
         Some(synced.map(|synced| synced.txid))
@@ -186,5 +185,13 @@ impl InUse for Use {
         let second = self.launcher.hold(first.lineage).await;
         *lock(&self.sidecar) = second.clone();
         second.sync().await.unwrap_or_else(|| Err(Error::unavailable("the sidecar has died")))
+    }
+
+    async fn take_over_collection(&self) -> bool {
+        let sidecar = lock(&self.sidecar).clone();
+        let Some(real) = lock(&sidecar.real).clone() else { return false };
+        sidecar.process.world.count("a sidecar takes over a collection");
+        real.collector.request();
+        true
     }
 }
