@@ -24,6 +24,7 @@ pub mod mark;
 pub mod marker;
 pub mod operate;
 pub mod publish;
+pub mod queue;
 pub mod record;
 mod root;
 pub mod start;

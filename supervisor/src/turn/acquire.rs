@@ -2,26 +2,27 @@
 
 use std::time::Duration;
 
-use base::{Backoff, Code, Error, Result};
+use base::{Code, Error, Result};
 use datastore::copy::TurnLock;
 use datastore::decide::{check_is_expected, fence_floor};
-use datastore::lease::{self, Availability, Lease, RIVAL};
+use datastore::lease::{self, Availability, Lease, Listing, RIVAL};
 use datastore::{Fence, marker};
 
 use super::Checkout;
 use super::observation::Observation;
-use super::wait::{LEASE_POLL_FIRST, Waiter};
+use super::queue::Place;
+use super::wait::Waiter;
 
-const LEASE_POLL_MAX: Duration = Duration::from_secs(2);
+const AFTER_RIVAL: Duration = Duration::from_millis(10);
 
 /// Also returns the datastore as it stood after the lease was taken.
 pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<(Lease, TurnLock, Observation)> {
     let checkout = waiter.checkout;
     let Checkout { datastore, copy, machine, .. } = checkout;
     let look = async {
-        tokio::try_join!(biased; Observation::new(checkout), lease::availability(datastore, &**machine))
+        tokio::try_join!(biased; Observation::new(checkout), lease::look(datastore, &**machine))
     };
-    let (mut seen, availability) = waiter.unless_cancelled(look).await?;
+    let (mut seen, first) = waiter.unless_cancelled(look).await?;
     check_is_expected(&seen.state, &seen.local, waiter.options.new_datastore)?;
     if seen.local.file.is_some() && !copy.shared_dir().exists() {
         // Leave nothing beside a file that turns out to be no database.
@@ -34,28 +35,38 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<(Lease, TurnLock,
         seen.state.marker = Some(marker::set_up(datastore, seen.state.marker.take()).await?);
     }
 
-    let mut availability = Some(availability);
-    let mut polls = Backoff::new(LEASE_POLL_FIRST, LEASE_POLL_MAX);
+    let mut place = Place::new(checkout, &seen.state);
+    match take_in_order(waiter, &mut place, &mut seen, first).await {
+        Ok((lease, lock)) => {
+            place.leave();
+            Ok((lease, lock, seen))
+        }
+        Err(error) => Err(place.give_up(error).await),
+    }
+}
+
+async fn take_in_order(
+    waiter: &mut Waiter<'_>,
+    place: &mut Place<'_>,
+    seen: &mut Observation,
+    first: (Listing, Availability),
+) -> Result<(Lease, TurnLock)> {
+    let mut known = Some(first);
     loop {
-        let known = availability.take();
-        let Some(lock) = TurnLock::try_take(copy.shared_dir())? else {
-            let Err(in_use) = waiter.pause_for_copy().await else { continue };
-            return Err(match lease::availability(datastore, &**machine).await {
-                Ok(Availability::Taken(holder)) if in_use.has_code(Code::WriterBusy) => {
-                    lease::busy(&holder)
-                }
-                _ => in_use,
-            });
+        let mut free = Some(Availability::Free(place.wait(waiter, known.take()).await?));
+        let lock = loop {
+            match TurnLock::try_take(waiter.checkout.copy.shared_dir())? {
+                Some(lock) => break lock,
+                None => waiter.pause_for_copy().await?,
+            }
+            free = None;
         };
-        let holder = match try_lease(waiter, &mut seen, known).await? {
-            Ok(lease) => return Ok((lease, lock, seen)),
+        let holder = match try_lease(waiter, seen, free).await? {
+            Ok(lease) => return Ok((lease, lock)),
             Err(holder) => holder,
         };
         drop(lock);
-        // Up to half is taken off at random, so that waiting writers do not poll together.
-        let poll = polls.pause();
-        let pause = poll - poll * u32::from(datastore.clock().random() as u8) / 512;
-        if !waiter.pause(&holder, pause).await? {
+        if !waiter.pause(&holder, AFTER_RIVAL).await? {
             return Err(lease::busy(&holder));
         }
     }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Checkout, Options};
 
-pub(super) const LEASE_POLL_FIRST: Duration = Duration::from_millis(250);
+const WRITER_POLL: Duration = Duration::from_millis(250);
 
 /// All waits of one turn come out of one allowance.
 pub(super) struct Waiter<'a> {
@@ -21,6 +21,14 @@ pub(super) struct Waiter<'a> {
 impl<'a> Waiter<'a> {
     pub fn new(checkout: &'a Checkout, options: &'a Options) -> Self {
         Self { checkout, options, left: options.lease_wait }
+    }
+
+    pub fn left(&self) -> Duration {
+        self.left
+    }
+
+    pub fn spend(&mut self, waited: Duration) {
+        self.left = self.left.saturating_sub(waited);
     }
 
     /// Runs work that may be dropped at any moment.
@@ -46,7 +54,7 @@ impl<'a> Waiter<'a> {
             Ok(())
         })
         .await?;
-        self.left = self.left.saturating_sub(began.elapsed());
+        self.spend(began.elapsed());
         Ok(true)
     }
 
@@ -61,7 +69,7 @@ impl<'a> Waiter<'a> {
 
     /// The same for swamp, which takes no lock on the copy.
     pub async fn pause_for_writer(&mut self) -> Result<()> {
-        self.pause_while_used("the writer that took the last lease", LEASE_POLL_FIRST).await
+        self.pause_while_used("the writer that took the last lease", WRITER_POLL).await
     }
 
     async fn pause_while_used(&mut self, holder: &str, poll: Duration) -> Result<()> {

@@ -6,6 +6,7 @@ mod cost;
 mod forks;
 mod identity;
 mod lease;
+mod queue;
 mod serve;
 mod steps;
 mod swamp_fit;

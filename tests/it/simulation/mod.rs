@@ -40,6 +40,8 @@ const MUST_REACH: &[&str] = &[
     "a host is renamed",
     "an endpoint is spelled anew",
     "a lease is taken over",
+    "a writer queues",
+    "a waiter is passed over",
     "a writer is fenced",
     "a writer moves to the next fence",
     "a sidecar is killed",

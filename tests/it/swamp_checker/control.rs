@@ -98,6 +98,10 @@ fn check_marker(root: &Root, objects: &Objects) -> Verdict {
 fn free_lease(objects: &Objects) -> Verdict<u64> {
     let mut highest = 0;
     for (key, name, body) in under(objects, "_control/writer/") {
+        // Waiting writers leave these on purpose. swamp finds no padded fence in such a name.
+        if name.starts_with("queue.") && !name.contains('-') {
+            continue;
+        }
         within(key, || {
             let (kind, fence) = name.split_once('-').ok_or("swamp ignores this key")?;
             let (fence, record) = (padded(fence)?, json::parse(body)?);

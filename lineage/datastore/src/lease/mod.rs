@@ -16,11 +16,12 @@ use serde_json::json;
 use tokio::sync::{RwLock, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use state::legacy_holder;
 pub use state::{LeaseState, LeaseStatus, read};
+use state::{legacy_holder, read_listed};
 
 use crate::holder::Machine;
 use crate::marker::require_create_only;
+use crate::queue::Queue;
 use crate::record::{Heartbeat, LEASES, LeaseRecord, stamp};
 use crate::{Datastore, Fence};
 
@@ -88,14 +89,47 @@ pub enum Availability {
     Taken(String),
 }
 
-async fn lease_keys(datastore: &Datastore) -> Result<Keys> {
+/// The keys of the lease, and the tickets of those who wait for it, at one moment.
+#[derive(Clone, Default)]
+pub struct Listing {
+    keys: Keys,
+    pub queue: Queue,
+}
+
+impl Listing {
+    pub fn highest(&self) -> Option<Fence> {
+        self.keys.iter().rfind(|(_, key)| *key == Key::Fence).map(|&(fence, _)| fence)
+    }
+
+    /// If so, only its record can tell whether the lease is still held.
+    pub fn is_unreleased(&self) -> bool {
+        self.highest().is_some_and(|fence| !self.keys.contains(&(fence, Key::Released)))
+    }
+}
+
+pub async fn list(datastore: &Datastore) -> Result<Listing> {
     let names = datastore.ask(datastore.records().children(LEASES)).await?;
-    Ok(names.iter().filter_map(|name| Key::parse(name)).collect())
+    let keys = names.iter().filter_map(|name| Key::parse(name)).collect();
+    Ok(Listing { keys, queue: Queue::parse(&names) })
 }
 
 pub async fn availability(datastore: &Datastore, machine: &dyn Machine) -> Result<Availability> {
-    let (lease, legacy) =
-        tokio::try_join!(biased; read(datastore), legacy_holder(datastore, machine))?;
+    Ok(look(datastore, machine).await?.1)
+}
+
+pub async fn look(datastore: &Datastore, machine: &dyn Machine) -> Result<(Listing, Availability)> {
+    let listing = list(datastore).await?;
+    let availability = judge(datastore, machine, &listing).await?;
+    Ok((listing, availability))
+}
+
+/// On a bucket, it sends no request for a lease that is released.
+pub async fn judge(
+    datastore: &Datastore,
+    machine: &dyn Machine,
+    listing: &Listing,
+) -> Result<Availability> {
+    let (lease, legacy) = tokio::try_join!(biased; read_listed(datastore, listing), legacy_holder(datastore, machine))?;
     let now = datastore.clock().now();
     let held = lease.as_ref().filter(|lease| lease.status(machine, now) == LeaseStatus::Held);
     Ok(match held.map(LeaseState::to_string).or(legacy) {
@@ -130,8 +164,8 @@ struct Shared {
     datastore: Datastore,
     /// Locked for writing while the fence advances, so that a check does not take it for a rival's.
     record: RwLock<LeaseRecord>,
-    /// The keys at the last check.
-    keys: watch::Sender<Keys>,
+    /// At the last check.
+    listing: watch::Sender<Listing>,
     lost: watch::Sender<Option<Error>>,
     /// Whether a heartbeat may have been stored, which the release must then delete.
     renewed: AtomicBool,
@@ -164,7 +198,7 @@ impl Lease {
             datastore: datastore.clone(),
             stored: watch::Sender::new(LeaseState::taken(&record)),
             record: RwLock::new(record),
-            keys: watch::Sender::default(),
+            listing: watch::Sender::default(),
             lost: watch::Sender::default(),
             renewed: AtomicBool::new(false),
         });
@@ -179,6 +213,11 @@ impl Lease {
     /// The record and its last renewal. It sends no request, so it answers in an outage too.
     pub fn state(&self) -> LeaseState {
         self.shared.stored.borrow().clone()
+    }
+
+    /// Whether the last check found writers in the queue.
+    pub fn has_waiters(&self) -> bool {
+        !self.shared.listing.borrow().queue.tickets().is_empty()
     }
 
     /// Proves that no later writer had begun when the call was made.
@@ -223,12 +262,12 @@ impl Lease {
 
     async fn mark_and_prune(&self) -> Result<()> {
         self.renewer.abort();
-        let Shared { datastore, keys, lost, renewed, .. } = &*self.shared;
+        let Shared { datastore, listing, lost, renewed, .. } = &*self.shared;
         if lost.borrow().is_some() {
             return Ok(());
         }
         let fence = self.fence().await;
-        let old: Vec<_> = (keys.borrow().iter())
+        let old: Vec<_> = (listing.borrow().keys.iter())
             .filter(|(at, _)| at.get() + 1 < fence.get())
             .map(|&(at, key)| key.at(at))
             .take(PRUNE_KEYS_MAX)
@@ -250,16 +289,16 @@ impl Shared {
         if let Some(error) = self.lost.borrow().clone() {
             return Err(error);
         }
-        let mut keys = lease_keys(&self.datastore).await?;
+        let mut listing = list(&self.datastore).await?;
         // A folder is not listed in one step, so the listing can miss a successor's key that is
         // deleted meanwhile. Our own key is deleted before any later one, so we look for it again.
         if !self.datastore.records().capabilities().lists_atomically
             && self.datastore.fetch(&Key::Fence.at(fence)).await?.is_none()
         {
-            keys.remove(&(fence, Key::Fence));
+            listing.keys.remove(&(fence, Key::Fence));
         }
-        let why = why_lost(&keys, fence);
-        self.keys.send_replace(keys);
+        let why = why_lost(&listing.keys, fence);
+        self.listing.send_replace(listing);
         why.map_or(Ok(()), |why| Err(self.lose(fence, &why)))
     }
 

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{Key, TTL, lease_keys};
+use super::{Key, Listing, TTL, list};
 use crate::holder::Machine;
 use crate::record::{Heartbeat, LeaseRecord, decode, stamp};
 use crate::{Datastore, Fence};
@@ -102,10 +102,15 @@ struct LegacyLock {
 
 /// `None` if nobody has ever written.
 pub async fn read(datastore: &Datastore) -> Result<Option<LeaseState>> {
-    let keys = lease_keys(datastore).await?;
-    let fences = keys.iter().filter(|(_, key)| *key == Key::Fence);
-    let Some(fence) = fences.map(|&(fence, _)| fence).max() else { return Ok(None) };
-    let released = keys.contains(&(fence, Key::Released));
+    read_listed(datastore, &list(datastore).await?).await
+}
+
+pub(super) async fn read_listed(
+    datastore: &Datastore,
+    listing: &Listing,
+) -> Result<Option<LeaseState>> {
+    let Some(fence) = listing.highest() else { return Ok(None) };
+    let released = !listing.is_unreleased();
     let (record, heartbeat) = tokio::try_join!(
         biased;
         lease_part::<LeaseRecord>(datastore, (!released).then(|| Key::Fence.at(fence))),

@@ -12,6 +12,7 @@ use crate::simulation::process::Process;
 use crate::simulation::world::{Breach, Promise, World, lock};
 
 const LINEAGES: &str = "_control/lineage/";
+const TICKETS: &str = "_control/writer/queue.";
 const FENCES: &str = "_control/writer/fence-";
 
 /// What a checkout that arrived now would restore.
@@ -33,6 +34,8 @@ pub struct Ledger {
     pub given_up: BTreeSet<Commit>,
     /// The highest fence, and the pid that took it.
     holder: Option<(String, u32)>,
+    /// The pid that stored each ticket.
+    waiters: BTreeMap<String, u32>,
 }
 
 pub struct Court {
@@ -121,6 +124,16 @@ impl Court {
         }
     }
 
+    fn count_ticket(&self, key: &str, exists: bool, pid: u32) {
+        let waiters = &mut lock(&self.ledger).waiters;
+        if exists {
+            let is_back = waiters.insert(key.to_owned(), pid).is_some();
+            self.world.count(if is_back { "a ticket is put back" } else { "a writer queues" });
+        } else if waiters.get(key) != Some(&pid) {
+            self.world.count("a waiter is passed over");
+        }
+    }
+
     fn count_takeover(&self, objects: &Objects, fence: &str, pid: u32) {
         let holder = &mut lock(&self.ledger).holder;
         if let Some((earlier, other)) = holder {
@@ -195,6 +208,8 @@ impl Judge for Court {
         let exists = objects.records.contains_key(key);
         if let Some((fence, by)) = key.strip_prefix(FENCES).filter(|_| exists).zip(by) {
             self.count_takeover(objects, fence, by.pid());
+        } else if let Some(by) = by.filter(|_| key.starts_with(TICKETS)) {
+            self.count_ticket(key, exists, by.pid());
         } else if let Some(lineage) = key.strip_suffix("/started.json") {
             match exists {
                 true => self.note_uploads_left_behind(objects, &lineage[LINEAGES.len()..]),

@@ -6,6 +6,7 @@
 mod application;
 mod commit_log;
 mod content;
+mod crowd;
 mod growth;
 mod many;
 mod rig;
@@ -41,6 +42,7 @@ const ROWS: &[Row] = &[
     ("turn-bytes", turns::bytes),
     ("turn-trips", turns::round_trips),
     ("turn-folder", turns::overhead_on_a_folder),
+    ("turn-queue", crowd::sixteen_writers),
     ("commit-log", commit_log::at_scale),
     ("content", content::put_and_get),
 ];

@@ -19,6 +19,7 @@ enum Target {
     /// At most this many times Litestream's figure.
     Ratio(f64),
     AtMost(f64),
+    AtLeast(f64),
 }
 
 pub struct Line {
@@ -51,6 +52,10 @@ impl Line {
     pub fn at_most(self, limit: f64) -> Self {
         Self { target: Some(Target::AtMost(limit)), ..self }
     }
+
+    pub fn at_least(self, limit: f64) -> Self {
+        Self { target: Some(Target::AtLeast(limit)), ..self }
+    }
 }
 
 impl fmt::Display for Line {
@@ -59,14 +64,17 @@ impl fmt::Display for Line {
         let ratio = theirs
             .filter(|theirs| *theirs > 0.0)
             .map(|theirs| format!("{}×", rounded(ours / theirs)));
-        let (target, limit) = match target {
+        let (target, is_met) = match target {
             Some(Target::Ratio(ratio)) => {
-                (format!("≤ {ratio}×"), theirs.map(|theirs| theirs * ratio))
+                (format!("≤ {ratio}×"), theirs.map(|theirs| ours <= theirs * ratio))
             }
-            Some(Target::AtMost(limit)) => (format!("≤ {}", unit.show(limit)), Some(limit)),
+            Some(Target::AtMost(limit)) => (format!("≤ {}", unit.show(limit)), Some(ours <= limit)),
+            Some(Target::AtLeast(limit)) => {
+                (format!("≥ {}", unit.show(limit)), Some(ours >= limit))
+            }
             None => (String::new(), None),
         };
-        let met = limit.map_or("", |limit| if ours <= limit { "yes" } else { "**no**" });
+        let met = is_met.map_or("", |is_met| if is_met { "yes" } else { "**no**" });
         let [ours, theirs, floor] = [Some(ours), theirs, floor]
             .map(|figure| figure.map(|figure| unit.show(figure)).unwrap_or_default());
         write!(
