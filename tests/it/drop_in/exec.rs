@@ -31,7 +31,8 @@ fn a_refused_database_keeps_the_application_from_starting() {
     let before = replica.listing();
     let output = replicate(&sandbox, &["-exec", "touch started"], "a.db", &replica).run();
     output.assert_code(1).assert_says("was not started").assert_says("allow-bury");
-    assert_eq!(output.stderr.matches("a.db").count(), 1, "{}", output.stderr);
+    let message = output.stderr.lines().find(|line| line.starts_with("Error:")).unwrap();
+    assert_eq!(message.matches("a.db").count(), 1, "{message}");
     assert!(!sandbox.path("started").exists());
     assert_eq!(replica.listing(), before);
 }
