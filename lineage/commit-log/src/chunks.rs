@@ -20,8 +20,9 @@ pub const CHUNK_BYTES: u64 = 16 << 20;
 const FLAWS_NAMED_MAX: usize = 5;
 /// In memory, whether on their way or being hashed.
 const CHUNKS_AT_ONCE: usize = 3;
-/// A back end may briefly hold a reply twice, so a chunk is read in several requests.
-const RANGE_BYTES: u64 = 2 << 20;
+/// A back end may briefly hold a reply twice, so a chunk is read in several requests. Under 2 MiB
+/// the allocator reuses a reply's memory, where it would otherwise map and fault it in each time.
+const RANGE_BYTES: u64 = CHUNK_BYTES.div_ceil(9);
 const RANGES_AT_ONCE: usize = 4;
 
 /// Is told the bytes done, and the bytes in all.
