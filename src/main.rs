@@ -8,6 +8,8 @@ mod logging;
 mod output;
 mod parse;
 mod progress;
+mod rows;
+mod timeline;
 
 use std::process::ExitCode;
 

@@ -3,23 +3,28 @@
 mod completions;
 mod data;
 mod databases;
+mod diff;
+mod history;
 mod info;
 mod lease;
 mod lineage;
 mod list;
 mod ltx;
 mod man;
+mod query;
 mod read;
 mod register;
 mod replicate;
 mod reset;
 mod restore;
+mod rollback;
 mod shutdown;
 mod start;
 mod status;
 mod stop;
 mod supervise;
 mod sync;
+mod tag;
 mod unregister;
 mod verify;
 mod version;
@@ -84,6 +89,11 @@ pub enum Command {
     Version(version::Args),
     Write(write::Args),
     Read(read::Args),
+    History(history::Args),
+    Query(query::Args),
+    Diff(diff::Args),
+    Tag(tag::Args),
+    Rollback(rollback::Args),
     Lineage(lineage::Args),
     Lease(lease::Args),
     Verify(verify::Args),
@@ -114,6 +124,11 @@ impl Command {
             Self::Version(args) => version::run(args).await,
             Self::Write(args) => write::run(args).await,
             Self::Read(args) => read::run(args).await,
+            Self::History(args) => history::run(args).await,
+            Self::Query(args) => query::run(args).await,
+            Self::Diff(args) => diff::run(args).await,
+            Self::Tag(args) => tag::run(args).await,
+            Self::Rollback(args) => rollback::run(args).await,
             Self::Lineage(args) => lineage::run(args).await,
             Self::Lease(args) => lease::run(args).await,
             Self::Verify(args) => verify::run(args).await,

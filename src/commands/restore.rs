@@ -16,6 +16,7 @@ use engine::follow::{follow, position_file};
 use engine::restore::{self, Integrity, Request, Target};
 use jiff::Timestamp;
 use jiff::fmt::temporal::Pieces;
+use replica::timeline::{Found, Wanted};
 use replica::{FileInfo, Replica};
 use serde_json::json;
 
@@ -23,6 +24,7 @@ use crate::cli::{ConfigArgs, Source, explain_empty, missing_argument, note_empty
 use crate::logging;
 use crate::output::{self, whole_seconds};
 use crate::progress::Progress;
+use crate::timeline;
 
 /// Restore a database from its replica
 ///
@@ -34,6 +36,7 @@ use crate::progress::Progress;
   swamp-sidecar restore /path/to/db
   swamp-sidecar restore -o app.db s3://bucket/app
   swamp-sidecar restore -timestamp 2026-01-31T14:05:00Z -o before.db /path/to/db
+  swamp-sidecar restore -at '10 minutes ago' -o before.db s3://bucket/app
   swamp-sidecar restore -o - s3://bucket/app | gzip > app.db.gz
   swamp-sidecar restore -f -o read-replica.db s3://bucket/app")]
 pub struct Args {
@@ -51,6 +54,11 @@ pub struct Args {
     /// Restore the last state captured before this time, and say which that is
     #[arg(long, value_name = "RFC3339")]
     timestamp: Option<String>,
+
+    /// Restore a point of a replica or a datastore: an id from `history`, a tag, a time, or a
+    /// phrase such as "10 minutes ago"
+    #[arg(long, value_name = "POINT")]
+    at: Option<Wanted>,
 
     /// Do nothing, successfully, if the output exists and is not empty
     #[arg(long)]
@@ -114,13 +122,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         let example = format!("restore{force} -o /path/to/db s3://bucket/prefix");
         missing_argument("database path or replica URL required", &example)
     })?;
-    let (target, integrity) = (args.target()?, args.integrity()?);
+    let (mut target, integrity) = (args.target()?, args.integrity()?);
     if let Some(url) = source.to_str().filter(|text| is_url(text) && args.output.is_none()) {
         args.config.refuse_with_url()?;
         let example = format!("restore{force} -o /path/to/db {url}");
         return Err(missing_argument("-o is required when restoring from a replica URL", &example));
     }
-    let Source { replica, location, database } = args.config.resolve(source)?;
+    let Source { mut replica, location, database } = args.config.resolve(source)?;
     let settings = database.map(|database| database.settings);
     let output = args.output.as_ref().or(settings.as_ref().map(|settings| &settings.db));
     let output = output.expect("a URL needs -o");
@@ -128,6 +136,19 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     if args.if_db_not_exists && !args.is_piped() && !restore::is_absent(output)? {
         tracing::info!("database already exists, skipping");
         return Ok(ExitCode::SUCCESS);
+    }
+    let mut is_earlier = false;
+    if let Some(wanted) = &args.at {
+        let history = match timeline::open(&source.to_string_lossy(), &location, &replica).await {
+            Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
+                tracing::info!("no matching backups found");
+                return Ok(ExitCode::SUCCESS);
+            }
+            history => history?,
+        };
+        let Found { point, state } = timeline::find(&*history, wanted).await?;
+        is_earlier = !history.latest().await.is_ok_and(|latest| latest.id == point.id);
+        (replica, target) = (state.replica, Target::Txid(state.txid));
     }
     let advice = "check the URL; `read` fetches what `write` has stored";
     if args.dry_run {
@@ -147,6 +168,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let progress = Progress::new("Restoring");
     let mut request = Request {
         target,
+        is_earlier,
         remember: args.follow,
         parallelism: args.parallelism.filter(|&reads| reads > 0),
         progress: Some(Arc::new(move |done, total| progress.bytes(done, total))),
@@ -211,6 +233,11 @@ impl Args {
             (self.follow && self.dry_run, "cannot use -dry-run with -f"),
             (self.follow && txid.is_some(), "cannot use follow mode with -txid"),
             (self.follow && time.is_some(), "cannot use follow mode with -timestamp"),
+            (self.follow && self.at.is_some(), "cannot use follow mode with -at"),
+            (
+                self.at.is_some() && (txid.is_some() || time.is_some()),
+                "cannot use -at with -txid or -timestamp",
+            ),
             (txid.is_some() && time.is_some(), "cannot specify index & timestamp to restore"),
             (is_piped && self.follow, "cannot use follow mode with -o -"),
             (is_piped && self.json, "cannot use -json with -o -"),

@@ -17,3 +17,4 @@ mod storage;
 mod supervisor;
 mod support;
 mod swamp_checker;
+mod undo;

@@ -19,6 +19,7 @@ mod maintenance;
 pub mod replicator;
 mod request_queue;
 pub mod restore;
+pub mod rollback;
 mod settings;
 pub mod state_dir;
 mod status;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use base::{Backoff, Error, Kind, Result, Txid};
 use replica::maintain::{self, Policy, Task};
+use replica::timeline::Tags;
 use replica::{FileInfo, Level};
 use tokio::time::sleep;
 
@@ -145,6 +146,7 @@ impl Maintenance {
                 (policy.delete, outcome) = (false, Ok(Some(wait)));
                 continue;
             }
+            let sweeps = task == Task::Snapshot && policy.delete;
             let deletes = matches!(task, Task::Delete(_));
             if let Err(error) = self.perform(task).await {
                 match error.kind {
@@ -158,6 +160,10 @@ impl Maintenance {
                     _ => {}
                 }
                 return Err(error);
+            }
+            // A datastore keeps its tags outside its lineages.
+            if sweeps && destination.terms.guard == Guard::Admission {
+                Tags::of(&destination.replica).tidy(destination.clock.now()).await;
             }
         }
         outcome

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use base::{Code, Error, Kind, Result, Txid};
+use base::{Code, Context, Error, Kind, Result, Txid};
 use ltx::Header;
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
 use replica::ancestry::has_digest;
+use replica::timeline::{Plain, Timeline, Wanted, resolve};
 use replica::{Catalog, Replica};
 
 use super::consent::{self, Consent};
@@ -143,9 +144,11 @@ impl Gate {
                 return Err(refusal(reason, &settings.db, &database.table, header, consent));
             }
             Admission::Replace => {
+                let tag = self.tag_what_is_buried(catalog).await?;
                 tracing::warn!(
                     buried = catalog.newest().map(tracing::field::display),
-                    "-allow-bury: the database becomes the replica's newest state, whatever it lacks. To keep the buried state, run `restore -txid` within minutes"
+                    tag,
+                    "-allow-bury: the database becomes the replica's newest state, whatever it lacks"
                 );
             }
             Admission::StartReplica
@@ -174,6 +177,17 @@ impl Gate {
                 tracing::warn!(%error, "cannot note that -allow-bury has been used; remove it");
             }
         }
+    }
+
+    /// Keeps the last state that restores, if any does, and returns the name of its tag.
+    async fn tag_what_is_buried(&self, catalog: &Catalog) -> Result<Option<String>> {
+        let Some(txid) = catalog.points().pop() else { return Ok(None) };
+        let (timeline, clock) = (Plain::new(&self.replica, catalog.clone()), &self.capture.clock);
+        let tag = async {
+            let found = resolve(&timeline, &Wanted::Id(txid.to_string()), clock.now()).await?;
+            timeline.tags().create_automatic("before-bury", &found.point, &found.state, clock).await
+        };
+        Ok(Some(tag.await.during(|| "keep the state that -allow-bury replaces")?.name))
     }
 
     async fn has_had(&self, catalog: &Catalog, state: Option<Origin>) -> Result<Option<bool>> {

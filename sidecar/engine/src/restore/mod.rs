@@ -50,6 +50,8 @@ pub struct Request {
     /// exists is always brought up to date.
     pub remember: bool,
     pub target: Target,
+    /// The history has later states, even if this replica has none, as that of a tag has not.
+    pub is_earlier: bool,
     /// The TXID that the copy is believed to be at. A wrong one costs only time.
     pub hint: Option<Txid>,
     /// The most reads under way at once, in place of a default that suits the back end.
@@ -65,6 +67,7 @@ impl Request {
             db,
             remember: true,
             target: Target::Latest,
+            is_earlier: false,
             hint: None,
             parallelism: None,
             progress: None,

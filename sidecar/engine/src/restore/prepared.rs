@@ -289,8 +289,9 @@ impl Prepared {
         let _parents = CreatedFolders::up_to(parent(state_dir.path()))?;
         state_dir.save_receipt(&receipt)?;
         let Header { max: txid, time, commit, .. } = assembly.header;
-        let is_earlier =
-            self.request.target != Target::Latest && self.assembler.catalog.newest() > Some(txid);
+        let is_earlier = self.request.is_earlier
+            || (self.request.target != Target::Latest
+                && self.assembler.catalog.newest() > Some(txid));
         state_dir.start_origins(Origin {
             event: if is_earlier { Event::RolledBack } else { Event::Restored },
             txid,

@@ -141,6 +141,13 @@ impl Tags {
         }
     }
 
+    /// As [`Self::sweep`], beside other work that its failure must not fail.
+    pub async fn tidy(&self, now: Timestamp) {
+        if let Err(error) = self.sweep(now).await {
+            tracing::warn!(%error, "cannot delete expired tags");
+        }
+    }
+
     /// Deletes the tags that have expired, and the copies that a crash left without a record.
     pub async fn sweep(&self, now: Timestamp) -> Result<()> {
         let records = self.records().await?;

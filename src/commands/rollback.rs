@@ -1,0 +1,97 @@
+//! `rollback`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use base::clock::SystemClock;
+use base::sys::signal::Signals;
+use base::{Error, Result};
+use daemon::config::{expand_path, real_path};
+use daemon::control::Client;
+use engine::replicator::Settings;
+use engine::rollback::Rollback;
+use replica::Replica;
+use replica::timeline::{RolledBack, Tags, Wanted};
+use serde_json::json;
+use store::RetryPolicy;
+
+use crate::checkout::WriterArgs;
+use crate::output;
+use crate::timeline::{self, POINT_HELP, Place, ReplicaConfig};
+
+const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Make an earlier state the newest, as a new step in the history
+///
+/// The present state is tagged first, so a rollback can be undone in turn. The old state is then
+/// committed to the database in one transaction. The application and `replicate` may keep running,
+/// and followers catch up.
+#[derive(clap::Args)]
+#[command(after_help = format!("{POINT_HELP}
+
+Examples:
+  swamp-sidecar rollback --db app.db --replica s3://bucket/app --to '10 minutes ago'"))]
+#[command(mut_arg("db", |arg| arg.help("The database that is replicated, or this checkout's copy")))]
+#[command(mut_arg("replica", |arg| arg.help("Its replica or datastore")))]
+pub struct Args {
+    /// The state to go back to
+    #[arg(long, value_name = "POINT")]
+    to: Wanted,
+
+    #[command(flatten)]
+    config: ReplicaConfig,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    writer: WriterArgs,
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let place = args.config.place(&args.writer.datastore.replica.replica)?;
+    let RolledBack { to, undo, now } = on_plain_replica(&args, place).await?;
+    match undo {
+        _ if args.json => output::json(&json!({
+            "to": to.id,
+            "latest": now.id,
+            "undoTag": undo.map(|tag| tag.name),
+        })),
+        Some(tag) => output::line(format!(
+            "Rolled back to {to}. The newest point is now {}\nTo undo this, roll back to {}",
+            now.id, tag.name
+        )),
+        None => output::line(format!("The database already has the state of {to}")),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn on_plain_replica(args: &Args, place: Place) -> Result<RolledBack> {
+    let db = expand_path(&args.writer.datastore.db)?;
+    let Place { location, configured } = place;
+    let (settings, socket) = match configured {
+        None => (Settings::new(db), None),
+        Some((config, entry)) if real_path(&entry.settings.db) == real_path(&db) => {
+            (entry.settings, config.socket)
+        }
+        Some((_, entry)) => {
+            let other = entry.settings.db.display();
+            return Err(Error::usage(format!(
+                "in the config, {location} is the replica of {other}"
+            )));
+        }
+    };
+    let replica = &Replica::new(location.clone().like(&settings.db).open(RetryPolicy::Long), "");
+    let to = timeline::find(&timeline::open_plain(&location, replica).await?, &args.to).await?;
+
+    let (clock, db) = (&SystemClock::shared(), settings.db.clone());
+    let hurry = async || match &socket {
+        Some(socket) => Client::new(&socket.path, SYNC_TIMEOUT).sync(&db).await.map(drop),
+        None => Ok(()),
+    };
+    let rollback = Rollback { settings, replica, to, clock }.run(hurry);
+    let done = Signals::listen()?.unless_interrupted(rollback).await?;
+    Tags::of(replica).tidy(clock.now()).await;
+    Ok(done)
+}

@@ -1,0 +1,104 @@
+//! `--replica` for the commands that read a history, of a plain replica or of a datastore.
+
+use std::path::PathBuf;
+
+use base::{Error, Result};
+use daemon::config::{Config, Database, is_url, replica_at};
+use jiff::Timestamp;
+use replica::Replica;
+use replica::timeline::{self, Found, Plain, Timeline, Wanted};
+use store::{Location, RetryPolicy};
+
+use crate::checkout::REPLICA_VAR;
+use crate::cli::{ConfigArgs, explain_empty};
+use crate::output;
+
+pub const POINT_HELP: &str = "A POINT is an id from `history`, a tag, `latest`, a time such as 2026-01-31T14:05:00Z, or a phrase such as \"10 minutes ago\". A time means the last state before it.";
+
+#[derive(clap::Args)]
+pub struct TimelineArgs {
+    /// The replica or datastore: a folder, file:///dir, s3://bucket/prefix?endpoint=… or gs://bucket/prefix
+    #[arg(long, env = REPLICA_VAR, hide_env_values = true, value_name = "URL")]
+    replica: String,
+
+    #[command(flatten)]
+    config: ReplicaConfig,
+}
+
+#[derive(clap::Args)]
+pub struct ReplicaConfig {
+    /// The config file of the `replicate` that writes this replica, for its credentials and settings
+    #[arg(long, value_name = "PATH")]
+    config: Option<PathBuf>,
+}
+
+/// What `--replica` names.
+pub struct Place {
+    pub location: Location,
+    /// The config, if one was given, and its entry for this replica.
+    pub configured: Option<(Config, Database)>,
+}
+
+impl TimelineArgs {
+    pub async fn open(&self) -> Result<Box<dyn Timeline>> {
+        let place = self.config.place(&self.replica)?;
+        open(&self.replica, &place.location, &place.replica()).await
+    }
+}
+
+impl ReplicaConfig {
+    pub fn place(&self, url: &str) -> Result<Place> {
+        let location = if is_url(url.trim()) { replica_at(url)? } else { Location::parse(url)? };
+        let Some(path) = &self.config else {
+            return location.validate().map(|()| Place { location, configured: None });
+        };
+        let config = ConfigArgs { config: Some(path.clone()), no_expand_env: false }.load()?;
+        let mut entries = config.databases();
+        entries.retain(|it| it.location.to_string() == location.to_string());
+        let [database] = <[Database; 1]>::try_from(entries).map_err(|entries| {
+            let count = if entries.is_empty() { "no" } else { "more than one" };
+            Error::usage(format!(
+                "{count} database in {} has the replica {location}",
+                path.display()
+            ))
+        })?;
+        Ok(Place { location: database.location.clone(), configured: Some((config, database)) })
+    }
+}
+
+impl Place {
+    pub fn replica(&self) -> Replica {
+        match &self.configured {
+            Some((_, database)) => database.replica(),
+            None => Replica::new(self.location.open_or_nearby(RetryPolicy::Long), ""),
+        }
+    }
+}
+
+/// The history at a location. It writes nothing.
+pub async fn open(_url: &str, location: &Location, replica: &Replica) -> Result<Box<dyn Timeline>> {
+    Ok(Box::new(open_plain(location, replica).await?))
+}
+
+/// A replica with neither files nor tags is an error, since the URL is most likely mistyped.
+pub async fn open_plain(location: &Location, replica: &Replica) -> Result<Plain> {
+    let catalog = replica.list_settled().await?;
+    let is_empty = catalog.latest().err();
+    let plain = Plain::new(replica, catalog);
+    match is_empty {
+        Some(error) if plain.tags().list().await?.is_empty() => {
+            Err(explain_empty(error, location, "check the URL").await)
+        }
+        _ => Ok(plain),
+    }
+}
+
+/// For a time, it says on standard error which point that is.
+pub async fn find(timeline: &dyn Timeline, wanted: &Wanted) -> Result<Found> {
+    let now = Timestamp::now();
+    let found = timeline::resolve(timeline, wanted, now).await?;
+    if let Wanted::Before(moment) = wanted {
+        output::note(format!("The last point before {:.3} is {}", moment.at(now), found.point));
+    }
+    Ok(found)
+}
