@@ -24,6 +24,16 @@ const TWO_LINEAGES: &str = r#"
             sqlite3 $checkout.db 'create table if not exists t(x); insert into t values (1)'
     done"#;
 
+/// Three notes at TXID 3, another commit at TXID 4, and no notes at TXID 5.
+const A_BAD_DELETE: &str = r#"
+    for sql in \
+        "create table notes(id integer primary key, body);
+         insert into notes(body) values ('milk'), ('eggs'), ('tea')" \
+        'insert into t values (1)' 'delete from notes'; do
+        sqlite3 app.db "$sql"
+        swamp-sidecar replicate -once -config litestream.yml
+    done"#;
+
 /// What else a page's examples speak of.
 fn setting(page: &str) -> &'static str {
     match page {
@@ -33,6 +43,7 @@ fn setting(page: &str) -> &'static str {
         "docs/lineages.md" => TWO_LINEAGES,
         "docs/operations.md" => r#"sqlite3 app.db "vacuum into 'app.db.kept-20261028T120000Z'""#,
         "docs/restore.md" => "swamp-sidecar write --db commits.db --replica s3://acme/team -- true",
+        "docs/undo.md" => A_BAD_DELETE,
         _ => "",
     }
 }

@@ -61,7 +61,10 @@ fn a_point_that_cannot_be_had_is_an_error_that_changes_nothing() {
         .ok();
     let lost = scene.points(&[]).into_iter().find(|point| point["id"] == *ids[1]).unwrap();
     let keys = scene.replica.keys().into_iter();
-    keys.filter(|key| key.contains(&ids[1])).for_each(|key| scene.replica.delete(&key));
+    keys.filter(|key| {
+        key.contains(&ids[1]) || !(key.starts_with("ltx/0/") || key.starts_with("ltx/9/"))
+    })
+    .for_each(|key| scene.replica.delete(&key));
     let (before, rows) = (scene.replica.listing(), scene.rows());
 
     let gaps = &scene.command("history", &["--json"]).ok().json()["gaps"];

@@ -90,8 +90,13 @@ fn a_failed_read_is_the_error_of_the_store_and_never_a_short_result() {
     scene.app.grow_to(1_000_000);
     scene.upload("");
     let (proxy, replica) = scene.replica.proxied();
+    let is_of_the_middle = |request: &Request| {
+        let range = request.header("range").unwrap_or_default();
+        let ends: Vec<u64> = range.split(['=', '-']).flat_map(str::parse).collect();
+        matches!(ends[..], [first, last] if (first..=last).contains(&300_000))
+    };
+    let _denied = proxy.rule(When::matching(is_of_the_middle), Fault::Status(403));
     for sql in ["select sum(length(body)) from records", "pragma integrity_check"] {
-        let _denied = proxy.rule(When::download().path(".ltx").skip(8), Fault::Status(403));
         let failed = scene.sandbox.sidecar(["query", "--replica", &replica.url(), sql]).run();
         assert_eq!(failed.assert_code(1).assert_says("bucket_access_denied").stdout, "");
     }

@@ -45,7 +45,7 @@ fn it_works_beside_replicate_and_a_follower_and_can_be_undone() {
         assert_follows(&scene, &undone);
         follower.stop().assert_ok();
         replicator.stop().assert_ok();
-        scene.upload("INSERT INTO notes VALUES (9, 'later', 0)");
+        scene.upload("INSERT INTO notes(body, x) VALUES ('later', 0)");
         assert_both_restore(&scene, &scene.rows());
     }
 }

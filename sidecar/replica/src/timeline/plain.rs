@@ -67,15 +67,19 @@ impl Plain {
 
 /// The TXIDs that are lost between the point `older` and the next. Those that were merged are not.
 fn gap(catalog: &Catalog, older: Txid, newer: Option<Txid>) -> Option<Gap> {
+    let is_merge = |file: &FileInfo| {
+        file.id.level != Level::SNAPSHOT
+            && file.id.continues(Some(older))
+            && Some(file.id.max) >= newer
+    };
     let last = match newer {
-        Some(newer) if catalog.ending_at(newer).any(|file| file.id.level != Level::SNAPSHOT) => {
-            None
-        }
+        // A snapshot may be a point in the middle of a merge. The first look only saves time.
+        Some(newer) if catalog.ending_at(newer).chain(catalog.iter()).any(is_merge) => None,
         Some(newer) => newer.previous(),
         None => catalog.newest(),
     };
     let (first, last) = (older.next(), last.filter(|&last| last > older)?);
-    Some(Gap { reason: format!("TXIDs {first} to {last} do not restore, as files are missing") })
+    Some(Gap { reason: format!("TXIDs {first} to {last} have expired or are lost") })
 }
 
 #[async_trait]

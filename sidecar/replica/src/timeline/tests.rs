@@ -83,6 +83,15 @@ async fn a_time_gives_the_last_point_before_it_unless_files_are_lost_there() {
 }
 
 #[tokio::test]
+async fn a_snapshot_in_the_middle_of_a_merge_leaves_no_gap() {
+    let history = five_states().await;
+    history.compact(9, 1, 4).await;
+    history.compact(1, 3, 5).await;
+    history.replica.delete(&[FileId::level0(txid(3)), FileId::level0(txid(4))]).await.unwrap();
+    assert_eq!(outcome(&history, "6.5 seconds ago").await, Ok(2));
+}
+
+#[tokio::test]
 async fn a_tag_survives_its_files_and_only_an_automatic_one_expires() {
     let (history, clock) = (five_states().await, SystemClock::shared());
     let (tags, store) = (Tags::of(&history.replica), &history.replica.store);
