@@ -1,13 +1,14 @@
 //! A datastore's prefix, and the requests that read and write its records.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use base::clock::SharedClock;
 use base::{Code, Error, Kind, Result, Txid};
 use bytes::Bytes;
-use replica::Replica;
+use replica::{Listed, Replica};
 use serde::Serialize;
-use store::{Location, Put, RetryPolicy, SharedStore, Written};
+use store::{Connections, Location, Put, RetryPolicy, SharedStore, Written};
 use tokio::time::sleep;
 
 use crate::record::{MARKER_KEY, RECORD_BYTES_MAX, REPLICAS, encode};
@@ -23,6 +24,9 @@ pub struct Datastore {
     records: SharedStore,
     root: Root,
     clock: SharedClock,
+    connections: Option<Connections>,
+    /// Of one lineage's replica.
+    listed: Option<Arc<(Fence, Listed)>>,
 }
 
 impl Datastore {
@@ -34,11 +38,21 @@ impl Datastore {
         if let Some(folder) = location.local_path() {
             datastore.records = Location::folder(folder).open(RetryPolicy::Brief);
         }
-        Ok(datastore)
+        Ok(Self { connections: Connections::of(location), ..datastore })
     }
 
     pub fn new(store: SharedStore, root: Root, clock: SharedClock) -> Self {
-        Self { records: store.clone(), store, root, clock }
+        Self { records: store.clone(), store, root, clock, connections: None, listed: None }
+    }
+
+    /// The same datastore, with a listing that stands in for the first of each [`Self::replica`].
+    pub fn with_listing(&self, listed: Option<(Fence, Listed)>) -> Self {
+        Self { listed: listed.map(Arc::new), ..self.clone() }
+    }
+
+    /// Connects now for this many requests that will soon go out together.
+    pub fn open_ahead(&self, count: usize) {
+        self.connections.iter().for_each(|connections| connections.open_ahead(count));
     }
 
     /// Its keys are relative to the datastore's prefix.
@@ -67,7 +81,9 @@ impl Datastore {
 
     /// The path follows from the fence, so that no record can point a restore elsewhere.
     pub fn replica(&self, lineage: Fence) -> Replica {
+        let listed = self.listed.as_deref().filter(|(of, _)| *of == lineage);
         Replica::new(self.store.clone(), format!("{REPLICAS}{}/", lineage.padded()))
+            .with_listing(listed.map(|(_, listed)| listed.clone()))
     }
 
     /// The highest TXID that a lineage's replica restores.

@@ -6,11 +6,14 @@ use base::{Code, Error, Result, printable};
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::json;
+use store::Entry;
 use store::create_only::{self, PROBE_NAME};
 
-use crate::record::{MARKER_KEY, decode, encode};
+use crate::record::{LEASES, MARKER_KEY, decode, encode};
 use crate::{Datastore, Root};
 
+/// The file beside a copy that keeps the result of the probe for create-only writes.
+pub const CREATE_ONLY_MEMO: &str = "create-only.json";
 const FORMAT: u64 = 3;
 /// Our `writtenBy`. A random id follows, which tells apart services with one bucket and path.
 const WRITTEN_BY: &str = "swamp-sidecar ";
@@ -81,8 +84,13 @@ async fn first_foreign_name(datastore: &Datastore) -> Result<Option<String>> {
     let is_litter =
         |name: &String| IGNORED_NAMES.contains(&name.as_str()) || name.starts_with(PROBE_NAME);
     for name in names.into_iter().filter(|name| !is_litter(name)) {
-        // A folder makes `_control/` a moment before the marker appears in it.
-        if name != "_control/" || !datastore.ask(datastore.records().list(&name)).await?.is_empty()
+        // A folder makes `_control/` a moment before the marker appears in it. And a writer that
+        // has not yet found its datastore deleted creates its next fence there.
+        let is_fence = |entry: &Entry| {
+            entry.key.strip_prefix(LEASES).is_some_and(|name| name.starts_with("fence-"))
+        };
+        if name != "_control/"
+            || !datastore.ask(datastore.records().list(&name)).await?.iter().all(is_fence)
         {
             return Ok(Some(name));
         }

@@ -59,6 +59,8 @@ impl Publisher {
 
     /// Makes `txid` the head. `reached` and `signature` were read before the sync that returned it,
     /// and `since` after it. Returns the signature of what is now published.
+    ///
+    /// With `releases`, the lease is released beside the check.
     pub async fn publish(
         &mut self,
         lease: &Lease,
@@ -66,6 +68,7 @@ impl Publisher {
         LogPosition { mark, fence: log_fence }: LogPosition,
         signature: Signature,
         since: Since,
+        releases: bool,
     ) -> Result<Signature> {
         let replica = self.datastore.replica(self.lineage);
         let wal = companion(self.copy.db(), "-wal");
@@ -88,7 +91,10 @@ impl Publisher {
             Position { format: FormatOne, replica_root, lineage_fence: self.lineage, txid };
         self.copy.set_position(&position)?;
         self.datastore.clock().reach("turn: head published").await;
-        lease.check().await?;
+        match releases {
+            true => lease.check_and_release().await?,
+            false => lease.check().await?,
+        }
 
         // Only after the check. A successor that missed this head lacks these commits, and a restore
         // must then keep the copy.

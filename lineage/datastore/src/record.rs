@@ -143,6 +143,9 @@ pub struct LeaseRecord {
     pub ttl_ms: u64,
     #[serde(serialize_with = "serialize_time")]
     pub acquired_at: Timestamp,
+    /// The fence before this one, if the taker saw it as the highest, and released. swamp ignores it.
+    #[serde(default, deserialize_with = "if_valid", skip_serializing_if = "Option::is_none")]
+    pub after_release: Option<Fence>,
 }
 
 /// `heartbeat-<fence>`.

@@ -4,11 +4,14 @@ use base::clock::blocking;
 use base::{Code, Error, Result, Txid};
 use engine::restore::{self, Seeding};
 use engine::state_dir::StateDir;
+use futures::FutureExt;
+use futures::future::OptionFuture;
+use replica::Replica;
 
 use crate::collect::Expendable;
 use crate::copy::{OwnLineage, Previous, SnapshotTxid, Verdict};
 use crate::decide::is_from_elsewhere;
-use crate::record::{FormatOne, Head, Part, Start, encode, stamp};
+use crate::record::{FormatOne, Part, Start, encode, stamp};
 use crate::state::{Lineage, start_hash};
 use crate::{Datastore, Fence, TurnContext, ancestry, kept, uploads};
 
@@ -40,19 +43,30 @@ pub async fn start(turn: TurnContext<'_>, new: NewLineage) -> Result<(Lineage, E
     if is_from_elsewhere(state, &local, state.datastore_id().as_deref()) {
         copy.forget_spent_versions()?;
     }
-    let in_bucket = async {
+    let start_and_seed = async {
         let create = create_start(datastore, fence, parent.map(|head| head.fence), holder);
-        let started = tokio::try_join!(biased; create, save_unpublished(turn, own))?;
+        let seeding = parent.filter(|_| base == Base::Parent).map(|parent| async move {
+            let list = async |replica: Replica| {
+                let listed = replica.list_ahead().await;
+                replica.with_listing(listed)
+            };
+            let (from, to) = (datastore.replica(parent.fence), datastore.replica(fence));
+            (parent.txid, tokio::join!(biased; list(from), list(to)))
+        });
+        let (lineage, expendable, seeding) = tokio::try_join!(
+            biased;
+            create,
+            save_unpublished(turn, own),
+            OptionFuture::from(seeding).map(Ok),
+        )?;
         datastore.clock().reach("turn: lineage started").await;
-        let seed = async {
-            match parent.filter(|_| base == Base::Parent) {
-                Some(parent) => seed(turn, parent, fence).await,
-                None => Ok(()),
-            }
-        };
-        tokio::try_join!(biased; seed, ancestry::record(turn, fence))?;
-        Ok(started)
+        if let Some((txid, (from, to))) = seeding {
+            seed(turn, &from, txid, &to, fence).await?;
+        }
+        Ok((lineage, expendable))
     };
+    let in_bucket =
+        async { Ok(tokio::try_join!(biased; start_and_seed, ancestry::record(turn, fence))?.0) };
     let (lineage, expendable) = datastore.watched(in_bucket).await?;
 
     if parent.is_none() {
@@ -117,11 +131,16 @@ async fn save_unpublished(turn: TurnContext<'_>, own: Option<Fence>) -> Result<E
     Ok(expendable)
 }
 
-async fn seed(turn: TurnContext<'_>, parent: &Head, fence: Fence) -> Result<()> {
+async fn seed(
+    turn: TurnContext<'_>,
+    from: &Replica,
+    txid: Txid,
+    to: &Replica,
+    fence: Fence,
+) -> Result<()> {
     let TurnContext { datastore, copy, .. } = turn;
-    let (from, to) = (datastore.replica(parent.fence), datastore.replica(fence));
     let state_dir = StateDir::beside(copy.db());
-    match restore::seed(&from, parent.txid, &to, &state_dir, datastore.clock()).await? {
+    match restore::seed(from, txid, to, &state_dir, datastore.clock()).await? {
         Seeding::Declined(reason) => tracing::debug!(%reason, "the lineage starts from an image"),
         // These are the parent's files, so its last verification holds for them too.
         Seeding::Seeded { txid, snapshot, .. } => {

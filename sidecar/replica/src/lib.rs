@@ -30,8 +30,8 @@ mod stream;
 mod tests;
 pub mod timeline;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
@@ -40,9 +40,11 @@ pub use catalog::Catalog;
 pub use decode::check_files;
 pub use fetch::{FetchError, ReadAhead};
 pub use layout::{FileId, FileInfo, Level, total_size};
+pub use listing::Listed;
 pub use overlay::roll_forward;
 pub use stream::encode_stream;
 
+use base::mutex::lock;
 use base::{Code, Context, Result};
 use ltx::Header;
 use store::{Chunks, Pace, Put, SharedStore, Written};
@@ -53,6 +55,8 @@ pub struct Replica {
     pub store: SharedStore,
     /// Empty, or ending in `/`.
     pub prefix: String,
+    /// It answers the next [`Self::list`], of this value or a clone.
+    listed_ahead: Arc<Mutex<Option<Listed>>>,
 }
 
 /// The known outcomes of an upload. After an error the outcome is unknown: it may still land.
@@ -66,7 +70,24 @@ pub enum Created {
 
 impl Replica {
     pub fn new(store: SharedStore, prefix: impl Into<String>) -> Self {
-        Self { store, prefix: prefix.into() }
+        Self { store, prefix: prefix.into(), listed_ahead: Arc::default() }
+    }
+
+    /// Spares the next [`Self::list`] its request, if that comes soon.
+    pub fn with_listing(self, listed: Option<Listed>) -> Self {
+        Self { listed_ahead: Arc::new(Mutex::new(listed)), ..self }
+    }
+
+    /// A listing for [`Self::with_listing`]. After a failure the next `list` tries for itself.
+    pub async fn list_ahead(&self) -> Option<Listed> {
+        match self.take_listing() {
+            None => Some(Listed::now(self.list().await.ok()?)),
+            listed => listed,
+        }
+    }
+
+    fn take_listing(&self) -> Option<Listed> {
+        lock(&self.listed_ahead).take().filter(Listed::is_recent)
     }
 
     pub fn key(&self, id: FileId) -> String {
@@ -76,6 +97,9 @@ impl Replica {
     /// One listing of every level. Files in a layout that we cannot read are an error, never an
     /// empty replica.
     pub async fn list(&self) -> Result<Catalog> {
+        if let Some(listed) = self.take_listing() {
+            return Ok(listed.catalog);
+        }
         let entries = self.store.list(&self.prefix).await?;
         let catalog = listing::catalog(self.store.capabilities().layout, &self.prefix, &entries)?;
         if let Some(old) = listing::last_write_by_0_3(&self.prefix, &entries)

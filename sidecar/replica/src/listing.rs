@@ -1,11 +1,32 @@
 //! Reading a listing of a store as a catalog.
 
+use std::time::Duration;
+
 use base::{Code, Error, Result};
 use jiff::Timestamp;
 use store::{Entry, Layout};
+use tokio::time::Instant;
 
 use crate::catalog::Catalog;
 use crate::layout::{FileInfo, parse};
+
+/// A listing that was made beside other requests, before it was needed.
+#[derive(Clone, Debug)]
+pub struct Listed {
+    pub catalog: Catalog,
+    at: Instant,
+}
+
+impl Listed {
+    pub(super) fn now(catalog: Catalog) -> Self {
+        Self { catalog, at: Instant::now() }
+    }
+
+    /// Compaction deletes files, so an older one would cost more than it saves.
+    pub(super) fn is_recent(&self) -> bool {
+        self.at.elapsed() < Duration::from_secs(5)
+    }
+}
 
 pub(super) fn catalog(layout: Layout, prefix: &str, entries: &[Entry]) -> Result<Catalog> {
     let keys = || entries.iter().filter_map(|entry| Some((entry.key.strip_prefix(prefix)?, entry)));

@@ -3,15 +3,18 @@
 use std::convert::Infallible;
 use std::fmt::{self, Debug};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use base::clock::blocking;
+use base::mutex::lock;
 use base::{Error, Result};
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, Uri};
 use http_body::{Frame, SizeHint};
 use reqwest::{Client, ClientBuilder, Url};
 use tokio::sync::OnceCell;
@@ -19,7 +22,9 @@ use tokio::time::{Instant, sleep};
 use url::Host;
 
 use crate::cache::WeakCache;
+use crate::carrier::CarrierSlot;
 use crate::retry::{Progress, TIMEOUT_VARIABLE};
+use crate::spares::{self, Role, Spares};
 use crate::{failure, tls};
 
 /// The environment variables that choose proxies, trust roots and the timeout.
@@ -60,11 +65,22 @@ pub async fn with_server_work<T>(bytes: u64, requests: impl Future<Output = T>) 
     WORK_BYTES.scope(bytes, requests).await
 }
 
+/// By whether it speaks TLS, and whether it bypasses proxies. Loading trust roots takes longer than
+/// the rest of a command, so plain HTTP goes without.
+type Clients = [[OnceCell<Client>; 2]; 2];
+
+#[derive(Default)]
 pub struct Http {
     skip_verify: bool,
-    /// By whether it speaks TLS, and whether it bypasses proxies. Loading trust roots takes longer than
-    /// the rest of a command, so plain HTTP goes without.
-    clients: [[OnceCell<Client>; 2]; 2],
+    clients: Clients,
+    /// The clients that open the spares.
+    openers: Clients,
+    spares: Arc<Spares>,
+    /// How many spares to open once the bucket's server is known.
+    spares_wanted: AtomicUsize,
+    /// Where the last request for a bucket went.
+    bucket: Mutex<Option<Url>>,
+    pub carrier: CarrierSlot,
 }
 
 impl Debug for Http {
@@ -76,10 +92,15 @@ impl Debug for Http {
 impl Http {
     pub fn shared(skip_verify: bool) -> Arc<Self> {
         static POOLS: WeakCache<bool, Http> = WeakCache::new();
-        POOLS.get(skip_verify, |_| Self { skip_verify, clients: Default::default() })
+        POOLS.get(skip_verify, |_| Self { skip_verify, ..Self::default() })
     }
 
     pub async fn client(&self, secure: bool, direct: bool) -> Result<&Client> {
+        self.client_for(Role::Uses(self.spares.clone()), secure, direct).await
+    }
+
+    async fn client_for(&self, role: Role, secure: bool, direct: bool) -> Result<&Client> {
+        let clients = if matches!(role, Role::Opens) { &self.openers } else { &self.clients };
         let skip_verify = self.skip_verify;
         let build = move || {
             // With HTTP/2 a retry would share the dead connection, and parts one TCP window.
@@ -88,11 +109,42 @@ impl Http {
                 .no_decompression()
                 .redirect(reqwest::redirect::Policy::none())
                 .pool_idle_timeout(IDLE_TIMEOUT)
+                .connector_layer(role)
                 .tls_danger_accept_invalid_certs(skip_verify);
             builder.build().map_err(|error| failure::of_transport(&error))
         };
-        let cell = &self.clients[usize::from(secure)][usize::from(direct)];
-        cell.get_or_try_init(|| blocking(build)).await
+        clients[usize::from(secure)][usize::from(direct)].get_or_try_init(|| blocking(build)).await
+    }
+
+    pub fn open_ahead(self: &Arc<Self>, count: usize) {
+        let bucket = lock(&self.bucket);
+        let Some(url) = &*bucket else { return self.spares_wanted.store(count, Relaxed) };
+        let (secure, direct) = (url.scheme() == "https", is_direct(url));
+        self.spares.open(&url.origin(), count, || {
+            let http = self.clone();
+            async move { http.client_for(Role::Opens, secure, direct).await.ok().cloned() }
+        });
+    }
+
+    pub fn is_for_bucket(&self, request: &Request<Bytes>) -> bool {
+        let bucket = lock(&self.bucket).as_ref().map(Url::origin);
+        url_of(request.uri()).is_ok_and(|url| Some(url.origin()) == bucket)
+    }
+
+    /// As [`Self::exchange`], for a request to the bucket and not to a source of credentials.
+    pub async fn exchange_with_bucket(
+        self: &Arc<Self>,
+        request: Request<Bytes>,
+    ) -> Result<Response<Bytes>> {
+        *lock(&self.bucket) = Some(url_of(request.uri())?);
+        let is_quick = WORK_BYTES.try_get().unwrap_or(0) < WORK_BYTES_PER_SECOND;
+        if let wanted @ 1.. = self.spares_wanted.swap(0, Relaxed) {
+            self.open_ahead(wanted);
+        }
+        if is_quick && let Some(reply) = self.carrier.carry(&request).await? {
+            return Ok(reply);
+        }
+        self.exchange(request).await
     }
 
     /// Sends a request and reads the whole reply, whatever its status.
@@ -102,7 +154,7 @@ impl Http {
         if content.is_empty() && [Method::POST, Method::PUT].contains(&head.method) {
             head.headers.insert(CONTENT_LENGTH, 0.into());
         }
-        let url = Url::parse(&keep_dots(&head.uri.to_string())).map_err(Error::usage)?;
+        let url = url_of(&head.uri)?;
         let client = self.client(url.scheme() == "https", is_direct(&url)).await?;
         let (progress, sending) = (Progress::current(), Progress::default());
         let grace = (content.len() as u64).min(BUFFERED_BYTES_MAX) / DRAIN_BYTES_PER_SECOND
@@ -115,7 +167,9 @@ impl Http {
         }
         let mut reply = tokio::select! {
             biased;
-            reply = request.send() => reply.map_err(|error| failure::of_transport(&error))?,
+            reply = spares::sending_to(url.origin(), request.send()) => {
+                reply.map_err(|error| failure::of_transport(&error))?
+            }
             never = report_hidden_progress(client, &url, grace, &sending, &progress) => match never {},
         };
         let room = reply.content_length().unwrap_or(0).min(RESERVED_BYTES_MAX);
@@ -160,9 +214,11 @@ fn is_direct(url: &Url) -> bool {
 
 /// A key may have `.` or `..` for a part, as Litestream's do in `s3://bucket`. URL parsing would
 /// resolve those, unless the slash after them is escaped.
-fn keep_dots(uri: &str) -> String {
+fn url_of(uri: &Uri) -> Result<Url> {
+    let uri = uri.to_string();
     let (path, query) = uri.split_at(uri.find('?').unwrap_or(uri.len()));
-    path.replace("/./", "/.%2F").replace("/../", "/..%2F") + query
+    let path = path.replace("/./", "/.%2F").replace("/../", "/..%2F");
+    Url::parse(&(path + query)).map_err(Error::usage)
 }
 
 /// Progress that we cannot see: buffers drain on a slow link, or the provider copies an object.

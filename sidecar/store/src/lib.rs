@@ -8,6 +8,8 @@
 
 mod backend;
 mod cache;
+mod carrier;
+mod connections;
 mod counted;
 pub mod create_only;
 mod failure;
@@ -24,6 +26,7 @@ mod objects;
 mod retry;
 mod s3;
 mod setting;
+mod spares;
 mod spellings;
 #[cfg(test)]
 mod tests;
@@ -40,6 +43,8 @@ use jiff::Timestamp;
 
 use self::backend::Driver;
 pub use self::backend::{Capabilities, Description, Layout};
+pub use self::carrier::Carrier;
+pub use self::connections::Connections;
 use self::create_only::CreateOnly;
 pub use self::faulty::{Fault, faulty};
 pub use self::folder::Folder;

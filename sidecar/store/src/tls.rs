@@ -1,6 +1,6 @@
 //! Which servers to trust.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use base::{Context, Error, Result};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -15,6 +15,11 @@ use crate::variable;
 /// Trusts the system's roots and those in `AWS_CA_BUNDLE`. With none, as in a bare container, it
 /// trusts Mozilla's, which are built in.
 pub fn config() -> Result<ClientConfig> {
+    static CONFIG: LazyLock<Result<ClientConfig>> = LazyLock::new(load);
+    CONFIG.clone()
+}
+
+fn load() -> Result<ClientConfig> {
     let mut extra = Vec::new();
     if let Some(path) = variable("AWS_CA_BUNDLE") {
         let action = || format!("cannot read AWS_CA_BUNDLE {path}");

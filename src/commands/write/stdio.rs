@@ -1,6 +1,6 @@
 //! `write --stdio`: a turn held for a caller that commits in its own process.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +22,8 @@ use crate::interruption::Interruption;
 use crate::output;
 
 const LINE_BYTES_MAX: u64 = 64 << 10;
+/// So many lines are read during a confirmation, and can share the next.
+const LINES_AHEAD_MAX: usize = 4096;
 /// How long the caller has to stop committing once it is told that the lease is lost.
 const NOTICE_GRACE: Duration = Duration::from_secs(1);
 
@@ -33,10 +35,16 @@ enum Request {
     Resume {},
 }
 
+struct Line {
+    request: Result<Request>,
+    /// The caller had written it by then.
+    read_at: Instant,
+}
+
 struct Session<'a> {
     opened: Opened,
     interruption: &'a mut Interruption,
-    requests: mpsc::Receiver<Result<Request>>,
+    requests: mpsc::Receiver<Line>,
     serves: bool,
     /// From a loss of the lease until the caller resumes. A restore in between may have dropped
     /// the commits that a `confirm` is about, so each gets this answer.
@@ -105,31 +113,40 @@ impl Session<'_> {
 
     /// Answers requests until the input ends, a signal comes or the lease is lost.
     async fn converse(&mut self, turn: &WriteTurn) -> Result<Value> {
+        // The last confirmation and when it began. It answers every `confirm` that was sent by then.
+        let mut shared: Option<(Instant, Value)> = None;
         loop {
-            let request = tokio::select! {
+            let line = tokio::select! {
                 biased;
                 lost = turn.lost() => return Err(turn.unconfirmed(lost).await),
                 _ = self.interruption.next() => None,
-                request = self.requests.recv() => request,
+                line = self.requests.recv() => line,
             };
+            let Some(Line { request, read_at }) = line else { break };
             match request {
-                None => break,
-                Some(Err(error)) => say(failure(&error)),
-                Some(Ok(Request::Lease {})) => {
+                Err(error) => say(failure(&error)),
+                Ok(Request::Lease {}) => {
                     say(json!({"lease": lease_facts(&turn.lease(), true, true)}))
                 }
-                Some(Ok(Request::Resume {})) => {
-                    self.loss = None;
+                Ok(Request::Resume {}) => {
+                    (self.loss, shared) = (None, None);
                     say(json!({"resumed": true}));
                 }
-                Some(Ok(Request::Confirm {})) => {
+                Ok(Request::Confirm {}) => {
+                    if let Some((_, answer)) = shared.as_ref().filter(|(began, _)| read_at < *began)
+                    {
+                        say(answer.clone());
+                        continue;
+                    }
+                    let began = Instant::now();
                     let answer = self.confirm(turn).await;
                     let is_lost =
                         !self.serves && answer.is_err() && turn.lost().now_or_never().is_some();
                     if is_lost || self.interruption.received.is_some() {
                         return self.last(answer);
                     }
-                    say(answer.unwrap_or_else(|error| failure(&error)));
+                    let answer = answer.unwrap_or_else(|error| failure(&error));
+                    say(shared.insert((began, answer)).1.clone());
                 }
             }
         }
@@ -169,7 +186,7 @@ impl Session<'_> {
                     Err(error) if error.kind == Kind::Unavailable => next_try = Instant::now() + pause,
                     taken => return taken,
                 },
-                request = self.requests.recv() => say(match request {
+                line = self.requests.recv() => say(match line.map(|line| line.request) {
                     None => return Err(loss),
                     Some(Ok(Request::Lease {})) => match others_lease(&self.opened.checkout).await {
                         Ok(lease) => json!({"lease": lease}),
@@ -219,13 +236,16 @@ fn failure(error: &Error) -> Value {
 }
 
 /// One item for each line of standard input that is not blank.
-fn requests() -> mpsc::Receiver<Result<Request>> {
-    let (sender, receiver) = mpsc::channel(1);
+fn requests() -> mpsc::Receiver<Line> {
+    let (sender, receiver) = mpsc::channel(LINES_AHEAD_MAX);
     std::thread::spawn(move || -> io::Result<()> {
-        let mut input = io::stdin().lock();
+        let (mut input, mut read_at) = (BufReader::new(io::stdin().lock()), Instant::now());
         loop {
-            let mut line = Vec::new();
+            let (mut line, was_read) = (Vec::new(), input.buffer().contains(&b'\n'));
             let length = input.by_ref().take(LINE_BYTES_MAX).read_until(b'\n', &mut line)?;
+            if !was_read {
+                read_at = Instant::now();
+            }
             let request = if length as u64 == LINE_BYTES_MAX && !line.ends_with(b"\n") {
                 input.skip_until(b'\n')?;
                 Err(format!("the line is longer than {LINE_BYTES_MAX} bytes"))
@@ -240,7 +260,7 @@ fn requests() -> mpsc::Receiver<Result<Request>> {
                     format!("expected a request such as {{\"op\":\"confirm\"}}: {cause}"),
                 )
             });
-            if length == 0 || sender.blocking_send(request).is_err() {
+            if length == 0 || sender.blocking_send(Line { request, read_at }).is_err() {
                 return Ok(());
             }
         }

@@ -85,7 +85,7 @@ impl Sidecar {
         scratch_dir: PathBuf,
         timing: Timing,
     ) -> Self {
-        let standing = datastore::state::standing_of(datastore, lineage);
+        let standing = datastore::state::standing_of(datastore, lineage, &copy.state());
         let (replica, clock) = (datastore.replica(lineage), datastore.clock().clone());
         let database = Supervised::start(settings, replica, clock.clone(), standing.clone());
         let verifier = Verifier {

@@ -8,6 +8,7 @@ mod collector;
 mod idle;
 pub mod life;
 mod schedule;
+mod standby;
 mod verifier;
 
 use std::io::Write;
@@ -19,24 +20,34 @@ use base::Result;
 use base::clock::SystemClock;
 use base::lock::{Access, FileLock};
 use base::sys::process;
+use daemon::config::Database;
 use daemon::control::Server;
 use daemon::control::wire::Failure;
 use datastore::copy::LocalCopy;
-use datastore::{Datastore, files};
+use datastore::{Datastore, Fence, files, marker};
+use store::{Connections, Location};
 use tokio::time::{Instant, sleep};
 use tracing::{error, info};
 
 use self::idle::IdleTimer;
 use self::life::{Exit, Sidecar, Timing};
+use self::standby::Standby;
 use crate::identity::System;
-use crate::sidecars::about::{ABOUT_ROUTE, About, COLLECT_ROUTE, SUPERSEDED_ROUTE, build_of};
+use crate::sidecars::about::{
+    ABOUT_ROUTE, About, COLLECT_ROUTE, SUPERSEDED_ROUTE, build_of, network_of,
+};
+use crate::sidecars::carry::{CARRY_ROUTE, relay};
 use crate::sidecars::environment::{CUSTOMER_KEY_VAR, Environment};
 use crate::sidecars::presence::Presence;
-use crate::sidecars::{Arguments, CappedLog, PrivateDir, Serve, SidecarLocks, config, pause};
+use crate::sidecars::{
+    Arguments, CappedLog, HandOver, PrivateDir, Serve, SidecarLocks, config, pause,
+};
 
 /// swamp keeps `supervisor.lock` until its call to spawn the supervisor has returned.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOOK_AT_FILES_EVERY: Duration = Duration::from_millis(500);
+/// The most requests that a turn sends at once when it looks at the datastore.
+const LOOK_REQUESTS: usize = 8;
 
 /// Runs the sidecar until it ends, or until `signalled` resolves. `log_to` is given the log file.
 pub async fn run(
@@ -45,7 +56,7 @@ pub async fn run(
     signalled: impl Future<Output = ()>,
 ) -> Result<()> {
     let started = Running::start(&arguments, log_to).await;
-    if arguments.hand_over {
+    if arguments.hand_over.is_some() {
         let outcome = started.as_ref().map(drop).map_err(|error| Failure::from(error.clone()));
         // A launcher that has died in the meantime is no reason to stop.
         let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
@@ -107,6 +118,16 @@ impl Drop for SupervisorLock {
     }
 }
 
+fn open(configured: &Database, copy: &LocalCopy, lineage: Fence) -> Result<(Location, Datastore)> {
+    let mut location = config::datastore_of(&configured.location, lineage)?.like(copy.db());
+    if let Ok(key) = std::env::var(CUSTOMER_KEY_VAR) {
+        location.set_parameter("sse-customer-key", &key)?;
+    }
+    let datastore = Datastore::open(&location, SystemClock::shared())?;
+    datastore.open_ahead(LOOK_REQUESTS);
+    Ok((location, datastore))
+}
+
 struct Running {
     sidecar: Sidecar,
     idle: IdleTimer,
@@ -116,7 +137,7 @@ struct Running {
 }
 
 impl Running {
-    /// `None` if another sidecar has the copy.
+    /// `None` if another sidecar has the copy, or a standby is not needed.
     async fn start(arguments: &Arguments, log_to: impl FnOnce(CappedLog)) -> Result<Option<Self>> {
         let parent = process::parent_pid();
         process::detach()?;
@@ -126,7 +147,20 @@ impl Running {
         let owner = Serve::from_arguments(&arguments.unknown, parent, &*locks.table);
         locks.copy.prepare_dir()?;
         locks.private.prepare()?;
-        let Some(lock) = SupervisorLock::take(&locks, arguments.hand_over).await? else {
+        let lineage = arguments.lineage;
+        let mut early = None;
+        if arguments.hand_over == Some(HandOver::Standby) {
+            let (standby, config) = Standby::read().await?;
+            let (_, datastore) = open(&config::parse(&config)?, &locks.copy, lineage)?;
+            // A first request finds the credentials and the server. Its answer does not matter.
+            let first = early.insert(datastore).clone();
+            tokio::spawn(async move { marker::read(&first).await });
+            if !standby.wait_for_call().await {
+                return Ok(None);
+            }
+        }
+        let has_lock = arguments.hand_over == Some(HandOver::Lock);
+        let Some(lock) = SupervisorLock::take(&locks, has_lock).await? else {
             return Ok(None);
         };
         log_to(CappedLog::open(&locks.private.log())?);
@@ -135,13 +169,9 @@ impl Running {
         locks.note_use();
         base::files::remove(&locks.private.socket())?;
 
-        let (db, lineage, clock) = (locks.copy.db(), arguments.lineage, SystemClock::shared());
         let configured = config::load(&locks.private.config())?;
-        let mut location = config::datastore_of(&configured.location, lineage)?.like(db);
-        if let Ok(key) = std::env::var(CUSTOMER_KEY_VAR) {
-            location.set_parameter("sse-customer-key", &key)?;
-        }
-        let datastore = Datastore::open(&location, clock)?;
+        let (location, datastore) = open(&configured, &locks.copy, lineage)?;
+        let connections = Connections::of(&location);
         let timing = Timing {
             tick: arguments.tick,
             verify_interval: arguments.verify_interval.unwrap_or(schedule::INTERVAL_DEFAULT),
@@ -155,6 +185,7 @@ impl Running {
             pid: locks.table.me().pid,
             build: build_of(&std::env::current_exe()?).unwrap_or_default(),
             route: Environment::for_sidecar(&location).route(),
+            network: connections.as_ref().map(network_of),
         };
         let asked = sidecar.verifier.clone();
         let superseded = move || async move { Json(asked.is_superseded().await) };
@@ -163,10 +194,12 @@ impl Running {
             collector.request();
             Json(())
         };
+        let carry = move |Json(sent)| async move { Json(relay(connections, sent).await) };
         let routes = sidecar
             .database
             .routes()
             .route(ABOUT_ROUTE, get(Json(about)))
+            .route(CARRY_ROUTE, post(carry))
             .route(COLLECT_ROUTE, post(collect))
             .route(SUPERSEDED_ROUTE, get(superseded));
         let server = Server::start(&locks.private.socket(), 0o600, routes).await?;

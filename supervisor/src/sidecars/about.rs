@@ -5,6 +5,8 @@ use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use store::Connections;
 
 pub const ABOUT_ROUTE: &str = "/supervisor";
 /// Answers `true` if the bucket has a later lineage than the sidecar's, else `false`.
@@ -19,6 +21,13 @@ pub struct About {
     pub build: String,
     /// A hash of the environment variables that choose a service.
     pub route: String,
+    /// By [`network_of`]. `None` if it carries no requests.
+    pub network: Option<String>,
+}
+
+/// Equal for two processes whose requests may go over each other's connections.
+pub fn network_of(connections: &Connections) -> String {
+    hex::encode(Sha256::digest(connections.terms()))
 }
 
 /// Changes when a binary is replaced, with or without a new version number.

@@ -12,9 +12,26 @@ use datastore::Fence;
 /// The first argument of a supervisor, by which others recognise it.
 const MARKER: &str = "__swamp_v3_replication_supervisor";
 
-/// Only our own launcher passes this. With it, standard input is `supervisor.lock`, already held, and the launcher reads
-/// the outcome of the start from standard output.
+/// Only our own launcher passes this. It reads the outcome of the start from standard output.
 const HAND_OVER: &str = "--hand-over";
+
+/// What our launcher gives a sidecar on standard input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HandOver {
+    /// `supervisor.lock`, already held.
+    Lock,
+    /// A line with the config in JSON, and later another line as the sign to start.
+    Standby,
+}
+
+impl HandOver {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Lock => "stdio",
+            Self::Standby => "standby",
+        }
+    }
+}
 
 /// What follows `--private-root`, if this is the command line of a supervisor of `db`.
 pub fn after_private_root<'a>(command_line: &'a str, db: &Path) -> Option<&'a str> {
@@ -32,7 +49,7 @@ pub struct Arguments {
     pub stop_wait: Duration,
     pub tick: Duration,
     pub verify_interval: Option<Duration>,
-    pub hand_over: bool,
+    pub hand_over: Option<HandOver>,
     /// The other keys and their values, among which a `swamp serve` names itself.
     pub unknown: Vec<(String, String)>,
 }
@@ -66,7 +83,9 @@ impl Arguments {
                 .map(|text| parse(verify, text))
                 .transpose()?
                 .map(Duration::from_millis),
-            hand_over: optional(HAND_OVER).is_some(),
+            hand_over: optional(HAND_OVER).and_then(|word| {
+                [HandOver::Lock, HandOver::Standby].into_iter().find(|it| it.word() == word)
+            }),
             unknown: unread.take(),
         })
     }
@@ -84,7 +103,7 @@ impl Arguments {
             ("--stop-wait-ms", Some(millis(self.stop_wait))),
             ("--tick-ms", Some(millis(self.tick))),
             ("--verify-interval-ms", self.verify_interval.map(millis)),
-            (HAND_OVER, self.hand_over.then(|| "stdio".into())),
+            (HAND_OVER, self.hand_over.map(|it| it.word().into())),
         ];
         let given = pairs.into_iter().filter_map(|(key, value)| Some([key.into(), value?]));
         let unknown = self.unknown.iter().map(|(key, value)| [key.into(), value.into()]);

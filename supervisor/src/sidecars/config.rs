@@ -81,15 +81,18 @@ pub fn load(path: &Path) -> Result<Database> {
     only_database(Config::load(path, Variables::Keep)?)
 }
 
+pub fn parse(text: &str) -> Result<Database> {
+    only_database(Config::parse(text.as_bytes(), Variables::Keep)?)
+}
+
 /// Whether the config at `path`, which swamp may have written, leads where `wanted` does, and has
 /// the snapshot interval if one is given.
 pub fn agrees(path: &Path, wanted: &str, snapshot_interval: Option<Duration>) -> bool {
     let place = |Database { location, settings, .. }| {
         (location.url(), snapshot_interval.and(settings.maintenance).map(|it| it.snapshot_interval))
     };
-    let parsed = || Config::parse(wanted.as_bytes(), Variables::Keep).and_then(only_database);
     std::fs::read(path).is_ok_and(|text| text == wanted.as_bytes())
-        || load(path).is_ok_and(|running| Ok(place(running)) == parsed().map(place))
+        || load(path).is_ok_and(|running| Ok(place(running)) == parse(wanted).map(place))
 }
 
 fn only_database(config: Config) -> Result<Database> {

@@ -9,11 +9,12 @@ use async_trait::async_trait;
 use base::lock::{Access, FileLock};
 use base::{Code, Error, Kind, Result, Txid};
 use datastore::Fence;
-use store::Location;
+use store::{Connections, Location};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::about::build_of;
+use super::about::{build_of, network_of};
+use super::carry::Through;
 use super::launch::Launcher;
 use super::plan::{Answer, Observation, Plan, plan};
 use super::stop::{find, kill, kill_orphan, take_use_lock};
@@ -22,12 +23,15 @@ use super::{InUse, LockHolder, PrivateDir, RunningSidecar, SidecarLocks, Sidecar
 /// More than this in one command means that sidecars die as they start, or that two callers keep
 /// replacing each other's.
 const LAUNCHES_MAX: u32 = 3;
+/// A sidecar that takes longer to answer would cost more than its connections save.
+const LENDER_WAIT: Duration = Duration::from_millis(250);
 
 /// The sidecar of one copy. Making one starts nothing and creates nothing.
 #[derive(Clone)]
 pub struct Detached {
     locks: SidecarLocks,
     datastore: Location,
+    connections: Option<Connections>,
     launcher: Arc<Launcher>,
     snapshot_interval: Option<Duration>,
     on_upload: Arc<dyn Fn(u64, u64) + Send + Sync>,
@@ -41,6 +45,7 @@ impl Detached {
         let launcher = Arc::new(Launcher::new(&datastore)?);
         Ok(Self {
             locks: SidecarLocks::of(db)?,
+            connections: Connections::of(&datastore),
             datastore,
             launcher,
             snapshot_interval: None,
@@ -60,6 +65,11 @@ impl Detached {
 
     fn config(&self, private: &PrivateDir, replica: &Location) -> String {
         config::text(self.locks.copy.db(), &private.socket(), replica, self.snapshot_interval)
+    }
+
+    /// Before a sidecar is killed, which would cut off the requests that it carries.
+    fn return_connections(&self) {
+        self.connections.iter().for_each(|connections| connections.carry_through(None));
     }
 
     async fn hold(&self, lineage: Fence) -> Result<Held> {
@@ -85,6 +95,7 @@ impl Detached {
                 }
                 (Plan::Replace(reason), LockHolder::Ours(sidecar)) => {
                     tracing::info!(pid = sidecar.pid(), ?reason, "replacing the sidecar");
+                    self.return_connections();
                     drop(use_lock);
                     let alone = take_use_lock(locks, Access::Exclusive).await?;
                     kill(locks, &sidecar).await?;
@@ -146,6 +157,37 @@ fn unavailable(action: &'static str) -> impl Fn(Error) -> Error {
 
 #[async_trait]
 impl Sidecars for Detached {
+    async fn borrow_connections(&self) {
+        let Some(connections) = &self.connections else { return };
+        let holder = self.locks.copy.check_dir().and_then(|()| self.locks.holder());
+        let Ok(LockHolder::Ours(sidecar)) = holder else { return };
+        if sidecar.is_this_program()
+            && let Ok(Ok(Some(about))) = tokio::time::timeout(LENDER_WAIT, sidecar.ask()).await
+            && about.network == Some(network_of(connections))
+            && Some(about.build) == build_of(&self.launcher.program)
+        {
+            connections.carry_through(Some(Arc::new(Through(sidecar.private))));
+        }
+    }
+
+    fn stand_by(&self, lineage: Fence) {
+        let is_needed = |holder| match holder {
+            LockHolder::Nobody => true,
+            LockHolder::Ours(sidecar) => sidecar.presence.lineage_fence != lineage,
+            LockHolder::NotOurs(..) => false,
+        };
+        if self.connections.is_some() && self.locks.holder().is_ok_and(is_needed) {
+            let replica = config::replica_of(&self.datastore, lineage);
+            let config = self.config(&self.locks.private, &replica);
+            // What stops it will stop the launch too, which says so.
+            let _ = self.launcher.stand_by(&self.locks, &replica, lineage, &config);
+        }
+    }
+
+    fn route(&self) -> String {
+        self.launcher.environment.route()
+    }
+
     async fn acquire(&self, lineage: Fence) -> Result<Box<dyn InUse>> {
         let held = self.hold(lineage).await.map_err(unavailable("cannot start a sidecar"))?;
         let pid = held.sidecar.pid().into();
@@ -153,6 +195,7 @@ impl Sidecars for Detached {
     }
 
     async fn stop_for_restore(&self) -> Result<Box<dyn Send + Sync>> {
+        self.return_connections();
         let stop = async {
             self.locks.copy.prepare_dir()?;
             let alone = take_use_lock(&self.locks, Access::Exclusive).await?;

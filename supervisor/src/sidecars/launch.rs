@@ -3,13 +3,19 @@
 //! The caller takes `supervisor.lock` and hands it over as the sidecar's standard input, so the
 //! lock is never free in between and racing commands start one sidecar. The sidecar closes its
 //! standard output when it is ready, which is the event that the caller waits for.
+//!
+//! Connecting to a bucket takes two round trips, so a turn that expects to need a sidecar starts its
+//! process early, on standby. That holds no lock and touches no file, and ends if the turn does.
 
+use std::io::{PipeWriter, Write};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use base::lock::FileLock;
+use base::mutex::lock;
 use base::{Context, Error, Result};
 use daemon::control::wire::Failure;
 use datastore::Fence;
@@ -17,12 +23,12 @@ use engine::state_dir::StateDir;
 use serde_json::json;
 use store::Location;
 use tokio::io::AsyncReadExt;
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 
 use super::environment::Environment;
 use super::presence::Record;
 use super::stop::kill_orphan;
-use super::{Arguments, SidecarLocks, config};
+use super::{Arguments, HandOver, SidecarLocks, config};
 
 /// How long a sidecar outlives the last command that used it, in milliseconds.
 const IDLE_VAR: &str = "SWAMP_SIDECAR_IDLE_MS";
@@ -37,6 +43,20 @@ pub struct Launcher {
     pub program: PathBuf,
     pub environment: Environment,
     idle: Duration,
+    standby: Mutex<Option<Standby>>,
+}
+
+struct Standby {
+    lineage: Fence,
+    child: Child,
+    input: PipeWriter,
+}
+
+impl Standby {
+    /// `None` if it has died.
+    fn start(mut self) -> Option<Child> {
+        writeln!(self.input).ok().map(|()| self.child)
+    }
 }
 
 impl Launcher {
@@ -49,31 +69,52 @@ impl Launcher {
                 .map_err(|_| Error::usage(format!("{IDLE_VAR} must be a positive integer")))?,
         };
         let program = std::env::current_exe().during(|| "find this program")?;
-        Ok(Self { program, environment: Environment::for_sidecar(datastore), idle })
+        Ok(Self {
+            program,
+            environment: Environment::for_sidecar(datastore),
+            idle,
+            standby: Mutex::default(),
+        })
     }
 
-    /// Returns once the sidecar holds its read lock and answers on its socket.
-    pub async fn launch(
+    /// Starts the process that the next [`Self::launch`] for `lineage` will use.
+    pub fn stand_by(
         &self,
         locks: &SidecarLocks,
-        lock: FileLock,
         replica: &Location,
         lineage: Fence,
         config: &str,
     ) -> Result<()> {
-        let (db, private) = (locks.copy.db(), &locks.private);
-        kill_orphan(locks).await?;
+        if lock(&self.standby).as_ref().is_some_and(|standby| standby.lineage == lineage) {
+            return Ok(());
+        }
+        locks.private.prepare()?;
+        let (reader, mut input) = std::io::pipe()?;
+        writeln!(input, "{}", json!(config))?;
+        let child = self.spawn(locks, replica, lineage, HandOver::Standby, reader.into())?;
+        *lock(&self.standby) = Some(Standby { lineage, child, input });
+        Ok(())
+    }
+
+    fn spawn(
+        &self,
+        locks: &SidecarLocks,
+        replica: &Location,
+        lineage: Fence,
+        hand_over: HandOver,
+        input: Stdio,
+    ) -> Result<Child> {
+        let private = &locks.private;
         // A serve that owned the last sidecar would replace one that did not name it too.
         let owner = match locks.record() {
             Record::Valid(last) => last.owner.filter(|serve| serve.is_alive(&*locks.table)),
             _ => None,
         };
-        base::files::remove(&locks.presence_path())?;
-        claim_state_dir(locks, lineage)?;
-        base::files::replace(&private.config(), config.as_bytes())?;
-
+        if hand_over == HandOver::Lock {
+            base::files::remove(&locks.presence_path())?;
+        }
         let arguments = Arguments {
-            db: db.into(),
+            db: locks.copy.db().into(),
             private_root: private.root().into(),
             lineage,
             replica_path: config::replica_path(replica),
@@ -82,24 +123,50 @@ impl Launcher {
             stop_wait: STOP_WAIT,
             tick: TICK.min(self.idle),
             verify_interval: None,
-            hand_over: true,
+            hand_over: Some(hand_over),
             unknown: owner
                 .iter()
                 .map(|serve| ("--owner".into(), json!(serve).to_string()))
                 .collect(),
         };
-        // The command owns our descriptor of the lock, and closes it at the end of this statement.
-        let mut child = Command::new(&self.program)
+        Command::new(&self.program)
             .args(arguments.to_words())
             .env_clear()
             .envs(&self.environment.0)
             .current_dir(private.path())
-            .stdin(lock.hand_over()?)
+            .stdin(input)
             .stdout(Stdio::piped())
             .stderr(base::sys::fs::append_privately(&private.log())?)
             .spawn()
-            .during(|| format!("run {}", self.program.display()))?;
+            .during(|| format!("run {}", self.program.display()))
+    }
 
+    /// Returns once the sidecar holds its read lock and answers on its socket.
+    pub async fn launch(
+        &self,
+        locks: &SidecarLocks,
+        held: FileLock,
+        replica: &Location,
+        lineage: Fence,
+        config: &str,
+    ) -> Result<()> {
+        let private = &locks.private;
+        kill_orphan(locks).await?;
+        claim_state_dir(locks, lineage)?;
+        base::files::replace(&private.config(), config.as_bytes())?;
+
+        let standby = lock(&self.standby).take().filter(|standby| standby.lineage == lineage);
+        let mut child = match standby.and_then(Standby::start) {
+            Some(child) => {
+                // It takes the lock for itself, as a sidecar that swamp starts does.
+                base::files::remove(&locks.presence_path())?;
+                drop(held);
+                child
+            }
+            None => {
+                self.spawn(locks, replica, lineage, HandOver::Lock, held.hand_over()?.into())?
+            }
+        };
         let mut report = Vec::new();
         let mut pipe = child.stdout.take().expect("standard output is a pipe");
         let in_time = tokio::time::timeout(START_WAIT, pipe.read_to_end(&mut report)).await.is_ok();

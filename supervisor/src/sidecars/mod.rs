@@ -5,6 +5,7 @@
 
 pub(crate) mod about;
 mod arguments;
+pub(crate) mod carry;
 pub(crate) mod config;
 mod detached;
 pub(crate) mod environment;
@@ -25,7 +26,7 @@ use base::{Result, Txid};
 use datastore::Fence;
 use tokio::time::{Instant, sleep};
 
-pub use self::arguments::Arguments;
+pub use self::arguments::{Arguments, HandOver};
 pub use self::detached::Detached;
 pub use self::locks::{LockHolder, SidecarLocks};
 pub use self::log::CappedLog;
@@ -43,6 +44,17 @@ pub(crate) async fn pause(since: Instant) {
 /// The sidecar of one copy, as a turn needs it. A simulation runs replicators in its own process.
 #[async_trait]
 pub trait Sidecars: Send + Sync {
+    /// Sends the turn's requests over the connections of a sidecar that is running, if it can.
+    async fn borrow_connections(&self) {}
+
+    /// Has a process connect to the bucket now, if [`Self::acquire`] would have to start one.
+    fn stand_by(&self, _lineage: Fence) {}
+
+    /// Differs for two environments in which the datastore's URL may name different services.
+    fn route(&self) -> String {
+        String::new()
+    }
+
     /// Reuses or starts a sidecar that replicates the copy into `lineage`.
     async fn acquire(&self, lineage: Fence) -> Result<Box<dyn InUse>>;
 

@@ -2,44 +2,70 @@
 
 use std::time::Duration;
 
-use base::{Code, Error, Result};
+use base::{Code, Result};
 use datastore::copy::TurnLock;
-use datastore::decide::{check_is_expected, fence_floor};
-use datastore::lease::{self, Availability, Lease, Listing, RIVAL};
+use datastore::decide::check_is_expected;
+use datastore::lease::{self, Attempt, Availability, Lease, Listing, RIVAL};
 use datastore::{Fence, marker};
 
 use super::Checkout;
-use super::observation::Observation;
+use super::next_fence::{Outcome, try_next_fence};
+use super::observation::{FILES_AT_ONCE, Observation};
 use super::queue::Place;
 use super::wait::Waiter;
 
 const AFTER_RIVAL: Duration = Duration::from_millis(10);
 
-/// Also returns the datastore as it stood after the lease was taken.
-pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<(Lease, TurnLock, Observation)> {
+pub(super) struct Acquired {
+    pub lease: Lease,
+    pub lock: TurnLock,
+    /// It holds every head that has been acknowledged.
+    pub seen: Observation,
+    /// Nobody has had the lease since this copy, or is known to want it.
+    pub is_undisturbed: bool,
+}
+
+pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<Acquired> {
     let checkout = waiter.checkout;
-    let Checkout { datastore, copy, machine, .. } = checkout;
-    let look = async {
-        tokio::try_join!(biased; Observation::new(checkout), lease::look(datastore, &**machine))
+    let Checkout { datastore, copy, machine, sidecars, .. } = checkout;
+    sidecars.borrow_connections().await;
+    let (mut seen, first) = match Box::pin(try_next_fence(waiter)).await? {
+        Outcome::Taken(lease, lock, seen) => {
+            return Ok(Acquired { lease, lock, seen, is_undisturbed: true });
+        }
+        Outcome::Looked(seen, listing) => {
+            let judge = lease::judge(datastore, &**machine, &listing);
+            let availability = waiter.unless_cancelled(judge).await?;
+            (seen, (listing, availability))
+        }
+        Outcome::Nothing => {
+            let (seen, lease) =
+                (Observation::for_writer(checkout), lease::look(datastore, &**machine));
+            waiter.unless_cancelled(async { tokio::try_join!(biased; seen, lease) }).await?
+        }
     };
-    let (mut seen, first) = waiter.unless_cancelled(look).await?;
     check_is_expected(&seen.state, &seen.local, waiter.options.new_datastore)?;
     if seen.local.file.is_some() && !copy.shared_dir().exists() {
         // Leave nothing beside a file that turns out to be no database.
         copy.check_is_database().await?;
     }
     copy.prepare_dir()?;
-    let memo = copy.shared_dir().join("create-only.json");
+    let memo = copy.shared_dir().join(marker::CREATE_ONLY_MEMO);
     waiter.unless_cancelled(marker::require_create_only(datastore, Some(&memo))).await?;
     if seen.state.current().is_none() {
         seen.state.marker = Some(marker::set_up(datastore, seen.state.marker.take()).await?);
+    }
+
+    if seen.is_of_another_writer() {
+        // The sidecar, whose connections we may be using, ends before the seeding.
+        datastore.open_ahead(FILES_AT_ONCE);
     }
 
     let mut place = Place::new(checkout, &seen.state);
     match take_in_order(waiter, &mut place, &mut seen, first).await {
         Ok((lease, lock)) => {
             place.leave();
-            Ok((lease, lock, seen))
+            Ok(Acquired { lease, lock, seen, is_undisturbed: false })
         }
         Err(error) => Err(place.give_up(error).await),
     }
@@ -53,7 +79,7 @@ async fn take_in_order(
 ) -> Result<(Lease, TurnLock)> {
     let mut known = Some(first);
     loop {
-        let mut free = Some(Availability::Free(place.wait(waiter, known.take()).await?));
+        let mut free = Some(place.wait(waiter, known.take()).await?);
         let lock = loop {
             match TurnLock::try_take(waiter.checkout.copy.shared_dir())? {
                 Some(lock) => break lock,
@@ -72,50 +98,45 @@ async fn take_in_order(
     }
 }
 
-/// Gives the lease, or who has it. `availability` is what an earlier look found.
+/// Gives the lease, or who has it. `free` is an earlier listing, at which the lease was free.
 async fn try_lease(
     waiter: &Waiter<'_>,
     seen: &mut Observation,
-    availability: Option<Availability>,
+    free: Option<Listing>,
 ) -> Result<Result<Lease, String>> {
-    let Checkout { datastore, copy, machine, .. } = waiter.checkout;
+    let checkout @ Checkout { datastore, copy, machine, .. } = waiter.checkout;
     seen.local = copy.state();
-    let writer_fence = match seen.local.file {
-        Some(_) => {
-            copy.with_contents(waiter.checkout.contents_of, |it, db| it.writer_fence(db)).await?
-        }
-        None => None,
-    };
-    let floor = fence_floor(&seen.state, &seen.local, writer_fence);
+    let (floor, ttl) = (seen.fence_floor(checkout).await?, waiter.options.lease_ttl);
     // If the copy knows a higher fence than that look found, a lease has been taken since.
-    let availability = match availability {
-        Some(Availability::Free(highest)) if highest < floor => None,
-        other => other,
+    let free = match free.filter(|listing| listing.highest() >= floor) {
+        Some(listing) => listing,
+        None => match waiter.unless_cancelled(lease::look(datastore, &**machine)).await? {
+            (listing, Availability::Free(_)) => listing,
+            (_, Availability::Taken(holder)) => return Ok(Err(holder)),
+        },
     };
-    let availability = match availability {
-        Some(availability) => availability,
-        None => waiter.unless_cancelled(lease::availability(datastore, &**machine)).await?,
-    };
-    let fence = match availability {
-        Availability::Free(highest) => Fence::after(highest.max(floor))?,
-        Availability::Taken(holder) => return Ok(Err(holder)),
-    };
-    let Some(lease) = Lease::take(datastore, &**machine, fence, waiter.options.lease_ttl).await?
-    else {
+    if let Some(released) = free.released().filter(|&it| datastore.is_remote() && Some(it) >= floor)
+    {
+        let take = Lease::take_after(datastore, &**machine, released, ttl);
+        let (attempt, looked) = tokio::join!(biased; take, seen.refresh(checkout));
+        datastore.clock().reach("turn: fence created beside the second look").await;
+        return match (attempt?, looked) {
+            (Attempt::Won(lease), Ok(())) => Ok(Ok(lease)),
+            (Attempt::Won(lease), Err(error)) => Err(lease.give_back(error).await),
+            (Attempt::Misplaced(lease), _) => lease.release(None).await.map(|()| Err(RIVAL.into())),
+            (Attempt::Lost(_), _) => Ok(Err(RIVAL.into())),
+        };
+    }
+    let fence = Fence::after(free.highest().max(floor))?;
+    let Some(lease) = Lease::take(datastore, &**machine, fence, ttl).await? else {
         return Ok(Err(RIVAL.into()));
     };
     datastore.clock().reach("turn: fence created").await;
-    // Only what is read after our fence exists is sure to hold every acknowledged head.
-    match tokio::try_join!(biased; lease.check(), seen.refresh(waiter.checkout)) {
+    // With no release to go by, only what is read after our fence exists is sure to hold every
+    // acknowledged head.
+    match tokio::try_join!(biased; lease.check(), seen.refresh(checkout)) {
         Ok(_) => Ok(Ok(lease)),
         Err(error) if error.has_code(Code::WriterFenced) => Ok(Err(RIVAL.into())),
-        Err(error) => Err(give_back(&lease, error).await),
+        Err(error) => Err(lease.give_back(error).await),
     }
-}
-
-/// Releases the lease of a turn that `error` has ended before it began.
-pub(super) async fn give_back(lease: &Lease, error: Error) -> Error {
-    // A lease that stays expires by itself.
-    let _ = lease.release(Some(&error)).await;
-    error
 }

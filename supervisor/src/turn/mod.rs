@@ -8,6 +8,7 @@ mod begin;
 mod catch_up;
 mod collection;
 mod line;
+mod next_fence;
 mod observation;
 mod queue;
 mod read;

@@ -2,37 +2,82 @@
 
 use base::Result;
 use datastore::copy::Local;
-use datastore::decide::{Freshness, freshness};
+use datastore::decide::{Freshness, fence_floor, freshness, own_lineage};
 use datastore::state::{self, DatastoreState, StateCache};
-use datastore::{TurnContext, marker};
+use datastore::{Datastore, Fence, TurnContext, marker};
 
 use super::Checkout;
+
+/// The files of a typical lineage, which a restore fetches and a seeding copies all at once.
+pub(super) const FILES_AT_ONCE: usize = 16;
 
 /// The copy is always read before the datastore, so that the head is never the older of the two.
 pub(super) struct Observation {
     pub local: Local,
     pub state: DatastoreState,
     pub cache: StateCache,
+    /// With the listing of the current replica, if one was made beside `state`.
+    datastore: Datastore,
 }
 
 impl Observation {
-    pub async fn new(checkout: &Checkout) -> Result<Self> {
+    pub async fn for_writer(checkout: &Checkout) -> Result<Self> {
+        Self::new(checkout, |_, _| {}).await
+    }
+
+    /// A reader goes straight on to its restore, if it needs one.
+    pub async fn for_reader(checkout: &Checkout) -> Result<Self> {
+        Self::new(checkout, |cache, local| {
+            cache.list_replica_unless_held(Some(local));
+            if local.file.is_none() {
+                checkout.datastore.open_ahead(FILES_AT_ONCE);
+            }
+        })
+        .await
+    }
+
+    async fn new(
+        checkout: &Checkout,
+        expect: impl FnOnce(&mut StateCache, &Local),
+    ) -> Result<Self> {
         marker::refuse_filesystem_datastore(base::paths::parent(checkout.copy.db()))?;
         checkout.copy.check_dir()?;
         let local = checkout.copy.state();
         let mut cache = StateCache::for_copy(&local);
+        expect(&mut cache, &local);
         let state = state::read(&checkout.datastore, &mut cache).await?;
-        Ok(Self { local, state, cache })
+        let datastore = checkout.datastore.with_listing(cache.take_listing(&state));
+        Ok(Self { local, state, cache, datastore })
     }
 
     pub async fn refresh(&mut self, checkout: &Checkout) -> Result<()> {
         self.local = checkout.copy.state();
-        state::refresh(&checkout.datastore, &mut self.state, &mut self.cache).await
+        if self.is_of_another_writer() {
+            self.cache.list_replica_unless_held(None);
+        }
+        let refreshed = state::refresh(&checkout.datastore, &mut self.state, &mut self.cache).await;
+        self.datastore = checkout.datastore.with_listing(self.cache.take_listing(&self.state));
+        refreshed
+    }
+
+    /// Whether the current lineage is not this copy's, so that a write must seed a new one.
+    pub fn is_of_another_writer(&self) -> bool {
+        self.state.current().is_some() && own_lineage(&self.state, &self.local).is_none()
     }
 
     pub fn context<'a>(&'a self, checkout: &'a Checkout) -> TurnContext<'a> {
-        let Checkout { datastore, copy, contents_of, events, .. } = checkout;
+        let (Checkout { copy, contents_of, events, .. }, datastore) = (checkout, &self.datastore);
         TurnContext { datastore, copy, contents_of: *contents_of, state: &self.state, events }
+    }
+
+    /// The fence that a new lease must be above, besides those in the lease's own keys.
+    pub async fn fence_floor(&self, checkout: &Checkout) -> Result<Option<Fence>> {
+        let Checkout { copy, contents_of, .. } = checkout;
+        let writer_fence = match self.local.file {
+            Some(_) => copy.with_contents(*contents_of, |it, db| it.writer_fence(db)).await?,
+            None => None,
+        };
+        Ok(fence_floor(&self.state, &self.local, writer_fence))
     }
 
     pub fn is_outdated(&self, checkout: &Checkout) -> bool {

@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use base::{Error, Result};
+use datastore::DatastoreState;
 use datastore::lease::{self, Availability, Listing};
 use datastore::queue::{self, Ticket};
-use datastore::{DatastoreState, Fence};
 use tokio::time::{Instant, timeout};
 
 use super::Checkout;
@@ -40,13 +40,13 @@ impl<'a> Place<'a> {
         Self { checkout, line, ticket: None, abandoned: BTreeSet::new(), holder: None }
     }
 
-    /// Returns the highest fence once the lease is free and it is our turn. `known` is what a look
+    /// Returns the lease's listing once the lease is free and it is our turn. `known` is what a look
     /// has just found. When the time is up, a free lease is tried whoever waits.
     pub async fn wait(
         &mut self,
         waiter: &mut Waiter<'_>,
         mut known: Option<(Listing, Availability)>,
-    ) -> Result<Option<Fence>> {
+    ) -> Result<Listing> {
         let Checkout { datastore, machine, .. } = self.checkout;
         loop {
             let (began, is_last) = (Instant::now(), waiter.left().is_zero());
@@ -76,7 +76,7 @@ impl<'a> Place<'a> {
                     Duration::ZERO
                 }
                 Step::Wait(pause) if !is_last => pause,
-                _ => return Ok(listing.highest()),
+                _ => return Ok(listing),
             };
             let next = || listing.queue.next(datastore, listing.highest(), waiter.left());
             let ticket = *self.ticket.get_or_insert_with(next);

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs::File;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use base::{Code, Commits, Error, Result, Txid};
@@ -9,6 +10,7 @@ use datastore::collect::{Expendable, prune_heads};
 use datastore::contents::{LogPosition, Since};
 use datastore::copy::{FileTimes, Signature, TurnLock};
 use datastore::lease::{Lease, LeaseState};
+use datastore::mark::Mark;
 use datastore::publish::Publisher;
 use datastore::start::Base;
 use datastore::{Event, Fence, Root, changes};
@@ -16,9 +18,10 @@ use futures::future::OptionFuture;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use super::acquire::{acquire, give_back};
+use super::acquire::{Acquired, acquire};
 use super::begin::{Begun, Ready, begin, is_found_broken, start_lineage};
 use super::collection::Collection;
+use super::next_fence::note_release;
 use super::observation::Observation;
 use super::wait::Waiter;
 use super::{Checkout, Options};
@@ -38,6 +41,10 @@ pub struct WriteTurn {
     progress: Mutex<Progress>,
     lease: Lease,
     lock: TurnLock,
+    /// See [`Acquired::is_undisturbed`].
+    is_undisturbed: bool,
+    /// The next confirmation is the last.
+    is_closed: AtomicBool,
 }
 
 struct Progress {
@@ -64,7 +71,8 @@ impl WriteTurn {
     pub async fn begin(checkout: Checkout, options: Options) -> Result<Self> {
         let untouched = |error: Error| error.with_commits(Commits::NothingWritten);
         let mut waiter = Waiter::new(&checkout, &options);
-        let (lease, mut lock, mut seen) = acquire(&mut waiter).await.map_err(untouched)?;
+        let Acquired { lease, mut lock, mut seen, is_undisturbed } =
+            acquire(&mut waiter).await.map_err(untouched)?;
         let fence = lease.fence().await;
         let writer_record = (fence, checkout.machine.record_writer(fence));
         let Begun { ready, lineage, expendable, sidecar, reached, signature } =
@@ -72,7 +80,7 @@ impl WriteTurn {
                 Ok(begun) => begun,
                 Err(error) => {
                     let error = blame_lost_lease(&lease, error).await;
-                    return Err(untouched(give_back(&lease, error).await));
+                    return Err(untouched(lease.give_back(error).await));
                 }
             };
         let progress = Mutex::new(Progress {
@@ -88,7 +96,17 @@ impl WriteTurn {
             failure: None,
         });
         let publish_interval = options.publish_interval;
-        Ok(Self { checkout, ready, publish_interval, at_start: signature, progress, lease, lock })
+        Ok(Self {
+            checkout,
+            ready,
+            publish_interval,
+            at_start: signature,
+            progress,
+            lease,
+            lock,
+            is_undisturbed,
+            is_closed: AtomicBool::new(false),
+        })
     }
 
     /// The lock on the copy. A command that inherits it keeps restores away if we are killed.
@@ -97,8 +115,9 @@ impl WriteTurn {
     }
 
     /// Stops commands from joining the turn. It comes before the last confirmation, which would not
-    /// cover what they commit.
+    /// cover what they commit, and which may release the lease.
     pub fn close_to_commands(&self) -> Result<()> {
+        self.is_closed.store(true, Ordering::Relaxed);
         self.lock.close_to_commands()
     }
 
@@ -225,6 +244,9 @@ impl WriteTurn {
             sleep(pause).await;
             waited += pause;
             let progress = &mut *self.progress.lock().await;
+            if self.lease.has_ended() {
+                return std::future::pending().await;
+            }
             let mut outcome = self.replace_if_broken(progress, &mut unmendable).await;
             if publishes && waited >= self.publish_interval {
                 waited = Duration::ZERO;
@@ -312,14 +334,29 @@ impl WriteTurn {
                 Since::Compaction => {}
                 since => {
                     progress.reached = reached.clone();
-                    let publish =
-                        progress.publisher.publish(&self.lease, txid, reached, signature, since);
+                    let releases = is_requested && self.releases_beside_check(&reached.mark);
+                    let publish = progress.publisher.publish(
+                        &self.lease,
+                        txid,
+                        reached,
+                        signature,
+                        since,
+                        releases,
+                    );
                     progress.acknowledged = Some((txid, publish.await?));
                     progress.published_times = Some(times);
                     return Ok(txid);
                 }
             }
         }
+    }
+
+    /// A swamp that takes the lease between the two makes the check fail. It writes only commit logs,
+    /// so there the release waits for the check unless this copy has had the datastore to itself.
+    fn releases_beside_check(&self, mark: &Mark) -> bool {
+        self.is_closed.load(Ordering::Relaxed)
+            && self.checkout.datastore.is_remote()
+            && (self.is_undisturbed || mark.cursor == 0)
     }
 
     async fn sync_unless_fenced(&self, progress: &mut Progress) -> Result<Txid> {
@@ -368,9 +405,8 @@ impl WriteTurn {
 
     /// Tidies up and lets the next writer in. It confirms nothing, and a failure is only a warning.
     pub async fn release(self) {
-        let Self {
-            checkout: Checkout { datastore, events, .. }, progress, lease, lock: _lock, ..
-        } = self;
+        let Self { checkout, progress, lease, lock: _lock, .. } = self;
+        let Checkout { datastore, events, .. } = &checkout;
         let mut progress = progress.into_inner();
         if let Some(collection) = progress.collection.filter(|_| progress.failure.is_none())
             && let Err(error) = collection.finish().await
@@ -384,11 +420,12 @@ impl WriteTurn {
         let lineage =
             lineage.filter(|_| progress.acknowledged.is_some() && progress.failure.is_none());
         let fence = progress.writer_record.0;
-        let prune = OptionFuture::from(lineage.map(|it| prune_heads(&datastore, it, fence)));
+        let prune = OptionFuture::from(lineage.map(|it| prune_heads(datastore, it, fence)));
         // Heads that stay are pruned sixteen writes later.
         let (released, _) = tokio::join!(biased; lease.release(progress.failure.as_ref()), prune);
-        if let Err(error) = released {
-            events(Event::Warning(format!("the lease is left to expire: {error}")));
+        match released {
+            Ok(()) => note_release(&checkout, &lease).await,
+            Err(error) => events(Event::Warning(format!("the lease is left to expire: {error}"))),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What a turn moves, and how often it waits for the bucket.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use super::*;
@@ -69,44 +70,140 @@ fn no_write_waits_for_a_collection_until_three_lineages_are_left_over() {
     );
 }
 
-const LATENCY: Duration = Duration::from_millis(250);
+const LATENCY: Duration = Duration::from_millis(200);
 
-/// How many round trips the requests took. A request that arrives within the latency of another
-/// cannot have waited for its answer, so this leaves out the time that a busy machine adds.
-fn round_trips(traffic: &Traffic) -> usize {
-    let mut rounds: Vec<Vec<&Request>> = Vec::new();
-    for request in &traffic.requests {
-        match rounds.last_mut() {
-            Some(round) if request.arrived < round[0].arrived + LATENCY => round.push(request),
-            _ => rounds.push(vec![request]),
-        }
+/// A datastore behind a slow proxy, to which checkout `a` has written.
+struct Far {
+    sb: Sandbox,
+    datastore: Backend,
+    proxy: Proxy,
+    via: Backend,
+}
+
+impl Far {
+    fn new(kind: Kind) -> Self {
+        let sb = Sandbox::new();
+        let datastore = sb.backend(kind);
+        let (proxy, via) = datastore.proxied();
+        add(&sb, "a", &via, "first").ok();
+        Self { sb, datastore, proxy, via }
     }
-    let late_connections = traffic.connections.saturating_sub(rounds[0].len());
-    rounds.len() + 2 * (1 + late_connections)
+
+    fn write(&self, checkout: &str) {
+        add(&self.sb, checkout, &self.via, checkout).ok();
+    }
+
+    fn read(&self, checkout: &str) {
+        self.sb.on_copy("read", db(checkout), &self.via).ok();
+    }
+
+    /// The same, and the sidecar has finished its collection.
+    fn take_over(&self, checkout: &str) {
+        self.write(checkout);
+        wait_until("the collection", || lineages(&self.datastore).len() == 1);
+    }
+
+    /// A busy machine and the sidecar's own chores only ever add, so one run within bounds is proof.
+    /// The copies of a seeding are not counted as requests: there is one for each file.
+    #[track_caller]
+    fn assert_costs(&self, trips: usize, requests: usize, prepare: impl Fn(), turn: impl Fn()) {
+        let mut runs = Vec::new();
+        for _ in 0..6 {
+            self.proxy.set_latency(Duration::ZERO);
+            prepare();
+            self.proxy.set_latency(LATENCY);
+            self.proxy.take_traffic();
+            turn();
+            let mut traffic = self.proxy.take_traffic();
+            // What begins after the release has been sent is the sidecar's collection.
+            let release = traffic.requests.iter().find(|it| it.target.contains("released-"));
+            if let Some(end) = release.map(|it| it.arrived + LATENCY) {
+                traffic.requests.retain(|it| it.arrived - it.waited < end);
+            }
+            let is_copy = |it: &Request| {
+                it.header("x-amz-copy-source").is_some() || it.target.contains("/rewriteTo/")
+            };
+            let cost = (traffic.round_trips(LATENCY), traffic.count(|it| !is_copy(it)));
+            if cost.0 <= trips && cost.1 <= requests {
+                return println!("{cost:?} and {} copies", traffic.count(is_copy));
+            }
+            runs.push((cost, traffic));
+        }
+        runs.sort_by_key(|(cost, _)| *cost);
+        let costs: Vec<_> = runs.iter().map(|(cost, _)| cost).collect();
+        let start = runs[0].1.requests[0].arrived;
+        let line = |it: &Request| format!("{:?} after {:?}: {it:?}", it.arrived - start, it.waited);
+        let best: Vec<_> = runs[0].1.requests.iter().map(line).collect();
+        panic!("{costs:?} is over {trips} round trips or {requests} requests: {best:#?}");
+    }
 }
 
 #[test]
-fn a_warm_turn_takes_few_round_trips() {
-    let sb = Sandbox::new();
-    let datastore = sb.backend(Kind::S3);
-    let (proxy, via) = datastore.proxied();
-    add(&sb, "a", &via, "cold").ok();
-    proxy.set_latency(LATENCY);
+fn with_a_sidecar_a_write_takes_four_round_trips_and_a_read_one() {
+    for kind in [Kind::S3, Kind::Gcs] {
+        let far = Far::new(kind);
+        far.assert_costs(4, 15, || {}, || far.write("a"));
+        far.assert_costs(1, 5, || {}, || far.read("a"));
+    }
+}
 
-    // The sidecar's own chores only ever add, so one run within bounds is proof.
-    let assert_within = |limit: usize, requests: usize, command: &dyn Fn() -> Cmd| {
-        let mut runs = Vec::new();
-        for _ in 0..5 {
-            proxy.take_traffic();
-            command().ok();
-            let traffic = proxy.take_traffic();
-            if round_trips(&traffic) <= limit && traffic.requests.len() <= requests {
-                return;
-            }
-            runs.push((round_trips(&traffic), traffic));
-        }
-        panic!("over {limit} round trips or {requests} requests: {runs:#?}");
+#[test]
+fn without_a_sidecar_a_write_takes_seven_round_trips() {
+    let far = Far::new(Kind::S3);
+    far.assert_costs(7, 21, || shut_down(&far.sb, "a"), || far.write("a"));
+}
+
+#[test]
+fn a_write_after_another_checkouts_takes_eleven_round_trips() {
+    let far = Far::new(Kind::S3);
+    let prepare = || ["a", "b"].into_iter().for_each(|checkout| far.take_over(checkout));
+    far.assert_costs(11, 35, prepare, || far.write("a"));
+}
+
+#[test]
+fn a_read_that_is_one_turn_behind_takes_three_round_trips_and_two_more_to_connect() {
+    let far = Far::new(Kind::S3);
+    let prepare = || ["a", "b"].into_iter().for_each(|checkout| far.take_over(checkout));
+    far.assert_costs(3, 14, prepare, || far.read("a"));
+    let prepare = || {
+        far.read("reader");
+        far.write("b");
     };
-    assert_within(12, 18, &|| add(&sb, "a", &via, "warm"));
-    assert_within(5, 5, &|| sb.on_copy("read", db("a"), &via));
+    far.assert_costs(5, 10, prepare, || far.read("reader"));
+}
+
+#[test]
+fn a_first_read_takes_five_round_trips() {
+    let far = Far::new(Kind::S3);
+    ["a", "b", "b", "a"].into_iter().for_each(|checkout| far.take_over(checkout));
+    let prepare = || drop(fs::remove_dir_all(far.sb.dir().join("new")));
+    far.assert_costs(5, 15, prepare, || far.read("new"));
+}
+
+#[test]
+fn confirms_that_are_sent_together_share_three_round_trips() {
+    let far = Far::new(Kind::S3);
+    let turn = RefCell::new(hold(far.sb.on_copy("write", db("a"), &far.via)));
+    let confirm = || {
+        let mut turn = turn.borrow_mut();
+        turn.send_line(&[r#"{"op":"confirm"}"#; 8].join("\n"));
+        let answers = [(); 8].map(|()| turn.next_line());
+        assert!(answers.iter().all(|it| it.contains("txid") && *it == answers[0]), "{answers:?}");
+    };
+    far.assert_costs(3, 5, || drop(sql(&far.sb, db("a"), &add_sql("more"))), confirm);
+}
+
+#[test]
+fn a_confirm_that_is_sent_during_another_gets_its_own() {
+    let Far { sb, datastore, proxy, via } = &Far::new(Kind::S3);
+    let mut turn = hold(sb.on_copy("write", db("a"), via));
+    let head = proxy.rule(When::upload().path("head-").once(), Fault::HoldAfter);
+    for word in ["one", "two"] {
+        sql(sb, db("a"), &add_sql(word));
+        turn.send_line(r#"{"op":"confirm"}"#);
+        head.wait_hit();
+    }
+    head.release();
+    assert!(turn.next_line() < turn.next_line());
+    assert_eq!(words(sb, "b", datastore), "first one two");
 }

@@ -8,6 +8,7 @@ mod identity;
 mod lease;
 mod queue;
 mod serve;
+mod shortcuts;
 mod steps;
 mod swamp_fit;
 

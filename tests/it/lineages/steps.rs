@@ -64,7 +64,8 @@ impl Step {
             if picks(request) {
                 shared.get_or_init(Instant::now);
             }
-            shared.get().is_some()
+            // The check goes out beside the release, and is an earlier step.
+            shared.get().is_some() && (self != Release || request.is_write())
         });
         (proxy.rule(when, fault), since)
     }

@@ -3,26 +3,28 @@
 //! Clocks decide only when a silent holder may be passed over. Whether a holder may still
 //! acknowledge is decided by [`Lease::check`], from the keys alone.
 
+mod keys;
 mod state;
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use base::{Code, Error, Result};
 use serde_json::json;
 use tokio::sync::{RwLock, watch};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use keys::{Key, why_lost};
+pub use keys::{Listing, list};
 pub use state::{LeaseState, LeaseStatus, read};
 use state::{legacy_holder, read_listed};
 
 use crate::holder::Machine;
 use crate::marker::require_create_only;
-use crate::queue::Queue;
-use crate::record::{Heartbeat, LEASES, LeaseRecord, stamp};
+use crate::record::{Heartbeat, LeaseRecord, decode, stamp};
 use crate::{Datastore, Fence};
 
 /// How long a lease lasts unrenewed, unless its taker says otherwise.
@@ -32,48 +34,8 @@ pub const RIVAL: &str = "a writer that asked at the same moment";
 const RELEASE_IN_OUTAGE: Duration = Duration::from_millis(1500);
 /// The most keys of earlier leases that one release deletes.
 const PRUNE_KEYS_MAX: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Key {
-    Fence,
-    Heartbeat,
-    Released,
-}
-
-type Keys = BTreeSet<(Fence, Key)>;
-
-impl Key {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Fence => "fence",
-            Self::Heartbeat => "heartbeat",
-            Self::Released => "released",
-        }
-    }
-
-    fn at(self, fence: Fence) -> String {
-        format!("{LEASES}{}-{}", self.name(), fence.padded())
-    }
-
-    fn parse(name: &str) -> Option<(Fence, Self)> {
-        let (name, fence) = name.split_once('-')?;
-        let mut all = [Self::Fence, Self::Heartbeat, Self::Released].into_iter();
-        Some((Fence::from_padded(fence)?, all.find(|key| key.name() == name)?))
-    }
-}
-
-/// Why the holder of `fence` may no longer acknowledge, if so.
-fn why_lost(keys: &Keys, fence: Fence) -> Option<String> {
-    if let Some((higher, _)) = keys.iter().rfind(|&&(at, key)| key == Key::Fence && at > fence) {
-        Some(format!("another writer took it at fence {higher}"))
-    } else if keys.contains(&(fence, Key::Released)) {
-        Some("an operator released it".into())
-    } else if !keys.contains(&(fence, Key::Fence)) {
-        Some("its record was deleted".into())
-    } else {
-        None
-    }
-}
+/// A listing that is answered this long before the create beside it is out of date.
+const LISTING_LEAD_MAX: Duration = Duration::from_secs(1);
 
 /// The refusal for a writer that has waited long enough for `holder`.
 pub fn busy(holder: &str) -> Error {
@@ -87,30 +49,6 @@ pub enum Availability {
     Free(Option<Fence>),
     /// Names the holder, with control characters escaped.
     Taken(String),
-}
-
-/// The keys of the lease, and the tickets of those who wait for it, at one moment.
-#[derive(Clone, Default)]
-pub struct Listing {
-    keys: Keys,
-    pub queue: Queue,
-}
-
-impl Listing {
-    pub fn highest(&self) -> Option<Fence> {
-        self.keys.iter().rfind(|(_, key)| *key == Key::Fence).map(|&(fence, _)| fence)
-    }
-
-    /// If so, only its record can tell whether the lease is still held.
-    pub fn is_unreleased(&self) -> bool {
-        self.highest().is_some_and(|fence| !self.keys.contains(&(fence, Key::Released)))
-    }
-}
-
-pub async fn list(datastore: &Datastore) -> Result<Listing> {
-    let names = datastore.ask(datastore.records().children(LEASES)).await?;
-    let keys = names.iter().filter_map(|name| Key::parse(name)).collect();
-    Ok(Listing { keys, queue: Queue::parse(&names) })
 }
 
 pub async fn availability(datastore: &Datastore, machine: &dyn Machine) -> Result<Availability> {
@@ -149,14 +87,28 @@ pub async fn force_release(datastore: &Datastore) -> Result<Option<LeaseState>> 
 }
 
 async fn mark_released(datastore: &Datastore, fence: Fence, by: &str) -> Result<()> {
-    let record = json!({"fence": fence, "releasedAt": stamp(datastore.clock().now()), "by": by});
-    datastore.ensure(&Key::Released.at(fence), &record).await
+    datastore.ensure(&Key::Released.at(fence), &release_record(datastore, fence, by)).await
+}
+
+fn release_record(datastore: &Datastore, fence: Fence, by: &str) -> serde_json::Value {
+    json!({"fence": fence, "releasedAt": stamp(datastore.clock().now()), "by": by})
+}
+
+/// How a try for the fence after a released one has ended.
+pub enum Attempt {
+    Won(Lease),
+    /// Another writer has had that fence. This is the lease as it was listed beside the try.
+    Lost(Listing),
+    /// The fence is ours, but the release is not there: this is not the datastore that had it.
+    Misplaced(Lease),
 }
 
 /// A lease that renews itself until it is released or dropped.
 pub struct Lease {
     shared: Arc<Shared>,
     renewer: AbortOnDropHandle<()>,
+    /// The outcome of a release that went out beside the last check.
+    released_early: OnceLock<Result<()>>,
 }
 
 /// What a [`Lease`] shares with the task that renews it.
@@ -183,6 +135,50 @@ impl Lease {
         fence: Fence,
         ttl: Duration,
     ) -> Result<Option<Self>> {
+        Self::create(datastore, machine, fence, None, ttl).await
+    }
+
+    /// Takes the fence after one that is known to be released, and checks it in the same round trip.
+    ///
+    /// The caller may look at the lineages meanwhile. Every head that was acknowledged under that fence
+    /// or a lower one is stored already, and a writer above it makes each later check of ours fail.
+    pub async fn take_after(
+        datastore: &Datastore,
+        machine: &dyn Machine,
+        released: Fence,
+        ttl: Duration,
+    ) -> Result<Attempt> {
+        let fence = Fence::after(Some(released))?;
+        let create = Self::create(datastore, machine, fence, Some(released), ttl);
+        let look = async { (list(datastore).await, Instant::now()) };
+        let (lease, (listing, listed_at)) = tokio::join!(biased; create, look);
+        let Some(lease) = lease? else { return Ok(Attempt::Lost(listing?)) };
+        // Old keys are deleted, so a create that was slow may have succeeded after three other turns.
+        let listing = match listing {
+            Ok(_) if listed_at.elapsed() > LISTING_LEAD_MAX => list(datastore).await,
+            listing => listing,
+        };
+        let listing = match listing {
+            Ok(listing) => listing,
+            Err(error) => return Err(lease.give_back(error).await),
+        };
+        if listing.highest() > Some(fence) || listing.keys.contains(&(fence, Key::Released)) {
+            return Ok(Attempt::Lost(listing));
+        }
+        if !listing.keys.contains(&(released, Key::Released)) {
+            return Ok(Attempt::Misplaced(lease));
+        }
+        lease.shared.listing.send_replace(listing);
+        Ok(Attempt::Won(lease))
+    }
+
+    async fn create(
+        datastore: &Datastore,
+        machine: &dyn Machine,
+        fence: Fence,
+        after_release: Option<Fence>,
+        ttl: Duration,
+    ) -> Result<Option<Self>> {
         require_create_only(datastore, None).await?;
         let record = LeaseRecord {
             holder: machine.me(),
@@ -190,6 +186,7 @@ impl Lease {
             nonce: datastore.clock().uuid(),
             ttl_ms: ttl.as_millis() as u64,
             acquired_at: datastore.clock().now(),
+            after_release,
         };
         if !datastore.create(&Key::Fence.at(fence), &record).await? {
             return Ok(None);
@@ -203,7 +200,7 @@ impl Lease {
             renewed: AtomicBool::new(false),
         });
         let renewer = AbortOnDropHandle::new(tokio::spawn(shared.clone().renew_every(ttl / 3)));
-        Ok(Some(Self { shared, renewer }))
+        Ok(Some(Self { shared, renewer, released_early: OnceLock::new() }))
     }
 
     pub async fn fence(&self) -> Fence {
@@ -225,6 +222,51 @@ impl Lease {
         self.shared.check(self.shared.record.read().await.fence).await
     }
 
+    /// The last [`Self::check`] of a turn, with the release beside it. Listings must be atomic.
+    ///
+    /// The check may then find a successor whom our release has let in. That one has seen all that
+    /// was stored before this call, and its record says so. swamp's does not, and fails the check.
+    pub async fn check_and_release(&self) -> Result<()> {
+        let Shared { datastore, lost, .. } = &*self.shared;
+        self.renewer.abort();
+        lost.borrow().clone().map_or(Ok(()), Err)?;
+        let fence = self.fence().await;
+        let (key, record) = (Key::Released.at(fence), release_record(datastore, fence, "holder"));
+        let (listing, is_ours, ()) = tokio::join!(
+            biased;
+            list(datastore),
+            datastore.create(&key, &record),
+            self.prune(fence),
+        );
+        self.released_early.get_or_init(|| is_ours.clone().map(drop));
+        datastore.clock().reach("turn: released beside the check").await;
+        let mut listing = listing?;
+        // A release that got no answer may be there too.
+        if is_ours != Ok(false) {
+            listing.keys.remove(&(fence, Key::Released));
+        }
+        let why = why_lost(&listing.keys, fence);
+        self.shared.listing.send_replace(listing);
+        let Some(why) = why else { return Ok(()) };
+        if is_ours == Ok(true) {
+            let next = datastore.fetch(&Key::Fence.at(Fence::after(Some(fence))?)).await?;
+            let next = next.and_then(|bytes| decode::<LeaseRecord>(&bytes));
+            if next.is_some_and(|next| next.after_release == Some(fence)) {
+                return Ok(());
+            }
+        }
+        Err(self.shared.lose(fence, &why))
+    }
+
+    /// Whether the lease went out with [`Self::check_and_release`].
+    pub fn has_ended(&self) -> bool {
+        self.released_early.get().is_some()
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.shared.lost.borrow().is_some()
+    }
+
     /// Resolves once a check or a renewal has found the lease gone.
     pub async fn lost(&self) -> Error {
         let mut lost = self.shared.lost.subscribe();
@@ -240,7 +282,7 @@ impl Lease {
         self.shared.check(record.fence).await?;
         let fence = Fence::after(Some(record.fence))?;
         let (nonce, acquired_at) = (datastore.clock().uuid(), datastore.clock().now());
-        let next = LeaseRecord { fence, nonce, acquired_at, ..record.clone() };
+        let next = LeaseRecord { fence, nonce, acquired_at, after_release: None, ..record.clone() };
         if !datastore.create(&Key::Fence.at(fence), &next).await? {
             return Err(self.shared.lose(record.fence, "another writer took it"));
         }
@@ -260,27 +302,47 @@ impl Lease {
         released.unwrap_or_else(|_| Err(Error::unavailable("the bucket does not answer")))
     }
 
+    /// Releases the lease of a turn that `error` has ended before it began.
+    pub async fn give_back(&self, error: Error) -> Error {
+        // A lease that stays expires by itself.
+        let _ = self.release(Some(&error)).await;
+        error
+    }
+
+    /// Deletes a fence that was created where there is no datastore.
+    pub async fn withdraw(self) -> Result<()> {
+        self.renewer.abort();
+        let fence = self.fence().await;
+        self.shared.datastore.delete(&[Key::Fence.at(fence), Key::Heartbeat.at(fence)]).await
+    }
+
     async fn mark_and_prune(&self) -> Result<()> {
         self.renewer.abort();
-        let Shared { datastore, listing, lost, renewed, .. } = &*self.shared;
-        if lost.borrow().is_some() {
+        if self.is_lost() {
             return Ok(());
         }
-        let fence = self.fence().await;
-        let old: Vec<_> = (listing.borrow().keys.iter())
+        let (datastore, fence) = (&self.shared.datastore, self.fence().await);
+        match self.released_early.get() {
+            Some(outcome) => outcome.clone()?,
+            None => {
+                let release = mark_released(datastore, fence, "holder");
+                tokio::join!(biased; release, self.prune(fence)).0?;
+            }
+        }
+        match self.shared.renewed.load(SeqCst) {
+            true => datastore.delete(&[Key::Heartbeat.at(fence)]).await,
+            false => Ok(()),
+        }
+    }
+
+    /// Keys that stay are deleted by a later release.
+    async fn prune(&self, fence: Fence) {
+        let old: Vec<_> = (self.shared.listing.borrow().keys.iter())
             .filter(|(at, _)| at.get() + 1 < fence.get())
             .map(|&(at, key)| key.at(at))
             .take(PRUNE_KEYS_MAX)
             .collect();
-        let release = async {
-            mark_released(datastore, fence, "holder").await?;
-            match renewed.load(SeqCst) {
-                true => datastore.delete(&[Key::Heartbeat.at(fence)]).await,
-                false => Ok(()),
-            }
-        };
-        // Keys that stay are deleted by a later release.
-        tokio::join!(biased; release, datastore.delete(&old)).0
+        let _ = self.shared.datastore.delete(&old).await;
     }
 }
 
@@ -330,23 +392,5 @@ impl Shared {
         self.datastore.overwrite(&Key::Heartbeat.at(fence), &heartbeat).await?;
         self.stored.send_modify(|state| state.renewed_at = Some(heartbeat.renewed_at));
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_lease_is_lost_to_a_higher_fence_a_release_or_a_deletion() {
-        let lost = |names: &str| {
-            let keys = names.split(' ').map(|name| name.replace('-', "-00000000000"));
-            why_lost(&keys.filter_map(|name| Key::parse(&name)).collect(), "5".parse().unwrap())
-        };
-        assert_eq!(lost("fence-4 released-4 fence-5 heartbeat-5"), None);
-        assert_eq!(lost("fence-5 heartbeat-6 released-6 fence-06"), None);
-        assert!(lost("fence-5 fence-6 released-6").unwrap().contains("fence 6"));
-        assert!(lost("fence-5 released-5").unwrap().contains("operator"));
-        assert!(lost("fence-4").unwrap().contains("deleted"));
     }
 }

@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{Key, Listing, TTL, list};
+use super::TTL;
+use super::keys::{Key, Listing, list};
 use crate::holder::Machine;
 use crate::record::{Heartbeat, LeaseRecord, decode, stamp};
 use crate::{Datastore, Fence};
@@ -171,6 +172,7 @@ mod tests {
             nonce: "n".into(),
             ttl_ms,
             acquired_at: at(100),
+            after_release: None,
         });
         LeaseState { fence: Fence::FIRST, released: false, record, renewed_at: renewed.map(at) }
     }

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use engine::replicator::{self, Standing};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
+use replica::Listed;
 use sha2::{Digest, Sha256};
 
 use super::{DatastoreState, Lineage};
@@ -28,6 +29,12 @@ pub struct StateCache {
     /// The lineage and the writer of the head that is probably current.
     likely: Option<(Fence, Fence)>,
     records: BTreeMap<(Fence, Part), Bytes>,
+    /// Whether to list the current replica beside the records, unless its head is the one `held`.
+    lists_replica: bool,
+    held: Option<(Fence, Fence)>,
+    listed: Option<(Fence, Listed)>,
+    /// Read only what decides the standing of this lineage.
+    only_for: Option<Fence>,
 }
 
 impl StateCache {
@@ -35,7 +42,26 @@ impl StateCache {
     pub fn for_copy(local: &Local) -> Self {
         let covered = local.ties.covered.as_ref();
         let likely = covered.map(|covered| (covered.position.lineage_fence, covered.writer_fence));
-        Self { likely, records: BTreeMap::new() }
+        Self { likely, ..Self::default() }
+    }
+
+    /// Has the next read also list the current replica, for a restore or a seeding. It does not if
+    /// the head is still the one that `copy` holds.
+    pub fn list_replica_unless_held(&mut self, copy: Option<&Local>) {
+        let copy = copy.filter(|local| local.file.is_some());
+        (self.lists_replica, self.held) = (true, copy.and_then(|it| Self::for_copy(it).likely));
+    }
+
+    /// That listing, if it has the head of `state`, which may be newer.
+    pub fn take_listing(&mut self, state: &DatastoreState) -> Option<(Fence, Listed)> {
+        self.lists_replica = false;
+        let (listed, head) = (self.listed.take(), state.current()?);
+        listed.filter(|(of, listed)| *of == head.fence && listed.catalog.plan(head.txid).is_ok())
+    }
+
+    /// The lineage to list, if `head` is the current one.
+    fn replica_to_list(&self, head: Option<(Fence, Fence)>) -> Option<Fence> {
+        Some(head.filter(|_| self.lists_replica && head != self.held)?.0)
     }
 }
 
@@ -115,7 +141,8 @@ pub async fn read_lineages(
     for listing in 1..=LISTINGS_MAX {
         let (state, vanished) = list_once(datastore, cache).await?;
         let seen_twice = earlier.as_ref() == Some(&state.lineages) || listing == LISTINGS_MAX;
-        if is_settled(&state, vanished, seen_twice) {
+        let is_enough = cache.only_for.is_some_and(|own| state.lineages.contains_key(&own));
+        if is_settled(&state, vanished, seen_twice) || (is_enough && vanished.is_none()) {
             return Ok(state);
         }
         earlier = Some(state.lineages);
@@ -140,8 +167,14 @@ async fn list_once(
         let bytes = datastore.fetch(&part.key(lineage)).await?;
         Ok::<_, Error>(bytes.map(|bytes| ((lineage, part), bytes)))
     }));
-    let (entries, prefetched) =
-        tokio::try_join!(biased; datastore.ask(datastore.records().list(LINEAGES)), prefetch)?;
+    let list_replica = async |lineage: Option<Fence>| {
+        let Some(lineage) = lineage else { return Ok(None) };
+        Ok(datastore.replica(lineage).list_ahead().await.map(|listed| (lineage, listed)))
+    };
+    let likely = cache.replica_to_list(cache.likely);
+    let listing = datastore.ask(datastore.records().list(LINEAGES));
+    let (entries, prefetched, early) =
+        tokio::try_join!(biased; listing, prefetch, list_replica(likely))?;
     let mut cached = std::mem::take(&mut cache.records);
     cached.extend(prefetched.into_iter().flatten());
 
@@ -149,11 +182,20 @@ async fn list_once(
     for (lineage, part) in entries.iter().filter_map(|entry| Part::of_key(&entry.key)) {
         listed.entry(lineage).or_default().insert(part);
     }
-    let readings: Vec<LineageRead> = stream::iter(listed)
-        .map(|(fence, parts)| read_lineage(datastore, fence, parts, &cached))
+    let only_for = cache.only_for;
+    let listed: Vec<_> = (listed.into_iter())
+        .filter(|&(fence, _)| Some(fence) >= only_for)
+        .map(|(fence, parts)| Lineage::listed(fence, parts))
+        .collect();
+    let newest = listed.iter().rfind(|it| it.parts.contains(&Part::Confirmed));
+    let newest = newest.and_then(|it| Some((it.fence, it.writers().next_back()?)));
+    let newest = cache.replica_to_list(newest).filter(|&it| Some(it) != likely);
+    let readings = stream::iter(listed)
+        .map(|lineage| read_lineage(datastore, lineage, only_for.is_some(), &cached))
         .buffered(LINEAGES_AT_ONCE)
-        .try_collect()
-        .await?;
+        .try_collect::<Vec<_>>();
+    let (readings, late) = tokio::try_join!(biased; readings, list_replica(newest))?;
+    cache.listed = late.or(early);
 
     let mut state =
         DatastoreState { root: datastore.root().clone(), marker: None, lineages: BTreeMap::new() };
@@ -170,20 +212,20 @@ async fn list_once(
 
 async fn read_lineage(
     datastore: &Datastore,
-    fence: Fence,
-    parts: BTreeSet<Part>,
+    lineage: Lineage,
+    only_with_head: bool,
     cached: &BTreeMap<(Fence, Part), Bytes>,
 ) -> Result<LineageRead> {
+    let fence = lineage.fence;
     let fetch = |part: Part| async move {
         match cached.get(&(fence, part)) {
             Some(bytes) => Ok::<_, Error>((part, Some(bytes.clone()))),
             None => Ok((part, datastore.fetch(&part.key(fence)).await?)),
         }
     };
-    let lineage = Lineage::listed(fence, parts);
     let heads: Vec<_> = lineage.writers().rev().take(HEADS_TRIED_MAX).map(Part::Head).collect();
     let mut wanted = vec![Part::Started, Part::Confirmed];
-    wanted.retain(|part| lineage.parts.contains(part));
+    wanted.retain(|part| lineage.parts.contains(part) && !(only_with_head && heads.is_empty()));
     wanted.extend(heads.first());
 
     let mut reading = LineageRead { lineage, lasting: Vec::new(), vanished: false };
@@ -200,8 +242,16 @@ async fn read_lineage(
 }
 
 /// Lets the sidecar of `lineage` ask for its head, and whether a later lineage has replaced it.
-pub fn standing_of(datastore: &Datastore, lineage: Fence) -> Arc<dyn replicator::Lineage> {
-    Arc::new(Watcher { datastore: datastore.clone(), lineage, cache: Mutex::default() })
+pub fn standing_of(
+    datastore: &Datastore,
+    lineage: Fence,
+    local: &Local,
+) -> Arc<dyn replicator::Lineage> {
+    let mut cache = StateCache::for_copy(local);
+    cache.likely.take_if(|(likely, _)| *likely != lineage);
+    // Elsewhere only the lower lineages show whether a listing has missed a higher one.
+    cache.only_for = datastore.records().capabilities().lists_atomically.then_some(lineage);
+    Arc::new(Watcher { datastore: datastore.clone(), lineage, cache: Mutex::new(cache) })
 }
 
 impl LineageRead {

@@ -82,7 +82,7 @@ impl Destination {
 
     /// The first call may probe the store, and so write to it.
     pub(super) async fn has_create_only(&self, state_dir: &StateDir) -> Result<bool> {
-        let Replica { store, prefix } = &self.replica;
+        let Replica { store, prefix, .. } = &self.replica;
         let memo = state_dir.create_only_memo();
         self.probed.get_or_try_init(|| store::create_only::check(store, prefix, &memo)).await?;
         Ok(store.has_create_only())

@@ -3,7 +3,7 @@
 mod increments;
 
 use base::clock::SharedClock;
-use base::{Error, Kind, Result, Txid};
+use base::{Error, Result, Txid};
 use futures::{StreamExt, future, stream};
 use ltx::Header;
 use ltx::digest::Digest;
@@ -29,7 +29,7 @@ pub enum Seeding {
         snapshot: Txid,
         digest: Digest,
     },
-    /// Nothing was seeded, for this reason, and the child's replicator must upload an image.
+    /// The child does not restore, for this reason, and the child's replicator must upload an image.
     Declined(Error),
 }
 
@@ -62,22 +62,16 @@ pub async fn seed(
 
     let steps = source.steps();
     let copying: Vec<_> = steps.iter().map(|step| step.run(parent, child)).collect();
-    let outcomes: Vec<_> = stream::iter(copying).buffer_unordered(COPIES_MAX).collect().await;
-    let failures: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
-    clock.reach("seed: copied").await;
-
+    let copying = stream::iter(copying).buffer_unordered(COPIES_MAX).collect::<Vec<_>>();
     let next = txid.next();
     let last = Header { min: next, max: next, time: clock.now(), node: 0, ..source.header };
-    if let Some(reason) = failures.first() {
-        let written: Vec<_> = steps.iter().map(Step::result).collect();
-        let cleared = child.delete(&written).await.is_ok();
-        // A copy that got no reply may still land. Taking this TXID puts the image above it.
-        if !cleared || failures.iter().any(|error| error.kind == Kind::Unavailable) {
-            finish(child, &last).await?;
-        }
-        return Ok(Seeding::Declined(reason.clone()));
+    let (outcomes, finished) = future::join(copying, finish(child, &last)).await;
+    finished?;
+    if let Some(reason) = outcomes.into_iter().find_map(Result::err) {
+        // The last file stays. It puts the image above any copy that is not deleted, or lands late.
+        let _ = child.delete(&steps.iter().map(Step::result).collect::<Vec<_>>()).await;
+        return Ok(Seeding::Declined(reason));
     }
-    finish(child, &last).await?;
     clock.reach("seed: stored, not yet recorded").await;
     Ok(Seeding::Seeded { txid: next, snapshot: source.image.id.max, digest: source.digest })
 }

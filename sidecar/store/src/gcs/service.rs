@@ -142,7 +142,8 @@ impl Transport {
         let range = head.headers.get(RANGE).and_then(|range| range.to_str().ok());
         let first =
             range.and_then(|range| range.strip_prefix("bytes=")?.split('-').next()?.parse().ok());
-        let mut reply = self.http.exchange(http::Request::from_parts(head, content)).await?;
+        let mut reply =
+            self.http.exchange_with_bucket(http::Request::from_parts(head, content)).await?;
         // A server may ignore the range, and send everything.
         if let Some(first) = first
             && reply.status() == StatusCode::OK

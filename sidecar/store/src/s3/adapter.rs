@@ -22,6 +22,7 @@ use crate::{failure, variable};
 #[derive(Clone, Debug)]
 pub struct Adapter {
     http: Arc<Http>,
+    is_for_bucket: bool,
     /// Added to every request, unsigned.
     headers: HeaderMap,
     /// The SDK's timeout. Only its clients that fetch credentials set one.
@@ -31,8 +32,13 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    pub fn new(skip_verify: bool, headers: HeaderMap) -> Self {
-        Self { http: Http::shared(skip_verify), headers, timeout: None, in_flight: Arc::default() }
+    pub fn for_bucket(skip_verify: bool, headers: HeaderMap) -> Self {
+        let http = Http::shared(skip_verify);
+        Self { http, is_for_bucket: true, headers, timeout: None, in_flight: Arc::default() }
+    }
+
+    pub fn for_credentials() -> Self {
+        Self { is_for_bucket: false, ..Self::for_bucket(false, HeaderMap::new()) }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -46,7 +52,13 @@ impl Adapter {
         let content = body.collect().await.map_err(Error::failed)?.to_bytes();
         let logged = variable("LITESTREAM_S3_DEBUG")
             .map(|_| redact(&format!("{} {}", head.method, head.uri)));
-        let exchange = self.http.exchange(http::Request::from_parts(head, content));
+        let request = http::Request::from_parts(head, content);
+        let exchange = async {
+            match self.is_for_bucket {
+                true => self.http.exchange_with_bucket(request).await,
+                false => self.http.exchange(request).await,
+            }
+        };
         let reply = match self.timeout {
             None => exchange.await?,
             Some(timeout) => tokio::time::timeout(timeout, exchange)

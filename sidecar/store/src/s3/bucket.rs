@@ -145,7 +145,7 @@ impl Bucket {
         }
         let path_style = endpoint.is_some() && !self.name.starts_with("arn:");
         let mut config = Builder::from(defaults)
-            .http_client(Adapter::new(settings.skip_verify == Some(true), headers))
+            .http_client(Adapter::for_bucket(settings.skip_verify == Some(true), headers))
             .force_path_style(settings.force_path_style.unwrap_or(path_style))
             .retry_config(RetryConfig::disabled())
             .timeout_config(TimeoutConfig::disabled())

@@ -11,7 +11,6 @@ use aws_config::{BehaviorVersion, SdkConfig};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider, future};
 use aws_types::service_config::ServiceConfigKey;
-use http::HeaderMap;
 use tokio::sync::OnceCell;
 
 use super::adapter::Adapter;
@@ -42,7 +41,7 @@ async fn load() -> SdkConfig {
     let region = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
         .or_else(ProfileFileRegionProvider::new())
         .or_else(DEFAULT_REGION);
-    let adapter = Adapter::new(false, HeaderMap::new());
+    let adapter = Adapter::for_credentials();
     let config = aws_config::defaults(BehaviorVersion::latest())
         .region(region)
         .http_client(adapter.clone())

@@ -169,7 +169,7 @@ impl Command {
         let world = &site.world;
         // More than one round is `write --stdio`, whose caller may go on after a failure.
         let mut told = Ok(());
-        for _ in 0..world.pick(&[1, 1, 1, 2, 3]) {
+        for rounds_left in (0..world.pick(&[1, 1, 1, 2, 3])).rev() {
             for _ in 0..world.pick(&[0, 1, 1, 2]) {
                 self.work(turn).await?;
             }
@@ -180,6 +180,9 @@ impl Command {
                 if !was_published && published() == tip {
                     world.count("a long turn publishes as it goes");
                 }
+            }
+            if rounds_left == 0 {
+                turn.close_to_commands().expect("the lock's file can be emptied");
             }
             told = self.confirm(turn).await?;
             if told.as_ref().is_err_and(|error| error.has_code(Code::WriterFenced)) {

@@ -1,8 +1,9 @@
 //! One client connection: each request is read whole, then put to the server on a new connection.
 
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use super::{Fault, Request, Shared};
 use crate::http::{Chunks, Framing, Head};
@@ -12,9 +13,12 @@ const BUFFER_BYTES: usize = 256 << 10;
 /// Returns when the connection should close.
 pub(super) fn serve(shared: &Shared, client: &TcpStream) -> io::Result<()> {
     client.set_nodelay(true)?;
-    sleep(shared.latency() * 2);
+    let open_at = Instant::now() + shared.latency() * 2;
     let mut reader = BufReader::with_capacity(BUFFER_BYTES, client);
-    while exchange(shared, &mut reader, client)? == Connection::Keep {}
+    reader.fill_buf()?;
+    let mut waited = open_at.saturating_duration_since(Instant::now());
+    sleep(waited);
+    while exchange(shared, &mut reader, client, std::mem::take(&mut waited))? == Connection::Keep {}
     Ok(())
 }
 
@@ -28,6 +32,7 @@ fn exchange(
     shared: &Shared,
     reader: &mut BufReader<&TcpStream>,
     mut client: &TcpStream,
+    waited: Duration,
 ) -> io::Result<Connection> {
     let head = Head::read(reader)?;
     if head.header("expect").is_some() {
@@ -35,7 +40,7 @@ fn exchange(
     }
     let mut body = Vec::new();
     head.request_framing().copy(reader, &mut body, Chunks::Keep)?;
-    let request = Request::new(&head, &body);
+    let request = Request { waited, ..Request::new(&head, &body) };
     let rule = shared.admit(&request);
     let fault = rule.as_deref().map(|rule| (rule.fault, rule));
     sleep(shared.latency());

@@ -1,7 +1,7 @@
 //! What went through a proxy.
 
 use std::fmt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::http::Head;
 
@@ -13,6 +13,8 @@ pub struct Request {
     /// The first line and the headers.
     pub head: String,
     pub arrived: Instant,
+    /// For its connection to open, before it arrived.
+    pub waited: Duration,
     /// The server's answer, once it has given one.
     pub status: Option<u16>,
     pub body_bytes: u64,
@@ -29,7 +31,15 @@ impl Request {
         }
         let body_bytes = body.len() as u64;
         let (method, head) = (head.word(0).to_owned(), head.0.clone());
-        Self { method, target, head, arrived: Instant::now(), status: None, body_bytes }
+        Self {
+            method,
+            target,
+            head,
+            arrived: Instant::now(),
+            waited: Duration::ZERO,
+            status: None,
+            body_bytes,
+        }
     }
 
     pub fn header(&self, name: &str) -> Option<String> {
@@ -94,6 +104,19 @@ pub struct Traffic {
 impl Traffic {
     pub fn bytes(&self) -> u64 {
         self.bytes_up + self.bytes_down + self.bytes_of_heads
+    }
+
+    /// The longest chain of requests of which each may have waited for the answer to the one before,
+    /// in round trips of the proxy's `latency`. Waiting for a connection counts, and other time does not.
+    pub fn round_trips(&self, latency: Duration) -> usize {
+        let mut chains: Vec<(Instant, Duration)> = Vec::new();
+        for Request { arrived, waited, .. } in &self.requests {
+            let earlier = chains.iter().filter(|(answered, _)| *answered <= *arrived - *waited);
+            let before = earlier.map(|&(_, length)| length).max().unwrap_or_default();
+            chains.push((*arrived + latency, before + *waited + latency));
+        }
+        let longest = chains.into_iter().map(|(_, length)| length).max().unwrap_or_default();
+        longest.div_duration_f64(latency).round() as usize
     }
 
     /// For example `count(Request::is_list)`.

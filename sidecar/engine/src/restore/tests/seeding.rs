@@ -73,7 +73,7 @@ async fn the_saved_table_is_tied_to_the_child() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_failed_copy_leaves_the_child_empty_or_fenced() {
+async fn a_failed_copy_leaves_only_the_file_that_an_image_must_go_above() {
     let mut world = World::new(50).await;
     world.steps(3).await;
     let failing = |name: &str, fault: Fault| {
@@ -86,7 +86,8 @@ async fn a_failed_copy_leaves_the_child_empty_or_fenced() {
 
     let child = failing("refused/", Fault::Before(base::Error::not_found("collected")));
     assert!(matches!(world.seed(&child).await, Ok(Seeding::Declined(_))));
-    assert!(child.list().await.unwrap().is_empty());
+    let left = child.list().await.unwrap();
+    assert_eq!((left.len(), left.newest()), (1, Some(txid(5))));
 
     let child = failing("late/", Fault::Late(Duration::from_secs(5)));
     assert!(matches!(world.seed(&child).await, Ok(Seeding::Declined(_))));
