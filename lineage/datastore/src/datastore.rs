@@ -138,17 +138,27 @@ impl Datastore {
 
     /// Creates a record, and tells whether the key now holds it.
     pub(crate) async fn create(&self, key: &str, record: &impl Serialize) -> Result<bool> {
-        let bytes = encode(record);
-        match self.ask(self.records.put(key, bytes.clone(), Put::CREATE)).await? {
-            Written::Stored => Ok(true),
-            // The key may hold our own first attempt, whose reply was lost.
-            Written::Exists => Ok(self.fetch(key).await? == Some(bytes)),
-        }
+        self.holds(key, record, self.put_new(key, record).await?).await
+    }
+
+    /// The first half of [`Self::create`].
+    pub(crate) async fn put_new(&self, key: &str, record: &impl Serialize) -> Result<Written> {
+        self.ask(self.records.put(key, encode(record), Put::CREATE)).await
+    }
+
+    /// The second half. A key that was taken may hold our own first attempt, whose reply was lost.
+    pub(crate) async fn holds(
+        &self,
+        key: &str,
+        record: &impl Serialize,
+        written: Written,
+    ) -> Result<bool> {
+        Ok(written == Written::Stored || self.fetch(key).await? == Some(encode(record)))
     }
 
     /// Creates a record, unless the key already holds one.
     pub(crate) async fn ensure(&self, key: &str, record: &impl Serialize) -> Result<()> {
-        self.ask(self.records.put(key, encode(record), Put::CREATE)).await.map(drop)
+        self.put_new(key, record).await.map(drop)
     }
 
     pub(crate) async fn overwrite(&self, key: &str, record: &impl Serialize) -> Result<()> {

@@ -143,7 +143,8 @@ pub struct LeaseRecord {
     pub ttl_ms: u64,
     #[serde(serialize_with = "serialize_time")]
     pub acquired_at: Timestamp,
-    /// The fence before this one, if the taker saw it as the highest, and released. swamp ignores it.
+    /// The fence before this one, if the taker saw it as the highest, and released by its holder.
+    /// swamp ignores it.
     #[serde(default, deserialize_with = "if_valid", skip_serializing_if = "Option::is_none")]
     pub after_release: Option<Fence>,
 }

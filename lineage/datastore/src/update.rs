@@ -3,7 +3,6 @@
 use base::clock::blocking;
 use base::{Code, Error, Kind, Result};
 use engine::restore::{self, Existing, Keep, Prepared, Request, Target};
-use replica::FileId;
 
 use crate::contents::ContentsOf;
 use crate::copy::database::open;
@@ -199,11 +198,7 @@ pub(crate) async fn restore_head(
     let restore = async {
         let (replica, clock) = (datastore.replica(head.fence), datastore.clock());
         let exact = Request { target: Target::Txid(head.txid), ..request.clone() };
-        let (header, prepared) = tokio::join!(
-            biased;
-            replica.header(FileId::level0(head.txid)),
-            restore::prepare(&replica, exact, clock),
-        );
+        let prepared = restore::prepare(&replica, exact, clock).await;
         // Only a commit log can be cut back from a later state to its head.
         let (mut prepared, inexact) = match prepared {
             Err(error) if error.has_code(Code::ReplicaLacksRestorePoint) && !is_plain => {
@@ -216,7 +211,7 @@ pub(crate) async fn restore_head(
             exact => (exact?, None),
         };
         // Litestream's files have no digest, and it is known to lose pages.
-        if inexact.is_some() || !header.is_ok_and(|it| it.is_some_and(|it| it.digest.is_some())) {
+        if inexact.is_some() || !prepared.matched_a_digest() {
             prepared.check_integrity(restore::Integrity::Full).await?;
         }
         if is_plain {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use base::{Code, Result};
 use datastore::copy::TurnLock;
-use datastore::decide::check_is_expected;
+use datastore::decide::{LineageChoice, check_is_expected, choose_lineage};
 use datastore::lease::{self, Attempt, Availability, Lease, Listing, RIVAL};
 use datastore::{Fence, marker};
 
@@ -104,7 +104,7 @@ async fn try_lease(
     seen: &mut Observation,
     free: Option<Listing>,
 ) -> Result<Result<Lease, String>> {
-    let checkout @ Checkout { datastore, copy, machine, .. } = waiter.checkout;
+    let checkout @ Checkout { datastore, copy, machine, sidecars, .. } = waiter.checkout;
     seen.local = copy.state();
     let (floor, ttl) = (seen.fence_floor(checkout).await?, waiter.options.lease_ttl);
     // If the copy knows a higher fence than that look found, a lease has been taken since.
@@ -115,8 +115,12 @@ async fn try_lease(
             (_, Availability::Taken(holder)) => return Ok(Err(holder)),
         },
     };
-    if let Some(released) = free.released().filter(|&it| datastore.is_remote() && Some(it) >= floor)
-    {
+    let fence = Fence::after(free.highest().max(floor))?;
+    sidecars.stand_by(match choose_lineage(&seen.state, &seen.local, fence, false) {
+        LineageChoice::Continue(lineage) => lineage,
+        _ => fence,
+    });
+    if let Some(released) = free.ended().filter(|&it| datastore.is_remote() && Some(it) >= floor) {
         let take = Lease::take_after(datastore, &**machine, released, ttl);
         let (attempt, looked) = tokio::join!(biased; take, seen.refresh(checkout));
         datastore.clock().reach("turn: fence created beside the second look").await;
@@ -127,12 +131,11 @@ async fn try_lease(
             (Attempt::Lost(_), _) => Ok(Err(RIVAL.into())),
         };
     }
-    let fence = Fence::after(free.highest().max(floor))?;
     let Some(lease) = Lease::take(datastore, &**machine, fence, ttl).await? else {
         return Ok(Err(RIVAL.into()));
     };
     datastore.clock().reach("turn: fence created").await;
-    // With no release to go by, only what is read after our fence exists is sure to hold every
+    // With no holder's release to go by, only what is read after our fence exists is sure to hold every
     // acknowledged head.
     match tokio::try_join!(biased; lease.check(), seen.refresh(checkout)) {
         Ok(_) => Ok(Ok(lease)),

@@ -55,10 +55,6 @@ pub(super) async fn begin(
     let (checkout @ Checkout { datastore, copy, contents_of, sidecars, .. }, options) =
         (waiter.checkout, waiter.options);
     check_is_expected(&seen.state, &seen.local, options.new_datastore)?;
-    sidecars.stand_by(match choose_lineage(&seen.state, &seen.local, fence, false) {
-        LineageChoice::Continue(lineage) => lineage,
-        _ => fence,
-    });
     let mut caught_up = make_current(waiter, lock, seen).await?;
     if caught_up.dropped && options.local_changes == Some(LocalChanges::Publish) {
         let warning =

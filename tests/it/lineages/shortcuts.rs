@@ -133,3 +133,22 @@ fn a_successor_that_may_not_have_seen_the_release_fails_the_check() {
     let take = || datastore.put("_control/writer/fence-000000000002", lease.to_string());
     overtaken_at_the_check(&sb, &datastore, take).assert_code(1).assert_says("may not have seen");
 }
+
+#[test]
+fn an_operators_release_never_passes_for_the_holders_own() {
+    // The second successor deletes the operator's record, so that the holder's own is stored.
+    for successors in [&[][..], &["b"], &["b", "c"]] {
+        let sb = Sandbox::new();
+        let datastore = sb.backend(Kind::S3);
+        let (proxy, via) = datastore.proxied();
+        let head = proxy.rule(When::upload().path("head-"), Fault::HoldBefore);
+        let mut zombie = add(&sb, "a", &via, "late").spawn();
+        head.wait_hit();
+        zombie.signal(Signal::SIGSTOP);
+        operate(&sb, "lease release", &datastore).ok();
+        successors.iter().for_each(|checkout| drop(add(&sb, checkout, &datastore, "on").ok()));
+        drop(head);
+        zombie.signal(Signal::SIGCONT);
+        zombie.wait().assert_code(1).assert_says("datastore_v3_writer_fenced");
+    }
+}

@@ -3,10 +3,14 @@
 use std::collections::BTreeSet;
 
 use base::Result;
+use jiff::Timestamp;
+use serde_json::{Value, json};
 
 use crate::queue::Queue;
-use crate::record::LEASES;
+use crate::record::{LEASES, encode, stamp};
 use crate::{Datastore, Fence};
+
+const UUID_CHARS: usize = 36;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Key {
@@ -54,6 +58,8 @@ pub(super) fn why_lost(keys: &Keys, fence: Fence) -> Option<String> {
 #[derive(Clone, Default)]
 pub struct Listing {
     pub(super) keys: Keys,
+    /// The fences whose release is by their holder, and by this program.
+    pub(super) ended: BTreeSet<Fence>,
     pub queue: Queue,
 }
 
@@ -62,9 +68,10 @@ impl Listing {
         self.keys.iter().rfind(|(_, key)| *key == Key::Fence).map(|&(fence, _)| fence)
     }
 
-    /// The highest fence, if it is released.
-    pub fn released(&self) -> Option<Fence> {
-        self.highest().filter(|_| !self.is_unreleased())
+    /// The highest fence, if its holder has released it. That holder stores no head any more, as one
+    /// that an operator has released still may.
+    pub fn ended(&self) -> Option<Fence> {
+        self.highest().filter(|fence| self.ended.contains(fence))
     }
 
     /// If so, only its record can tell whether the lease is still held.
@@ -73,10 +80,37 @@ impl Listing {
     }
 }
 
+/// `released-<fence>`. A holder's has the nonce of its lease too, so a listing tells it by its size
+/// from an operator's, and from swamp's.
+pub(super) fn release_record(fence: Fence, at: Timestamp, nonce: Option<&str>) -> Value {
+    let mut record = json!({"fence": fence, "releasedAt": stamp(at), "by": "force"});
+    if let Some(nonce) = nonce {
+        (record["by"], record["nonce"]) = ("holder".into(), nonce.into());
+    }
+    record
+}
+
+fn is_by_holder(fence: Fence, size: u64) -> bool {
+    let sample = release_record(fence, Timestamp::UNIX_EPOCH, Some(&"0".repeat(UUID_CHARS)));
+    encode(&sample).len() as u64 == size
+}
+
 pub async fn list(datastore: &Datastore) -> Result<Listing> {
-    let names = datastore.ask(datastore.records().children(LEASES)).await?;
-    let keys = names.iter().filter_map(|name| Key::parse(name)).collect();
-    Ok(Listing { keys, queue: Queue::parse(&names) })
+    let entries = datastore.ask(datastore.records().list(LEASES)).await?;
+    let (mut listing, mut names) = (Listing::default(), Vec::new());
+    for entry in entries {
+        let name = entry.key.strip_prefix(LEASES).unwrap_or_default();
+        match Key::parse(name) {
+            Some((fence, key)) => {
+                listing.keys.insert((fence, key));
+                if key == Key::Released && is_by_holder(fence, entry.size) {
+                    listing.ended.insert(fence);
+                }
+            }
+            None => names.push(name.to_owned()),
+        }
+    }
+    Ok(Listing { queue: Queue::parse(&names), ..listing })
 }
 
 #[cfg(test)]

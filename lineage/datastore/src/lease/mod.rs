@@ -12,19 +12,18 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use base::{Code, Error, Result};
-use serde_json::json;
 use tokio::sync::{RwLock, watch};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use keys::{Key, why_lost};
+use keys::{Key, release_record, why_lost};
 pub use keys::{Listing, list};
 pub use state::{LeaseState, LeaseStatus, read};
 use state::{legacy_holder, read_listed};
 
 use crate::holder::Machine;
 use crate::marker::require_create_only;
-use crate::record::{Heartbeat, LeaseRecord, decode, stamp};
+use crate::record::{Heartbeat, LeaseRecord, decode};
 use crate::{Datastore, Fence};
 
 /// How long a lease lasts unrenewed, unless its taker says otherwise.
@@ -82,16 +81,9 @@ pub async fn force_release(datastore: &Datastore) -> Result<Option<LeaseState>> 
         return Ok(None);
     };
     // A fence's record never changes, so this cannot hit a holder who came after we looked.
-    mark_released(datastore, lease.fence, "force").await?;
+    let record = release_record(lease.fence, datastore.clock().now(), None);
+    datastore.ensure(&Key::Released.at(lease.fence), &record).await?;
     Ok(Some(lease))
-}
-
-async fn mark_released(datastore: &Datastore, fence: Fence, by: &str) -> Result<()> {
-    datastore.ensure(&Key::Released.at(fence), &release_record(datastore, fence, by)).await
-}
-
-fn release_record(datastore: &Datastore, fence: Fence, by: &str) -> serde_json::Value {
-    json!({"fence": fence, "releasedAt": stamp(datastore.clock().now()), "by": by})
 }
 
 /// How a try for the fence after a released one has ended.
@@ -103,10 +95,29 @@ pub enum Attempt {
     Misplaced(Lease),
 }
 
+async fn new_record(
+    datastore: &Datastore,
+    machine: &dyn Machine,
+    fence: Fence,
+    ttl: Duration,
+) -> Result<LeaseRecord> {
+    require_create_only(datastore, None).await?;
+    Ok(LeaseRecord {
+        holder: machine.me(),
+        fence,
+        nonce: datastore.clock().uuid(),
+        ttl_ms: ttl.as_millis() as u64,
+        acquired_at: datastore.clock().now(),
+        after_release: None,
+    })
+}
+
 /// A lease that renews itself until it is released or dropped.
 pub struct Lease {
     shared: Arc<Shared>,
     renewer: AbortOnDropHandle<()>,
+    /// Set before a release is sent. Nothing may be acknowledged that is stored after that.
+    has_ended: AtomicBool,
     /// The outcome of a release that went out beside the last check.
     released_early: OnceLock<Result<()>>,
 }
@@ -135,10 +146,12 @@ impl Lease {
         fence: Fence,
         ttl: Duration,
     ) -> Result<Option<Self>> {
-        Self::create(datastore, machine, fence, None, ttl).await
+        let record = new_record(datastore, machine, fence, ttl).await?;
+        let is_created = datastore.create(&Key::Fence.at(fence), &record).await?;
+        Ok(is_created.then(|| Self::held(datastore, record)))
     }
 
-    /// Takes the fence after one that is known to be released, and checks it in the same round trip.
+    /// Takes the fence after one whose holder has released it, and checks it in the same round trip.
     ///
     /// The caller may look at the lineages meanwhile. Every head that was acknowledged under that fence
     /// or a lower one is stored already, and a writer above it makes each later check of ours fail.
@@ -149,10 +162,21 @@ impl Lease {
         ttl: Duration,
     ) -> Result<Attempt> {
         let fence = Fence::after(Some(released))?;
-        let create = Self::create(datastore, machine, fence, Some(released), ttl);
+        let (key, record) =
+            (Key::Fence.at(fence), new_record(datastore, machine, fence, ttl).await?);
+        let record = LeaseRecord { after_release: Some(released), ..record };
         let look = async { (list(datastore).await, Instant::now()) };
-        let (lease, (listing, listed_at)) = tokio::join!(biased; create, look);
-        let Some(lease) = lease? else { return Ok(Attempt::Lost(listing?)) };
+        let (written, (listing, listed_at)) =
+            tokio::join!(biased; datastore.put_new(&key, &record), look);
+        let is_passed = |listing: &Listing| {
+            listing.highest() > Some(fence) || listing.keys.contains(&(fence, Key::Released))
+        };
+        if listing.as_ref().is_ok_and(is_passed)
+            || !datastore.holds(&key, &record, written?).await?
+        {
+            return listing.map(Attempt::Lost);
+        }
+        let lease = Self::held(datastore, record);
         // Old keys are deleted, so a create that was slow may have succeeded after three other turns.
         let listing = match listing {
             Ok(_) if listed_at.elapsed() > LISTING_LEAD_MAX => list(datastore).await,
@@ -162,7 +186,7 @@ impl Lease {
             Ok(listing) => listing,
             Err(error) => return Err(lease.give_back(error).await),
         };
-        if listing.highest() > Some(fence) || listing.keys.contains(&(fence, Key::Released)) {
+        if is_passed(&listing) {
             return Ok(Attempt::Lost(listing));
         }
         if !listing.keys.contains(&(released, Key::Released)) {
@@ -172,25 +196,8 @@ impl Lease {
         Ok(Attempt::Won(lease))
     }
 
-    async fn create(
-        datastore: &Datastore,
-        machine: &dyn Machine,
-        fence: Fence,
-        after_release: Option<Fence>,
-        ttl: Duration,
-    ) -> Result<Option<Self>> {
-        require_create_only(datastore, None).await?;
-        let record = LeaseRecord {
-            holder: machine.me(),
-            fence,
-            nonce: datastore.clock().uuid(),
-            ttl_ms: ttl.as_millis() as u64,
-            acquired_at: datastore.clock().now(),
-            after_release,
-        };
-        if !datastore.create(&Key::Fence.at(fence), &record).await? {
-            return Ok(None);
-        }
+    fn held(datastore: &Datastore, record: LeaseRecord) -> Self {
+        let ttl = Duration::from_millis(record.ttl_ms);
         let shared = Arc::new(Shared {
             datastore: datastore.clone(),
             stored: watch::Sender::new(LeaseState::taken(&record)),
@@ -200,7 +207,7 @@ impl Lease {
             renewed: AtomicBool::new(false),
         });
         let renewer = AbortOnDropHandle::new(tokio::spawn(shared.clone().renew_every(ttl / 3)));
-        Ok(Some(Self { shared, renewer, released_early: OnceLock::new() }))
+        Self { shared, renewer, has_ended: AtomicBool::new(false), released_early: OnceLock::new() }
     }
 
     pub async fn fence(&self) -> Fence {
@@ -227,40 +234,31 @@ impl Lease {
     /// The check may then find a successor whom our release has let in. That one has seen all that
     /// was stored before this call, and its record says so. swamp's does not, and fails the check.
     pub async fn check_and_release(&self) -> Result<()> {
-        let Shared { datastore, lost, .. } = &*self.shared;
-        self.renewer.abort();
+        let (Shared { datastore, lost, .. }, fence) = (&*self.shared, self.fence().await);
         lost.borrow().clone().map_or(Ok(()), Err)?;
-        let fence = self.fence().await;
-        let (key, record) = (Key::Released.at(fence), release_record(datastore, fence, "holder"));
-        let (listing, is_ours, ()) = tokio::join!(
-            biased;
-            list(datastore),
-            datastore.create(&key, &record),
-            self.prune(fence),
-        );
-        self.released_early.get_or_init(|| is_ours.clone().map(drop));
+        if self.has_ended() {
+            return Err(self.shared.lose(fence, "it is released"));
+        }
+        let (listing, released) = tokio::join!(biased; list(datastore), self.mark_and_prune());
+        self.released_early.get_or_init(|| released);
         datastore.clock().reach("turn: released beside the check").await;
         let mut listing = listing?;
-        // A release that got no answer may be there too.
-        if is_ours != Ok(false) {
+        if listing.ended.contains(&fence) {
             listing.keys.remove(&(fence, Key::Released));
         }
         let why = why_lost(&listing.keys, fence);
         self.shared.listing.send_replace(listing);
         let Some(why) = why else { return Ok(()) };
-        if is_ours == Ok(true) {
-            let next = datastore.fetch(&Key::Fence.at(Fence::after(Some(fence))?)).await?;
-            let next = next.and_then(|bytes| decode::<LeaseRecord>(&bytes));
-            if next.is_some_and(|next| next.after_release == Some(fence)) {
-                return Ok(());
-            }
+        let next = datastore.fetch(&Key::Fence.at(Fence::after(Some(fence))?)).await?;
+        match next.and_then(|bytes| decode::<LeaseRecord>(&bytes)) {
+            Some(next) if next.after_release == Some(fence) => Ok(()),
+            _ => Err(self.shared.lose(fence, &why)),
         }
-        Err(self.shared.lose(fence, &why))
     }
 
-    /// Whether the lease went out with [`Self::check_and_release`].
+    /// Whether a release has been sent.
     pub fn has_ended(&self) -> bool {
-        self.released_early.get().is_some()
+        self.has_ended.load(SeqCst)
     }
 
     pub fn is_lost(&self) -> bool {
@@ -296,9 +294,9 @@ impl Lease {
     /// unreleased lease expires, and is free at once to writers on this machine.
     pub async fn release(&self, failure: Option<&Error>) -> Result<()> {
         if !failure.is_some_and(|error| error.has_code(Code::StorageUnreachable)) {
-            return self.mark_and_prune().await;
+            return self.finish().await;
         }
-        let released = tokio::time::timeout(RELEASE_IN_OUTAGE, self.mark_and_prune()).await;
+        let released = tokio::time::timeout(RELEASE_IN_OUTAGE, self.finish()).await;
         released.unwrap_or_else(|_| Err(Error::unavailable("the bucket does not answer")))
     }
 
@@ -316,33 +314,35 @@ impl Lease {
         self.shared.datastore.delete(&[Key::Fence.at(fence), Key::Heartbeat.at(fence)]).await
     }
 
-    async fn mark_and_prune(&self) -> Result<()> {
+    async fn finish(&self) -> Result<()> {
         self.renewer.abort();
         if self.is_lost() {
             return Ok(());
         }
-        let (datastore, fence) = (&self.shared.datastore, self.fence().await);
         match self.released_early.get() {
             Some(outcome) => outcome.clone()?,
-            None => {
-                let release = mark_released(datastore, fence, "holder");
-                tokio::join!(biased; release, self.prune(fence)).0?;
-            }
+            None => self.mark_and_prune().await?,
         }
         match self.shared.renewed.load(SeqCst) {
-            true => datastore.delete(&[Key::Heartbeat.at(fence)]).await,
+            true => self.shared.datastore.delete(&[Key::Heartbeat.at(self.fence().await)]).await,
             false => Ok(()),
         }
     }
 
-    /// Keys that stay are deleted by a later release.
-    async fn prune(&self, fence: Fence) {
-        let old: Vec<_> = (self.shared.listing.borrow().keys.iter())
+    async fn mark_and_prune(&self) -> Result<()> {
+        self.renewer.abort();
+        self.has_ended.store(true, SeqCst);
+        let Shared { datastore, listing, record, .. } = &*self.shared;
+        let LeaseRecord { fence, nonce, .. } = record.read().await.clone();
+        let old: Vec<_> = (listing.borrow().keys.iter())
             .filter(|(at, _)| at.get() + 1 < fence.get())
             .map(|&(at, key)| key.at(at))
             .take(PRUNE_KEYS_MAX)
             .collect();
-        let _ = self.shared.datastore.delete(&old).await;
+        let key = Key::Released.at(fence);
+        let record = release_record(fence, datastore.clock().now(), Some(&nonce));
+        // Keys that stay are deleted by a later release.
+        tokio::join!(biased; datastore.ensure(&key, &record), datastore.delete(&old)).0
     }
 }
 

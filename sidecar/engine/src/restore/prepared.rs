@@ -116,6 +116,11 @@ impl Prepared {
         Header { digest: Some(self.assembly.table.digest()), ..self.assembly.header }
     }
 
+    /// Whether the replica had a digest to check the state against.
+    pub fn matched_a_digest(&self) -> bool {
+        self.assembly.header.digest.is_some()
+    }
+
     pub(crate) fn landmark(&self) -> Landmark {
         Landmark::new(&self.assembler.catalog, self.header())
     }
