@@ -114,12 +114,7 @@ impl Far {
             self.proxy.set_latency(LATENCY);
             self.proxy.take_traffic();
             turn();
-            let mut traffic = self.proxy.take_traffic();
-            // What begins after the release has been sent is the sidecar's collection.
-            let release = traffic.requests.iter().find(|it| it.target.contains("released-"));
-            if let Some(end) = release.map(|it| it.arrived + LATENCY) {
-                traffic.requests.retain(|it| it.arrived - it.waited < end);
-            }
+            let traffic = self.proxy.take_traffic().until_released(LATENCY);
             let is_copy = |it: &Request| {
                 it.header("x-amz-copy-source").is_some() || it.target.contains("/rewriteTo/")
             };

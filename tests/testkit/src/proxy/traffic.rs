@@ -119,6 +119,15 @@ impl Traffic {
         longest.div_duration_f64(latency).round() as usize
     }
 
+    /// Without what was sent after a lease's release had been answered, which is the sidecar's work.
+    pub fn until_released(mut self, latency: Duration) -> Self {
+        let release = self.requests.iter().find(|it| it.target.contains("released-"));
+        if let Some(end) = release.map(|it| it.arrived + latency) {
+            self.requests.retain(|it| it.arrived - it.waited < end);
+        }
+        self
+    }
+
     /// For example `count(Request::is_list)`.
     pub fn count(&self, test: impl Fn(&Request) -> bool) -> usize {
         self.requests.iter().filter(|request| test(request)).count()
