@@ -137,7 +137,7 @@ impl Far {
 fn with_a_sidecar_a_write_takes_four_round_trips_and_a_read_one() {
     for kind in [Kind::S3, Kind::Gcs] {
         let far = Far::new(kind);
-        far.assert_costs(4, 15, || {}, || far.write("a"));
+        far.assert_costs(4, 13, || {}, || far.write("a"));
         far.assert_costs(1, 5, || {}, || far.read("a"));
     }
 }
@@ -159,12 +159,12 @@ fn a_write_after_another_checkouts_takes_eleven_round_trips() {
 fn a_read_that_is_one_turn_behind_takes_three_round_trips_and_two_more_to_connect() {
     let far = Far::new(Kind::S3);
     let prepare = || ["a", "b"].into_iter().for_each(|checkout| far.take_over(checkout));
-    far.assert_costs(3, 14, prepare, || far.read("a"));
+    far.assert_costs(3, 12, prepare, || far.read("a"));
     let prepare = || {
         far.read("reader");
         far.write("b");
     };
-    far.assert_costs(5, 10, prepare, || far.read("reader"));
+    far.assert_costs(5, 9, prepare, || far.read("reader"));
 }
 
 #[test]
@@ -172,7 +172,7 @@ fn a_first_read_takes_five_round_trips() {
     let far = Far::new(Kind::S3);
     ["a", "b", "b", "a"].into_iter().for_each(|checkout| far.take_over(checkout));
     let prepare = || drop(fs::remove_dir_all(far.sb.dir().join("new")));
-    far.assert_costs(5, 15, prepare, || far.read("new"));
+    far.assert_costs(5, 14, prepare, || far.read("new"));
 }
 
 #[test]
