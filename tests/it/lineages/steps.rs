@@ -104,6 +104,8 @@ fn interrupt_each_step(kind: Kind, interruption: Signal) {
     let datastore = sb.backend(kind);
     let proxied = (kind != Kind::Folder).then(|| datastore.proxied());
     let via = proxied.as_ref().map_or(&datastore, |(_, via)| via);
+    // The victim's requests are held for as long as the rival's turn takes.
+    sb.set_env("SWAMP_SIDECAR_STORE_TIMEOUT_MS", "60000");
     add(&sb, "rival", &datastore, "first").ok();
     sb.set_env("SWAMP_SIDECAR_PUBLISH_INTERVAL", "0s");
     let mut history = "first".to_owned();

@@ -1,6 +1,7 @@
 //! Claiming a TXID with a create-only write, and finding out whose it is when that is refused.
 
 use base::{Context, Error, Kind, Result};
+use ltx::Header;
 use replica::{Catalog, Created, FileId, Level};
 
 use super::destination::{Destination, Listing};
@@ -67,7 +68,8 @@ pub async fn claim(destination: &Destination, upload: &Upload, records: &Records
     if let Some(listing) = &listing {
         check_not_overtaken(destination, upload, stored.is_some(), &listing.files).await?;
         if let Err(error) =
-            check_not_replaced(destination, &listing.files, upload.header.node, Some(id)).await
+            check_not_replaced(destination, records, &listing.files, upload.header.node, Some(id))
+                .await
         {
             if error.kind == Kind::Refused {
                 take_back(destination, upload).await;
@@ -132,6 +134,7 @@ pub async fn check_not_overtaken(
 /// holds a shorter history that a snapshot of ours would bury. `ours` is an upload to leave aside.
 pub async fn check_not_replaced(
     destination: &Destination,
+    records: &Records,
     listed: &Catalog,
     node: u64,
     ours: Option<FileId>,
@@ -140,8 +143,10 @@ pub async fn check_not_replaced(
     let Some(file) = newcomer.filter(|_| destination.terms.guard == Guard::Admission) else {
         return Ok(());
     };
+    // A sidecar that has only taken a snapshot of one of our states has replaced nothing.
+    let is_our_state = |it: &Header| records.has_attempt(it) || destination.has_inherited(it);
     match destination.replica.header(file).await {
-        Ok(Some(header)) if header.node != node && !destination.has_inherited(&header) => {
+        Ok(Some(header)) if header.node != node && !is_our_state(&header) => {
             Err(other_writer(header.max))
         }
         Err(error) if error.kind != Kind::Damaged => Err(error),

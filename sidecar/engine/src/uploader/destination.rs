@@ -88,10 +88,13 @@ impl Destination {
         Ok(store.has_create_only())
     }
 
-    /// Whether a file is no later than what the database was admitted to, by TXID and by time.
+    /// Whether a file has the state that the database was admitted to, or is no later than that by
+    /// TXID and by time.
     pub(super) fn has_inherited(&self, file: &Header) -> bool {
-        lock(&self.inherited)
-            .is_some_and(|newest| file.max <= newest.max && file.time <= newest.time)
+        lock(&self.inherited).is_some_and(|newest| {
+            let is_same = file.digest.is_some() && file.digest == newest.digest;
+            file.max <= newest.max && (file.time <= newest.time || is_same)
+        })
     }
 
     pub(super) async fn list(&self) -> Result<Listing> {

@@ -190,7 +190,8 @@ impl Uploader {
         }
         match listing.files.newest().filter(|&newest| Some(newest) > last.txid) {
             None => {
-                claim::check_not_replaced(&destination, &listing.files, self.capture.node(), None)
+                let (records, node) = (&self.records, self.capture.node());
+                claim::check_not_replaced(&destination, records, &listing.files, node, None)
                     .await?;
                 destination.accept(listing, last.txid);
             }

@@ -134,3 +134,26 @@ async fn an_old_reply_to_a_compaction_hides_no_loss_from_a_listing() {
     };
     tokio::join!(replicator.maintain_before_exit(Default::default()), lose_and_sync).0.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sidecar_that_only_takes_a_snapshot_and_deletes_old_files_stops_no_writer() {
+    let store = memory();
+    let first = Site::new(&store);
+    let writer = first.start_with(first.settings(), PausedClock::new());
+    let old = first.commit(&writer).await.unwrap();
+    let newest = first.commit(&writer).await.unwrap();
+
+    let second = Site::new(&store);
+    let restored = second.db.with_file_name("restored.db");
+    let request = crate::restore::Request::new(&restored);
+    crate::restore::create(&second.replica, request, &SystemClock::shared()).await.unwrap();
+    let second = Site { db: restored, ..second };
+    let idle = second.start();
+    assert_eq!(idle.sync().await.unwrap().txid, newest);
+    idle.snapshot().await.unwrap();
+    second.replica.delete(&[FileId::level0(old)]).await.unwrap();
+
+    // By now a listing goes with the upload.
+    sleep(seconds(60)).await;
+    first.assert_is_at(first.commit(&writer).await.unwrap()).await;
+}
