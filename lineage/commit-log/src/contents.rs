@@ -30,6 +30,10 @@ impl Contents for CommitLog {
         mark::read(db)
     }
 
+    fn mark_at(&self, db: &Connection, cursor: u64) -> Result<Mark> {
+        mark::at(db, cursor)
+    }
+
     fn holds(&self, db: &Connection, mark: &Mark) -> Result<bool> {
         mark::is_held_by(mark, db)
     }

@@ -32,7 +32,7 @@ pub use audit::{Audit, Finding};
 pub use chunk_refs::needed_chunks;
 pub use chunks::{Chunks, Progress};
 pub use contents::contents_of;
-pub use data::{Data, Input, Listed, Moved, PutOptions, Removed, RepairStep};
+pub use data::{Data, Input, Listed, Moved, PutOptions, Removed, RepairStep, roll_back};
 pub use format::{Model, Version};
 pub use high_water::HighWaters;
 pub use mark::{is_commit_log, raise_writer_fence, writer_fence};

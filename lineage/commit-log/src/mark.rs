@@ -32,6 +32,15 @@ pub fn newest_commit(db: &Connection) -> Result<Mark> {
     Ok(folded.during(|| "read the last compacted commit")?.unwrap_or(mark))
 }
 
+/// The mark of an earlier moment. It names no commit if that one is not stored.
+pub fn at(db: &Connection, cursor: u64) -> Result<Mark> {
+    let sql = "SELECT cursor, namespace, partition, seq, txn_id FROM commits WHERE cursor = ?1";
+    let stored = db.query_row(sql, [cursor as i64], from_row).optional();
+    Ok(stored
+        .during(|| "look for a mark in the commit log")?
+        .unwrap_or(Mark { cursor, commit: None }))
+}
+
 /// From the columns cursor, namespace, partition, seq and txnId; the last four may be null.
 fn from_row(row: &rusqlite::Row) -> rusqlite::Result<Mark> {
     let commit = match row.get(1)? {

@@ -1,17 +1,14 @@
-//! Deleting what nobody needs any more: superseded lineages and old heads.
+//! Deleting what nobody needs any more: superseded lineages and old heads. Each head goes into
+//! the history first.
 
 use std::collections::BTreeMap;
 
-use base::{Kind, Result, Txid};
+use base::{Context, Kind, Result, Txid};
 use replica::{FileId, Level};
 
-use crate::record::{Part, REPLICAS};
+use crate::record::{PRUNE_EVERY, Part, REPLICAS};
 use crate::state::{self, Disposal, Lineage, StateCache};
-use crate::{Datastore, Events, Fence, kept};
-
-/// The writer at every fence that this divides prunes heads.
-const PRUNE_EVERY: u64 = 16;
-const PRUNE_HEADS_MAX: usize = 64;
+use crate::{Datastore, DatastoreState, Events, Fence, history, kept};
 
 /// For a lineage that a new one has left behind: the TXID up to which deleting it loses nothing.
 pub type Expendable = BTreeMap<Fence, Option<Txid>>;
@@ -31,6 +28,7 @@ pub async fn collect(
         // Its records have been damaged since, and readers depend on what is below it.
         return Ok(());
     }
+    keep_history(datastore, &state).await?;
     for (lineage, disposal) in state.collection(published) {
         let fence = lineage.fence;
         if disposal == Disposal::Delete {
@@ -82,18 +80,20 @@ async fn replica_keys(datastore: &Datastore, lineage: Fence) -> Result<Vec<Strin
     Ok(keys)
 }
 
-/// Deletes old heads of a lineage, if that falls to the `writer` who has just published there.
-pub async fn prune_heads(datastore: &Datastore, lineage: &Lineage, writer: Fence) -> Result<()> {
-    let old = prunable(lineage.writers(), writer);
-    datastore.delete(&old.map(|old| Part::Head(old).key(lineage.fence)).collect::<Vec<_>>()).await
+/// Puts the heads of `state` into the history, and deletes those that are old.
+pub async fn keep_history(datastore: &Datastore, state: &DatastoreState) -> Result<()> {
+    Box::pin(history::keep(datastore, state)).await.during(|| "keep the history")?;
+    let Some(head) = state.current() else { return Ok(()) };
+    let old = prunable(state.lineages[&head.fence].writers(), head.writer_fence);
+    datastore.delete(&old.map(|old| Part::Head(old).key(head.fence)).collect::<Vec<_>>()).await
 }
 
-/// The head before the writer's own stays, for a reader that has just listed it as the newest.
-fn prunable(heads: impl Iterator<Item = Fence>, writer: Fence) -> impl Iterator<Item = Fence> {
-    let is_due = writer.get().is_multiple_of(PRUNE_EVERY);
-    let mut lower: Vec<_> = heads.filter(|&head| is_due && head < writer).collect();
+/// The head before the last sixteenth stays, for a reader that has just listed it as the newest.
+fn prunable(heads: impl Iterator<Item = Fence>, newest: Fence) -> impl Iterator<Item = Fence> {
+    let floor = newest.get() - newest.get() % PRUNE_EVERY;
+    let mut lower: Vec<_> = heads.filter(|head| head.get() < floor).collect();
     lower.pop();
-    lower.into_iter().take(PRUNE_HEADS_MAX)
+    lower.into_iter()
 }
 
 #[cfg(test)]
@@ -102,12 +102,15 @@ mod tests {
     use crate::state::tests::fence;
 
     #[test]
-    fn every_sixteenth_writer_prunes_all_but_the_newest_lower_head() {
-        let pruned = |heads: std::ops::Range<u64>, writer| {
-            prunable(heads.map(fence), fence(writer)).map(Fence::get).collect::<Vec<_>>()
+    fn heads_are_pruned_up_to_the_one_before_a_sixteenth_fence() {
+        let pruned = |heads: std::ops::RangeInclusive<u64>| {
+            prunable(heads.clone().map(fence), fence(*heads.end()))
+                .map(Fence::get)
+                .collect::<Vec<_>>()
         };
-        assert_eq!(pruned(12..18, 16), [12, 13, 14]);
-        assert_eq!(pruned(1..17, 17), [0; 0]);
-        assert_eq!(pruned(1..96, 96), Vec::from_iter(1..=64));
+        assert_eq!(pruned(12..=16), [12, 13, 14]);
+        assert_eq!(pruned(1..=15), [0; 0]);
+        assert_eq!(pruned(15..=31), [0; 0]);
+        assert_eq!(pruned(15..=40), Vec::from_iter(15..=30));
     }
 }

@@ -29,6 +29,11 @@ pub trait Contents: Sync {
         Ok(Mark::default())
     }
 
+    /// The mark that `db` had when its newest commit was at `cursor`.
+    fn mark_at(&self, _db: &Connection, cursor: u64) -> Result<Mark> {
+        Ok(Mark { cursor, commit: None })
+    }
+
     /// Whether the history of `db` passes through `mark`. It may go further.
     fn holds(&self, _db: &Connection, mark: &Mark) -> Result<bool> {
         Ok(mark.cursor == 0)

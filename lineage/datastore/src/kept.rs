@@ -5,10 +5,11 @@
 
 use base::{Result, Txid};
 use futures::future::try_join_all;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::record::{Head, Part, Start, decode};
-use crate::state::Lineage;
+use crate::state::{self, Lineage, StateCache};
 use crate::{Datastore, DatastoreState, Event, Fence};
 
 /// `kept.json`. swamp writes `{}`, and goes by its existence.
@@ -59,6 +60,14 @@ pub(crate) async fn keep_uploads(
 
 pub(crate) async fn is_kept_for_uploads(datastore: &Datastore, lineage: &Lineage) -> Result<bool> {
     Ok(lineage.is_kept() && read(datastore, lineage.fence).await?.unpublished)
+}
+
+/// When a lineage was started, if it is a kept one.
+pub async fn started_at(datastore: &Datastore, lineage: Fence) -> Result<Option<Timestamp>> {
+    let state = state::read_unchecked(datastore, &mut StateCache::default()).await?;
+    let state = with_saved_records(datastore, state).await?;
+    let kept = state.lineages.get(&lineage).filter(|it| it.is_kept());
+    Ok(kept.and_then(|it| it.start.as_ref()?.started_at.parse().ok()))
 }
 
 /// Keeps a lineage below the current one, and moves its records into `kept.json`.

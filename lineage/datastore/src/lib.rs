@@ -3,7 +3,8 @@
 //! A [`Datastore`] holds a [`lease`] and a [`state`] of lineages, each a replica with a few
 //! [`record`]s. A checkout has a local [`copy`]. [`decide`] compares the two, and the steps of a
 //! turn act on its answer: [`update`] the copy, refuse local [`changes`], [`start`] a lineage,
-//! [`publish`] a head, and [`collect`] the old lineages that are not [`kept`].
+//! [`publish`] a head, and [`collect`] the old lineages that are not [`kept`]. Their heads live on
+//! in the [`history`].
 
 pub mod ancestry;
 pub mod changes;
@@ -17,6 +18,7 @@ pub mod decide;
 mod event;
 mod fence;
 pub mod files;
+pub mod history;
 pub mod holder;
 pub mod kept;
 pub mod lease;

@@ -56,6 +56,11 @@ impl Marker {
     }
 }
 
+/// Whether the prefix is a datastore, and not a plain replica. It takes one request.
+pub async fn exists(datastore: &Datastore) -> Result<bool> {
+    Ok(datastore.records().get(MARKER_KEY, 0..1).await?.is_some())
+}
+
 /// `None` for an empty prefix. One that holds anything but a datastore is refused.
 pub async fn read(datastore: &Datastore) -> Result<Option<Marker>> {
     if let Root::Folder(folder) = datastore.root() {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use base::clock::blocking;
-use base::{Code, Error, Kind, Result, Txid, printable};
+use base::{Code, Error, Kind, Result, Txid};
 use engine::replicator::{Replicator, Settings, Standing};
 use engine::restore::{self, Request, Seeding};
 use engine::state_dir::StateDir;
@@ -13,6 +13,7 @@ use crate::collect::delete_kept;
 use crate::contents::ContentsOf;
 use crate::context::progress;
 use crate::copy::database::open;
+use crate::history::{self, History};
 use crate::holder::Machine;
 use crate::lease::{self, Availability, Lease};
 use crate::publish::{confirm_lineage, new_head};
@@ -21,8 +22,6 @@ use crate::start::create_start;
 use crate::state::{self, DatastoreState, Disposal, Lineage, StateCache};
 use crate::update::restore_head;
 use crate::{Datastore, Event, Events, Fence, kept, uploads};
-
-const CHUNKS: &str = "_blobs/";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chosen {
@@ -126,6 +125,14 @@ impl Operator {
         let fence = lease.fence().await;
         let txid = self.go_on_from(&state, head, fence).await?;
 
+        if txid.is_some() {
+            let state = state::read_lineages(datastore, &mut StateCache::default()).await?;
+            history::keep(datastore, &state).await?;
+            if state.current().is_some_and(|current| current.fence != lineage) {
+                let history = History::of(datastore, state);
+                history.tag_unless_damaged("before-choose", &self.events).await?;
+            }
+        }
         // Before the new lineage counts, or the next writer would collect the others.
         for &other in &kept {
             kept::keep(datastore, other).await?;
@@ -141,6 +148,7 @@ impl Operator {
         }
         let current = if txid.is_some() { fence } else { lineage };
         let state = state::read_lineages(datastore, &mut StateCache::default()).await?;
+        history::keep(datastore, &state).await?;
         for (other, _) in state.collection(current).iter().filter(|it| it.1 == Disposal::Retire) {
             kept::retire(datastore, other).await?;
         }
@@ -191,27 +199,19 @@ impl Operator {
     }
 
     /// swamp sweeps the chunks that the current lineage does not name, and cannot catch up with a log
-    /// that lacks one.
+    /// that lacks one. The history has copies of them for as long as it has points that name them.
     async fn require_chunks(&self, lineage: Fence, db: &Path) -> Result<()> {
         let (path, contents_of) = (db.to_owned(), self.contents_of);
         let needed = move || open(&path).and_then(|db| contents_of(&db)?.chunk_keys(&db));
-        let mut missing = blocking(needed).await?;
-        if missing.is_empty() {
-            return Ok(());
-        }
-        for stored in self.datastore.store().list(CHUNKS).await? {
-            missing.remove(&stored.key);
-        }
-        let Some(first) = missing.first().map(|key| printable(key)) else { return Ok(()) };
-        let count = missing.len();
-        Err(Error::of(
-            Code::DataBlobDamaged,
-            format!("{count} of lineage {lineage}'s chunks are missing, the first being {first}"),
-        )
-        .with_hint(format!(
-            "a `data put` of the same content stores a chunk again; \
-             `swamp-sidecar lineage export {lineage}` gets the log without them"
-        )))
+        let keys = blocking(needed).await?;
+        history::put_chunks_back(&self.datastore, &keys).await.map_err(|error| {
+            match error.hint.clone().filter(|_| error.has_code(Code::DataBlobDamaged)) {
+                Some(hint) => error.during(format!("lineage {lineage}")).with_hint(format!(
+                    "{hint}; `swamp-sidecar lineage export {lineage}` gets the log without them"
+                )),
+                None => error,
+            }
+        })
     }
 
     /// Spends, in `db`, the version numbers that any lineage has used. False if that changed nothing.

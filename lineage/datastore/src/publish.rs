@@ -16,7 +16,7 @@ use crate::lease::Lease;
 use crate::mark::Mark;
 use crate::record::{Confirmation, FormatOne, Head, Part, encode, stamp};
 use crate::state::Lineage;
-use crate::{Datastore, Fence, TurnContext};
+use crate::{Datastore, Fence, TurnContext, history};
 
 /// The heads of one writer on one lineage.
 pub struct Publisher {
@@ -55,6 +55,20 @@ impl Publisher {
 
     pub fn lineage(&self) -> Fence {
         self.lineage
+    }
+
+    /// Saves this writer's last head for the history, since its next takes the same key. It runs beside
+    /// the sync, and a failure costs only that point.
+    pub fn note_last_head(&self) -> impl Future<Output = ()> + use<> {
+        let last = self.last.as_ref().filter(|last| last.stored).map(|last| last.head.clone());
+        let datastore = self.datastore.clone();
+        async move {
+            if let Some(head) = last
+                && let Err(error) = datastore.watched(history::note_head(&datastore, &head)).await
+            {
+                tracing::warn!(%error, "a head of this turn may be missing from the history");
+            }
+        }
     }
 
     /// Makes `txid` the head. `reached` and `signature` were read before the sync that returned it,

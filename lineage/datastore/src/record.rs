@@ -13,6 +13,9 @@ use crate::mark::Mark;
 /// The most that is read of one record. Real ones are under 1 KiB.
 pub const RECORD_BYTES_MAX: u64 = 64 * 1024;
 
+/// Old heads are pruned once a fence that this divides has published.
+pub(crate) const PRUNE_EVERY: u64 = 16;
+
 pub(crate) const MARKER_KEY: &str = "_control/datastore-format";
 pub(crate) const LEASES: &str = "_control/writer/";
 pub(crate) const LINEAGES: &str = "_control/lineage/";

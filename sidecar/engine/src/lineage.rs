@@ -15,6 +15,11 @@ const HEAD_PAUSE: Duration = Duration::from_secs(5);
 #[async_trait]
 pub trait Lineage: Send + Sync {
     async fn standing(&self) -> Result<Standing>;
+
+    /// A TXID below the head, from which on each must stay exactly restorable for now.
+    fn oldest_needed(&self) -> Option<Txid> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +81,7 @@ impl Terms {
 
     /// The oldest TXID that must stay exactly restorable, given the published head.
     pub fn keep_from(&self, head: Option<Txid>) -> Option<Txid> {
-        self.lineage.as_ref().map(|_| head.unwrap_or(Txid::FIRST))
+        let head = head.unwrap_or(Txid::FIRST);
+        self.lineage.as_ref().map(|it| it.oldest_needed().map_or(head, |oldest| oldest.min(head)))
     }
 }

@@ -11,6 +11,7 @@ pub mod ancestry;
 pub mod assemble;
 mod catalog;
 mod decode;
+mod duplicate;
 mod fetch;
 #[cfg(any(test, feature = "fixture"))]
 pub mod fixture;
@@ -18,7 +19,7 @@ pub mod history;
 mod layout;
 mod listing;
 pub mod maintain;
-mod merge;
+pub mod merge;
 pub mod nearby;
 mod overlay;
 pub mod pages;
@@ -38,6 +39,7 @@ use futures::{StreamExt, TryStreamExt};
 
 pub use catalog::Catalog;
 pub use decode::check_files;
+pub use duplicate::duplicate;
 pub use fetch::{FetchError, ReadAhead};
 pub use layout::{FileId, FileInfo, Level, total_size};
 pub use listing::Listed;

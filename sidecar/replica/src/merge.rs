@@ -34,21 +34,45 @@ pub async fn merge_from(
     min: Txid,
 ) -> Result<(Header, Chunks)> {
     check_chain(files)?;
-    let chunk_bytes = (CHUNKS_BYTES / files.len() as u64).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
+    let (headers, inputs) = open(replica, files).await?;
+    let header = Header { min, ..headers[headers.len() - 1] };
+    Ok((header, encode(header, &headers, inputs, |_| true).await?))
+}
+
+/// The `wanted` pages of a chain, which may have no files, as one file with any header.
+pub async fn rewrite(
+    replica: &Replica,
+    files: &[FileInfo],
+    header: Header,
+    wanted: impl Fn(Pgno) -> bool + Send + Sync + 'static,
+) -> Result<Chunks> {
+    let (headers, inputs) = open(replica, files).await?;
+    encode(header, &headers, inputs, wanted).await
+}
+
+async fn open(replica: &Replica, files: &[FileInfo]) -> Result<(Vec<Header>, Vec<Input>)> {
+    let chunk_bytes =
+        (CHUNKS_BYTES / files.len().max(1) as u64).clamp(CHUNK_BYTES_MIN, CHUNK_BYTES_MAX);
     let read_ahead = ReadAhead { chunk_bytes, bytes: chunk_bytes, requests: 1 };
     let source =
         Replica::new(Limits::of_requests(READS_MAX).apply(replica.store.clone()), &replica.prefix);
     let opening: Vec<_> =
         files.iter().map(|&file| Input::open(Fetch::new(&source, [file], read_ahead))).collect();
     let opened: Vec<_> = stream::iter(opening).buffered(READS_MAX).try_collect().await?;
-    let (headers, inputs): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
+    Ok(opened.into_iter().unzip())
+}
 
-    let header = Header { min, ..headers[headers.len() - 1] };
+async fn encode(
+    header: Header,
+    headers: &[Header],
+    inputs: Vec<Input>,
+    wanted: impl Fn(Pgno) -> bool + Send + Sync + 'static,
+) -> Result<Chunks> {
     if headers.iter().any(|other| other.page_size != header.page_size) {
         return Err(Error::damaged("input files have mismatched page sizes"));
     }
-    let mut merge = Merge { header, inputs, heads: BTreeSet::new() };
-    for input in 0..files.len() {
+    let mut merge = Merge { header, inputs, heads: BTreeSet::new(), wanted: Box::new(wanted) };
+    for input in 0..headers.len() {
         merge.queue(input).await?;
     }
     let jobs = stream::try_unfold(merge, move |mut merge| async move {
@@ -56,7 +80,7 @@ pub async fn merge_from(
         let more = !records.is_empty();
         Ok(more.then_some((move || Batch::reuse(header.page_size, &records), merge)))
     });
-    Ok((header, crate::encode_stream(header, jobs)))
+    Ok(crate::encode_stream(header, jobs))
 }
 
 pub(super) fn check_chain(files: &[FileInfo]) -> Result<()> {
@@ -77,6 +101,7 @@ struct Merge {
     inputs: Vec<Input>,
     /// The next page of each input: lowest page first, and for one page the latest input first.
     heads: BTreeSet<(Pgno, Reverse<usize>)>,
+    wanted: Box<dyn Fn(Pgno) -> bool + Send + Sync>,
 }
 
 impl Merge {
@@ -90,7 +115,7 @@ impl Merge {
             }
             self.heads.pop_first();
             let record = self.inputs[input].records.pop_front();
-            if !superseded && self.header.commit.holds(page) {
+            if !superseded && self.header.commit.holds(page) && (self.wanted)(page) {
                 records.extend(record);
             }
             self.queue(input).await?;

@@ -5,20 +5,24 @@ use std::sync::Arc;
 
 use datastore::collect::{Expendable, collect};
 use datastore::{Datastore, Event, Events, Fence, StateCache};
+use engine::replicator::Replicator;
 use tokio::sync::watch;
 use tracing::warn;
+
+use super::historian::Historian;
 
 #[derive(Clone)]
 pub struct Collector {
     datastore: Datastore,
     lineage: Fence,
+    historian: Arc<Historian>,
     /// How many requests no run has yet served.
     requests: watch::Sender<usize>,
 }
 
 impl Collector {
-    pub(super) fn new(datastore: &Datastore, lineage: Fence) -> Self {
-        Self { datastore: datastore.clone(), lineage, requests: watch::Sender::new(0) }
+    pub(super) fn new(datastore: &Datastore, lineage: Fence, historian: Arc<Historian>) -> Self {
+        Self { datastore: datastore.clone(), lineage, historian, requests: watch::Sender::new(0) }
     }
 
     /// For a turn that has been acknowledged in this lineage. It returns at once.
@@ -26,18 +30,19 @@ impl Collector {
         self.requests.send_modify(|count| *count += 1);
     }
 
-    pub(super) async fn run(&self) -> Infallible {
+    pub(super) async fn run(&self, replicator: &Replicator) -> Infallible {
         let events: Events = Arc::new(|event| {
             if let Event::Warning(warning) = event {
                 warn!("{warning}");
             }
         });
-        let Self { datastore, lineage, requests } = self;
+        let Self { datastore, lineage, historian, requests } = self;
         loop {
             let served = self.wait_for(|count| *count > 0).await;
             let run =
                 collect(datastore, *lineage, Expendable::new(), StateCache::default(), &events);
-            if let Err(error) = Box::pin(datastore.watched(run)).await {
+            let run = historian.in_place_of_a_pass(replicator, datastore.watched(run));
+            if let Err(error) = Box::pin(run).await {
                 warn!(%error, "old lineages are left for a later write");
             }
             requests.send_modify(|count| *count -= served);

@@ -2,6 +2,7 @@
 //! The simulation runs this too.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base::{Code, Error, Kind, Result};
@@ -13,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
 use super::collector::Collector;
+use super::historian::Historian;
 use super::verifier::Verifier;
 use crate::sidecars::pause;
 
@@ -34,6 +36,8 @@ pub struct Timing {
     /// How often to look whether a verification or the idle exit is due.
     pub tick: Duration,
     pub verify_interval: Duration,
+    /// How long after the last sync its head goes into the history.
+    pub history_delay: Duration,
     /// How long the final sync may take.
     pub stop_wait: Duration,
 }
@@ -71,6 +75,7 @@ pub struct Ended<Lock> {
 pub struct Sidecar {
     pub database: Supervised,
     pub collector: Collector,
+    pub(super) historian: Arc<Historian>,
     pub(super) verifier: Verifier,
     timing: Timing,
 }
@@ -87,7 +92,8 @@ impl Sidecar {
     ) -> Self {
         let standing = datastore::state::standing_of(datastore, lineage, &copy.state());
         let (replica, clock) = (datastore.replica(lineage), datastore.clock().clone());
-        let database = Supervised::start(settings, replica, clock.clone(), standing.clone());
+        let historian = Historian::new(datastore, lineage, standing.clone());
+        let database = Supervised::start(settings, replica, clock.clone(), historian.clone());
         let verifier = Verifier {
             copy: copy.clone(),
             scratch_dir,
@@ -98,7 +104,8 @@ impl Sidecar {
             interval: timing.verify_interval,
             attempt: None,
         };
-        Self { database, collector: Collector::new(datastore, lineage), verifier, timing }
+        let collector = Collector::new(datastore, lineage, historian.clone());
+        Self { database, collector, historian, verifier, timing }
     }
 
     /// Fails if a `replicate` has the database. One that is only busy or missing is attached to later.
@@ -132,7 +139,8 @@ impl Sidecar {
         tokio::select! {
             biased;
             ended = self.run_until_exit(usage, stop) => ended,
-            never = self.collector.run() => match never {},
+            never = self.collector.run(&self.database.replicator) => match never {},
+            never = self.historian.run(&self.database.replicator, self.timing.history_delay) => match never {},
         }
     }
 
@@ -150,7 +158,10 @@ impl Sidecar {
         let final_sync = match exit {
             Exit::Superseded | Exit::LockDeleted => Ok(()),
             _ => {
-                let collected = timeout(self.timing.stop_wait, self.collector.finished());
+                let collected = timeout(self.timing.stop_wait, async {
+                    self.collector.finished().await;
+                    self.historian.catch_up(&self.database.replicator).await;
+                });
                 tokio::join!(biased; self.final_sync(), collected).0
             }
         };
@@ -183,6 +194,7 @@ impl Sidecar {
             if verifier.run_if_due(true).await.is_break() {
                 break;
             }
+            self.historian.catch_up(&self.database.replicator).await;
             if let Err(error) = self.database.maintain_before_exit().await {
                 warn!(%error, "maintenance is left to the next sidecar");
             }

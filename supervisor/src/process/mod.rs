@@ -5,6 +5,7 @@
 //! files are deleted. All that it needs is in swamp's arguments and in `litestream.yml`.
 
 mod collector;
+mod historian;
 mod idle;
 pub mod life;
 mod schedule;
@@ -45,6 +46,9 @@ use crate::sidecars::{
 
 /// swamp keeps `supervisor.lock` until its call to spawn the supervisor has returned.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
+const HISTORY_DELAY: Duration = Duration::from_secs(10);
+/// swamp deletes and overwrites heads with no regard for the history.
+const HISTORY_DELAY_UNDER_SWAMP: Duration = Duration::from_secs(1);
 const LOOK_AT_FILES_EVERY: Duration = Duration::from_millis(500);
 /// The most requests that a turn sends at once when it looks at the datastore.
 const LOOK_REQUESTS: usize = 8;
@@ -175,6 +179,11 @@ impl Running {
         let timing = Timing {
             tick: arguments.tick,
             verify_interval: arguments.verify_interval.unwrap_or(schedule::INTERVAL_DEFAULT),
+            history_delay: if arguments.hand_over {
+                HISTORY_DELAY
+            } else {
+                HISTORY_DELAY_UNDER_SWAMP
+            },
             stop_wait: arguments.stop_wait,
         };
         let (copy, scratch_dir) = (&locks.copy, locks.scratch_dir());
@@ -204,6 +213,11 @@ impl Running {
             .route(SUPERSEDED_ROUTE, get(superseded));
         let server = Server::start(&locks.private.socket(), 0o600, routes).await?;
         sidecar.attached().await?;
+        if !arguments.hand_over {
+            // swamp has started this sidecar, and is about to delete the lineages before it.
+            let sidecar = sidecar.clone();
+            tokio::spawn(async move { sidecar.historian.keep(&sidecar.database.replicator).await });
+        }
         info!(pid = locks.table.me().pid, %lineage, datastore = %location, "sidecar started");
         let idle = IdleTimer::new(locks, owner, arguments.idle);
         Ok(Some(Self { sidecar, idle, server, lock }))

@@ -6,7 +6,7 @@
 pub(crate) mod about;
 mod arguments;
 pub(crate) mod carry;
-pub(crate) mod config;
+pub mod config;
 mod detached;
 pub(crate) mod environment;
 mod launch;

@@ -9,6 +9,7 @@ use datastore::copy::{LocalCopy, Signature, TurnLock};
 use datastore::decide::{
     Freshness, LineageChoice, check_is_expected, choose_lineage, holds_own_uploads, own_lineage,
 };
+use datastore::history::History;
 use datastore::mark::Mark;
 use datastore::start::{self, Base, NewLineage};
 use datastore::state::Lineage;
@@ -70,6 +71,9 @@ pub(super) async fn begin(
     }
     let choice = options.local_changes.filter(|_| refusal.take().is_some());
     if choice == Some(LocalChanges::Publish) {
+        let history = History::of(datastore, seen.state.clone());
+        let tag = Box::pin(history.tag_unless_damaged("before-publish", &checkout.events));
+        waiter.unless_cancelled(datastore.watched(tag)).await?;
         // A running sidecar follows only the WAL, and would miss a file that was overwritten in place.
         let _stopped = waiter.unless_cancelled(stop_sidecars(checkout)).await?;
         changes::approve(copy, *contents_of, true).await?;

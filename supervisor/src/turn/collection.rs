@@ -13,6 +13,9 @@ use crate::sidecars::InUse;
 /// machine that ends with its command.
 const LEFT_TO_SIDECARS_MAX: usize = 2;
 
+/// The same for the heads of one lineage, which stay until they are in the history.
+const HEADS_LEFT_MAX: usize = 200;
+
 pub(super) enum Collection {
     BySidecar,
     ByTurn(AbortOnDropHandle<Result<()>>),
@@ -28,10 +31,12 @@ impl Collection {
         sidecar: Option<&dyn InUse>,
     ) -> Option<Self> {
         let old = seen.state.collection(lineage).len();
-        if old == 0 {
+        let heads = seen.state.lineages.get(&lineage).map_or(0, |it| it.writers().count());
+        if old == 0 && heads <= HEADS_LEFT_MAX {
             return None;
         }
         if datastore.is_remote()
+            && heads <= HEADS_LEFT_MAX
             && old <= LEFT_TO_SIDECARS_MAX
             && follows_from_heads(expendable, &seen.state)
             && let Some(sidecar) = sidecar

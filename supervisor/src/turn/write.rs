@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use base::{Code, Commits, Error, Result, Txid};
-use datastore::collect::{Expendable, prune_heads};
+use datastore::collect::Expendable;
 use datastore::contents::{LogPosition, Since};
 use datastore::copy::{FileTimes, Signature, TurnLock};
 use datastore::lease::{Lease, LeaseState};
@@ -14,7 +14,6 @@ use datastore::mark::Mark;
 use datastore::publish::Publisher;
 use datastore::start::Base;
 use datastore::{Event, Fence, Root, changes};
-use futures::future::OptionFuture;
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
@@ -365,7 +364,9 @@ impl WriteTurn {
             self.lease.check().await?;
         }
         // This check runs beside the sync. It keeps a writer that is already fenced from storing a head.
-        let (early, synced) = tokio::join!(biased; self.lease.check(), self.sync(progress));
+        let note = progress.publisher.note_last_head();
+        let (early, synced, ()) =
+            tokio::join!(biased; self.lease.check(), self.sync(progress), note);
         match (early, synced) {
             (Err(error), Err(_)) => Err(error),
             (Err(error), _) if error.has_code(Code::WriterFenced) => Err(error),
@@ -416,14 +417,7 @@ impl WriteTurn {
         }
         drop(progress.sidecar);
         datastore.clock().reach("turn: releasing").await;
-        let lineage = progress.seen.state.lineages.get(&progress.publisher.lineage());
-        let lineage =
-            lineage.filter(|_| progress.acknowledged.is_some() && progress.failure.is_none());
-        let fence = progress.writer_record.0;
-        let prune = OptionFuture::from(lineage.map(|it| prune_heads(datastore, it, fence)));
-        // Heads that stay are pruned sixteen writes later.
-        let (released, _) = tokio::join!(biased; lease.release(progress.failure.as_ref()), prune);
-        match released {
+        match lease.release(progress.failure.as_ref()).await {
             Ok(()) => note_release(&checkout, &lease).await,
             Err(error) => events(Event::Warning(format!("the lease is left to expire: {error}"))),
         }

@@ -219,7 +219,9 @@ fn a_kept_lineage_is_not_chosen_while_a_chunk_of_its_is_swept() {
     team.data("b", "compact --keep 0");
     assert_eq!(check_backend(&team.sandbox, &team.datastore).unwrap().chunks_swept, 1);
     let key = key_of(content.as_bytes());
+    team.shutdown("b");
     team.datastore.delete(&key);
+    team.datastore.at("_history/chunks").clear();
 
     let choose =
         || team.sandbox.sidecar(["lineage", "choose", "1", "--replica", &team.datastore.url()]);

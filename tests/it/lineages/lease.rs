@@ -97,6 +97,8 @@ fn old_heads_and_lease_keys_are_pruned_and_fences_outlive_them() {
     for word in ["13", "14", "15", "16"] {
         add(&sb, "a", &datastore, word).ok();
     }
+    // The sidecar prunes them, once they are in the history.
+    shut_down(&sb, "a");
     let names = |prefix: &str| datastore.at(prefix).keys().join(" ").replace("0000000000", "");
     assert_eq!(
         names("_control/lineage/000000000013"),

@@ -36,8 +36,8 @@ pub struct State {
     /// Its place in a commit log, or 0.
     pub cursor: u64,
     pub rows: Rows,
-    /// The version that it wrote, in a commit log: the name, the number, and when.
-    pub put: Option<(String, u64, Timestamp)>,
+    /// The versions that it wrote, in a commit log: the name, the number, and when.
+    pub puts: Vec<(String, u64, Timestamp)>,
 }
 
 #[derive(Clone, Copy)]
@@ -181,7 +181,7 @@ pub fn log_label(db: &Connection, back: u32) -> rusqlite::Result<String> {
 }
 
 /// Replays the log's content records. A row is `name/version`, and its base64 or its digest.
-fn read_log(db: &Connection) -> rusqlite::Result<(String, Rows)> {
+pub fn read_log(db: &Connection) -> rusqlite::Result<(String, Rows)> {
     let mut records = db.prepare(
         "SELECT record_key, coalesce(inline, sha256), 0, 0 FROM base_records
          UNION ALL

@@ -24,6 +24,8 @@ pub struct Name {
 impl Name {
     /// The replica's prefix and the file's name, in either layout.
     pub fn of_key(key: &str) -> Option<(&str, Self)> {
+        // What is kept there is judged by restoring it.
+        let key = Some(key).filter(|key| !key.starts_with("_history/"))?;
         let (folder, range) = key.strip_suffix(".ltx")?.rsplit_once('/')?;
         let (prefix, level) = folder.split_at(folder.rfind('/')? + 1);
         let (min, max) = range.split_once('-')?;

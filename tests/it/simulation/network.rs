@@ -29,7 +29,8 @@ fn schedule(process: &Process, call: &Call<'_>) -> Option<Fault> {
     }
     // These requests are few, and a successor has much to spoil while they wait.
     let publishes = call.operation == Operation::Put && call.key.contains("/head-");
-    let boost = if publishes || call.operation == Operation::Copy { 20 } else { 1 };
+    let seeds = call.operation == Operation::Copy && !call.key.starts_with("_history/");
+    let boost = if publishes || seeds { 20 } else { 1 };
     if world.strikes(world.weather.request_pauses * boost) {
         process.pause(call.key);
         if world.one_in(2) {
@@ -71,7 +72,7 @@ impl Line {
         let late = || Fault::Late(world.millis(1..world.pick(&[100, 3000, LATE_MAX_MS])));
         // Writes are few, and they are what can do harm.
         let boost = if call.operation.writes() { 2 } else { 1 };
-        let copies = call.operation == Operation::Copy;
+        let copies = call.operation == Operation::Copy && !call.key.starts_with("_history/");
 
         if world.strikes(world.weather.request_crashes * if copies { 10 } else { boost }) {
             process.kill("at a request");

@@ -112,7 +112,7 @@ impl<'a> Log<'a> {
         let version = self.data.put(author, name, content.into(), &PutOptions::default()).await?;
         Ok(self.record(|state, _| {
             state.rows.insert(format!("{name}/{version}"), stored);
-            state.put = Some((name.into(), version.get(), self.process.now()));
+            state.puts.push((name.into(), version.get(), self.process.now()));
         }))
     }
 
@@ -139,7 +139,7 @@ impl<'a> Log<'a> {
         }
         self.process.world.count("a version expires");
         Ok(self.record(|state, earlier| {
-            for (name, version, at) in earlier.iter().filter_map(|it| it.put.as_ref()) {
+            for (name, version, at) in earlier.iter().flat_map(|it| &it.puts) {
                 if *at < self.process.now() - age {
                     state.rows.remove(&format!("{name}/{version}"));
                 }
@@ -148,7 +148,10 @@ impl<'a> Log<'a> {
     }
 
     /// Enters the log's newest commit, as `change` makes it from its parent and their ancestors.
-    fn record(&self, change: impl FnOnce(&mut State, &[&State])) -> Result<Option<Commit>, Breach> {
+    pub fn record(
+        &self,
+        change: impl FnOnce(&mut State, &[&State]),
+    ) -> Result<Option<Commit>, Breach> {
         let world = &self.process.world;
         let db = observe(self.db).map_err(unreadable)?;
         let cursor: i64 = (db.query_row("SELECT max(cursor) FROM commits", [], |row| row.get(0)))
@@ -156,7 +159,7 @@ impl<'a> Log<'a> {
         let mut history = lock(&world.history);
         let parent = history.labelled(&log_label(&db, 1).map_err(unreadable)?)?;
         let rows = history.state(parent).rows.clone();
-        let mut state = State { parent, cursor: cursor as u64, rows, put: None };
+        let mut state = State { parent, cursor: cursor as u64, rows, puts: Vec::new() };
         change(&mut state, &history.line(parent).map(|it| history.state(it)).collect::<Vec<_>>());
         let versions: Vec<_> = state.rows.keys().cloned().collect();
         let commit = history.record(&db, log_label(&db, 0).map_err(unreadable)?, state);
@@ -171,7 +174,7 @@ impl<'a> Log<'a> {
     }
 }
 
-fn version_of(row: &str) -> (&str, Version) {
+pub fn version_of(row: &str) -> (&str, Version) {
     let (name, version) = row.split_once('/').expect("a name and a version");
     (name, version.parse::<u64>().expect("a number").try_into().expect("a version"))
 }

@@ -36,6 +36,7 @@ pub enum Promise {
     NothingBuried,
     LocalCommitsKept,
     FitsSwamp,
+    HistoryIsTrue,
     Progress,
 }
 
@@ -52,6 +53,7 @@ impl Display for Promise {
             Self::NothingBuried => "no commit leaves the latest state",
             Self::LocalCommitsKept => "local commits are kept",
             Self::FitsSwamp => "swamp can use the datastore",
+            Self::HistoryIsTrue => "a point restores what was published then",
             Self::Progress => "progress",
         })
     }

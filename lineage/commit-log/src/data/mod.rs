@@ -9,6 +9,7 @@ mod put;
 mod read;
 mod remove;
 mod repair;
+mod rollback;
 
 use std::collections::BTreeSet;
 use std::io::Read;
@@ -22,6 +23,7 @@ pub use put::PutOptions;
 pub use read::Listed;
 pub use remove::Removed;
 pub use repair::{Moved, RepairStep};
+pub use rollback::roll_back;
 use rusqlite::{Connection, OpenFlags};
 use store::SharedStore;
 

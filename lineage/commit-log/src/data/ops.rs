@@ -115,6 +115,12 @@ impl Target<'_> {
         ops
     }
 
+    /// Hides the name as swamp does when its lifetime ends. Its versions stay live.
+    pub fn expire(self) -> Op {
+        let (intent, key) = (self.intent(Action::Gc, None), self.model.latest_key(self.name));
+        Op::Tombstone { intent, key, expect: None }
+    }
+
     fn set_latest(self, intent: &Intent, version: Version) -> Op {
         put(
             intent,

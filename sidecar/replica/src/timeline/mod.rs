@@ -30,6 +30,11 @@ pub trait Timeline: Send + Sync {
 
     fn tags(&self) -> Tags;
 
+    /// Is called once a point has a new tag, to keep what its state needs besides its files.
+    async fn tagged(&self, _point: &Point) -> Result<()> {
+        Ok(())
+    }
+
     async fn latest(&self) -> Result<Point> {
         let newest = self.entries(None).await?.into_iter().find_map(Entry::into_point);
         newest.ok_or_else(|| Error::of(Code::ReplicaEmpty, "the history has no points"))

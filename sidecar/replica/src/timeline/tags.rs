@@ -228,7 +228,7 @@ impl Tags {
                 let from = store::Entry { key: state.replica.key(id), size, time };
                 // Only the state's own store knows where its keys lead.
                 let (store, to) = (state.replica.store.clone(), copies.key(id));
-                async move { store.copy(&from, &to).await }
+                async move { crate::duplicate(&store, &from, &to).await }
             };
             let copying: Vec<_> = state.plan.iter().map(copy).collect();
             let outcomes: Vec<_> = stream::iter(copying).buffered(REQUESTS_MAX).collect().await;

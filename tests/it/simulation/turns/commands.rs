@@ -12,6 +12,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use super::site::Site;
+use super::undo;
 use crate::simulation::history::{Commit, unreadable};
 use crate::simulation::process::{Process, Role};
 use crate::simulation::workload::{Log, commit_sql, tidy};
@@ -148,6 +149,9 @@ impl Command {
             world.count(format!("a write is told to {choice:?} local changes"));
         }
         let told = turn.publishing(self.commit_and_confirm(&turn)).await?;
+        if told.is_ok() {
+            undo::note_end(site, turn.lease().fence);
+        }
         turn.release().await;
         Ok(told)
     }
@@ -185,6 +189,10 @@ impl Command {
                 turn.close_to_commands().expect("the lock's file can be emptied");
             }
             told = self.confirm(turn).await?;
+            if told.is_ok() && world.one_in(8) && undo::roll_back(site, &self.process, turn).await?
+            {
+                told = self.confirm(turn).await?;
+            }
             if told.as_ref().is_err_and(|error| error.has_code(Code::WriterFenced)) {
                 world.count("a writer is fenced");
                 break;

@@ -32,6 +32,13 @@ pub struct Ledger {
     /// The newest uploads of the lineages that were left behind, each time that one was started.
     left_behind: BTreeSet<Commit>,
     pub given_up: BTreeSet<Commit>,
+    /// What each head held when it was stored, by the id that the history gives it.
+    pub heads: BTreeMap<String, Commit>,
+    /// The fences of the turns that have ended with an acknowledgement.
+    pub ended: BTreeSet<u64>,
+    /// The id of the point that each tag must restore.
+    pub tags: BTreeMap<String, String>,
+    pub has_short_history: bool,
     /// The highest fence, and the pid that took it.
     holder: Option<(String, u32)>,
     /// The pid that stored each ticket.
@@ -94,6 +101,23 @@ impl Court {
         let commit = ledger.published.commit;
         ledger.ever_published.extend(history.line(commit));
         ledger.check(&history)
+    }
+
+    fn note_head(&self, objects: &Objects, key: &str) {
+        let (mut history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
+        let head: Value = serde_json::from_slice(&objects.records[key]).expect("a head is JSON");
+        let [lineage, writer, cursor] =
+            [&head["fence"], &head["writerFence"], &head["mark"]["cursor"]]
+                .map(|number| number.as_u64().expect("a number"));
+        let txid = u64::from_str_radix(head["txid"].as_str().expect("a TXID"), 16).expect("hex");
+        let mark = if cursor > 0 { format!("-c{cursor}") } else { String::new() };
+        let id = format!("{writer}-t{txid}{mark}");
+        // A stale writer can store a head in a lineage that is gone.
+        if let Some(files) = objects.replicas.get(&format!("_litestream/{lineage:012}/"))
+            && let Ok(published) = restore_head(&mut history, files, txid, cursor)
+        {
+            ledger.heads.insert(id, published.commit);
+        }
     }
 
     fn note_uploads_left_behind(&self, objects: &Objects, started: &str) {
@@ -192,8 +216,8 @@ fn restore_head(
 /// Along the acknowledged history, a name's version numbers only rise.
 fn check_versions(history: &History, acknowledged: Commit) -> Result<(), Breach> {
     let mut later = BTreeMap::new();
-    for commit in history.line(acknowledged) {
-        let Some((name, version, _)) = &history.state(commit).put else { continue };
+    let puts = |commit| history.state(commit).puts.iter().rev().map(move |put| (commit, put));
+    for (commit, (name, version, _)) in history.line(acknowledged).flat_map(puts) {
         if let Some((_, again)) = later.insert(name, (version, commit)).filter(|it| it.0 <= version)
         {
             let what = format!("{commit} wrote version {version} of {name}, and {again} no higher");
@@ -216,7 +240,12 @@ impl Judge for Court {
                 false => self.world.count("a lineage is collected"),
             }
         }
-        if key.starts_with(LINEAGES) || key.ends_with(".ltx") {
+        if exists && key.starts_with(LINEAGES) && key.contains("/head-") {
+            self.note_head(objects, key);
+        } else if !exists && key.starts_with("_history/files/") {
+            self.world.count("a file of the history is deleted");
+        }
+        if key.starts_with(LINEAGES) || key.starts_with("_litestream/") {
             self.world.require(self.look(objects));
         }
     }

@@ -5,6 +5,7 @@ mod judge;
 mod meddling;
 mod sidecars;
 mod site;
+mod undo;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,7 +56,7 @@ async fn step(site: &Arc<Site>) -> Result<(), Breach> {
     if world.one_in(4) {
         meddling::back_up(site)?;
     }
-    match world.below(26) {
+    match world.below(29) {
         0..11 => drop(commands::start(site, Role::Writer)),
         11..15 => drop(commands::start(site, Role::Reader)),
         15 => meddling::commit_behind_our_back(site).await?,
@@ -75,6 +76,7 @@ async fn step(site: &Arc<Site>) -> Result<(), Breach> {
             None => {}
         },
         25 => meddling::mistype_replica(site).await?,
+        26..29 => undo::start(site),
         21 => site.host.jump_clock(world),
         22 => site.host.rename(world),
         _ => meddling::respell_endpoint(site),
@@ -103,6 +105,7 @@ async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
     wait_until(all_exit, "a sidecar never exits").await?;
 
     scene.court.check_uploads_are_kept(&bucket.objects())?;
+    undo::check_all(&sites[0]).await?;
     read_as_swamp(scene)?;
     drop_kept_lineages(&sites[0]).await?;
     let objects = bucket.objects();

@@ -77,6 +77,7 @@ impl Launcher {
         let timing = Timing {
             tick: seconds(site.world.pick(&[3, 15, 50])),
             verify_interval: seconds(site.world.pick(&[60, 4 * 3600])),
+            history_delay: seconds(site.world.pick(&[1, 10])),
             stop_wait: seconds(10),
         };
         let (copy, settings) = (&site.copy, site.world.settings(site.copy.db()));

@@ -165,16 +165,15 @@ impl Site {
         let (history, mut expected) = (lock(&self.world.history), lock(&self.expected));
         expected.at_risk.push(commit);
         lock(&self.changes).made.push(commit);
-        let Some((name, version, _)) = history.state(commit).put.clone().filter(|_| in_turn) else {
-            return Ok(());
-        };
-        match expected.shown.insert(name.clone(), version).filter(|&shown| shown >= version) {
-            Some(shown) => {
+        for (name, version, _) in history.state(commit).puts.iter().filter(|_| in_turn) {
+            if let Some(shown) =
+                expected.shown.insert(name.clone(), *version).filter(|it| it >= version)
+            {
                 let what = format!("{self} gives {name} version {version}, after version {shown}");
-                Err(Breach(Promise::VersionsOnce, what))
+                return Err(Breach(Promise::VersionsOnce, what));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 
     pub fn touch(&self) {

@@ -1,0 +1,134 @@
+//! The large content of a commit log's old states.
+//!
+//! swamp deletes a chunk a day after the current log has stopped naming it, and none of our
+//! processes may be running then. So each chunk is copied as soon as a point could name it. The copy
+//! of `_blobs/KEY` is `_history/chunks/KEY_FIRST`, where no point before `FIRST` needs it. Once the
+//! original is gone, an empty `KEY_FIRST_LAST` says that no point after `LAST` does.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use base::{Code, Error, Kind, Result, printable};
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use replica::duplicate;
+use store::{Entry, Put};
+
+use super::names::{CHUNKS, PointId};
+use crate::Datastore;
+
+const ORIGINALS: &str = "_blobs/";
+const REQUESTS_MAX: usize = 16;
+
+/// By the original's key, and the first point that may need the copy.
+pub type Saved = BTreeMap<(String, PointId), Copy>;
+
+#[derive(Default)]
+pub struct Copy {
+    object: Option<Entry>,
+    /// Each key that says where the need for it ends.
+    ends: BTreeMap<PointId, String>,
+}
+
+pub async fn list(datastore: &Datastore) -> Result<Saved> {
+    let mut saved = Saved::new();
+    for entry in datastore.ask(datastore.store().list(CHUNKS)).await? {
+        let Some((folder, name)) = entry.key[CHUNKS.len()..].rsplit_once('/') else { continue };
+        let mut parts = name.split('_');
+        let original = format!("{ORIGINALS}{folder}/{}", parts.next().unwrap_or_default());
+        let Some(first) = parts.next().and_then(PointId::parse) else { continue };
+        let copy = saved.entry((original, first)).or_default();
+        match parts.next().map(PointId::parse) {
+            None => copy.object = Some(entry),
+            Some(last) => copy.ends.extend(last.map(|last| (last, entry.key))),
+        }
+    }
+    Ok(saved)
+}
+
+async fn originals(datastore: &Datastore) -> Result<BTreeMap<String, Entry>> {
+    let entries = datastore.ask(datastore.store().list(ORIGINALS)).await?.into_iter();
+    let is_chunk = |entry: &Entry| entry.key.rsplit('/').next().is_some_and(|it| !it.contains('_'));
+    Ok(entries.filter(is_chunk).map(|entry| (entry.key.clone(), entry)).collect())
+}
+
+/// Copies the chunks that have no copy yet, for these points and all later ones.
+pub async fn save(datastore: &Datastore, points: RangeInclusive<PointId>) -> Result<()> {
+    let (mut unsaved, saved) = tokio::try_join!(biased; originals(datastore), list(datastore))?;
+    let open = saved.iter().filter(|(_, copy)| copy.ends.is_empty());
+    let open: Vec<_> =
+        open.filter_map(|((key, _), copy)| Some((key, copy.object.as_ref()?))).collect();
+    let gone = open.iter().filter(|(key, _)| !unsaved.contains_key(*key));
+    let ends: Vec<_> = gone.map(|(_, copy)| format!("{}_{}", copy.key, points.end())).collect();
+    for (key, _) in open {
+        unsaved.remove(key);
+    }
+
+    let (store, first) = (datastore.store(), points.start());
+    let copy = |from: Entry| async move {
+        let to = format!("{CHUNKS}{}_{first}", &from.key[ORIGINALS.len()..]);
+        match duplicate(store, &from, &to).await {
+            Err(swept) if swept.kind == Kind::NotFound => Ok(()),
+            outcome => outcome,
+        }
+    };
+    all(unsaved.into_values().map(copy).collect()).await?;
+    let end =
+        |key: String| async move { store.put(&key, Bytes::new(), Put::CREATE).await.map(drop) };
+    all(ends.into_iter().map(end).collect()).await
+}
+
+/// Deletes the copies that none of `points` can need. Those after `newest` may be for a point that
+/// is being made.
+pub async fn sweep(
+    datastore: &Datastore,
+    saved: Saved,
+    points: &BTreeSet<PointId>,
+    newest: Option<PointId>,
+) -> Result<()> {
+    let (mut objects, mut ends) = (Vec::new(), Vec::new());
+    for ((_, first), copy) in saved {
+        let last = copy.ends.keys().next_back();
+        let is_within = |point: &PointId| last.is_none_or(|last| point <= last);
+        let is_needed = points.range(first..).next().is_some_and(is_within)
+            || newest.is_some_and(|newest| first > newest);
+        if !is_needed {
+            objects.extend(copy.object.map(|entry| entry.key));
+            ends.extend(copy.ends.into_values());
+        }
+    }
+    datastore.delete(&objects).await?;
+    datastore.delete(&ends).await
+}
+
+/// Makes sure that `_blobs/` has these chunks, with a time so recent that swamp leaves them alone
+/// until a commit names them. If one is nowhere, it fails before it writes anything.
+pub async fn put_back(datastore: &Datastore, keys: &BTreeSet<String>) -> Result<()> {
+    if keys.is_empty() {
+        return Ok(());
+    }
+    let (present, saved) = tokio::try_join!(biased; originals(datastore), list(datastore))?;
+    let saved = saved.into_iter().filter_map(|((key, _), copy)| Some((key, copy.object?)));
+    let sources: BTreeMap<_, _> = saved.chain(present).collect();
+    let lost: Vec<_> = keys.iter().filter(|key| !sources.contains_key(*key)).collect();
+    if let Some(first) = lost.first() {
+        let (count, first) = (lost.len(), printable(first));
+        let message = format!("{count} chunks are missing, the first being {first}");
+        return Err(Error::of(Code::DataBlobDamaged, message)
+            .with_hint("a `data put` of the same content stores a chunk again"));
+    }
+    let (store, sources) = (datastore.store(), &sources);
+    let put_back = |key: String| async move {
+        let source = &sources[&key];
+        if source.key != key {
+            duplicate(store, source, &key).await?;
+        }
+        // In a folder, a copy keeps the time of its source.
+        duplicate(store, &Entry { key: key.clone(), ..*source }, &key).await
+    };
+    all(keys.iter().cloned().map(put_back).collect()).await
+}
+
+async fn all(requests: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
+    stream::iter(requests).buffered(REQUESTS_MAX).try_collect().await
+}
