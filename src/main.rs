@@ -3,6 +3,7 @@
 mod checkout;
 mod cli;
 mod commands;
+mod datastore_history;
 mod interruption;
 mod logging;
 mod output;

@@ -11,7 +11,7 @@ use store::{Location, RetryPolicy};
 
 use crate::checkout::REPLICA_VAR;
 use crate::cli::{ConfigArgs, explain_empty};
-use crate::output;
+use crate::{datastore_history, output};
 
 pub const POINT_HELP: &str = "A POINT is an id from `history`, a tag, `latest`, a time such as 2026-01-31T14:05:00Z, or a phrase such as \"10 minutes ago\". A time means the last state before it.";
 
@@ -42,7 +42,10 @@ pub struct Place {
 impl TimelineArgs {
     pub async fn open(&self) -> Result<Box<dyn Timeline>> {
         let place = self.config.place(&self.replica)?;
-        open(&self.replica, &place.location, &place.replica()).await
+        Ok(match datastore_history::open(&place.location, None).await? {
+            Some(history) => Box::new(history),
+            None => Box::new(open_plain(&place.location, &place.replica()).await?),
+        })
     }
 }
 
@@ -73,11 +76,6 @@ impl Place {
             None => Replica::new(self.location.open_or_nearby(RetryPolicy::Long), ""),
         }
     }
-}
-
-/// The history at a location. It writes nothing.
-pub async fn open(_url: &str, location: &Location, replica: &Replica) -> Result<Box<dyn Timeline>> {
-    Ok(Box::new(open_plain(location, replica).await?))
 }
 
 /// A replica with neither files nor tags is an error, since the URL is most likely mistyped.

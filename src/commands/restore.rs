@@ -12,19 +12,21 @@ use base::paths::companion;
 use base::sys::signal::Signals;
 use base::{Code, Error, Result, Txid};
 use daemon::config::{is_url, parse_duration};
+use datastore::history::{PointId, cut_to_point};
 use engine::follow::{follow, position_file};
 use engine::restore::{self, Integrity, Request, Target};
 use jiff::Timestamp;
 use jiff::fmt::temporal::Pieces;
-use replica::timeline::{Found, Wanted};
+use replica::timeline::{Found, Moment, Timeline, Wanted};
 use replica::{FileInfo, Replica};
 use serde_json::json;
+use store::Location;
 
 use crate::cli::{ConfigArgs, Source, explain_empty, missing_argument, note_empty};
 use crate::logging;
 use crate::output::{self, whole_seconds};
 use crate::progress::Progress;
-use crate::timeline;
+use crate::{datastore_history, timeline};
 
 /// Restore a database from its replica
 ///
@@ -137,18 +139,26 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         tracing::info!("database already exists, skipping");
         return Ok(ExitCode::SUCCESS);
     }
-    let mut is_earlier = false;
-    if let Some(wanted) = &args.at {
-        let history = match timeline::open(&source.to_string_lossy(), &location, &replica).await {
+    let time = match (target, &args.at) {
+        (Target::Time(time), _) => Some(time),
+        (_, Some(Wanted::Before(moment))) => Some(moment.at(Timestamp::now())),
+        _ => None,
+    };
+    let wanted = args.at.clone().or(time.map(|time| Wanted::Before(Moment::At(time))));
+    let (mut is_earlier, mut head) = (false, None);
+    if let Some(wanted) = wanted {
+        match find_point(&args, &wanted, time, &location, &replica).await {
             Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
                 tracing::info!("no matching backups found");
                 return Ok(ExitCode::SUCCESS);
             }
-            history => history?,
-        };
-        let Found { point, state } = timeline::find(&*history, wanted).await?;
-        is_earlier = !history.latest().await.is_ok_and(|latest| latest.id == point.id);
-        (replica, target) = (state.replica, Target::Txid(state.txid));
+            found => {
+                if let Some((Found { point, state }, is_latest)) = found? {
+                    (is_earlier, head) = (!is_latest, PointId::parse(&point.id));
+                    (replica, target) = (state.replica, Target::Txid(state.txid));
+                }
+            }
+        }
     }
     let advice = "check the URL; `read` fetches what `write` has stored";
     if args.dry_run {
@@ -181,7 +191,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         (request.state_dir, request.remember) = (settings.state_dir.clone(), true);
     }
 
-    match args.restore(&replica, request, integrity).await {
+    match args.restore(&replica, request, integrity, head).await {
         Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
             tracing::info!("no matching backups found");
             note_empty(&location).await;
@@ -195,6 +205,25 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         outcome => outcome?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The point, and whether it is the latest. `None` for `-timestamp` on a plain replica, whose files
+/// the restore searches by itself.
+async fn find_point(
+    args: &Args,
+    wanted: &Wanted,
+    time: Option<Timestamp>,
+    location: &Location,
+    replica: &Replica,
+) -> Result<Option<(Found, bool)>> {
+    let history: Box<dyn Timeline> = match datastore_history::open(location, time).await? {
+        Some(history) => Box::new(history),
+        None if args.at.is_none() => return Ok(None),
+        None => Box::new(timeline::open_plain(location, replica).await?),
+    };
+    let found = timeline::find(&*history, wanted).await?;
+    let is_latest = history.latest().await.is_ok_and(|latest| latest.id == found.point.id);
+    Ok(Some((found, is_latest)))
 }
 
 /// Also takes the last hours of the year 9999, which a [`Timestamp`] cannot hold.
@@ -297,6 +326,7 @@ impl Args {
         replica: &Replica,
         request: Request,
         integrity: Option<Integrity>,
+        head: Option<PointId>,
     ) -> Result<()> {
         let (clock, started) = (SystemClock::shared(), Instant::now());
         let mut signals = Signals::listen()?;
@@ -316,6 +346,9 @@ impl Args {
                 && prepared.check_integrity(depth).await?
             {
                 tracing::info!(replica = backend, "post-restore integrity check passed");
+            }
+            if let Some(head) = head {
+                cut_to_point(&mut prepared, commit_log::contents_of, head, clock.now()).await?;
             }
             Result::<_>::Ok(prepared)
         };

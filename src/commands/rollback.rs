@@ -8,6 +8,7 @@ use base::sys::signal::Signals;
 use base::{Error, Result};
 use daemon::config::{expand_path, real_path};
 use daemon::control::Client;
+use datastore::history::History;
 use engine::replicator::Settings;
 use engine::rollback::Rollback;
 use replica::Replica;
@@ -16,6 +17,8 @@ use serde_json::json;
 use store::RetryPolicy;
 
 use crate::checkout::WriterArgs;
+use crate::datastore_history::{self, Enclosing};
+use crate::interruption::Interruption;
 use crate::output;
 use crate::timeline::{self, POINT_HELP, Place, ReplicaConfig};
 
@@ -26,6 +29,9 @@ const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
 /// The present state is tagged first, so a rollback can be undone in turn. The old state is then
 /// committed to the database in one transaction. The application and `replicate` may keep running,
 /// and followers catch up.
+///
+/// In a datastore it takes a turn, and the other checkouts catch up. A commit log gets new commits
+/// that restate the old content, so no version number is used again.
 #[derive(clap::Args)]
 #[command(after_help = format!("{POINT_HELP}
 
@@ -51,7 +57,25 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let place = args.config.place(&args.writer.datastore.replica.replica)?;
-    let RolledBack { to, undo, now } = on_plain_replica(&args, place).await?;
+    match Enclosing::of(&place.location).await? {
+        None => report(&args, on_plain_replica(&args, place).await?),
+        Some(Enclosing::Datastore(_)) => {
+            let opened = args.writer.open()?;
+            let to =
+                timeline::find(&History::open(&opened.checkout.datastore).await?, &args.to).await?;
+            let mut interruption = Interruption::listen()?;
+            let done = datastore_history::rollback(&opened, &to, &mut interruption).await;
+            interruption.conclude(done.and_then(|done| report(&args, done)))
+        }
+        Some(Enclosing::Lineage(datastore, _)) => Err(Error::usage(format!(
+            "{} is a lineage, which only turns may write",
+            place.location
+        ))
+        .with_hint(format!("give --replica the URL of the datastore, {}", datastore.root()))),
+    }
+}
+
+fn report(args: &Args, RolledBack { to, undo, now }: RolledBack) -> Result<ExitCode> {
     match undo {
         _ if args.json => output::json(&json!({
             "to": to.id,

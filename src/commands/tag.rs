@@ -77,6 +77,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Action::Create(name, wanted) => {
             let found = timeline::find(&*history, &wanted).await?;
             let tag = tags.create(name, &found.point, &found.state, &clock).await?;
+            history.tagged(&found.point).await?;
             (format!("Tagged {} as {name}", tag.point), describe(&tag))
         }
         Action::Delete(name) => {

@@ -56,13 +56,13 @@ impl Team {
     }
 
     /// The key of the newest head, and its record.
-    fn head(&self) -> (String, Value) {
+    pub fn head(&self) -> (String, Value) {
         let key = self.datastore.keys().into_iter().rfind(|key| key.contains("/head-")).unwrap();
         (key.clone(), self.datastore.get_json(&key))
     }
 
     /// Leaves the head as swamp does when commits arrive between its mark and its sync.
-    fn publish_mark(&self, mark: &Value) {
+    pub fn publish_mark(&self, mark: &Value) {
         let (key, mut head) = self.head();
         head["mark"] = mark.clone();
         self.datastore.put(&key, head.to_string());

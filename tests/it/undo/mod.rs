@@ -1,6 +1,8 @@
-//! Finding, reading and bringing back the earlier states of a plain replica.
+//! Finding, reading and bringing back the earlier states of a plain replica or a datastore.
 
 mod comparing;
+mod datastore_history;
+mod datastore_rollback;
 mod finding;
 mod querying;
 mod rolling_back;

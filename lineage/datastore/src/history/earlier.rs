@@ -6,7 +6,7 @@ use base::Result;
 use base::clock::blocking;
 use engine::restore::{self, Prepared, Request, Target};
 use jiff::Timestamp;
-use replica::timeline::{Found, Point, Tag};
+use replica::timeline::{Found, Tag};
 
 use super::names::PointId;
 use crate::contents::ContentsOf;
@@ -43,7 +43,9 @@ impl Earlier {
         if !last.is_ok_and(|header| header.is_some_and(|header| header.digest.is_some())) {
             files.check_integrity(restore::Integrity::Full).await?;
         }
-        cut_to_point(&mut files, contents_of, point, clock.now()).await?;
+        if let Some(id) = PointId::parse(&point.id) {
+            cut_to_point(&mut files, contents_of, id, clock.now()).await?;
+        }
         Ok(Self { path: files.database().await?, _files: files })
     }
 
@@ -66,10 +68,8 @@ impl Earlier {
             Result::<_>::Ok(differs.then_some(source))
         });
         let Some(source) = source.await? else { return Ok(None) };
-        let (tag, db) = (tag.await?, db.to_owned());
-        blocking(move || Ok(open(&db)?.restore("main", &source, None::<fn(_)>)?))
-            .await
-            .map(|()| tag)
+        let tag = tag.await?;
+        engine::rollback::copy_into(&source, db).await.map(|()| tag)
     }
 }
 
@@ -92,10 +92,9 @@ fn with_page_size_of(db: &Path, point: PathBuf) -> Result<PathBuf> {
 pub async fn cut_to_point(
     restored: &mut Prepared,
     contents_of: ContentsOf,
-    point: &Point,
+    PointId { cursor, .. }: PointId,
     now: Timestamp,
 ) -> Result<()> {
-    let Some(PointId { cursor, .. }) = PointId::parse(&point.id) else { return Ok(()) };
     let path = restored.database().await?;
     blocking(move || {
         let db = open(&path)?;

@@ -180,6 +180,7 @@ impl Prepared {
         let db = self.request.db.clone();
         self.run(move |Files { draft, .. }| {
             draft.fill(&db)?;
+            draft.absorb_commits()?;
             Ok(File::open(&draft.path)?)
         })
         .await
