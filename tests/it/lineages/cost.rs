@@ -185,7 +185,7 @@ fn confirms_that_are_sent_together_share_three_round_trips() {
         let answers = [(); 8].map(|()| turn.next_line());
         assert!(answers.iter().all(|it| it.contains("txid") && *it == answers[0]), "{answers:?}");
     };
-    far.assert_costs(3, 5, || drop(sql(&far.sb, db("a"), &add_sql("more"))), confirm);
+    far.assert_costs(3, 6, || drop(sql(&far.sb, db("a"), &add_sql("more"))), confirm);
 }
 
 #[test]

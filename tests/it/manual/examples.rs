@@ -40,7 +40,7 @@ fn setting(page: &str) -> &'static str {
         "docs/configuration.md" => {
             "mv app.db var/lib/app; sed s,/app.db,/var/lib/app/app.db, litestream.yml >served.yml"
         }
-        "docs/lineages.md" => TWO_LINEAGES,
+        "docs/history.md" | "docs/lineages.md" => TWO_LINEAGES,
         "docs/operations.md" => r#"sqlite3 app.db "vacuum into 'app.db.kept-20261028T120000Z'""#,
         "docs/restore.md" => "swamp-sidecar write --db commits.db --replica s3://acme/team -- true",
         "docs/undo.md" => A_BAD_DELETE,

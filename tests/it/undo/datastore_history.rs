@@ -124,7 +124,7 @@ fn every_head_of_a_long_turn_and_of_many_turns_is_a_point() {
 
     let counts = || {
         let listed =
-            command(&team, "history --json --sql").arg("SELECT count(*) FROM t").ok().json();
+            command(&team, "history --json").args(["--sql", "SELECT count(*) FROM t"]).ok().json();
         assert_eq!(listed["gaps"], Value::Array(Vec::new()));
         listed["points"].as_array().unwrap().len()
     };
@@ -240,7 +240,7 @@ fn points_expire_by_the_setting_and_a_tag_outlives_them() {
     command(&team, "lineage retention --all 1ms --hourly 0").ok();
     assert_eq!(ids(&team), old[1..]);
     assert_eq!([words_at(&team, "keep"), words_at(&team, &old[1])], ["one two"; 2]);
-    let expired = command(&team, "query --at").args([&old[0], LIST]).run();
+    let expired = command(&team, "query").args(["--at", &old[0], LIST]).run();
     expired.assert_code(1).assert_says("point_expired");
 
     // Another checkout goes by the same setting.

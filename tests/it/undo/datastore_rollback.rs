@@ -11,7 +11,7 @@ use crate::support::*;
 use crate::swamp_checker::check_backend;
 
 fn rollback(team: &Team, checkout: &str, to: &str) -> Value {
-    team.command(checkout, "rollback --json --to").arg(to).ok().json()
+    team.command(checkout, "rollback --json").args(["--to", to]).ok().json()
 }
 
 fn latest(team: &Team) -> String {
@@ -73,7 +73,7 @@ fn a_rollback_that_cannot_be_done_changes_nothing() {
         ("nope", "point_unknown"),
         ("2 days ago", "point_before_history"),
     ] {
-        team.command("a", "rollback --to").arg(point).run().assert_code(1).assert_says(code);
+        team.command("a", "rollback").args(["--to", point]).run().assert_code(1).assert_says(code);
     }
     let lineage = team.datastore.at("_litestream/000000000001");
     let direct = team.sandbox.on_copy("rollback --to latest", team.db("a"), &lineage).run();
@@ -85,7 +85,11 @@ fn a_rollback_that_cannot_be_done_changes_nothing() {
     nested.run().assert_code(2).assert_says("inside a `write`");
     team.shutdown("a");
     team.sandbox.command("sqlite3").arg(team.db("a")).arg("INSERT INTO t VALUES ('local')").ok();
-    team.command("a", "rollback --to").arg(&good).run().assert_code(1).assert_says("local_changes");
+    team.command("a", "rollback")
+        .args(["--to", &good])
+        .run()
+        .assert_code(1)
+        .assert_says("local_changes");
     assert_eq!(words_in(&team, "b"), "one two");
 }
 
@@ -220,7 +224,7 @@ fn swamps_definitions_and_renames_are_rolled_back_but_no_revoked_access() {
         plant(db, [save_ops("m", 1, "one"), marker].concat());
     });
 
-    team.command("b", "rollback --to").arg(&good).ok().assert_says("grants/ann");
+    team.command("b", "rollback").args(["--to", &good]).ok().assert_says("grants/ann");
     assert_eq!(team.data("b", &format!("get n --model {MODEL}")), "one");
     let log = Connection::open(team.db("b")).unwrap();
     let ops = "SELECT value ->> '$.intent.kind', value ->> 'key', value ->> 'inline'

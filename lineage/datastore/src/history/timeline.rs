@@ -54,7 +54,7 @@ impl History {
 
     /// Tags the current head for 30 days. `None` if nothing is published.
     pub async fn tag_current(&self, reason: &str) -> Result<Option<Tag>> {
-        let Some(head) = self.state.current().map(Published::of) else { return Ok(None) };
+        let Some(head) = self.current() else { return Ok(None) };
         let (point, state) = (self.point(head, None), self.in_lineage(head).await?);
         let tag =
             self.tags().create_automatic(reason, &point, &state, self.datastore.clock()).await?;
@@ -71,6 +71,10 @@ impl History {
             }
             tagged => tagged.map(drop).during(|| "tag the published state"),
         }
+    }
+
+    fn current(&self) -> Option<Published> {
+        self.state.current().map(Published::of)
     }
 
     async fn items(&self) -> Result<&[Item]> {
@@ -145,7 +149,9 @@ impl History {
                 let point = self.point(head, record.changed_bytes);
                 return Ok(Some(Point { author: record.author, ..point }));
             }
-            lock(&self.records).remove(&place);
+            if self.current() != Some(head) {
+                return Ok(None);
+            }
         }
         let before = at.checked_sub(1).map(|before| items[before].head.id.txid);
         let step = self.with_catalog(head.lineage, |catalog| {
@@ -153,6 +159,7 @@ impl History {
         });
         match step.await? {
             Ok(step) => Ok(Some(self.point(head, Some(total_size(&step))))),
+            Err(_) if place.is_some() => Ok(None),
             // It may have become a point, and its lineage have gone, since the listing.
             Err(_) => Ok(self.kept_since(head).await?.map(|record| Point {
                 author: record.author,
@@ -162,10 +169,6 @@ impl History {
     }
 
     async fn kept_since(&self, head: Published) -> Result<Option<Record>> {
-        let is_listed = |item: &Item| item.head == head && item.place.is_some();
-        if self.items.get().is_some_and(|items| items.iter().any(is_listed)) {
-            return Ok(None);
-        }
         match record::list(&self.datastore).await?.iter().find(|(place, _)| place.head == head) {
             Some(&(place, _)) => self.record(place).await,
             None => Ok(None),
@@ -210,11 +213,11 @@ impl Timeline for History {
 
     async fn state(&self, point: &Point) -> Result<State> {
         let id = PointId::parse(&point.id).ok_or_else(|| Error::failed("not a point's id"))?;
-        let current = self.state.current().map(Published::of).filter(|head| head.id == id);
+        let current = self.current().filter(|head| head.id == id);
         let (head, place) = match current {
             // Its lineage has it without a listing of the points.
-            Some(head) if !self.items.initialized() => (head, None),
-            _ => {
+            Some(head) => (head, None),
+            None => {
                 let at = self.position_of(id).await?.ok_or_else(|| expired(id))?;
                 let item = self.items().await?[at];
                 (item.head, item.place)

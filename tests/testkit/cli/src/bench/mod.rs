@@ -8,6 +8,7 @@ mod commit_log;
 mod content;
 mod crowd;
 mod growth;
+mod history;
 mod many;
 mod rig;
 mod start;
@@ -43,6 +44,7 @@ const ROWS: &[Row] = &[
     ("turn-trips", turns::round_trips),
     ("turn-folder", turns::overhead_on_a_folder),
     ("turn-queue", crowd::sixteen_writers),
+    ("history", history::storage),
     ("commit-log", commit_log::at_scale),
     ("content", content::put_and_get),
 ];
