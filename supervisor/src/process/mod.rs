@@ -179,7 +179,7 @@ impl Running {
         let timing = Timing {
             tick: arguments.tick,
             verify_interval: arguments.verify_interval.unwrap_or(schedule::INTERVAL_DEFAULT),
-            history_delay: if arguments.hand_over {
+            history_delay: if arguments.hand_over.is_some() {
                 HISTORY_DELAY
             } else {
                 HISTORY_DELAY_UNDER_SWAMP
@@ -213,7 +213,7 @@ impl Running {
             .route(SUPERSEDED_ROUTE, get(superseded));
         let server = Server::start(&locks.private.socket(), 0o600, routes).await?;
         sidecar.attached().await?;
-        if !arguments.hand_over {
+        if arguments.hand_over.is_none() {
             // swamp has started this sidecar, and is about to delete the lineages before it.
             let sidecar = sidecar.clone();
             tokio::spawn(async move { sidecar.historian.keep(&sidecar.database.replicator).await });
