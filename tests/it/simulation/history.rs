@@ -50,6 +50,8 @@ pub struct Restored {
 pub struct History {
     states: Vec<State>,
     by_label: BTreeMap<String, Commit>,
+    /// Each has the label of the commit that it went back to, and a higher schema version.
+    rollbacks: Vec<(String, i64, Commit)>,
     /// As the application created it.
     schema: Option<String>,
     images: BTreeMap<Image, Result<Restored, Breach>>,
@@ -59,7 +61,14 @@ pub struct History {
 impl History {
     pub fn new(scratch: PathBuf) -> Self {
         let by_label = BTreeMap::from([(String::new(), Commit::NONE)]);
-        Self { states: vec![State::default()], by_label, schema: None, images: [].into(), scratch }
+        Self {
+            states: vec![State::default()],
+            by_label,
+            rollbacks: Vec::new(),
+            schema: None,
+            images: [].into(),
+            scratch,
+        }
     }
 
     pub fn state(&self, commit: Commit) -> &State {
@@ -86,6 +95,26 @@ impl History {
         self.schema.get_or_insert_with(|| schema(db).expect("a schema"));
         self.states.push(state);
         *self.by_label.entry(label).or_insert(Commit(self.states.len() - 1))
+    }
+
+    /// Enters the commit that a rollback of `db`, which is at `parent`, will make if it gets that far.
+    pub fn expect_rollback(
+        &mut self,
+        db: &Connection,
+        parent: Commit,
+        to: Commit,
+    ) -> Result<Commit, Breach> {
+        let labels = self.by_label.iter();
+        let mut labels = labels.chain(self.rollbacks.iter().map(|it| (&it.0, &it.2)));
+        let label = labels.find(|it| *it.1 == to).expect("a commit has a label").0.clone();
+        let commit = Commit(self.states.len());
+        self.states.push(State { parent, rows: self.state(to).rows.clone(), ..State::default() });
+        self.rollbacks.push((label, schema_version(db)? + 1, commit));
+        Ok(commit)
+    }
+
+    pub fn forget_rollback(&mut self, commit: Commit) {
+        self.rollbacks.retain(|it| it.2 != commit);
     }
 
     /// The commit at which a database on disk stands.
@@ -136,7 +165,11 @@ impl History {
         }
         let read = if schema.contains("partition_heads") { read_log } else { read_plain };
         let (label, rows) = read(db).map_err(unreadable)?;
-        let commit = self.labelled(&label)?;
+        let version = schema_version(db)?;
+        let commit = match self.rollbacks.iter().rfind(|it| it.0 == label && it.1 <= version) {
+            Some(rollback) => rollback.2,
+            None => self.labelled(&label)?,
+        };
         let expected = &self.state(commit).rows;
         match expected.keys().chain(rows.keys()).find(|&key| expected.get(key) != rows.get(key)) {
             Some(key) => Err(Breach(Promise::RightBytes, format!("at {commit}, {key} is wrong"))),
@@ -159,6 +192,10 @@ pub fn observe(db: &Path) -> rusqlite::Result<Connection> {
 
 fn text(db: &Connection, sql: &str) -> rusqlite::Result<String> {
     db.query_row(sql, [], |row| row.get(0))
+}
+
+fn schema_version(db: &Connection) -> Result<i64, Breach> {
+    db.pragma_query_value(None, "schema_version", |row| row.get(0)).map_err(unreadable)
 }
 
 fn schema(db: &Connection) -> rusqlite::Result<String> {

@@ -20,6 +20,11 @@ pub fn litestream() -> PathBuf {
     installed("python/bin/litestream")
 }
 
+/// Litestream's VFS, a SQLite extension. Only the benchmark uses it.
+pub fn litestream_vfs() -> PathBuf {
+    installed("vfs/litestream-vfs.so")
+}
+
 /// Litestream 0.5.10, from conda-forge. A test that uses it has `old_litestream` in its name.
 pub fn old_litestream() -> PathBuf {
     installed("conda/bin/litestream")

@@ -21,6 +21,10 @@ pub struct Ledger {
     /// By host.
     pub acknowledged: BTreeMap<usize, Commit>,
     newest: u64,
+    /// What each TXID restored while it was the newest.
+    points: BTreeMap<u64, Commit>,
+    /// The commit that was acknowledged at each TXID.
+    acknowledged_at: BTreeMap<u64, Commit>,
     /// The host and pid that wrote the newest TXID.
     author: Option<(usize, u32)>,
     /// The sidecars on top of whose files another host has written.
@@ -58,6 +62,29 @@ impl Court {
     pub fn latest_since(&self, since: Duration) -> Vec<Commit> {
         let latest = &lock(&self.ledger).latest;
         latest.iter().filter(|it| it.1.is_none_or(|until| until >= since)).map(|it| it.0).collect()
+    }
+
+    /// Of a TXID that has been the newest, in a replica that has lost no files.
+    pub fn commit_at(&self, txid: u64) -> Commit {
+        lock(&self.ledger).points[&txid]
+    }
+
+    pub fn note_acknowledged(&self, txid: u64, commit: Commit) {
+        lock(&self.ledger).acknowledged_at.insert(txid, commit);
+    }
+
+    /// A point must restore what its TXID did when it was new, with all that was acknowledged at it.
+    pub fn check_point(&self, txid: u64, found: Commit) -> Result<(), Breach> {
+        let (history, ledger) = (lock(&self.world.history), lock(&self.ledger));
+        let was_that = ledger.points.get(&txid) == Some(&found);
+        let acknowledged = ledger.acknowledged_at.get(&txid);
+        let has_all = acknowledged.is_none_or(|&commit| history.includes(found, commit));
+        // Lost files free a TXID for a second state, and one above them restores nothing at first.
+        if (was_that && has_all) || ledger.loss.is_some() {
+            return Ok(());
+        }
+        let what = format!("the point at TXID {txid} restores {found}, which it did not then");
+        Err(Breach(Promise::RightBytes, what))
     }
 
     /// A sync that `by` was asked for at `asked` has succeeded.
@@ -107,6 +134,7 @@ impl Court {
                     return Err(Breach(Promise::NothingBuried, what));
                 }
                 ledger.latest.push((commit, None));
+                ledger.points.entry(files.newest()).or_insert(commit);
                 files.check_continuable(ledger.excused())
             }
             Err(_) if ledger.broken_since.is_some() => Ok(()),
@@ -157,7 +185,11 @@ impl Ledger {
 }
 
 impl Judge for Court {
-    fn changed(&self, objects: &Objects, _: &str, by: Option<&Process>) {
+    fn changed(&self, objects: &Objects, key: &str, by: Option<&Process>) {
+        // The audit judges tags.
+        if key.contains("/_tags/") {
+            return;
+        }
         let none = Files::default();
         self.world.require(self.look(objects.replicas.get(PREFIX).unwrap_or(&none), by));
     }

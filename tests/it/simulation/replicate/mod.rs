@@ -3,6 +3,7 @@
 mod judge;
 mod mistakes;
 mod server;
+mod undo;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -60,6 +61,7 @@ pub async fn run(world: &Arc<World>) -> Result<Files, Breach> {
     use Hazard::*;
     let hazard = world.pick(&[
         Nothing,
+        Nothing,
         SecondWriter,
         SecondWriter,
         LostFiles,
@@ -90,7 +92,7 @@ impl Run {
         if world.one_in(2) {
             server.start().await;
         }
-        match world.below(33) {
+        match world.below(if hazard == Hazard::Nothing { 44 } else { 35 }) {
             0..8 => drop(server.commit()?),
             8..16 => {
                 server.commit()?;
@@ -107,7 +109,12 @@ impl Run {
             27..30 if self.restoring.as_ref().is_none_or(JoinHandle::is_finished) => {
                 self.restoring = Some(restore(&self.scene, world.dir.join("restored.db")));
             }
-            30.. => match hazard {
+            // The model tells a rollback from its target by the schema version, which a second line
+            // of commits could reach too.
+            35.. => undo::roll_back(&self.scene, server).await?,
+            33 => undo::tag(&self.scene).await,
+            34 if world.one_in(2) => drop(undo::audit(&self.scene).await),
+            30..33 => match hazard {
                 Hazard::SecondWriter => self.add_second_writer().await?,
                 Hazard::LostFiles => self.lose_files().await,
                 Hazard::LostState => {
@@ -155,7 +162,7 @@ impl Run {
 
     async fn lose_files(&self) {
         let Scene { world, bucket, .. } = &self.scene;
-        let mut keys: Vec<_> = (bucket.objects().replicas.values())
+        let mut keys: Vec<_> = (bucket.objects().replicas.get(PREFIX).into_iter())
             .flat_map(|files| files.0.values().map(|file| file.key.clone()))
             .collect();
         world.shuffle(&mut keys);
@@ -189,6 +196,9 @@ impl Run {
         let is_idle = self.restoring.as_ref().is_none_or(JoinHandle::is_finished);
         if !is_idle || !matches!(restore(&self.scene, restored.clone()).await, Ok(Some(true))) {
             return Err(stuck("a restore fails"));
+        }
+        if !undo::audit(&self.scene).await && !court.has_lost_files() {
+            return Err(stuck("the history cannot be read"));
         }
         self.first.kill().await;
         let files = bucket.objects().replicas[PREFIX].clone();

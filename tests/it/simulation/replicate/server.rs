@@ -141,6 +141,10 @@ impl Server {
         Ok(())
     }
 
+    pub fn tip(&self) -> Commit {
+        self.tip
+    }
+
     pub fn running(&self) -> Option<&Arc<Process>> {
         self.sidecar.as_ref().map(|it| &it.0).filter(|process| !process.is_dead())
     }
@@ -217,6 +221,7 @@ async fn serve(
             Ok(txid) => {
                 scene.world.note(format_args!("{process} acknowledges {commit} at {txid:?}"));
                 scene.world.count("a sync is acknowledged");
+                txid.inspect(|txid| scene.court.note_acknowledged(txid.get(), commit));
                 scene.world.require(scene.court.acknowledge(process, commit, asked));
             }
             Err(error) if error.has_code(Code::ReplicatorStopped) => {}

@@ -81,5 +81,6 @@ fn plain_copy(sandbox: &Sandbox, store: &Backend) -> [Cost; 2] {
         seconds,
         usage: Default::default(),
         traffic: Default::default(),
+        stdout: String::new(),
     })
 }

@@ -80,6 +80,7 @@ fn compaction(rig: &Rig, mut replicator: Replicator) -> Cost {
         seconds: start.elapsed().as_secs_f64(),
         usage: usage(replicator.pid()),
         traffic: Default::default(),
+        stdout: String::new(),
     }
 }
 

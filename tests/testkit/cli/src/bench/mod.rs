@@ -10,6 +10,7 @@ mod crowd;
 mod growth;
 mod history;
 mod many;
+mod queries;
 mod rig;
 mod start;
 mod syncs;
@@ -35,6 +36,9 @@ const ROWS: &[Row] = &[
     ("restore-small", transfers::small_restore),
     ("restore-files", transfers::restore_of_many_files),
     ("large", transfers::large_upload_and_restore),
+    ("query", queries::by_key_and_by_scan),
+    ("query-vfs", queries::beside_litestreams_vfs),
+    ("query-memory", queries::memory),
     ("restart", transfers::restart),
     ("memory", application::memory_under_load),
     ("application", application::commit_latency_and_lock_errors),

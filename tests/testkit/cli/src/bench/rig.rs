@@ -78,6 +78,7 @@ impl Rig {
             seconds,
             usage: Usage { cpu: after.cpu - before.cpu, ..after },
             traffic: self.take_traffic(),
+            stdout: String::new(),
         }
     }
 
@@ -104,7 +105,7 @@ impl Rig {
         check(self.tool, &self.app.path, &self.sandbox.restore(self.tool, &self.direct, &[]));
     }
 
-    fn cost(&self, command: Cmd) -> Cost {
+    pub fn cost(&self, command: Cmd) -> Cost {
         self.take_traffic();
         let cost = Cost::of(command);
         Cost { traffic: self.take_traffic(), ..cost }
@@ -119,6 +120,7 @@ pub struct Cost {
     pub seconds: f64,
     pub usage: Usage,
     pub traffic: Traffic,
+    pub stdout: String,
 }
 
 impl Cost {
@@ -129,8 +131,8 @@ impl Cost {
         child.close_stdin();
         let usage = Usage::until_exit(child.pid());
         let seconds = start.elapsed().as_secs_f64();
-        child.wait().assert_ok();
-        Self { seconds, usage, traffic: Traffic::default() }
+        let stdout = child.wait().assert_ok().stdout.clone();
+        Self { seconds, usage, traffic: Traffic::default(), stdout }
     }
 
     pub fn cpu(&self) -> f64 {
