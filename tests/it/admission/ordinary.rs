@@ -216,3 +216,22 @@ fn a_restore_followed_by_a_migration_that_changes_every_row() {
     story.sql(OTHER, migration);
     story.assert_admitted(OTHER);
 }
+
+/// A connection that stays open raises the change counter only once, so that shows nothing here.
+#[test]
+fn a_vacuum_by_a_long_lived_connection_is_not_taken_for_a_backup() {
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(Kind::Folder));
+    app.insert(200);
+    let mut replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, "");
+    replicator.ack();
+    app.insert(1);
+    replicator.ack();
+    replicator.kill();
+
+    app.execute("DELETE FROM records WHERE id > 195");
+    app.checkpoint("RESTART");
+    app.execute("VACUUM");
+    sandbox.sidecar(["replicate", "-once", "app.db", &replica.url()]).ok();
+    sandbox.assert_restores(&app.path, &replica);
+}

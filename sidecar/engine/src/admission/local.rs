@@ -16,6 +16,8 @@ use crate::wal::WalPosition;
 
 /// A replica of up to this size is read whenever that might tell something.
 const CHEAP_TO_READ_BYTES: u64 = 16 << 20;
+/// A new WAL passes for the old one by chance once in 65,000 times.
+const WAL_RESTARTS_MAX: u32 = 1 << 16;
 
 /// One state of the database.
 #[derive(Clone)]
@@ -116,6 +118,7 @@ pub fn observe(capture: &Capture, subscriber: &Subscriber, newest: &Newest) -> R
             .as_ref()
             .and_then(|replica| wal_evidence(capture, &of_newest, replica, table)))
         .unwrap_or_default(),
+        has_same_wal: of_newest.last().is_some_and(|origin| is_same_wal(origin.wal, captured.wal)),
         trend: of_newest.last().map(|origin| local.database.counters.trend_since(&origin.counters)),
         pages: history.as_ref().map(|history| history.evidence(view)).transpose()?,
         is_large_and_alike: table.pages().bytes(table.page_size()) > CHEAP_TO_READ_BYTES
@@ -164,6 +167,12 @@ fn tenure(
         // With our own files above our last record, a power cut may have lost the later records.
         _ => Tenure::Unknown,
     }
+}
+
+/// SQLite gives a new WAL a random first salt, and adds one to it at each restart.
+fn is_same_wal(then: WalPosition, now: WalPosition) -> bool {
+    let salt = |it: WalPosition| u32::from_be_bytes(*it.0.first_chunk().expect("it has salts"));
+    salt(then) != 0 && salt(now).wrapping_sub(salt(then)) <= WAL_RESTARTS_MAX
 }
 
 fn wal_evidence(

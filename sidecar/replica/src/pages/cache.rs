@@ -16,9 +16,9 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{FileId, FileInfo, PlanId, Replica};
 
 const DEFAULT_BYTES: u64 = 64 << 20;
-const REQUEST_BYTES_MAX: u64 = 2 << 20;
+const REQUEST_BYTES_MAX: u64 = 1 << 20;
 /// Of reading ahead. A read that somebody waits for never queues behind these.
-const REQUESTS_MAX: usize = 24;
+const REQUESTS_MAX: usize = 32;
 /// The index of a file that no reader has open is kept until this many others have been opened.
 const IDLE_INDEXES_MAX: u64 = 256;
 /// The index of pages that compress to a quarter is a 140th of their file.
@@ -137,11 +137,11 @@ impl Cache {
         (bytes, found.is_none().into())
     }
 
-    /// Returns how many requests it took.
-    pub(super) fn fetch_ahead(&self, file: &Arc<OpenFile>, range: Range<u64>) -> u64 {
+    /// Returns the size of each request that it took.
+    pub(super) fn fetch_ahead(&self, file: &Arc<OpenFile>, range: Range<u64>) -> Vec<u64> {
         let mut contents = lock(&self.contents);
         let holes = contents.holes(file, range);
-        let requests = holes.len() as u64;
+        let requests = holes.iter().map(|hole| hole.end - hole.start).collect();
         for hole in holes {
             contents.add(file, hole, Some(self.slots.clone()));
         }
@@ -187,7 +187,8 @@ impl Contents {
                 Some(slots) => slots.acquire().await.ok(),
                 None => None,
             };
-            read(&replica, id, range).await
+            // A reply may be a small part of a connection's buffer, all of which it would keep.
+            read(&replica, id, range).await.map(|bytes| Bytes::copy_from_slice(&bytes))
         }));
         let reply = async { request.await.map_err(Error::failed)? }.boxed().shared();
         self.extents.insert(place, Extent { end, reply, used: 0 });

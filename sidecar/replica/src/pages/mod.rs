@@ -27,7 +27,9 @@ const NEARBY_BYTES: u64 = 16 << 10;
 /// A look-up by key takes fewer requests than this.
 const FEW_REQUESTS: u64 = 16;
 /// About what a store sends in the time that it takes to answer a request.
-const BYTES_PER_REQUEST: u64 = 1 << 20;
+const BYTES_PER_REQUEST: u64 = 2 << 20;
+/// Reading ahead shows that a scan has begun, so this much of it counts as a request.
+const SCANNED_BYTES_PER_REQUEST: u64 = 64 << 10;
 const INDEXES_AT_ONCE: usize = 64;
 const PLANS_MAX: usize = 8;
 
@@ -125,8 +127,8 @@ impl PageReader {
     }
 
     fn fetch_ahead(&mut self, file: usize, range: Range<u64>) {
-        let requests = self.cache.fetch_ahead(&self.plan.files[file].0, range);
-        self.count(requests);
+        let sizes = self.cache.fetch_ahead(&self.plan.files[file].0, range);
+        self.count(sizes.iter().map(|size| size.div_ceil(SCANNED_BYTES_PER_REQUEST)).sum());
     }
 
     fn count(&mut self, requests: u64) {

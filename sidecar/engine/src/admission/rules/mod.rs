@@ -97,6 +97,8 @@ pub struct RowEvidence {
 pub struct LocalFacts {
     pub tenure: Tenure,
     pub wal: WalEvidence,
+    /// The WAL that the newest state came from has at most restarted. A file put back gets a new one.
+    pub has_same_wal: bool,
     /// Since the newest state was captured. `None` without a record of that.
     pub trend: Option<Trend>,
     /// From the recent history in the state folder. `None` if that does not lead to the newest state.
@@ -132,7 +134,7 @@ pub struct HistoryFacts {
     /// From the replica's newest state to the database.
     pub trend: Trend,
     pub has_freed_pages: bool,
-    /// A VACUUM nearly always raises the change counter, while a backup starts it afresh.
+    /// A backup starts the change counter afresh. A VACUUM raises it, unless its connection has before.
     pub has_higher_change_counter: bool,
     pub has_lower_user_version: bool,
     /// False if files are lost or damaged.
@@ -249,8 +251,8 @@ fn objection(database: &LocalFacts, history: &HistoryFacts) -> Option<Reason> {
         lacks_migration: (rows.lacks_schema && !touched) || history.has_lower_user_version,
     };
     // What `VACUUM INTO` saved earlier looks like the file after a VACUUM, less its newest rows.
-    let is_vacuumed_backup =
-        signs.vacuumed && !history.has_higher_change_counter && !rows.most_lost;
+    let is_vacuumed_backup = signs.vacuumed
+        && !(history.has_higher_change_counter || database.has_same_wal || rows.most_lost);
     let is_the_same_file = tenure == Tenure::Current && !went_back && !is_vacuumed_backup;
     // VACUUM builds every page anew, and may build one that the database has had before.
     let stale = history.pages.stale.max(database.pages.map_or(0, |pages| pages.stale));
