@@ -99,6 +99,8 @@ fn a_datastore_is_verified_at_its_head_and_left_untouched() {
 
     sandbox.command("sqlite3").args(["c/db", "DELETE FROM t"]).ok();
     verify("c/db").assert_code(1).assert_says("replica_differs");
-    before.keys().filter(|key| key.contains("/ltx/0/")).for_each(|key| datastore.delete(key));
+    // A compaction may have fallen due, so the uploads go from every level but the snapshots.
+    let is_upload = |key: &&String| key.contains("/ltx/") && !key.contains("/ltx/9/");
+    before.keys().filter(is_upload).for_each(|key| datastore.delete(key));
     verify("a/db").assert_code(1).assert_says("the published head does not restore");
 }
