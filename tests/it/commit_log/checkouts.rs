@@ -311,7 +311,12 @@ fn choosing_a_lineage_keeps_the_numbers_of_the_others_spent() {
     team.upload_and_crash("c", "unacknowledged");
     team.shutdown("c");
     let last = team.datastore.keys().into_iter().rfind(|key| key.contains("/ltx/0/")).unwrap();
-    team.datastore.put(&last, "cut short");
+    // A compaction that fell due has the upload too.
+    let (lineage, name) = (last.split("/ltx/").next().unwrap(), last.rsplit('-').next().unwrap());
+    let holds_it = |key: &String| key.starts_with(lineage) && key.ends_with(name);
+    for key in team.datastore.keys().into_iter().filter(holds_it) {
+        team.datastore.put(&key, "cut short");
+    }
     choose("1").assert_says("may be used again");
     assert_eq!([team.put("d", "n", "five"), team.put("d", "later", "second")], [5, 2]);
     assert_eq!(team.data("c", "get n --version 3"), "three");
