@@ -185,8 +185,15 @@ impl Operator {
         let (datastore, clock) = (&self.datastore, self.datastore.clock());
         let (from, to) = (datastore.replica(head.fence), datastore.replica(fence));
         if !raised
-            && let Seeding::Seeded { txid, .. } =
-                restore::seed(&from, head.txid, &to, &StateDir::beside(&db), clock).await?
+            && let Seeding::Seeded { txid, .. } = restore::seed(
+                &from,
+                head.txid,
+                &to,
+                &StateDir::beside(&db),
+                async { Ok(()) },
+                clock,
+            )
+            .await?
         {
             return Ok(Some(txid));
         }

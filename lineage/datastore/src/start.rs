@@ -4,14 +4,12 @@ use base::clock::blocking;
 use base::{Code, Error, Result, Txid};
 use engine::restore::{self, Seeding};
 use engine::state_dir::StateDir;
-use futures::FutureExt;
-use futures::future::OptionFuture;
-use replica::Replica;
+use futures::{FutureExt, TryFutureExt};
 
 use crate::collect::Expendable;
 use crate::copy::{OwnLineage, Previous, SnapshotTxid, Verdict};
 use crate::decide::is_from_elsewhere;
-use crate::record::{FormatOne, Part, Start, encode, stamp};
+use crate::record::{FormatOne, Head, Part, Start, encode, stamp};
 use crate::state::{Lineage, start_hash};
 use crate::{Datastore, Fence, TurnContext, ancestry, kept, uploads};
 
@@ -43,30 +41,24 @@ pub async fn start(turn: TurnContext<'_>, new: NewLineage) -> Result<(Lineage, E
     if is_from_elsewhere(state, &local, state.datastore_id().as_deref()) {
         copy.forget_spent_versions()?;
     }
-    let start_and_seed = async {
-        let create = create_start(datastore, fence, parent.map(|head| head.fence), holder);
-        let seeding = parent.filter(|_| base == Base::Parent).map(|parent| async move {
-            let list = async |replica: Replica| {
-                let listed = replica.list_ahead().await;
-                replica.with_listing(listed)
-            };
-            let (from, to) = (datastore.replica(parent.fence), datastore.replica(fence));
-            (parent.txid, tokio::join!(biased; list(from), list(to)))
-        });
-        let (lineage, expendable, seeding) = tokio::try_join!(
-            biased;
-            create,
-            save_unpublished(turn, own),
-            OptionFuture::from(seeding).map(Ok),
-        )?;
+    let create = async {
+        let lineage = create_start(datastore, fence, parent.map(|head| head.fence), holder).await?;
         datastore.clock().reach("turn: lineage started").await;
-        if let Some((txid, (from, to))) = seeding {
-            seed(turn, &from, txid, &to, fence).await?;
+        Ok(lineage)
+    };
+    let create = create.shared();
+    let seed = async {
+        match parent.filter(|_| base == Base::Parent) {
+            Some(parent) => seed(turn, parent, fence, create.clone().map_ok(drop)).await,
+            None => Ok(()),
         }
+    };
+    let in_bucket = async {
+        let (saved, recorded) = (save_unpublished(turn, own), ancestry::record(turn, fence));
+        let (lineage, expendable, (), ()) =
+            tokio::try_join!(biased; create.clone(), saved, seed, recorded)?;
         Ok((lineage, expendable))
     };
-    let in_bucket =
-        async { Ok(tokio::try_join!(biased; start_and_seed, ancestry::record(turn, fence))?.0) };
     let (lineage, expendable) = datastore.watched(in_bucket).await?;
 
     if parent.is_none() {
@@ -133,14 +125,14 @@ async fn save_unpublished(turn: TurnContext<'_>, own: Option<Fence>) -> Result<E
 
 async fn seed(
     turn: TurnContext<'_>,
-    from: &Replica,
-    txid: Txid,
-    to: &Replica,
+    parent: &Head,
     fence: Fence,
+    started: impl Future<Output = Result<()>>,
 ) -> Result<()> {
     let TurnContext { datastore, copy, .. } = turn;
+    let (from, to) = (datastore.replica(parent.fence), datastore.replica(fence));
     let state_dir = StateDir::beside(copy.db());
-    match restore::seed(from, txid, to, &state_dir, datastore.clock()).await? {
+    match restore::seed(&from, parent.txid, &to, &state_dir, started, datastore.clock()).await? {
         Seeding::Declined(reason) => tracing::debug!(%reason, "the lineage starts from an image"),
         // These are the parent's files, so its last verification holds for them too.
         Seeding::Seeded { txid, snapshot, .. } => {

@@ -35,6 +35,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
 
 pub use catalog::Catalog;
@@ -47,10 +48,13 @@ pub use overlay::roll_forward;
 pub use stream::encode_stream;
 
 use base::mutex::lock;
-use base::{Code, Context, Result};
+use base::{Code, Context, Result, Txid};
 use ltx::Header;
 use store::{Chunks, Pace, Put, SharedStore, Written};
 use twox_hash::XxHash3_128;
+
+const AHEAD_FILES_MAX: usize = 8;
+const AHEAD_BYTES_MAX: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub struct Replica {
@@ -75,17 +79,29 @@ impl Replica {
         Self { store, prefix: prefix.into(), listed_ahead: Arc::default() }
     }
 
-    /// Spares the next [`Self::list`] its request, if that comes soon.
-    pub fn with_listing(self, listed: Option<Listed>) -> Self {
-        Self { listed_ahead: Arc::new(Mutex::new(listed)), ..self }
+    /// Spares the next [`Self::list`] its request, if that comes soon, and reads of the listing's files.
+    pub fn with_listing(mut self, listed: Option<Listed>) -> Self {
+        let Some(listed) = listed.filter(Listed::is_recent) else { return self };
+        let files = listed.files.iter().map(|(file, bytes)| (self.key(file.id), bytes.clone()));
+        self.store = store::with_fetched(self.store.clone(), files.collect());
+        Self { listed_ahead: Arc::new(Mutex::new(Some(listed))), ..self }
     }
 
     /// A listing for [`Self::with_listing`]. After a failure the next `list` tries for itself.
     pub async fn list_ahead(&self) -> Option<Listed> {
-        match self.take_listing() {
-            None => Some(Listed::now(self.list().await.ok()?)),
-            listed => listed,
-        }
+        Some(Listed::now(self.list().await.ok()?))
+    }
+
+    /// The files from one TXID to another, if they are few and small, and a listing has been made ahead.
+    pub async fn fetch_ahead(&self, from: Txid, to: Txid) -> Vec<(FileInfo, Bytes)> {
+        let plan = self.take_listing().and_then(|it| it.catalog.plan_from(Some(from), to).ok());
+        let plan =
+            plan.filter(|it| it.len() <= AHEAD_FILES_MAX && total_size(it) <= AHEAD_BYTES_MAX);
+        let fetch = async |file: FileInfo| {
+            let bytes = self.store.get(&self.key(file.id), 0..file.size).await.ok()??;
+            (bytes.len() as u64 == file.size).then_some((file, bytes))
+        };
+        join_all(plan.into_iter().flatten().map(fetch)).await.into_iter().flatten().collect()
     }
 
     fn take_listing(&self) -> Option<Listed> {

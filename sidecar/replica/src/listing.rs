@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use base::{Code, Error, Result};
+use bytes::Bytes;
 use jiff::Timestamp;
 use store::{Entry, Layout};
 use tokio::time::Instant;
@@ -14,12 +15,20 @@ use crate::layout::{FileInfo, parse};
 #[derive(Clone, Debug)]
 pub struct Listed {
     pub catalog: Catalog,
+    /// The content of some of its files.
+    pub(super) files: Vec<(FileInfo, Bytes)>,
     at: Instant,
 }
 
 impl Listed {
     pub(super) fn now(catalog: Catalog) -> Self {
-        Self { catalog, at: Instant::now() }
+        Self { catalog, files: Vec::new(), at: Instant::now() }
+    }
+
+    /// Adds what [`Replica::fetch_ahead`](crate::Replica::fetch_ahead) got, if those files are still there.
+    pub fn add_files(&mut self, files: Vec<(FileInfo, Bytes)>) {
+        let is_listed = |(file, _): &(FileInfo, Bytes)| self.catalog.get(file.id) == Some(file);
+        self.files = files.into_iter().filter(is_listed).collect();
     }
 
     /// Compaction deletes files, so an older one would cost more than it saves.

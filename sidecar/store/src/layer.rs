@@ -11,7 +11,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 
 use crate::create_only::CreateOnly;
-use crate::{Backend, Chunks, Entry, Put, SharedStore, Store, Written};
+use crate::{Backend, Chunks, Entry, Put, SharedStore, Store, Written, clip};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Operation {
@@ -55,6 +55,11 @@ pub(super) trait Layer: Send + Sync + 'static {
         attempt: Attempt<'_, T>,
     ) -> impl Future<Output = Result<T>> + Send {
         self.around(call, attempt)
+    }
+
+    /// An object that the layer has itself, so that no operation is needed to read it.
+    fn object(&self, _key: &str) -> Option<&Bytes> {
+        None
     }
 
     /// Called with the size of content that was read or written.
@@ -111,6 +116,9 @@ impl<L: Layer> Store for Layered<L> {
     }
 
     async fn get(&self, key: &str, range: Range<u64>) -> Result<Option<Bytes>> {
+        if let Some(object) = self.layer.object(key) {
+            return Ok(Some(clip(object, &range)));
+        }
         let Range { start, end } = range;
         let get =
             |store: SharedStore, key: String| async move { store.get(&key, start..end).await };

@@ -39,8 +39,7 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<Acquired> {
             (seen, (listing, availability))
         }
         Outcome::Nothing => {
-            let (seen, lease) =
-                (Observation::for_writer(checkout), lease::look(datastore, &**machine));
+            let (seen, lease) = (Observation::new(checkout), lease::look(datastore, &**machine));
             waiter.unless_cancelled(async { tokio::try_join!(biased; seen, lease) }).await?
         }
     };

@@ -13,7 +13,7 @@ use datastore::{Fence, files, marker};
 use serde::{Deserialize, Serialize};
 
 use super::Checkout;
-use super::observation::Observation;
+use super::observation::{FILES_AT_ONCE, Observation};
 use super::wait::Waiter;
 
 /// `released.json`.
@@ -65,11 +65,17 @@ pub(super) async fn try_next_fence(waiter: &Waiter<'_>) -> Result<Outcome> {
     let memo = copy.shared_dir().join(marker::CREATE_ONLY_MEMO);
     waiter.unless_cancelled(marker::require_create_only(datastore, Some(&memo))).await?;
 
-    let (attempt, seen) = tokio::join!(
-        biased;
-        Lease::take_after(datastore, &**machine, writing.last_fence, waiter.options.lease_ttl),
-        waiter.unless_cancelled(Observation::for_writer(checkout)),
-    );
+    let attempt = async {
+        let (released, ttl) = (writing.last_fence, waiter.options.lease_ttl);
+        let attempt = Lease::take_after(datastore, &**machine, released, ttl).await;
+        if let Ok(Attempt::Lost(_)) = attempt {
+            // This is the first sign that the turn will seed a lineage.
+            datastore.open_ahead(FILES_AT_ONCE);
+        }
+        attempt
+    };
+    let look = waiter.unless_cancelled(Observation::new(checkout));
+    let (attempt, seen) = tokio::join!(biased; attempt, look);
     let lease = match attempt {
         Err(error) => return Err(seen.err().unwrap_or(error)),
         Ok(Attempt::Lost(listing)) => return Ok(Outcome::Looked(seen?, listing)),

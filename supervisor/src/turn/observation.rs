@@ -21,43 +21,44 @@ pub(super) struct Observation {
 }
 
 impl Observation {
-    pub async fn for_writer(checkout: &Checkout) -> Result<Self> {
-        Self::new(checkout, |_, _| {}).await
-    }
-
-    /// A reader goes straight on to its restore, if it needs one.
-    pub async fn for_reader(checkout: &Checkout) -> Result<Self> {
-        Self::new(checkout, |cache, local| {
-            cache.list_replica_unless_held(Some(local));
-            if local.file.is_none() {
-                checkout.datastore.open_ahead(FILES_AT_ONCE);
-            }
-        })
-        .await
-    }
-
-    async fn new(
-        checkout: &Checkout,
-        expect: impl FnOnce(&mut StateCache, &Local),
-    ) -> Result<Self> {
+    pub async fn new(checkout: &Checkout) -> Result<Self> {
         marker::refuse_filesystem_datastore(base::paths::parent(checkout.copy.db()))?;
         checkout.copy.check_dir()?;
         let local = checkout.copy.state();
         let mut cache = StateCache::for_copy(&local);
-        expect(&mut cache, &local);
+        cache.list_replica_unless_held(Some(&local));
+        if local.file.is_none() {
+            checkout.datastore.open_ahead(FILES_AT_ONCE);
+        }
         let state = state::read(&checkout.datastore, &mut cache).await?;
         let datastore = checkout.datastore.with_listing(cache.take_listing(&state));
         Ok(Self { local, state, cache, datastore })
     }
 
+    /// Meanwhile it fetches the few files that would catch the copy up to the head seen so far.
     pub async fn refresh(&mut self, checkout: &Checkout) -> Result<()> {
         self.local = checkout.copy.state();
+        let mut behind = None;
         if self.is_of_another_writer() {
             self.cache.list_replica_unless_held(None);
+            let held = self.local.position.as_ref().filter(|_| self.local.file.is_some());
+            behind = held.zip(self.state.current()).map(|(at, head)| (at.txid, head.clone()));
         }
-        let refreshed = state::refresh(&checkout.datastore, &mut self.state, &mut self.cache).await;
-        self.datastore = checkout.datastore.with_listing(self.cache.take_listing(&self.state));
-        refreshed
+        let fetch = async {
+            let Some((from, head)) = &behind else { return Ok(Vec::new()) };
+            Ok(self.datastore.replica(head.fence).fetch_ahead(*from, head.txid).await)
+        };
+        let read = state::refresh(&checkout.datastore, &mut self.state, &mut self.cache);
+        let refreshed = tokio::try_join!(biased; read, fetch);
+        let mut listed = self.cache.take_listing(&self.state);
+        let ((), files) = refreshed?;
+        if let Some((lineage, listed)) = &mut listed
+            && behind.is_some_and(|(_, head)| head.fence == *lineage)
+        {
+            listed.add_files(files);
+        }
+        self.datastore = checkout.datastore.with_listing(listed);
+        Ok(())
     }
 
     /// Whether the current lineage is not this copy's, so that a write must seed a new one.

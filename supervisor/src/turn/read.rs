@@ -35,7 +35,7 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
     let Checkout { copy, events, .. } = checkout;
     let mut waiter = Waiter::new(checkout, options);
     checkout.sidecars.borrow_connections().await;
-    let mut seen = waiter.unless_cancelled(Observation::for_reader(checkout)).await?;
+    let mut seen = waiter.unless_cancelled(Observation::new(checkout)).await?;
     check_is_expected(&seen.state, &seen.local, false)?;
     let mut caught_up = CaughtUp::default();
     while seen.freshness(checkout).await?.needs_restore() {

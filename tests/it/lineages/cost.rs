@@ -149,10 +149,15 @@ fn without_a_sidecar_a_write_takes_seven_round_trips() {
 }
 
 #[test]
-fn a_write_after_another_checkouts_takes_eleven_round_trips() {
+fn a_write_after_another_checkouts_takes_ten_round_trips_and_two_more_to_connect() {
     let far = Far::new(Kind::S3);
     let prepare = || ["a", "b"].into_iter().for_each(|checkout| far.take_over(checkout));
-    far.assert_costs(11, 35, prepare, || far.write("a"));
+    far.assert_costs(10, 36, prepare, || far.write("a"));
+    let without_sidecar = || {
+        prepare();
+        shut_down(&far.sb, "a");
+    };
+    far.assert_costs(12, 37, without_sidecar, || far.write("a"));
 }
 
 #[test]

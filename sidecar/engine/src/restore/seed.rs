@@ -14,13 +14,14 @@ pub async fn seed(
     txid: Txid,
     child: &Replica,
     state_dir: &StateDir,
+    may_write: impl Future<Output = Result<()>>,
     clock: &SharedClock,
 ) -> Result<Seeding> {
     let dir = state_dir.clone();
     let receipt = blocking(move || dir.receipt()).await;
     let checked =
         receipt.map(|it| CheckedPlan { id: it.plan, header: it.sound.then_some(it.header) });
-    let seeding = replica::seed::seed(parent, txid, child, checked, clock).await?;
+    let seeding = replica::seed::seed(parent, txid, child, checked, may_write, clock).await?;
     if let Seeding::Seeded { txid, digest, .. } = seeding {
         let dir = state_dir.clone();
         blocking(move || match dir.saved_table().filter(|saved| saved.table.digest() == digest) {

@@ -4,10 +4,10 @@ mod increments;
 
 use base::clock::SharedClock;
 use base::{Error, Result, Txid};
-use futures::{StreamExt, future, stream};
+use futures::{FutureExt, StreamExt, future, stream};
 use ltx::Header;
 use ltx::digest::Digest;
-use store::{Entry, Pace};
+use store::{Chunks, Entry, Pace};
 
 use self::increments::{increments, run_to_merge};
 use crate::merge::merge;
@@ -43,25 +43,33 @@ pub struct CheckedPlan {
 
 /// Makes the empty `child` restore, on its own, what `parent` does at `txid`.
 ///
+/// It reads meanwhile, but writes nothing until `may_write` has succeeded.
+///
 /// After an error, copies may still land in the child, and it must not be used.
 pub async fn seed(
     parent: &Replica,
     txid: Txid,
     child: &Replica,
     checked: Option<CheckedPlan>,
+    may_write: impl Future<Output = Result<()>>,
     clock: &SharedClock,
 ) -> Result<Seeding> {
-    let (catalog, taken) = future::join(parent.list(), child.list()).await;
-    if !taken?.is_empty() {
+    let prepare = async {
+        let source = Source::find(parent, parent.list().await?, txid, checked).await?;
+        let steps = source.steps(parent).await?;
+        Result::<_>::Ok((source, steps))
+    };
+    let (prepared, taken, ()) = future::try_join3(prepare.map(Ok), child.list(), may_write).await?;
+    if !taken.is_empty() {
         return Ok(Seeding::Declined(Error::refused("the new replica already has files")));
     }
-    let source = match async { Source::find(parent, catalog?, txid, checked).await }.await {
-        Ok(source) => source,
+    let (source, steps) = match prepared {
+        Ok(prepared) => prepared,
         Err(reason) => return Ok(Seeding::Declined(reason)),
     };
 
-    let steps = source.steps();
-    let copying: Vec<_> = steps.iter().map(|step| step.run(parent, child)).collect();
+    let written: Vec<_> = steps.iter().map(Step::result).collect();
+    let copying: Vec<_> = steps.into_iter().map(|step| step.run(parent, child)).collect();
     let copying = stream::iter(copying).buffer_unordered(COPIES_MAX).collect::<Vec<_>>();
     let next = txid.next();
     let last = Header { min: next, max: next, time: clock.now(), node: 0, ..source.header };
@@ -69,7 +77,7 @@ pub async fn seed(
     finished?;
     if let Some(reason) = outcomes.into_iter().find_map(Result::err) {
         // The last file stays. It puts the image above any copy that is not deleted, or lands late.
-        let _ = child.delete(&steps.iter().map(Step::result).collect::<Vec<_>>()).await;
+        let _ = child.delete(&written).await;
         return Ok(Seeding::Declined(reason));
     }
     clock.reach("seed: stored, not yet recorded").await;
@@ -118,47 +126,43 @@ impl Source {
         Ok(Self { header, digest, image: plan[0], increments: increments(&catalog, &plan) })
     }
 
-    fn steps(&self) -> Vec<Step<'_>> {
+    async fn steps(&self, parent: &Replica) -> Result<Vec<Step>> {
         let files = &self.increments;
         let sizes: Vec<_> = files.iter().map(|file| file.size).collect();
         let run = run_to_merge(&sizes).unwrap_or_default();
+        let mut steps = vec![Step::Copy(self.image, Level::SNAPSHOT)];
+        if !run.is_empty() {
+            let (header, file) = merge(parent, &files[run.clone()]).await?;
+            steps.push(Step::Merge(header, file));
+        }
         let copied = files[..run.start].iter().chain(&files[run.end..]);
-        let merged = (!run.is_empty()).then(|| Step::Merge(&files[run]));
-        let image = Step::Copy(&self.image, Level::SNAPSHOT);
-        [image]
-            .into_iter()
-            .chain(merged)
-            .chain(copied.map(|file| Step::Copy(file, COMPACTED)))
-            .collect()
+        steps.extend(copied.map(|&file| Step::Copy(file, COMPACTED)));
+        Ok(steps)
     }
 }
 
-enum Step<'a> {
-    Copy(&'a FileInfo, Level),
-    Merge(&'a [FileInfo]),
+enum Step {
+    Copy(FileInfo, Level),
+    /// Its inputs are being read.
+    Merge(Header, Chunks),
 }
 
-impl Step<'_> {
+impl Step {
     fn result(&self) -> FileId {
-        match *self {
-            Self::Copy(file, level) => FileId { level, ..file.id },
-            Self::Merge(files) => FileId {
-                level: COMPACTED,
-                min: files[0].id.min,
-                max: files[files.len() - 1].id.max,
-            },
+        match self {
+            &Self::Copy(file, level) => FileId { level, ..file.id },
+            Self::Merge(header, _) => FileId::of(COMPACTED, header),
         }
     }
 
-    async fn run(&self, parent: &Replica, child: &Replica) -> Result<()> {
-        match *self {
-            Self::Copy(&FileInfo { id, size, time }, _) => {
-                let from = Entry { key: parent.key(id), size, time };
-                child.store.copy(&from, &child.key(self.result())).await
+    async fn run(self, parent: &Replica, child: &Replica) -> Result<()> {
+        let to = child.key(self.result());
+        match self {
+            Self::Copy(FileInfo { id, size, time }, _) => {
+                child.store.copy(&Entry { key: parent.key(id), size, time }, &to).await
             }
-            Self::Merge(files) => {
-                let (header, file) = merge(parent, files).await?;
-                // The replica was empty, so a file that exists is this one, from an earlier attempt.
+            // The replica was empty, so a file that exists is this one, from an earlier attempt.
+            Self::Merge(header, file) => {
                 child.create_chunks(COMPACTED, &header, file, Pace::Fast).await.map(drop)
             }
         }

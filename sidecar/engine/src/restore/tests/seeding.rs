@@ -10,7 +10,7 @@ impl World {
 
     async fn seed(&self, child: &Replica) -> Result<Seeding> {
         let (at, state_dir) = (txid(self.files.len() as u64), StateDir::beside(&self.copy()));
-        seed(&self.history.replica, at, child, &state_dir, &self.clock).await
+        seed(&self.history.replica, at, child, &state_dir, async { Ok(()) }, &self.clock).await
     }
 
     /// Seeds a child, deletes the parent, and goes on in the child.
