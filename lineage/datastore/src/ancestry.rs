@@ -9,8 +9,8 @@ use replica::FileId;
 use serde::{Deserialize, Serialize};
 
 use crate::copy::Local;
-use crate::record::{decode, txid};
-use crate::{Fence, TurnContext};
+use crate::record::{Head, decode, txid};
+use crate::{Datastore, Fence, TurnContext};
 
 /// swamp never looks at it.
 const KEY: &str = "_control/sidecar-ancestry.json";
@@ -27,6 +27,13 @@ struct Link {
     #[serde(with = "txid")]
     txid: Txid,
     child: Fence,
+}
+
+/// The same datastore, which knows the record as it is now. While `head` is current, the links that
+/// lead to it do not change.
+pub async fn read_ahead(datastore: &Datastore, head: &Head) -> Result<Datastore> {
+    let found = if head.mark.cursor == 0 { datastore.fetch(KEY).await? } else { None };
+    Ok(found.map_or_else(|| datastore.clone(), |record| datastore.with_record(KEY, record)))
 }
 
 async fn read(turn: TurnContext<'_>) -> Result<Vec<Link>> {

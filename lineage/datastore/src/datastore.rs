@@ -50,6 +50,12 @@ impl Datastore {
         Self { listed: listed.map(Arc::new), ..self.clone() }
     }
 
+    /// The same datastore, in which reading this record sends no request.
+    pub(crate) fn with_record(&self, key: &str, record: Bytes) -> Self {
+        let records = store::with_fetched(self.records.clone(), [(key.into(), record)].into());
+        Self { records, ..self.clone() }
+    }
+
     /// Connects now for this many requests that will soon go out together.
     pub fn open_ahead(&self, count: usize) {
         self.connections.iter().for_each(|connections| connections.open_ahead(count));

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use crate::layer::{Attempt, Layer, wrap};
 use crate::{Call, SharedStore};
 
-/// Reads of these keys send no request. The objects must be whole, and must never change.
+/// Reads of these keys send no request. The objects must be whole. A write does not replace them.
 pub fn with_fetched(store: SharedStore, objects: HashMap<String, Bytes>) -> SharedStore {
     wrap(store, Fetched(objects))
 }

@@ -4,7 +4,7 @@ use base::Result;
 use datastore::copy::Local;
 use datastore::decide::{Freshness, fence_floor, freshness, own_lineage};
 use datastore::state::{self, DatastoreState, StateCache};
-use datastore::{Datastore, Fence, TurnContext, marker};
+use datastore::{Datastore, Fence, TurnContext, ancestry, marker};
 
 use super::Checkout;
 
@@ -16,7 +16,7 @@ pub(super) struct Observation {
     pub local: Local,
     pub state: DatastoreState,
     pub cache: StateCache,
-    /// With the listing of the current replica, if one was made beside `state`.
+    /// With what was read ahead, beside `state`.
     datastore: Datastore,
 }
 
@@ -35,29 +35,32 @@ impl Observation {
         Ok(Self { local, state, cache, datastore })
     }
 
-    /// Meanwhile it fetches the few files that would catch the copy up to the head seen so far.
+    /// Meanwhile it fetches what it would take to go on from another writer's head, as seen so far.
     pub async fn refresh(&mut self, checkout: &Checkout) -> Result<()> {
         self.local = checkout.copy.state();
-        let mut behind = None;
-        if self.is_of_another_writer() {
+        let theirs = self.state.current().filter(|_| self.is_of_another_writer()).cloned();
+        let held = self.local.position.as_ref().filter(|_| self.local.file.is_some());
+        if theirs.is_some() {
             self.cache.list_replica_unless_held(None);
-            let held = self.local.position.as_ref().filter(|_| self.local.file.is_some());
-            behind = held.zip(self.state.current()).map(|(at, head)| (at.txid, head.clone()));
         }
-        let fetch = async {
-            let Some((from, head)) = &behind else { return Ok(Vec::new()) };
-            Ok(self.datastore.replica(head.fence).fetch_ahead(*from, head.txid).await)
+        let files = async {
+            let Some((head, held)) = theirs.as_ref().zip(held) else { return Ok(Vec::new()) };
+            Ok(self.datastore.replica(head.fence).fetch_ahead(held.txid, head.txid).await)
+        };
+        let ancestry = async {
+            let Some(head) = &theirs else { return Ok(checkout.datastore.clone()) };
+            ancestry::read_ahead(&checkout.datastore, head).await
         };
         let read = state::refresh(&checkout.datastore, &mut self.state, &mut self.cache);
-        let refreshed = tokio::try_join!(biased; read, fetch);
+        let refreshed = tokio::try_join!(biased; read, files, ancestry);
         let mut listed = self.cache.take_listing(&self.state);
-        let ((), files) = refreshed?;
-        if let Some((lineage, listed)) = &mut listed
-            && behind.is_some_and(|(_, head)| head.fence == *lineage)
-        {
+        let ((), files, mut datastore) = refreshed?;
+        if self.state.current() != theirs.as_ref() {
+            datastore = checkout.datastore.clone();
+        } else if let Some((_, listed)) = &mut listed {
             listed.add_files(files);
         }
-        self.datastore = checkout.datastore.with_listing(listed);
+        self.datastore = datastore.with_listing(listed);
         Ok(())
     }
 

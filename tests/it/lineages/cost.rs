@@ -118,7 +118,10 @@ impl Far {
             let is_copy = |it: &Request| {
                 it.header("x-amz-copy-source").is_some() || it.target.contains("/rewriteTo/")
             };
-            let cost = (traffic.round_trips(LATENCY), traffic.count(|it| !is_copy(it)));
+            // Only the first look waits for the marker, and that has other requests too.
+            let mut awaited = traffic.clone();
+            awaited.requests.retain(|it| !it.target.contains("datastore-format"));
+            let cost = (awaited.round_trips(LATENCY), traffic.count(|it| !is_copy(it)));
             if cost.0 <= trips && cost.1 <= requests {
                 return println!("{cost:?} and {} copies", traffic.count(is_copy));
             }
@@ -152,12 +155,12 @@ fn without_a_sidecar_a_write_takes_seven_round_trips() {
 fn a_write_after_another_checkouts_takes_ten_round_trips_and_two_more_to_connect() {
     let far = Far::new(Kind::S3);
     let prepare = || ["a", "b"].into_iter().for_each(|checkout| far.take_over(checkout));
-    far.assert_costs(10, 36, prepare, || far.write("a"));
+    far.assert_costs(10, 35, prepare, || far.write("a"));
     let without_sidecar = || {
         prepare();
         shut_down(&far.sb, "a");
     };
-    far.assert_costs(12, 37, without_sidecar, || far.write("a"));
+    far.assert_costs(12, 35, without_sidecar, || far.write("a"));
 }
 
 #[test]
