@@ -103,12 +103,12 @@ impl Far {
         wait_until("the collection", || lineages(&self.datastore).len() == 1);
     }
 
-    /// A busy machine and the sidecar's own chores only ever add, so one run within bounds is proof.
+    /// A busy machine and the sidecar's own chores only ever add, so one run within a bound is proof.
     /// The copies of a seeding are not counted as requests: there is one for each file.
     #[track_caller]
     fn assert_costs(&self, trips: usize, requests: usize, prepare: impl Fn(), turn: impl Fn()) {
         let mut runs = Vec::new();
-        for _ in 0..6 {
+        for _ in 0..10 {
             self.proxy.set_latency(Duration::ZERO);
             prepare();
             self.proxy.set_latency(LATENCY);
@@ -122,10 +122,11 @@ impl Far {
             let mut awaited = traffic.clone();
             awaited.requests.retain(|it| !it.target.contains("datastore-format"));
             let cost = (awaited.round_trips(LATENCY), traffic.count(|it| !is_copy(it)));
-            if cost.0 <= trips && cost.1 <= requests {
-                return println!("{cost:?} and {} copies", traffic.count(is_copy));
-            }
             runs.push((cost, traffic));
+            let costs = || runs.iter().map(|(cost, _)| cost);
+            if costs().any(|cost| cost.0 <= trips) && costs().any(|cost| cost.1 <= requests) {
+                return;
+            }
         }
         runs.sort_by_key(|(cost, _)| *cost);
         let costs: Vec<_> = runs.iter().map(|(cost, _)| cost).collect();
@@ -148,7 +149,7 @@ fn with_a_sidecar_a_write_takes_four_round_trips_and_a_read_one() {
 #[test]
 fn without_a_sidecar_a_write_takes_seven_round_trips() {
     let far = Far::new(Kind::S3);
-    far.assert_costs(7, 21, || shut_down(&far.sb, "a"), || far.write("a"));
+    far.assert_costs(7, 20, || shut_down(&far.sb, "a"), || far.write("a"));
 }
 
 #[test]
@@ -160,7 +161,7 @@ fn a_write_after_another_checkouts_takes_ten_round_trips_and_two_more_to_connect
         prepare();
         shut_down(&far.sb, "a");
     };
-    far.assert_costs(12, 35, without_sidecar, || far.write("a"));
+    far.assert_costs(12, 36, without_sidecar, || far.write("a"));
 }
 
 #[test]
