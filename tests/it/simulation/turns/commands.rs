@@ -185,12 +185,12 @@ impl Command {
                     world.count("a long turn publishes as it goes");
                 }
             }
-            if rounds_left == 0 {
+            let undoes = world.one_in(8);
+            if rounds_left == 0 && !undoes {
                 turn.close_to_commands().expect("the lock's file can be emptied");
             }
             told = self.confirm(turn).await?;
-            if told.is_ok() && world.one_in(8) && undo::roll_back(site, &self.process, turn).await?
-            {
+            if told.is_ok() && undoes && undo::roll_back(site, &self.process, turn).await? {
                 told = self.confirm(turn).await?;
             }
             if told.as_ref().is_err_and(|error| error.has_code(Code::WriterFenced)) {
