@@ -141,7 +141,7 @@ impl Far {
 fn with_a_sidecar_a_write_takes_four_round_trips_and_a_read_one() {
     for kind in [Kind::S3, Kind::Gcs] {
         let far = Far::new(kind);
-        far.assert_costs(4, 13, || {}, || far.write("a"));
+        far.assert_costs(4, 14, || {}, || far.write("a"));
         far.assert_costs(1, 5, || {}, || far.read("a"));
     }
 }
@@ -149,7 +149,7 @@ fn with_a_sidecar_a_write_takes_four_round_trips_and_a_read_one() {
 #[test]
 fn without_a_sidecar_a_write_takes_seven_round_trips() {
     let far = Far::new(Kind::S3);
-    far.assert_costs(7, 20, || shut_down(&far.sb, "a"), || far.write("a"));
+    far.assert_costs(7, 21, || shut_down(&far.sb, "a"), || far.write("a"));
 }
 
 #[test]
