@@ -28,8 +28,32 @@ pub async fn collect(
         // Its records have been damaged since, and readers depend on what is below it.
         return Ok(());
     }
-    keep_history(datastore, &state).await?;
-    for (lineage, disposal) in state.collection(published) {
+    // The next turn on this copy may end its sidecar soon, so what the history has already goes
+    // while the rest is being kept.
+    let doomed = state.collection(published);
+    let early = async {
+        let kept = history::kept_through(datastore, &state).await?;
+        let count = doomed.partition_point(|(lineage, _)| Some(lineage.fence) <= kept);
+        dispose(datastore, &doomed[..count], &expendable, events).await.map(|()| count)
+    };
+    let (kept, gone) = tokio::join!(biased; keep_history(datastore, &state), early);
+    dispose(datastore, &doomed[kept.and(gone)?..], &expendable, events).await?;
+    // A stale sidecar can upload after its lineage is gone.
+    for fence in replicas.iter().filter_map(|name| Fence::from_padded(name.strip_suffix('/')?)) {
+        if fence < published && !state.lineages.contains_key(&fence) {
+            datastore.delete(&replica_keys(datastore, fence).await?).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn dispose(
+    datastore: &Datastore,
+    doomed: &[(&Lineage, Disposal)],
+    expendable: &Expendable,
+    events: &Events,
+) -> Result<()> {
+    for &(lineage, disposal) in doomed {
         let fence = lineage.fence;
         if disposal == Disposal::Delete {
             let head = lineage.head.as_ref().map(|head| head.txid);
@@ -51,12 +75,6 @@ pub async fn collect(
             }
         }
         kept::retire(datastore, lineage).await?;
-    }
-    // A stale sidecar can upload after its lineage is gone.
-    for fence in replicas.iter().filter_map(|name| Fence::from_padded(name.strip_suffix('/')?)) {
-        if fence < published && !state.lineages.contains_key(&fence) {
-            datastore.delete(&replica_keys(datastore, fence).await?).await?;
-        }
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::sidecars::InUse;
 
 /// With more old lineages than this, sidecars are evidently not getting the work done, as on a
 /// machine that ends with its command.
-const LEFT_TO_SIDECARS_MAX: usize = 2;
+const LEFT_TO_SIDECARS_MAX: usize = 4;
 
 /// The same for the heads of one lineage, which stay until they are in the history.
 const HEADS_LEFT_MAX: usize = 200;

@@ -43,30 +43,30 @@ fn taking_turns_moves_the_change_and_not_the_database() {
 }
 
 #[test]
-fn no_write_waits_for_a_collection_until_three_lineages_are_left_over() {
+fn no_write_waits_for_a_collection_until_five_lineages_are_left_over() {
     let sb = Sandbox::new();
     let datastore = sb.backend(Kind::S3);
     let (proxy, via) = datastore.proxied();
     add(&sb, "1", &via, "1").ok();
     let collection = When::matching(|it| it.is_list() && it.target.ends_with("_litestream/"));
     let held = proxy.rule(collection, Fault::Swallow);
-    for checkout in ["2", "3"] {
+    for checkout in ["2", "3", "4", "5"] {
         assert_eq!(add(&sb, checkout, &via, checkout).ok().stderr, "");
         held.wait_hit();
         signal(sb.sidecar_pid(db(checkout)).unwrap(), Signal::SIGKILL);
     }
-    assert_eq!(lineages(&datastore), [1, 2, 3]);
+    assert_eq!(lineages(&datastore), [1, 2, 3, 4, 5]);
     drop(held);
-    add(&sb, "4", &via, "4").ok();
-    assert_eq!(lineages(&datastore), [4]);
+    add(&sb, "6", &via, "6").ok();
+    assert_eq!(lineages(&datastore), [6]);
 
     // A sidecar that is shut down finishes first.
     let _slow = proxy.rule(When::delete(), Fault::Delay(Duration::from_millis(200)));
-    add(&sb, "1", &via, "5").ok();
+    add(&sb, "1", &via, "7").ok();
     shut_down(&sb, "1");
     assert_eq!(
         (lineages(&datastore), words(&sb, "new", &datastore)),
-        (vec![5], "1 2 3 4 5".into())
+        (vec![7], "1 2 3 4 5 6 7".into())
     );
 }
 

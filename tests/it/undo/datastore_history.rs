@@ -303,6 +303,29 @@ fn no_lineage_is_collected_before_its_heads_are_kept() {
 }
 
 #[test]
+fn sidecars_keep_up_with_writers_that_alternate_without_a_pause() {
+    let mut team = Team::on(Kind::S3);
+    let (proxy, proxied) = team.datastore.proxied();
+    let direct = std::mem::replace(&mut team.datastore, proxied);
+    add(&team, "a", "0");
+    proxy.set_latency(Duration::from_millis(100));
+    for (turn, checkout) in (1..=10).zip(["b", "a"].iter().cycle()) {
+        let began = std::time::Instant::now();
+        add(&team, checkout, &turn.to_string());
+        let took = began.elapsed();
+        let lineages = direct.at("_control/lineage").keys();
+        let old = lineages.iter().filter(|key| key.ends_with("started.json")).count() - 1;
+        println!("TURN {turn} {took:?} {old}");
+        // With more the next write would collect by itself, and none is left only if this one has.
+        assert!((1..=4).contains(&old), "after turn {turn}: {lineages:?}");
+    }
+    proxy.set_latency(Duration::ZERO);
+    team.shutdown("a");
+    assert_eq!(ids(&team).len(), 11);
+    assert_eq!(command(&team, "history --json").ok().json()["gaps"], Value::Array(Vec::new()));
+}
+
+#[test]
 fn what_another_database_replaces_is_tagged() {
     let team = Team::on(Kind::Folder);
     add(&team, "a", "one");

@@ -10,7 +10,7 @@ use super::names::{Place, Published, STATE};
 use super::record;
 use crate::record::{Head, PRUNE_EVERY, Part, decode};
 use crate::state::{self, Lineage};
-use crate::{Datastore, DatastoreState, StateCache};
+use crate::{Datastore, DatastoreState, Fence, StateCache};
 
 const REQUESTS_MAX: usize = 16;
 
@@ -56,7 +56,8 @@ impl Backlog {
         let mut previous = last;
         for head in heads.into_iter().filter(|head| head.id <= current.id) {
             if previous.is_none_or(|previous| previous.id < head.id) {
-                let follows_gap = previous.is_some_and(|it| may_lack_heads(state, it, head));
+                let follows_gap =
+                    previous.is_some_and(|it| may_lack_heads(state, &backlog.keys, it, head));
                 backlog.heads.push(Pending { head, follows_gap });
                 previous = Some(head);
             }
@@ -73,6 +74,28 @@ pub async fn read_tip(datastore: &Datastore) -> Result<(Vec<Entry>, Option<Place
         tip => tip,
     };
     Ok((keys, tip))
+}
+
+/// The highest lineage that the history has no more use for.
+pub async fn kept_through(datastore: &Datastore, state: &DatastoreState) -> Result<Option<Fence>> {
+    let (keys, tip) = read_tip(datastore).await?;
+    let Some(Place { head: last, .. }) = tip else { return Ok(None) };
+    let chain = state.chain();
+    let Some(at) = chain.iter().position(|it| it.fence == last.lineage) else { return Ok(None) };
+    let newest = chain[at].published().map(Published::of);
+    if newest.is_none_or(|newest| newest != last && newest.id <= last.id) {
+        return Ok(None);
+    }
+    let child = at.checked_sub(1).map(|child| chain[child].fence);
+    let is_done = newest == Some(last) && child.is_some_and(|it| is_last_before(&keys, last, it));
+    Ok(if is_done { Some(last.lineage) } else { (last.lineage.get() - 1).try_into().ok() })
+}
+
+/// Whether no head came between this one and the start of a lineage, even if its own is gone: that
+/// lineage is the very next turn's, and the writer has not noted that it went on.
+fn is_last_before(keys: &[Entry], head: Published, lineage: Fence) -> bool {
+    let note = head.note_key();
+    lineage.get() == head.id.writer.get() + 1 && keys.iter().all(|entry| entry.key != note)
 }
 
 /// Whether the lineages have come back from a backup, and `_history/` has not. Otherwise the newest
@@ -103,7 +126,12 @@ async fn heads_of(
 
 /// Whether swamp may have deleted heads between two that follow each other. We delete only heads
 /// that are points.
-fn may_lack_heads(state: &DatastoreState, before: Published, after: Published) -> bool {
+fn may_lack_heads(
+    state: &DatastoreState,
+    keys: &[Entry],
+    before: Published,
+    after: Published,
+) -> bool {
     let lineage = &state.lineages[&after.lineage];
     // Old heads are pruned lowest first.
     let may_be_pruned = lineage.writers().next() == Some(after.id.writer)
@@ -114,5 +142,6 @@ fn may_lack_heads(state: &DatastoreState, before: Published, after: Published) -
     let parent = lineage.start.as_ref().and_then(|start| start.follows);
     let is_next = parent.is_some_and(|parent| parent <= before.lineage);
     let is_whole = state.lineages.get(&before.lineage).is_some_and(|it| it.published().is_some());
+    let is_whole = is_whole || is_last_before(keys, before, after.lineage);
     !(is_next && is_whole) || (may_be_pruned && after.id.writer > after.lineage)
 }

@@ -19,6 +19,7 @@ mod timeline;
 mod view;
 
 pub use archive::{keep, note_head};
+pub(crate) use backlog::kept_through;
 pub use chunks::put_back as put_chunks_back;
 pub use earlier::{Earlier, cut_to_point};
 pub use names::PointId;
