@@ -303,25 +303,22 @@ fn no_lineage_is_collected_before_its_heads_are_kept() {
 }
 
 #[test]
-fn sidecars_keep_up_with_writers_that_alternate_without_a_pause() {
+fn a_collector_that_dies_before_the_newest_point_leaves_no_gap() {
     let mut team = Team::on(Kind::S3);
     let (proxy, proxied) = team.datastore.proxied();
-    let direct = std::mem::replace(&mut team.datastore, proxied);
-    add(&team, "a", "0");
-    proxy.set_latency(Duration::from_millis(100));
-    for (turn, checkout) in (1..=10).zip(["b", "a"].iter().cycle()) {
-        let began = std::time::Instant::now();
-        add(&team, checkout, &turn.to_string());
-        let took = began.elapsed();
-        let lineages = direct.at("_control/lineage").keys();
-        let old = lineages.iter().filter(|key| key.ends_with("started.json")).count() - 1;
-        println!("TURN {turn} {took:?} {old}");
-        // With more the next write would collect by itself, and none is left only if this one has.
-        assert!((1..=4).contains(&old), "after turn {turn}: {lineages:?}");
-    }
-    proxy.set_latency(Duration::ZERO);
+    team.datastore = proxied;
+    add(&team, "a", "one");
     team.shutdown("a");
-    assert_eq!(ids(&team).len(), 11);
+    let held = proxy.rule(When::method("PUT").path("_history/points/"), Fault::Swallow);
+    add(&team, "b", "two");
+    held.wait_hit();
+    let first = team.datastore.at("_control/lineage/000000000001");
+    wait_until("the lineage that the history has is deleted", || first.keys().is_empty());
+    signal(team.sandbox.sidecar_pid(team.db("b")).unwrap(), Signal::SIGKILL);
+    drop(held);
+    add(&team, "a", "three");
+    team.shutdown("a");
+    assert_eq!(all_words(&team), ["one", "one two", "one two three"]);
     assert_eq!(command(&team, "history --json").ok().json()["gaps"], Value::Array(Vec::new()));
 }
 
