@@ -52,6 +52,11 @@ impl History {
         Self { datastore: datastore.clone(), state, items, records, catalogs }
     }
 
+    /// The fence under which the current head was published.
+    pub fn last_writer(&self) -> Option<Fence> {
+        self.current().map(|head| head.id.writer)
+    }
+
     /// Tags the current head for 30 days. `None` if nothing is published.
     pub async fn tag_current(&self, reason: &str) -> Result<Option<Tag>> {
         let Some(head) = self.current() else { return Ok(None) };

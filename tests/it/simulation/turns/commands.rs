@@ -185,14 +185,13 @@ impl Command {
                     world.count("a long turn publishes as it goes");
                 }
             }
-            let undoes = world.one_in(8);
-            if rounds_left == 0 && !undoes {
+            if world.one_in(8) && self.confirm(turn).await?.is_ok() {
+                undo::roll_back(site, &self.process, turn).await?;
+            }
+            if rounds_left == 0 {
                 turn.close_to_commands().expect("the lock's file can be emptied");
             }
             told = self.confirm(turn).await?;
-            if told.is_ok() && undoes && undo::roll_back(site, &self.process, turn).await? {
-                told = self.confirm(turn).await?;
-            }
             if told.as_ref().is_err_and(|error| error.has_code(Code::WriterFenced)) {
                 world.count("a writer is fenced");
                 break;

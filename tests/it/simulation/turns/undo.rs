@@ -96,24 +96,24 @@ async fn shorten(site: &Site, checkout: &Checkout) -> base::Result<()> {
     set_retention(&checkout.datastore, Retention { all, hourly }).await
 }
 
-/// In a turn that has just confirmed. False if the copy was not changed.
+/// In a turn that has just confirmed.
 pub async fn roll_back(
     site: &Site,
     process: &Arc<Process>,
     turn: &WriteTurn,
-) -> Result<bool, Breach> {
+) -> Result<(), Breach> {
     let (world, checkout) = (&site.world, &turn.checkout);
     let Checkout { datastore, copy, events, machine, .. } = checkout;
     let (earlier, old) = match restore_any(site, checkout).await {
         Ok(restored) => restored?,
         Err(error) => {
             excuse(site, process, &error);
-            return Ok(false);
+            return Ok(());
         }
     };
     // The model knows a database by the label of its last commit, and an empty one has none.
     if old == Commit::NONE {
-        return Ok(false);
+        return Ok(());
     }
     let label = format!("{:08x}", world.random() as u32);
     if !site.is_log {
@@ -125,7 +125,7 @@ pub async fn roll_back(
     let before = site.tip()?;
     let undo = commit_log::roll_back(datastore, copy, &author, &earlier, events).await;
     let Ok(Some(undo)) = undo.inspect_err(|error| excuse(site, process, error)) else {
-        return Ok(false);
+        return Ok(());
     };
     site.touch();
     world.count("a database is rolled back");
@@ -159,7 +159,7 @@ pub async fn roll_back(
         lock(&world.history).record(&db, label, State { parent, rows: wanted, ..State::default() })
     };
     world.note(format_args!("{commit} rolls {site} back to {old}"));
-    site.committed(commit, true).and_then(|()| site.tip()).map(|_| true)
+    site.committed(commit, true).and_then(|()| site.tip()).map(drop)
 }
 
 /// For each name, the content of its latest version, and every content that it has.

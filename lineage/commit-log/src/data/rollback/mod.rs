@@ -46,7 +46,12 @@ pub async fn roll_back(
 ) -> Result<Option<Tag>> {
     let db = copy.db();
     let tag = async || {
-        let tag = History::open(datastore).await?.tag_current(TAG_REASON).await?;
+        let history = History::open(datastore).await?;
+        if history.last_writer() != copy.state().ties.covered.map(|it| it.writer_fence) {
+            let cause = "the lease is lost: another writer has published during the rollback";
+            return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
+        }
+        let tag = history.tag_current(TAG_REASON).await?;
         let published = copy.state().ties.approved.unwrap_or_default();
         if !changes::matches(copy, contents_of, published).await? {
             let cause =
