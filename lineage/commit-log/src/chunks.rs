@@ -9,9 +9,11 @@ use base::clock::blocking;
 use base::mutex::lock;
 use base::{Code, Context, Error, Result, printable};
 use bytes::Bytes;
+use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use sha2::Digest;
 use store::{Entry, Put, SharedStore};
+use tokio::sync::Semaphore;
 
 use crate::format::{Blob, Content, INLINE_BYTES_MAX, Part, Sha256};
 
@@ -20,6 +22,8 @@ pub const CHUNK_BYTES: u64 = 16 << 20;
 const FLAWS_NAMED_MAX: usize = 5;
 /// In memory, whether on their way or being hashed.
 const CHUNKS_AT_ONCE: usize = 3;
+/// Small chunks are checked this many at a time, within the memory of the large ones.
+const CHECKS_AT_ONCE: usize = 64;
 /// A back end may briefly hold a reply twice, so a chunk is read in several requests. Under 2 MiB
 /// the allocator reuses a reply's memory, where it would otherwise map and fault it in each time.
 const RANGE_BYTES: u64 = CHUNK_BYTES.div_ceil(9);
@@ -112,13 +116,16 @@ impl Chunks {
     }
 
     async fn holds(&self, key: &str, bytes: &[u8]) -> Result<bool> {
-        for (range, expected) in ranges(bytes.len() as u64).zip(bytes.chunks(RANGE_BYTES as usize))
-        {
-            if self.store.get(key, range).await?.is_none_or(|found| found != expected) {
-                return Ok(false);
-            }
+        let has = async |range: std::ops::Range<u64>| {
+            let expected = &bytes[range.start as usize..bytes.len().min(range.end as usize)];
+            Ok::<_, Error>(self.store.get(key, range).await?.is_some_and(|found| found == expected))
+        };
+        // Most chunks are new, and the first answer tells.
+        let mut ranges = ranges(bytes.len() as u64);
+        if !has(ranges.next().expect("even an empty object has a range")).await? {
+            return Ok(false);
         }
-        Ok(true)
+        stream::iter(ranges).map(has).buffered(RANGES_AT_ONCE).try_all(std::future::ready).await
     }
 
     /// Hands the content to `write`, on a blocking thread. Each chunk is checked before it is handed
@@ -209,9 +216,11 @@ impl Chunks {
         read_all: bool,
     ) -> Result<Vec<Error>> {
         let mut listed = std::collections::BTreeMap::new();
-        for folder in BTreeSet::from_iter(needed.iter().map(|(namespace, _)| folder(namespace))) {
-            listed.extend(self.store.list(&folder).await?.into_iter().map(|it| (it.key, it.size)));
+        let folders = BTreeSet::from_iter(needed.iter().map(|(namespace, _)| folder(namespace)));
+        for entries in try_join_all(folders.iter().map(|folder| self.store.list(folder))).await? {
+            listed.extend(entries.into_iter().map(|it| (it.key, it.size)));
         }
+        let memory = Semaphore::new(CHUNKS_AT_ONCE * CHUNK_BYTES as usize);
         let check = async |(namespace, part): (String, Part)| {
             let key = key(&namespace, part.sha256);
             let checked = match listed.get(&key) {
@@ -219,14 +228,17 @@ impl Chunks {
                 Some(&size) if size != part.size => {
                     Err(damaged(format!("{} has {size} bytes, not {}", printable(&key), part.size)))
                 }
-                Some(_) if read_all => self.load(&namespace, part).await.map(drop),
+                Some(_) if read_all => {
+                    let _share = memory.acquire_many(part.size.min(CHUNK_BYTES) as u32).await;
+                    self.load(&namespace, part).await.map(drop)
+                }
                 Some(_) => Ok(()),
             };
             (part.size, checked)
         };
         let total = needed.iter().fold(0, |sum: u64, (_, part)| sum.saturating_add(part.size));
         let (mut flaws, mut done) = (Vec::new(), 0_u64);
-        let mut checks = stream::iter(needed.clone()).map(check).buffered(CHUNKS_AT_ONCE);
+        let mut checks = stream::iter(needed.clone()).map(check).buffered(CHECKS_AT_ONCE);
         while let Some((size, checked)) = checks.next().await {
             match checked {
                 Err(error) if error.has_code(Code::DataBlobDamaged) => flaws.push(error),

@@ -56,15 +56,17 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
                 format!("its log ends at cursor {}, the head at {}", mark.cursor, head.mark.cursor)
             }),
         Some(head) => {
-            let request = turn.restore_request();
+            let request = turn.request_for_head();
             let (mut restored, _) =
                 restore_head(turn.datastore, contents_of, head, request, !is_log).await?;
             let (found, published) = restored.fingerprints();
             if found == Some(published) {
                 None
             } else {
-                let path = restored.database().await?;
-                copy.with_db(move |db| compare::news(contents_of, db, &open(&path)?)).await?
+                let path = copy.db().to_owned();
+                restored
+                    .inspect(move |head| compare::news(contents_of, &open(&path)?, head))
+                    .await?
             }
         }
     };

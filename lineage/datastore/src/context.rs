@@ -7,7 +7,8 @@ use engine::restore::{Progress, Request};
 use rusqlite::Connection;
 
 use crate::contents::{Contents, ContentsOf};
-use crate::copy::LocalCopy;
+use crate::copy::{Covered, LocalCopy};
+use crate::record::REPLICAS;
 use crate::{Datastore, DatastoreState, Event, Events};
 
 /// A copy, its datastore, and the state in which the turn last saw that datastore.
@@ -31,7 +32,20 @@ impl TurnContext<'_> {
     /// A restore that fetches only the pages that the copy lacks.
     pub(crate) fn restore_request(&self) -> Request {
         let hint = self.copy.position().map(|position| position.txid);
-        Request { hint, progress: Some(progress(self.events)), ..Request::new(self.copy.db()) }
+        Request {
+            hint,
+            progress: Some(progress(self.events)),
+            stamps: true,
+            // A new lineage starts with copies of the files of the one that is then collected.
+            successors: Some(REPLICAS.into()),
+            ..Request::new(self.copy.db())
+        }
+    }
+
+    /// The same for a published state, which lacks whatever the copy has committed since its last.
+    pub(crate) fn request_for_head(&self) -> Request {
+        let hint_digest = self.copy.state().ties.covered.as_ref().and_then(Covered::parsed_digest);
+        Request { hint_digest, ..self.restore_request() }
     }
 }
 

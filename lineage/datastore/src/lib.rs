@@ -31,6 +31,7 @@ pub mod record;
 mod root;
 pub mod start;
 pub mod state;
+pub mod undo;
 pub mod update;
 mod uploads;
 

@@ -96,14 +96,14 @@ pub async fn has_uploads_of(turn: TurnContext<'_>, own: Fence) -> Result<bool> {
 
 /// The new lineage goes on without the uploads that no head covers. This keeps the lineages in which
 /// those hold anything new, and saves the version numbers that they have used.
-async fn save_unpublished(turn: TurnContext<'_>, own: Option<Fence>) -> Result<Expendable> {
+pub async fn save_unpublished(turn: TurnContext<'_>, own: Option<Fence>) -> Result<Expendable> {
     let TurnContext { datastore, copy, contents_of, state, events } = turn;
     let has_history = turn.with_contents(|contents, _| Ok(contents.has_history())).await?;
     let mut expendable = Expendable::from_iter(own.map(|own| (own, Txid::new(u64::MAX))));
     for lineage in state.ours().filter(|it| Some(it.fence) >= state.current().map(|it| it.fence)) {
         let (fence, head) = (lineage.fence, lineage.published().map(|head| head.txid));
         let is_own = Some(fence) == own;
-        if is_own && !has_history {
+        if (is_own || lineage.is_kept()) && !has_history {
             continue;
         }
         let newest = datastore.restorable(fence).await?;

@@ -10,6 +10,7 @@ use crate::copy::{Covered, FileTimes, Local, Position, Signature, Ties, Verdict}
 use crate::decide::{Replaced, is_from_elsewhere, is_from_here, must_keep};
 use crate::mark::Mark;
 use crate::record::{FormatOne, Head};
+use crate::undo::Undo;
 use crate::{Datastore, Event, TurnContext, ancestry};
 
 /// The current head, ready to take the copy's place.
@@ -22,6 +23,10 @@ pub struct Update<'a> {
     truncated: bool,
     /// The head is known not to descend from the one that the copy holds.
     is_other_history: bool,
+    /// Of a turn whose commits this takes back.
+    undo: Option<Undo>,
+    /// See [`Undo::keeps_lineage`].
+    keeps_lineage: bool,
 }
 
 /// How a commit log compares with the log that is to replace it.
@@ -36,16 +41,25 @@ impl<'a> Update<'a> {
     /// Changes nothing. The datastore must have a current lineage.
     pub async fn prepare(turn: TurnContext<'a>) -> Result<Self> {
         let head = turn.state.current().expect("only a published head is restored");
-        // Opening the result to look would turn a catch-up into a copy of the whole database.
         let involves_log = head.mark.cursor > 0
             || turn.copy.file().is_none()
             || turn.with_contents(|it, _| Ok(it.has_history())).await?;
-        let request = turn.restore_request();
+        let (local, undo) = (turn.copy.state(), Undo::due(turn.copy));
+        let keeps_lineage = undo.is_some() && Undo::keeps_lineage(turn.state, &local);
+        let request = Request { resumes_uploads: keeps_lineage, ..turn.request_for_head() };
         let prepared = restore_head(turn.datastore, turn.contents_of, head, request, !involves_log);
-        let local = turn.copy.state();
         let ((prepared, truncated), is_other_history) =
             tokio::try_join!(biased; prepared, ancestry::excludes(turn, &local))?;
-        Ok(Self { turn, head, involves_log, prepared, truncated, is_other_history })
+        Ok(Self {
+            turn,
+            head,
+            involves_log,
+            prepared,
+            truncated,
+            is_other_history,
+            undo,
+            keeps_lineage,
+        })
     }
 
     /// Replaces the copy, which `local` describes. It is set aside first if no head covers it, or
@@ -60,10 +74,11 @@ impl<'a> Update<'a> {
             copy.forget_spent_versions()?;
         }
         let (existing, reached) = (self.prepared.existing(), self.prepared.reached());
-        let (db, fingerprint) = (copy.db().to_owned(), self.prepared.fingerprints().1);
+        let (old_fingerprint, fingerprint) = self.prepared.fingerprints();
+        // A copy that has changed since it was hashed is kept, whatever is decided here.
         let digest = match existing {
             Existing::Missing | Existing::Restored(_) => None,
-            _ => blocking(move || restore::local_digest(&db)).await?,
+            _ => self.prepared.old_digest(),
         };
         let log = self.compare_logs(from_elsewhere).await?;
         let old = Replaced {
@@ -75,10 +90,17 @@ impl<'a> Update<'a> {
             has_more_commits: log.has_more_commits,
             from_here,
         };
-        let keeping = always_keep || must_keep(local, &old);
+        let failed_at = self.undo.as_ref().and_then(|undo| undo.failed_at.clone());
+        let is_given_up =
+            failed_at.is_some() && failed_at == old_fingerprint.map(|it| it.to_string());
+        let keeping = always_keep || (!is_given_up && must_keep(local, &old));
+        let drops_commits = match self.involves_log {
+            true => log.drops_commits,
+            false => is_given_up && old_fingerprint != Some(fingerprint),
+        };
 
         // What an earlier file in this place held is unknown, if the copy is missing.
-        let is_new_epoch = keeping || log.drops_commits || old.empty || copy.epoch().is_none();
+        let is_new_epoch = keeping || drops_commits || old.empty || copy.epoch().is_none();
         if is_new_epoch {
             copy.start_epoch(datastore.clock().uuid())?;
         }
@@ -115,7 +137,7 @@ impl<'a> Update<'a> {
         let start_hash = state.lineages[&lineage_fence].start_hash.clone();
         let look = turn.with_contents(|it, db| Ok((it.writer_fence(db)?, it.row_count(db)?)));
         let (log_fence, row_count) = look.await?;
-        let restored = Ties {
+        let mut restored = Ties {
             starts: start_hash.map(|hash| (lineage_fence, hash)).into_iter().collect(),
             covered: Some(Covered {
                 position: position.clone(),
@@ -129,15 +151,23 @@ impl<'a> Update<'a> {
                 mark: row_count.map(|_| head.mark.clone()),
                 row_count,
                 fingerprint: Some(fingerprint.to_string()),
+                // The lineage has yet to hear that the copy went back.
+                is_pending: self.keeps_lineage,
                 ..Signature::default()
             }),
             last_fence: None,
             truncated: self.truncated,
         };
+        let writing = local.writing.as_ref().filter(|_| self.keeps_lineage);
+        if writing.is_some() {
+            restored.starts.extend(local.ties.starts.clone());
+        }
         copy.edit_ties(|ties| *ties = restored)?;
         copy.set_read_times(FileTimes::read(copy.db()))?;
         copy.forget_unfinished_turn()?;
         copy.set_position(&position)?;
+        writing.map(|writing| copy.set_writing(writing)).transpose()?;
+        self.undo.map(|_| Undo::forget(copy)).transpose()?;
         Ok(kept.is_some())
     }
 
@@ -148,41 +178,44 @@ impl<'a> Update<'a> {
             return Ok(LogComparison::default());
         }
         let TurnContext { copy, contents_of, events, .. } = self.turn;
-        let (path, restored) = (copy.db().to_owned(), self.prepared.database().await?);
+        let path = copy.db().to_owned();
         let (has_copy, cursor, events) =
             (copy.file().is_some(), self.head.mark.cursor, events.clone());
-        blocking(move || {
-            let new = open(&restored)?;
-            let compare = || {
-                let old = open(&path)?;
-                let contents = contents_of(&old)?;
-                if let Some(spent) = contents.spent_beyond(&old, &new)?.filter(|_| !from_elsewhere)
-                {
-                    spent.leave_beside(&path)?;
+        self.prepared
+            .inspect(move |new| {
+                let compare = || {
+                    let old = open(&path)?;
+                    let contents = contents_of(&old)?;
+                    if let Some(spent) =
+                        contents.spent_beyond(&old, new)?.filter(|_| !from_elsewhere)
+                    {
+                        spent.leave_beside(&path)?;
+                    }
+                    let (mark, has_more) =
+                        (contents.mark(&old)?, contents.has_commits_beyond(&old, new)?);
+                    // A log that is compacted past a commit may have forgotten that it had it.
+                    let is_unsure = has_more && contents_of(new)?.is_compacted_to(new, &mark)?;
+                    let is_decided =
+                        if has_more { !is_unsure } else { contents.is_all_commits(&old)? };
+                    Result::<_>::Ok(LogComparison {
+                        has_more_commits: is_decided.then_some(has_more),
+                        ends_elsewhere: mark.cursor != cursor,
+                        drops_commits: contents_of(new)?.before_install(Some(&old), new, &path)?,
+                    })
+                };
+                match has_copy.then(compare) {
+                    Some(Err(error)) if error.kind == Kind::Damaged => {
+                        events(Event::Warning(format!(
+                            "the data versions of the copy being replaced cannot be read: {error}"
+                        )))
+                    }
+                    Some(compared) => return compared,
+                    None => {}
                 }
-                let (mark, has_more) =
-                    (contents.mark(&old)?, contents.has_commits_beyond(&old, &new)?);
-                // A log that is compacted past a commit may have forgotten that it had it.
-                let is_unsure = has_more && contents_of(&new)?.is_compacted_to(&new, &mark)?;
-                let is_decided =
-                    if has_more { !is_unsure } else { contents.is_all_commits(&old)? };
-                Result::<_>::Ok(LogComparison {
-                    has_more_commits: is_decided.then_some(has_more),
-                    ends_elsewhere: mark.cursor != cursor,
-                    drops_commits: contents_of(&new)?.before_install(Some(&old), &new, &path)?,
-                })
-            };
-            match has_copy.then(compare) {
-                Some(Err(error)) if error.kind == Kind::Damaged => events(Event::Warning(format!(
-                    "the data versions of the copy being replaced cannot be read: {error}"
-                ))),
-                Some(compared) => return compared,
-                None => {}
-            }
-            let drops_commits = contents_of(&new)?.before_install(None, &new, &path)?;
-            Ok(LogComparison { drops_commits, ..LogComparison::default() })
-        })
-        .await
+                let drops_commits = contents_of(new)?.before_install(None, new, &path)?;
+                Ok(LogComparison { drops_commits, ..LogComparison::default() })
+            })
+            .await
     }
 }
 
@@ -217,9 +250,21 @@ pub(crate) async fn restore_head(
         if is_plain {
             return Ok((prepared, false));
         }
-        let (path, mark, now) = (prepared.database().await?, head.mark.clone(), clock.now());
-        let cut = blocking(move || cut_to_mark(contents_of, &open(&path)?, &mark, now, inexact));
-        Ok((prepared, cut.await?))
+        let (mark, now) = (head.mark.clone(), clock.now());
+        let has_later_commits =
+            prepared.inspect(move |db| Ok(contents_of(db)?.mark(db)?.cursor > mark.cursor)).await?;
+        let mark = head.mark.clone();
+        let cut = move |db: &rusqlite::Connection| {
+            cut_to_mark(contents_of, db, &mark, now, inexact.clone())
+        };
+        if has_later_commits {
+            // Only a whole file can be written to.
+            let path = prepared.database().await?;
+            blocking(move || cut(&open(&path)?)).await?;
+        } else {
+            prepared.inspect(cut).await?;
+        }
+        Ok((prepared, has_later_commits))
     };
     datastore.watched(restore).await.map_err(|error| {
         let error = error.during(format!("restore lineage {} of {}", head.fence, datastore.root()));
@@ -237,12 +282,10 @@ fn cut_to_mark(
     mark: &Mark,
     now: jiff::Timestamp,
     inexact: Option<Error>,
-) -> Result<bool> {
-    let contents = contents_of(db)?;
-    let has_later_commits = contents.mark(db)?.cursor > mark.cursor;
-    match (contents.truncate(db, mark, now)?, inexact) {
+) -> Result<()> {
+    match (contents_of(db)?.truncate(db, mark, now)?, inexact) {
         (false, Some(error)) => Err(error),
         (false, None) if mark.cursor > 0 => Err(mark.mismatch()),
-        _ => Ok(has_later_commits),
+        _ => Ok(()),
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use base::clock::blocking;
 use base::{Context, Error, Kind, Result, Txid};
 use engine::restore::{self, Request, Target};
 
@@ -57,16 +56,20 @@ async fn compare(
 ) -> Result<Beyond> {
     let (replica, successor) = (datastore.replica(lineage), request.db.clone());
     let mut state = restore::prepare(&replica, request, datastore.clock()).await?;
-    let path = state.database().await?;
-    blocking(move || {
-        let (left, successor) = (open(&path)?, open(&successor)?);
-        let has_tables = left.prepare("SELECT 1 FROM sqlite_schema")?.exists([])?;
-        let spent = match contents_of(&successor)?.has_history() {
-            true => contents_of(&left)?.spent_beyond(&left, &successor)?,
-            false => None,
-        };
-        let has_news = has_tables && compare::news(contents_of, &left, &successor)?.is_some();
-        Ok(Beyond { has_news, spent })
-    })
-    .await
+    let (found, restored) = state.fingerprints();
+    if found == Some(restored) {
+        return Ok(Beyond { has_news: false, spent: None });
+    }
+    state
+        .inspect(move |left| {
+            let successor = open(&successor)?;
+            let has_tables = left.prepare("SELECT 1 FROM sqlite_schema")?.exists([])?;
+            let spent = match contents_of(&successor)?.has_history() {
+                true => contents_of(left)?.spent_beyond(left, &successor)?,
+                false => None,
+            };
+            let has_news = has_tables && compare::news(contents_of, left, &successor)?.is_some();
+            Ok(Beyond { has_news, spent })
+        })
+        .await
 }

@@ -16,6 +16,7 @@ const FREE_PAGES: Range<usize> = 36..40;
 pub const SCHEMA_COOKIE: Range<usize> = 40..44;
 /// Zero unless the database has auto-vacuum.
 const LARGEST_ROOT: Range<usize> = 52..56;
+const INCREMENTAL_VACUUM: Range<usize> = 64..68;
 const USER_VERSION: Range<usize> = 60..64;
 /// The change counter at which the header's size and SQLite version were last right.
 pub const VALID_FOR: Range<usize> = 92..96;
@@ -23,6 +24,13 @@ const SQLITE_VERSION: Range<usize> = 96..100;
 
 pub fn field(first_page: &[u8], field: Range<usize>) -> u32 {
     u32::from_be_bytes(first_page[field].try_into().expect("a field has four bytes"))
+}
+
+/// Whether SQLite would move pages, if a commit to the database `old` gave it the header of `new`.
+pub fn would_vacuum(old: &[u8], new: &[u8]) -> bool {
+    field(old, LARGEST_ROOT) != 0
+        && field(old, INCREMENTAL_VACUUM) == 0
+        && field(new, FREE_PAGES) != 0
 }
 
 /// The hash of page 1 without the fields that change when a database is installed or opened.

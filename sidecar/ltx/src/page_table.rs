@@ -49,7 +49,13 @@ impl PageTable {
 
     /// The pages that `other` lacks, or has otherwise.
     pub fn differing_from(&self, other: &Self) -> impl Iterator<Item = Pgno> + Clone {
-        self.pages.pages(self.page_size).filter(|&page| self.get(page) != other.get(page))
+        let is_shared = |&(number, block): &(usize, &Block)| {
+            other.blocks.get(number).is_some_and(|theirs| Arc::ptr_eq(block, theirs))
+        };
+        let own = self.blocks.iter().enumerate().filter(move |block| !is_shared(block));
+        let indexes = own.flat_map(|(number, block)| (number * BLOCK_PAGES..).take(block.len()));
+        (indexes.filter_map(|index| Pgno::new(index as u32 + 1)))
+            .filter(|&page| page != self.page_size.lock_page() && self.get(page) != other.get(page))
     }
 
     /// Grows the table if the page lies beyond it.
@@ -57,10 +63,20 @@ impl PageTable {
         if !self.pages.holds(page) {
             self.resize(PageCount(page.get()));
         }
-        let blocks = Arc::make_mut(&mut self.blocks);
-        let block = Arc::make_mut(&mut blocks[page.index() / BLOCK_PAGES]);
-        self.digest.remove(std::mem::replace(&mut block[page.index() % BLOCK_PAGES], hash));
-        self.digest.add(hash);
+        self.set_all(&[(page, hash)]);
+    }
+
+    /// The table must hold these pages.
+    pub fn set_all(&mut self, entries: &[(Pgno, PageHash)]) {
+        let (blocks, number) =
+            (Arc::make_mut(&mut self.blocks), |it: Pgno| it.index() / BLOCK_PAGES);
+        for run in entries.chunk_by(|a, b| number(a.0) == number(b.0)) {
+            let block = Arc::make_mut(&mut blocks[number(run[0].0)]);
+            for &(page, hash) in run {
+                self.digest.remove(std::mem::replace(&mut block[page.index() % BLOCK_PAGES], hash));
+                self.digest.add(hash);
+            }
+        }
     }
 
     pub fn resize(&mut self, pages: PageCount) {
@@ -69,6 +85,10 @@ impl PageTable {
             self.digest.remove(self.blocks[index / BLOCK_PAGES][index % BLOCK_PAGES]);
         }
         let blocks = Arc::make_mut(&mut self.blocks);
+        if blocks.len() < new / BLOCK_PAGES {
+            // They share one block until they are set, so a few pages of a large table cost little.
+            blocks.resize(new / BLOCK_PAGES, Arc::new(vec![PageHash::default(); BLOCK_PAGES]));
+        }
         blocks.resize_with(new.div_ceil(BLOCK_PAGES), Arc::default);
         for (number, block) in blocks.iter_mut().enumerate().skip(old.min(new) / BLOCK_PAGES) {
             let length = BLOCK_PAGES.min(new - number * BLOCK_PAGES);
@@ -103,6 +123,11 @@ mod tests {
                 table.resize(PageCount(number as u32));
             }
             clones.push((table.clone(), list.clone()));
+        }
+        for pair in clones.windows(2) {
+            let [(old, old_list), (new, new_list)] = pair else { unreachable!() };
+            let expected = (0..new_list.len()).filter(|&at| new_list.get(at) != old_list.get(at));
+            assert!(new.differing_from(old).map(Pgno::index).eq(expected));
         }
         for (table, list) in clones {
             let hashes: Vec<_> = (1..).map_while(|page| table.get(Pgno::new(page)?)).collect();

@@ -1,10 +1,12 @@
 //! Reading files one after another, with many ranged reads under way.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use base::{Error, Kind, Result};
 use bytes::Bytes;
 use ltx::{Piece, Reader};
+use store::SharedStore;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{FileId, FileInfo, Replica};
@@ -62,8 +64,24 @@ impl ReadAhead {
 
 /// A ranged read under way.
 struct Request {
-    length: u64,
-    reply: AbortOnDropHandle<Result<Option<Bytes>>>,
+    file: FileId,
+    range: Range<u64>,
+    reply: Reply,
+}
+
+type Reply = AbortOnDropHandle<Result<Option<Bytes>>>;
+
+/// Asks for the range, unless an `earlier` request for it finds its file.
+fn get(store: &SharedStore, key: String, range: Range<u64>, earlier: Option<Reply>) -> Reply {
+    let store = store.clone();
+    AbortOnDropHandle::new(tokio::spawn(async move {
+        if let Some(earlier) = earlier
+            && let Some(chunk) = earlier.await.map_err(Error::failed)??
+        {
+            return Ok(Some(chunk));
+        }
+        store.get(&key, range).await
+    }))
 }
 
 pub(super) struct Fetch {
@@ -77,6 +95,9 @@ pub(super) struct Fetch {
     /// The files with bytes still to parse, and the reader of the first of them.
     unread: VecDeque<FileInfo>,
     reader: Option<Reader>,
+    successors: Option<String>,
+    /// The keys of the copies that are read in place of deleted files.
+    moved: BTreeMap<FileId, String>,
     /// The bytes received so far.
     pub received: u64,
 }
@@ -97,8 +118,17 @@ impl Fetch {
             requested_bytes: 0,
             unread,
             reader: None,
+            successors: None,
+            moved: BTreeMap::new(),
             received: 0,
         }
+    }
+
+    /// From now on, a file that is deleted is read on from a copy under the prefix `successors`, in
+    /// a replica that sorts after this one. A copy is known by its name and size alone, so the
+    /// caller must check the content.
+    pub fn follow(&mut self, successors: &Option<String>) {
+        self.successors.clone_from(successors);
     }
 
     /// The pieces of each file in turn. Their checksums are the caller's to verify.
@@ -124,10 +154,26 @@ impl Fetch {
 
     async fn chunk(&mut self, id: FileId) -> Result<Bytes, FetchError> {
         self.request_more();
-        let Request { length, reply } =
-            self.requests.pop_front().expect("a reader never asks for more than the file's size");
-        let Some(chunk) = reply.await.map_err(Error::failed)?? else {
-            return Err(FetchError { error: id.vanished(), file: Some(id) });
+        let (length, chunk) = loop {
+            let request = (self.requests.front_mut())
+                .expect("a reader never asks for more than the file's size");
+            let found = (&mut request.reply).await.map_err(Error::failed)??;
+            let Request { range, .. } = self.requests.pop_front().expect("it was just there");
+            if let Some(chunk) = found {
+                break (range.end - range.start, chunk);
+            }
+            if !self.find_copies(id).await? {
+                return Err(FetchError { error: id.vanished(), file: Some(id) });
+            }
+            let (later, store) = (std::mem::take(&mut self.requests), &self.replica.store);
+            let again = |Request { file, range, reply }| Request {
+                reply: get(store, self.key(file), range.clone(), Some(reply)),
+                file,
+                range,
+            };
+            let reply = get(store, self.key(id), range.clone(), None);
+            let first = Request { file: id, range, reply };
+            self.requests = [first].into_iter().chain(later.into_iter().map(again)).collect();
         };
         if chunk.len() as u64 != length {
             return Err(FetchError::in_file(id, Error::damaged("its size is not the listed one")));
@@ -138,14 +184,34 @@ impl Fetch {
         Ok(chunk)
     }
 
+    fn key(&self, id: FileId) -> String {
+        self.moved.get(&id).cloned().unwrap_or_else(|| self.replica.key(id))
+    }
+
+    /// Looks for the latest copy of each unread file. False if there is no new one of `gone`.
+    async fn find_copies(&mut self, gone: FileId) -> Result<bool> {
+        let Some(successors) = &self.successors else { return Ok(false) };
+        let (entries, before) = (self.replica.store.list(successors).await?, self.key(gone));
+        for file in &self.unread {
+            // A copy may lie in another level.
+            let (name, key) = (format!("/{}", file.id.name()), self.key(file.id));
+            let copy = entries.iter().rfind(|it| it.size == file.size && it.key.ends_with(&name));
+            if let Some(copy) =
+                copy.filter(|it| it.key > key && !it.key.starts_with(&self.replica.prefix))
+            {
+                self.moved.insert(file.id, copy.key.clone());
+            }
+        }
+        Ok(self.key(gone) != before)
+    }
+
     fn request_more(&mut self) {
         while self.requests.len() < self.read_ahead.requests
             && self.requested_bytes < self.read_ahead.bytes
-            && let Some(file) = self.unrequested.front()
+            && let Some(&file) = self.unrequested.front()
         {
             let length = self.read_ahead.chunk_bytes.min(file.size - self.offset);
             let range = self.offset..self.offset + length;
-            let (store, key) = (self.replica.store.clone(), self.replica.key(file.id));
             self.offset = range.end;
             if self.offset == file.size {
                 self.unrequested.pop_front();
@@ -153,8 +219,8 @@ impl Fetch {
             }
             // Some servers answer an empty range with an error; the reader refuses the file anyway.
             if length > 0 {
-                let reply = tokio::spawn(async move { store.get(&key, range).await });
-                self.requests.push_back(Request { length, reply: AbortOnDropHandle::new(reply) });
+                let reply = get(&self.replica.store, self.key(file.id), range.clone(), None);
+                self.requests.push_back(Request { file: file.id, range, reply });
                 self.requested_bytes += length;
             }
         }

@@ -26,6 +26,8 @@ pub(crate) struct Overlay {
     /// The pages that the files supplied. `None` until a file is read.
     table: Option<PageTable>,
     supplied: Vec<bool>,
+    /// See [`Fetch::follow`].
+    pub successors: Option<String>,
 }
 
 impl Overlay {
@@ -33,11 +35,23 @@ impl Overlay {
     pub fn new(output: Option<Arc<File>>, files: &[FileInfo], older: PageCount) -> Self {
         let room = files.iter().map(|file| file.size / Record::BYTES_MIN);
         let pages_max = room.fold(older.0.into(), u64::saturating_add);
-        Self { output, pages_max, headers: Vec::new(), table: None, supplied: Vec::new() }
+        Self {
+            output,
+            pages_max,
+            headers: Vec::new(),
+            table: None,
+            supplied: Vec::new(),
+            successors: None,
+        }
     }
 
     pub fn headers(&self) -> &[Header] {
         &self.headers
+    }
+
+    /// The pages that the files supplied, ascending.
+    pub fn pages(&self) -> impl Iterator<Item = Pgno> {
+        (1..).zip(&self.supplied).filter(|(_, has)| **has).filter_map(|(page, _)| Pgno::new(page))
     }
 
     pub fn has(&self, page: Pgno) -> bool {
@@ -71,7 +85,12 @@ impl Overlay {
         let mut fetch = Fetch::new(replica, files.iter().rev().copied(), read_ahead);
         let mut decoder = Decoder::default();
         let mut reading = None;
-        while let Some((id, piece)) = fetch.piece().await? {
+        loop {
+            // Only the digest proves that a file from elsewhere had the same content.
+            if self.headers.first().is_some_and(|target| target.digest.is_some()) {
+                fetch.follow(&self.successors);
+            }
+            let Some((id, piece)) = fetch.piece().await? else { break };
             if reading.replace(id) != Some(id)
                 && let Err(error) = self.add_header(piece.header)
             {
@@ -94,14 +113,18 @@ impl Overlay {
 
     /// The table of the state, with the pages that no file supplied taken from `older`.
     pub fn complete(&self, older: Option<&PageTable>) -> Result<PageTable> {
-        let mut table = self.table.clone().ok_or_else(|| Error::failed("no file was read"))?;
-        let older = older.filter(|older| older.page_size() == table.page_size());
-        let size = self.headers[0].commit;
-        for page in size.pages(table.page_size()).filter(|&page| !self.has(page)) {
-            let hash = older.and_then(|older| older.get(page)).ok_or_else(|| {
-                Error::damaged(format!("no file of the replica supplies page {page}"))
-            })?;
-            table.set(page, hash);
+        let read = self.table.as_ref().ok_or_else(|| Error::failed("no file was read"))?;
+        let older = older.filter(|older| older.page_size() == read.page_size());
+        let (size, held) =
+            (self.headers[0].commit, older.map(PageTable::pages).unwrap_or_default());
+        if let Some(page) =
+            size.pages_above(held.min(size), read.page_size()).find(|&it| !self.has(it))
+        {
+            return Err(Error::damaged(format!("no file of the replica supplies page {page}")));
+        }
+        let mut table = older.unwrap_or(read).clone();
+        for page in older.iter().flat_map(|_| self.pages()) {
+            table.set(page, read.get(page).unwrap_or_default());
         }
         table.resize(size);
         self.headers[0].check_digest(table.digest())?;

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use base::sys::process::{self, is_in_foreground};
 use base::sys::signal::Signal;
-use base::{Commits, Context, Error, Result};
+use base::{Code, Commits, Context, Error, Result, Txid};
+use datastore::undo::Undo;
 use supervisor::turn::WriteTurn;
 use tokio::process::Child;
 
@@ -21,31 +22,38 @@ const SIGNAL_LAG: Duration = Duration::from_millis(10);
 pub async fn run(
     mut command: Command,
     opened: &Opened,
+    all_or_nothing: bool,
     interruption: &mut Interruption,
 ) -> Result<ExitCode> {
     command.envs(opened.variables());
     if let Some(fence) = opened.enclosing_turn()? {
+        if all_or_nothing {
+            return Err(Error::usage(
+                "--all-or-nothing needs a turn of its own, so it cannot run inside a `write`",
+            )
+            .with_hint("give the flag to the outermost `write` only"));
+        }
         let status = attend(spawn(command)?, std::future::pending(), interruption).await?;
         return opened.check_still_inside(fence).map(|()| cli::child_status(status));
     }
     let turn = interruption.begin(opened).await?;
-    let outcome = turn.publishing(run_and_confirm(command, opened, &turn, interruption)).await;
+    command.env(FENCE_VAR, turn.ready.fence.to_string());
+    let outcome = match all_or_nothing {
+        true => run_or_go_back(command, opened, &turn, interruption).await,
+        false => turn.publishing(run_and_confirm(command, opened, &turn, interruption)).await,
+    };
     turn.release().await;
     outcome.map(cli::child_status)
 }
 
 /// Confirms what the command committed, however it ended.
 async fn run_and_confirm(
-    mut command: Command,
+    command: Command,
     opened: &Opened,
     turn: &WriteTurn,
     interruption: &mut Interruption,
 ) -> Result<ExitStatus> {
-    command.env(FENCE_VAR, turn.ready.fence.to_string());
-    let child = process::inheritable(turn.lock_file())
-        .map_err(Error::from)
-        .and_then(|_lock| spawn(command));
-    let status = match child {
+    let status = match spawn_in(turn, command) {
         Ok(child) => match attend(child, turn.lost(), interruption).await {
             Err(cause) => return Err(turn.unfinished(cause).await),
             status => status,
@@ -58,10 +66,68 @@ async fn run_and_confirm(
     let status = closed.and(status)?;
     if !status.success() && turn.has_committed().await {
         output::note(format!("Warning: the command failed ({status}); {}", Commits::Acknowledged));
-    } else if io::stderr().is_terminal() {
-        output::note(format!("Confirmed at TXID {txid}"));
+    } else {
+        note_confirmed(txid);
     }
     Ok(status)
+}
+
+/// Confirms what the command committed only if it succeeds.
+async fn run_or_go_back(
+    command: Command,
+    opened: &Opened,
+    turn: &WriteTurn,
+    interruption: &mut Interruption,
+) -> Result<ExitStatus> {
+    let prepared = unless_interrupted(opened.shown(turn.prepare_to_go_back()), interruption).await;
+    if let Err(error) = prepared {
+        let _ = turn.close_to_commands();
+        return Err(error.during("the command was not run"));
+    }
+    let ended = async { attend(spawn_in(turn, command)?, turn.lost(), interruption).await }.await;
+    let ended =
+        turn.close_to_commands().and(ended).and_then(|status| match interruption.received {
+            // A command that tidies up on SIGTERM may exit with 0, although it has not finished.
+            Some(Signal::SIGTERM | Signal::SIGHUP) if status.success() => {
+                Err(Error::of(Code::TurnCancelled, "the command was stopped"))
+            }
+            _ => Ok(status),
+        });
+    if ended.as_ref().is_ok_and(ExitStatus::success) {
+        Undo::forget(&opened.checkout.copy)?;
+        note_confirmed(interruption.confirm(opened, turn).await?);
+        return ended;
+    }
+    if let Err(error) = unless_interrupted(opened.shown(turn.go_back()), interruption).await {
+        output::note(format!("Warning: the copy goes back at its next turn, not now: {error}"));
+    }
+    if let Ok(status) = &ended {
+        output::note(format!("Warning: the command failed ({status}); nothing was published"));
+    }
+    ended.map_err(|error| error.with_commits(Commits::NothingWritten))
+}
+
+async fn unless_interrupted(
+    step: impl Future<Output = Result<()>>,
+    interruption: &mut Interruption,
+) -> Result<()> {
+    tokio::select! {
+        biased;
+        cancelled = interruption.cancelled() => Err(cancelled),
+        done = step => done,
+    }
+}
+
+fn note_confirmed(txid: Txid) {
+    if io::stderr().is_terminal() {
+        output::note(format!("Confirmed at TXID {txid}"));
+    }
+}
+
+/// The command inherits the lock on the copy.
+fn spawn_in(turn: &WriteTurn, command: Command) -> Result<Child> {
+    let _lock = process::inheritable(turn.lock_file())?;
+    spawn(command)
 }
 
 fn spawn(command: Command) -> Result<Child> {

@@ -15,7 +15,7 @@ use crate::interruption::Interruption;
 ///
 /// The copy is brought up to date first, or created. Exit status 0 means that every commit is in the
 /// datastore and that other checkouts will read it; what a failing COMMAND committed is replicated
-/// too, and a long turn publishes as it goes. The exit status is COMMAND's, unless the turn itself
+/// too, and a long turn publishes as it goes, unless it is --all-or-nothing. The exit status is COMMAND's, unless the turn itself
 /// fails: 75 then means "try again".
 ///
 /// COMMAND gets SWAMP_SIDECAR_DB, SWAMP_SIDECAR_REPLICA and SWAMP_SIDECAR_FENCE. A swamp-sidecar
@@ -23,6 +23,7 @@ use crate::interruption::Interruption;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   swamp-sidecar write --db app.db --replica s3://acme/team -- sqlite3 app.db 'delete from t'
+  swamp-sidecar write --db app.db --replica s3://acme/team --all-or-nothing -- ./migrate
   swamp-sidecar write --db app.db --replica /mnt/shared/team --stdio")]
 pub struct Args {
     #[command(flatten)]
@@ -36,6 +37,10 @@ pub struct Args {
     #[arg(long, requires = "stdio", conflicts_with = "command")]
     serve: bool,
 
+    /// Publish nothing unless COMMAND succeeds; if it fails or is killed, the copy goes back
+    #[arg(long, conflicts_with = "stdio")]
+    all_or_nothing: bool,
+
     /// What to run during the turn
     #[arg(last = true, value_name = "COMMAND", required_unless_present = "stdio")]
     command: Vec<OsString>,
@@ -47,7 +52,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Some((program, arguments)) => {
             let mut command = Command::new(program);
             command.args(arguments);
-            child::run(command, &args.writer.open()?, &mut interruption).await
+            child::run(command, &args.writer.open()?, args.all_or_nothing, &mut interruption).await
         }
         None => stdio::hold(&args, &mut interruption).await,
     };

@@ -10,7 +10,7 @@ use daemon::control::wire::{DatabaseState, Databases, Listed};
 use daemon::inspect::{self, Replicated};
 use datastore::Fence;
 use datastore::copy::{Local, Verdict};
-use engine::restore::{Existing, existing, local_digest};
+use engine::restore::{Existing, existing, local_hashes};
 use engine::state_dir::StateDir;
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
@@ -252,7 +252,9 @@ async fn compare_on_disk(locks: &SidecarLocks, local: Local) -> Result<(Option<T
             Existing::Altered => Ok((
                 None,
                 match published_digest {
-                    Some(digest) => local_digest(&db)?.is_none_or(|own| own.to_string() != digest),
+                    Some(digest) => {
+                        local_hashes(&db)?.is_none_or(|own| own.digest.to_string() != digest)
+                    }
                     None => local.position.is_none(),
                 },
             )),

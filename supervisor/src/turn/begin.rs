@@ -106,6 +106,16 @@ pub(super) async fn begin(
         claim.admit(options.owner.as_deref())?;
     }
     let (lineage, expendable) = match next {
+        // The turn that started it was never acknowledged, and so has collected nothing.
+        LineageChoice::Continue(lineage)
+            if state.current().is_some_and(|it| it.fence < lineage) =>
+        {
+            let look = Box::pin(start::save_unpublished(seen.context(checkout), Some(lineage)));
+            (
+                state.lineages[&lineage].clone(),
+                waiter.unless_cancelled(datastore.watched(look)).await?,
+            )
+        }
         LineageChoice::Continue(lineage) => (state.lineages[&lineage].clone(), Expendable::new()),
         LineageChoice::Restart => {
             let base = if broken { Base::Image } else { Base::Parent };

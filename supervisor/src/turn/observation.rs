@@ -5,6 +5,7 @@ use datastore::copy::Local;
 use datastore::decide::{Freshness, fence_floor, freshness, own_lineage};
 use datastore::state::{self, DatastoreState, StateCache};
 use datastore::{Datastore, Fence, TurnContext, ancestry, marker};
+use datastore::undo::Undo;
 
 use super::Checkout;
 
@@ -89,6 +90,9 @@ impl Observation {
     }
 
     pub async fn freshness(&self, checkout: &Checkout) -> Result<Freshness> {
+        if self.state.current().is_some() && Undo::due(&checkout.copy).is_some() {
+            return Ok(Freshness::Behind);
+        }
         let holds_mark = self.holds_mark(checkout).await?.unwrap_or(true);
         Ok(freshness(&self.state, &self.local, holds_mark))
     }

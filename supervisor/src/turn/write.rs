@@ -13,12 +13,14 @@ use datastore::lease::{Lease, LeaseState};
 use datastore::mark::Mark;
 use datastore::publish::Publisher;
 use datastore::start::Base;
+use datastore::undo::Undo;
 use datastore::{Event, Fence, Root, changes};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::acquire::{Acquired, acquire};
 use super::begin::{Begun, Ready, begin, is_found_broken, start_lineage};
+use super::catch_up::catch_up;
 use super::collection::Collection;
 use super::next_fence::note_release;
 use super::observation::Observation;
@@ -222,6 +224,46 @@ impl WriteTurn {
         };
         let hint = error.hint.as_ref().map_or(advice.clone(), |first| format!("{first}; {advice}"));
         error.with_commits(commits).with_hint(hint)
+    }
+
+    /// Makes the turn all or nothing, before its first commit. It then ends in [`Self::go_back`], or
+    /// in [`Undo::forget`] and a confirmation, and must not be [`Self::publishing`] meanwhile.
+    pub async fn prepare_to_go_back(&self) -> Result<()> {
+        if Undo::needs_confirmation_first(&self.checkout.copy.state()) {
+            self.confirm().await?;
+        }
+        Undo::prepare(&self.checkout.copy)
+    }
+
+    /// Gives the copy the published state again. After an error, its next turn does that.
+    pub async fn go_back(&self) -> Result<()> {
+        let checkout @ Checkout { copy, contents_of, .. } = &self.checkout;
+        self.lock.check()?;
+        Undo::fail(copy).await?;
+        let (progress, options) = (&mut *self.progress.lock().await, Options::default());
+        progress.sidecar = None;
+        let restore = async {
+            let (seen, waiter) = (&mut progress.seen, &mut Waiter::new(checkout, &options));
+            seen.refresh(checkout).await?;
+            Box::pin(catch_up(checkout, &self.lock, seen, waiter, false)).await
+        };
+        restore.await.inspect_err(|error| progress.failure = Some(error.clone()))?;
+
+        // The lineage may have some of the commits, and the next writer would keep it for them. It
+        // now gets the old pages and the version numbers that stay spent, but no head.
+        let take_back_uploads = async {
+            self.lease.check().await?;
+            let (path, fence) = (copy.db().to_owned(), self.lease.fence().await);
+            copy.with_contents(*contents_of, move |it, db| it.begin_write(db, &path, fence))
+                .await?;
+            match copy.writing().is_some() && !copy.has_spent_versions() {
+                true => self.sync(progress).await.map(drop),
+                false => Ok(()),
+            }
+        };
+        let failure = take_back_uploads.await.err();
+        progress.failure = failure;
+        Ok(())
     }
 
     /// Runs `work`, which includes the last confirmation. Meanwhile it publishes what has been

@@ -318,3 +318,32 @@ fn a_lineage_whose_confirmation_is_torn_is_not_continued() {
     add(&sb, "b", &datastore, "three").ok();
     assert_eq!(words(&sb, "c", &datastore), "one two three");
 }
+
+#[test]
+fn a_first_read_goes_on_from_where_it_was_when_its_lineage_is_collected() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    sb.write_sql(db("a"), &datastore, "CREATE TABLE big AS SELECT randomblob(10000000)").ok();
+    add(&sb, "b", &datastore, "0").ok();
+
+    // Twice, the rest of the snapshot is asked for only after its lineage has gone.
+    let rest_of = |lineage: u64| {
+        let is_later_part = |it: &Request| it.header("range").is_some_and(|it| !it.contains("=0-"));
+        let parts = When::matching(is_later_part).path(&format!("{lineage:012}/0009/"));
+        proxy.rule(parts, Fault::HoldBefore)
+    };
+    let held = [2, 3].map(rest_of);
+    let mut reader = sb.read_sql(db("slow"), &via, LIST_SQL).spawn();
+    for (rule, (checkout, lineage)) in held.into_iter().zip([("a", 3), ("b", 4)]) {
+        rule.wait_hit();
+        wait_until("the first part", || proxy.traffic().bytes_down > 4_000_000);
+        add(&sb, checkout, &datastore, "later").ok();
+        wait_until("the collection", || lineages(&datastore) == [lineage]);
+    }
+    assert_eq!(reader.wait().assert_ok().stdout.trim(), "0");
+    assert_eq!(words(&sb, "slow", &via), "0 later later");
+    let fetched = proxy.traffic().bytes_down;
+    assert!(fetched < 10_500_000, "{fetched} bytes");
+    assert_same_rows(sb.path(db("b")), sb.path(db("slow")));
+}

@@ -1,6 +1,7 @@
 //! One datastore, one history: roots, the lease, lineages, and what a turn costs.
 
 mod accidents;
+mod all_or_nothing;
 mod copies;
 mod cost;
 mod forks;
@@ -9,6 +10,8 @@ mod lease;
 mod queue;
 mod serve;
 mod shortcuts;
+#[cfg(target_os = "linux")]
+mod size;
 mod steps;
 mod swamp_fit;
 

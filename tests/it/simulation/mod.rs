@@ -40,6 +40,7 @@ const MUST_REACH: &[&str] = &[
     "a host is renamed",
     "an endpoint is spelled anew",
     "a lease is taken over",
+    "a failed turn goes back",
     "a writer queues",
     "a waiter is passed over",
     "a writer is fenced",

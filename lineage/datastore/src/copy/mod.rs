@@ -16,6 +16,7 @@ use base::{Code, Context, Error, Kind, Result};
 use engine::restore::{Finding, Integrity, examine};
 use engine::state_dir::StateDir;
 use rusqlite::Connection;
+use rusqlite::config::DbConfig;
 
 use self::database::open;
 use self::records::StateLineage;
@@ -204,6 +205,11 @@ impl LocalCopy {
         FileLock::try_take(&self.shared_dir.join(RESTORE_LOCK))
     }
 
+    /// Whether some numbers still wait to be written into the log.
+    pub fn has_spent_versions(&self) -> bool {
+        self.shared_dir.join(SPENT_VERSIONS).exists()
+    }
+
     /// For a copy that passes to another datastore, where its data names mean nothing.
     pub(crate) fn forget_spent_versions(&self) -> Result<()> {
         base::files::remove(&self.shared_dir.join(SPENT_VERSIONS))
@@ -215,7 +221,15 @@ impl LocalCopy {
         work: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let path = self.db.clone();
-        blocking(move || work(&open(&path)?)).await
+        blocking(move || {
+            let db = open(&path)?;
+            let outcome = work(&db);
+            // Checkpoints are left to the sidecar, since the file's stamp outlasts only its own.
+            let has_wal = FileTimes::read(&path).wal().is_some();
+            db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_wal)?;
+            outcome
+        })
+        .await
     }
 
     /// The same, with the implementation of [`Contents`] that suits the database.

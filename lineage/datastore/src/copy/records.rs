@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use base::Txid;
 use base::sys::fs::Inode;
+use engine::restore::Digest;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -98,6 +99,12 @@ pub struct Covered {
     pub file: Option<FileIdentity>,
     /// The `writer_fence` of a commit log. An older log that is put back has a lower one.
     pub log_fence: Option<Fence>,
+}
+
+impl Covered {
+    pub(crate) fn parsed_digest(&self) -> Option<Digest> {
+        u128::from_str_radix(self.digest.as_ref()?, 16).ok().map(Digest)
+    }
 }
 
 /// Tells a file from a later one at its path. The inode number alone may be the same.

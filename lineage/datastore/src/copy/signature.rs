@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use base::Result;
 use base::paths::companion;
 use base::sys::fs::set_modified;
-use engine::restore::{local_digest, local_fingerprint};
+use engine::restore::{Hashes, local_hashes};
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
@@ -81,12 +81,12 @@ impl Signature {
     pub fn lasting(contents: &dyn Contents, db: &Connection, path: &Path) -> Result<Self> {
         let mut signature = Self::quick(contents, db, path)?;
         if signature.mark.is_none() {
-            signature.fingerprint = local_fingerprint(path)?.map(|it| it.to_string());
+            signature.fingerprint = local_hashes(path)?.map(|it| it.fingerprint.to_string());
         }
         Ok(signature)
     }
 
-    /// It hashes the database unless the mark or the file times decide.
+    /// It hashes the database unless the mark, the file times or a stamp decide.
     pub fn matches(&self, contents: &dyn Contents, db: &Connection, path: &Path) -> Result<bool> {
         if self.times == Some(FileTimes::read(path)) {
             return Ok(true);
@@ -95,12 +95,12 @@ impl Signature {
             let has_mark = contents.is_all_commits(db)? && contents.mark(db)? == *mark;
             return Ok(has_mark && !self.has_lost_rows(contents, db)?);
         }
-        let hashes: [fn(&Path) -> _; 2] = [local_fingerprint, local_digest];
-        for (known, hash) in [&self.fingerprint, &self.digest].into_iter().zip(hashes) {
-            if known.is_some() && *known == hash(path)?.map(|it| it.to_string()) {
-                return Ok(true);
-            }
+        if self.fingerprint.is_none() && self.digest.is_none() {
+            return Ok(false);
         }
-        Ok(false)
+        Ok(local_hashes(path)?.is_some_and(|Hashes { digest, fingerprint }| {
+            self.fingerprint == Some(fingerprint.to_string())
+                || self.digest == Some(digest.to_string())
+        }))
     }
 }

@@ -71,6 +71,11 @@ impl TurnLock {
         read_json(&path).filter(|_| is_held(&path))
     }
 
+    /// Whether a `write` that has begun its turn is still alive.
+    pub(crate) fn has_writer(dir: &Path) -> bool {
+        is_held(&dir.join(WRITER))
+    }
+
     /// The fence of the last turn, if its `write` ended before its command did.
     pub fn unfinished_turn(dir: &Path) -> Option<Fence> {
         let path = dir.join(WRITER);

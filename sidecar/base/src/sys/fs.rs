@@ -43,6 +43,39 @@ impl FileIdentity {
     }
 }
 
+/// All that the file system tells of a file's content without reading it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileStatus {
+    pub inode: Inode,
+    pub len: u64,
+    /// In nanoseconds since 1970.
+    pub modified: i128,
+    /// When anything about the file last changed. Unlike `modified`, no program can set it back.
+    pub changed: i128,
+}
+
+impl FileStatus {
+    pub fn of(file: &Metadata) -> Self {
+        let time =
+            |seconds: i64, nanos: i64| i128::from(seconds) * 1_000_000_000 + i128::from(nanos);
+        Self {
+            inode: Inode::of(file),
+            len: file.len(),
+            modified: time(file.mtime(), file.mtime_nsec()),
+            changed: time(file.ctime(), file.ctime_nsec()),
+        }
+    }
+
+    pub fn at(path: &Path) -> Option<Self> {
+        path.metadata().ok().as_ref().map(Self::of)
+    }
+
+    /// Whether the file may have been renamed or linked since, but not written.
+    pub fn is_unwritten_since(self, earlier: Self) -> bool {
+        Self { changed: earlier.changed, ..self } == earlier
+    }
+}
+
 fn nanoseconds(time: std::time::SystemTime) -> u64 {
     time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
 }

@@ -20,6 +20,10 @@ impl Dirty {
         Self { written: BTreeSet::new(), smallest: Some(PageCount(0)) }
     }
 
+    pub fn of(written: impl IntoIterator<Item = Pgno>) -> Self {
+        Self { written: written.into_iter().collect(), smallest: None }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.written.is_empty() && self.smallest.is_none()
     }

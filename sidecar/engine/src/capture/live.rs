@@ -7,14 +7,16 @@ use base::mutex::lock;
 use base::sys::fs::FileIdentity;
 use base::{Code, Error, Kind, PageCount, Pgno, Result};
 use jiff::Timestamp;
+use ltx::digest::Digest;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::checkpoint::{Access, Checkpointer, Thresholds};
+use super::checkpoint::{Access, Checkpointer, Outcome, Thresholds};
 use super::checkpoint_schedule::CheckpointSchedule;
 use super::dirty::Dirty;
 use super::retained::Retained;
 use super::source::{Source, WalStatus};
+use super::stamper::Stamper;
 use super::subscriber::Subscriber;
 use super::view::View;
 use crate::settings::Settings;
@@ -35,6 +37,8 @@ pub struct Capture {
     /// Tells the monitor to look at the WAL.
     pub wake: Arc<Notify>,
     pub(super) subscribers: Vec<Arc<Subscriber>>,
+    /// Whether the state folder gets a [`Stamper`]'s stamps.
+    stamps: bool,
     live: Mutex<Live>,
     /// Locked while a checkpoint runs.
     checkpoints: tokio::sync::Mutex<CheckpointSchedule>,
@@ -51,6 +55,7 @@ struct Live {
     written_since: Vec<(WalPosition, Dirty)>,
     /// The database as it was last seen, if track of it has been lost since.
     lost_at: Option<WalStatus>,
+    stamper: Option<Stamper>,
     /// Why the database must not be opened.
     barred: Option<Error>,
 }
@@ -77,10 +82,16 @@ impl Capture {
             clock,
             wake: Arc::default(),
             subscribers,
+            stamps: false,
             live: Mutex::default(),
             checkpoints: Default::default(),
             retained: Mutex::default(),
         }
+    }
+
+    /// Has it keep and believe stamps. It must have one subscriber.
+    pub fn stamping(self, stamps: bool) -> Self {
+        Self { stamps, ..self }
     }
 
     pub async fn off_thread<T: Send + 'static>(
@@ -163,6 +174,7 @@ impl Capture {
             (self.clock.now(), source.take_wal_growth(), source.take_changes());
         live.wal_written += grown;
         live.written_since.iter_mut().for_each(|(_, written)| written.absorb(&dirty));
+        live.stamper.iter_mut().for_each(|stamper| stamper.written.absorb(&dirty));
         for subscriber in &self.subscribers {
             let mut pending = subscriber.dirty();
             pending.absorb(&dirty);
@@ -195,6 +207,7 @@ impl Capture {
             state_dir.disown_file();
         }
         live.attachment.0 += 1;
+        live.stamper = self.stamps.then(|| Stamper::new(&source, state_dir)).flatten();
         // Read now, since a checkpoint may restart the WAL before the replica has answered.
         let recent = state_dir.origins().into_iter().rev().take(ORIGINS_TO_FOLLOW);
         live.written_since = recent
@@ -202,6 +215,32 @@ impl Capture {
             .collect();
         self.subscribers.iter().for_each(|subscriber| subscriber.suspect_all());
         Ok(source)
+    }
+
+    /// Leaves the subscriber only those pages to hash that may differ from the table with this
+    /// digest. False if no stamp tells which they are.
+    pub fn narrow_to_stamp(&self, subscriber: &Subscriber, digest: Digest) -> bool {
+        let Live { stamper: Some(stamper), source: Some(source), .. } = &*lock(&self.live) else {
+            return false;
+        };
+        stamper.written_since(digest, source).map(|it| *subscriber.dirty() = it).is_some()
+    }
+
+    /// Notes that the saved table is the one that the subscriber hashed last.
+    pub fn stamp(&self, subscriber: &Subscriber, digest: Digest, pages: PageCount) {
+        self.restamp(|stamper, _| stamper.table_saved(digest, pages, subscriber.dirty().clone()));
+    }
+
+    fn restamp(&self, change: impl FnOnce(&mut Stamper, &Source)) {
+        let live = &mut *lock(&self.live);
+        if live.stamper.is_some()
+            && live.source.is_some()
+            && self.capture(live).is_ok()
+            && let Live { stamper: Some(stamper), source: Some(source), .. } = live
+        {
+            change(stamper, source);
+            stamper.save(source, &self.settings.state_dir);
+        }
     }
 
     pub fn node(&self) -> u64 {
@@ -227,12 +266,16 @@ impl Capture {
         Some(pages.bytes(source.page_size()) + suspects * u64::from(source.page_size().get()))
     }
 
-    pub async fn checkpoint_if_due(self: &Arc<Self>, index: Index) {
-        let limits = Thresholds {
+    fn thresholds(&self) -> Thresholds {
+        Thresholds {
             frames: self.settings.min_checkpoint_pages,
             age: self.settings.checkpoint_interval,
             truncate_frames: self.settings.truncate_pages,
-        };
+        }
+    }
+
+    pub async fn checkpoint_if_due(self: &Arc<Self>, index: Index) {
+        let limits = self.thresholds();
         let mut schedule = self.checkpoints.lock().await;
         if !schedule.is_due(&index, limits) {
             return;
@@ -240,7 +283,7 @@ impl Capture {
         let started = Instant::now();
         let checkpoint = move |capture: &Self| {
             capture.spill_outgrown();
-            Checkpointer::run(capture, limits).transpose()
+            capture.checkpoint().transpose()
         };
         // With no result, an upload is reading the database. The uploader comes back when it is done.
         let Some(result) = self.off_thread(checkpoint).await else { return };
@@ -253,6 +296,27 @@ impl Capture {
             tally.add(started.elapsed(), outcome.is_some());
         });
         schedule.note(&index, limits, outcome);
+    }
+
+    fn checkpoint(&self) -> Result<Option<Outcome>> {
+        let was_untouched = self.is_stamped();
+        let outcome = Checkpointer::run(self, self.thresholds());
+        if was_untouched {
+            self.restamp(Stamper::checkpointed);
+        }
+        outcome
+    }
+
+    fn is_stamped(&self) -> bool {
+        let live = lock(&self.live);
+        live.stamper.as_ref().zip(live.source.as_ref()).is_some_and(|(it, db)| it.is_untouched(db))
+    }
+
+    /// Comes before [`Self::close`], whose own checkpoint would leave the file without a stamp.
+    pub fn checkpoint_for_stamp(&self) {
+        if let Some(Err(error)) = self.is_stamped().then(|| self.checkpoint()) {
+            tracing::debug!(%error, "left the WAL to the last connection");
+        }
     }
 
     fn spill_outgrown(&self) {

@@ -20,6 +20,7 @@ mod read_lock;
 mod retained;
 mod source;
 mod sqlite_files;
+mod stamper;
 mod subscriber;
 mod view;
 mod watch;

@@ -10,6 +10,7 @@ use ltx::page_table::PageTable;
 
 use super::dirty::Dirty;
 use super::read_lock::ReadLock;
+use crate::state_dir::Stamp;
 use crate::wal::Frames;
 
 /// Small enough to stay in the processor's cache between the read and the hash.
@@ -69,6 +70,21 @@ impl View {
     /// Hashes every page.
     pub fn table(&self) -> Result<PageTable> {
         Ok(self.rehash(None, &Dirty::all(), &AtomicU64::new(0))?.0)
+    }
+
+    /// The pages that the database file may have otherwise, ascending.
+    pub(crate) fn pages_in_wal(&self) -> impl Iterator<Item = Pgno> {
+        self.in_wal.keys().copied()
+    }
+
+    /// The pages in which this state may differ from the table of a stamp that the file still has.
+    pub(super) fn unstamped(&self, stamp: &Stamp) -> Dirty {
+        Dirty::of(stamp.except.iter().copied().chain(self.pages_in_wal()))
+    }
+
+    /// As [`Self::table`], but it hashes only what the stamp of `saved` leaves open.
+    pub(crate) fn table_by(&self, stamp: &Stamp, saved: &PageTable) -> Result<PageTable> {
+        Ok(self.rehash(Some(saved), &self.unstamped(stamp), &AtomicU64::new(0))?.0)
     }
 
     /// The page table of this state. Given an `earlier` one, it reads only the `dirty` pages, and

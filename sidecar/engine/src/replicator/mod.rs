@@ -24,7 +24,7 @@ pub use crate::settings::Settings;
 pub use crate::status::{State, Tally};
 
 use crate::capture::{Capture, Subscriber, monitor};
-use crate::lineage::Terms;
+use crate::lineage::{Guard, Terms};
 use crate::maintenance::{Maintenance, MaintenanceRequest, Scope};
 use crate::request_queue::{Ending, RequestQueue};
 use crate::status::Status;
@@ -67,7 +67,8 @@ impl Replicator {
         let span = tracing::error_span!("replicator", db = %settings.db.display());
         let terms = Terms::new(lineage, &settings);
         let subscriber = Arc::new(Subscriber::new(Status::new(clock.clone())));
-        let capture = Arc::new(Capture::new(settings, clock, vec![subscriber.clone()]));
+        let capture = Capture::new(settings, clock, vec![subscriber.clone()]);
+        let capture = Arc::new(capture.stamping(terms.guard == Guard::Lease));
         let destination = Arc::new(Destination::new(replica, terms, &capture, subscriber));
         let uploader = Uploader::new(capture.clone(), destination.clone());
 
@@ -95,6 +96,7 @@ impl Replicator {
                 if closing.has_code(Code::ReplicaHasAnotherWriter) {
                     capture.settings.state_dir.change_node(&*capture.clock);
                 }
+                capture.checkpoint_for_stamp();
                 capture.close(closing);
             };
             capture.off_thread(close).await;

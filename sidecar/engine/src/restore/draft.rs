@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use base::paths::companion;
 use base::sys::fs::FileExt;
-use base::{Code, Context, Error, PageSize, Pgno, Result};
+use base::{Code, Context, Error, PageCount, PageSize, Pgno, Result};
 use ltx::batch_pages;
 use ltx::digest::PageHash;
 use ltx::page_table::PageTable;
@@ -25,8 +25,8 @@ pub(crate) struct Draft {
     pub file: Arc<File>,
     /// What is to be installed.
     pub state: State,
-    /// The ascending pages that the file lacks, because the existing copy has them.
-    pub absent: Vec<Pgno>,
+    /// The ascending pages that the file has, if the existing copy is to supply the others.
+    present: Option<Vec<Pgno>>,
     /// The replica's version of page 1, and of the pages that the caller altered.
     pub originals: Vec<(Pgno, Vec<u8>)>,
 }
@@ -40,14 +40,16 @@ impl Draft {
     pub fn new(assembly: &Assembly, older: Option<(&State, Option<&Receipt>)>) -> Result<Self> {
         let (file, size) = (assembly.file.clone(), assembly.header.page_size);
         file.set_len(assembly.header.commit.bytes(size)).during(|| "size the restored database")?;
-        let mut absent = assembly.from_older.clone();
-        if let Some((state, receipt)) = older {
+        let mut present = assembly.fetched.clone();
+        let older = older.filter(|(state, _)| state.table.page_size() == size);
+        if let Some(((state, receipt), present)) = older.zip(present.as_mut()) {
             let first = [(Pgno::FIRST, state.first_page.clone())];
             let originals = receipt.map_or(&first[..], |receipt| &receipt.originals);
-            absent.retain(|page| originals.binary_search_by_key(page, |it| it.0).is_err());
-            for (page, content) in originals {
-                if assembly.from_older.binary_search(page).is_ok() {
+            for (page, content) in originals.iter().filter(|it| assembly.header.commit.holds(it.0))
+            {
+                if let Err(at) = present.binary_search(page) {
                     write_pages(&file, size, &[*page], content)?;
+                    present.insert(at, *page);
                 }
             }
         }
@@ -58,7 +60,7 @@ impl Draft {
             file,
             originals: vec![(Pgno::FIRST, first_page.clone())],
             state: State { table: assembly.table.clone(), first_page },
-            absent,
+            present,
         })
     }
 
@@ -66,7 +68,12 @@ impl Draft {
         self.state.table.page_size()
     }
 
-    /// The content of some ascending pages that are not absent.
+    /// Whether the file has the page.
+    pub fn has(&self, page: Pgno) -> bool {
+        self.present.as_ref().is_none_or(|present| present.binary_search(&page).is_ok())
+    }
+
+    /// The content of some ascending pages that the file has.
     pub fn read(&self, pages: &[Pgno]) -> Result<Vec<u8>> {
         let mut content = read_pages(&self.file, self.page_size(), pages)?;
         if pages.first() == Some(&Pgno::FIRST) {
@@ -77,12 +84,28 @@ impl Draft {
 
     /// Copies in the pages that the existing copy was to supply.
     pub fn fill(&mut self, db: &Path) -> Result<()> {
-        if !self.absent.is_empty() {
+        let lacking = self.present.iter().flat_map(|_| self.state.table.page_numbers());
+        let absent: Vec<_> = lacking.filter(|&page| !self.has(page)).collect();
+        if !absent.is_empty() {
             let view = open_view(db).map_err(|_| older_state_changed())?;
-            copy_pages(&view, &self.absent, &self.state.table, &self.file)?;
-            self.absent.clear();
+            copy_pages(&view, &absent, &self.state.table, &self.file)?;
         }
+        self.present = None;
         Ok(())
+    }
+
+    /// Runs `work` on a connection that can only read. The pages that the file lacks are read from
+    /// the copy `db` as they are needed.
+    pub fn inspect<T>(&self, db: &Path, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        if self.read_lock.is_some() {
+            return work(&connect(&self.path)?);
+        }
+        let view = |_| open_view(db).map_err(|_| older_state_changed());
+        let rest = self.present.as_ref().map(view).transpose()?.zip(self.present.clone());
+        let pages = DraftPages { file: self.file.clone(), table: self.state.table.clone(), rest };
+        let connection = query::vfs::open(pages)?;
+        let outcome = work(&connection);
+        connection.failure().map_or(outcome, Err)
     }
 
     /// Lets the caller open the filled file with SQLite.
@@ -117,6 +140,32 @@ impl Draft {
     }
 }
 
+struct DraftPages {
+    file: Arc<File>,
+    table: PageTable,
+    /// The existing copy, which supplies all but these ascending pages.
+    rest: Option<(View, Vec<Pgno>)>,
+}
+
+impl query::vfs::Pages for DraftPages {
+    fn page_size(&self) -> PageSize {
+        self.table.page_size()
+    }
+
+    fn page_count(&self) -> PageCount {
+        self.table.pages()
+    }
+
+    fn read(&mut self, page: Pgno) -> Result<Vec<u8>> {
+        match &self.rest {
+            Some((view, present)) if present.binary_search(&page).is_err() => {
+                read_expected(view, &[page], &self.table)
+            }
+            _ => read_pages(&self.file, self.page_size(), &[page]),
+        }
+    }
+}
+
 /// Moves the whole WAL into the database file. False if another connection is in the way.
 pub(crate) fn empty_wal(connection: &Connection) -> Result<bool> {
     let busy: bool =
@@ -132,18 +181,21 @@ pub(crate) fn copy_pages(
     to: &File,
 ) -> Result<()> {
     let size = expected.page_size();
+    let copy = |batch| write_pages(to, size, batch, &read_expected(view, batch, expected)?);
+    pages.chunks(batch_pages(size)).try_for_each(copy)
+}
+
+fn read_expected(view: &View, pages: &[Pgno], expected: &PageTable) -> Result<Vec<u8>> {
+    let size = expected.page_size();
     if view.page_size() != size || pages.last().is_some_and(|&page| !view.pages().holds(page)) {
         return Err(older_state_changed());
     }
-    for batch in pages.chunks(batch_pages(size)) {
-        let content = view.read(batch)?;
-        let mut found = batch.iter().zip(content.chunks_exact(size.bytes()));
-        if found.any(|(&page, bytes)| expected.get(page) != Some(PageHash::of(page, bytes))) {
-            return Err(older_state_changed());
-        }
-        write_pages(to, size, batch, &content)?;
+    let content = view.read(pages)?;
+    let mut found = pages.iter().zip(content.chunks_exact(size.bytes()));
+    match found.all(|(&page, bytes)| expected.get(page) == Some(PageHash::of(page, bytes))) {
+        true => Ok(content),
+        false => Err(older_state_changed()),
     }
-    Ok(())
 }
 
 fn runs(pages: &[Pgno]) -> impl Iterator<Item = &[Pgno]> {

@@ -5,7 +5,7 @@
 //! | nothing, or a file that is no database | rename |
 //! | a database with other hard links, which must keep their content | rename; an error if it is mounted, or open in WAL mode |
 //! | an empty file, or a database that nobody else is using | the pages that differ, through a [`journal`] |
-//! | a database that others have open in WAL mode | SQLite's backup, which is one write transaction |
+//! | a database that others have open in WAL mode | the pages that differ, in one write transaction: see [`open_database`] |
 //!
 //! Each way checks, with its lock held, that the file is still the one that was examined. An error
 //! of `Kind::Unavailable` means that nothing has changed, and that another try may work.
@@ -20,14 +20,14 @@ use base::sys::access::{give_to_owner_of, has_other_links};
 use base::sys::disk;
 use base::{Code, Context, Error, Kind, Pgno, Result, files};
 use jiff::Timestamp;
-use rusqlite::backup::{Backup, StepResult};
 use rusqlite::config::DbConfig;
 
 use super::draft::{Draft, copy_pages, empty_wal, older_state_changed, write_pages};
-use super::local::{Database, Output, connect, is_absent};
+use super::local::{Database, Output, State, connect, data_version, is_absent};
 use super::scratch::{Scratch, move_to_new};
-use super::{journal, kept};
+use super::{journal, kept, open_database};
 use crate::capture::open_view;
+use crate::state_dir::Settled;
 
 /// Long enough for readers to finish while new ones are held back.
 const FOLLOWER_LOCK_WAIT: Duration = Duration::from_secs(1);
@@ -53,6 +53,10 @@ pub(super) struct Install<'a> {
     /// Whether a WAL whose database is gone is saved.
     pub keep_wal: bool,
     pub now: Timestamp,
+    /// Whether to fill in [`Self::settled`].
+    pub stamps: bool,
+    /// The file as it was left, and the pages of the draft that only its WAL has.
+    pub settled: Option<(Settled, Vec<Pgno>)>,
 }
 
 fn changed() -> Error {
@@ -68,7 +72,7 @@ fn linked(reason: &str) -> Error {
 
 impl Install<'_> {
     /// Returns the path of the kept copy, if one was made.
-    pub fn over(mut self, found: &mut Output) -> Result<Option<PathBuf>> {
+    pub fn over(&mut self, found: &mut Output) -> Result<Option<PathBuf>> {
         if self.mode == Mode::Follow {
             self.draft.state.leave_wal_mode();
         }
@@ -96,14 +100,30 @@ impl Install<'_> {
             return Err(linked("open"));
         }
         if !self.lock_out_others(local)? {
-            return self.back_up(local, copy);
+            return self.write_through_sqlite(local, copy);
         }
         let file = self.open_for_writing();
         let patched =
             file.as_ref().map_err(Error::clone).and_then(|it| self.patch(local, copy, it));
+        if patched.is_ok() {
+            self.settled = self.settle(self.db).zip(Some(Vec::new()));
+        }
         // The connection closes first, because closing the file drops its locks.
         *found = Output::Nothing;
         patched
+    }
+
+    fn settle(&self, file: &Path) -> Option<Settled> {
+        self.stamps.then(|| Settled::wait(file, parent(&self.draft.path)))?
+    }
+
+    /// The pages in which the draft differs from the old database.
+    fn differing_from(&self, old: &State) -> Result<Vec<Pgno>> {
+        let pages: Vec<_> = self.draft.state.table.differing_from(&old.table).collect();
+        match pages.iter().all(|&page| self.draft.has(page)) {
+            true => Ok(pages),
+            false => Err(older_state_changed()),
+        }
     }
 
     /// Makes the draft a complete database on disk, ready to be renamed.
@@ -117,6 +137,7 @@ impl Install<'_> {
     fn create(&mut self) -> Result<()> {
         self.finish_draft()?;
         give_to_owner_of(&fs::metadata(parent(self.db))?, &self.draft.path);
+        let settled = self.settle(&self.draft.path);
         // SQLite would apply these to the new database. They are looked for first, so that those of
         // a database that is being created at this moment are not among them.
         let stale = COMPANIONS.map(|it| Some(companion(self.db, it)).filter(|it| it.exists()));
@@ -126,9 +147,11 @@ impl Install<'_> {
         }
         stale.iter().flatten().try_for_each(|path| files::remove(path))?;
         match move_to_new(&self.draft.path, self.db) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(changed()),
-            moved => Ok(moved?),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(changed()),
+            moved => moved?,
         }
+        self.settled = settled.and_then(|it| it.moved_to(self.db)).zip(Some(Vec::new()));
+        Ok(())
     }
 
     /// The file stays the same file, since it may be a bind mount or open in the application.
@@ -250,21 +273,16 @@ impl Install<'_> {
         if !local.is_unchanged()? {
             return Err(changed());
         }
-        let (old, draft) = (&local.state, &mut *self.draft);
+        let old = &local.state;
         if !local.is_wal {
-            draft.state.advance_counters_past(old);
+            self.draft.state.advance_counters_past(old);
         }
-        let new = &draft.state.table;
-        let pages: Vec<_> =
-            new.page_numbers().filter(|&it| new.get(it) != old.table.get(it)).collect();
-        if pages.iter().any(|page| draft.absent.binary_search(page).is_ok()) {
-            return Err(older_state_changed());
-        }
+        let pages = self.differing_from(old)?;
         if local.is_wal && !empty_wal(&local.connection)? {
             return Err(changed());
         }
         local.connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
-        let is_same = *new == old.table;
+        let is_same = self.draft.state.table == old.table;
         let kept = self.store_kept(copy)?;
         if is_same {
             return Ok(kept);
@@ -275,27 +293,41 @@ impl Install<'_> {
         journal::replace(self.scratch, self.draft, &pages, self.db, file).map(|()| kept)
     }
 
-    fn back_up(&mut self, local: &Database, copy: Option<PathBuf>) -> Result<Option<PathBuf>> {
+    fn write_through_sqlite(
+        &mut self,
+        local: &Database,
+        copy: Option<PathBuf>,
+    ) -> Result<Option<PathBuf>> {
         let size = self.draft.page_size();
         if local.state.table.page_size() != size {
             return Err(Error::unavailable(format!(
                 "its page size cannot change to {size} while another connection has it open"
             )));
         }
-        self.draft.fill(self.db)?;
-        let (source, mut target) = (connect(&self.draft.path)?, connect(self.db)?);
-        let backup = Backup::new(&source, &mut target)?;
-        // A step of no pages takes the write lock.
-        if backup.step(0)? != StepResult::More || !local.is_unchanged()? {
-            return Err(changed());
-        }
-        let kept = self.store_kept(copy)?;
-        if backup.step(-1)? != StepResult::Done {
-            return Err(changed());
-        }
-        drop(backup);
-        // The WAL now holds a whole database. If a reader is in the way, it shrinks later.
+        let (old, mut target) = (&local.state, connect(self.db)?);
+        let pages = if open_database::takes_pages(&target, old, &self.draft.state) {
+            self.draft.state.follow_in_wal_mode(old);
+            Some(self.differing_from(old)?)
+        } else {
+            self.draft.fill(self.db).map(|()| None)?
+        };
+        let locked = || if local.is_unchanged()? { self.store_kept(copy) } else { Err(changed()) };
+        let version = data_version(&target)?;
+        let kept = match pages {
+            Some(pages) => {
+                open_database::write_pages(&mut target, self.draft, &pages, old, locked)?
+            }
+            None => open_database::back_up(&mut target, &self.draft.path, locked)?
+                .ok_or_else(changed)?,
+        };
+        // If a reader is in the way, the WAL shrinks later.
         let _ = empty_wal(&target);
+        // Our own commit leaves this connection's version as it was, and any other changes it.
+        if let Some(Ok(view)) = self.stamps.then(|| open_view(self.db))
+            && data_version(&target) == Ok(version)
+        {
+            self.settled = self.settle(self.db).zip(Some(view.pages_in_wal().collect()));
+        }
         Ok(kept)
     }
 

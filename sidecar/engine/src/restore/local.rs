@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base::paths::{companion, real_path};
-use base::sys::fs::Inode;
+use base::sys::fs::FileStatus;
 use base::{Context, Error, Kind, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
 use ltx::page_table::PageTable;
@@ -16,12 +16,12 @@ use rusqlite::{Connection, OpenFlags};
 
 use crate::capture::{View, open_view};
 use crate::db_header::{self, CHANGE_COUNTER, JOURNAL_MODE, SCHEMA_COOKIE, VALID_FOR};
-use crate::state_dir::Receipt;
-use crate::state_dir::StateDir;
+use crate::state_dir::{AppendBudget, Receipt, StateDir};
 
 /// How many rows the schema has in its root page.
 const SCHEMA_CELLS: Range<usize> = 103..105;
 const ROLLBACK_MODE: u8 = 1;
+const WAL_MODE: u8 = 2;
 
 /// Whether replacing a copy would lose anything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,17 +40,24 @@ pub enum Existing {
 
 /// Looks at a copy, without the network.
 pub fn existing(db: &Path, state_dir: &StateDir) -> Result<Existing> {
-    Ok(Records::load(state_dir).classify(&Output::examine(&real_path(db)?, None)?))
+    let records = Records::load(state_dir);
+    Ok(records.classify(&Output::examine(&real_path(db)?, records.shortcut(state_dir))?))
 }
 
-/// The digest of a copy, with its WAL applied. `None` if it is missing, empty or unreadable.
-pub fn local_digest(db: &Path) -> Result<Option<Digest>> {
-    Ok(Output::examine(&real_path(db)?, None)?.state().map(|state| state.table.digest()))
+/// The hashes of a copy, with its WAL applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hashes {
+    pub digest: Digest,
+    /// As the digest, but the same however the state was installed.
+    pub fingerprint: Digest,
 }
 
-/// As [`local_digest`], but the same however the state was installed.
-pub fn local_fingerprint(db: &Path) -> Result<Option<Digest>> {
-    Ok(Output::examine(&real_path(db)?, None)?.state().map(State::fingerprint))
+/// `None` if the copy is missing, empty or unreadable. It believes a stamp.
+pub fn local_hashes(db: &Path) -> Result<Option<Hashes>> {
+    let db = real_path(db)?;
+    let state_dir = StateDir::beside(&db);
+    let records = Records::load(&state_dir);
+    Ok(Output::examine(&db, records.shortcut(&state_dir))?.state().map(State::hashes))
 }
 
 /// Whether there is no file at the path, or an empty one.
@@ -83,12 +90,22 @@ impl State {
         db_header::fingerprint(&self.table, self.first_page_content())
     }
 
+    pub fn hashes(&self) -> Hashes {
+        Hashes { digest: self.table.digest(), fingerprint: self.fingerprint() }
+    }
+
     /// Makes connections that have read `old` in rollback mode drop their pages and their schema.
     pub fn advance_counters_past(&mut self, old: &Self) {
         let next = |field| db_header::field(&old.first_page, field).wrapping_add(1).to_be_bytes();
         self.edit(CHANGE_COUNTER, &next(CHANGE_COUNTER));
         self.edit(VALID_FOR, &next(CHANGE_COUNTER));
         self.edit(SCHEMA_COOKIE, &next(SCHEMA_COOKIE));
+    }
+
+    /// The same for connections in WAL mode, which the database must stay in.
+    pub fn follow_in_wal_mode(&mut self, old: &Self) {
+        self.advance_counters_past(old);
+        self.edit(JOURNAL_MODE, &[WAL_MODE; 2]);
     }
 
     pub fn leave_wal_mode(&mut self) {
@@ -101,6 +118,16 @@ impl State {
     }
 }
 
+/// What may spare hashing a database.
+#[derive(Clone, Copy)]
+pub(crate) enum Shortcut<'a> {
+    None,
+    /// What a follower put there last.
+    Installed(&'a State),
+    /// The saved table, if the stamp in that folder still holds.
+    Stamp(&'a StateDir, &'a PageTable),
+}
+
 pub(crate) enum Output {
     Nothing,
     EmptyFile,
@@ -109,8 +136,7 @@ pub(crate) enum Output {
 }
 
 impl Output {
-    /// `installed` is what a follower put there last. If it is still there, it is not hashed again.
-    pub fn examine(db: &Path, installed: Option<&State>) -> Result<Self> {
+    pub fn examine(db: &Path, shortcut: Shortcut<'_>) -> Result<Self> {
         let metadata = match fs::metadata(db) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Self::Nothing),
             found => found.during(|| format!("cannot access output path {}", db.display()))?,
@@ -121,7 +147,7 @@ impl Output {
         if metadata.len() == 0 {
             return Ok(Self::EmptyFile);
         }
-        match Database::open(db, Inode::of(&metadata), installed) {
+        match Database::open(db, FileStatus::of(&metadata), shortcut) {
             Ok(local) => Ok(Self::Database(Box::new(local))),
             Err(error) if error.kind == Kind::Damaged => Ok(Self::Unreadable),
             Err(error) => Err(error.during(format!("read {}", db.display()))),
@@ -131,9 +157,22 @@ impl Output {
     /// Examines it again if the file may have changed.
     pub fn refresh(&mut self, db: &Path) -> Result<()> {
         if !matches!(self, Self::Database(local) if local.is_unchanged()?) {
-            *self = Self::Nothing;
-            *self = Self::examine(db, None)?;
+            self.hash_again(db)?;
         }
+        Ok(())
+    }
+
+    /// For work that reads every page anyway, and would fail on one that a failing disk has changed.
+    pub fn doubt_stamp(&mut self, db: &Path) -> Result<()> {
+        match self {
+            Self::Database(local) if local.is_by_stamp => self.hash_again(db),
+            _ => Ok(()),
+        }
+    }
+
+    fn hash_again(&mut self, db: &Path) -> Result<()> {
+        *self = Self::Nothing;
+        *self = Self::examine(db, Shortcut::None)?;
         Ok(())
     }
 
@@ -152,12 +191,13 @@ pub(crate) struct Database {
     pub state: State,
     /// As SQLite has it: a `-wal` with content counts, whatever the header says.
     pub is_wal: bool,
-    inode: Inode,
+    is_by_stamp: bool,
+    file: FileStatus,
     version: i64,
 }
 
 impl Database {
-    fn open(db: &Path, inode: Inode, installed: Option<&State>) -> Result<Self> {
+    fn open(db: &Path, found: FileStatus, shortcut: Shortcut<'_>) -> Result<Self> {
         let had_wal = companion(db, "-wal").exists();
         let connection = connect(db)?;
         // Looking must not fold a WAL into the database, nor leave one where there was none.
@@ -167,18 +207,33 @@ impl Database {
         let is_wal = connection
             .pragma_query_value(None, "journal_mode", |row| row.get::<_, String>(0))?
             == "wal";
-        let state = match installed {
+        // Opening may have played a journal back, so the stamp is judged only now.
+        let file = FileStatus::at(db).filter(|now| now.inode == found.inode).unwrap_or(found);
+        let mut is_by_stamp = false;
+        let state = match shortcut {
             // In rollback mode every commit changes page 1.
-            Some(state) if !is_wal && view.read(&[Pgno::FIRST])? == state.first_page => {
+            Shortcut::Installed(state)
+                if !is_wal && view.read(&[Pgno::FIRST])? == state.first_page =>
+            {
                 state.clone()
+            }
+            Shortcut::Stamp(state_dir, saved)
+                if let Some(stamp) =
+                    state_dir.stamp(file).filter(|it| it.digest == saved.digest()) =>
+            {
+                is_by_stamp = true;
+                State {
+                    table: view.table_by(&stamp, saved)?,
+                    first_page: view.read(&[Pgno::FIRST])?,
+                }
             }
             _ => State::of(&view)?,
         };
-        Ok(Self { db: db.into(), connection, state, is_wal, inode, version })
+        Ok(Self { db: db.into(), connection, state, is_wal, is_by_stamp, file, version })
     }
 
     pub fn is_unchanged(&self) -> Result<bool> {
-        Ok(fs::metadata(&self.db).is_ok_and(|file| Inode::of(&file) == self.inode)
+        Ok(FileStatus::at(&self.db).is_some_and(|now| now.is_unwritten_since(self.file))
             && data_version(&self.connection)? == self.version)
     }
 }
@@ -193,7 +248,7 @@ pub(crate) fn connect(db: &Path) -> Result<Connection> {
     Ok(connection)
 }
 
-fn data_version(connection: &Connection) -> Result<i64> {
+pub(super) fn data_version(connection: &Connection) -> Result<i64> {
     Ok(connection.pragma_query_value(None, "data_version", |row| row.get(0))?)
 }
 
@@ -202,12 +257,22 @@ fn data_version(connection: &Connection) -> Result<i64> {
 pub(crate) struct Records {
     pub receipt: Option<Receipt>,
     pub replicated: Vec<(Txid, Digest)>,
+    /// The saved table, and the room to append to it.
+    pub saved: Option<(PageTable, Option<AppendBudget>)>,
 }
 
 impl Records {
     pub fn load(state_dir: &StateDir) -> Self {
-        let saved = state_dir.saved_table().map(|saved| (saved.txid, saved.table.digest()));
-        Self { receipt: state_dir.receipt(), replicated: saved.into_iter().collect() }
+        let saved = state_dir.resume_table();
+        Self {
+            receipt: state_dir.receipt(),
+            replicated: saved.iter().map(|(it, _)| (it.txid, it.table.digest())).collect(),
+            saved: saved.map(|(it, budget)| (it.table, budget)),
+        }
+    }
+
+    pub fn shortcut<'a>(&'a self, state_dir: &'a StateDir) -> Shortcut<'a> {
+        self.saved.as_ref().map_or(Shortcut::None, |(table, _)| Shortcut::Stamp(state_dir, table))
     }
 
     /// The receipt, if the copy is untouched since that restore.

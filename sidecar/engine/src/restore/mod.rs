@@ -12,6 +12,7 @@ mod integrity;
 mod journal;
 mod kept;
 pub(crate) mod local;
+mod open_database;
 pub(crate) mod prepared;
 pub(crate) mod scratch;
 mod seed;
@@ -26,7 +27,8 @@ pub use guard::Keep;
 pub(crate) use install::Mode;
 pub use integrity::{Finding, Integrity, examine};
 pub use kept::{is_kept_copy, kept_copies, store as store_kept_copy};
-pub use local::{Existing, existing, is_absent, local_digest, local_fingerprint};
+pub use local::{Existing, Hashes, existing, is_absent, local_hashes};
+pub use ltx::digest::Digest;
 pub use prepared::{Prepared, prepare};
 pub use replica::assemble::Progress;
 pub use replica::point::Target;
@@ -36,7 +38,6 @@ pub use seed::seed;
 
 use base::clock::SharedClock;
 use base::{Result, Txid};
-use ltx::digest::Digest;
 use replica::Replica;
 
 use crate::state_dir::StateDir;
@@ -54,9 +55,17 @@ pub struct Request {
     pub is_earlier: bool,
     /// The TXID that the copy is believed to be at. A wrong one costs only time.
     pub hint: Option<Txid>,
+    /// The digest of that state. With it, the pages that the copy has changed since are fetched singly.
+    pub hint_digest: Option<Digest>,
+    /// The copy's replicator goes on where it was, so what `state_dir` says of its uploads stays.
+    pub resumes_uploads: bool,
     /// The most reads under way at once, in place of a default that suits the back end.
     pub parallelism: Option<usize>,
     pub progress: Option<Progress>,
+    /// Believe the stamp in `state_dir` in place of reading an untouched copy, and leave a new one.
+    pub stamps: bool,
+    /// See [`replica::assemble::Assembler::successors`].
+    pub successors: Option<String>,
 }
 
 impl Request {
@@ -69,8 +78,12 @@ impl Request {
             target: Target::Latest,
             is_earlier: false,
             hint: None,
+            hint_digest: None,
+            resumes_uploads: false,
             parallelism: None,
             progress: None,
+            stamps: false,
+            successors: None,
         }
     }
 }

@@ -8,20 +8,21 @@ use std::time::Duration;
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
 use base::paths::{parent, real_path};
-use base::{Code, Context, Kind, Result};
+use base::{Code, Context, Kind, Pgno, Result};
 use ltx::Header;
 use ltx::digest::Digest;
+use ltx::page_table::PageTable;
 use replica::Replica;
 
 use super::draft::Draft;
 use super::guard::{Guard, Keep};
 use super::install::{Install, Mode};
 use super::integrity::{Finding, Integrity, examine};
-use super::local::{Existing, Output, Records, State};
+use super::local::{Existing, Hashes, Output, Records, Shortcut, State};
 use super::scratch::{CreatedFolders, Scratch};
 use super::{Request, Restored, Target};
 use crate::db_header::Counters;
-use crate::state_dir::{Event, Origin, Receipt, SavedTable};
+use crate::state_dir::{Event, Origin, Receipt, SavedTable, Settled, Stamp};
 use base::sys::fs::FileIdentity;
 use replica::ancestry::{Landmark, has_digest, has_state};
 use replica::assemble::{Assembler, Assembly, OlderState};
@@ -29,6 +30,8 @@ use replica::point::{header_at, is_about_one_file};
 
 const LOCK_WAIT: Duration = Duration::from_secs(10);
 const LOCK_RETRY: Duration = Duration::from_millis(20);
+/// With more than one page in this many changed, reading whole files is the cheaper way back.
+const CHANGED_SHARE_MAX: u32 = 4;
 
 /// A verified state that is not yet installed. Dropping it leaves no trace.
 pub struct Prepared {
@@ -37,8 +40,8 @@ pub struct Prepared {
     assembly: Assembly,
     existing: Existing,
     had_state_dir: bool,
-    /// The fingerprint of the old database when the restore began.
-    first_seen: Option<Digest>,
+    /// Of the old database when the restore began.
+    first_seen: Option<Hashes>,
     files: Arc<Mutex<Files>>,
 }
 
@@ -66,18 +69,25 @@ impl Prepared {
     ) -> Result<Self> {
         request.db = real_path(&request.db)?;
         assembler.progress = request.progress.clone();
+        assembler.successors = request.successors.clone();
         if let Some(requests) = request.parallelism {
             assembler.read_ahead.requests = requests.max(1);
         }
-        let Request { db, state_dir, .. } = request.clone();
-        let (found, mut records, scratch) = retry_while_locked(&request, move || {
-            let found = Output::examine(&db, installed.as_ref())?;
-            Ok((found, Records::load(&state_dir), Scratch::create(parent(&db))?))
+        let asked = request.clone();
+        let (found, older, mut records, scratch) = retry_while_locked(&request, move || {
+            let Request { db, state_dir, stamps, .. } = &asked;
+            let mut records = Records::load(state_dir);
+            records.saved.take_if(|_| !stamps);
+            let shortcut =
+                installed.as_ref().map_or(records.shortcut(state_dir), Shortcut::Installed);
+            let found = Output::examine(db, shortcut)?;
+            let older = before_changes(&found, &records, &asked)
+                .or_else(|| older_state(&found, &records, &asked, mode));
+            Ok((found, older, records, Scratch::create(parent(db))?))
         })
         .await?;
 
         assembler.durable = found.state().is_none();
-        let older = older_state(&found, &records, &request, mode);
         let assembly =
             assembler.assemble(&scratch.path("db")?, request.target, older.as_ref()).await?;
         let draft = Draft::new(&assembly, found.state().map(|it| (it, records.receipt_of(it))))?;
@@ -90,8 +100,7 @@ impl Prepared {
                 header => records.replicated.extend(digest_of(&header?)),
             }
         }
-        let (existing, first_seen) =
-            (records.classify(&found), found.state().map(State::fingerprint));
+        let (existing, first_seen) = (records.classify(&found), found.state().map(State::hashes));
         assembler.clock.reach("restore: prepared").await;
         let files = Arc::new(Mutex::new(Files { found, records, draft, scratch }));
         let had_state_dir = request.state_dir.path().exists();
@@ -132,12 +141,27 @@ impl Prepared {
 
     /// Of the old database when the restore began, and of the state that is to replace it.
     pub fn fingerprints(&self) -> (Option<Digest>, Digest) {
-        (self.first_seen, lock(&self.files).draft.state.fingerprint())
+        (self.first_seen.map(|it| it.fingerprint), lock(&self.files).draft.state.fingerprint())
+    }
+
+    /// The digest of the old database when the restore began.
+    pub fn old_digest(&self) -> Option<Digest> {
+        self.first_seen.map(|it| it.digest)
     }
 
     /// What was at the output path when the restore began.
     pub fn existing(&self) -> Existing {
         self.existing
+    }
+
+    /// Runs `work`, perhaps more than once, on a connection to the state that can only read. It costs
+    /// only the pages that are read.
+    pub async fn inspect<T: Send + 'static>(
+        &mut self,
+        work: impl Fn(&rusqlite::Connection) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
+        let db = self.request.db.clone();
+        self.run(move |Files { draft, .. }| draft.inspect(&db, &work)).await
     }
 
     /// The state as a temporary database. The caller may read it and commit to it through SQLite,
@@ -221,7 +245,7 @@ impl Prepared {
             Keep::IfChanged if self.first_seen.is_none() => return Ok(Guard::Cleared),
             Keep::IfChanged => true,
         };
-        Ok(Guard::Keep { except: self.first_seen.filter(|_| is_expendable) })
+        Ok(Guard::Keep { except: self.fingerprints().0.filter(|_| is_expendable) })
     }
 
     /// Whether the old database is a state of this very replica. The local records alone cannot
@@ -233,7 +257,7 @@ impl Prepared {
             (state.table.digest(), records.receipt_of(state).map(|receipt| receipt.header))
         };
         let Assembler { replica, catalog, .. } = &self.assembler;
-        if self.first_seen == Some(self.fingerprints().1)
+        if self.fingerprints().0 == Some(self.fingerprints().1)
             || self.assembly.headers.iter().any(|header| header.digest == Some(digest))
         {
             return Ok(true);
@@ -259,20 +283,35 @@ impl Prepared {
                 guard.keep_sidecars_out(&db, &self.request.state_dir)?
             }
         };
+        let stamps = self.request.stamps;
         let installing = self.run(move |Files { found, records, draft, scratch }| {
             draft.absorb_commits()?;
             let keep = guard.apply(&db, found)? && records.classify(found) != Existing::Missing;
+            if keep {
+                found.doubt_stamp(&db)?;
+            }
             let keep_wal = !matches!(guard, Guard::Cleared);
-            let install = Install { db: &db, scratch, draft, mode, keep, keep_wal, now };
-            install.over(found).during(|| format!("install {}", db.display()))
+            let mut install = Install {
+                db: &db,
+                scratch,
+                draft,
+                mode,
+                keep,
+                keep_wal,
+                now,
+                stamps,
+                settled: None,
+            };
+            let kept = install.over(found).during(|| format!("install {}", db.display()))?;
+            Ok((kept, install.settled))
         });
-        let kept = installing.await?;
+        let (kept, settled) = installing.await?;
         self.assembler.clock.reach("restore: installed, not yet recorded").await;
 
         blocking(move || {
             // Without a receipt, the next restore might have to keep yet another copy.
             let remember = self.request.remember || kept.is_some() || self.had_state_dir;
-            if remember && let Err(error) = self.remember(mode) {
+            if remember && let Err(error) = self.remember(mode, settled) {
                 tracing::warn!(%error, "the next restore or upload may move the whole database");
             }
             let state = lock(&self.files).draft.state.clone();
@@ -281,9 +320,9 @@ impl Prepared {
         .await
     }
 
-    fn remember(&self, mode: Mode) -> Result<()> {
+    fn remember(&self, mode: Mode, settled: Option<(Settled, Vec<Pgno>)>) -> Result<()> {
         let (state_dir, assembly) = (&self.request.state_dir, &self.assembly);
-        let draft = &mut lock(&self.files).draft;
+        let Files { draft, records, .. } = &mut *lock(&self.files);
         let receipt = Receipt {
             header: self.header(),
             plan: assembly.plan_id,
@@ -294,6 +333,19 @@ impl Prepared {
         let file = self.request.db.metadata()?;
         let _parents = CreatedFolders::up_to(parent(state_dir.path()))?;
         state_dir.save_receipt(&receipt)?;
+        let stamp = |saved: &PageTable| {
+            let Some((file, in_wal)) = settled else { return };
+            // SQLite changes page 1 by itself.
+            let differing = saved.differing_from(&draft.state.table).chain([Pgno::FIRST]);
+            let except = differing.chain(in_wal).collect();
+            state_dir
+                .save_stamp(&Stamp { digest: saved.digest(), pages: saved.pages(), except }, file);
+        };
+        if self.request.resumes_uploads {
+            state_dir.saved_table().inspect(|saved| stamp(&saved.table));
+            return Ok(());
+        }
+        state_dir.unpin_tables()?;
         let Header { max: txid, time, commit, .. } = assembly.header;
         let is_earlier = self.request.is_earlier
             || (self.request.target != Target::Latest
@@ -310,8 +362,13 @@ impl Prepared {
         if mode != Mode::Follow {
             state_dir.remove_litestream_cache()?;
             let saved = SavedTable { txid: assembly.header.max, table: assembly.table.clone() };
-            state_dir.save_table(&saved)?;
+            let appended = records.saved.take().and_then(|(old, budget)| {
+                let budget = budget.filter(|_| old.page_size() == saved.table.page_size())?;
+                budget.append(&saved, &saved.table.differing_from(&old).collect::<Vec<_>>())
+            });
+            appended.map_or_else(|| state_dir.save_table(&saved), Ok)?;
         }
+        stamp(&assembly.table);
         state_dir.share_like(&file, !self.had_state_dir);
         Ok(())
     }
@@ -329,7 +386,11 @@ impl Prepared {
                     let target = Target::Txid(self.assembly.header.max);
                     let path = self.assembly.path.clone();
                     self.assembly = self.assembler.assemble(&path, target, None).await?;
-                    lock(&self.files).draft = Draft::new(&self.assembly, None)?;
+                    let (files, db) = (self.files.clone(), self.request.db.clone());
+                    lock(&files).draft = Draft::new(&self.assembly, None)?;
+                    self.request.state_dir.remove_stamp()?;
+                    retry_while_locked(&self.request, move || lock(&files).found.doubt_stamp(&db))
+                        .await?;
                 }
                 outcome => return outcome,
             }
@@ -359,6 +420,23 @@ async fn retry_while_locked<T: Send + 'static>(
     }
 }
 
+/// The state that the old database had at the hint, if it has changed a part of its pages since.
+fn before_changes(found: &Output, records: &Records, request: &Request) -> Option<OlderState> {
+    let (state, digest) = found.state().zip(request.hint_digest)?;
+    if state.table.digest() == digest || records.receipt_of(state).is_some() {
+        return None;
+    }
+    let table = request.state_dir.earlier_table(digest)?;
+    let lacking: Vec<_> = table.differing_from(&state.table).collect();
+    let is_little = lacking.len() <= (table.pages().0 / CHANGED_SHARE_MAX) as usize;
+    (is_little && table.page_size() == state.table.page_size()).then_some(OlderState {
+        table,
+        hint: request.hint,
+        origin: None,
+        lacking,
+    })
+}
+
 /// The old database as a state of the replica to build on, with the best guess at its TXID.
 fn older_state(
     found: &Output,
@@ -378,5 +456,5 @@ fn older_state(
         Existing::Missing | Existing::Unreadable => return None,
     };
     let origin = receipt.filter(|_| mode == Mode::Follow).map(|receipt| receipt.header);
-    Some(OlderState { table, hint, origin })
+    Some(OlderState { table, hint, origin, lacking: Vec::new() })
 }

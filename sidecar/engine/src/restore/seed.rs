@@ -5,7 +5,7 @@ use base::{Result, Txid};
 use replica::Replica;
 use replica::seed::{CheckedPlan, Seeding};
 
-use crate::state_dir::{SavedTable, StateDir};
+use crate::state_dir::StateDir;
 
 /// As [`replica::seed::seed`]. If `state_dir` has the page table of that state, the first replicator
 /// of `child` uploads only what differs from it.
@@ -24,11 +24,7 @@ pub async fn seed(
     let seeding = replica::seed::seed(parent, txid, child, checked, may_write, clock).await?;
     if let Seeding::Seeded { txid, digest, .. } = seeding {
         let dir = state_dir.clone();
-        blocking(move || match dir.saved_table().filter(|saved| saved.table.digest() == digest) {
-            Some(saved) => dir.save_table(&SavedTable { txid, ..saved }).map(drop),
-            None => Ok(()),
-        })
-        .await?;
+        blocking(move || dir.renumber_table(digest, txid)).await;
     }
     Ok(seeding)
 }

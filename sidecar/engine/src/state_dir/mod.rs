@@ -5,6 +5,7 @@
 mod origin;
 mod receipt;
 mod saved_table;
+mod stamp;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -14,11 +15,12 @@ pub(crate) use origin::{Event, ORIGINS_KEPT, Origin};
 pub(crate) use receipt::{ORIGINALS_BYTES_MAX, Receipt};
 pub(crate) use saved_table::AppendBudget;
 pub use saved_table::SavedTable;
+pub(crate) use stamp::{EXCEPTIONS_MAX, Settled, Stamp};
 
 use base::clock::Clock;
 use base::lock::{Access, FileLock};
 use base::sys::access::hand_over;
-use base::sys::fs::{FileIdentity, create_private_dir};
+use base::sys::fs::{FileIdentity, FileStatus, create_private_dir};
 use base::{Code, Context, Error, Pgno, Result, Txid, files};
 use jiff::Timestamp;
 use ltx::Header;
@@ -29,6 +31,8 @@ use std::io::Read;
 use std::time::SystemTime;
 
 const SAVED_TABLE: &str = "pages";
+const PINNED_TABLES: &str = "pages.pinned";
+const STAMP: &str = "stamp";
 const RECEIPT: &str = "restored";
 const INSTALLING: &str = "installing";
 const NODE: &str = "node";
@@ -141,7 +145,7 @@ impl StateDir {
 
     /// The files and folders that only save work, and that `reset` removes.
     pub fn caches(&self) -> Vec<PathBuf> {
-        let paths = [LITESTREAM_CACHE, SAVED_TABLE].map(|name| self.0.join(name));
+        let paths = [LITESTREAM_CACHE, SAVED_TABLE, PINNED_TABLES].map(|name| self.0.join(name));
         paths.into_iter().filter(|path| path.exists()).collect()
     }
 
@@ -161,6 +165,32 @@ impl StateDir {
         Some(SavedTable::read(self.0.join(SAVED_TABLE), visit)?.0)
     }
 
+    /// A recent or pinned table with this digest.
+    pub(crate) fn earlier_table(&self, digest: Digest) -> Option<PageTable> {
+        [PINNED_TABLES, SAVED_TABLE].into_iter().find_map(|name| {
+            let mut found = None;
+            SavedTable::read(self.0.join(name), |_, table, _| {
+                if table.digest() == digest {
+                    found = Some(table.clone());
+                }
+            });
+            found
+        })
+    }
+
+    /// Keeps the present tables known until the next restore, however much is uploaded meanwhile.
+    /// A failure only makes that restore a full one.
+    pub fn pin_tables(&self, wanted: Digest) {
+        let (pinned, saved) = (self.0.join(PINNED_TABLES), self.0.join(SAVED_TABLE));
+        if !saved_table::has_record(&pinned, wanted) && self.unpin_tables().is_ok() {
+            let _ = fs::hard_link(saved, pinned);
+        }
+    }
+
+    pub(crate) fn unpin_tables(&self) -> Result<()> {
+        files::remove(&self.0.join(PINNED_TABLES))
+    }
+
     pub(crate) fn table_saved_at(&self) -> Option<SystemTime> {
         fs::metadata(self.0.join(SAVED_TABLE)).and_then(|file| file.modified()).ok()
     }
@@ -175,6 +205,26 @@ impl StateDir {
         saved: &SavedTable,
     ) -> Result<AppendBudget> {
         saved.write(self.create(SAVED_TABLE)?, previous)
+    }
+
+    /// Gives the saved table another TXID, if it has this digest. It reads none of the hashes.
+    pub(crate) fn renumber_table(&self, digest: Digest, txid: Txid) {
+        saved_table::renumber(&self.0.join(SAVED_TABLE), digest, txid);
+    }
+
+    /// The stamp, if it is about a database file with this status.
+    pub(crate) fn stamp(&self, file: FileStatus) -> Option<Stamp> {
+        Stamp::parse(&fs::read(self.0.join(STAMP)).ok()?, file)
+    }
+
+    /// A failure only costs a pass over the database, since an earlier stamp stays true.
+    pub(crate) fn save_stamp(&self, stamp: &Stamp, file: Settled) {
+        let _ = stamp.to_bytes(file).map(|record| files::replace(&self.0.join(STAMP), &record));
+    }
+
+    /// For a caller that has found a page to differ, as a failing disk can make it.
+    pub(crate) fn remove_stamp(&self) -> Result<()> {
+        files::remove(&self.0.join(STAMP))
     }
 
     /// Oldest first.

@@ -13,7 +13,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use base::{Context, PageCount, PageSize, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
@@ -21,6 +21,7 @@ use ltx::page_table::PageTable;
 
 const MAGIC: [u8; 8] = *b"SSPAGES1";
 const ENTRY_BYTES: u64 = 20;
+const ENTRIES_AT_ONCE: u32 = 4096;
 /// Appended records may grow to the size of the table, or to this.
 const APPENDED_BYTES_MIN: u64 = 256 << 10;
 /// More entries than this are not appended on the path of an acknowledgement.
@@ -52,6 +53,7 @@ impl SavedTable {
         field(from).filter(|magic| *magic == MAGIC)?;
         let mut table = PageTable::new(PageSize::new(u32::from_be_bytes(field(from)?))?);
         let (mut newest, mut changed) = (None, Vec::new());
+        let (mut bytes, mut hashes) = (Vec::new(), Vec::new());
         while left >= 32 {
             let txid = Txid::new(u64::from_be_bytes(field(from)?))?;
             let pages = PageCount(u32::from_be_bytes(field(from)?));
@@ -65,11 +67,22 @@ impl SavedTable {
             }
             table.resize(pages);
             changed.clear();
-            for _ in 0..entries {
-                let page = Pgno::new(u32::from_be_bytes(field(from)?))
-                    .filter(|&page| pages.holds(page))?;
-                table.set(page, PageHash(u128::from_be_bytes(field(from)?)));
-                changed.extend(newest.map(|_| page));
+            for start in (0..entries).step_by(ENTRIES_AT_ONCE as usize) {
+                bytes.resize(
+                    (entries - start).min(ENTRIES_AT_ONCE) as usize,
+                    [0; ENTRY_BYTES as usize],
+                );
+                from.read_exact(bytes.as_flattened_mut()).ok()?;
+                hashes.clear();
+                for &[a, b, c, d, hash @ ..] in &bytes {
+                    let page = Pgno::new(u32::from_be_bytes([a, b, c, d]))
+                        .filter(|&it| pages.holds(it))?;
+                    hashes.push((page, PageHash(u128::from_be_bytes(hash))));
+                }
+                table.set_all(&hashes);
+                if newest.is_some() {
+                    changed.extend(hashes.iter().map(|entry| entry.0));
+                }
             }
             newest = Some((table.digest() == digest).then_some(txid)?);
             visit(txid, &table, &changed);
@@ -97,6 +110,34 @@ impl SavedTable {
         let end = write().during(|| format!("write {}", path.display()))?;
         Ok(AppendBudget { path, end })
     }
+}
+
+/// The size and the digest in each record, without reading its entries. `None` if the file is torn.
+fn summaries(file: &File) -> Option<Vec<([u8; 4], Digest)>> {
+    let mut left = file.metadata().ok()?.len().checked_sub(12)?;
+    let (from, mut all) = (&mut BufReader::new(file), Vec::new());
+    from.seek_relative(12).ok()?;
+    while left > 0 {
+        let (_, pages, entries) = (field::<8>(from)?, field(from)?, field(from)?);
+        all.push((pages, Digest(u128::from_be_bytes(field(from)?))));
+        let bytes = u64::from(u32::from_be_bytes(entries)) * ENTRY_BYTES;
+        left = left.checked_sub(32 + bytes)?;
+        from.seek_relative(bytes.cast_signed()).ok()?;
+    }
+    Some(all)
+}
+
+pub(super) fn has_record(path: &Path, digest: Digest) -> bool {
+    let all = File::open(path).ok().as_ref().and_then(summaries);
+    all.is_some_and(|all| all.iter().any(|it| it.1 == digest))
+}
+
+/// Appends a record with no entries, if the file is whole and ends in a table with this digest.
+pub(super) fn renumber(path: &Path, digest: Digest, txid: Txid) -> Option<()> {
+    let mut file = OpenOptions::new().read(true).append(true).open(path).ok()?;
+    let (pages, _) = summaries(&file)?.pop().filter(|last| last.1 == digest)?;
+    let record = [&txid.get().to_be_bytes()[..], &pages, &[0; 4], &digest.0.to_be_bytes()];
+    file.write_all(&record.concat()).ok()
 }
 
 fn write_record(
@@ -141,8 +182,6 @@ impl AppendBudget {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use super::*;
 
     fn load(dir: &Path) -> Option<SavedTable> {
@@ -188,6 +227,17 @@ mod tests {
         }
         loaded.dedup();
         assert_eq!(loaded, states);
+    }
+
+    #[test]
+    fn only_a_table_with_the_expected_digest_gets_a_new_txid() {
+        let dir = tempfile::tempdir().unwrap();
+        let states = history(dir.path());
+        for (state, txid, expected) in [(1, 8, 3), (2, 9, 9)] {
+            renumber(&dir.path().join("pages"), states[state].1.digest(), Txid::new(txid).unwrap());
+            let saved = load(dir.path()).unwrap();
+            assert_eq!((saved.txid.get(), &saved.table), (expected, &states[2].1));
+        }
     }
 
     #[test]

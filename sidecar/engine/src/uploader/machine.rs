@@ -138,7 +138,17 @@ impl Uploader {
         }
         let Reconciled { mut position, newest, listing } =
             reconcile::look(&destination, last.as_ref(), &self.records).await?;
-        destination.subscriber.suspect_all();
+        // After any doubt, and for an image, every page is read.
+        let saved =
+            self.records.saved_table().filter(|_| last.is_none() && position.table.is_some());
+        match saved.map(|saved| &saved.table) {
+            Some(saved)
+                if self.capture.narrow_to_stamp(&destination.subscriber, saved.digest()) =>
+            {
+                position.hashed = Some(saved.clone());
+            }
+            _ => destination.subscriber.suspect_all(),
+        }
 
         let is_unbroken = last.is_some_and(|last| {
             let adopted = newest.filter(|newest| Some(newest.max) > last.txid);
@@ -227,6 +237,7 @@ impl Uploader {
         };
         self.state = State::InStep(position.clone());
         self.records.save_table(&position, None).await;
+        self.stamp(&position).await;
 
         if let Some(upload) = upload {
             if !request.in_turn {
@@ -259,6 +270,7 @@ impl Uploader {
             Claim::Ours(listing) => {
                 let position = last.after(&attempt);
                 self.records.save_table(&position, Some(&attempt.pages)).await;
+                self.stamp(&position).await;
                 match listing {
                     Some(listing) => destination.accept(*listing, position.txid),
                     None => destination.announce(position.txid),
@@ -267,6 +279,16 @@ impl Uploader {
             }
         }
         Ok(())
+    }
+
+    /// Where the saved table is the one that was hashed last, the next process need not hash again.
+    async fn stamp(&self, position: &Position) {
+        let is_stamped = self.destination.terms.guard == Guard::Lease && position.hashed.is_none();
+        if let Some(table) = position.table.as_ref().filter(|_| is_stamped) {
+            let (subscriber, digest, pages) =
+                (self.destination.subscriber.clone(), table.digest(), table.pages());
+            self.capture.off_thread(move |it| it.stamp(&subscriber, digest, pages)).await;
+        }
     }
 
     /// Writes a snapshot if the replica has lost files. False if that takes another step.

@@ -2,6 +2,7 @@
 //! plan is tried.
 
 mod rounds;
+mod singly;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -20,6 +21,7 @@ use self::rounds::{onward, rounds};
 use crate::fetch::{FetchError, ReadAhead};
 use crate::overlay::Overlay;
 use crate::point::{self, Target, header_at};
+use crate::timeline::State;
 use crate::{Catalog, FileId, FileInfo, Level, PlanId, Replica, total_size};
 
 /// Is told how many bytes have been fetched, and of how many.
@@ -37,6 +39,8 @@ pub struct OlderState {
     /// The header that it was restored with. Litestream's files have no digest to confirm a result,
     /// so there it is built on only if the replica still has a file with this time and size.
     pub origin: Option<Header>,
+    /// The ascending pages of `table` that the caller no longer has.
+    pub lacking: Vec<Pgno>,
 }
 
 /// A state that has passed every check. Its file lacks the pages that the older state supplies.
@@ -46,8 +50,8 @@ pub struct Assembly {
     /// Of the last file.
     pub header: Header,
     pub table: PageTable,
-    /// The pages that the older state supplies, ascending.
-    pub from_older: Vec<Pgno>,
+    /// The pages that the file has, ascending. `None` if it has all.
+    pub fetched: Option<Vec<Pgno>>,
     /// Of every file that was read, newest first.
     pub headers: Vec<Header>,
     /// The files of a full restore.
@@ -65,6 +69,9 @@ pub struct Assembler {
     pub progress: Option<Progress>,
     /// Whether the file will be synced and renamed, and not merely read.
     pub durable: bool,
+    /// A prefix under which later replicas have copies of this one's files. A file that is deleted
+    /// during the restore is read on from there.
+    pub successors: Option<String>,
     /// The latest listing.
     pub catalog: Catalog,
     received: AtomicU64,
@@ -109,6 +116,7 @@ impl Assembler {
             read_ahead: ReadAhead::wide(replica),
             progress: None,
             durable: false,
+            successors: None,
             catalog,
             received: AtomicU64::new(0),
         })
@@ -224,6 +232,7 @@ impl Assembler {
         let older_table = older.map(|older| &older.table);
         let older_pages = older_table.map(PageTable::pages).unwrap_or_default();
         let mut overlay = Overlay::new(Some(file.clone()), &rounds.concat(), older_pages);
+        overlay.successors = self.successors.clone();
         for (number, round) in rounds.iter().enumerate() {
             if round.is_empty() {
                 overlay.set_target(header_at(&self.replica, &usable, goal).await?)?;
@@ -247,15 +256,25 @@ impl Assembler {
                 Err(_) if !last && header.digest.is_some() => continue,
                 table => table?,
             };
-            let pages = table.pages().pages(table.page_size());
-            let from_older = pages.filter(|&page| !overlay.has(page)).collect();
+            let mut fetched = (!last).then(|| overlay.pages().collect::<Vec<_>>());
+            if let Some((fetched, older)) = fetched.as_mut().zip(older) {
+                let is_missing = |&page: &Pgno| table.pages().holds(page) && !overlay.has(page);
+                let missing: Vec<_> = older.lacking.iter().copied().filter(is_missing).collect();
+                let state = State { replica: self.replica.clone(), txid: goal, plan: plan.clone() };
+                match singly::fetch(state, &missing, &table, &file).await {
+                    Err(error) if error.kind == Kind::Unavailable => return Err(error.into()),
+                    Err(_) => return Ok(None),
+                    Ok(()) => fetched.extend(missing),
+                }
+                fetched.sort();
+            }
             let (headers, avoided) = (overlay.headers().to_vec(), avoided.to_vec());
             return Ok(Some(Assembly {
                 path: path.into(),
                 file,
                 header,
                 table,
-                from_older,
+                fetched,
                 headers,
                 plan,
                 plan_id,

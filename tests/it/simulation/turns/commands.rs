@@ -5,6 +5,7 @@ use std::sync::Arc;
 use base::{Code, Error};
 use commit_log::Author;
 use datastore::changes::LocalChanges;
+use datastore::undo::Undo;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 use supervisor::turn::{self, Options, Ready, WriteTurn};
@@ -148,12 +149,47 @@ impl Command {
         if let Some(choice) = self.local_changes {
             world.count(format!("a write is told to {choice:?} local changes"));
         }
-        let told = turn.publishing(self.commit_and_confirm(&turn)).await?;
-        if told.is_ok() {
+        let is_all_or_nothing = !world.is_calm() && world.one_in(6);
+        let told = match is_all_or_nothing {
+            true => self.all_or_nothing(&turn).await?,
+            false => turn.publishing(self.commit_and_confirm(&turn)).await?,
+        };
+        if told.is_ok() && !is_all_or_nothing {
             undo::note_end(site, turn.lease().fence);
         }
         turn.release().await;
         Ok(told)
+    }
+
+    async fn all_or_nothing(&self, turn: &WriteTurn) -> Told {
+        let (site, world) = (&self.site, &self.site.world);
+        if let Err(error) = turn.prepare_to_go_back().await {
+            return Ok(Err(error));
+        }
+        let (before, mut made) = (site.tip()?, Vec::new());
+        for _ in 0..world.pick(&[0, 1, 2, 3]) {
+            self.work(turn).await?;
+            made.extend(Some(site.tip()?).filter(|&tip| tip != before));
+            lock(&site.court.ledger).withheld.extend(&made);
+            sleep(world.millis(1..3000)).await;
+        }
+        turn.close_to_commands().expect("the locks are there");
+        if world.one_in(3) {
+            lock(&site.court.ledger).withheld.retain(|commit| !made.contains(commit));
+            Undo::forget(&site.copy).expect("the record goes");
+            return self.confirm(turn).await;
+        }
+        site.give_up_commits();
+        let went_back = turn.go_back().await;
+        site.touch();
+        let tip = site.tip()?;
+        if went_back.is_ok() && made.iter().any(|&it| lock(&world.history).includes(tip, it)) {
+            return Err(Breach(Promise::RightBytes, format!("{site} went back, and is at {tip}")));
+        }
+        if went_back.is_ok() && !made.is_empty() {
+            world.count("a failed turn goes back");
+        }
+        Ok(went_back)
     }
 
     fn judge_refusal(&self) -> Result<(), Breach> {

@@ -39,6 +39,8 @@ pub struct Ledger {
     /// The id of the point that each tag must restore.
     pub tags: BTreeMap<String, String>,
     pub has_short_history: bool,
+    /// Made in an all-or-nothing turn that has not succeeded.
+    pub withheld: BTreeSet<Commit>,
     /// The highest fence, and the pid that took it.
     holder: Option<(String, u32)>,
     /// The pid that stored each ticket.
@@ -178,6 +180,10 @@ impl Court {
 impl Ledger {
     fn check(&self, history: &History) -> Result<(), Breach> {
         let (published, acknowledged) = (self.published.commit, self.acknowledged);
+        if let Some(commit) = self.withheld.iter().find(|&&it| history.includes(published, it)) {
+            let what = format!("{commit} is published, though its turn has not succeeded");
+            return Err(Breach(Promise::OneHistory, what));
+        }
         if history.includes(published, acknowledged) {
             return Ok(());
         }

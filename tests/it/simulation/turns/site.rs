@@ -185,6 +185,12 @@ impl Site {
         lock(&self.court.ledger).given_up.extend(&lock(&self.changes).made);
     }
 
+    /// Nor need the copy.
+    pub fn give_up_commits(&self) {
+        self.give_up_uploads();
+        lock(&self.expected).at_risk.clear();
+    }
+
     pub fn check_nothing_discarded(&self, tip: Commit) -> Result<(), Breach> {
         let (history, ledger) = (lock(&self.world.history), lock(&self.court.ledger));
         let at_risk = &mut lock(&self.expected).at_risk;

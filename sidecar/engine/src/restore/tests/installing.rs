@@ -32,12 +32,38 @@ async fn an_open_connection_sees_the_old_state_and_then_the_new() {
     assert_eq!(number(&reading, "SELECT sum(length(v)) FROM t"), 99_000);
     reading.execute_batch("COMMIT").unwrap();
     assert_eq!((rows(&reading), number(&reading, "SELECT * FROM u")), (10, 7));
+    world.assert_current();
     drop(reading);
 
     // A connection that has not read yet holds no lock, and cannot be seen.
     world.commit("DELETE FROM t WHERE id > 5").await;
     world.restore().await;
     assert_eq!((rows(&unused), world.copy().metadata().unwrap().ino()), (5, inode));
+}
+
+#[tokio::test]
+async fn an_open_database_grows_shrinks_and_changes_its_vacuum_mode() {
+    let mut world = World::new(100).await;
+    world.restore().await;
+    let open = Connection::open(world.copy()).unwrap();
+    for sql in [
+        "CREATE TABLE u AS SELECT * FROM t",
+        "PRAGMA auto_vacuum = full; VACUUM",
+        "DROP TABLE u",
+        "PRAGMA auto_vacuum = incremental; DELETE FROM t WHERE id > 50",
+        "PRAGMA auto_vacuum = none; VACUUM",
+        "CREATE INDEX i ON t (v)",
+    ] {
+        rows(&open);
+        world.commit(sql).await;
+        world.restore().await;
+        world.assert_current();
+        let schema = "SELECT count(*) FROM sqlite_schema";
+        assert_eq!(
+            (rows(&open), number(&open, schema)),
+            (rows(&world.app), number(&world.app, schema))
+        );
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -4,6 +4,7 @@
 //! run ends with a restore that is compared with its source.
 
 mod application;
+mod commands;
 mod commit_log;
 mod content;
 mod crowd;
@@ -12,6 +13,7 @@ mod history;
 mod many;
 mod queries;
 mod rig;
+mod size;
 mod start;
 mod syncs;
 mod table;
@@ -47,10 +49,12 @@ const ROWS: &[Row] = &[
     ("turn-bytes", turns::bytes),
     ("turn-trips", turns::round_trips),
     ("turn-folder", turns::overhead_on_a_folder),
+    ("turn-size", size::twentyfold),
     ("turn-queue", crowd::sixteen_writers),
     ("history", history::storage),
     ("commit-log", commit_log::at_scale),
     ("content", content::put_and_get),
+    ("commands", commands::on_every_store),
 ];
 
 #[derive(clap::Args)]
