@@ -229,7 +229,10 @@ impl Args {
 async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
     let location = Location::parse(url)?;
     let datastore = Datastore::open(&location, SystemClock::shared())?;
-    let view = match datastore::state::read(&datastore, &mut StateCache::default()).await {
+    datastore.open_for_restore();
+    let mut cache = StateCache::default();
+    cache.list_replica_unless_held(None);
+    let view = match datastore::state::read(&datastore, &mut cache).await {
         Err(error) if error.has_code(Code::NotADatastore) && is_plain_replica(&location).await => {
             return Err(error.with_hint(
                 "it is a replica of `replicate` or Litestream: use `verify URL`, without --replica",
@@ -240,11 +243,12 @@ async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
     let head = view.current().ok_or_else(|| {
         Error::of(Code::ReplicaEmpty, format!("nothing has been published in {}", datastore.root()))
     })?;
+    let datastore = datastore.with_listing(cache.take_listing(&view));
     let replica = datastore.replica(head.fence);
     let mut target = Target::Txid(head.txid);
     // A commit log is cut back to the head's mark, so any later state serves as well.
     if head.mark != Default::default() {
-        let catalog = replica.list().await?;
+        let catalog = datastore.replica(head.fence).list().await?;
         if catalog.newest() > Some(head.txid) && catalog.plan(head.txid).is_err() {
             target = Target::Latest;
         }

@@ -18,6 +18,9 @@ use crate::{Fence, Root};
 /// 10 s of an outage.
 const PROBE_INTERVAL: Duration = Duration::from_millis(1500);
 
+/// The files of a typical lineage, which a restore fetches and a seeding copies all at once.
+const FILES_AT_ONCE: usize = 16;
+
 #[derive(Clone)]
 pub struct Datastore {
     store: SharedStore,
@@ -59,6 +62,11 @@ impl Datastore {
     /// Connects now for this many requests that will soon go out together.
     pub fn open_ahead(&self, count: usize) {
         self.connections.iter().for_each(|connections| connections.open_ahead(count));
+    }
+
+    /// The same for the files of a typical lineage.
+    pub fn open_for_restore(&self) {
+        self.open_ahead(FILES_AT_ONCE);
     }
 
     /// Its keys are relative to the datastore's prefix.

@@ -54,6 +54,7 @@ impl Operator {
             return Err(Error::refused(format!("{} exists, and was not changed", path.display()))
                 .with_hint("name a new file with --output"));
         }
+        self.datastore.open_for_restore();
         let (datastore, state) = (&self.datastore, self.state().await?);
         let found = find(&state, lineage)?;
         let newest = datastore.restorable(lineage).await?;

@@ -13,6 +13,9 @@ use super::copy::hex;
 use crate::identity::ThisMachine;
 use crate::sidecars::SidecarLocks;
 
+/// The records of the lease and of a lineage or two.
+const REQUESTS_AT_ONCE: usize = 8;
+
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DatastoreFacts {
@@ -83,8 +86,11 @@ impl DatastoreFacts {
     }
 
     async fn read(datastore: &Datastore, locks: Option<&SidecarLocks>) -> Result<Self> {
+        datastore.open_ahead(REQUESTS_AT_ONCE);
         let mut cache = StateCache::default();
+        cache.list_replica_unless_held(None);
         let (state, lease) = tokio::try_join!(biased; state::read_unchecked(datastore, &mut cache), lease::read(datastore))?;
+        let datastore = &datastore.with_listing(cache.take_listing(&state));
         let obstacle = match state::check(datastore, &state).await {
             Err(error) if !matches!(error.kind, Kind::Refused | Kind::Damaged) => {
                 return Err(error);

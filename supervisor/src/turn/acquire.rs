@@ -10,7 +10,7 @@ use datastore::{Fence, marker};
 
 use super::Checkout;
 use super::next_fence::{Outcome, try_next_fence};
-use super::observation::{FILES_AT_ONCE, Observation};
+use super::observation::Observation;
 use super::queue::Place;
 use super::wait::Waiter;
 
@@ -57,7 +57,7 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<Acquired> {
 
     if seen.is_of_another_writer() {
         // The sidecar, whose connections we may be using, ends before the seeding.
-        datastore.open_ahead(FILES_AT_ONCE);
+        datastore.open_for_restore();
     }
 
     let mut place = Place::new(checkout, &seen.state);

@@ -13,7 +13,7 @@ use datastore::{Fence, files, marker};
 use serde::{Deserialize, Serialize};
 
 use super::Checkout;
-use super::observation::{FILES_AT_ONCE, Observation};
+use super::observation::Observation;
 use super::wait::Waiter;
 
 /// `released.json`.
@@ -70,7 +70,7 @@ pub(super) async fn try_next_fence(waiter: &Waiter<'_>) -> Result<Outcome> {
         let attempt = Lease::take_after(datastore, &**machine, released, ttl).await;
         if let Ok(Attempt::Lost(_)) = attempt {
             // This is the first sign that the turn will seed a lineage.
-            datastore.open_ahead(FILES_AT_ONCE);
+            datastore.open_for_restore();
         }
         attempt
     };

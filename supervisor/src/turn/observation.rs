@@ -9,9 +9,6 @@ use datastore::undo::Undo;
 
 use super::Checkout;
 
-/// The files of a typical lineage, which a restore fetches and a seeding copies all at once.
-pub(super) const FILES_AT_ONCE: usize = 16;
-
 /// The copy is always read before the datastore, so that the head is never the older of the two.
 pub(super) struct Observation {
     pub local: Local,
@@ -29,7 +26,7 @@ impl Observation {
         let mut cache = StateCache::for_copy(&local);
         cache.list_replica_unless_held(Some(&local));
         if local.file.is_none() {
-            checkout.datastore.open_ahead(FILES_AT_ONCE);
+            checkout.datastore.open_for_restore();
         }
         let state = state::read(&checkout.datastore, &mut cache).await?;
         let datastore = checkout.datastore.with_listing(cache.take_listing(&state));

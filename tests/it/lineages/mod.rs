@@ -2,6 +2,7 @@
 
 mod accidents;
 mod all_or_nothing;
+mod checks_cost;
 mod copies;
 mod cost;
 mod forks;

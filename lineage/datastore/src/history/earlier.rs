@@ -63,8 +63,8 @@ impl Earlier {
         let (source, target) = (self.path.clone(), db.to_owned());
         let source = blocking(move || {
             let source = with_page_size_of(&target, source)?;
-            let differs =
-                restore::local_fingerprint(&source)? != restore::local_fingerprint(&target)?;
+            let fingerprint = |db| restore::local_hashes(db).map(|it| it.map(|it| it.fingerprint));
+            let differs = fingerprint(&source)? != fingerprint(&target)?;
             Result::<_>::Ok(differs.then_some(source))
         });
         let Some(source) = source.await? else { return Ok(None) };
