@@ -324,7 +324,9 @@ fn a_first_read_goes_on_from_where_it_was_when_its_lineage_is_collected() {
     let sb = Sandbox::new();
     let datastore = sb.backend(Kind::S3);
     let (proxy, via) = datastore.proxied();
-    sb.write_sql(db("a"), &datastore, "CREATE TABLE big AS SELECT randomblob(10000000)").ok();
+    // Before the first turn, so that it is all in the snapshot.
+    sql(&sb, db("a"), "CREATE TABLE big AS SELECT randomblob(10000000)");
+    write_nothing(&sb, "a", &datastore, &[]).ok();
     add(&sb, "b", &datastore, "0").ok();
 
     // Twice, the rest of the snapshot is asked for only after its lineage has gone.
