@@ -4,8 +4,8 @@ use base::Result;
 use datastore::copy::Local;
 use datastore::decide::{Freshness, fence_floor, freshness, own_lineage};
 use datastore::state::{self, DatastoreState, StateCache};
-use datastore::{Datastore, Fence, TurnContext, ancestry, marker};
 use datastore::undo::Undo;
+use datastore::{Datastore, Fence, TurnContext, ancestry, marker};
 
 use super::Checkout;
 
