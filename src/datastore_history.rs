@@ -81,13 +81,21 @@ pub async fn rollback(
     let turn = interruption.begin(opened).await?;
     let work = async {
         // The tag is of a head, so a head must cover all that the copy holds.
-        interruption.confirm(opened, &turn).await?;
-        let author = Author::new(turn.ready.fence, checkout.machine.me());
-        let undo = roll_back(datastore, &checkout.copy, &author, &earlier, events).await;
-        let undo = undo.map_err(|error| error.with_commits(Commits::NothingWritten))?;
-        if undo.is_some() {
+        let ties = checkout.copy.state().ties;
+        let is_published = ties.approved.is_some_and(|it| !it.is_pending)
+            && History::open(datastore).await?.last_writer()
+                == ties.covered.map(|it| it.writer_fence);
+        if !is_published {
             interruption.confirm(opened, &turn).await?;
         }
+        let author = Author::new(turn.ready.fence, checkout.machine.me());
+        let undo = roll_back(datastore, &checkout.copy, &author, &earlier, events).await;
+        if undo.is_err() && !turn.has_committed().await {
+            // A lineage that this turn has started would otherwise stay without a head.
+            let _ = interruption.confirm(opened, &turn).await;
+        }
+        let undo = undo.map_err(|error| error.with_commits(Commits::NothingWritten))?;
+        interruption.confirm(opened, &turn).await?;
         let now = async { History::open(datastore).await?.latest().await };
         let now = now.await.map_err(|error| error.with_commits(Commits::Acknowledged))?;
         Ok(RolledBack { to: to.point.clone(), undo, now })

@@ -212,7 +212,7 @@ impl Operator {
         let (path, contents_of) = (db.to_owned(), self.contents_of);
         let needed = move || open(&path).and_then(|db| contents_of(&db)?.chunk_keys(&db));
         let keys = blocking(needed).await?;
-        history::put_chunks_back(&self.datastore, &keys).await.map_err(|error| {
+        history::put_chunks_back(&self.datastore, &[].into(), &keys).await.map_err(|error| {
             match error.hint.clone().filter(|_| error.has_code(Code::DataBlobDamaged)) {
                 Some(hint) => error.during(format!("lineage {lineage}")).with_hint(format!(
                     "{hint}; `swamp-sidecar lineage export {lineage}` gets the log without them"

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use commit_log::{Model, PutOptions, Version};
 use jiff::{Span, SpanRelativeTo};
+use replica::timeline::Wanted;
 
 use crate::checkout::{DatastoreArgs, WriterArgs};
 
@@ -55,6 +56,9 @@ pub enum Action {
         /// The version to print [default: the greatest live one]
         #[arg(long, value_name = "N")]
         version: Option<Version>,
+        /// Read an earlier point of the history, and leave the copy alone
+        #[arg(long, value_name = "POINT")]
+        at: Option<Wanted>,
         #[command(flatten)]
         scope: Scope,
         #[command(flatten)]
@@ -68,6 +72,9 @@ pub enum Action {
         /// Include the names that have no version left
         #[arg(long)]
         all: bool,
+        /// Read an earlier point of the history, and leave the copy alone
+        #[arg(long, value_name = "POINT")]
+        at: Option<Wanted>,
         /// Print JSON
         #[arg(long)]
         json: bool,

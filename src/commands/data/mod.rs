@@ -13,13 +13,16 @@ use base::{Code, Context, Error, Result};
 use commit_log::{
     Audit, Author, Data, Finding, Input, Listed, PutOptions, Removed, RepairStep, Version,
 };
+use datastore::history::{Earlier, History, store_with_old_chunks};
+use replica::timeline::Wanted;
+use supervisor::turn::Checkout;
 
 pub use self::arguments::Args;
 use self::arguments::{Action, Scope};
 use crate::checkout::{DatastoreArgs, Opened};
 use crate::interruption::write_and_print;
-use crate::output;
 use crate::progress::Progress;
+use crate::{output, timeline};
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     match args.action {
@@ -41,16 +44,17 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             };
             write(&opened, put).await
         }
-        Action::Get { name, version, scope, datastore } => {
-            let mut data = read(datastore, scope).await?;
+        Action::Get { name, version, at, scope, datastore } => {
+            let (mut data, _point) = read(datastore, scope, at).await?;
             // A progress line would be mixed into the content.
             if !std::io::stdout().is_terminal() {
                 data = showing("Downloading", data);
             }
             data.get_into(&name, version, output::bytes).await.map(|()| ExitCode::SUCCESS)
         }
-        Action::List { all, json, scope, datastore } => {
-            let mut names = read(datastore, scope).await?.list().await?;
+        Action::List { all, at, json, scope, datastore } => {
+            let (data, _point) = read(datastore, scope, at).await?;
+            let mut names = data.list().await?;
             names.retain(|name| all || !name.versions.is_empty());
             let printed = if json { output::json(&names) } else { print_names(names) };
             printed.map(|()| ExitCode::SUCCESS)
@@ -101,9 +105,24 @@ async fn open(opened: Opened, scope: Scope) -> Result<(Opened, Data)> {
     Ok((opened, data))
 }
 
-async fn read(datastore: DatastoreArgs, scope: Scope) -> Result<Data> {
-    let (opened, data) = open(datastore.open()?, scope).await?;
-    opened.read().await.map(|_| data)
+/// The data of an earlier point lasts as long as the second result.
+async fn read(
+    datastore: DatastoreArgs,
+    scope: Scope,
+    at: Option<Wanted>,
+) -> Result<(Data, Option<Earlier>)> {
+    let opened = datastore.open()?;
+    let Some(at) = at else {
+        let (opened, data) = open(opened, scope).await?;
+        return opened.read().await.map(|_| (data, None));
+    };
+    let Checkout { datastore, copy, contents_of, events, .. } = &opened.checkout;
+    let found = timeline::find(&History::open(datastore).await?, &at).await?;
+    let point =
+        opened.shown(Earlier::fetch(datastore, *contents_of, &found, copy.db(), events)).await?;
+    let data =
+        Data::new(point.path(), store_with_old_chunks(datastore).await?, datastore.clock().clone());
+    Ok((data.of(&scope.namespace, scope.model)?, Some(point)))
 }
 
 async fn write<T: Display>(

@@ -285,6 +285,21 @@ fn a_lost_file_shows_as_a_gap_and_the_history_starts_again() {
 }
 
 #[test]
+fn a_newest_point_that_a_sweep_finds_broken_is_a_gap() {
+    let team = Team::on(Kind::Folder);
+    add(&team, "a", "one");
+    add(&team, "a", "two");
+    team.shutdown("a");
+    let (then, files) = (now(), team.datastore.at("_history/files"));
+    files.delete(files.keys().last().unwrap());
+    command(&team, "lineage retention --all 24h").ok();
+    add(&team, "a", "three");
+    team.shutdown("a");
+    let query = command(&team, "query").args(["--at", &then, LIST]).run();
+    query.assert_code(1).assert_says("point_in_gap");
+}
+
+#[test]
 fn no_lineage_is_collected_before_its_heads_are_kept() {
     let mut team = Team::on(Kind::S3);
     let (proxy, proxied) = team.datastore.proxied();

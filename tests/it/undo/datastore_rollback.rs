@@ -28,7 +28,8 @@ fn a_rollback_is_a_step_that_others_catch_up_with_and_that_can_be_undone() {
         assert_eq!(words_in(&team, "reader"), "bad");
 
         // This checkout has no copy yet.
-        let done = rollback(&team, "new", &good);
+        let (bad, done) = (latest(&team), rollback(&team, "new", &good));
+        assert_eq!(text(&done["undoTag"]), format!("before-rollback-{bad}"));
         assert_eq!([text(&done["to"]), text(&done["latest"])], [&good, &latest(&team)]);
         for checkout in ["a", "b", "reader"] {
             let read = team.command(checkout, "read --json").ok();
@@ -110,7 +111,10 @@ fn a_log_gets_its_old_content_under_new_numbers_even_after_swamp_swept_the_chunk
         team.shutdown("b");
         team.datastore.at("_blobs").clear();
 
-        let done = rollback(&team, "a", &good);
+        assert_eq!(team.data("b", &format!("get gone --at {good}")), large);
+        assert!(team.data("nowhere", &format!("list --at {good}")).contains("gone   2"));
+        let done = team.command("a", "rollback --json").args(["--to", &good]).ok();
+        let done = done.assert_says(r#""gone" 1 is now 3, "gone" 2 is now 4"#).json();
         assert_eq!(
             team.data("b", "list --all"),
             "name   latest  versions  high_water\n\
@@ -167,6 +171,42 @@ fn a_tag_keeps_its_chunks_and_a_lost_chunk_stops_the_rollback() {
     chunks.put(copy, &first);
     rollback(&team, "a", "first");
     assert_eq!(team.data("b", "get n"), first);
+}
+
+#[test]
+fn a_later_tag_takes_no_chunk_from_an_earlier_one() {
+    let team = Team::on(Kind::Folder);
+    let large = "a".repeat(9000);
+    team.put("a", "large", &large);
+    let good = latest(&team);
+    team.data("a", "delete large");
+    command(&team, "tag later").ok();
+    command(&team, "tag earlier").arg(&good).ok();
+    command(&team, "tag --delete later").ok();
+    team.data("a", "compact --keep 0");
+    team.shutdown("a");
+    team.datastore.at("_blobs").clear();
+    for content in ["small", "smaller"] {
+        team.put("a", "n", content);
+        team.shutdown("a");
+    }
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    command(&team, "lineage retention --all 1ms --hourly 0").ok();
+    rollback(&team, "a", "earlier");
+    assert_eq!(team.data("b", "get large"), large);
+}
+
+#[test]
+fn a_rollback_puts_back_a_lost_chunk_of_a_version_that_it_leaves() {
+    let team = Team::on(Kind::Folder);
+    let large = "a".repeat(9000);
+    team.put("a", "large", &large);
+    let good = latest(&team);
+    team.put("a", "n", "small");
+    team.shutdown("a");
+    team.datastore.at("_blobs").clear();
+    rollback(&team, "a", &good);
+    assert_eq!(team.data("b", "get large"), large);
 }
 
 /// Commits in swamp's words, in a turn of checkout `a`.

@@ -98,8 +98,10 @@ impl Pass<'_> {
         let (mut last, catalogs): (_, Vec<_>) = tokio::try_join!(biased; read_last, listings)?;
         let catalogs = BTreeMap::from_iter(catalogs);
 
+        // A sweep deletes the record of a newest point that has lost files.
+        let mut has_skipped = tip.is_some() && last.is_none();
         // A process that dies has lost one batch, so the first ones are small.
-        let (mut newest, mut has_skipped, mut batch_size) = (tip, false, 1);
+        let (mut newest, mut batch_size) = (tip, 1);
         while !heads.is_empty() {
             let batch;
             (batch, heads) = heads.split_at(batch_size.min(heads.len()));

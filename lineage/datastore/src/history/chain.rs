@@ -113,7 +113,7 @@ impl Source {
         to: Serial,
         changes: Option<&[FileInfo]>,
     ) -> Result<Option<Record>> {
-        let old = view::state(&self.datastore, &last.files, place.head.time);
+        let old = view::state(&self.datastore, &last.files);
         let mut header = Header { min: old.txid.next(), max: old.txid.next(), ..self.header };
         let content = match changes {
             Some(files) => rewrite(&self.replica, files, header, |_| true).await?,
@@ -167,7 +167,7 @@ impl Source {
         let Some((first, merges)) = run_to_merge(&merges) else { return Ok(()) };
         let run = files.split_off(first);
         let from = Step::of_name(&run[0].name).expect("a record's names are checked").from;
-        let inputs = view::state(&self.datastore, &run, self.head.time);
+        let inputs = view::state(&self.datastore, &run);
         let (header, content) = merge(&inputs.replica, &inputs.plan).await?;
         let merged = self.store(Step { from, to }, &header, content).await?;
         files.push(File { merges: Some(merges), ..merged });
@@ -178,7 +178,8 @@ impl Source {
     /// Its name follows from its source, so a collector that keeps dying leaves one copy at most.
     async fn copy(&self, step: Step, FileInfo { id, size, time }: FileInfo) -> Result<File> {
         let name = step.name(format!("{}-{}-{size}", self.head.lineage, id.max.get()));
-        let file = File { name, min: Txid::FIRST, max: id.max, size, merges: None };
+        let file =
+            File { name, min: Txid::FIRST, max: id.max, size, time: self.head.time, merges: None };
         let from = Entry { key: self.replica.key(id), size, time };
         duplicate(self.datastore.store(), &from, &file.key()).await.map(|()| file)
     }
@@ -191,7 +192,14 @@ impl Source {
         let how = Put { pace: Pace::Frugal, bytes_max, ..Put::OVERWRITE };
         let _ = self.datastore.store().put_chunks(&format!("{FILES}{name}"), content, how).await?;
         let size = counted.try_iter().sum();
-        Ok(File { name, min: header.min, max: header.max, size, merges: None })
+        Ok(File {
+            name,
+            min: header.min,
+            max: header.max,
+            size,
+            time: self.head.time,
+            merges: None,
+        })
     }
 }
 

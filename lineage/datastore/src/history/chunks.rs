@@ -12,9 +12,10 @@ use base::{Code, Error, Kind, Result, printable};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use replica::duplicate;
-use store::{Entry, Put};
+use store::{Entry, Put, SharedStore};
 
 use super::names::{CHUNKS, PointId};
+use super::view;
 use crate::Datastore;
 
 const ORIGINALS: &str = "_blobs/";
@@ -57,10 +58,10 @@ pub async fn save(datastore: &Datastore, points: RangeInclusive<PointId>) -> Res
     let (mut unsaved, saved) = tokio::try_join!(biased; originals(datastore), list(datastore))?;
     let open = saved.iter().filter(|(_, copy)| copy.ends.is_empty());
     let open: Vec<_> =
-        open.filter_map(|((key, _), copy)| Some((key, copy.object.as_ref()?))).collect();
-    let gone = open.iter().filter(|(key, _)| !unsaved.contains_key(*key));
+        open.filter_map(|(name, copy)| Some((name, copy.object.as_ref()?))).collect();
+    let gone = open.iter().filter(|((key, _), _)| !unsaved.contains_key(key));
     let ends: Vec<_> = gone.map(|(_, copy)| format!("{}_{}", copy.key, points.end())).collect();
-    for (key, _) in open {
+    for ((key, _), _) in open.iter().filter(|((_, first), _)| first <= points.start()) {
         unsaved.remove(key);
     }
 
@@ -101,15 +102,32 @@ pub async fn sweep(
     datastore.delete(&ends).await
 }
 
-/// Makes sure that `_blobs/` has these chunks, with a time so recent that swamp leaves them alone
-/// until a commit names them. If one is nowhere, it fails before it writes anything.
-pub async fn put_back(datastore: &Datastore, keys: &BTreeSet<String>) -> Result<()> {
-    if keys.is_empty() {
-        return Ok(());
-    }
+/// Each chunk that the datastore has, by its key in `_blobs/`: the original, or else a copy.
+async fn sources(datastore: &Datastore) -> Result<BTreeMap<String, Entry>> {
     let (present, saved) = tokio::try_join!(biased; originals(datastore), list(datastore))?;
     let saved = saved.into_iter().filter_map(|((key, _), copy)| Some((key, copy.object?)));
-    let sources: BTreeMap<_, _> = saved.chain(present).collect();
+    Ok(saved.chain(present).collect())
+}
+
+/// The datastore's prefix for reading an old point, in which the chunks that swamp has swept are back.
+pub async fn store_with_old_chunks(datastore: &Datastore) -> Result<SharedStore> {
+    Ok(view::store(datastore, sources(datastore).await?))
+}
+
+/// Makes sure that `_blobs/` has the chunks that the log has `named`, and `new` ones, the latter with
+/// a time so recent that swamp leaves them alone until a commit names them. If one is nowhere, it
+/// fails before it writes anything.
+pub async fn put_back(
+    datastore: &Datastore,
+    named: &BTreeSet<String>,
+    new: &BTreeSet<String>,
+) -> Result<()> {
+    if named.is_empty() && new.is_empty() {
+        return Ok(());
+    }
+    let sources = sources(datastore).await?;
+    let is_there = |key: &String| sources.get(key).is_some_and(|source| source.key == *key);
+    let keys: BTreeSet<_> = named.iter().filter(|key| !is_there(key)).chain(new).cloned().collect();
     let lost: Vec<_> = keys.iter().filter(|key| !sources.contains_key(*key)).collect();
     if let Some(first) = lost.first() {
         let (count, first) = (lost.len(), printable(first));

@@ -20,7 +20,7 @@ mod view;
 
 pub use archive::{keep, note_head};
 pub(crate) use backlog::kept_through;
-pub use chunks::put_back as put_chunks_back;
+pub use chunks::{put_back as put_chunks_back, store_with_old_chunks};
 pub use earlier::{Earlier, cut_to_point};
 pub use names::PointId;
 pub use retention::Retention;

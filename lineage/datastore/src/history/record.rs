@@ -30,6 +30,8 @@ pub struct File {
     #[serde(with = "txid")]
     pub max: Txid,
     pub size: u64,
+    /// Of the point that it was made for. Caches tell files of one name apart by it.
+    pub time: Timestamp,
     /// How often its pages have been merged. `None` for a file that is too large to be merged.
     pub merges: Option<u8>,
 }

@@ -20,7 +20,7 @@ use super::{chunks, view};
 use crate::{Datastore, DatastoreState, Event, Events, Fence, StateCache, state};
 
 const REQUESTS_MAX: usize = 64;
-const MISSED: &str = "any heads published here were deleted before swamp-sidecar could keep them";
+const MISSED: &str = "any heads that were published here have been deleted, and were not kept";
 const LOST: &str = "the files of a point are lost";
 
 /// The history as it was when it was opened.
@@ -241,7 +241,7 @@ impl Timeline for History {
             }
         }
         let record = record.ok_or_else(|| expired(id))?;
-        Ok(view::state(&self.datastore, &record.files, head.time))
+        Ok(view::state(&self.datastore, &record.files))
     }
 
     fn tags(&self) -> Tags {
@@ -250,9 +250,14 @@ impl Timeline for History {
 
     async fn tagged(&self, point: &Point) -> Result<()> {
         let Some(id) = PointId::parse(&point.id).filter(|id| id.cursor > 0) else { return Ok(()) };
-        // No copy may be given up on account of an old point.
-        let newest = self.state.current().map_or(id, PointId::of).max(id);
-        chunks::save(&self.datastore, id..=newest).await
+        // A head that is a point already has had its chunks saved.
+        let heads = Backlog::read(&self.datastore, &self.state).await?.heads;
+        match heads.first().zip(heads.last()).filter(|(first, _)| first.head.id <= id) {
+            Some((first, last)) => {
+                chunks::save(&self.datastore, first.head.id..=last.head.id).await
+            }
+            None => Ok(()),
+        }
     }
 
     async fn latest(&self) -> Result<Point> {

@@ -20,25 +20,28 @@ const PREFIX: &str = "_history/view/";
 const INCREMENTS: Level = Level::new(1).unwrap();
 
 /// `files` is not empty.
-pub fn state(datastore: &Datastore, files: &[File], time: Timestamp) -> State {
+pub fn state(datastore: &Datastore, files: &[File]) -> State {
     let info = |file: &File| {
         let id = FileId { level: INCREMENTS, min: file.min, max: file.max };
         let level = if id.is_image() { Level::SNAPSHOT } else { id.level };
-        FileInfo { id: FileId { level, ..id }, size: file.size, time }
+        FileInfo { id: FileId { level, ..id }, size: file.size, time: file.time }
     };
     let plan: Vec<_> = files.iter().map(info).collect();
-    let inner = datastore.store().clone();
-    let names = Replica::new(inner.clone(), PREFIX);
-    let stored = |file: &File| Entry { key: file.key(), size: file.size, time };
+    let names = Replica::new(datastore.store().clone(), PREFIX);
+    let stored = |file: &File| Entry { key: file.key(), size: file.size, time: file.time };
     let files = plan.iter().map(|file| names.key(file.id)).zip(files.iter().map(stored)).collect();
-    let replica = Replica::new(Arc::new(View { inner, files }), PREFIX);
+    let replica = Replica::new(store(datastore, files), PREFIX);
     State { replica, txid: plan[plan.len() - 1].id.max, plan }
+}
+
+/// The datastore's prefix, with each of `files` under another key.
+pub fn store(datastore: &Datastore, files: BTreeMap<String, Entry>) -> SharedStore {
+    Arc::new(View { inner: datastore.store().clone(), files })
 }
 
 /// It can be read, and copied from to any key of the store beneath.
 struct View {
     inner: SharedStore,
-    /// By the key that a replica would give each.
     files: BTreeMap<String, Entry>,
 }
 

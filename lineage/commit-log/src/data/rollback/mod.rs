@@ -32,11 +32,12 @@ use crate::{chunks, contents_of, schema};
 const TAG_REASON: &str = "before-rollback";
 /// Far below swamp's limit, which the steps of a [`Change`] could otherwise pass.
 const OPS_PER_COMMIT: usize = 1000;
+const RENUMBERED_NAMED_MAX: usize = 20;
 
 /// Gives the copy, which may be any database, the content of an earlier point, in one
 /// transaction. Returns the tag of the state that it replaced, or `None` if the two are the same.
 ///
-/// The caller holds the turn, has confirmed all that the copy holds, and confirms afterwards.
+/// The caller holds the turn, has made sure that a head covers the copy, and confirms afterwards.
 pub async fn roll_back(
     datastore: &Datastore,
     copy: &LocalCopy,
@@ -67,24 +68,32 @@ pub async fn roll_back(
         Err(error) if error.has_code(Code::NotACommitLog) => None,
         plan => plan?,
     };
-    let Some(Plan { partitions, left }) = plan else {
+    let Some(Plan { partitions, left, named_chunks, renumbered }) = plan else {
         if is_commit_log(&open(earlier.path())?)? {
             return Err(refusal("that point is a commit log, and the database no longer is"));
         }
         return earlier.replace(db, tag()).await;
     };
 
-    let mut undo = None;
-    if !partitions.is_empty() {
-        let mut commits = Vec::new();
-        for (of, changes) in partitions {
-            commits.push((of.clone(), ops_of(&data, &of, changes).await?));
-        }
-        put_chunks_back(datastore, &chunk_keys(&commits))
-            .await
-            .map_err(|error| error.during("the point's content is not all there"))?;
+    let (mut commits, mut undo) = (Vec::new(), None);
+    for (of, changes) in partitions {
+        commits.push((of.clone(), ops_of(&data, &of, changes).await?));
+    }
+    put_chunks_back(datastore, &named_chunks, &chunk_keys(&commits))
+        .await
+        .map_err(|error| error.during("the point's content is not all there"))?;
+    if !commits.is_empty() {
         undo = tag().await?;
         commit(&data, author, commits).await?;
+    }
+    if !renumbered.is_empty() {
+        let (named, others) = renumbered.split_at(renumbered.len().min(RENUMBERED_NAMED_MAX));
+        let others = match others.len() {
+            0 => String::new(),
+            count => format!(", and {count} more"),
+        };
+        let named = named.join(", ");
+        events(Event::Warning(format!("no version number is used twice, so {named}{others}")));
     }
     if let Some(first) = left.first() {
         events(Event::Warning(format!(
@@ -101,6 +110,10 @@ struct Plan {
     partitions: Vec<(Partition, Vec<Change>)>,
     /// The keys of the records that differ, and are not rolled back.
     left: Vec<String>,
+    /// The keys of the chunks that both logs name.
+    named_chunks: BTreeSet<String>,
+    /// For the user: each version that comes back under a new number.
+    renumbered: Vec<String>,
 }
 
 impl Plan {
@@ -118,6 +131,10 @@ impl Plan {
             let mut partitions = BTreeSet::from_iter(now.partitions()?);
             partitions.extend(old.as_ref().map(Log::partitions).transpose()?.into_iter().flatten());
             let mut plan = Self::default();
+            if let Some(old) = &old {
+                let [then, since] = [old, now].map(|log| contents_of(log.db)?.chunk_keys(log.db));
+                plan.named_chunks = &then? & &since?;
+            }
             for of in partitions {
                 plan.add(now, old.as_ref(), of)?;
             }
@@ -138,7 +155,7 @@ impl Plan {
             self.left.extend(records::differing(&old.records, &now.records).cloned());
             return Ok(());
         }
-        let mut changes = versions::changes(&old, &now, &of)?;
+        let mut changes = versions::changes(&old, &now, &of, &mut self.renumbered)?;
         let (ops, left) = records::changes(&old, &now, &of);
         changes.extend(ops.into_iter().map(|op| Change::Ops(vec![op])));
         self.left.extend(left);

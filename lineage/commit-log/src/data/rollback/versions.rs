@@ -33,7 +33,12 @@ struct Live<'a> {
 
 type Versions<'a> = BTreeMap<Version, Live<'a>>;
 
-pub fn changes(old: &Holdings, now: &Holdings, of: &Partition) -> Result<Vec<Change>> {
+pub fn changes(
+    old: &Holdings,
+    now: &Holdings,
+    of: &Partition,
+    renumbered: &mut Vec<String>,
+) -> Result<Vec<Change>> {
     let Some(model) = of.model() else { return Ok(Vec::new()) };
     let mut changes = Vec::new();
     for name in BTreeSet::from_iter(old.names.keys().chain(now.names.keys())) {
@@ -67,6 +72,8 @@ pub fn changes(old: &Holdings, now: &Holdings, of: &Partition) -> Result<Vec<Cha
             fields["version"] = number.get().into();
             changes.push(Change::Write(fields, content.clone()));
             all.insert(number);
+            let now = if kept.contains(version) { "also" } else { "now" };
+            renumbered.push(format!("\"{name}\" {version} is {now} {number}"));
         }
         let doomed: Vec<_> = present.keys().copied().filter(|n| !kept.contains(n)).collect();
         for step in doomed.chunks(DELETIONS_PER_STEP) {
