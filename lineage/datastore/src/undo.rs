@@ -6,17 +6,19 @@
 
 use std::path::PathBuf;
 
-use base::Result;
 use base::clock::blocking;
+use base::{Code, Error, Result};
 use engine::restore::local_hashes;
 use engine::state_dir::StateDir;
 use serde::{Deserialize, Serialize};
 
-use crate::DatastoreState;
+use crate::changes::LocalChanges;
+use crate::contents::ContentsOf;
 use crate::copy::{Covered, Local, LocalCopy, TurnLock};
 use crate::decide::own_lineage;
 use crate::files::read_json;
 use crate::record::encode;
+use crate::{DatastoreState, Fence};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Undo {
@@ -26,6 +28,11 @@ pub struct Undo {
 
 fn path(copy: &LocalCopy) -> PathBuf {
     copy.shared_dir().join("all-or-nothing.json")
+}
+
+async fn fingerprint(copy: &LocalCopy) -> Result<Option<String>> {
+    let db = copy.db().to_owned();
+    Ok(blocking(move || local_hashes(&db)).await?.map(|it| it.fingerprint.to_string()))
 }
 
 impl Undo {
@@ -50,9 +57,44 @@ impl Undo {
 
     /// Gives up what the copy holds now.
     pub async fn fail(copy: &LocalCopy) -> Result<()> {
-        let db = copy.db().to_owned();
-        let fingerprint = blocking(move || local_hashes(&db)).await?.map(|it| it.fingerprint);
-        Self { failed_at: Some(fingerprint.unwrap_or_default().to_string()) }.save(copy)
+        Self { failed_at: Some(fingerprint(copy).await?.unwrap_or_default()) }.save(copy)
+    }
+
+    /// Writes the version numbers that the work has used into the copy that has gone back. Only the
+    /// holder of the lease may call it.
+    pub async fn keep_versions_spent(
+        copy: &LocalCopy,
+        contents_of: ContentsOf,
+        fence: Fence,
+    ) -> Result<()> {
+        if !copy.has_spent_versions() {
+            return Ok(());
+        }
+        let path = copy.db().to_owned();
+        copy.with_contents(contents_of, move |it, db| it.begin_write(db, &path, fence)).await?;
+        let now = fingerprint(copy).await?;
+        copy.edit_ties(|ties| ties.approved.iter_mut().for_each(|it| it.fingerprint = now.clone()))
+    }
+
+    /// Whether the copy is as going back left it, so that it has nothing to publish.
+    pub async fn has_gone_back(copy: &LocalCopy) -> Result<bool> {
+        match copy.state().ties.approved.filter(|it| it.is_taken_back) {
+            Some(approved) => Ok(approved.fingerprint == fingerprint(copy).await?),
+            None => Ok(false),
+        }
+    }
+
+    /// With nothing published there is no head to go back to, so the user must choose.
+    pub fn settle_without_head(copy: &LocalCopy, choice: Option<LocalChanges>) -> Result<()> {
+        match Self::due(copy) {
+            None => Ok(()),
+            Some(_) if choice == Some(LocalChanges::Publish) || copy.file().is_none() => Self::forget(copy),
+            Some(_) => Err(Error::of(Code::LocalChanges, format!(
+                "{} may hold part of an all-or-nothing write, and no head is there to go back to",
+                copy.db().display()
+            ))
+            .with_hint("check --replica; --local-changes=publish makes this file the published state")),
+        }
     }
 
     fn save(&self, copy: &LocalCopy) -> Result<()> {

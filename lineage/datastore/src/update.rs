@@ -111,6 +111,11 @@ impl<'a> Update<'a> {
         let keep = if keeping { Keep::Always } else { Keep::IfChanged };
         let kept = self.prepared.install(keep).await?.kept;
         if let Some(path) = &kept {
+            if self.undo.is_some() {
+                let cause =
+                    "an all-or-nothing write on this copy did not finish, and is taken back";
+                events(Event::Warning(cause.into()));
+            }
             events(Event::Kept(path.clone()));
             if !is_new_epoch {
                 copy.start_epoch(datastore.clock().uuid())?;
@@ -153,6 +158,7 @@ impl<'a> Update<'a> {
                 fingerprint: Some(fingerprint.to_string()),
                 // The lineage has yet to hear that the copy went back.
                 is_pending: self.keeps_lineage,
+                is_taken_back: self.keeps_lineage,
                 ..Signature::default()
             }),
             last_fence: None,

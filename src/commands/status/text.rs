@@ -132,6 +132,9 @@ fn datastore(screen: &mut Screen, datastore: &DatastoreFacts) {
     screen.line("");
     screen.line(format_args!("Datastore {}", datastore.root));
     screen.field("lease", datastore.lease.as_ref().map_or("never taken".into(), lease));
+    if datastore.waiting > 0 {
+        screen.field("waiting", format!("{} in the queue for the lease", datastore.waiting));
+    }
     screen.field("lineages", if datastore.lineages.is_empty() { "none" } else { "newest first" });
     let is_forked = datastore.lineages.iter().any(|it| it.role == Role::Fork);
     let is_on_chain = |it: &LineageFacts| matches!(it.role, Role::Current | Role::Ancestor);

@@ -87,8 +87,10 @@ async fn run_or_go_back(
     let ended = async { attend(spawn_in(turn, command)?, turn.lost(), interruption).await }.await;
     let ended =
         turn.close_to_commands().and(ended).and_then(|status| match interruption.received {
-            // A command that tidies up on SIGTERM may exit with 0, although it has not finished.
-            Some(Signal::SIGTERM | Signal::SIGHUP) if status.success() => {
+            // A shell goes on after Ctrl-C, so at a terminal the command's status decides.
+            Some(Signal::SIGINT) if is_in_foreground() => Ok(status),
+            // A command that tidies up on a signal may exit with 0, although it has not finished.
+            Some(_) if status.success() => {
                 Err(Error::of(Code::TurnCancelled, "the command was stopped"))
             }
             _ => Ok(status),
@@ -98,12 +100,12 @@ async fn run_or_go_back(
         note_confirmed(interruption.confirm(opened, turn).await?);
         return ended;
     }
-    if let Err(error) = unless_interrupted(opened.shown(turn.go_back()), interruption).await {
-        output::note(format!("Warning: the copy goes back at its next turn, not now: {error}"));
-    }
-    if let Ok(status) = &ended {
-        output::note(format!("Warning: the command failed ({status}); nothing was published"));
-    }
+    let cause = ended.as_ref().map_or(String::new(), |it| format!("the command failed ({it}); "));
+    let copy = match unless_interrupted(opened.shown(turn.go_back()), interruption).await {
+        Ok(()) => "the copy has gone back".into(),
+        Err(error) => format!("the copy goes back at its next turn, not now: {error}"),
+    };
+    output::note(format!("Warning: {cause}nothing of the command was published, and {copy}"));
     ended.map_err(|error| error.with_commits(Commits::NothingWritten))
 }
 

@@ -23,6 +23,8 @@ pub struct DatastoreFacts {
     /// `None` if it could not be read.
     pub exists: Option<bool>,
     pub lease: Option<LeaseFacts>,
+    /// How many writers are in the queue for the lease.
+    pub waiting: usize,
     pub current_lineage: Option<Fence>,
     /// Newest first.
     pub lineages: Vec<LineageFacts>,
@@ -89,7 +91,13 @@ impl DatastoreFacts {
         datastore.open_ahead(REQUESTS_AT_ONCE);
         let mut cache = StateCache::default();
         cache.list_replica_unless_held(None);
-        let (state, lease) = tokio::try_join!(biased; state::read_unchecked(datastore, &mut cache), lease::read(datastore))?;
+        let lease = async {
+            let (listing, now) = (lease::list(datastore).await?, datastore.clock().now());
+            let waiting = listing.queue.tickets().iter().filter(|it| !it.has_expired(now)).count();
+            Ok((lease::read_listed(datastore, &listing).await?, waiting))
+        };
+        let (state, (lease, waiting)) =
+            tokio::try_join!(biased; state::read_unchecked(datastore, &mut cache), lease)?;
         let datastore = &datastore.with_listing(cache.take_listing(&state));
         let obstacle = match state::check(datastore, &state).await {
             Err(error) if !matches!(error.kind, Kind::Refused | Kind::Damaged) => {
@@ -124,6 +132,7 @@ impl DatastoreFacts {
             root: datastore.root().to_string(),
             exists: Some(state.marker.is_some()),
             lease,
+            waiting,
             current_lineage,
             lineages: futures::future::join_all(lineages).await,
             obstacle,

@@ -10,6 +10,7 @@ use daemon::control::wire::{DatabaseState, Databases, Listed};
 use daemon::inspect::{self, Replicated};
 use datastore::Fence;
 use datastore::copy::{Local, Verdict};
+use datastore::undo::Undo;
 use engine::restore::{Existing, existing, local_hashes};
 use engine::state_dir::StateDir;
 use jiff::Timestamp;
@@ -51,6 +52,12 @@ pub struct CopyFacts {
     pub sidecar: Option<SidecarFacts>,
     /// Set for a database that `replicate` has, or had last, and that is no copy of a datastore.
     pub replicate: Option<ReplicateFacts>,
+    /// An all-or-nothing write has failed or died, and the copy has yet to go back.
+    #[serde(skip)]
+    pub must_go_back: bool,
+    /// What is uploaded past the head only takes such a write back.
+    #[serde(skip)]
+    pub has_gone_back: bool,
     /// Why some of the above could not be found out.
     #[serde(skip)]
     pub obstacle: Option<Error>,
@@ -144,6 +151,8 @@ impl CopyFacts {
         }
         self.replicated_txid = self.replicated_txid.max(self.published_txid);
         self.local_txid = self.replicated_txid;
+        self.must_go_back = Undo::due(&locks.copy).is_some();
+        self.has_gone_back = Undo::has_gone_back(&locks.copy).await?;
         Ok(())
     }
 

@@ -81,9 +81,16 @@ fn of_replication(copy: &CopyFacts) -> Option<Problem> {
             &hint,
         );
     }
+    if copy.must_go_back && !copy.in_use {
+        let message =
+            "an all-or-nothing write did not finish, and its commits are still in the copy";
+        let hint = "the next `read` or `write` on it takes them back, and publishes none of them";
+        return problem(Code::CommitsUnpublished, message, hint);
+    }
     // A running sidecar is about to upload what it has just noticed, or else reports a stall.
     let is_stranded = copy.local_changes && copy.sidecar.is_none();
-    if (is_stranded || copy.replicated_txid > copy.published_txid) && !copy.in_use {
+    let is_ahead = is_stranded || copy.replicated_txid > copy.published_txid;
+    if is_ahead && !copy.in_use && !copy.has_gone_back {
         let message =
             "the copy has commits that no `write` has confirmed, so no other checkout sees them";
         let hint = format!(

@@ -13,6 +13,7 @@ use datastore::history::History;
 use datastore::mark::Mark;
 use datastore::start::{self, Base, NewLineage};
 use datastore::state::Lineage;
+use datastore::undo::Undo;
 use datastore::{Event, Fence, ancestry};
 use serde::Serialize;
 
@@ -56,8 +57,12 @@ pub(super) async fn begin(
     let (checkout @ Checkout { datastore, copy, contents_of, sidecars, .. }, options) =
         (waiter.checkout, waiter.options);
     check_is_expected(&seen.state, &seen.local, options.new_datastore)?;
+    if seen.state.current().is_none() {
+        Undo::settle_without_head(copy, options.local_changes)?;
+    }
+    let goes_back = Undo::due(copy).is_some();
     let mut caught_up = make_current(waiter, lock, seen).await?;
-    if caught_up.dropped && options.local_changes == Some(LocalChanges::Publish) {
+    if caught_up.dropped && !goes_back && options.local_changes == Some(LocalChanges::Publish) {
         let warning =
             "those changes were not published, since the datastore has gone on without them";
         (checkout.events)(Event::Warning(warning.into()));

@@ -9,6 +9,7 @@ use base::{Code, Commits, Error, Result, Txid};
 use datastore::collect::Expendable;
 use datastore::contents::{LogPosition, Since};
 use datastore::copy::{FileTimes, Signature, TurnLock};
+use datastore::decide::check_is_expected;
 use datastore::lease::{Lease, LeaseState};
 use datastore::mark::Mark;
 use datastore::publish::Publisher;
@@ -245,6 +246,7 @@ impl WriteTurn {
         let restore = async {
             let (seen, waiter) = (&mut progress.seen, &mut Waiter::new(checkout, &options));
             seen.refresh(checkout).await?;
+            check_is_expected(&seen.state, &seen.local, false)?;
             Box::pin(catch_up(checkout, &self.lock, seen, waiter, false)).await
         };
         restore.await.inspect_err(|error| progress.failure = Some(error.clone()))?;
@@ -253,9 +255,7 @@ impl WriteTurn {
         // now gets the old pages and the version numbers that stay spent, but no head.
         let take_back_uploads = async {
             self.lease.check().await?;
-            let (path, fence) = (copy.db().to_owned(), self.lease.fence().await);
-            copy.with_contents(*contents_of, move |it, db| it.begin_write(db, &path, fence))
-                .await?;
+            Undo::keep_versions_spent(copy, *contents_of, self.lease.fence().await).await?;
             match copy.writing().is_some() && !copy.has_spent_versions() {
                 true => self.sync(progress).await.map(drop),
                 false => Ok(()),

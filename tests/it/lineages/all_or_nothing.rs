@@ -38,7 +38,8 @@ fn a_failed_command_is_taken_back_and_a_successful_one_is_published(kind: Kind) 
     let mut turn = stop_halfway(&sb, "a", &datastore, &add_then("a", "half", "true"));
     assert_eq!(words(&sb, "b", &datastore), "one");
     turn.close_stdin();
-    turn.wait().assert_code(3).assert_says("nothing was published");
+    turn.wait().assert_code(3).assert_says("the copy has gone back");
+    sb.sidecar(["status", "--db", &db("a")]).ok();
     assert_eq!(sql(&sb, db("a"), LIST_SQL), "one");
     assert_ne!(epoch(), before);
 
@@ -96,7 +97,11 @@ fn no_later_write_publishes_what_a_killed_or_stopped_one_left() {
     killed.signal(Signal::SIGKILL);
     killed.close_stdin();
     killed.wait();
-    write_nothing(&sb, "a", &datastore, &["--local-changes=publish"]).ok();
+    let status = || sb.sidecar(["status", "--db", &db("a")]).run().stdout;
+    wait_until("the command's end", || status().contains("an all-or-nothing write did not finish"));
+    write_nothing(&sb, "a", &datastore, &["--local-changes=publish"])
+        .ok()
+        .assert_says("taken back");
 
     let tidy = add_then("a", "stopped", "trap 'exit 0' TERM");
     stop_halfway(&sb, "a", &datastore, &tidy).stop().assert_code(143);
@@ -153,4 +158,36 @@ fn the_version_numbers_of_a_failed_command_stay_spent_in_every_checkout() {
     let listed = sb.on_copy("data list --json", db("c"), &datastore).ok().json();
     assert_eq!(listed[0]["versions"], serde_json::json!([1, 3, 5]));
     sb.on_copy("data audit", db("c"), &datastore).ok();
+}
+
+#[test]
+fn a_commit_log_with_a_table_of_its_own_is_written_on_after_going_back() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    let put = |checkout| sb.on_copy("data put x", db(checkout), &datastore).stdin("kept").ok();
+    put("a");
+    add(&sb, "a", &datastore, "own").ok();
+    try_script(&sb, "a", &datastore, "echo lost | \"$0\" data put x; exit 3").run().assert_code(3);
+    sb.sidecar(["status", "--db", &db("a")]).ok();
+    assert_eq!(put("a").stdout.trim(), "3");
+    try_script(&sb, "a", &datastore, "exit 3").run().assert_code(3);
+    assert_eq!([put("b").stderr, put("a").stderr], [""; 2]);
+}
+
+#[test]
+fn with_the_datastore_gone_the_failed_half_starts_no_new_one_unasked() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    add(&sb, "a", &datastore, "one").ok();
+    let mut turn = stop_halfway(&sb, "a", &datastore, &add_then("a", "half", "true"));
+    datastore.clear();
+    turn.close_stdin();
+    turn.wait().assert_code(3).assert_says("goes back at its next turn");
+
+    let anew = sb.backend(Kind::Folder);
+    let refused = write_nothing(&sb, "a", &anew, &["--new-datastore"]).run();
+    refused.assert_code(1).assert_says("part of an all-or-nothing write");
+    write_nothing(&sb, "a", &anew, &["--new-datastore", "--local-changes=publish"]).ok();
+    assert_eq!(sb.on_copy("read", db("a"), &anew).arg("--json").ok().json()["restored"], false);
+    assert_eq!(words(&sb, "b", &anew), "one half");
 }

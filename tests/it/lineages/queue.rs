@@ -27,6 +27,8 @@ fn writers_are_served_in_the_order_they_came(kind: Kind) {
     // Two of them share a copy, and one shares the holder's.
     let waiters = [("b", "1"), ("c", "2"), ("a", "3"), ("b", "4"), ("d", "5")]
         .map(|(checkout, word)| line_up(add(&sb, checkout, &datastore, word), &datastore));
+    let status = operate(&sb, "status --json", &datastore).ok().json();
+    assert_eq!(status["datastore"]["waiting"], 5);
     release(holder);
     add(&sb, "a", &datastore, "6").ok();
     for mut waiter in waiters {

@@ -55,6 +55,9 @@ pub struct Signature {
     /// The state may hold commits that no head has yet.
     #[serde(default)]
     pub is_pending: bool,
+    /// It holds none, but its lineage has uploads past the head, of a turn that was taken back.
+    #[serde(default)]
+    pub is_taken_back: bool,
 }
 
 impl Signature {

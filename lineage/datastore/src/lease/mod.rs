@@ -18,8 +18,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use keys::{Key, release_record, why_lost};
 pub use keys::{Listing, list};
-pub use state::{LeaseState, LeaseStatus, read};
-use state::{legacy_holder, read_listed};
+use state::legacy_holder;
+pub use state::{LeaseState, LeaseStatus, read, read_listed};
 
 use crate::holder::Machine;
 use crate::marker::require_create_only;

@@ -106,10 +106,7 @@ pub async fn read(datastore: &Datastore) -> Result<Option<LeaseState>> {
     read_listed(datastore, &list(datastore).await?).await
 }
 
-pub(super) async fn read_listed(
-    datastore: &Datastore,
-    listing: &Listing,
-) -> Result<Option<LeaseState>> {
+pub async fn read_listed(datastore: &Datastore, listing: &Listing) -> Result<Option<LeaseState>> {
     let Some(fence) = listing.highest() else { return Ok(None) };
     let released = !listing.is_unreleased();
     let (record, heartbeat) = tokio::try_join!(
