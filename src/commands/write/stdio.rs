@@ -248,6 +248,7 @@ fn requests() -> mpsc::Receiver<Line> {
             }
             let request = if length as u64 == LINE_BYTES_MAX && !line.ends_with(b"\n") {
                 input.skip_until(b'\n')?;
+                read_at = Instant::now();
                 Err(format!("the line is longer than {LINE_BYTES_MAX} bytes"))
             } else if length > 0 && line.trim_ascii().is_empty() {
                 continue;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use base::{Code, Result};
 use datastore::copy::TurnLock;
 use datastore::decide::{LineageChoice, check_is_expected, choose_lineage};
-use datastore::lease::{self, Attempt, Availability, Lease, Listing, RIVAL};
+use datastore::lease::{self, Attempt, Availability, Lease, Listing, RIVAL, Release};
 use datastore::{Fence, marker};
 
 use super::Checkout;
@@ -120,7 +120,7 @@ async fn try_lease(
         _ => fence,
     });
     if let Some(released) = free.ended().filter(|&it| datastore.is_remote() && Some(it) >= floor) {
-        let take = Lease::take_after(datastore, &**machine, released, ttl);
+        let take = Lease::take_after(datastore, &**machine, Release::Seen(released), ttl);
         let (attempt, looked) = tokio::join!(biased; take, seen.refresh(checkout));
         datastore.clock().reach("turn: fence created beside the second look").await;
         return match (attempt?, looked) {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use base::{Code, Result};
 use datastore::copy::TurnLock;
-use datastore::lease::{Attempt, Lease, Listing};
+use datastore::lease::{Attempt, Lease, Listing, Release};
 use datastore::{Fence, files, marker};
 use serde::{Deserialize, Serialize};
 
@@ -66,7 +66,7 @@ pub(super) async fn try_next_fence(waiter: &Waiter<'_>) -> Result<Outcome> {
     waiter.unless_cancelled(marker::require_create_only(datastore, Some(&memo))).await?;
 
     let attempt = async {
-        let (released, ttl) = (writing.last_fence, waiter.options.lease_ttl);
+        let (released, ttl) = (Release::Remembered(writing.last_fence), waiter.options.lease_ttl);
         let attempt = Lease::take_after(datastore, &**machine, released, ttl).await;
         if let Ok(Attempt::Lost(_)) = attempt {
             // This is the first sign that the turn will seed a lineage.
@@ -96,7 +96,12 @@ pub(super) async fn try_next_fence(waiter: &Waiter<'_>) -> Result<Outcome> {
     };
     datastore.clock().reach("turn: next fence created beside the look").await;
     let with_floor = async {
-        let seen = seen?;
+        let mut seen = seen?;
+        // Unless the look shows our own last head, the release may be another's, and later than the look.
+        let writer = seen.state.current().map(|head| head.writer_fence);
+        if writer != Some(writing.last_fence) || seen.is_of_another_writer() {
+            waiter.unless_cancelled(seen.refresh(checkout)).await?;
+        }
         Ok((seen.fence_floor(checkout).await?, seen))
     };
     match with_floor.await {

@@ -152,3 +152,40 @@ fn an_operators_release_never_passes_for_the_holders_own() {
         zombie.wait().assert_code(1).assert_says("datastore_v3_writer_fenced");
     }
 }
+
+#[test]
+fn a_fence_that_is_created_unseen_claims_no_release() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let mut claims = Vec::new();
+    for (fence, checkout) in (1..).zip(["a", "a", "b"]) {
+        add(&sb, checkout, &datastore, checkout).ok();
+        let record = datastore.get_json(&format!("_control/writer/fence-{fence:012}"));
+        claims.push(record["afterRelease"].as_u64());
+    }
+    assert_eq!(claims, [None, None, Some(2)]);
+}
+
+#[test]
+fn a_lease_that_has_passed_no_check_is_not_released_beside_the_last() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    add(&sb, "a", &via, "one").ok();
+    let mut turn =
+        hold(sb.on_copy("write", db("a"), &via).env("SWAMP_SIDECAR_LEASE_TTL_MS", "600000"));
+    let early = proxy.rule(When::matching(is_lease_listing), Fault::Status(403));
+    let head = proxy.rule(When::upload().path("head-"), Fault::HoldBefore);
+    turn.close_stdin();
+    head.wait_hit();
+    turn.signal(Signal::SIGSTOP);
+
+    // As if its fence were an old one: the first holder's successor has seen that one's release.
+    let mut next = datastore.get_json("_control/writer/fence-000000000002");
+    (next["fence"], next["afterRelease"]) = (3.into(), 2.into());
+    datastore.put("_control/writer/fence-000000000003", next.to_string());
+    drop((early, head));
+    turn.signal(Signal::SIGCONT);
+    let fenced = turn.wait();
+    assert!(fenced.code() != Some(0) && fenced.stdout.contains("writer_fenced"), "{fenced}");
+}

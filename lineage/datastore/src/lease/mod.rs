@@ -86,6 +86,15 @@ pub async fn force_release(datastore: &Datastore) -> Result<Option<LeaseState>> 
     Ok(Some(lease))
 }
 
+/// How a writer knows that the holder of a fence has released it.
+#[derive(Clone, Copy)]
+pub enum Release {
+    /// A listing has shown it, as the highest.
+    Seen(Fence),
+    /// It was that holder. In a datastore that was put back from a backup, the fence may be another's.
+    Remembered(Fence),
+}
+
 /// How a try for the fence after a released one has ended.
 pub enum Attempt {
     Won(Lease),
@@ -130,6 +139,8 @@ struct Shared {
     /// At the last check.
     listing: watch::Sender<Listing>,
     lost: watch::Sender<Option<Error>>,
+    /// The last fence that passed a check. Until then it may be an old one that was deleted.
+    checked: watch::Sender<Option<Fence>>,
     /// Whether a heartbeat may have been stored, which the release must then delete.
     renewed: AtomicBool,
     /// The lease as the bucket is known to hold it.
@@ -158,13 +169,17 @@ impl Lease {
     pub async fn take_after(
         datastore: &Datastore,
         machine: &dyn Machine,
-        released: Fence,
+        release: Release,
         ttl: Duration,
     ) -> Result<Attempt> {
+        let (released, after_release) = match release {
+            Release::Seen(fence) => (fence, Some(fence)),
+            Release::Remembered(fence) => (fence, None),
+        };
         let fence = Fence::after(Some(released))?;
         let (key, record) =
             (Key::Fence.at(fence), new_record(datastore, machine, fence, ttl).await?);
-        let record = LeaseRecord { after_release: Some(released), ..record };
+        let record = LeaseRecord { after_release, ..record };
         let look = async { (list(datastore).await, Instant::now()) };
         let (written, (listing, listed_at)) =
             tokio::join!(biased; datastore.put_new(&key, &record), look);
@@ -204,6 +219,7 @@ impl Lease {
             record: RwLock::new(record),
             listing: watch::Sender::default(),
             lost: watch::Sender::default(),
+            checked: watch::Sender::default(),
             renewed: AtomicBool::new(false),
         });
         let renewer = AbortOnDropHandle::new(tokio::spawn(shared.clone().renew_every(ttl / 3)));
@@ -238,6 +254,10 @@ impl Lease {
         lost.borrow().clone().map_or(Ok(()), Err)?;
         if self.has_ended() {
             return Err(self.shared.lose(fence, "it is released"));
+        }
+        if *self.shared.checked.borrow() != Some(fence) {
+            // A successor's record might speak of the first holder of this fence.
+            return self.check().await;
         }
         let (listing, released) = tokio::join!(biased; list(datastore), self.mark_and_prune());
         self.released_early.get_or_init(|| released);
@@ -361,7 +381,9 @@ impl Shared {
         }
         let why = why_lost(&listing.keys, fence);
         self.listing.send_replace(listing);
-        why.map_or(Ok(()), |why| Err(self.lose(fence, &why)))
+        why.map_or(Ok(()), |why| Err(self.lose(fence, &why)))?;
+        self.checked.send_replace(Some(fence));
+        Ok(())
     }
 
     fn lose(&self, fence: Fence, why: &str) -> Error {
