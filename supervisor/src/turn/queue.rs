@@ -18,6 +18,8 @@ use super::wait::Waiter;
 
 /// How often the lease's record is read, to learn whether its holder has died or fallen silent.
 const JUDGE_INTERVAL: Duration = Duration::from_secs(1);
+/// The same for those behind the first in line, who need to know only if that one has died too.
+const JUDGE_INTERVAL_BEHIND: Duration = Duration::from_secs(5);
 const LEAVE_WAIT: Duration = Duration::from_secs(1);
 const EARLIER_WRITER: &str = "a writer that came earlier";
 
@@ -93,7 +95,11 @@ impl<'a> Place<'a> {
         let Checkout { datastore, machine, .. } = self.checkout;
         let listing = lease::list(datastore).await?;
         if listing.is_unreleased() {
-            self.holder.take_if(|(_, at)| is_last || at.elapsed() >= JUDGE_INTERVAL);
+            let first = listing.queue.tickets().iter().find(|it| !self.abandoned.contains(it));
+            let is_first =
+                first.zip(self.ticket.as_ref()).is_none_or(|(first, ours)| ours <= first);
+            let interval = if is_first { JUDGE_INTERVAL } else { JUDGE_INTERVAL_BEHIND };
+            self.holder.take_if(|(_, at)| is_last || at.elapsed() >= interval);
             if let Some((holder, _)) = &self.holder {
                 return Ok((listing, Availability::Taken(holder.clone())));
             }
