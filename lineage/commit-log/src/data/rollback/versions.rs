@@ -134,7 +134,7 @@ fn choose<T: Ord + Copy>(
             return (kept, missing);
         }
     }
-    if missing.last() != Some(&latest) {
+    if missing.last().is_none_or(|last| old[last] != like) {
         missing.push(latest);
     }
     (kept, missing)

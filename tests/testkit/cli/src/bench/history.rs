@@ -3,7 +3,7 @@
 use testkit::{Kind, Sandbox, Tool, sqlite};
 
 use super::Effort;
-use super::rig::{MB, check, filled};
+use super::rig::{MB, filled};
 use super::table::Line;
 use super::table::Unit::{Count, Seconds};
 
@@ -33,7 +33,7 @@ pub fn storage(effort: Effort) -> Vec<Line> {
     let points = listed.json()["points"].as_array().expect("a list").clone();
     assert_eq!(points.len(), turns, "every turn is a point");
     let id = points[turns - 1 - turns / 2]["id"].as_str().expect("an id");
-    check(Tool::Ours, &halfway, &sandbox.restore(Tool::Ours, &datastore, &["--at", id]));
+    sqlite::assert_same_rows(&halfway, sandbox.restore(Tool::Ours, &datastore, &["--at", id]));
 
     let sizes = datastore.sizes();
     let times = |prefix: &str| {
