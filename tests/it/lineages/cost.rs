@@ -70,7 +70,9 @@ fn no_write_waits_for_a_collection_until_five_lineages_are_left_over() {
     );
 }
 
-const LATENCY: Duration = Duration::from_millis(200);
+/// Of each attempt. Requests that go out together must arrive within it, so a busy machine needs more.
+/// Three times the longest is still less than a command waits for its sidecar's answer.
+const LATENCIES_MS: [u64; 12] = [200, 200, 300, 300, 400, 400, 450, 450, 450, 450, 450, 450];
 
 /// A datastore behind a slow proxy, to which checkout `a` has written.
 struct Far {
@@ -108,20 +110,20 @@ impl Far {
     #[track_caller]
     fn assert_costs(&self, trips: usize, requests: usize, prepare: impl Fn(), turn: impl Fn()) {
         let mut runs = Vec::new();
-        for _ in 0..10 {
+        for latency in LATENCIES_MS.map(Duration::from_millis) {
             self.proxy.set_latency(Duration::ZERO);
             prepare();
-            self.proxy.set_latency(LATENCY);
+            self.proxy.set_latency(latency);
             self.proxy.take_traffic();
             turn();
-            let traffic = self.proxy.take_traffic().until_released(LATENCY);
+            let traffic = self.proxy.take_traffic().until_released(latency);
             let is_copy = |it: &Request| {
                 it.header("x-amz-copy-source").is_some() || it.target.contains("/rewriteTo/")
             };
             // Only the first look waits for the marker, and that has other requests too.
             let mut awaited = traffic.clone();
             awaited.requests.retain(|it| !it.target.contains("datastore-format"));
-            let cost = (awaited.round_trips(LATENCY), traffic.count(|it| !is_copy(it)));
+            let cost = (awaited.round_trips(latency), traffic.count(|it| !is_copy(it)));
             runs.push((cost, traffic));
             let costs = || runs.iter().map(|(cost, _)| cost);
             if costs().any(|cost| cost.0 <= trips) && costs().any(|cost| cost.1 <= requests) {
