@@ -14,7 +14,7 @@ fn outage() {
     let (mut scene, proxy) = Scene::proxied(Kind::S3);
     let replicator = scene.start("    truncate-page-n: 2000");
     scene.steps(&replicator, 3);
-    let files = scene.replica.keys();
+    let uploads = scene.replica.ltx_keys(0);
     proxy.down();
 
     // About 60 MB of frames, for a database that stays under 1 MB.
@@ -32,7 +32,7 @@ fn outage() {
     assert!(local_peak < 30_000_000u64, "local use grew to {local_peak} bytes");
     assert_warns(&replicator, "connect");
     assert_shows_stall(&replicator, "connect");
-    assert_eq!(scene.replica.keys(), files);
+    assert_eq!(scene.replica.ltx_keys(0), uploads);
 
     proxy.up();
     wait_until("it to catch up unasked", || listed(&replicator)["status"] == "replicating");

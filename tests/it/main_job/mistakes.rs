@@ -66,6 +66,7 @@ fn a_file_that_is_not_a_database() {
         let sandbox = Sandbox::new();
         let (empty, used) = (sandbox.backend(kind), sandbox.backend(kind));
         sandbox.write_sql("b/commits.db", &used, "create table t(x)").ok();
+        sandbox.sidecar(["shutdown", "--db", "b/commits.db"]).ok();
         for content in ["notes\n".to_owned(), "name,amount\nrent,900\n".repeat(1000)] {
             sandbox.write_file(DB, content);
             let before = used.listing();

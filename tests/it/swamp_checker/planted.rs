@@ -83,6 +83,8 @@ fn it_objects_to_each_fault_in_a_buckets_records() {
     let team = Team::on(Kind::S3);
     team.put("a", "n", "one");
     team.put("b", "n", &"two".repeat(3000));
+    // The collection ends with the sidecar.
+    ["a", "b"].into_iter().for_each(|checkout| team.shutdown(checkout));
     let (bucket, check) = (&team.datastore, || check_backend(&team.sandbox, &team.datastore));
     assert_eq!(check().unwrap().versions.len(), 2);
 
