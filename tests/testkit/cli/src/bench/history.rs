@@ -14,14 +14,14 @@ pub fn storage(effort: Effort) -> Vec<Line> {
     let sandbox = Sandbox::new();
     let datastore = sandbox.backend(Kind::Minio);
     let size = filled(&sandbox.path(CHECKOUTS[0]), megabytes * MB).size();
-    let (mut random, halfway) = (fastrand::Rng::new(), sandbox.path("halfway.db"));
+    let (mut random, mut halfway) = (fastrand::Rng::new(), sqlite::Rows::new());
     for turn in 0..turns {
         let (db, row) = (CHECKOUTS[turn % 2], sqlite::row(&mut random));
         let insert =
             format!("INSERT INTO records(key, body) VALUES ('{}', '{row}')", random.u64(..));
         sandbox.write_sql(db, &datastore, &insert).ok();
         if turn == turns / 2 {
-            sqlite::copy(sandbox.path(db), &halfway);
+            halfway = sqlite::rows(sandbox.path(db));
         }
     }
     for db in CHECKOUTS {
@@ -33,7 +33,7 @@ pub fn storage(effort: Effort) -> Vec<Line> {
     let points = listed.json()["points"].as_array().expect("a list").clone();
     assert_eq!(points.len(), turns, "every turn is a point");
     let id = points[turns - 1 - turns / 2]["id"].as_str().expect("an id");
-    sqlite::assert_same_rows(&halfway, sandbox.restore(Tool::Ours, &datastore, &["--at", id]));
+    sqlite::assert_rows(&halfway, sandbox.restore(Tool::Ours, &datastore, &["--at", id]));
 
     let sizes = datastore.sizes();
     let times = |prefix: &str| {
