@@ -48,7 +48,8 @@ pub struct Args {
     header: bool,
 
     /// One or more statements
-    #[arg(value_name = "SQL")]
+    // SQL may start with a comment.
+    #[arg(value_name = "SQL", allow_hyphen_values = true)]
     sql: String,
 }
 

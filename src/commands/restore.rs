@@ -155,7 +155,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             found => {
                 if let Some((Found { point, state }, is_latest)) = found? {
                     (is_earlier, head) = (!is_latest, PointId::parse(&point.id));
-                    (replica, target) = (state.replica, Target::Txid(state.txid));
+                    (target, replica) = (state.target(), state.replica);
                 }
             }
         }

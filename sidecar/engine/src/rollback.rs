@@ -24,7 +24,7 @@ use crate::capture::open_view;
 use crate::follow::position_file;
 use crate::replicator::{Replicator, Settings};
 use crate::restore::local::{State, connect};
-use crate::restore::{self, Request, Target};
+use crate::restore::{self, Request};
 
 const LOCK_WAIT: Duration = Duration::from_secs(10);
 const LOCK_RETRY: Duration = Duration::from_millis(1);
@@ -67,11 +67,8 @@ impl Rollback<'_> {
 
     async fn carry_out(&self, sync: impl AsyncFn() -> Result<()>) -> Result<RolledBack> {
         let Self { settings: Settings { db, state_dir, .. }, replica, to, clock } = self;
-        let request = Request {
-            state_dir: state_dir.clone(),
-            target: Target::Txid(to.state.txid),
-            ..Request::new(db)
-        };
+        let request =
+            Request { state_dir: state_dir.clone(), target: to.state.target(), ..Request::new(db) };
         let mut prepared = restore::prepare(&to.state.replica, request, clock).await?;
         let (source, mut target) = (connect(&prepared.database().await?)?, connect_live(db)?);
 
@@ -103,7 +100,7 @@ impl Rollback<'_> {
         let now = stored.await.map_err(|error| {
             let what = "the database is rolled back, but the replica may not have that yet";
             error.during(what).reported_as(Code::ReplicationUnconfirmed).with_hint(format!(
-                "`replicate` will upload it. The tag {} has the state from before",
+                "`replicate` will upload it; pass -allow-bury if it refuses to. The tag {} has the state from before",
                 undo.name
             ))
         })?;

@@ -33,7 +33,7 @@ pub struct Args {
     since: Option<Moment>,
 
     /// Read-only SQL with a small result, such as a count
-    #[arg(long)]
+    #[arg(long, allow_hyphen_values = true)]
     sql: Option<String>,
 
     /// Print JSON

@@ -10,9 +10,10 @@ fn it_prints_what_the_sqlite3_shell_prints() {
          (1e100, 'say \"hi\"'), (3.0, 'two\nlines'), (9223372036854775807, 'é'), (0, '-5')",
     );
     let (sql, copy) =
-        ("select * from t; select count(*) from t -- done", scene.restore_at("latest"));
-    let shell =
-        |flags: &[&str], sql| scene.sandbox.command("sqlite3").args(flags).arg(&copy).arg(sql).ok();
+        ("-- all\nselect * from t; select count(*) from t -- done", scene.restore_at("latest"));
+    let shell = |flags: &[&str], sql| {
+        scene.sandbox.command("sqlite3").args(flags).arg(&copy).stdin(sql).ok()
+    };
     for flags in [&[][..], &["--header"], &["--csv"], &["--csv", "--header"]] {
         let expected = shell(flags, sql).stdout.replace("\r\n", "\n");
         assert_eq!(scene.command("query", flags).arg(sql).ok().stdout, expected, "{flags:?}");

@@ -31,7 +31,7 @@ pub fn state(datastore: &Datastore, files: &[File]) -> State {
     let stored = |file: &File| Entry { key: file.key(), size: file.size, time: file.time };
     let files = plan.iter().map(|file| names.key(file.id)).zip(files.iter().map(stored)).collect();
     let replica = Replica::new(store(datastore, files), PREFIX);
-    State { replica, txid: plan[plan.len() - 1].id.max, plan }
+    State { replica, txid: plan[plan.len() - 1].id.max, plan, before: None }
 }
 
 /// The datastore's prefix, with each of `files` under another key.

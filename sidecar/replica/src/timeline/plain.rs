@@ -20,8 +20,9 @@ const HEADERS_AT_ONCE: usize = 64;
 /// A replica as one listing showed it.
 pub struct Plain {
     replica: Replica,
-    /// A search by time drops the snapshots that may hold later commits than their names say.
-    catalog: Mutex<Catalog>,
+    catalog: Catalog,
+    /// The points that were found by a time, and whose plans leave out a snapshot from after it.
+    found_by_time: Mutex<Vec<State>>,
 }
 
 impl Plain {
@@ -30,11 +31,7 @@ impl Plain {
     }
 
     pub fn new(replica: &Replica, catalog: Catalog) -> Self {
-        Self { replica: replica.clone(), catalog: Mutex::new(catalog) }
-    }
-
-    fn catalog(&self) -> Catalog {
-        lock(&self.catalog).clone()
+        Self { replica: replica.clone(), catalog, found_by_time: Mutex::default() }
     }
 
     /// Some file of the catalog must end at `txid`.
@@ -85,7 +82,7 @@ fn gap(catalog: &Catalog, older: Txid, newer: Option<Txid>) -> Option<Gap> {
 #[async_trait]
 impl Timeline for Plain {
     async fn entries(&self, since: Option<Timestamp>) -> Result<Vec<Entry>> {
-        let catalog = &self.catalog();
+        let catalog = &self.catalog;
         let read = |txid| async move { self.point(catalog, txid).await.map(|point| (txid, point)) };
         let txids = stream::iter(catalog.points().into_iter().rev());
         let mut points = pin!(txids.map(read).buffered(HEADERS_AT_ONCE));
@@ -102,7 +99,11 @@ impl Timeline for Plain {
     }
 
     async fn state(&self, point: &Point) -> Result<State> {
-        State::new(self.replica.clone(), &lock(&self.catalog), point.id.parse()?).map_err(expired)
+        let txid = point.id.parse()?;
+        match lock(&self.found_by_time).iter().find(|state| state.txid == txid) {
+            Some(state) => Ok(state.clone()),
+            None => State::new(self.replica.clone(), &self.catalog, txid).map_err(expired),
+        }
     }
 
     fn tags(&self) -> Tags {
@@ -111,22 +112,22 @@ impl Timeline for Plain {
 
     /// If the highest TXID does not restore, no older one is taken instead.
     async fn latest(&self) -> Result<Point> {
-        let catalog = self.catalog();
+        let catalog = &self.catalog;
         let latest = catalog.latest()?;
         catalog.plan(latest)?;
-        self.point(&catalog, latest).await
+        self.point(catalog, latest).await
     }
 
     async fn find(&self, id: &str) -> Result<Option<Point>> {
-        let catalog = self.catalog();
+        let catalog = &self.catalog;
         match id.parse().ok().filter(|&txid| Some(txid) <= catalog.newest()) {
-            Some(txid) => self.restorable_point(&catalog, txid).await.map(Some),
+            Some(txid) => self.restorable_point(catalog, txid).await.map(Some),
             None => Ok(None),
         }
     }
 
     async fn last_before(&self, time: Timestamp) -> Result<Option<Point>> {
-        let mut catalog = self.catalog();
+        let mut catalog = self.catalog.clone();
         let txid = match resolve(&self.replica, &mut catalog, Target::Time(time)).await {
             Err(error) if error.has_code(Code::ReplicaLacksRestorePoint) => return Ok(None),
             Err(error) if error.has_code(Code::ReplicaHasGap) => {
@@ -141,7 +142,10 @@ impl Timeline for Plain {
         if let Some(gap) = gap(&catalog, older, after.first().copied()) {
             return Err(gap.hides(time, &point));
         }
-        *lock(&self.catalog) = catalog;
+        if catalog.len() < self.catalog.len() {
+            let state = State::new(self.replica.clone(), &catalog, older)?;
+            lock(&self.found_by_time).push(State { before: Some(time), ..state });
+        }
         Ok(Some(point))
     }
 }

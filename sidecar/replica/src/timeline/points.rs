@@ -6,6 +6,7 @@ use base::{Code, Error, Result, Txid};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::point::Target;
 use crate::{Catalog, FileId, FileInfo, Replica};
 
 /// A state that the database has had.
@@ -62,11 +63,18 @@ pub struct State {
     pub txid: Txid,
     /// The files that led there when the replica was listed, oldest first.
     pub plan: Vec<FileInfo>,
+    /// The time by which it was found, if a restore must avoid snapshots from after that.
+    pub before: Option<Timestamp>,
 }
 
 impl State {
     pub fn new(replica: Replica, catalog: &Catalog, txid: Txid) -> Result<Self> {
-        Ok(Self { plan: catalog.plan(txid)?, replica, txid })
+        Ok(Self { plan: catalog.plan(txid)?, replica, txid, before: None })
+    }
+
+    /// What a restore of this state asks for.
+    pub fn target(&self) -> Target {
+        self.before.map_or(Target::Txid(self.txid), Target::Time)
     }
 
     /// The same state from a new listing, since compaction may have replaced its files.

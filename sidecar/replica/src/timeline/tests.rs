@@ -92,6 +92,20 @@ async fn a_snapshot_in_the_middle_of_a_merge_leaves_no_gap() {
 }
 
 #[tokio::test]
+async fn a_time_avoids_a_later_snapshot_by_litestream_which_may_hold_later_commits() {
+    let history = five_states().await;
+    let last = history.replica.header(FileId::level0(txid(2))).await.unwrap().unwrap();
+    let header = ltx::Header { min: txid(1), time: History::time(4), digest: None, ..last };
+    let pages: Vec<_> = header.commit.pages(header.page_size).collect();
+    let file = ltx::encode(&header, &pages, &history.states[3]).unwrap();
+    let _ = history.replica.create(Level::SNAPSHOT, &header, file).await.unwrap();
+
+    let state = find(&history, "7 seconds ago").await.unwrap().state;
+    let restored = crate::point::plan(&history.replica, state.target()).await.unwrap();
+    assert!(restored == state.plan && restored.iter().all(|file| file.id.level == Level::ZERO));
+}
+
+#[tokio::test]
 async fn a_tag_survives_its_files_and_only_an_automatic_one_expires() {
     let (history, clock) = (five_states().await, SystemClock::shared());
     let (tags, store) = (Tags::of(&history.replica), &history.replica.store);
