@@ -1,6 +1,6 @@
 //! `--replica` for the commands that read a history, of a plain replica or of a datastore.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use base::{Error, Result};
 use daemon::config::{Config, Database, is_url, replica_at};
@@ -52,6 +52,11 @@ impl TimelineArgs {
 impl ReplicaConfig {
     pub fn place(&self, url: &str) -> Result<Place> {
         let location = if is_url(url.trim()) { replica_at(url)? } else { Location::parse(url)? };
+        if location.local_path().is_some_and(Path::is_file) {
+            return Err(Error::usage(format!("{location} is a file, not a replica")).with_hint(
+                "--replica takes the folder or URL that the database is replicated to",
+            ));
+        }
         let Some(path) = &self.config else {
             return location.validate().map(|()| Place { location, configured: None });
         };
@@ -97,6 +102,9 @@ pub async fn find(timeline: &dyn Timeline, wanted: &Wanted) -> Result<Found> {
     let found = timeline::resolve(timeline, wanted, now).await?;
     if let Wanted::Before(moment) = wanted {
         output::note(format!("The last point before {:.3} is {}", moment.at(now), found.point));
+        if moment.at(now) > now {
+            output::note(format!("Warning: that time is in the future; it is now {now:.0}"));
+        }
     }
     Ok(found)
 }

@@ -139,8 +139,8 @@ fn row_text(table: &Table, RowChange { old, new, .. }: RowChange) -> String {
 }
 
 fn row_json(table: &Table, RowChange { change, old, new }: RowChange) -> String {
-    let side =
-        |row: Option<Vec<_>>| row.map_or("null".into(), |it| rows::json(&table.columns, &it));
+    let side = |row: Option<Vec<_>>, names| row.map_or("null".into(), |it| rows::json(names, &it));
+    let (old, new) = (side(old, table.old_columns()), side(new, table.new_columns()));
     let (change, name) = (change.name(), output::printable_json(&json!(table.name).to_string()));
-    format!(r#"{{"change":"{change}","table":{name},"old":{},"new":{}}}"#, side(old), side(new))
+    format!(r#"{{"change":"{change}","table":{name},"old":{old},"new":{new}}}"#)
 }

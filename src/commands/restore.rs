@@ -222,7 +222,10 @@ async fn find_point(
         None => Box::new(timeline::open_plain(location, replica).await?),
     };
     let found = timeline::find(&*history, wanted).await?;
-    let is_latest = history.latest().await.is_ok_and(|latest| latest.id == found.point.id);
+    let is_latest = history.latest().await.is_ok_and(|latest| latest.is_same(&found.point));
+    if !matches!(wanted, Wanted::Before(_)) {
+        output::note(format!("The point is {}", found.point));
+    }
     Ok(Some((found, is_latest)))
 }
 

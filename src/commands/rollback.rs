@@ -1,18 +1,24 @@
 //! `rollback`.
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use base::clock::SystemClock;
 use base::sys::signal::Signals;
-use base::{Error, Result};
+use base::{Context, Error, Result};
 use daemon::config::{expand_path, real_path};
 use daemon::control::Client;
+use datastore::copy::LocalCopy;
 use datastore::history::History;
 use engine::replicator::Settings;
+use engine::restore::is_absent;
 use engine::rollback::Rollback;
+use engine::state_dir::StateDir;
+use jiff::Timestamp;
 use replica::Replica;
 use replica::timeline::{RolledBack, Tags, Wanted};
+use rusqlite::{Connection, OpenFlags};
 use serde_json::json;
 use store::RetryPolicy;
 
@@ -41,7 +47,7 @@ Examples:
 #[command(mut_arg("replica", |arg| arg.help("Its replica or datastore")))]
 pub struct Args {
     /// The state to go back to
-    #[arg(long, value_name = "POINT")]
+    #[arg(long, alias = "at", value_name = "POINT")]
     to: Wanted,
 
     #[command(flatten)]
@@ -61,6 +67,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         None => report(&args, on_plain_replica(&args, place).await?),
         Some(Enclosing::Datastore(_)) => {
             let opened = args.writer.open()?;
+            refuse_replicated(&opened.checkout.copy)?;
             let to =
                 timeline::find(&History::open(&opened.checkout.datastore).await?, &args.to).await?;
             let mut interruption = Interruption::listen()?;
@@ -86,13 +93,15 @@ fn report(args: &Args, RolledBack { to, undo, now }: RolledBack) -> Result<ExitC
             "Rolled back to {to}. The newest point is now {}\nTo undo this, roll back to {}",
             now.id, tag.name
         )),
-        None => output::line(format!("The database already has the state of {to}")),
+        None => output::line(format!("The newest point already has the state of {to}")),
     }?;
     Ok(ExitCode::SUCCESS)
 }
 
 async fn on_plain_replica(args: &Args, place: Place) -> Result<RolledBack> {
     let db = expand_path(&args.writer.datastore.db)?;
+    refuse_the_present(&args.to)?;
+    refuse_commit_log(&db)?;
     let Place { location, configured } = place;
     let (settings, socket) = match configured {
         None => (Settings::new(db), None),
@@ -118,4 +127,41 @@ async fn on_plain_replica(args: &Args, place: Place) -> Result<RolledBack> {
     let done = Signals::listen()?.unless_interrupted(rollback).await?;
     Tags::of(replica).tidy(clock.now()).await;
     Ok(done)
+}
+
+/// A turn would put the datastore's content in its place.
+fn refuse_replicated(copy: &LocalCopy) -> Result<()> {
+    let is_a_copy = copy.position().is_some() || copy.writing().is_some();
+    if is_a_copy || StateDir::beside(copy.db()).node().is_none() {
+        return Ok(());
+    }
+    let db = copy.db().display();
+    Err(Error::refused(format!("{db} is a database of `replicate`, and --replica is a datastore"))
+        .with_hint("give --replica the URL that it is replicated to"))
+}
+
+/// That could only undo the commits that happen not to be uploaded yet.
+fn refuse_the_present(to: &Wanted) -> Result<()> {
+    let now = Timestamp::now();
+    match to {
+        Wanted::Before(moment) if moment.at(now) > now => {
+            Err(Error::usage(format!("--to is in the future; it is now {now:.0}")))
+        }
+        Wanted::Latest => Err(Error::usage("--to needs an earlier point, which `history` lists")),
+        _ => Ok(()),
+    }
+}
+
+/// Putting its old pages back would give out spent version numbers again.
+fn refuse_commit_log(db: &Path) -> Result<()> {
+    if is_absent(db)? {
+        return Ok(());
+    }
+    let connection = Connection::open_with_flags(db, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    if !commit_log::is_commit_log(&connection).during(|| format!("read {}", db.display()))? {
+        return Ok(());
+    }
+    let db = db.display();
+    Err(Error::refused(format!("{db} is a swamp commit log, which only a datastore can roll back"))
+        .with_hint("`restore --at POINT -o FILE URL` makes a copy of the old state"))
 }

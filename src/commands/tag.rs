@@ -12,8 +12,8 @@ use crate::timeline::{self, POINT_HELP, TimelineArgs};
 
 /// Name a point, and keep it until the tag is deleted. With no name, list the tags
 ///
-/// The files of the point are copied within the bucket, so retention does not touch them. Tags whose
-/// names start with before- are also made automatically, and those last for 30 days.
+/// The files of the point are copied within the bucket, so retention does not touch them. The tags
+/// that a rollback or -allow-bury makes by itself last for 30 days.
 #[derive(clap::Args)]
 #[command(after_help = format!("{POINT_HELP}
 

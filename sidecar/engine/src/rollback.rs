@@ -48,9 +48,13 @@ impl Rollback<'_> {
     pub async fn run(self, hurry: impl AsyncFn() -> Result<()>) -> Result<RolledBack> {
         self.refuse_other_files()?;
         if self.settings.state_dir.is_locked() {
+            hurry().await.map_err(not_replicated)?;
+            let digest = present_state(&self.settings.db).await?.table.digest();
+            self.refuse_unless(|newest| self.has_written(newest) || newest.digest == Some(digest))
+                .await?;
             return self.carry_out(hurry).await;
         }
-        self.refuse_unknown_replicator().await?;
+        self.refuse_unless(|newest| self.has_written(newest)).await?;
         let settings = Settings {
             monitor_interval: Duration::ZERO,
             maintenance: None,
@@ -58,7 +62,12 @@ impl Rollback<'_> {
             ..self.settings.clone()
         };
         let own = Replicator::start(settings, self.replica.clone(), self.clock.clone(), None);
-        own.admitted().await?;
+        own.admitted().await.map_err(|error| match error.code {
+            Some(Code::ReplicaWouldBeBuried) => error.with_hint(
+                "start `replicate`, which says how to settle that, and roll back afterwards",
+            ),
+            _ => error,
+        })?;
         let outcome = self.carry_out(async || own.sync().await.map(drop)).await?;
         // The rollback is stored. This only closes the database, and uploads any later commits.
         let _ = own.stop().await;
@@ -158,21 +167,23 @@ impl Rollback<'_> {
         Ok(())
     }
 
-    /// Litestream takes no lock on the state folder, and a `meta-path` moves it. Uploading beside
-    /// either would make two writers.
-    async fn refuse_unknown_replicator(&self) -> Result<()> {
-        let Settings { db, state_dir, .. } = &self.settings;
-        let is_ours = |newest: Header| Some(newest.node) == state_dir.node();
-        if self.newest().await?.is_none_or(is_ours) || !is_open_elsewhere(db)? {
+    /// Whether this state folder, and not one that it was copied from, uploaded the file.
+    fn has_written(&self, header: &Header) -> bool {
+        let dir = &self.settings.state_dir;
+        dir.node() == Some(header.node)
+            && dir.origins().last().is_none_or(|origin| origin.folder == dir.identity())
+    }
+
+    /// Uploading from any other copy would stop the replica's real writer, wherever that runs.
+    async fn refuse_unless(&self, is_writer: impl Fn(&Header) -> bool) -> Result<()> {
+        if self.newest().await?.as_ref().is_none_or(is_writer) {
             return Ok(());
         }
-        Err(Error::refused(format!(
-            "{} is open in another process, which may be replicating it; nothing was changed",
-            db.display()
-        ))
-        .with_code(Code::DatabaseHasAnotherSidecar)
-        .with_hint(
-            "stop Litestream and the application, or run our `replicate`. If that has a meta-path, pass its --config",
+        let db = self.settings.db.display();
+        let message =
+            format!("the replica's newest state did not come from {db}; nothing was changed");
+        Err(Error::of(Code::ReplicaHasAnotherWriter, message).with_hint(
+            "--db must be the database that is replicated there. If it is, run our `replicate` on it (stop Litestream first) and try again, with its --config if that has a meta-path",
         ))
     }
 }
@@ -221,17 +232,6 @@ fn busy() -> Error {
 async fn present_state(db: &Path) -> Result<State> {
     let db = db.to_owned();
     blocking(move || State::of(&open_view(&db)?)).await
-}
-
-/// In WAL mode, which every replicator sets, an idle connection too stands in the way of this lock.
-fn is_open_elsewhere(db: &Path) -> Result<bool> {
-    let connection = connect_live(db)?;
-    connection.pragma_query_value(None, "schema_version", |_| Ok(()))?;
-    connection.pragma_update(None, "locking_mode", "EXCLUSIVE")?;
-    match connection.execute_batch("BEGIN IMMEDIATE; COMMIT").map_err(Error::from) {
-        Err(error) if error.kind == Kind::Unavailable => Ok(true),
-        locked => locked.map(|()| false),
-    }
 }
 
 fn not_replicated(error: Error) -> Error {

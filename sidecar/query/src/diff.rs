@@ -32,7 +32,7 @@ pub struct SchemaChange {
     pub new_sql: Option<String>,
 }
 
-/// A row that differs. Each side has a value for each of the table's columns.
+/// A row that differs. Each side has the columns that the table had then.
 pub struct RowChange {
     pub change: Change,
     pub old: Option<Vec<Value>>,
@@ -43,7 +43,7 @@ pub struct RowChange {
 pub struct Table {
     pub name: String,
     /// Those of the new state, then those that only the old one has.
-    pub columns: Vec<String>,
+    columns: Vec<String>,
     old: Option<Shape>,
     new: Option<Shape>,
 }
@@ -126,7 +126,7 @@ impl Comparison {
             let mut rows = query.query([]).map_err(failed)?;
             while let Some(row) = rows.next().map_err(failed)? {
                 let mut old = values(db, row, 2).map_err(failed)?;
-                let new = old.split_off(table.columns.len());
+                let new = old.split_off(table.old_columns().len());
                 let has = |side| row.get::<_, Option<i64>>(side).is_ok_and(|it| it.is_some());
                 let (old, new) = (has(0).then_some(old), has(1).then_some(new));
                 show(RowChange { change: Change::between(&old, &new), old, new })?;
@@ -177,6 +177,14 @@ impl Comparison {
 }
 
 impl Table {
+    pub fn old_columns(&self) -> &[String] {
+        self.old.as_ref().map_or(&[], |shape| &shape.columns)
+    }
+
+    pub fn new_columns(&self) -> &[String] {
+        self.new.as_ref().map_or(&[], |shape| &shape.columns)
+    }
+
     /// The condition that row `a` and row `b` are the same row, if both sides have the same key.
     fn by_key(&self) -> Option<String> {
         let (old, new) = self.old.as_ref().zip(self.new.as_ref())?;
@@ -188,7 +196,8 @@ impl Table {
             let (a, b) = (format!("a.{}", quote(column)), format!("b.{}", quote(column)));
             // A table with a rowid may have any number of rows whose key is NULL.
             let unique = self.by_rowid().unwrap_or("0".into());
-            format!("{b} IS {a} AND ({a} IS NOT NULL OR {unique})")
+            // The plus sign lets the index of `b` serve even if a migration changed the type.
+            format!("{b} IS +{a} AND ({a} IS NOT NULL OR {unique})")
         };
         Some(old.key.iter().map(equal).collect::<Vec<_>>().join(" AND "))
     }
@@ -210,12 +219,15 @@ impl Table {
             };
             self.columns.iter().map(cell).collect()
         };
-        let nothing = cells(None, "").join(", ");
-        let removed = format!("SELECT 1, NULL, {}, {nothing}", cells(old, "a").join(", "));
-        let added = format!("SELECT NULL, 1, {nothing}, {}", cells(new, "a").join(", "));
-        let (removed, added) = (
-            format!("{removed} FROM {OLD}.{name} AS a"),
-            format!("{added} FROM {NEW}.{name} AS a"),
+        let list = |columns: &[String], row: &str| -> String {
+            columns.iter().map(|column| format!(", {row}.{}", quote(column))).collect()
+        };
+        let (old_row, nothing) =
+            (list(self.old_columns(), "a"), ", NULL".repeat(self.old_columns().len()));
+        let removed = format!("SELECT 1, NULL{old_row} FROM {OLD}.{name} AS a");
+        let added = format!(
+            "SELECT NULL, 1{nothing}{} FROM {NEW}.{name} AS a",
+            list(self.new_columns(), "a")
         );
         let Some((matched, shape)) = matched.zip(new) else {
             return old.map(|_| removed).into_iter().chain(new.map(|_| added)).collect();
@@ -231,10 +243,9 @@ impl Table {
         });
         vec![
             format!(
-                "SELECT 1, {present}, {}, {} FROM {OLD}.{name} AS a LEFT JOIN {NEW}.{name} AS b
+                "SELECT 1, {present}{old_row}{} FROM {OLD}.{name} AS a LEFT JOIN {NEW}.{name} AS b
                  ON {matched} WHERE CASE WHEN {present} IS NULL THEN 1 {} END",
-                before.join(", "),
-                after.join(", "),
+                list(self.new_columns(), "b"),
                 differs.collect::<Vec<_>>().join(" "),
             ),
             format!("{added} WHERE NOT EXISTS (SELECT 1 FROM {OLD}.{name} AS b WHERE {matched})"),

@@ -31,6 +31,7 @@ pub trait Sink {
 
 /// Runs each statement of `sql`. If any of them would write, or has a mistake, none is run.
 pub fn run(db: &Database, sql: &str, sink: &mut impl Sink) -> Result<()> {
+    db.forbid_attaching();
     let failed = |error| failure(db, error);
     let statements: Vec<Statement> = Batch::new(db, sql).collect().map_err(failed)?;
     if statements.is_empty() {

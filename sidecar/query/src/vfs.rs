@@ -58,6 +58,12 @@ impl Database {
         offer(pages, &self.failure, attach).map(drop)
     }
 
+    /// SQLite counts ATTACH as reading, but it can open any local file, and create others beside it.
+    pub fn forbid_attaching(&self) {
+        // SAFETY: the connection is open, and this only sets a number in it.
+        unsafe { ffi::sqlite3_limit(self.handle(), ffi::SQLITE_LIMIT_ATTACHED, 0) };
+    }
+
     /// The error of the source, if that is what made SQLite fail, or else SQLite's own.
     pub fn explain(&self, error: rusqlite::Error) -> Error {
         self.failure().unwrap_or_else(|| error.into())

@@ -111,7 +111,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 fn add_tagged<'a>(entries: &mut Vec<Entry>, tags: &'a [Tag]) -> Vec<&'a Tag> {
     let mut added = Vec::new();
     for tag in tags {
-        if !entries.iter().filter_map(point).any(|it| it.id == tag.point.id) {
+        if !entries.iter().filter_map(point).any(|it| it.is_same(&tag.point)) {
             let is_older = |entry: &Entry| point(entry).is_some_and(|it| it.time < tag.point.time);
             let at = entries.iter().position(is_older).unwrap_or(entries.len());
             entries.insert(at, Entry::Point(tag.point.clone()));
@@ -135,7 +135,7 @@ impl<'a> ShownPoint<'a> {
             time: format!("{:.3}", point.time),
             author: point.author.as_deref(),
             changed_bytes: point.changed_bytes,
-            tags: tags.iter().filter(|it| it.point.id == point.id).map(|it| &*it.name).collect(),
+            tags: tags.iter().filter(|it| it.point.is_same(point)).map(|it| &*it.name).collect(),
             stretch,
         }
     }

@@ -39,7 +39,7 @@ pub enum Outcome {
     Error(String),
 }
 
-#[derive(Default, PartialEq)]
+#[derive(Default)]
 pub struct Rows {
     /// The columns and the rows of each statement.
     statements: Vec<(Vec<String>, Vec<Vec<Value>>)>,
@@ -55,7 +55,7 @@ pub async fn stretches(
 ) -> Result<BTreeMap<usize, Stretch>> {
     let (cache, progress) = (Cache::default(), Progress::new(""));
     let evaluate = async |point: &Point| {
-        let state = match only_tagged.iter().find(|tag| tag.point.id == point.id) {
+        let state = match only_tagged.iter().find(|tag| tag.point.is_same(point)) {
             Some(tag) => timeline.tags().state(tag).await?,
             None => timeline.state(point).await?,
         };
@@ -98,6 +98,12 @@ impl Rows {
     fn each(&self) -> impl Iterator<Item = (&[String], &[Value])> {
         let statements = self.statements.iter();
         statements.flat_map(|(columns, rows)| rows.iter().map(|row| (&columns[..], &row[..])))
+    }
+}
+
+impl PartialEq for Rows {
+    fn eq(&self, other: &Self) -> bool {
+        self.each().eq(other.each())
     }
 }
 

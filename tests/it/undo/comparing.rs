@@ -60,6 +60,7 @@ fn it_counts_and_lists_what_differs_in_every_kind_of_table() {
     let listed = scene.command("diff", &["--rows", &old, &new]).ok().stdout;
     let notes = "- notes (2, 'edited')\n+ notes (2, 'it''s new')\n- notes (3, 'deleted')\n+ notes (4, 'added')\n";
     assert!(listed.contains(notes), "{listed}");
+    assert!(listed.contains("- widened (2)\n+ widened (2, 1)\n"), "{listed}");
     let lines = scene.command("diff", &["--rows", "--json", &new, &old]).ok().stdout;
     let lines: Vec<Value> = lines.lines().map(|line| line.parse().unwrap()).collect();
     let back = json!({"change": "added", "table": "notes", "old": null, "new": {"id": 3, "body": "deleted"}});

@@ -40,7 +40,7 @@ fn sql_that_writes_or_is_wrong_runs_no_statement() {
         ("with x as (select 1) insert into notes select 2, 'b' from x", 2, "sql_not_read_only"),
         ("pragma user_version = 4", 2, "sql_not_read_only"),
         ("vacuum into 'out.db'", 2, "sql_not_read_only"),
-        ("attach 'out.db' as other", 1, "sql_failed"),
+        ("attach 'file:app.db?vfs=unix' as other", 1, "sql_failed"),
         ("select 1; select * from nots", 1, "no such table: nots"),
         ("selct 1", 1, "syntax error"),
         (" ", 2, "no statement"),

@@ -117,13 +117,23 @@ fn it_never_becomes_a_second_writer_or_buries_another_database() {
     let good = scene.upload("");
     App::open(scene.sandbox.path("other.db")).insert(100);
     let before = scene.replica.listing();
-    for (db, code) in [("other.db", "replica_would_be_buried"), ("typo.db", "database_missing")] {
-        scene
-            .command("rollback", &["--db", db, "--to", &good])
-            .run()
-            .assert_code(1)
-            .assert_says(code);
+    scene.sandbox.sidecar(["restore", "-o", "copy.db", &scene.replica.url()]).ok();
+    let cases = [
+        ("other.db", &*good, "replica_has_another_writer"),
+        ("copy.db", &good, "replica_has_another_writer"),
+        ("typo.db", &good, "database_missing"),
+        ("app.db", "latest", "an earlier point"),
+        ("app.db", "2999-01-01T00:00Z", "in the future"),
+    ];
+    for (db, to, cause) in cases {
+        let refused = scene.command("rollback", &["--db", db, "--to", to]).run();
+        assert!(!refused.assert_says(cause).status.success());
     }
+    let datastore = scene.sandbox.backend(Kind::Folder);
+    scene.sandbox.write_sql("turns/a.db", &datastore, "create table t(x)").ok();
+    let elsewhere =
+        scene.sandbox.on_copy("rollback", "app.db", &datastore).args(["--to", "latest"]);
+    elsewhere.run().assert_code(1).assert_says("is a datastore");
     assert_eq!(scene.replica.listing(), before);
 
     let litestream = scene.replicate(Tool::Litestream, "");
@@ -145,4 +155,30 @@ fn the_config_supplies_the_state_folder_and_the_socket() {
     scene.rollback(&good).run().assert_code(1).assert_says("meta-path");
     scene.rollback(&good).arg("--config").arg(&replicator.config).ok();
     assert_both_restore(&scene, &good_rows);
+}
+
+#[test]
+fn the_undo_tag_is_of_this_history_even_if_an_earlier_one_had_the_same_txids() {
+    let mut scene = Scene::new(Kind::Folder);
+    for name in ["first.db", "second.db"] {
+        let keys = scene.replica.keys().into_iter();
+        keys.filter(|key| key.starts_with("ltx/")).for_each(|key| scene.replica.delete(&key));
+        scene.app = App::open(scene.sandbox.path(name));
+        let good = scene.upload("");
+        scene.upload(&format!("INSERT INTO notes VALUES (1, '{name}')"));
+        let rows = scene.rows();
+        let done = scene.command("rollback", &["--db", name, "--to", &good, "--json"]).ok().json();
+        sqlite::assert_rows(&rows, scene.restore_at(text(&done["undoTag"])));
+    }
+}
+
+#[test]
+fn a_commit_log_is_not_wound_back() {
+    let scene = Scene::new(Kind::Folder);
+    let good = scene.upload(
+        "CREATE TABLE commits(x); CREATE TABLE partition_heads(x); CREATE TABLE compaction(x)",
+    );
+    scene.upload("INSERT INTO commits VALUES (1)");
+    scene.rollback(&good).run().assert_code(1).assert_says("commit log");
+    assert_eq!(scene.app.number("SELECT count(*) FROM commits"), 1);
 }

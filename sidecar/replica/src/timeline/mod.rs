@@ -121,8 +121,13 @@ async fn no_such_tag(timeline: &dyn Timeline, name: &str) -> Error {
 }
 
 fn no_such_id(id: &str) -> Error {
+    // A short id is not simply accepted, since `1d` and `2026` look like one too.
+    let hint = match id.len() < 16 && id.chars().all(|c| c.is_ascii_hexdigit()) {
+        true => format!("a TXID is written in full, as in {id:0>16}. {}", wanted::FORMS),
+        false => format!("`history` lists the points. {}", wanted::FORMS),
+    };
     Error::of(Code::PointUnknown, format!("the history has no point {}", printable(id)))
-        .with_hint(format!("`history` lists the points. {}", wanted::FORMS))
+        .with_hint(hint)
 }
 
 async fn before_history(timeline: &dyn Timeline, time: Timestamp) -> Result<Error> {
@@ -130,7 +135,8 @@ async fn before_history(timeline: &dyn Timeline, time: Timestamp) -> Result<Erro
         Some(oldest) => oldest,
         None => timeline.latest().await?,
     };
-    let message = format!("{time:.3} is before all history: the oldest point is {oldest}");
+    let message =
+        format!("the history has nothing from before {time:.3}: the oldest point is {oldest}");
     let error = Error::of(Code::PointBeforeHistory, message);
     let tags = timeline.tags().list().await?;
     Ok(match tags.iter().find(|tag| tag.point.time < time) {

@@ -20,6 +20,13 @@ pub struct Point {
     pub changed_bytes: Option<u64>,
 }
 
+impl Point {
+    /// Ids repeat once a replica has been emptied and started afresh, and tags outlive that.
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.id, self.time) == (&other.id, other.time)
+    }
+}
+
 impl Display for Point {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({:.3})", base::printable(&self.id), self.time)

@@ -53,7 +53,7 @@ pub struct Tags {
 pub fn check_name(name: &str) -> Result<()> {
     let why = match name.parse() {
         Ok(Wanted::Tag(same)) if same == name && name.len() <= NAME_BYTES_MAX => return Ok(()),
-        Ok(Wanted::Latest | Wanted::Before(_)) => "it already means a time".into(),
+        Ok(Wanted::Latest | Wanted::Before(_)) => "it already names a point".into(),
         _ => format!(
             "a name starts with a letter, and has at most {NAME_BYTES_MAX} letters, digits, dots, dashes and underscores"
         ),
@@ -113,7 +113,7 @@ impl Tags {
         self.put(name, point, state, None, clock).await
     }
 
-    /// Keeps a point for 30 days, under the name `REASON-ID`.
+    /// Keeps a point for 30 days, under the name `REASON-ID`, with its time added if that is taken.
     pub async fn create_automatic(
         &self,
         reason: &str,
@@ -123,7 +123,13 @@ impl Tags {
     ) -> Result<Tag> {
         let name = format!("{reason}-{}", point.id.replace(|c| !is_name_character(c), "-"));
         let expires = clock.now().checked_add(AUTOMATIC_LIFE).ok();
-        self.put(&name, point, state, expires, clock).await
+        match self.put(&name, point, state, expires, clock).await {
+            Err(error) if error.has_code(Code::TagExists) => {
+                let name = format!("{name}-{}", point.time.as_millisecond());
+                self.put(&name, point, state, expires, clock).await
+            }
+            tag => tag,
+        }
     }
 
     /// Also takes a tag whose record is damaged. Its copies are then left to [`Self::sweep`].
@@ -207,7 +213,7 @@ impl Tags {
 
     /// Makes a tag that is already there last until `expires`, if it is of this point.
     async fn extend(&self, tag: Tag, point: &Point, expires: Option<Timestamp>) -> Result<Tag> {
-        if tag.point.id != point.id {
+        if !tag.point.is_same(point) {
             let Tag { name, point, .. } = tag;
             return Err(Error::of(Code::TagExists, format!("the tag {name} marks {point}"))
                 .with_hint(format!("choose another name, or first run `tag --delete {name}`")));
