@@ -10,7 +10,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
-use base::{Code, Context, Error, Kind, Result};
+use base::{Code, Context, Error, Result};
 use ltx::Header;
 use replica::Replica;
 use replica::point::{header_at, is_about_one_file};

@@ -260,7 +260,12 @@ impl Assembler {
             if let Some((fetched, older)) = fetched.as_mut().zip(older) {
                 let is_missing = |&page: &Pgno| table.pages().holds(page) && !overlay.has(page);
                 let missing: Vec<_> = older.lacking.iter().copied().filter(is_missing).collect();
-                let state = State { replica: self.replica.clone(), txid: goal, plan: plan.clone() };
+                let state = State {
+                    replica: self.replica.clone(),
+                    txid: goal,
+                    plan: plan.clone(),
+                    before: None,
+                };
                 match singly::fetch(state, &missing, &table, &file).await {
                     Err(error) if error.kind == Kind::Unavailable => return Err(error.into()),
                     Err(_) => return Ok(None),
