@@ -33,7 +33,7 @@ pub mod start;
 pub mod state;
 pub mod undo;
 pub mod update;
-mod uploads;
+pub mod uploads;
 
 pub use context::TurnContext;
 pub use datastore::Datastore;

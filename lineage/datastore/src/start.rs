@@ -108,6 +108,12 @@ pub async fn save_unpublished(turn: TurnContext<'_>, own: Option<Fence>) -> Resu
         }
         let newest = datastore.restorable(fence).await?;
         let newest = newest.filter(|&newest| Some(newest) > head || copy.state().ties.truncated);
+        if let Some(txid) = newest
+            && uploads::is_inherited(datastore, lineage, txid).await?
+        {
+            expendable.entry(fence).or_insert(newest);
+            continue;
+        }
         let request = turn.restore_request();
         let beyond =
             uploads::beyond(datastore, contents_of, fence, newest, request, events).await?;

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use base::{Context, Error, Kind, Result, Txid};
 use engine::restore::{self, Request, Target};
+use replica::point::header_at;
 
 use crate::contents::{ContentsOf, Spent};
 use crate::copy::database::open;
+use crate::state::Lineage;
 use crate::{Datastore, Event, Events, Fence, compare};
 
 /// What a state of that lineage has beyond the database with which the history goes on.
@@ -20,6 +22,22 @@ pub(crate) fn warning(lineage: Fence, cause: &Error) -> Event {
     Event::Warning(format!(
         "lineage {lineage} cannot be read, so any data version numbers in it may be used again: {cause}"
     ))
+}
+
+/// Whether a lineage's state at `txid` is only its parent's at that TXID. A seeding that was cut
+/// short leaves such a state, which is older than the head and is nobody's unpublished work.
+pub async fn is_inherited(datastore: &Datastore, lineage: &Lineage, txid: Txid) -> Result<bool> {
+    let parent = lineage.start.as_ref().and_then(|start| start.follows);
+    let Some(parent) = parent.filter(|_| lineage.head.is_none()) else { return Ok(false) };
+    let digest_in = async |fence| {
+        let replica = datastore.replica(fence);
+        Result::<_>::Ok(header_at(&replica, &replica.list().await?, txid).await?.digest)
+    };
+    match tokio::try_join!(biased; digest_in(lineage.fence), digest_in(parent)) {
+        Ok((ours, parents)) => Ok(ours.is_some() && ours == parents),
+        Err(error) if error.kind == Kind::Unavailable => Err(error),
+        Err(_) => Ok(false),
+    }
 }
 
 /// Compares the newest of `txids` that restores with the database `successor.db`, which is only read.

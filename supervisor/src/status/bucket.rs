@@ -5,6 +5,7 @@ use std::path::Path;
 use base::{Code, Error, Kind, Result, Txid};
 use datastore::lease::{self, LeaseState, LeaseStatus};
 use datastore::state::{self, Lineage};
+use datastore::uploads::is_inherited;
 use datastore::{Datastore, DatastoreState, Fence, StateCache};
 use jiff::Timestamp;
 use serde::Serialize;
@@ -125,7 +126,10 @@ impl DatastoreFacts {
             let facts = LineageFacts::new(lineage, &state, &forks);
             // A replica that cannot be listed is for `verify` to report.
             let newest = datastore.restorable(lineage.fence).await.unwrap_or_default();
-            let is_unpublished = newest > facts.head_txid && Some(lineage.fence) != in_use;
+            let mut is_unpublished = newest > facts.head_txid && Some(lineage.fence) != in_use;
+            if let Some(txid) = newest.filter(|_| is_unpublished) {
+                is_unpublished = !is_inherited(datastore, lineage, txid).await.unwrap_or(false);
+            }
             LineageFacts { unpublished_txid: newest.filter(|_| is_unpublished), ..facts }
         });
         Ok(Self {

@@ -271,6 +271,28 @@ fn what_a_dead_writer_uploaded_past_its_head_is_kept_and_reported(kind: Kind) {
 }
 
 #[test]
+fn a_seeding_that_was_cut_short_is_not_taken_for_unpublished_commits() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    for word in ["one", "two"] {
+        add(&sb, "a", &datastore, word).ok();
+    }
+    let increments = When::matching(|it| it.is_upload() && it.target.contains("/0003/"));
+    let lost = proxy.rule(increments, Fault::Swallow);
+    let mut victim = add(&sb, "b", &via, "lost").spawn();
+    lost.wait_hit();
+    wait_until("the snapshot's copy", || !replica(&datastore, 3).ltx_keys(9).is_empty());
+    victim.signal(Signal::SIGKILL);
+    victim.wait();
+
+    operate(&sb, "status", &datastore).ok();
+    assert!(!add(&sb, "c", &datastore, "three").ok().stderr.contains("never published"));
+    wait_for_lineages(&datastore, &[4]);
+    assert_eq!(words(&sb, "d", &datastore), "one two three");
+}
+
+#[test]
 fn uploads_that_arrive_after_the_next_writer_has_begun_are_kept_too() {
     let sb = Sandbox::new();
     let datastore = sb.backend(Kind::Folder);
