@@ -58,6 +58,7 @@ fn idle_cost() {
     wait_until("200 replicas", || {
         bucket.at("many").keys().iter().filter(|key| key.contains("/0000/")).count() >= 200
     });
+    wait_until("the turn's point", || !bucket.at("datastore/_history/points").keys().is_empty());
     wait_until("the work that those writes made due", || {
         proxy.take_traffic();
         sleep(Duration::from_secs(3));
