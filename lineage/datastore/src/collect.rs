@@ -8,6 +8,7 @@ use replica::{FileId, Level};
 
 use crate::record::{PRUNE_EVERY, Part, REPLICAS};
 use crate::state::{self, Disposal, Lineage, StateCache};
+use crate::uploads::is_inherited;
 use crate::{Datastore, DatastoreState, Events, Fence, history, kept};
 
 /// For a lineage that a new one has left behind: the TXID up to which deleting it loses nothing.
@@ -34,10 +35,10 @@ pub async fn collect(
     let early = async {
         let kept = history::kept_through(datastore, &state).await?;
         let count = doomed.partition_point(|(lineage, _)| Some(lineage.fence) <= kept);
-        dispose(datastore, &doomed[..count], &expendable, events).await.map(|()| count)
+        dispose(datastore, published, &doomed[..count], &expendable, events).await.map(|()| count)
     };
     let (kept, gone) = tokio::join!(biased; keep_history(datastore, &state), early);
-    dispose(datastore, &doomed[kept.and(gone)?..], &expendable, events).await?;
+    dispose(datastore, published, &doomed[kept.and(gone)?..], &expendable, events).await?;
     // A stale sidecar can upload after its lineage is gone.
     for fence in replicas.iter().filter_map(|name| Fence::from_padded(name.strip_suffix('/')?)) {
         if fence < published && !state.lineages.contains_key(&fence) {
@@ -49,6 +50,7 @@ pub async fn collect(
 
 async fn dispose(
     datastore: &Datastore,
+    published: Fence,
     doomed: &[(&Lineage, Disposal)],
     expendable: &Expendable,
     events: &Events,
@@ -61,7 +63,10 @@ async fn dispose(
             let (newest, keys) =
                 tokio::join!(biased; datastore.restorable(fence), replica_keys(datastore, fence));
             match newest {
-                Ok(Some(newest)) if Some(newest) > limit => {
+                Ok(Some(newest))
+                    if Some(newest) > limit
+                        && !is_inherited(datastore, lineage, Some(published)).await? =>
+                {
                     events(kept::keep_uploads(datastore, fence, newest).await?);
                 }
                 Ok(_) => {

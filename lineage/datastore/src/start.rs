@@ -108,9 +108,7 @@ pub async fn save_unpublished(turn: TurnContext<'_>, own: Option<Fence>) -> Resu
         }
         let newest = datastore.restorable(fence).await?;
         let newest = newest.filter(|&newest| Some(newest) > head || copy.state().ties.truncated);
-        if let Some(txid) = newest
-            && uploads::is_inherited(datastore, lineage, txid).await?
-        {
+        if newest.is_some() && uploads::is_inherited(datastore, lineage, None).await? {
             expendable.entry(fence).or_insert(newest);
             continue;
         }

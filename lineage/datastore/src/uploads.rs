@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use base::{Context, Error, Kind, Result, Txid};
 use engine::restore::{self, Request, Target};
-use replica::point::header_at;
+use replica::seed::is_only_seeded;
 
 use crate::contents::{ContentsOf, Spent};
 use crate::copy::database::open;
@@ -24,19 +24,19 @@ pub(crate) fn warning(lineage: Fence, cause: &Error) -> Event {
     ))
 }
 
-/// Whether a lineage's state at `txid` is only its parent's at that TXID. A seeding that was cut
-/// short leaves such a state, which is older than the head and is nobody's unpublished work.
-pub async fn is_inherited(datastore: &Datastore, lineage: &Lineage, txid: Txid) -> Result<bool> {
+/// Whether a lineage has only what a seeding, finished or not, has copied from its parent. That is
+/// nobody's unpublished work. `current` was seeded from the same files, and outlives the parent.
+pub async fn is_inherited(
+    datastore: &Datastore,
+    lineage: &Lineage,
+    current: Option<Fence>,
+) -> Result<bool> {
     let parent = lineage.start.as_ref().and_then(|start| start.follows);
     let Some(parent) = parent.filter(|_| lineage.head.is_none()) else { return Ok(false) };
-    let digest_in = async |fence| {
-        let replica = datastore.replica(fence);
-        Result::<_>::Ok(header_at(&replica, &replica.list().await?, txid).await?.digest)
-    };
-    match tokio::try_join!(biased; digest_in(lineage.fence), digest_in(parent)) {
-        Ok((ours, parents)) => Ok(ours.is_some() && ours == parents),
-        Err(error) if error.kind == Kind::Unavailable => Err(error),
-        Err(_) => Ok(false),
+    let relatives = [Some(parent), current].into_iter().flatten().map(|it| datastore.replica(it));
+    match is_only_seeded(&datastore.replica(lineage.fence), relatives.collect()).await {
+        Err(error) if error.kind != Kind::Unavailable => Ok(false),
+        answer => answer,
     }
 }
 

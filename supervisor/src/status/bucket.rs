@@ -126,10 +126,9 @@ impl DatastoreFacts {
             let facts = LineageFacts::new(lineage, &state, &forks);
             // A replica that cannot be listed is for `verify` to report.
             let newest = datastore.restorable(lineage.fence).await.unwrap_or_default();
-            let mut is_unpublished = newest > facts.head_txid && Some(lineage.fence) != in_use;
-            if let Some(txid) = newest.filter(|_| is_unpublished) {
-                is_unpublished = !is_inherited(datastore, lineage, txid).await.unwrap_or(false);
-            }
+            let is_unpublished = newest > facts.head_txid
+                && Some(lineage.fence) != in_use
+                && !is_inherited(datastore, lineage, current_lineage).await.unwrap_or(false);
             LineageFacts { unpublished_txid: newest.filter(|_| is_unpublished), ..facts }
         });
         Ok(Self {

@@ -84,6 +84,30 @@ pub async fn seed(
     Ok(Seeding::Seeded { txid: next, snapshot: source.image.id.max, digest: source.digest })
 }
 
+/// Whether `child` has nothing but what a seeding wrote, even one that was cut short.
+///
+/// A lone first snapshot could also be an upload, so one of the `relatives` must have it too.
+pub async fn is_only_seeded(child: &Replica, relatives: Vec<Replica>) -> Result<bool> {
+    let catalog = child.list().await?;
+    let mut others =
+        catalog.iter().filter(|it| ![COMPACTED, Level::SNAPSHOT].contains(&it.id.level));
+    match (others.next(), others.next(), catalog.newest()) {
+        (Some(last), None, newest) if Some(last.id) == newest.map(FileId::level0) => {
+            // Uploads carry a node id, and Litestream's files no digest.
+            Ok(child.header(last.id).await?.is_some_and(|it| it.node == 0 && it.digest.is_some()))
+        }
+        (None, _, Some(Txid::FIRST)) => {
+            let id = FileId { level: Level::SNAPSHOT, ..FileId::level0(Txid::FIRST) };
+            let Some(digest) = child.header(id).await?.and_then(|it| it.digest) else {
+                return Ok(false);
+            };
+            let headers = future::try_join_all(relatives.iter().map(|it| it.header(id))).await?;
+            Ok(headers.into_iter().flatten().any(|it| it.digest == Some(digest)))
+        }
+        (other, ..) => Ok(other.is_none()),
+    }
+}
+
 /// Writes the level 0 file that a replica must end with. The parent's is never copied, because one
 /// by Litestream records a position in the WAL of another machine.
 async fn finish(child: &Replica, header: &Header) -> Result<()> {
