@@ -47,13 +47,14 @@ pub async fn roll_back(
 ) -> Result<Option<Tag>> {
     let db = copy.db();
     let tag = async || {
+        // Read first, since a long turn may publish a later state than the one that gets the tag.
+        let published = copy.state().ties.approved.unwrap_or_default();
         let history = History::open(datastore).await?;
         if history.last_writer() != copy.state().ties.covered.map(|it| it.writer_fence) {
             let cause = "the lease is lost: another writer has published during the rollback";
             return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
         }
         let tag = history.tag_current(TAG_REASON).await?;
-        let published = copy.state().ties.approved.unwrap_or_default();
         if !changes::matches(copy, contents_of, published).await? {
             let cause =
                 "something wrote to the copy during the rollback, and no tag would keep that";
