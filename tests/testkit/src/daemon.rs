@@ -125,10 +125,11 @@ pub fn signal(pid: u32, which: Signal) {
     let _ = nix::sys::signal::kill(Pid::from_raw(pid.cast_signed()), which);
 }
 
-/// Whether `pid` exists and is no zombie.
+/// Whether `pid` exists and is no zombie. Linux shows one as soon as the first thread has ended,
+/// with an `l` for as long as other threads keep its files and locks open.
 pub fn is_running(pid: u32) -> bool {
-    let state = ps(pid, "state=");
-    !state.is_empty() && !state.starts_with('Z')
+    let state = ps(pid, "stat=");
+    !state.is_empty() && (!state.starts_with('Z') || state.contains('l'))
 }
 
 /// One column of `ps`; empty if there is no such process.
