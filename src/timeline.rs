@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use base::{Error, Result};
-use daemon::config::{Config, Database, is_url, replica_at};
+use daemon::config::{Config, Replication, is_url, replica_at};
 use jiff::Timestamp;
 use replica::Replica;
 use replica::timeline::{self, Found, Plain, Timeline, Wanted};
@@ -36,7 +36,7 @@ pub struct ReplicaConfig {
 pub struct Place {
     pub location: Location,
     /// The config, if one was given, and its entry for this replica.
-    pub configured: Option<(Config, Database)>,
+    pub configured: Option<(Config, Replication)>,
 }
 
 impl TimelineArgs {
@@ -61,9 +61,10 @@ impl ReplicaConfig {
             return location.validate().map(|()| Place { location, configured: None });
         };
         let config = ConfigArgs { config: Some(path.clone()), no_expand_env: false }.load()?;
-        let mut entries = config.databases();
+        let mut entries: Vec<_> =
+            config.databases().iter().flat_map(|it| it.replications()).collect();
         entries.retain(|it| it.location.to_string() == location.to_string());
-        let [database] = <[Database; 1]>::try_from(entries).map_err(|entries| {
+        let [database] = <[Replication; 1]>::try_from(entries).map_err(|entries| {
             let count = if entries.is_empty() { "no" } else { "more than one" };
             Error::usage(format!(
                 "{count} database in {} has the replica {location}",

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use base::{Error, Result, printable};
-use daemon::config::{self, Config, Database, Variables};
+use daemon::config::{self, Config, Replication, Variables};
 use replica::Replica;
 use store::Location;
 
@@ -25,7 +25,7 @@ pub struct Source {
     pub replica: Replica,
     pub location: Location,
     /// The config's entry; `None` for a URL.
-    pub database: Option<Database>,
+    pub database: Option<Replication>,
 }
 
 /// Adds to the error of an empty replica where it was looked for, and any replica near that place.
@@ -97,7 +97,7 @@ impl ConfigArgs {
                 "name one with -config PATH, or give the replica as a URL, such as file:///folder",
             ),
         })?;
-        let database = config.database(argument)?;
+        let database = config.database(argument)?.replication(None)?;
         Ok(Source {
             replica: database.replica(),
             location: database.location.clone(),

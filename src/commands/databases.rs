@@ -24,8 +24,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let row = |Database { settings, location, .. }| {
-        [settings.db.display().to_string(), location.backend().name().into()]
+    let row = |Database { settings, replicas, .. }| {
+        let types: Vec<_> = replicas.iter().map(|it| it.location.backend().name()).collect();
+        [settings.db.display().to_string(), types.join(",")]
     };
     let rows = args.config.load()?.databases().into_iter().map(row);
     if args.json {

@@ -9,7 +9,7 @@ use base::clock::SystemClock;
 use base::sys::signal::Signals;
 use base::{Code, Error, Kind, Result, printable};
 use commit_log::{Chunks, needed_chunks};
-use daemon::config::{Database, parse_duration};
+use daemon::config::{Database, Replication, parse_duration};
 use datastore::Datastore;
 use datastore::StateCache;
 use datastore::copy::LocalCopy;
@@ -93,8 +93,8 @@ impl Subject {
     }
 }
 
-impl From<Database> for Subject {
-    fn from(database: Database) -> Self {
+impl From<Replication> for Subject {
+    fn from(database: Replication) -> Self {
         let (replica, db) = (database.replica(), database.settings.db);
         let name = db.display().to_string();
         let live = Some(db).filter(|db| db.metadata().is_ok_and(|file| file.len() > 0));
@@ -222,7 +222,7 @@ impl Args {
         if databases.is_empty() {
             return Err(Error::usage("nothing to verify: the config has no databases"));
         }
-        Ok(databases.into_iter().map(Subject::from).collect())
+        Ok(databases.iter().flat_map(Database::replications).map(Subject::from).collect())
     }
 }
 

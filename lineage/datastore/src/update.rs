@@ -106,7 +106,7 @@ impl<'a> Update<'a> {
         }
         // After a crash from here on, the next turn restores the copy again.
         copy.forget()?;
-        copy.keep_orphaned_wal(datastore.clock().now(), events)?;
+        copy.keep_orphaned_journals(datastore.clock().now(), events)?;
         datastore.clock().reach("turn: copy forgotten").await;
         let keep = if keeping { Keep::Always } else { Keep::IfChanged };
         let kept = self.prepared.install(keep).await?.kept;

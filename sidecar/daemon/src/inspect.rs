@@ -20,7 +20,7 @@ use store::RetryPolicy;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use crate::config::{Config, Database, real_path};
+use crate::config::{Config, Database, Replication, real_path};
 use crate::control::Client;
 use crate::control::wire::DatabaseState;
 use crate::status::LAG_TOLERANCE;
@@ -55,10 +55,15 @@ impl Finding {
 }
 
 /// One for each database, in the same order.
-pub async fn findings(config: &Config, databases: &[Database]) -> Vec<Finding> {
+pub async fn findings(config: &Config, databases: &[Replication]) -> Vec<Finding> {
     let (told, comparisons) = (ask(config).await, Semaphore::new(COMPARISONS_AT_ONCE));
-    let running_pid = config.databases().iter().find_map(served).map(|file| file.pid);
-    let find = async |database: &Database| {
+    let running_pid = config
+        .databases()
+        .iter()
+        .flat_map(Database::replications)
+        .find_map(|it| served(&it))
+        .map(|file| file.pid);
+    let find = async |database: &Replication| {
         let Settings { db, state_dir, .. } = &database.settings;
         let state = told.iter().flatten().find(|state| Path::new(&state.path) == db);
         if !db.exists() {
@@ -90,12 +95,12 @@ pub async fn findings(config: &Config, databases: &[Database]) -> Vec<Finding> {
 }
 
 /// Another user may be unable to read the file, and yet be able to compare.
-fn status_file(database: &Database) -> Option<StatusFile> {
+fn status_file(database: &Replication) -> Option<StatusFile> {
     let file = StatusFile::read(&database.settings.state_dir).ok()??;
     (file.replica == database.location.to_string()).then_some(file)
 }
 
-fn served(database: &Database) -> Option<StatusFile> {
+fn served(database: &Replication) -> Option<StatusFile> {
     status_file(database).filter(|file| file.is_served(&database.settings.state_dir))
 }
 
@@ -275,7 +280,7 @@ fn as_told(state: &DatabaseState, state_dir: &StateDir) -> Finding {
 /// The database is safe if it equals the last upload, or if its own uploads are seen to go on.
 /// Otherwise the reason is a refusal in the `last` report of a `replicate`, or a rollback.
 async fn compare(
-    Database { settings, location, .. }: &Database,
+    Replication { settings, location, .. }: &Replication,
     last: Option<DatabaseState>,
 ) -> Result<Finding> {
     if !settings.state_dir.path().exists() {

@@ -15,6 +15,7 @@ mod heartbeat;
 pub mod inspect;
 mod member;
 mod metrics;
+pub mod newest;
 mod open_files;
 mod registry;
 pub mod replicate;

@@ -11,13 +11,13 @@ use replica::Replica;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use crate::config::{Database, FinalSync, format_duration};
+use crate::config::{FinalSync, Replication, format_duration};
 use crate::final_sync;
 use crate::status::{DatabaseStatus, Validation};
 
 /// All that it takes to start a replicator again.
 pub struct Setup {
-    pub database: Database,
+    pub database: Replication,
     pub replica: Replica,
 }
 
@@ -89,7 +89,7 @@ impl Member {
 
     /// Launches a queued member if there is room, and else notes why there is none.
     pub fn launch(&self, room: Result<()>, clock: &SharedClock) {
-        let Some(Setup { database: Database { settings, location, .. }, replica }) = &self.setup
+        let Some(Setup { database: Replication { settings, location, .. }, replica }) = &self.setup
         else {
             return;
         };

@@ -65,7 +65,8 @@ impl Registry {
 
     /// Queues a database. `None` if it is here already. It is refused if it would write where
     /// another does.
-    pub fn add(&mut self, mut database: Database) -> Result<Option<Arc<Member>>> {
+    pub fn add(&mut self, database: Database) -> Result<Option<Arc<Member>>> {
+        let mut database = database.replication(None)?;
         let (settings, url) = (&database.settings, database.location.url());
         if self.find(&settings.db).is_some() {
             return Ok(None);

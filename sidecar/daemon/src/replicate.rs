@@ -16,9 +16,10 @@ use futures::{StreamExt, TryStreamExt};
 use replica::maintain::Policy;
 use tracing::{info, warn};
 
-use crate::config::{Config, Database, Entry};
+use crate::config::{Config, Database, Entry, Replication};
 use crate::exec::CommandLine;
 use crate::member::Member;
+use crate::newest;
 use crate::service::Service;
 
 /// How many databases are restored, or synced under `-once`, at a time.
@@ -53,11 +54,11 @@ async fn restore_if_missing(database: &Database) -> Result<()> {
         info!(%path, "database exists, skipping restore");
         return Ok(());
     }
-    let request = Request { state_dir: database.settings.state_dir.clone(), ..Request::new(db) };
-    match restore::create(&database.replica(), request, &SystemClock::shared()).await {
+    let clock = SystemClock::shared();
+    match newest::create(database, Request::new(db), Replication::replica, &clock).await {
         Ok(_) => info!(%path, "restore completed"),
         Err(error) if error.has_code(Code::ReplicaEmpty) => {
-            let replica = &database.location;
+            let replica = &database.replicas[0].location;
             match replica::nearby::describe(replica).await {
                 Some(nearby) => {
                     let hint = format!("{nearby}; check the URL");

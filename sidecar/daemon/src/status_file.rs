@@ -16,7 +16,7 @@ use engine::state_dir::StateDir;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Database, real_path};
+use crate::config::{Replication, real_path};
 use crate::control::wire::DatabaseState;
 use crate::member::{Member, Setup};
 
@@ -114,7 +114,7 @@ impl Writer {
 
 /// `None` if the file is not this daemon's to write.
 fn write(member: &Member, before: Option<Written>) -> Option<Written> {
-    let Database { settings, location, .. } = &member.setup().ok()?.database;
+    let Replication { settings, location, .. } = &member.setup().ok()?.database;
     let is_first = before.is_none();
     let Written { wal, summary: last } =
         before.unwrap_or_else(|| Written { wal: wal_of(&member.path), summary: None });

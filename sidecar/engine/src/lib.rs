@@ -16,6 +16,7 @@ mod db_header;
 pub mod follow;
 mod lineage;
 mod maintenance;
+pub mod order;
 pub mod replicator;
 mod request_queue;
 pub mod restore;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use base::{Result, printable};
-use daemon::config::{expand_path, real_path};
+use daemon::config::{Database, expand_path, real_path};
 use daemon::inspect::{self, Finding};
 use serde_json::json;
 
@@ -13,7 +13,8 @@ use crate::output;
 
 pub async fn print(config: &ConfigArgs, filter: Option<&Path>, json: bool) -> Result<ExitCode> {
     let config = config.load()?;
-    let mut databases = config.databases();
+    let mut databases: Vec<_> =
+        config.databases().iter().flat_map(Database::replications).collect();
     if let Some(wanted) = filter.map(expand_path).transpose()? {
         databases.retain(|database| real_path(&database.settings.db) == real_path(&wanted));
     }

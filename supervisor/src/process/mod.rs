@@ -21,7 +21,7 @@ use base::Result;
 use base::clock::SystemClock;
 use base::lock::{Access, FileLock};
 use base::sys::process;
-use daemon::config::Database;
+use daemon::config::Replication;
 use daemon::control::Server;
 use daemon::control::wire::Failure;
 use datastore::copy::LocalCopy;
@@ -122,7 +122,11 @@ impl Drop for SupervisorLock {
     }
 }
 
-fn open(configured: &Database, copy: &LocalCopy, lineage: Fence) -> Result<(Location, Datastore)> {
+fn open(
+    configured: &Replication,
+    copy: &LocalCopy,
+    lineage: Fence,
+) -> Result<(Location, Datastore)> {
     let mut location = config::datastore_of(&configured.location, lineage)?.like(copy.db());
     if let Ok(key) = std::env::var(CUSTOMER_KEY_VAR) {
         location.set_parameter("sse-customer-key", &key)?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use base::{Error, Result};
-use daemon::config::{Config, Database, Variables};
+use daemon::config::{Config, Replication, Variables};
 use datastore::Fence;
 use serde_json::{Value, json};
 use store::{Location, Scope, Slot};
@@ -77,27 +77,29 @@ pub fn text(
 }
 
 /// The one database of the config at `path`.
-pub fn load(path: &Path) -> Result<Database> {
+pub fn load(path: &Path) -> Result<Replication> {
     only_database(Config::load(path, Variables::Keep)?)
 }
 
-pub fn parse(text: &str) -> Result<Database> {
+pub fn parse(text: &str) -> Result<Replication> {
     only_database(Config::parse(text.as_bytes(), Variables::Keep)?)
 }
 
 /// Whether the config at `path`, which swamp may have written, leads where `wanted` does, and has
 /// the snapshot interval if one is given.
 pub fn agrees(path: &Path, wanted: &str, snapshot_interval: Option<Duration>) -> bool {
-    let place = |Database { location, settings, .. }| {
+    let place = |Replication { location, settings, .. }| {
         (location.url(), snapshot_interval.and(settings.maintenance).map(|it| it.snapshot_interval))
     };
     std::fs::read(path).is_ok_and(|text| text == wanted.as_bytes())
         || load(path).is_ok_and(|running| Ok(place(running)) == parse(wanted).map(place))
 }
 
-fn only_database(config: Config) -> Result<Database> {
+fn only_database(config: Config) -> Result<Replication> {
     let database = config.entries.first().and_then(|entry| entry.database());
-    database.cloned().ok_or_else(|| Error::failed("the sidecar's config names no database"))
+    database
+        .ok_or_else(|| Error::failed("the sidecar's config names no database"))?
+        .replication(None)
 }
 
 #[cfg(test)]

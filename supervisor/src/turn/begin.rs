@@ -178,7 +178,7 @@ async fn make_current(
     let caught_up = Box::pin(catch_up(checkout, lock, seen, waiter, is_other_history)).await?;
     if seen.local.file.is_none() {
         let _stopped = waiter.unless_cancelled(stop_sidecars(checkout)).await?;
-        copy.keep_orphaned_wal(datastore.clock().now(), events)?;
+        copy.keep_orphaned_journals(datastore.clock().now(), events)?;
         copy.create().await?;
         seen.local = copy.state();
     }

@@ -248,7 +248,7 @@ impl LocalCopy {
 
     /// A database that was moved away may have left commits in its WAL, or a rollback journal
     /// without which it is damaged. SQLite would delete either.
-    pub fn keep_orphaned_wal(&self, now: jiff::Timestamp, events: &Events) -> Result<()> {
+    pub fn keep_orphaned_journals(&self, now: jiff::Timestamp, events: &Events) -> Result<()> {
         let wal = FileTimes::read(&self.db).wal();
         let approved = self.ties().approved.filter(|it| !it.is_pending);
         let is_published = wal == approved.and_then(|it| it.times?.wal());

@@ -7,12 +7,11 @@ use base::{Error, Result};
 use engine::replicator::Settings;
 use engine::state_dir::StateDir;
 use engine::{capture, restore};
-use replica::Replica;
 use replica::maintain::Policy;
-use store::{Location, RetryPolicy};
 use walkdir::WalkDir;
 
 use super::location;
+use super::replicas::{self, ReplicaConfig, Replication};
 use super::section::Section;
 
 #[derive(Clone, Debug)]
@@ -46,8 +45,10 @@ impl Entry {
 
 #[derive(Clone, Debug)]
 pub struct Database {
+    /// What all its replicas have in common. A [`Replication`] has those of one.
     pub settings: Settings,
-    pub location: Location,
+    /// At least one.
+    pub replicas: Vec<ReplicaConfig>,
     pub restore_if_missing: bool,
 }
 
@@ -56,12 +57,27 @@ impl Database {
     pub fn from_url(db: PathBuf, url: &str) -> Result<Self> {
         let location = location::replica_at(url)?;
         location.validate()?;
-        Ok(Self { settings: Settings::new(db), location, restore_if_missing: false })
+        let replicas = vec![ReplicaConfig::at(location)];
+        Ok(Self { settings: Settings::new(db), replicas, restore_if_missing: false })
     }
 
-    /// Files in a folder get the database's mode and owner.
-    pub fn replica(&self) -> Replica {
-        Replica::new(self.location.clone().like(&self.settings.db).open(RetryPolicy::Long), "")
+    /// One for each replica, in the config's order.
+    pub fn replications(&self) -> Vec<Replication> {
+        self.replicas.iter().map(|it| it.of(&self.settings, self.replicas.len() > 1)).collect()
+    }
+
+    /// The replica with this name. With no name, the database must have only one.
+    pub fn replication(&self, name: Option<&str>) -> Result<Replication> {
+        let (db, count) = (self.settings.db.display(), self.replicas.len());
+        let found = self.replicas.iter().find(|it| name.map_or(count == 1, |name| it.name == name));
+        found.map(|it| it.of(&self.settings, count > 1)).ok_or_else(|| {
+            let names: Vec<_> = self.replicas.iter().map(|it| &*it.name).collect();
+            Error::usage(match name {
+                Some(name) => format!("{db} has no replica named {name:?}"),
+                None => format!("{db} has several replicas, and this needs one of them"),
+            })
+            .with_hint(format!("pass -replica with one of: {}", names.join(", ")))
+        })
     }
 }
 
@@ -97,7 +113,9 @@ impl Directory {
             return None;
         }
         let mut database = self.template.clone();
-        database.location = database.location.join(relative);
+        for replica in &mut database.replicas {
+            replica.location = replica.location.join(relative);
+        }
         database.settings.db = path.into();
         database.settings.state_dir = match &self.state {
             StateRoot::Beside => StateDir::beside(path),
@@ -188,7 +206,7 @@ fn pattern(text: &str) -> Result<glob::Pattern> {
 }
 
 fn database(db: &Section, path: PathBuf, top_level: &TopLevel) -> Result<Database> {
-    let (location, sync_interval) = location::read(&replica_section(db)?, top_level.top)?;
+    let replicas = replicas::read(db, top_level.top)?;
     let mut settings = Settings::new(path);
     let set = |setting: &mut Duration, key| -> Result<()> {
         *setting = db.duration(key)?.unwrap_or(*setting);
@@ -197,7 +215,6 @@ fn database(db: &Section, path: PathBuf, top_level: &TopLevel) -> Result<Databas
     set(&mut settings.monitor_interval, "monitor-interval")?;
     set(&mut settings.checkpoint_interval, "checkpoint-interval")?;
     set(&mut settings.busy_timeout, "busy-timeout")?;
-    settings.sync_interval = sync_interval.unwrap_or(settings.sync_interval);
     let min_pages = db.integer("min-checkpoint-page-count")?;
     if min_pages == Some(0) {
         return Err(db.wrong("min-checkpoint-page-count", "must be greater than 0"));
@@ -210,18 +227,5 @@ fn database(db: &Section, path: PathBuf, top_level: &TopLevel) -> Result<Databas
     settings.maintenance = Some(top_level.policy.clone());
     settings.allow_bury = db.flag("allow-bury")?.unwrap_or(top_level.allow_bury);
     let restore_if_missing = db.flag("restore-if-db-not-exists")?.unwrap_or(false);
-    Ok(Database { settings, location, restore_if_missing })
-}
-
-fn replica_section<'a>(db: &Section<'a>) -> Result<Section<'a>> {
-    let mut legacy = db.sections("replicas")?;
-    match (db.has("replica"), legacy.len()) {
-        (true, 0) => db.section("replica"),
-        (true, _) => Err(db.mistake("cannot specify 'replica' and 'replicas' on a database")),
-        (false, 0) => Err(db.mistake("must specify replica for database")),
-        (false, 1) => Ok(legacy.remove(0)),
-        (false, _) => {
-            Err(db.mistake("multiple replicas on a single database are no longer supported"))
-        }
-    }
+    Ok(Database { settings, replicas, restore_if_missing })
 }

@@ -8,6 +8,7 @@ mod duration;
 mod environment;
 mod location;
 mod paths;
+mod replicas;
 mod scalars;
 mod section;
 #[cfg(test)]
@@ -27,6 +28,7 @@ pub use self::database::{Database, Directory, Entry};
 pub use self::duration::{format_duration, parse_duration};
 pub use self::location::{is_url, replica_at};
 pub use self::paths::{expand_path, real_path};
+pub use self::replicas::{ReplicaConfig, Replication};
 pub use self::section::nearest;
 use base::{Code, Context, Error, Result, Secret};
 

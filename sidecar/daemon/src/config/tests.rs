@@ -44,7 +44,8 @@ fn every_part_of_a_config_arrives() {
     let config = parse(FULL).unwrap();
     assert_eq!(config.warnings, [""; 0]);
     assert_eq!(config.socket, Some(Socket { path: "/run/é.sock".into(), mode: 0o660 }));
-    let Database { settings, location, .. } = config.database("/data/données.db".as_ref()).unwrap();
+    let database = config.database("/data/données.db".as_ref()).unwrap();
+    let Replication { settings, location, .. } = database.replication(None).unwrap();
     let times = [settings.monitor_interval, settings.busy_timeout, settings.sync_interval];
     assert_eq!(times.map(format_duration), ["500ms", "2s", "10s"]);
     let policy = settings.maintenance.unwrap();
@@ -57,7 +58,7 @@ fn every_part_of_a_config_arrives() {
     assert!(format!("{location:?}").contains(r#"access_key_id: Some("007")"#));
 
     let tenant = config.database("/tenants/eu/a.db".as_ref()).unwrap();
-    assert_eq!(tenant.location.to_string(), "gs://b/all/eu/a.db");
+    assert_eq!(tenant.replicas[0].location.to_string(), "gs://b/all/eu/a.db");
     assert_eq!(tenant.settings.state_dir.path(), Path::new("/state/eu/a.db-litestream"));
     assert!(tenant.settings.allow_bury && !settings.allow_bury);
     for stranger in [

@@ -141,7 +141,7 @@ impl Install<'_> {
         // SQLite would apply these to the new database. They are looked for first, so that those of
         // a database that is being created at this moment are not among them.
         let stale = COMPANIONS.map(|it| Some(companion(self.db, it)).filter(|it| it.exists()));
-        self.keep_orphaned_wal()?;
+        self.keep_orphaned_journals()?;
         if self.db.exists() {
             return Err(changed());
         }
@@ -157,7 +157,7 @@ impl Install<'_> {
     /// The file stays the same file, since it may be a bind mount or open in the application.
     fn fill_empty_file(&mut self) -> Result<()> {
         self.draft.fill(self.db)?;
-        self.keep_orphaned_wal()?;
+        self.keep_orphaned_journals()?;
         let file = match self.open_for_writing() {
             Ok(file) if !has_other_links(&file.metadata()?) => file,
             Err(error) if self.is_mount_point()? => return Err(error),
@@ -182,7 +182,7 @@ impl Install<'_> {
 
     /// A database that was moved away or emptied may have left its last commits in its WAL, or in
     /// its rollback journal the pages that undo half a transaction.
-    fn keep_orphaned_wal(&self) -> Result<()> {
+    fn keep_orphaned_journals(&self) -> Result<()> {
         for (suffix, what) in [("-wal", "WAL"), ("-journal", "rollback journal")] {
             let file = companion(self.db, suffix);
             if (self.keep_wal || suffix != "-wal") && !is_absent(&file)? && is_absent(self.db)? {
