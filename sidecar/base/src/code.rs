@@ -114,11 +114,13 @@ codes! {
         BucketCredentialsRejected = "bucket_credentials_rejected", Failed, "Credentials are missing, wrong or expired";
         BucketAccessDenied = "bucket_access_denied", Failed, "HTTP 403, or a folder's permissions";
         BucketNotFound = "bucket_not_found", Failed, "The bucket does not exist";
-        BucketLacksCreateOnly = "bucket_lacks_create_only", Refused, "The provider has no conditional writes, which `write` needs";
+        BucketLacksCreateOnly = "bucket_lacks_create_only", Refused, "The provider has no conditional writes, which `write` and `-lease` need";
         ReplicaPathAmbiguous = "replica_path_ambiguous", Refused, "Two [spellings of the path](storage.md#spellings-of-a-path) each hold a replica";
     }
     "Replication", "" {
         ReplicaHasAnotherWriter = "replica_has_another_writer", Refused, "Something else writes to the replica, so replication has stopped";
+        ReplicaLeaseHeld = "replica_lease_held", Refused, "An instance of `replicate -lease` holds the replica, so nothing without `-lease` may write to it";
+        ReplicaLeaseElsewhere = "replica_lease_elsewhere", Refused, "The replica is under a lease that is out of reach, or the replicas of one config are under different ones";
         ReplicaWouldBeBuried = "replica_would_be_buried", Refused, "The database lacks commits that the replica has. Run `restore -force`, or pass `-allow-bury`; see [Admission](admission.md)";
         ReplicaPageSizeDiffers = "replica_page_size_differs", Refused, "The database's page size is not the replica's; use a new replica path";
         LineageSuperseded = "lineage_superseded", Refused, "Another checkout has started a later lineage, so this sidecar has stopped";

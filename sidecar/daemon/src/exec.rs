@@ -43,7 +43,7 @@ impl CommandLine {
             }
         }
         let action = || format!("cannot start exec command: exec: {:?}", self.program);
-        let mut group = Group::spawn(command).during(action)?;
+        let mut group = Group::spawn(command, None).during(action)?;
         let ended = tokio::select! {
             biased;
             ended = attend(&mut group, signals) => ended,

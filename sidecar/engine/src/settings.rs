@@ -1,9 +1,11 @@
 //! How one database is replicated.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use replica::maintain;
+use store::Warden;
 
 use crate::budget::Budget;
 use crate::state_dir::StateDir;
@@ -31,6 +33,10 @@ pub struct Settings {
     pub watch: bool,
     /// A daemon gives the same one to all its databases on one service.
     pub budget: Budget,
+    /// Is asked before each write to the replica, and before each acknowledgement.
+    pub warden: Option<Arc<dyn Warden>>,
+    /// Believe the stamp that a restore has left, in place of hashing an untouched database.
+    pub stamps: bool,
 }
 
 impl Settings {
@@ -49,6 +55,8 @@ impl Settings {
             allow_bury: false,
             watch: true,
             budget: Budget::default(),
+            warden: None,
+            stamps: false,
         }
     }
 

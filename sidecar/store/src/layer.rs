@@ -62,6 +62,16 @@ pub(super) trait Layer: Send + Sync + 'static {
         None
     }
 
+    /// Sees each listing of the `inner` store, and may fail it.
+    fn listed(
+        &self,
+        _inner: &SharedStore,
+        _prefix: &str,
+        _entries: &[Entry],
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Ok(()) }
+    }
+
     /// Called with the size of content that was read or written.
     fn transferred(&self, _operation: Operation, _bytes: usize) {}
 }
@@ -107,7 +117,9 @@ impl<L: Layer> Store for Layered<L> {
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
-        self.run(Operation::List, prefix, |store, key| async move { store.list(&key).await }).await
+        let list = |store: SharedStore, key: String| async move { store.list(&key).await };
+        let entries = self.run(Operation::List, prefix, list).await?;
+        self.layer.listed(&self.inner, prefix, &entries).await.map(|()| entries)
     }
 
     async fn children(&self, prefix: &str) -> Result<Vec<String>> {

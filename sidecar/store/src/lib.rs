@@ -32,6 +32,7 @@ mod spellings;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod warden;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -57,6 +58,7 @@ pub use self::location::{Location, Service};
 pub use self::memory::Memory;
 pub use self::retry::{RetryPolicy, retrying};
 pub use self::setting::{Scope, Setting, Slot};
+pub use self::warden::{Warden, guarded};
 
 /// Makes the enums that have a variant for each back end.
 macro_rules! backends {

@@ -29,6 +29,19 @@ left=$1
 while [ "$left" -gt 0 ]; do sleep 1; kill -s 0 -- "-$group" || exit; left=$((left - 1)); done
 kill -s KILL -- "-$group""#;
 
+/// The same for a group with a time limit, which is `$1` seconds and then that of each further line.
+/// It gives no grace, since the limit is also the time at which another may take the group's place.
+const TIMED_WATCHDOG: &str = r#"trap '' HUP INT QUIT TERM
+read -r group || exit
+limit=$1
+while [ -n "$limit" ]; do
+  { sleep "$limit" && kill -s KILL -- "-$group"; } &
+  read -r limit || kill -s KILL -- "-$group" 0
+  kill -s KILL $!
+  wait
+done
+kill -s KILL 0"#;
+
 /// Dropping it without [`Group::stop`] leaves the group to the watchdog.
 pub struct Group {
     pub leader: Child,
@@ -38,10 +51,12 @@ pub struct Group {
 
 impl Group {
     /// Call it on the main thread. On Linux with no `/bin/sh`, the child ends with the calling thread.
+    ///
+    /// With a `limit`, the group is killed after that long even if this process is frozen.
     #[expect(unsafe_code, reason = "code that runs between `fork` and `exec`")]
-    pub fn spawn(mut command: Command) -> io::Result<Self> {
+    pub fn spawn(mut command: Command, limit: Option<Duration>) -> io::Result<Self> {
         platform::adopt_orphans();
-        let mut watchdog = start_watchdog().ok();
+        let mut watchdog = start_watchdog(limit).ok();
         let pipe = watchdog.as_ref().map(|pipe| pipe.as_fd().try_clone_to_owned()).transpose()?;
         // The child tells the watchdog itself, so that it never runs unwatched.
         let before_exec = move || {
@@ -59,8 +74,15 @@ impl Group {
         Ok(Self { id: leader.id().unwrap_or_default(), leader, watchdog })
     }
 
+    /// Replaces the limit of a group that has one.
+    pub fn limit_to(&mut self, limit: Duration) {
+        if let Some(pipe) = &mut self.watchdog {
+            let _ = pipe.write_all((seconds(limit) + "\n").as_bytes());
+        }
+    }
+
     /// Ends all that is left of the group, with SIGTERM and then SIGKILL.
-    pub async fn stop(mut self) {
+    pub async fn stop(&mut self) {
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
             let since = Instant::now();
             let mut remains = process::send_to_group(self.id, signal);
@@ -80,9 +102,16 @@ impl Group {
     }
 }
 
-fn start_watchdog() -> io::Result<ChildStdin> {
+fn seconds(span: Duration) -> String {
+    format!("{:.3}", span.as_secs_f64())
+}
+
+fn start_watchdog(limit: Option<Duration>) -> io::Result<ChildStdin> {
     let mut shell = Command::new("/bin/sh");
-    shell.args(["-c", WATCHDOG, "watchdog", &STOP_WAIT.as_secs().to_string()]);
+    match limit {
+        Some(limit) => shell.args(["-c", TIMED_WATCHDOG, "watchdog", &seconds(limit)]),
+        None => shell.args(["-c", WATCHDOG, "watchdog", &STOP_WAIT.as_secs().to_string()]),
+    };
     // In our group it would die with us, of a signal to the whole group.
     shell.process_group(0).env_clear().env("PATH", "/usr/bin:/bin").current_dir("/");
     let shell = shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;

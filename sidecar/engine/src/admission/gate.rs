@@ -70,6 +70,7 @@ impl Gate {
         catalog: &Catalog,
         header: Option<Header>,
         table: Option<PageTable>,
+        stamped: Option<PageTable>,
     ) -> Result<Outcome> {
         let (capture, subscriber) = (self.capture.clone(), self.subscriber.clone());
         let settings = &capture.settings;
@@ -81,7 +82,7 @@ impl Gate {
         };
         let newest = Newest { txid: catalog.newest(), header, table: table.clone() };
         let Local { database, attachment, node, facts, untouched, origin } = capture
-            .off_thread(move |capture| local::observe(capture, &subscriber, &newest))
+            .off_thread(move |capture| local::observe(capture, &subscriber, &newest, stamped))
             .await?;
         // An exact earlier state is cheap to find, by the digests in the replica's headers.
         let is_large_and_alike = facts.is_large_and_alike

@@ -48,11 +48,17 @@ pub struct Local {
     pub origin: Option<Origin>,
 }
 
-pub fn observe(capture: &Capture, subscriber: &Subscriber, newest: &Newest) -> Result<Local> {
+/// The database has the pages of `stamped`, but for those that the subscriber has as dirty.
+pub fn observe(
+    capture: &Capture,
+    subscriber: &Subscriber,
+    newest: &Newest,
+    stamped: Option<PageTable>,
+) -> Result<Local> {
     let captured = capture.take(subscriber)?;
     let (view, dir) = (&captured.view, &capture.settings.state_dir);
     check_page_size(view.page_size(), newest.header.map(|header| header.page_size))?;
-    let (table, _) = view.rehash(None, &captured.dirty, &subscriber.status.progress)?;
+    let (table, _) = view.rehash(stamped.as_ref(), &captured.dirty, &subscriber.status.progress)?;
     let first_page = view.read(&[Pgno::FIRST])?;
     let database = Database {
         fingerprint: db_header::fingerprint(&table, db_header::first_page_content(&first_page)),

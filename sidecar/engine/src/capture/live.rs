@@ -78,11 +78,11 @@ pub struct Captured {
 impl Capture {
     pub fn new(settings: Settings, clock: SharedClock, subscribers: Vec<Arc<Subscriber>>) -> Self {
         Self {
+            stamps: settings.stamps,
             settings,
             clock,
             wake: Arc::default(),
             subscribers,
-            stamps: false,
             live: Mutex::default(),
             checkpoints: Default::default(),
             retained: Mutex::default(),
@@ -91,7 +91,7 @@ impl Capture {
 
     /// Has it keep and believe stamps. It must have one subscriber.
     pub fn stamping(self, stamps: bool) -> Self {
-        Self { stamps, ..self }
+        Self { stamps: stamps || self.stamps, ..self }
     }
 
     pub async fn off_thread<T: Send + 'static>(

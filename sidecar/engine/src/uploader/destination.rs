@@ -43,11 +43,14 @@ pub struct Listing {
 
 impl Destination {
     pub fn new(
-        replica: Replica,
+        mut replica: Replica,
         terms: Terms,
         capture: &Capture,
         subscriber: Arc<Subscriber>,
     ) -> Self {
+        if let Some(warden) = &capture.settings.warden {
+            replica.store = store::guarded(replica.store, warden.clone());
+        }
         Self {
             replica,
             terms,

@@ -98,6 +98,12 @@ impl Uploader {
         loop {
             if let Some(reached) = self.step(request).await? {
                 self.gate.spend_consent().await;
+                // After the upload, so that whoever the warden lets in next is sure to find it.
+                if let Some(warden) =
+                    self.capture.settings.warden.as_ref().filter(|_| request.proof)
+                {
+                    warden.permit().await?;
+                }
                 return Ok(reached);
             }
         }
@@ -159,7 +165,8 @@ impl Uploader {
             Guard::Lease => {}
             Guard::Admission if is_unbroken => position.admitted = Some(attachment),
             Guard::Admission => {
-                match self.gate.pass(&listing.files, newest, position.table.clone()).await? {
+                let (table, stamped) = (position.table.clone(), position.hashed.take());
+                match self.gate.pass(&listing.files, newest, table, stamped).await? {
                     Outcome::CaughtUp => {
                         self.state = State::Unreconciled { last: None };
                         return Ok(());
