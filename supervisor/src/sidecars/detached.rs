@@ -157,17 +157,19 @@ fn unavailable(action: &'static str) -> impl Fn(Error) -> Error {
 
 #[async_trait]
 impl Sidecars for Detached {
-    async fn borrow_connections(&self) {
-        let Some(connections) = &self.connections else { return };
+    async fn borrow_connections(&self) -> bool {
+        let Some(connections) = &self.connections else { return false };
         let holder = self.locks.copy.check_dir().and_then(|()| self.locks.holder());
-        let Ok(LockHolder::Ours(sidecar)) = holder else { return };
+        let Ok(LockHolder::Ours(sidecar)) = holder else { return false };
         if sidecar.is_this_program()
             && let Ok(Ok(Some(about))) = tokio::time::timeout(LENDER_WAIT, sidecar.ask()).await
             && about.network == Some(network_of(connections))
             && Some(about.build) == build_of(&self.launcher.program)
         {
             connections.carry_through(Some(Arc::new(Through(sidecar.private))));
+            return true;
         }
+        false
     }
 
     fn stand_by(&self, lineage: Fence) {

@@ -45,7 +45,10 @@ pub(crate) async fn pause(since: Instant) {
 #[async_trait]
 pub trait Sidecars: Send + Sync {
     /// Sends the turn's requests over the connections of a sidecar that is running, if it can.
-    async fn borrow_connections(&self) {}
+    /// False if there are none to borrow.
+    async fn borrow_connections(&self) -> bool {
+        false
+    }
 
     /// Has a process connect to the bucket now, if [`Self::acquire`] would have to start one.
     fn stand_by(&self, _lineage: Fence) {}

@@ -15,6 +15,8 @@ use super::queue::Place;
 use super::wait::Waiter;
 
 const AFTER_RIVAL: Duration = Duration::from_millis(10);
+/// For a copy that is up to two turns behind. They go out before connections could be opened for them.
+const SECOND_LOOK_REQUESTS: usize = 10;
 
 pub(super) struct Acquired {
     pub lease: Lease,
@@ -28,7 +30,9 @@ pub(super) struct Acquired {
 pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<Acquired> {
     let checkout = waiter.checkout;
     let Checkout { datastore, copy, machine, sidecars, .. } = checkout;
-    sidecars.borrow_connections().await;
+    if !sidecars.borrow_connections().await {
+        datastore.open_ahead(SECOND_LOOK_REQUESTS);
+    }
     let (mut seen, first) = match Box::pin(try_next_fence(waiter)).await? {
         Outcome::Taken(lease, lock, seen) => {
             return Ok(Acquired { lease, lock, seen, is_undisturbed: true });

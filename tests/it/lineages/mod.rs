@@ -9,6 +9,8 @@ mod forks;
 mod identity;
 mod lease;
 mod queue;
+#[cfg(target_os = "linux")]
+mod round_trips;
 mod serve;
 mod shortcuts;
 #[cfg(target_os = "linux")]

@@ -24,7 +24,7 @@ pub use command::{Cmd, Output};
 pub use control::Control;
 pub use daemon::{Daemon, is_running, signal};
 pub use nix::sys::signal::Signal;
-pub use proxy::{Fault, Proxy, Request, Rule, Traffic, When};
+pub use proxy::{Fault, Proxy, Request, Rule, STEP, Traffic, When};
 pub use sandbox::{Replicator, Sandbox, Tool};
 pub use servers::{ACCESS_KEY, REGION, SECRET_KEY};
 pub use sqlite::{App, assert_same_bytes, assert_same_rows};

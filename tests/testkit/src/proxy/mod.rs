@@ -2,19 +2,22 @@
 
 mod relay;
 mod rule;
+mod steps;
 mod traffic;
 
 use std::collections::BTreeMap;
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rule::Armed;
 pub use rule::{Fault, Rule, When};
+pub use steps::STEP;
+use steps::Steps;
 pub use traffic::{Request, Traffic};
 
-use crate::wait_for;
+use crate::{Sandbox, wait_for};
 
 pub struct Proxy {
     shared: Arc<Shared>,
@@ -38,6 +41,7 @@ struct Shared {
 struct State {
     down: bool,
     latency: Duration,
+    steps: Option<Arc<Steps>>,
     rules: Vec<Arc<Armed>>,
     clients: BTreeMap<SocketAddr, Arc<TcpStream>>,
     traffic: Traffic,
@@ -63,6 +67,22 @@ impl Proxy {
     /// Adds `latency` to each exchange, and twice that to each new connection.
     pub fn set_latency(&self, latency: Duration) {
         self.shared.state().latency = latency;
+    }
+
+    /// The traffic of `work`, timed by a clock on which a round trip takes [`STEP`] and nothing
+    /// else takes any time. The clients' command lines must name a path in `sandbox`. Only on Linux.
+    pub fn in_steps(&self, sandbox: &Sandbox, work: impl FnOnce()) -> Traffic {
+        let steps = Steps::start(self.shared.thread_name(), sandbox.dir().display().to_string());
+        {
+            let mut state = self.shared.state();
+            (state.latency, state.steps) = (STEP, Some(steps.clone()));
+            state.traffic = Traffic::default();
+        }
+        work();
+        let mut state = self.shared.state();
+        (state.latency, state.steps) = (Duration::ZERO, None);
+        steps.stop();
+        std::mem::take(&mut state.traffic)
     }
 
     /// The oldest rule that picks a request decides its fate.
@@ -130,7 +150,9 @@ impl Drop for Proxy {
 
 fn listen(shared: &Arc<Shared>, listener: TcpListener) -> Port {
     let shared = shared.clone();
-    Port::Listening(thread::spawn(move || {
+    // The threads that it starts inherit the name.
+    let thread = thread::Builder::new().name(shared.thread_name());
+    let accept = move || {
         loop {
             let Ok((client, peer)) = listener.accept() else { continue };
             let mut state = shared.state();
@@ -147,7 +169,8 @@ fn listen(shared: &Arc<Shared>, listener: TcpListener) -> Port {
                 shared.state().clients.remove(&peer);
             });
         }
-    }))
+    };
+    Port::Listening(thread.spawn(accept).expect("a thread"))
 }
 
 impl Shared {
@@ -155,8 +178,13 @@ impl Shared {
         self.state.lock().unwrap()
     }
 
-    fn latency(&self) -> Duration {
-        self.state().latency
+    fn thread_name(&self) -> String {
+        format!("proxy-{}", self.address.port())
+    }
+
+    fn clock(&self) -> Clock {
+        let state = self.state();
+        Clock { latency: state.latency, steps: state.steps.clone() }
     }
 
     /// Records the request, and finds its rule.
@@ -174,6 +202,25 @@ impl Shared {
         };
         if let Some(logged) = self.state().traffic.requests.iter_mut().rfind(is_it) {
             logged.status = Some(status);
+        }
+    }
+}
+
+/// The real time, or that of the steps.
+struct Clock {
+    latency: Duration,
+    steps: Option<Arc<Steps>>,
+}
+
+impl Clock {
+    fn now(&self) -> Instant {
+        self.steps.as_deref().map_or_else(Instant::now, Steps::now)
+    }
+
+    fn sleep_until(&self, end: Instant) {
+        match &self.steps {
+            Some(steps) => steps.sleep_until(end),
+            None => thread::sleep(end.saturating_duration_since(Instant::now())),
         }
     }
 }

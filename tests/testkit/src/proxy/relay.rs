@@ -3,9 +3,9 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{Fault, Request, Shared};
+use super::{Fault, Request, Shared, Steps};
 use crate::http::{Chunks, Framing, Head};
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -13,11 +13,12 @@ const BUFFER_BYTES: usize = 256 << 10;
 /// Returns when the connection should close.
 pub(super) fn serve(shared: &Shared, client: &TcpStream) -> io::Result<()> {
     client.set_nodelay(true)?;
-    let open_at = Instant::now() + shared.latency() * 2;
+    let clock = shared.clock();
+    let open_at = clock.now() + clock.latency * 2;
     let mut reader = BufReader::with_capacity(BUFFER_BYTES, client);
     reader.fill_buf()?;
-    let mut waited = open_at.saturating_duration_since(Instant::now());
-    sleep(waited);
+    let mut waited = open_at.saturating_duration_since(clock.now());
+    clock.sleep_until(open_at);
     while exchange(shared, &mut reader, client, std::mem::take(&mut waited))? == Connection::Keep {}
     Ok(())
 }
@@ -40,10 +41,12 @@ fn exchange(
     }
     let mut body = Vec::new();
     head.request_framing().copy(reader, &mut body, Chunks::Keep)?;
-    let request = Request { waited, ..Request::new(&head, &body) };
+    let clock = shared.clock();
+    let request = Request::new(&head, &body, clock.now(), waited);
     let rule = shared.admit(&request);
     let fault = rule.as_deref().map(|rule| (rule.fault, rule));
-    sleep(shared.latency());
+    clock.sleep_until(request.arrived + clock.latency);
+    let _busy = clock.steps.map(Steps::with_server);
 
     match fault {
         Some((Fault::Refuse, rule)) => {

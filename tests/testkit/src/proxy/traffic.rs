@@ -21,7 +21,7 @@ pub struct Request {
 }
 
 impl Request {
-    pub(super) fn new(head: &Head, body: &[u8]) -> Self {
+    pub(super) fn new(head: &Head, body: &[u8], arrived: Instant, waited: Duration) -> Self {
         let mut target =
             percent_encoding::percent_decode_str(head.word(1)).decode_utf8_lossy().into_owned();
         if target.contains("uploadType=multipart") {
@@ -31,15 +31,7 @@ impl Request {
         }
         let body_bytes = body.len() as u64;
         let (method, head) = (head.word(0).to_owned(), head.0.clone());
-        Self {
-            method,
-            target,
-            head,
-            arrived: Instant::now(),
-            waited: Duration::ZERO,
-            status: None,
-            body_bytes,
-        }
+        Self { method, target, head, arrived, waited, status: None, body_bytes }
     }
 
     pub fn header(&self, name: &str) -> Option<String> {
