@@ -81,10 +81,10 @@ pub async fn rollback(
     let turn = interruption.begin(opened).await?;
     let work = async {
         // The tag is of a head, so a head must cover all that the copy holds.
-        let ties = checkout.copy.state().ties;
-        let is_published = ties.approved.is_some_and(|it| !it.is_pending)
+        let provenance = checkout.copy.state().provenance;
+        let is_published = provenance.approved.is_some_and(|it| !it.is_pending)
             && History::open(datastore).await?.last_writer()
-                == ties.covered.map(|it| it.writer_fence);
+                == provenance.covered.map(|it| it.writer_fence);
         if !is_published {
             interruption.confirm(opened, &turn).await?;
         }

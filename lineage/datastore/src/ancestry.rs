@@ -56,7 +56,7 @@ pub(crate) async fn record(turn: TurnContext<'_>, child: Fence) -> Result<()> {
 
 /// Whether the current head is known not to descend from the last one that the copy held.
 pub async fn excludes(turn: TurnContext<'_>, local: &Local) -> Result<bool> {
-    let (Some(head), Some(covered)) = (turn.state.current(), &local.ties.covered) else {
+    let (Some(head), Some(covered)) = (turn.state.current(), &local.provenance.covered) else {
         return Ok(false);
     };
     let at = &covered.position;
@@ -70,7 +70,7 @@ pub async fn excludes(turn: TurnContext<'_>, local: &Local) -> Result<bool> {
         return Ok(stored.is_some() && covered.digest.is_some() && stored != covered.digest);
     }
     let is_other_start = |link: &Link| {
-        local.ties.starts.get(&link.parent).is_some_and(|it| !it.starts_with(&link.start))
+        local.provenance.starts.get(&link.parent).is_some_and(|it| !it.starts_with(&link.start))
     };
     let links = read(turn).await?;
     let link = links.iter().find(|link| (link.parent..link.child).contains(&at.lineage_fence));

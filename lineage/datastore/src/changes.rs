@@ -25,17 +25,17 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
     let TurnContext { copy, contents_of, state, .. } = turn;
     let head = state.current();
     // 0.1.0 recorded only the digest of what it published.
-    let covered = local.ties.covered.as_ref().filter(|_| local.ties.approved.is_none());
+    let covered = local.provenance.covered.as_ref().filter(|_| local.provenance.approved.is_none());
     let covered = covered.filter(|it| Some(&it.position) == local.position.as_ref());
     let from_covered =
         covered.map(|it| Signature { digest: it.digest.clone(), ..Signature::default() });
-    if let Some(approved) = local.ties.approved.clone().or(from_covered)
+    if let Some(approved) = local.provenance.approved.clone().or(from_covered)
         && matches(copy, contents_of, approved).await?
     {
         return Ok(None);
     }
 
-    let approved = local.ties.approved.clone().unwrap_or_default();
+    let approved = local.provenance.approved.clone().unwrap_or_default();
     let look = turn.with_contents(move |it, db| {
         Ok((
             it.has_history(),
@@ -49,7 +49,7 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
     let news = match head {
         _ if is_another_programs => None,
         _ if has_lost_rows => Some("rows were deleted from its log".into()),
-        None if local.ties.approved.is_none() => None,
+        None if local.provenance.approved.is_none() => None,
         None => Some("nothing is published yet".into()),
         Some(head) if is_all_commits && head.mark.cursor > 0 => (mark.cursor > head.mark.cursor)
             .then(|| {
@@ -98,13 +98,13 @@ pub async fn approve(copy: &LocalCopy, contents_of: ContentsOf, is_pending: bool
     let path = copy.db().to_owned();
     let now = copy.with_contents(contents_of, move |it, db| Signature::lasting(it, db, &path));
     let now = Signature { is_pending, ..now.await? };
-    copy.edit_ties(|ties| ties.approved = Some(now))
+    copy.edit_provenance(|known| known.approved = Some(now))
 }
 
 /// The same for a [`Signature::quick`], before its confirmation begins.
 pub fn approve_quickly(copy: &LocalCopy, now: &Signature) -> Result<()> {
     let now = Signature { is_pending: true, ..now.clone() };
-    copy.edit_ties(|ties| ties.approved = Some(now.or_hashes_of(ties.approved.take())))
+    copy.edit_provenance(|known| known.approved = Some(now.or_hashes_of(known.approved.take())))
 }
 
 /// Discards the changes where nothing is published, so that there is no head to restore.
@@ -130,7 +130,7 @@ pub async fn discard_all(turn: TurnContext<'_>) -> Result<()> {
 pub async fn warn_reader(turn: TurnContext<'_>, local: &Local) {
     let TurnContext { copy, contents_of, events, .. } = turn;
     // A commit log that lacks a published commit is restored, so only its extra commits could show.
-    let approved = local.ties.approved.clone().filter(|it| it.mark.is_none());
+    let approved = local.provenance.approved.clone().filter(|it| it.mark.is_none());
     let approved = approved.filter(|it| it.digest.is_some() || it.fingerprint.is_some());
     let times = FileTimes::read(copy.db());
     let is_known =

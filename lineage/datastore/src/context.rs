@@ -44,7 +44,8 @@ impl TurnContext<'_> {
 
     /// The same for a published state, which lacks whatever the copy has committed since its last.
     pub(crate) fn request_for_head(&self) -> Request {
-        let hint_digest = self.copy.state().ties.covered.as_ref().and_then(Covered::parsed_digest);
+        let hint_digest =
+            self.copy.state().provenance.covered.as_ref().and_then(Covered::parsed_digest);
         Request { hint_digest, ..self.restore_request() }
     }
 }

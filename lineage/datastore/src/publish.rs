@@ -117,11 +117,12 @@ impl Publisher {
         let digest = header.and_then(|header| Some(header.digest?.to_string()));
         let published = Signature { digest: digest.clone(), ..signature };
         let (datastore, file) = (self.datastore_id.clone(), self.copy.file());
-        self.copy.edit_ties(|ties| {
-            ties.starts = self.start_hash.iter().map(|hash| (self.lineage, hash.clone())).collect();
-            ties.covered =
+        self.copy.edit_provenance(|provenance| {
+            provenance.starts =
+                self.start_hash.iter().map(|hash| (self.lineage, hash.clone())).collect();
+            provenance.covered =
                 Some(Covered { position, writer_fence, datastore, digest, file, log_fence });
-            (ties.approved, ties.truncated) = (Some(published.clone()), false);
+            (provenance.approved, provenance.truncated) = (Some(published.clone()), false);
         })?;
         self.landed = Commits::SavedLocally;
         Ok(published)

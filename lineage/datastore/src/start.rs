@@ -66,10 +66,10 @@ pub async fn start(turn: TurnContext<'_>, new: NewLineage) -> Result<(Lineage, E
         copy.forget()?;
         copy.clear_verdict()?;
     }
-    copy.edit_ties(|ties| {
-        ties.covered.take_if(|_| parent.is_none());
-        ties.starts.retain(|&known, _| parent.is_some_and(|head| head.fence == known));
-        ties.starts.extend(lineage.start_hash.clone().map(|hash| (fence, hash)));
+    copy.edit_provenance(|provenance| {
+        provenance.covered.take_if(|_| parent.is_none());
+        provenance.starts.retain(|&known, _| parent.is_some_and(|head| head.fence == known));
+        provenance.starts.extend(lineage.start_hash.clone().map(|hash| (fence, hash)));
     })?;
     let previous = local.writing.into_iter().flat_map(|old| {
         let last = Previous { replica_root: old.replica_root, fence: old.lineage_fence };
@@ -107,7 +107,8 @@ pub async fn save_unpublished(turn: TurnContext<'_>, own: Option<Fence>) -> Resu
             continue;
         }
         let newest = datastore.restorable(fence).await?;
-        let newest = newest.filter(|&newest| Some(newest) > head || copy.state().ties.truncated);
+        let newest =
+            newest.filter(|&newest| Some(newest) > head || copy.state().provenance.truncated);
         if newest.is_some() && uploads::is_inherited(datastore, lineage, None).await? {
             expendable.entry(fence).or_insert(newest);
             continue;

@@ -38,12 +38,15 @@ async fn fingerprint(copy: &LocalCopy) -> Result<Option<String>> {
 impl Undo {
     /// Whether the copy may hold more than the head, which going back would drop too.
     pub fn needs_confirmation_first(local: &Local) -> bool {
-        local.position.is_none() || local.ties.approved.as_ref().is_none_or(|it| it.is_pending)
+        local.position.is_none()
+            || local.provenance.approved.as_ref().is_none_or(|it| it.is_pending)
     }
 
     /// Comes before the turn's first commit.
     pub fn prepare(copy: &LocalCopy) -> Result<()> {
-        if let Some(head) = copy.state().ties.covered.as_ref().and_then(Covered::parsed_digest) {
+        if let Some(head) =
+            copy.state().provenance.covered.as_ref().and_then(Covered::parsed_digest)
+        {
             StateDir::beside(copy.db()).pin_tables(head);
         }
         Self::default().save(copy)
@@ -73,12 +76,14 @@ impl Undo {
         let path = copy.db().to_owned();
         copy.with_contents(contents_of, move |it, db| it.begin_write(db, &path, fence)).await?;
         let now = fingerprint(copy).await?;
-        copy.edit_ties(|ties| ties.approved.iter_mut().for_each(|it| it.fingerprint = now.clone()))
+        copy.edit_provenance(|known| {
+            known.approved.iter_mut().for_each(|it| it.fingerprint = now.clone())
+        })
     }
 
     /// Whether the copy is as going back left it, so that it has nothing to publish.
     pub async fn has_gone_back(copy: &LocalCopy) -> Result<bool> {
-        match copy.state().ties.approved.filter(|it| it.is_taken_back) {
+        match copy.state().provenance.approved.filter(|it| it.is_taken_back) {
             Some(approved) => Ok(approved.fingerprint == fingerprint(copy).await?),
             None => Ok(false),
         }
@@ -113,7 +118,7 @@ impl Undo {
     pub(crate) fn keeps_lineage(state: &DatastoreState, local: &Local) -> bool {
         let last_fence = local.writing.as_ref().map(|writing| writing.last_fence);
         own_lineage(state, local).is_some()
-            && last_fence == local.ties.last_fence
-            && local.ties.covered.as_ref().is_some_and(|covered| covered.file == local.file)
+            && last_fence == local.provenance.last_fence
+            && local.provenance.covered.as_ref().is_some_and(|covered| covered.file == local.file)
     }
 }

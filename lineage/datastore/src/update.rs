@@ -6,7 +6,7 @@ use engine::restore::{self, Existing, Keep, Prepared, Request, Target};
 
 use crate::contents::ContentsOf;
 use crate::copy::database::open;
-use crate::copy::{Covered, FileTimes, Local, Position, Signature, Ties, Verdict};
+use crate::copy::{Covered, FileTimes, Local, Position, Provenance, Signature, Verdict};
 use crate::decide::{Replaced, is_from_elsewhere, is_from_here, must_keep};
 use crate::mark::Mark;
 use crate::record::{FormatOne, Head};
@@ -142,7 +142,7 @@ impl<'a> Update<'a> {
         let start_hash = state.lineages[&lineage_fence].start_hash.clone();
         let look = turn.with_contents(|it, db| Ok((it.writer_fence(db)?, it.row_count(db)?)));
         let (log_fence, row_count) = look.await?;
-        let mut restored = Ties {
+        let mut restored = Provenance {
             starts: start_hash.map(|hash| (lineage_fence, hash)).into_iter().collect(),
             covered: Some(Covered {
                 position: position.clone(),
@@ -166,9 +166,9 @@ impl<'a> Update<'a> {
         };
         let writing = local.writing.as_ref().filter(|_| self.keeps_lineage);
         if writing.is_some() {
-            restored.starts.extend(local.ties.starts.clone());
+            restored.starts.extend(local.provenance.starts.clone());
         }
-        copy.edit_ties(|ties| *ties = restored)?;
+        copy.edit_provenance(|known| *known = restored)?;
         copy.set_read_times(FileTimes::read(copy.db()))?;
         copy.forget_unfinished_turn()?;
         copy.set_position(&position)?;

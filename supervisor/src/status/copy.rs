@@ -248,7 +248,8 @@ fn age(time: Timestamp) -> Duration {
 async fn compare_on_disk(locks: &SidecarLocks, local: Local) -> Result<(Option<Txid>, bool)> {
     let db = locks.copy.db().to_owned();
     blocking(move || {
-        let covered = local.ties.covered.filter(|it| Some(&it.position) == local.position.as_ref());
+        let covered =
+            local.provenance.covered.filter(|it| Some(&it.position) == local.position.as_ref());
         let published_digest = covered.and_then(|covered| covered.digest);
         match existing(&db, &StateDir::beside(&db))? {
             Existing::Missing | Existing::Restored(_) => Ok((None, false)),

@@ -138,7 +138,7 @@ pub(super) async fn begin(
         Ok((reached, Signature::quick(contents, db, &path)?))
     });
     let (reached, signature) = prepare.await?;
-    let signature = signature.or_hashes_of(copy.state().ties.approved);
+    let signature = signature.or_hashes_of(copy.state().provenance.approved);
     datastore.clock().reach("turn: lineage settled").await;
 
     let sidecar = waiter.unless_cancelled(sidecars.acquire(lineage.fence)).await?;

@@ -97,7 +97,7 @@ impl Observation {
     /// Whether a commit log has the head's last commit, and its writer fence has not gone back.
     /// `None` if there is no copy, or it is no commit log.
     pub async fn holds_mark(&self, checkout: &Checkout) -> Result<Option<bool>> {
-        let known = self.local.ties.covered.as_ref().and_then(|covered| covered.log_fence);
+        let known = self.local.provenance.covered.as_ref().and_then(|covered| covered.log_fence);
         let mark = self.state.current().map(|head| head.mark.clone());
         let mark = mark.filter(|mark| mark.cursor > 0 || known.is_some());
         let Some(mark) = mark.filter(|_| self.local.file.is_some()) else { return Ok(None) };

@@ -18,6 +18,20 @@ fn latest(team: &Team) -> String {
     ids(team).pop().unwrap()
 }
 
+/// Compacts the log, sweeps the chunks as swamp would, and lets every untagged point expire.
+fn leave_only_what_tags_keep(team: &Team) {
+    team.data("a", "compact --keep 0");
+    team.shutdown("a");
+    team.datastore.at("_blobs").clear();
+    for content in ["small", "smaller"] {
+        team.put("a", "n", content);
+        team.shutdown("a");
+    }
+    let written = std::time::Instant::now();
+    wait_until("the points to pass their retention", || written.elapsed().as_millis() > 2);
+    command(team, "lineage retention --all 1ms --hourly 0").ok();
+}
+
 #[test]
 fn a_rollback_is_a_step_that_others_catch_up_with_and_that_can_be_undone() {
     for kind in [Kind::Folder, Kind::S3] {
@@ -151,15 +165,7 @@ fn a_tag_keeps_its_chunks_and_a_lost_chunk_stops_the_rollback() {
     team.shutdown("a");
     team.put("a", "n", &second);
     team.data("a", "delete n");
-    team.data("a", "compact --keep 0");
-    team.shutdown("a");
-    team.datastore.at("_blobs").clear();
-    for content in ["small", "smaller"] {
-        team.put("a", "n", content);
-        team.shutdown("a");
-    }
-    std::thread::sleep(std::time::Duration::from_millis(20));
-    command(&team, "lineage retention --all 1ms --hourly 0").ok();
+    leave_only_what_tags_keep(&team);
     let chunks = team.datastore.at("_history/chunks");
     let copies: Vec<_> = chunks.sizes().into_iter().filter(|(_, size)| *size > 0).collect();
     let [(copy, _)] = &copies[..] else { panic!("{copies:?}") };
@@ -183,15 +189,7 @@ fn a_later_tag_takes_no_chunk_from_an_earlier_one() {
     command(&team, "tag later").ok();
     command(&team, "tag earlier").arg(&good).ok();
     command(&team, "tag --delete later").ok();
-    team.data("a", "compact --keep 0");
-    team.shutdown("a");
-    team.datastore.at("_blobs").clear();
-    for content in ["small", "smaller"] {
-        team.put("a", "n", content);
-        team.shutdown("a");
-    }
-    std::thread::sleep(std::time::Duration::from_millis(20));
-    command(&team, "lineage retention --all 1ms --hourly 0").ok();
+    leave_only_what_tags_keep(&team);
     rollback(&team, "a", "earlier");
     assert_eq!(team.data("b", "get large"), large);
 }

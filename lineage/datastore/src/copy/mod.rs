@@ -21,7 +21,7 @@ use rusqlite::config::DbConfig;
 use self::database::open;
 use self::records::StateLineage;
 pub use self::records::{
-    Covered, FileIdentity, Local, OwnLineage, Position, Previous, SnapshotTxid, Ties, Verdict,
+    Covered, FileIdentity, Local, OwnLineage, Position, Previous, Provenance, SnapshotTxid, Verdict,
 };
 pub use self::signature::{FileTimes, Signature};
 pub use self::turn_lock::TurnLock;
@@ -34,7 +34,7 @@ const UNTRUSTED_MODE: u32 = 0o022;
 
 const POSITION: &str = "copy.json";
 const WRITING: &str = "lineage.json";
-const TIES: &str = "ties.json";
+const PROVENANCE: &str = "ties.json";
 const VERDICT: &str = "replica-verify.json";
 const STATE_LINEAGE: &str = "litestream-state.json";
 /// Where [`crate::contents::Spent`] version numbers wait for the next write.
@@ -92,12 +92,12 @@ impl LocalCopy {
             file: self.file(),
             position: self.position(),
             writing: self.writing(),
-            ties: self.ties(),
+            provenance: self.provenance(),
         }
     }
 
-    fn ties(&self) -> Ties {
-        read_json(&self.shared_dir.join(TIES)).unwrap_or_default()
+    fn provenance(&self) -> Provenance {
+        read_json(&self.shared_dir.join(PROVENANCE)).unwrap_or_default()
     }
 
     /// `None` if the database is missing or has no bytes.
@@ -118,7 +118,7 @@ impl LocalCopy {
     }
 
     pub(crate) fn set_writing(&self, writing: &OwnLineage) -> Result<()> {
-        self.edit_ties(|ties| ties.last_fence = Some(writing.last_fence))?;
+        self.edit_provenance(|known| known.last_fence = Some(writing.last_fence))?;
         write_json(&self.shared_dir.join(WRITING), writing)
     }
 
@@ -129,10 +129,10 @@ impl LocalCopy {
     }
 
     /// The caller holds the [`TurnLock`].
-    pub(crate) fn edit_ties(&self, edit: impl FnOnce(&mut Ties)) -> Result<()> {
-        let mut ties = self.ties();
-        edit(&mut ties);
-        write_json(&self.shared_dir.join(TIES), &ties)
+    pub(crate) fn edit_provenance(&self, edit: impl FnOnce(&mut Provenance)) -> Result<()> {
+        let mut provenance = self.provenance();
+        edit(&mut provenance);
+        write_json(&self.shared_dir.join(PROVENANCE), &provenance)
     }
 
     /// The file times at which a reader last found the copy in its approved state.
@@ -250,7 +250,7 @@ impl LocalCopy {
     /// without which it is damaged. SQLite would delete either.
     pub fn keep_orphaned_journals(&self, now: jiff::Timestamp, events: &Events) -> Result<()> {
         let wal = FileTimes::read(&self.db).wal();
-        let approved = self.ties().approved.filter(|it| !it.is_pending);
+        let approved = self.provenance().approved.filter(|it| !it.is_pending);
         let is_published = wal == approved.and_then(|it| it.times?.wal());
         for suffix in (!is_published).then_some("-wal").into_iter().chain(["-journal"]) {
             let file = base::paths::companion(&self.db, suffix);
@@ -283,7 +283,7 @@ impl LocalCopy {
     /// Creates an empty database, and forgets what was recorded of an earlier one at its path.
     pub async fn create(&self) -> Result<()> {
         self.forget()?;
-        self.edit_ties(|ties| ties.approved = None)?;
+        self.edit_provenance(|known| known.approved = None)?;
         let path = self.db.clone();
         blocking(move || {
             let create = || Connection::open(&path)?.pragma_update(None, "journal_mode", "WAL");

@@ -73,7 +73,7 @@ pub(super) struct StateLineage {
 /// `ties.json`: what we record of a copy beyond swamp's own files. swamp ignores it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Ties {
+pub struct Provenance {
     /// The hash of `started.json`, for the lineages that [`Position`] and [`OwnLineage`] name.
     pub starts: BTreeMap<Fence, String>,
     pub covered: Option<Covered>,
@@ -127,7 +127,7 @@ pub struct Local {
     pub file: Option<FileIdentity>,
     pub position: Option<Position>,
     pub writing: Option<OwnLineage>,
-    pub ties: Ties,
+    pub provenance: Provenance,
 }
 
 #[cfg(test)]

@@ -68,8 +68,11 @@ pub fn check_is_expected(state: &DatastoreState, local: &Local, is_new: bool) ->
         );
     }
     // A moved datastore keeps its id, and one that was started anew in place keeps its root.
-    let covered =
-        local.ties.covered.as_ref().filter(|_| local.file.is_some() && state.current().is_some());
+    let covered = local
+        .provenance
+        .covered
+        .as_ref()
+        .filter(|_| local.file.is_some() && state.current().is_some());
     if let Some(covered) = covered.filter(|it| !root.matches(&it.position.replica_root))
         && covered
             .datastore
@@ -84,7 +87,8 @@ pub fn check_is_expected(state: &DatastoreState, local: &Local, is_new: bool) ->
             "check --replica; to use that datastore, name another --db or move this copy away",
         ));
     }
-    let position = local.position.as_ref().or(local.ties.covered.as_ref().map(|it| &it.position));
+    let position =
+        local.position.as_ref().or(local.provenance.covered.as_ref().map(|it| &it.position));
     // A first write that was never confirmed has at least set up its datastore.
     let writing = local.writing.as_ref().filter(|_| state.marker.is_none());
     match position.map(|at| &at.replica_root).or(writing.map(|it| &it.replica_root)) {
@@ -107,14 +111,17 @@ pub fn check_is_expected(state: &DatastoreState, local: &Local, is_new: bool) ->
 /// and 0.1.0 publish those with their next write, and record nothing by which to know them.
 pub fn may_hold_unconfirmed_turn(state: &DatastoreState, local: &Local, is_log: bool) -> bool {
     let last = local.writing.as_ref().map(|writing| writing.last_fence);
-    let ours = local.ties.last_fence.max(local.ties.covered.as_ref().map(|it| it.writer_fence));
+    let ours = local
+        .provenance
+        .last_fence
+        .max(local.provenance.covered.as_ref().map(|it| it.writer_fence));
     let published = state.current().map(|head| head.writer_fence);
     // A `swamp serve` goes on committing under a fence that has a head.
     last > ours
         && if is_log {
             last >= published
         } else {
-            last > published && local.ties.approved.is_none()
+            last > published && local.provenance.approved.is_none()
         }
 }
 
@@ -122,7 +129,7 @@ pub fn may_hold_unconfirmed_turn(state: &DatastoreState, local: &Local, is_log: 
 /// happens when the datastore is put back from a backup.
 fn is_past_the_head(state: &DatastoreState, local: &Local) -> bool {
     let (Some(head), Some(at)) = (state.current(), &local.position) else { return false };
-    let covered = local.ties.covered.as_ref().filter(|covered| covered.position == *at);
+    let covered = local.provenance.covered.as_ref().filter(|covered| covered.position == *at);
     at.lineage_fence == head.fence
         && (at.txid > head.txid || covered.is_some_and(|it| it.writer_fence > head.writer_fence))
 }
@@ -137,13 +144,13 @@ pub fn holds_own_uploads(
 ) -> bool {
     let last = local.writing.as_ref().map(|writing| writing.last_fence);
     let was_acknowledged = !is_unfinished && last == state.current().map(|head| head.writer_fence);
-    let is_pending = local.ties.approved.as_ref().is_some_and(|approved| approved.is_pending);
+    let is_pending = local.provenance.approved.as_ref().is_some_and(|approved| approved.is_pending);
     Fence::after(last) == Ok(fence) && !is_another_file(local) && (was_acknowledged || is_pending)
 }
 
 /// Whether the database is not the file that the records beside it were written for.
 fn is_another_file(local: &Local) -> bool {
-    let known = local.ties.covered.as_ref().and_then(|covered| covered.file);
+    let known = local.provenance.covered.as_ref().and_then(|covered| covered.file);
     known.is_some() && known != local.file
 }
 
@@ -153,7 +160,7 @@ fn is_another_file(local: &Local) -> bool {
 /// swamp left none, only the same spelling of the endpoint is believed.
 fn is_same_lineage(state: &DatastoreState, local: &Local, root: &str, fence: Fence) -> bool {
     let lineage = state.lineages.get(&fence).filter(|lineage| state.is_ours(lineage));
-    lineage.is_some_and(|lineage| match local.ties.starts.get(&fence) {
+    lineage.is_some_and(|lineage| match local.provenance.starts.get(&fence) {
         Some(hash) => state.root.matches(root) && lineage.start_hash.as_ref() == Some(hash),
         None => root == state.root.to_string(),
     })
@@ -213,7 +220,7 @@ pub fn choose_lineage(
 
 /// Whether the copy came from this very datastore, whose marker has the id `datastore`.
 pub fn is_from_here(state: &DatastoreState, local: &Local, datastore: Option<&str>) -> bool {
-    let covered = local.ties.covered.as_ref();
+    let covered = local.provenance.covered.as_ref();
     let Some(at) = local.position.as_ref().or(covered.map(|covered| &covered.position)) else {
         return false;
     };
@@ -240,7 +247,7 @@ pub fn is_from_here(state: &DatastoreState, local: &Local, datastore: Option<&st
 /// Whether the copy is known to be another datastore's. In doubt, neither this nor
 /// [`is_from_here`] holds.
 pub fn is_from_elsewhere(state: &DatastoreState, local: &Local, datastore: Option<&str>) -> bool {
-    let covered = local.ties.covered.as_ref();
+    let covered = local.provenance.covered.as_ref();
     if let (Some(then), Some(now)) = (covered.and_then(|it| it.datastore.as_deref()), datastore) {
         return then != now;
     }
@@ -273,7 +280,7 @@ pub fn must_keep(local: &Local, old: &Replaced) -> bool {
     if let Some(has_more) = old.has_more_commits {
         return has_more;
     }
-    let digest = local.ties.covered.as_ref().and_then(|covered| covered.digest.as_ref());
+    let digest = local.provenance.covered.as_ref().and_then(|covered| covered.digest.as_ref());
     let is_untouched = old.as_installed || (digest.is_some() && digest == old.digest.as_ref());
     !(is_untouched && old.from_here)
 }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use super::Freshness::*;
 use super::LineageChoice::*;
 use super::*;
-use crate::copy::{Covered, FileIdentity, OwnLineage, Position, Ties};
+use crate::copy::{Covered, FileIdentity, OwnLineage, Position, Provenance};
 use crate::record::{FormatOne, Part};
 use crate::state::tests::*;
 
@@ -32,21 +32,21 @@ fn copy(lineage: u64, txid: u64, last: u64, root: &str) -> Local {
         file: Some(FILE),
         position: Some(position),
         writing: Some(OwnLineage { replica_root, lineage_fence, last_fence, previous_lineages }),
-        ties: Ties {
+        provenance: Provenance {
             starts: [(lineage_fence, format!("hash {lineage}"))].into(),
             covered: Some(covered),
-            ..Ties::default()
+            ..Provenance::default()
         },
     }
 }
 
 fn by_swamp(local: Local) -> Local {
-    Local { ties: Ties::default(), ..local }
+    Local { provenance: Provenance::default(), ..local }
 }
 
 fn of_another_service(mut local: Local) -> Local {
-    local.ties.starts.values_mut().for_each(|hash| hash.push('!'));
-    local.ties.covered.as_mut().unwrap().datastore = Some("another id".into());
+    local.provenance.starts.values_mut().for_each(|hash| hash.push('!'));
+    local.provenance.covered.as_mut().unwrap().datastore = Some("another id".into());
     local
 }
 
@@ -179,8 +179,8 @@ fn only_another_programs_unconfirmed_turn_excuses_changes() {
     let later = |ours: Option<u64>| {
         let mut local = copy(7, 42, 7, DIRECT);
         local.writing.as_mut().unwrap().last_fence = fence(8);
-        local.ties.last_fence = ours.map(fence);
-        local.ties.approved = ours.map(|_| Default::default());
+        local.provenance.last_fence = ours.map(fence);
+        local.provenance.approved = ours.map(|_| Default::default());
         local
     };
     for (local, plain, log) in [

@@ -40,7 +40,7 @@ pub struct StateCache {
 impl StateCache {
     /// What the bucket holds if nothing has happened since this copy last looked.
     pub fn for_copy(local: &Local) -> Self {
-        let covered = local.ties.covered.as_ref();
+        let covered = local.provenance.covered.as_ref();
         let likely = covered.map(|covered| (covered.position.lineage_fence, covered.writer_fence));
         Self { likely, ..Self::default() }
     }

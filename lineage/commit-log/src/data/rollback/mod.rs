@@ -48,9 +48,9 @@ pub async fn roll_back(
     let db = copy.db();
     let tag = async || {
         // Read first, since a long turn may publish a later state than the one that gets the tag.
-        let published = copy.state().ties.approved.unwrap_or_default();
+        let published = copy.state().provenance.approved.unwrap_or_default();
         let history = History::open(datastore).await?;
-        if history.last_writer() != copy.state().ties.covered.map(|it| it.writer_fence) {
+        if history.last_writer() != copy.state().provenance.covered.map(|it| it.writer_fence) {
             let cause = "the lease is lost: another writer has published during the rollback";
             return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
         }
