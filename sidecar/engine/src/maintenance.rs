@@ -45,7 +45,8 @@ type HeadRead = Option<(Option<Txid>, Option<Txid>)>;
 impl Maintenance {
     /// Returns only if the replicator must give up.
     pub async fn run(&self, mut inbox: Inbox<MaintenanceRequest, ()>) -> Error {
-        let (destination, own) = (&self.destination, self.capture.settings.maintenance.as_ref());
+        let (destination, own) =
+            (&self.destination, self.destination.settings().maintenance.as_ref());
         let (mut head, mut rest, mut retries) = (None, None::<Duration>, RETRIES);
         loop {
             let wait = rest.or_else(|| self.due_in(own?, head));
@@ -137,7 +138,7 @@ impl Maintenance {
         let (mut policy, mut outcome) = (request.policy.clone(), Ok(None));
         while let Some(task) = next(&policy) {
             // Wait for memory first, since the proof of ownership may expire meanwhile.
-            let _share = self.capture.settings.budget.task(&task).await;
+            let _share = destination.settings().budget.task(&task).await;
             if !destination.is_proven() {
                 self.uploader.ask(SyncRequest::PROOF).await?;
             }

@@ -88,7 +88,7 @@ fn one_way(forward: bool, backward: bool) -> Option<Order> {
 }
 
 fn by_newest(a: &Header, b: &Header) -> Option<Order> {
-    is_same_state(a, b).then_some(Order::Same).or(one_way(is_no_earlier(a, b), is_no_earlier(b, a)))
+    one_way(is_no_earlier(a, b), is_no_earlier(b, a)).or(is_same_state(a, b).then_some(Order::Same))
 }
 
 /// A replica is the newer if it has had the other's newest state, or a later one of the same writer.

@@ -7,17 +7,21 @@ use ltx::Header;
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
 use replica::ancestry::has_digest;
+use replica::point::is_about_one_file;
 use replica::timeline::{Plain, Timeline, Wanted, resolve};
-use replica::{Catalog, Replica};
+use replica::{Catalog, Replica, roll_forward};
 
 use super::consent::{self, Consent};
+use super::elsewhere::{self, Found};
 use super::history::History;
 use super::local::{self, Local, Newest};
 use super::refusal::refusal;
 use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, admit};
+use super::siblings::{Holds, Seat, Shown, Sibling, Verdict};
 use crate::capture::{Attachment, Capture, Subscriber};
+use crate::order::Tip;
 use crate::restore::{self, Request};
-use crate::state_dir::Origin;
+use crate::state_dir::{Event, Origin};
 
 /// A replica that moves on during each of this many catch-ups has a running writer.
 const CATCH_UPS_MAX: u32 = 3;
@@ -27,6 +31,8 @@ pub struct Gate {
     capture: Arc<Capture>,
     subscriber: Arc<Subscriber>,
     replica: Replica,
+    /// `None` if the database has no other replica.
+    pub seat: Option<Seat>,
     /// `None` until it has been looked up.
     consent: Option<Consent>,
     has_admitted: bool,
@@ -39,6 +45,8 @@ pub enum Outcome {
     Admitted(Admitted),
     /// The database has changed, and must pass again.
     CaughtUp,
+    /// It was attached anew while the other replicas were consulted, and must pass again.
+    AttachedAnew,
 }
 
 pub struct Admitted {
@@ -48,15 +56,23 @@ pub struct Admitted {
     /// The pages of the replica's newest state, if they are known.
     pub replica_table: Option<PageTable>,
     pub found_damage: bool,
+    /// Another replica has been sent a later state than this one's newest.
+    pub is_outdated: bool,
 }
 
 impl Gate {
-    pub fn new(capture: &Arc<Capture>, subscriber: &Arc<Subscriber>, replica: &Replica) -> Self {
+    pub fn new(
+        capture: &Arc<Capture>,
+        subscriber: &Arc<Subscriber>,
+        replica: &Replica,
+        seat: Option<Seat>,
+    ) -> Self {
         let (capture, subscriber, replica) = (capture.clone(), subscriber.clone(), replica.clone());
         Self {
             capture,
             subscriber,
             replica,
+            seat,
             consent: None,
             has_admitted: false,
             catch_ups: 0,
@@ -67,31 +83,46 @@ impl Gate {
     /// `header` and `table` are those of the replica's newest state, where they are known.
     pub async fn pass(
         &mut self,
+        attachment: Attachment,
         catalog: &Catalog,
         header: Option<Header>,
         table: Option<PageTable>,
         stamped: Option<PageTable>,
     ) -> Result<Outcome> {
         let (capture, subscriber) = (self.capture.clone(), self.subscriber.clone());
-        let settings = &capture.settings;
+        let settings = &subscriber.settings.clone();
         let consent = match self.consent {
             Some(consent) => consent,
             None => *self.consent.insert(
                 consent::look_up(settings.allow_bury, &self.replica, &settings.state_dir).await?,
             ),
         };
+        let Some(siblings) = self.consult(attachment, catalog, header).await? else {
+            return Ok(Outcome::AttachedAnew);
+        };
         let newest = Newest { txid: catalog.newest(), header, table: table.clone() };
-        let Local { database, attachment, node, facts, untouched, origin } = capture
+        let local = capture
             .off_thread(move |capture| local::observe(capture, &subscriber, &newest, stamped))
             .await?;
+        if self.seat.is_some() && local.attachment != attachment {
+            return Ok(Outcome::AttachedAnew);
+        }
+        let Found { facts: elsewhere, is_outdated, is_unchecked } =
+            match settings.state_dir.is_shared() {
+                true => elsewhere::gather(&local, header, &settings.state_dir, &siblings),
+                false => Found::default(),
+            };
+        let Local { database, attachment, node, facts, untouched, origin, .. } = local;
         // An exact earlier state is cheap to find, by the digests in the replica's headers.
         let is_large_and_alike = facts.is_large_and_alike
+            && !elsewhere.follows
             && !has_digest(&self.replica, catalog, catalog.latest()?, database.table.digest())
                 .await?;
         let facts = LocalFacts {
             is_large_and_alike,
             was_running: self.has_admitted,
             has_consent: consent == Consent::Given,
+            elsewhere,
             ..facts
         };
         let mut replica = ReplicaFacts {
@@ -105,7 +136,7 @@ impl Gate {
         };
         let hashed = database.table.clone();
         let mut admitted =
-            Admitted { attachment, hashed, replica_table: table, found_damage: false };
+            Admitted { attachment, hashed, replica_table: table, found_damage: false, is_outdated };
 
         let admission = loop {
             match admit(&facts, &replica) {
@@ -146,6 +177,7 @@ impl Gate {
             }
             Admission::Replace => {
                 let tag = self.tag_what_is_buried(catalog).await?;
+                elsewhere::forget_rollbacks(&settings.state_dir);
                 tracing::warn!(
                     buried = catalog.newest().map(tracing::field::display),
                     tag,
@@ -161,6 +193,19 @@ impl Gate {
             }
             _ => {}
         }
+        if is_unchecked || (admission == Admission::Replace && settings.state_dir.is_shared()) {
+            capture.change_node();
+        }
+        if let Some(seat) = &self.seat {
+            let descends = admission == Admission::Continue;
+            let verdict = Verdict { descends, database: database.table.digest() };
+            if !seat.admit(attachment, verdict, &siblings).await? {
+                return Ok(Outcome::AttachedAnew);
+            }
+        }
+        if elsewhere.follows && !replica.is_same && admitted.replica_table.is_none() {
+            admitted.replica_table = self.read_table(catalog, header).await?;
+        }
         if let Some(origin) = origin.filter(|_| admission != Admission::Replace) {
             settings.state_dir.note_origin(origin, node);
         }
@@ -168,12 +213,49 @@ impl Gate {
         Ok(Outcome::Admitted(admitted))
     }
 
+    /// The other replicas that have answered. `None` if the database has been attached anew.
+    async fn consult(
+        &self,
+        attachment: Attachment,
+        catalog: &Catalog,
+        header: Option<Header>,
+    ) -> Result<Option<Vec<Sibling>>> {
+        let Some(seat) = &self.seat else { return Ok(Some(Vec::new())) };
+        let state_dir = self.subscriber.settings.state_dir.clone();
+        let last = state_dir.origins().pop().filter(|it| it.event != Event::Disowned);
+        let is_on_record = last.zip(header).is_some_and(|(last, header)| last.describes(&header));
+        let holds = match header {
+            Some(header) => Holds::State(Tip::new(&self.replica, catalog, header)),
+            None if catalog.is_empty() => Holds::Nothing,
+            None => Holds::Unreadable,
+        };
+        seat.consult(attachment, Shown { holds, state_dir, is_on_record }).await
+    }
+
+    /// The pages of the newest state, so that a replica that is merely behind gets only what it lacks.
+    async fn read_table(
+        &self,
+        catalog: &Catalog,
+        header: Option<Header>,
+    ) -> Result<Option<PageTable>> {
+        let Some((header, plan)) = header.and_then(|it| Some((it, catalog.plan(it.max).ok()?)))
+        else {
+            return Ok(None);
+        };
+        let _share = self.subscriber.settings.budget.reading().await;
+        let mut table = PageTable::new(header.page_size);
+        match roll_forward(&self.replica, &plan, &mut table).await {
+            Err(error) if is_about_one_file(&error) => Ok(None),
+            read => read.map(|_| (header.digest == Some(table.digest())).then_some(table)),
+        }
+    }
+
     /// Called once the replica holds the database. A kill before that leaves the consent unspent.
     pub async fn spend_consent(&mut self) {
         if self.consent == Some(Consent::Given) {
             self.consent = Some(Consent::Spent);
             if let Err(error) =
-                consent::spend(&self.replica, &self.capture.settings.state_dir).await
+                consent::spend(&self.replica, &self.subscriber.settings.state_dir).await
             {
                 tracing::warn!(%error, "cannot note that -allow-bury has been used; remove it");
             }
@@ -216,7 +298,7 @@ impl Gate {
         let busy = || Error::of(Code::CopyBusy, "the database is being caught up");
         capture.off_thread(move |capture| capture.suspend(busy())).await;
         let request = Request {
-            state_dir: capture.settings.state_dir.clone(),
+            state_dir: self.subscriber.settings.state_dir.clone(),
             ..Request::new(&capture.settings.db)
         };
         let install = async {
@@ -225,7 +307,18 @@ impl Gate {
         };
         let restored = install.await;
         capture.resume();
-        let restored = restored?;
+        let restored = restored.map_err(|error| match error.kind {
+            // The other replicas wait for this one, and trying again would not mend it.
+            Kind::Damaged if self.seat.is_some() => Error::of(
+                Code::ReplicaWouldBeBuried,
+                format!(
+                    "{} lacks commits that the replica has, and cannot be caught up: {error}",
+                    capture.settings.db.display()
+                ),
+            )
+            .with_hint("to go on without them, pass -allow-bury"),
+            _ => error,
+        })?;
         self.catch_ups += 1;
         // A commit came first, so the database is judged again.
         let Some(restored) = restored else { return Ok(()) };

@@ -1,5 +1,6 @@
 //! The facts that the database and its state folder give, without the network.
 
+use base::sys::fs::FileIdentity;
 use base::{Pgno, Result, Txid};
 use jiff::Timestamp;
 use ltx::Header;
@@ -41,6 +42,7 @@ pub struct Local {
     pub database: Database,
     pub attachment: Attachment,
     pub node: u64,
+    pub file: FileIdentity,
     pub facts: LocalFacts,
     /// The state that no commit has changed since, as an upload or a restore recorded it.
     pub untouched: Option<Origin>,
@@ -56,7 +58,7 @@ pub fn observe(
     stamped: Option<PageTable>,
 ) -> Result<Local> {
     let captured = capture.take(subscriber)?;
-    let (view, dir) = (&captured.view, &capture.settings.state_dir);
+    let (view, dir) = (&captured.view, &subscriber.settings.state_dir);
     check_page_size(view.page_size(), newest.header.map(|header| header.page_size))?;
     let (table, _) = view.rehash(stamped.as_ref(), &captured.dirty, &subscriber.status.progress)?;
     let first_page = view.read(&[Pgno::FIRST])?;
@@ -90,6 +92,7 @@ pub fn observe(
     let mut local = Local {
         attachment: captured.attachment,
         node: captured.node,
+        file: captured.file,
         facts: LocalFacts::default(),
         untouched: None,
         origin,

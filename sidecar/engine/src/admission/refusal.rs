@@ -32,6 +32,9 @@ pub fn refusal(
         Reason::Overtaken(txid) => {
             format!("and the replica have each had other commits since TXID {txid}")
         }
+        Reason::Contested => {
+            "is an earlier state of this replica, while another may have commits that this one lacks".into()
+        }
         Reason::Diverged => "lacks commits that the replica has, and has changes of its own".into(),
         Reason::Unrelated => "has next to none of the replica's rows".into(),
         Reason::Unproven => "cannot be shown to have the replica's commits".into(),

@@ -1,12 +1,13 @@
 //! One database, captured on behalf of its uploaders for as long as the sidecar runs.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
 use base::sys::fs::FileIdentity;
 use base::{Code, Error, Kind, PageCount, Pgno, Result};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use ltx::digest::Digest;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -20,23 +21,26 @@ use super::stamper::Stamper;
 use super::subscriber::Subscriber;
 use super::view::View;
 use crate::settings::Settings;
-use crate::state_dir::Claim;
+use crate::state_dir::{Claim, Origin, StateDir};
 use crate::status::State;
 use crate::wal::{Index, WalPosition};
 
 /// The newest uploads, of which the last few may not have reached the replica.
 const ORIGINS_TO_FOLLOW: usize = 3;
+/// The times of captures stand still over a step back of the clock that is no longer than this.
+const CLOCK_STEP_MAX: SignedDuration = SignedDuration::from_secs(10);
 
 /// One unbroken stretch of capturing. Between two of them, anything may have happened to the file.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Attachment(u64);
 
 pub struct Capture {
-    pub settings: Settings,
+    /// Those of the first replica. Only what all replicas have in common is read from here.
+    pub settings: Arc<Settings>,
     pub clock: SharedClock,
     /// Tells the monitor to look at the WAL.
     pub wake: Arc<Notify>,
-    pub(super) subscribers: Vec<Arc<Subscriber>>,
+    subscribers: Vec<Arc<Subscriber>>,
     /// Whether the state folder gets a [`Stamper`]'s stamps.
     stamps: bool,
     live: Mutex<Live>,
@@ -56,6 +60,10 @@ struct Live {
     /// The database as it was last seen, if track of it has been lost since.
     lost_at: Option<WalStatus>,
     stamper: Option<Stamper>,
+    /// The time of the latest capture, if the states of several replicas must be put in order.
+    last_time: Option<Timestamp>,
+    /// How much had been written to the WAL when uploads began to keep every checkpoint from running.
+    held_since: Option<u64>,
     /// Why the database must not be opened.
     barred: Option<Error>,
 }
@@ -76,10 +84,10 @@ pub struct Captured {
 }
 
 impl Capture {
-    pub fn new(settings: Settings, clock: SharedClock, subscribers: Vec<Arc<Subscriber>>) -> Self {
+    pub fn new(clock: SharedClock, subscribers: Vec<Arc<Subscriber>>) -> Self {
         Self {
-            stamps: settings.stamps,
-            settings,
+            stamps: subscribers[0].settings.stamps,
+            settings: subscribers[0].settings.clone(),
             clock,
             wake: Arc::default(),
             subscribers,
@@ -102,8 +110,16 @@ impl Capture {
         blocking(move || span.in_scope(|| work(&capture))).await
     }
 
+    pub fn subscribers(&self) -> impl Iterator<Item = &Arc<Subscriber>> {
+        self.subscribers.iter().filter(|it| !it.has_left.load(Ordering::Relaxed))
+    }
+
+    pub fn has_several_replicas(&self) -> bool {
+        self.subscribers.len() > 1
+    }
+
     pub(super) fn report(&self, change: impl Fn(&mut State)) {
-        self.subscribers.iter().for_each(|subscriber| subscriber.status.update(&change));
+        self.subscribers().for_each(|subscriber| subscriber.status.update(&change));
     }
 
     /// Attaches if need be, and notes the commits made so far.
@@ -123,7 +139,7 @@ impl Capture {
         Ok(Captured {
             view,
             dirty: std::mem::take(&mut subscriber.dirty()),
-            time: self.clock.now(),
+            time: self.next_time(live),
             attachment: live.attachment,
             node: live.claim.as_ref().map_or(0, |claim| claim.node),
             has_lost_node: live.claim.as_ref().is_some_and(|claim| claim.has_lost_node),
@@ -131,6 +147,28 @@ impl Capture {
             wal,
             wal_written: live.wal_written,
         })
+    }
+
+    /// Among the files with one node id, a later time must mean a later state; see [`crate::order`].
+    fn next_time(&self, live: &mut Live) -> Timestamp {
+        let now = self.clock.now();
+        let Some(last) = live.last_time else { return now };
+        let next = last.checked_add(SignedDuration::from_millis(1)).unwrap_or(last);
+        if next.duration_since(now) > CLOCK_STEP_MAX {
+            self.change_node_of(live);
+            return *live.last_time.insert(now);
+        }
+        *live.last_time.insert(now.max(next))
+    }
+
+    /// Says that the states to come may not follow from those that were sent so far.
+    pub fn change_node(&self) {
+        self.change_node_of(&mut lock(&self.live));
+    }
+
+    fn change_node_of(&self, live: &mut Live) {
+        let node = self.settings.state_dir.change_node(&*self.clock);
+        live.claim.iter_mut().for_each(|claim| claim.node = node);
     }
 
     /// The database as it is now, for a look that changes nothing for the subscribers.
@@ -162,7 +200,7 @@ impl Capture {
             let lost = live.source.take();
             live.lost_at = lost.as_ref().map(|source| *source.captured());
             if lost.is_some_and(|source| source.was_overwritten) {
-                self.settings.state_dir.disown_file();
+                self.disown_file();
             }
         }
         let source = match live.source.take() {
@@ -175,7 +213,7 @@ impl Capture {
         live.wal_written += grown;
         live.written_since.iter_mut().for_each(|(_, written)| written.absorb(&dirty));
         live.stamper.iter_mut().for_each(|stamper| stamper.written.absorb(&dirty));
-        for subscriber in &self.subscribers {
+        for subscriber in self.subscribers() {
             let mut pending = subscriber.dirty();
             pending.absorb(&dirty);
             subscriber.status.update(|state| {
@@ -192,8 +230,12 @@ impl Capture {
         Ok(source)
     }
 
+    fn disown_file(&self) {
+        self.settings.state_dir.of_every_replica().iter().for_each(StateDir::disown_file);
+    }
+
     fn attach(&self, live: &mut Live) -> Result<Source> {
-        let Settings { db, state_dir, busy_timeout, .. } = &self.settings;
+        let Settings { db, state_dir, busy_timeout, .. } = &*self.settings;
         self.report(|state| state.attached = false);
         super::permissions::prepare(db, state_dir.path())?;
         let source = Source::attach(db, *busy_timeout).map_err(|error| match error.kind {
@@ -204,16 +246,25 @@ impl Capture {
             live.claim = Some(state_dir.claim(db, &*self.clock)?);
         }
         if live.lost_at.take().is_some_and(|then| !source.captured().has_file_of(&then)) {
-            state_dir.disown_file();
+            self.disown_file();
         }
         live.attachment.0 += 1;
         live.stamper = self.stamps.then(|| Stamper::new(&source, state_dir)).flatten();
         // Read now, since a checkpoint may restart the WAL before the replica has answered.
-        let recent = state_dir.origins().into_iter().rev().take(ORIGINS_TO_FOLLOW);
+        let latest = |dir: StateDir| dir.origins().into_iter().rev().take(ORIGINS_TO_FOLLOW);
+        let recent: Vec<Origin> =
+            state_dir.of_every_replica().into_iter().flat_map(latest).collect();
+        if state_dir.is_shared() && live.last_time.is_none() {
+            live.last_time = recent.iter().map(|it| it.time).max().or(Some(Timestamp::UNIX_EPOCH));
+        }
         live.written_since = recent
+            .iter()
             .filter_map(|origin| Some((origin.wal, source.written_since(origin.wal)?)))
             .collect();
-        self.subscribers.iter().for_each(|subscriber| subscriber.suspect_all());
+        for subscriber in &self.subscribers {
+            subscriber.suspect_all();
+            subscriber.is_admitted.store(false, Ordering::Relaxed);
+        }
         Ok(source)
     }
 
@@ -247,9 +298,12 @@ impl Capture {
         lock(&self.live).claim.as_ref().map_or(0, |claim| claim.node)
     }
 
-    /// Stops following the WAL on behalf of admission.
-    pub fn admitted(&self) {
-        lock(&self.live).written_since.clear();
+    /// Stops following the WAL on behalf of admission, once no replica has need of that.
+    pub fn admitted(&self, subscriber: &Subscriber) {
+        subscriber.is_admitted.store(true, Ordering::Relaxed);
+        if self.subscribers().all(|it| it.is_admitted.load(Ordering::Relaxed)) {
+            lock(&self.live).written_since.clear();
+        }
     }
 
     /// A look that never waits. `None` if the database is detached, busy or in need of a capture.
@@ -283,7 +337,10 @@ impl Capture {
         let started = Instant::now();
         let checkpoint = move |capture: &Self| {
             capture.spill_outgrown();
-            capture.checkpoint().transpose()
+            let result = capture.checkpoint().transpose();
+            let live = &mut *lock(&capture.live);
+            live.held_since = result.is_none().then(|| live.held_since.unwrap_or(live.wal_written));
+            result
         };
         // With no result, an upload is reading the database. The uploader comes back when it is done.
         let Some(result) = self.off_thread(checkpoint).await else { return };
@@ -320,10 +377,13 @@ impl Capture {
     }
 
     fn spill_outgrown(&self) {
-        let wal_written = lock(&self.live).wal_written;
+        let Live { wal_written, held_since, .. } = *lock(&self.live);
+        let others = self.has_several_replicas().then(|| held_since.unwrap_or(wal_written));
         let retained: Vec<_> = lock(&self.retained).iter().filter_map(Weak::upgrade).collect();
         for pages in retained {
-            pages.spill_if_outgrown(wal_written, || self.settings.state_dir.temporary_file());
+            pages.spill_if_outgrown(wal_written, others, || {
+                self.settings.state_dir.temporary_file()
+            });
         }
     }
 

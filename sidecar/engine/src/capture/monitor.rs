@@ -98,14 +98,14 @@ impl Monitor<'_> {
                 Ok(captured) => captured,
                 Err(error) if error.has_code(Code::CopyBusy) => return found,
                 Err(error) => {
-                    capture.subscribers.iter().for_each(|it| it.status.stall(&error));
+                    capture.subscribers().for_each(|it| it.status.stall(&error));
                     return found;
                 }
             };
             if std::mem::replace(&mut self.attachment, attachment) != attachment {
                 self.watch = None;
             }
-            for subscriber in &capture.subscribers {
+            for subscriber in capture.subscribers() {
                 let is_behind = subscriber.status.update(|state| state.behind_since.is_some());
                 if is_behind && !capture.settings.monitor_interval.is_zero() {
                     subscriber.changed.notify_one();

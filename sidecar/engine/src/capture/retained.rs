@@ -5,15 +5,19 @@
 
 use std::fs::File;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use base::mutex::lock;
 use base::sys::fs::FileExt;
 use base::{Error, PageSize, Pgno, Result};
+use tokio::time::Instant;
 
 use super::view::View;
 
 /// A WAL may always grow by this much before pages are moved.
 const WAL_GROWTH_MIN: u64 = 16 << 20;
+/// An upload that has read no page for this long is taken to be stuck.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Retained {
     /// Ascending.
@@ -21,6 +25,7 @@ pub struct Retained {
     page_size: PageSize,
     /// How much had been written to the WAL when the state was captured.
     wal_written: u64,
+    last_read: Mutex<Instant>,
     place: Mutex<Place>,
 }
 
@@ -35,7 +40,8 @@ enum Place {
 impl Retained {
     pub(super) fn new(view: View, pages: Arc<[Pgno]>, wal_written: u64) -> Self {
         let page_size = view.page_size();
-        Self { pages, page_size, wal_written, place: Mutex::new(Place::Database(view)) }
+        let (last_read, place) = (Mutex::new(Instant::now()), Mutex::new(Place::Database(view)));
+        Self { pages, page_size, wal_written, last_read, place }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -44,6 +50,7 @@ impl Retained {
 
     /// The content of some of the pages, end to end.
     pub fn read(&self, pages: &[Pgno]) -> Result<Vec<u8>> {
+        *lock(&self.last_read) = Instant::now();
         let place = lock(&self.place).clone();
         match place {
             Place::Database(view) => view.read(pages),
@@ -61,9 +68,19 @@ impl Retained {
 
     /// Lets go of the database if the WAL has grown too much. Where the pages cannot be moved they
     /// are dropped: an upload can start again, but the application cannot do without its disk.
-    pub(super) fn spill_if_outgrown(&self, wal_written: u64, create: impl Fn() -> Result<File>) {
+    ///
+    /// With several replicas, uploads overlap and may hold the WAL in turns, so its growth counts from
+    /// `held_since`, when the first began to. And one that is stuck gets no room for its size.
+    pub(super) fn spill_if_outgrown(
+        &self,
+        wal_written: u64,
+        held_since: Option<u64>,
+        create: impl Fn() -> Result<File>,
+    ) {
         let Place::Database(view) = lock(&self.place).clone() else { return };
-        if wal_written - self.wal_written < self.bytes().max(WAL_GROWTH_MIN) {
+        let since = held_since.map_or(self.wal_written, |it| it.min(self.wal_written));
+        let is_stuck = held_since.is_some() && lock(&self.last_read).elapsed() >= STUCK_AFTER;
+        if wal_written - since < WAL_GROWTH_MIN.max(if is_stuck { 0 } else { self.bytes() }) {
             return;
         }
         let spill = || {

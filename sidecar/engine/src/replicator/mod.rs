@@ -1,20 +1,23 @@
-//! Keeps one replica equal to one database.
+//! Keeps replicas equal to one database.
 //!
-//! Three loops share one task, and none waits for another's network requests: the monitor notices
-//! commits and checkpoints the WAL, the uploader turns them into level 0 files, and maintenance
-//! compacts, snapshots and expires.
+//! Loops share one task, and none waits for another's network requests: the monitor notices commits
+//! and checkpoints the WAL. For each replica, an uploader turns them into level 0 files, and
+//! maintenance compacts, snapshots and expires.
 
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use base::clock::SharedClock;
 use base::{Code, Error, Kind, Result, Txid};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use replica::Replica;
 use replica::maintain::Policy;
-use tokio::sync::SetOnce;
+use tokio::sync::{Notify, SetOnce};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -23,6 +26,7 @@ pub use crate::lineage::{Lineage, Standing};
 pub use crate::settings::Settings;
 pub use crate::status::{State, Tally};
 
+use crate::admission::Siblings;
 use crate::capture::{Capture, Subscriber, monitor};
 use crate::lineage::{Guard, Terms};
 use crate::maintenance::{Maintenance, MaintenanceRequest, Scope};
@@ -41,7 +45,17 @@ pub struct Synced {
     pub changed: bool,
 }
 
-/// A handle on a replicator's task. Dropping the last one ends the task with no final sync.
+/// One of the replicas of a database.
+pub struct Assignment {
+    /// For the log, if there are several.
+    pub name: Option<String>,
+    /// Those of two replicas may differ in `sync_interval`, `maintenance` and `budget`, and must have
+    /// records of their own in `state_dir`.
+    pub settings: Settings,
+    pub replica: Replica,
+}
+
+/// A handle on the replication of a database to one replica. Dropping the database's last one ends the task with no final sync.
 #[derive(Clone)]
 pub struct Replicator {
     parts: Arc<Parts>,
@@ -52,6 +66,9 @@ struct Parts {
     maintenance: Maintenance,
     maintenance_queue: RequestQueue<MaintenanceRequest, ()>,
     admitted: SetOnce<Result<()>>,
+    /// `None` if the database has no other replica.
+    siblings: Option<Siblings>,
+    abandoned: Notify,
     ending: Ending,
 }
 
@@ -64,45 +81,73 @@ impl Replicator {
         clock: SharedClock,
         lineage: Option<Arc<dyn Lineage>>,
     ) -> Self {
-        let span = tracing::error_span!("replicator", db = %settings.db.display());
-        let terms = Terms::new(lineage, &settings);
-        let subscriber = Arc::new(Subscriber::new(Status::new(clock.clone())));
-        let capture = Capture::new(settings, clock, vec![subscriber.clone()]);
-        let capture = Arc::new(capture.stamping(terms.guard == Guard::Lease));
-        let destination = Arc::new(Destination::new(replica, terms, &capture, subscriber));
-        let uploader = Uploader::new(capture.clone(), destination.clone());
+        let only = Assignment { name: None, settings, replica };
+        Self::launch(vec![only], clock, lineage).remove(0)
+    }
 
-        let ending = Ending::default();
-        let (sync_queue, syncs) = RequestQueue::new(&ending);
-        let (maintenance_queue, requests) = RequestQueue::new(&ending);
-        let maintenance =
-            Maintenance { capture: capture.clone(), destination, uploader: sync_queue };
-        let parts =
-            Arc::new(Parts { maintenance, maintenance_queue, admitted: SetOnce::new(), ending });
-        let running = EndOnDrop(parts.clone());
-        let task = async move {
-            let reason = tokio::select! {
-                biased;
-                reason = uploader::run(uploader, syncs, &running.0.admitted) => reason,
-                reason = running.0.maintenance.run(requests) => reason,
-                reason = monitor::run(&capture) => reason,
-            };
-            if reason.kind == Kind::Refused {
-                tracing::error!(error = %reason, hint = reason.hint, "replication has stopped");
-            }
-            let closing = reason.clone();
-            let close = move |capture: &Capture| {
-                // The other writer may be a clone of this disk, whose files would pass for ours.
-                if closing.has_code(Code::ReplicaHasAnotherWriter) {
-                    capture.settings.state_dir.change_node(&*capture.clock);
-                }
-                capture.checkpoint_for_stamp();
-                capture.close(closing);
-            };
-            capture.off_thread(close).await;
-            running.0.end(reason);
+    /// A replicator for each replica of one database, in the same order. They share one capture.
+    pub fn start_each(assignments: Vec<Assignment>, clock: SharedClock) -> Vec<Self> {
+        Self::launch(assignments, clock, None)
+    }
+
+    fn launch(
+        assignments: Vec<Assignment>,
+        clock: SharedClock,
+        lineage: Option<Arc<dyn Lineage>>,
+    ) -> Vec<Self> {
+        let span = tracing::error_span!("replicator", db = %assignments[0].settings.db.display());
+        let siblings = (assignments.len() > 1).then(|| Siblings::new(assignments.len()));
+        let subscribe = |Assignment { name, settings, replica }| {
+            (Arc::new(Subscriber::new(settings, Status::new(clock.clone()))), (name, replica))
         };
-        Self { parts, _task: Arc::new(AbortOnDropHandle::new(tokio::spawn(task.instrument(span)))) }
+        let (subscribers, replicas): (Vec<_>, Vec<_>) =
+            assignments.into_iter().map(subscribe).unzip();
+        let capture =
+            Arc::new(Capture::new(clock, subscribers.clone()).stamping(lineage.is_some()));
+
+        let (mut all, loops) = (Vec::new(), FuturesUnordered::new());
+        for (index, (subscriber, (name, replica))) in
+            subscribers.into_iter().zip(replicas).enumerate()
+        {
+            let terms = Terms::new(lineage.clone(), &subscriber.settings);
+            let destination = Arc::new(Destination::new(replica, terms, &capture, subscriber));
+            let seat = siblings.as_ref().map(|it| it.seat(index));
+            let uploader = Uploader::new(capture.clone(), destination.clone(), seat);
+            let (ending, admitted, abandoned) = Default::default();
+            let (sync_queue, syncs) = RequestQueue::new(&ending);
+            let (maintenance_queue, requests) = RequestQueue::new(&ending);
+            let maintenance =
+                Maintenance { capture: capture.clone(), destination, uploader: sync_queue };
+            let siblings = siblings.clone();
+            let parts = Arc::new(Parts {
+                maintenance,
+                maintenance_queue,
+                admitted,
+                siblings,
+                abandoned,
+                ending,
+            });
+            all.push(parts.clone());
+            let own_span = name
+                .as_ref()
+                .map(|replica| tracing::error_span!(parent: &span, "replica", replica));
+            let run = async move {
+                let reason = tokio::select! {
+                    biased;
+                    reason = uploader::run(uploader, syncs, &parts.admitted) => reason,
+                    reason = parts.maintenance.run(requests) => reason,
+                    () = parts.abandoned.notified() => uploader::stopped(),
+                };
+                match name.filter(|_| reason.kind == Kind::Refused) {
+                    Some(name) => (index, reason.during(format!("replica {name}"))),
+                    None => (index, reason),
+                }
+            };
+            loops.push(run.instrument(own_span.unwrap_or_else(tracing::Span::none)));
+        }
+        let task = run(capture, loops, EndOnDrop(all.clone())).instrument(span);
+        let task = Arc::new(AbortOnDropHandle::new(tokio::spawn(task)));
+        all.into_iter().map(|parts| Self { parts, _task: task.clone() }).collect()
     }
 
     /// Never waits for the replicator.
@@ -117,11 +162,19 @@ impl Replicator {
 
     /// Waits until the database is admitted to the replica, caught up if need be, or is found not
     /// to exist yet. An error of `Kind::Refused` is final. After any other the task keeps trying.
+    ///
+    /// Of several replicas, one that is silent or known to be behind is not waited for.
     pub async fn admitted(&self) -> Result<()> {
         let silence = async {
             tokio::time::sleep(FIRST_ANSWER_WAIT).await;
             if self.parts.maintenance.destination.reached.initialized() {
                 std::future::pending::<()>().await;
+            }
+        };
+        let opened = async {
+            match &self.parts.siblings {
+                Some(siblings) => siblings.opened().await,
+                None => std::future::pending().await,
             }
         };
         tokio::select! {
@@ -131,6 +184,7 @@ impl Replicator {
                 Err(error) if error.has_code(Code::DatabaseMissing) => Ok(()),
                 first => first.clone(),
             },
+            () = opened => Ok(()),
             () = silence => Err(Error::of(Code::BucketUnreachable, "the replica does not answer")),
         }
     }
@@ -181,6 +235,12 @@ impl Replicator {
         }
     }
 
+    /// Stops at once, with no final sync.
+    pub async fn abandon(&self) {
+        self.parts.abandoned.notify_one();
+        self.parts.ending.wait().await;
+    }
+
     /// Resolves if the replicator gives up for good.
     pub async fn halted(&self) -> Error {
         match self.parts.ending.wait().await {
@@ -192,6 +252,53 @@ impl Replicator {
     async fn ask(&self, request: SyncRequest) -> Result<Txid> {
         Ok(self.parts.maintenance.uploader.ask(request).await?.txid)
     }
+}
+
+/// Runs until the last replica has ended, or one ends for a reason that holds for all.
+async fn run(
+    capture: Arc<Capture>,
+    mut loops: FuturesUnordered<impl Future<Output = (usize, Error)>>,
+    running: EndOnDrop,
+) {
+    let replicas = async {
+        loop {
+            let (index, reason) = loops.next().await.expect("the last one ends this loop");
+            let parts = &running.0[index];
+            let Some(siblings) = parts.siblings.as_ref().filter(|_| !loops.is_empty()) else {
+                return reason;
+            };
+            if reason.kind == Kind::Refused {
+                // Another writer is about to write the other replicas too, and must find them free.
+                if !siblings.is_open() || reason.has_code(Code::ReplicaHasAnotherWriter) {
+                    return reason;
+                }
+                tracing::error!(error = %reason, hint = reason.hint, "replication to one replica has stopped");
+            }
+            siblings.leave(index);
+            parts.maintenance.destination.subscriber.has_left.store(true, Ordering::Relaxed);
+            parts.end(reason);
+        }
+    };
+    let reason = tokio::select! {
+        biased;
+        reason = replicas => reason,
+        reason = monitor::run(&capture) => reason,
+    };
+    drop(loops);
+    if reason.kind == Kind::Refused {
+        tracing::error!(error = %reason, hint = reason.hint, "replication has stopped");
+    }
+    let closing = reason.clone();
+    let close = move |capture: &Capture| {
+        // The other writer may be a clone of this disk, whose files would pass for ours.
+        if closing.has_code(Code::ReplicaHasAnotherWriter) {
+            capture.change_node();
+        }
+        capture.checkpoint_for_stamp();
+        capture.close(closing);
+    };
+    capture.off_thread(close).await;
+    running.0.iter().for_each(|parts| parts.end(reason.clone()));
 }
 
 impl Parts {
@@ -209,14 +316,14 @@ impl Parts {
 }
 
 /// Even a panic must not leave callers waiting, the WAL pinned, or a state that looks healthy.
-struct EndOnDrop(Arc<Parts>);
+struct EndOnDrop(Vec<Arc<Parts>>);
 
 impl Drop for EndOnDrop {
     fn drop(&mut self) {
         let reason = Error::failed("the replicator ended unexpectedly");
         if std::thread::panicking() {
-            self.0.maintenance.capture.close(reason.clone());
+            self.0[0].maintenance.capture.close(reason.clone());
         }
-        self.0.end(reason);
+        self.0.iter().for_each(|parts| parts.end(reason.clone()));
     }
 }

@@ -1,6 +1,9 @@
 //! The folder `.NAME-litestream/` beside a database. No other code knows the files in it.
 //!
 //! Nothing here is flushed to disk, so every file may be missing or torn, and is checked when read.
+//!
+//! The lock and the node id are the database's. All else is a record of one replica, and lies in the
+//! folder itself if there is one replica, or in `replicas/KEY/` if there are several.
 
 mod origin;
 mod receipt;
@@ -29,6 +32,7 @@ use ltx::page_table::PageTable;
 use replica::FileId;
 use std::io::Read;
 use std::time::SystemTime;
+use twox_hash::XxHash3_64;
 
 const SAVED_TABLE: &str = "pages";
 const PINNED_TABLES: &str = "pages.pinned";
@@ -41,9 +45,15 @@ const ORIGINS: &str = "origins";
 const CONSENT_SPENT: &str = "allow-bury-used";
 const CREATE_ONLY: &str = "create-only.json";
 const LITESTREAM_CACHE: &str = "ltx";
+const REPLICAS: &str = "replicas";
+/// What goes with a replica when its records move. The origins come last, since they name it.
+const MOVABLE: [&str; 4] = [SAVED_TABLE, RECEIPT, CONSENT_SPENT, ORIGINS];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct StateDir(PathBuf);
+pub struct StateDir {
+    root: PathBuf,
+    records: PathBuf,
+}
 
 /// The right to replicate a database, which one sidecar holds at a time.
 pub(crate) struct Claim {
@@ -66,7 +76,7 @@ pub struct LastRestore {
 
 impl StateDir {
     pub fn at(path: PathBuf) -> Self {
-        Self(path)
+        Self { records: path.clone(), root: path }
     }
 
     /// The default place, which is also Litestream's.
@@ -74,26 +84,67 @@ impl StateDir {
         let mut name = OsString::from(".");
         name.push(db.file_name().unwrap_or_default());
         name.push("-litestream");
-        Self(db.with_file_name(name))
+        Self::at(db.with_file_name(name))
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.root
+    }
+
+    /// The same folder, for one of several replicas. Its records go by its place, so that its name
+    /// and its position in the config may change.
+    pub fn of_replica(&self, place: &str) -> Self {
+        let key = format!("{:016x}", XxHash3_64::oneshot(place.as_bytes()));
+        Self { root: self.root.clone(), records: self.root.join(REPLICAS).join(key) }
+    }
+
+    /// The same folder for each replica that may have records here, in the config or not.
+    pub fn of_every_replica(&self) -> Vec<Self> {
+        let listed = fs::read_dir(self.root.join(REPLICAS)).into_iter().flatten().flatten();
+        let mut folders: Vec<_> = listed.map(|it| it.path()).filter(|it| it.is_dir()).collect();
+        folders.sort();
+        let all = [self.root.clone()].into_iter().chain(folders);
+        all.map(|records| Self { root: self.root.clone(), records }).collect()
+    }
+
+    pub(crate) fn of_other_replicas(&self) -> impl Iterator<Item = Self> {
+        self.of_every_replica().into_iter().filter(move |it| it != self)
+    }
+
+    /// Whether the database has, or has had, several replicas.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.records != self.root || self.root.join(REPLICAS).exists()
+    }
+
+    /// Takes over records that were kept for this replica under another key.
+    pub(crate) fn take_records(&self, from: &Self) -> Result<()> {
+        for name in MOVABLE {
+            let (from, to) = (from.records.join(name), self.create(name)?);
+            match fs::rename(&from, &to) {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => files::remove(&to)?,
+                moved => moved.during(|| format!("move {}", from.display()))?,
+            }
+        }
+        Ok(())
     }
 
     /// Where [`store::create_only`] keeps the result of its probe.
     pub(crate) fn create_only_memo(&self) -> PathBuf {
-        self.0.join(CREATE_ONLY)
+        self.create(CREATE_ONLY).unwrap_or_else(|_| self.records.join(CREATE_ONLY))
     }
 
     fn create(&self, name: &str) -> Result<PathBuf> {
-        create_private_dir(&self.0).map(|()| self.0.join(name))
+        create_private_dir(&self.records).map(|()| self.records.join(name))
+    }
+
+    fn create_root(&self) -> Result<&Path> {
+        create_private_dir(&self.root).map(|()| &*self.root)
     }
 
     pub(crate) fn claim(&self, db: &Path, clock: &dyn Clock) -> Result<Claim> {
-        let lock = File::open(self.create("")?)
+        let lock = File::open(self.create_root()?)
             .and_then(|dir| FileLock::try_on(dir, Access::Exclusive))
-            .during(|| format!("lock {}", self.0.display()))?;
+            .during(|| format!("lock {}", self.root.display()))?;
         let lock = lock.ok_or_else(|| {
             let db = db.display();
             Error::unavailable(format!(
@@ -101,24 +152,26 @@ impl StateDir {
             ))
             .with_code(Code::DatabaseHasAnotherSidecar)
         })?;
-        let last = self.origins().pop();
+        let last = self.latest_origin();
         let is_copy = last.is_some_and(|origin| origin.folder != self.identity());
         let recorded = self.node();
         // A restore leaves no id, but an upload does.
         let has_uploaded = last.is_some_and(|origin| origin.event == Event::Captured);
         let has_lost_node = recorded.is_none() && has_uploaded && !is_copy;
-        let node = recorded.filter(|_| !is_copy).unwrap_or_else(|| new_node(clock));
+        // The restored state may not follow from what this id has sent to another replica.
+        let is_restored = self.is_shared() && last.is_some_and(|it| it.event.is_restore());
+        let node = recorded.filter(|_| !is_copy && !is_restored).unwrap_or_else(|| new_node(clock));
         warn_on_failure(self.save_node(node));
         Ok(Claim { node, has_lost_node, _lock: lock })
     }
 
     pub(crate) fn identity(&self) -> FileIdentity {
-        fs::metadata(&self.0).map_or(FileIdentity::NONE, |dir| FileIdentity::of(&dir))
+        fs::metadata(&self.root).map_or(FileIdentity::NONE, |dir| FileIdentity::of(&dir))
     }
 
     /// A file with no name, on the disk that the state is on.
     pub(crate) fn temporary_file(&self) -> Result<File> {
-        Ok(tempfile::tempfile_in(self.create("")?)?)
+        Ok(tempfile::tempfile_in(self.create_root()?)?)
     }
 
     /// Whether a sidecar has the database now.
@@ -128,14 +181,16 @@ impl StateDir {
 
     /// No sidecar can claim the database while this lock is held. `None` if one already has.
     pub fn keep_sidecars_out(&self) -> std::io::Result<Option<FileLock>> {
-        FileLock::try_on(File::open(&self.0)?, Access::Shared)
+        FileLock::try_on(File::open(&self.root)?, Access::Shared)
     }
 
     /// What the last daemon said of the database.
     pub fn status(&self) -> Result<Option<Vec<u8>>> {
-        match fs::read(self.0.join(STATUS)) {
+        match fs::read(self.records.join(STATUS)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-            read => read.map(Some).during(|| format!("read {}", self.0.join(STATUS).display())),
+            read => {
+                read.map(Some).during(|| format!("read {}", self.records.join(STATUS).display()))
+            }
         }
     }
 
@@ -145,8 +200,13 @@ impl StateDir {
 
     /// The files and folders that only save work, and that `reset` removes.
     pub fn caches(&self) -> Vec<PathBuf> {
-        let paths = [LITESTREAM_CACHE, SAVED_TABLE, PINNED_TABLES].map(|name| self.0.join(name));
-        paths.into_iter().filter(|path| path.exists()).collect()
+        let tables = |dir: Self| [SAVED_TABLE, PINNED_TABLES].map(|name| dir.records.join(name));
+        let tables = self.of_every_replica().into_iter().flat_map(tables);
+        [self.root.join(LITESTREAM_CACHE)]
+            .into_iter()
+            .chain(tables)
+            .filter(|it| it.exists())
+            .collect()
     }
 
     pub fn saved_table(&self) -> Option<SavedTable> {
@@ -154,7 +214,7 @@ impl StateDir {
     }
 
     pub(crate) fn resume_table(&self) -> Option<(SavedTable, Option<AppendBudget>)> {
-        SavedTable::read(self.0.join(SAVED_TABLE), |_, _, _| ())
+        SavedTable::read(self.records.join(SAVED_TABLE), |_, _, _| ())
     }
 
     /// Visits each recent table, oldest first, with the pages that differ from the one before.
@@ -162,14 +222,14 @@ impl StateDir {
         &self,
         visit: impl FnMut(Txid, &PageTable, &[Pgno]),
     ) -> Option<SavedTable> {
-        Some(SavedTable::read(self.0.join(SAVED_TABLE), visit)?.0)
+        Some(SavedTable::read(self.records.join(SAVED_TABLE), visit)?.0)
     }
 
     /// A recent or pinned table with this digest.
     pub(crate) fn earlier_table(&self, digest: Digest) -> Option<PageTable> {
         [PINNED_TABLES, SAVED_TABLE].into_iter().find_map(|name| {
             let mut found = None;
-            SavedTable::read(self.0.join(name), |_, table, _| {
+            SavedTable::read(self.records.join(name), |_, table, _| {
                 if table.digest() == digest {
                     found = Some(table.clone());
                 }
@@ -181,18 +241,18 @@ impl StateDir {
     /// Keeps the present tables known until the next restore, however much is uploaded meanwhile.
     /// A failure only makes that restore a full one.
     pub fn pin_tables(&self, wanted: Digest) {
-        let (pinned, saved) = (self.0.join(PINNED_TABLES), self.0.join(SAVED_TABLE));
+        let (pinned, saved) = (self.records.join(PINNED_TABLES), self.records.join(SAVED_TABLE));
         if !saved_table::has_record(&pinned, wanted) && self.unpin_tables().is_ok() {
             let _ = fs::hard_link(saved, pinned);
         }
     }
 
     pub(crate) fn unpin_tables(&self) -> Result<()> {
-        files::remove(&self.0.join(PINNED_TABLES))
+        files::remove(&self.records.join(PINNED_TABLES))
     }
 
     pub(crate) fn table_saved_at(&self) -> Option<SystemTime> {
-        fs::metadata(self.0.join(SAVED_TABLE)).and_then(|file| file.modified()).ok()
+        fs::metadata(self.records.join(SAVED_TABLE)).and_then(|file| file.modified()).ok()
     }
 
     pub(crate) fn save_table(&self, saved: &SavedTable) -> Result<AppendBudget> {
@@ -209,54 +269,65 @@ impl StateDir {
 
     /// Gives the saved table another TXID, if it has this digest. It reads none of the hashes.
     pub(crate) fn renumber_table(&self, digest: Digest, txid: Txid) {
-        saved_table::renumber(&self.0.join(SAVED_TABLE), digest, txid);
+        saved_table::renumber(&self.records.join(SAVED_TABLE), digest, txid);
     }
 
     /// The stamp, if it is about a database file with this status.
     pub(crate) fn stamp(&self, file: FileStatus) -> Option<Stamp> {
-        Stamp::parse(&fs::read(self.0.join(STAMP)).ok()?, file)
+        Stamp::parse(&fs::read(self.records.join(STAMP)).ok()?, file)
     }
 
     /// A failure only costs a pass over the database, since an earlier stamp stays true.
     pub(crate) fn save_stamp(&self, stamp: &Stamp, file: Settled) {
-        let _ = stamp.to_bytes(file).map(|record| files::replace(&self.0.join(STAMP), &record));
+        let _ =
+            stamp.to_bytes(file).map(|record| files::replace(&self.records.join(STAMP), &record));
     }
 
     /// For a caller that has found a page to differ, as a failing disk can make it.
     pub(crate) fn remove_stamp(&self) -> Result<()> {
-        files::remove(&self.0.join(STAMP))
+        files::remove(&self.records.join(STAMP))
     }
 
     /// Oldest first.
     pub(crate) fn origins(&self) -> Vec<Origin> {
-        origin::read(&self.0.join(ORIGINS))
+        origin::read(&self.records.join(ORIGINS))
+    }
+
+    /// The last origin of any replica. One that was disowned counts only if all are.
+    fn latest_origin(&self) -> Option<Origin> {
+        let dated = |dir: Self| {
+            let written = fs::metadata(dir.records.join(ORIGINS)).ok()?.modified().ok();
+            dir.origins().pop().map(|origin| ((origin.event != Event::Disowned, written), origin))
+        };
+        self.of_every_replica().into_iter().filter_map(dated).max_by_key(|it| it.0).map(|it| it.1)
     }
 
     pub fn last_restore(&self) -> Option<LastRestore> {
         let Origin { event, txid, digest, .. } = self.origins().pop()?;
-        let at = fs::metadata(self.0.join(ORIGINS)).ok()?.modified().ok()?.try_into().ok()?;
+        let at = fs::metadata(self.records.join(ORIGINS)).ok()?.modified().ok()?.try_into().ok()?;
         let is_rollback = event == Event::RolledBack;
-        (is_rollback || event == Event::Restored).then_some(LastRestore {
-            txid,
-            digest,
-            at,
-            is_rollback,
-        })
+        event.is_restore().then_some(LastRestore { txid, digest, at, is_rollback })
     }
 
     pub(crate) fn note_origin(&self, origin: Origin, node: u64) {
-        if !origin::append(&self.0.join(ORIGINS), Origin { folder: self.identity(), ..origin }) {
+        if !origin::append(
+            &self.records.join(ORIGINS),
+            Origin { folder: self.identity(), ..origin },
+        ) {
             let earlier = self.origins();
             warn_on_failure(
                 self.write_origins(&earlier[earlier.len().saturating_sub(ORIGINS_KEPT)..], origin),
             );
             // The folder may have been deleted under us.
-            warn_on_failure(self.save_node(node));
+            warn_on_failure(self.save_node(self.node().unwrap_or(node)));
         }
     }
 
     /// Forgets every earlier origin, since a restore has replaced what they speak of.
     pub(crate) fn start_origins(&self, origin: Origin) -> Result<()> {
+        self.of_other_replicas()
+            .filter(|it| !it.origins().is_empty())
+            .for_each(|it| it.disown_file());
         self.write_origins(&[], origin)
     }
 
@@ -276,12 +347,16 @@ impl StateDir {
     /// Lets whoever may use the database use what a restore wrote here, since the sidecar may run as
     /// another user. A folder that was there before keeps its owner and mode.
     pub(crate) fn share_like(&self, db: &fs::Metadata, is_new: bool) {
-        let files = [RECEIPT, SAVED_TABLE, ORIGINS, INSTALLING].map(|name| self.0.join(name));
-        is_new.then_some(&self.0).into_iter().chain(&files).for_each(|path| hand_over(path, db));
+        let files = [RECEIPT, SAVED_TABLE, ORIGINS, INSTALLING].map(|name| self.records.join(name));
+        let below = [self.root.join(REPLICAS), self.records.clone()];
+        let below = below.iter().filter(|_| self.records != self.root);
+        let folders = is_new.then_some(&self.root).into_iter().chain(below);
+        folders.chain(&files).for_each(|path| hand_over(path, db));
+        self.of_other_replicas().for_each(|it| hand_over(&it.records.join(ORIGINS), db));
     }
 
     pub(crate) fn receipt(&self) -> Option<Receipt> {
-        Receipt::parse(&fs::read(self.0.join(RECEIPT)).ok()?)
+        Receipt::parse(&fs::read(self.records.join(RECEIPT)).ok()?)
     }
 
     pub(crate) fn save_receipt(&self, receipt: &Receipt) -> Result<()> {
@@ -294,12 +369,13 @@ impl StateDir {
     }
 
     pub(crate) fn was_installing(&self, fingerprint: Digest) -> bool {
-        fs::read_to_string(self.0.join(INSTALLING)).is_ok_and(|it| it == fingerprint.to_string())
+        fs::read_to_string(self.records.join(INSTALLING))
+            .is_ok_and(|it| it == fingerprint.to_string())
     }
 
     /// The id in the headers of this copy's uploads, if it has ever been replicated.
     pub fn node(&self) -> Option<u64> {
-        let bytes = fs::read(self.0.join(NODE)).ok()?.try_into().ok()?;
+        let bytes = fs::read(self.root.join(NODE)).ok()?.try_into().ok()?;
         Some(u64::from_be_bytes(bytes)).filter(|&node| node != 0)
     }
 
@@ -307,15 +383,17 @@ impl StateDir {
         if self.node() == Some(node) {
             return Ok(());
         }
-        files::replace(&self.create(NODE)?, &node.to_be_bytes())
+        files::replace(&self.create_root()?.join(NODE), &node.to_be_bytes())
     }
 
-    pub(crate) fn change_node(&self, clock: &dyn Clock) {
-        warn_on_failure(self.save_node(new_node(clock)));
+    pub(crate) fn change_node(&self, clock: &dyn Clock) -> u64 {
+        let node = new_node(clock);
+        warn_on_failure(self.save_node(node));
+        node
     }
 
     pub(crate) fn is_consent_spent(&self) -> bool {
-        self.0.join(CONSENT_SPENT).exists()
+        self.records.join(CONSENT_SPENT).exists()
     }
 
     pub(crate) fn set_consent_spent(&self, spent: bool) -> Result<()> {
@@ -326,7 +404,7 @@ impl StateDir {
     /// When Litestream captured this very file of the replica from the database, if it did.
     pub(crate) fn litestream_captured_at(&self, header: &Header) -> Option<SystemTime> {
         let name = FileId::level0(header.max).name();
-        let mut file = File::open(self.0.join(LITESTREAM_CACHE).join("0").join(name)).ok()?;
+        let mut file = File::open(self.root.join(LITESTREAM_CACHE).join("0").join(name)).ok()?;
         let mut cached = [0; Header::BYTES];
         file.read_exact(&mut cached).ok()?;
         Header::parse(&cached).ok().filter(|cached| cached.time == header.time)?;
@@ -336,7 +414,7 @@ impl StateDir {
     /// Removes Litestream's copies of its recent uploads. On its return it would take them for the
     /// position of the database, and upload them over newer files.
     pub fn remove_litestream_cache(&self) -> Result<()> {
-        let cache = self.0.join(LITESTREAM_CACHE);
+        let cache = self.root.join(LITESTREAM_CACHE);
         if cache.exists() {
             fs::remove_dir_all(&cache)
                 .during(|| format!("remove Litestream's local files in {}", cache.display()))?;

@@ -35,6 +35,12 @@ pub enum Event {
     Disowned,
 }
 
+impl Event {
+    pub fn is_restore(self) -> bool {
+        matches!(self, Self::Restored | Self::RolledBack)
+    }
+}
+
 const EVENTS: [Event; 4] = [Event::Captured, Event::Restored, Event::RolledBack, Event::Disowned];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

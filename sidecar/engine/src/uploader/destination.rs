@@ -13,10 +13,9 @@ use tokio::sync::{Notify, OnceCell, SetOnce};
 use super::catalog_cache::CatalogCache;
 use super::ownership::other_writer;
 use super::upload::{Image, Upload};
-use crate::budget::Budget;
 use crate::capture::{Capture, Subscriber};
 use crate::lineage::Terms;
-use crate::state_dir::StateDir;
+use crate::settings::Settings;
 use crate::status::Status;
 
 pub struct Destination {
@@ -31,7 +30,6 @@ pub struct Destination {
     probed: OnceCell<bool>,
     /// The newest file when the database was admitted.
     pub(super) inherited: Mutex<Option<Header>>,
-    budget: Budget,
     cache: Mutex<CatalogCache>,
 }
 
@@ -55,14 +53,17 @@ impl Destination {
             replica,
             terms,
             clock: capture.clock.clone(),
+            cache: Mutex::new(CatalogCache::new(subscriber.settings.maintenance.as_ref())),
             subscriber,
             catalog_changed: Notify::new(),
             reached: SetOnce::new(),
             probed: OnceCell::new(),
             inherited: Mutex::default(),
-            budget: capture.settings.budget.clone(),
-            cache: Mutex::new(CatalogCache::new(capture.settings.maintenance.as_ref())),
         }
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.subscriber.settings
     }
 
     pub fn status(&self) -> &Status {
@@ -84,10 +85,11 @@ impl Destination {
     }
 
     /// The first call may probe the store, and so write to it.
-    pub(super) async fn has_create_only(&self, state_dir: &StateDir) -> Result<bool> {
+    pub(super) async fn has_create_only(&self) -> Result<bool> {
         let Replica { store, prefix, .. } = &self.replica;
-        let memo = state_dir.create_only_memo();
-        self.probed.get_or_try_init(|| store::create_only::check(store, prefix, &memo)).await?;
+        let memo = || self.settings().state_dir.create_only_memo();
+        let probe = async || store::create_only::check(store, prefix, &memo()).await;
+        self.probed.get_or_try_init(probe).await?;
         Ok(store.has_create_only())
     }
 
@@ -130,7 +132,7 @@ impl Destination {
     }
 
     pub(super) fn prepare(&self, level: Level, txid: Txid, image: Image) -> Result<Upload> {
-        Upload::new(level, txid, image, &self.budget)
+        Upload::new(level, txid, image, &self.settings().budget)
     }
 
     /// Writes a level 9 file of the state that the replica already has at `txid`.

@@ -27,6 +27,8 @@ pub struct Position {
     pub hashed: Option<PageTable>,
     /// The attachment whose database was admitted. `None` under a lease, where any is.
     pub admitted: Option<Attachment>,
+    /// Another replica has been sent a later state than this one's newest.
+    pub is_outdated: bool,
 }
 
 impl Position {
@@ -34,6 +36,7 @@ impl Position {
         self.table = admitted.replica_table.filter(|_| self.txid == newest);
         self.hashed = Some(admitted.hashed);
         self.admitted = Some(admitted.attachment);
+        self.is_outdated = admitted.is_outdated;
     }
 
     pub fn after(self, stored: &Upload) -> Self {
@@ -44,6 +47,7 @@ impl Position {
             table: Some(stored.table.clone()),
             hashed: None,
             admitted: self.admitted,
+            is_outdated: false,
         }
     }
 }
@@ -127,7 +131,10 @@ fn compare(
 
     let image_of = |pages| Image::new(capture, &captured, pages, &table);
     let level = if position.txid.is_some() { Level::ZERO } else { Level::SNAPSHOT };
-    let upload = (differs || wanted.new_txid)
+    // Commits may have led back to this replica's state, through one that another replica was sent.
+    // Without a file of a later time, that one would pass for the newest.
+    position.is_outdated |= capture.has_several_replicas() && !captured.dirty.is_empty();
+    let upload = (differs || wanted.new_txid || position.is_outdated)
         .then(|| destination.prepare(level, Txid::after(position.txid), image_of(pages)?))
         .transpose()?;
     let image = wanted.image.then(|| image_of(all())).transpose()?;

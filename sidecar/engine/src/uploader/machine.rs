@@ -21,12 +21,13 @@ use base::{Error, Kind, Result, Txid};
 use super::claim::{self, Claim};
 use super::destination::Destination;
 use super::diff::{self, Diff, Position};
+use super::moved_records;
 use super::ownership::other_writer;
 use super::reconcile::{self, Reconciled};
 use super::records::Records;
 use super::request::{Reached, SyncRequest};
 use super::upload::{Image, Upload};
-use crate::admission::{Gate, Outcome};
+use crate::admission::{Gate, Outcome, Seat};
 use crate::capture::Capture;
 use crate::lineage::Guard;
 
@@ -56,11 +57,11 @@ pub struct Uploader {
 }
 
 impl Uploader {
-    pub fn new(capture: Arc<Capture>, destination: Arc<Destination>) -> Self {
+    pub fn new(capture: Arc<Capture>, destination: Arc<Destination>, seat: Option<Seat>) -> Self {
         Self {
             state: State::Unreconciled { last: None },
-            gate: Gate::new(&capture, &destination.subscriber, &destination.replica),
-            records: Records::new(&capture),
+            gate: Gate::new(&capture, &destination.subscriber, &destination.replica, seat),
+            records: Records::new(&destination.subscriber.settings),
             streamed: false,
             capture,
             destination,
@@ -77,6 +78,14 @@ impl Uploader {
     /// Whether the database is known to lack commits of the replica, and waits to be caught up.
     pub(super) fn is_behind(&self) -> bool {
         self.gate.is_behind
+    }
+
+    /// Resolves when another replica waits for this one to judge a database that was attached anew.
+    pub(super) async fn summoned(&self) {
+        match &self.gate.seat {
+            Some(seat) => seat.summoned().await,
+            None => std::future::pending().await,
+        }
     }
 
     pub(super) fn take_streamed(&mut self) -> bool {
@@ -125,6 +134,7 @@ impl Uploader {
         result.inspect_err(|error| {
             // After a failure, a listing is a cheap way to learn that the store is back.
             self.destination.cache().needs_listing = true;
+            self.gate.seat.iter().filter(|_| error.kind != Kind::Refused).for_each(Seat::fail);
             match (error.kind, &self.state) {
                 (Kind::Refused, _) => self.state = State::Halted(error.clone()),
                 // The attempt's pages can no longer be read. If it lands after all, it is adopted.
@@ -144,6 +154,11 @@ impl Uploader {
         }
         let Reconciled { mut position, newest, listing } =
             reconcile::look(&destination, last.as_ref(), &self.records).await?;
+        if last.is_none()
+            && moved_records::find(&self.capture, &destination, &listing.files).await?
+        {
+            return Ok(());
+        }
         // After any doubt, and for an image, every page is read.
         let saved =
             self.records.saved_table().filter(|_| last.is_none() && position.table.is_some());
@@ -156,21 +171,25 @@ impl Uploader {
             _ => destination.subscriber.suspect_all(),
         }
 
-        let is_unbroken = last.is_some_and(|last| {
+        let is_unbroken = last.as_ref().is_some_and(|last| {
             let adopted = newest.filter(|newest| Some(newest.max) > last.txid);
             last.admitted == Some(attachment)
                 && adopted.is_none_or(|file| self.records.captured_in(&file) == Some(attachment))
         });
         match destination.terms.guard {
             Guard::Lease => {}
-            Guard::Admission if is_unbroken => position.admitted = Some(attachment),
+            Guard::Admission if is_unbroken => {
+                position.admitted = Some(attachment);
+                position.is_outdated = self.capture.has_several_replicas();
+            }
             Guard::Admission => {
                 let (table, stamped) = (position.table.clone(), position.hashed.take());
-                match self.gate.pass(&listing.files, newest, table, stamped).await? {
+                match self.gate.pass(attachment, &listing.files, newest, table, stamped).await? {
                     Outcome::CaughtUp => {
                         self.state = State::Unreconciled { last: None };
                         return Ok(());
                     }
+                    Outcome::AttachedAnew => return Ok(()),
                     Outcome::Admitted(admitted) => {
                         destination.cache().damaged |= admitted.found_damage;
                         position.admit(admitted, listing.files.newest());
@@ -178,7 +197,7 @@ impl Uploader {
                 }
             }
         }
-        self.capture.admitted();
+        self.capture.admitted(&destination.subscriber);
         *lock(&destination.inherited) = newest;
         self.capture.off_thread(|it| it.settings.state_dir.remove_litestream_cache()).await?;
         self.records.save_table(&position, None).await;
@@ -250,11 +269,12 @@ impl Uploader {
             if !request.in_turn {
                 destination.terms.head().await?;
             }
-            if !destination.has_create_only(&self.capture.settings.state_dir).await? {
+            if !destination.has_create_only().await? {
                 self.list(position.clone(), None).await?;
             }
             if let State::InStep(_) = self.state {
                 self.records.note_attempt(&upload);
+                self.gate.seat.iter().for_each(|seat| seat.sends(upload.table.digest()));
                 self.send(position, Arc::new(upload)).await?;
             }
         } else if request.proof && !destination.is_proven() {

@@ -5,17 +5,19 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use base::clock::blocking;
 use base::{Pgno, Txid};
 use ltx::Header;
 use ltx::digest::Digest;
 
 use super::diff::Position;
 use super::upload::Upload;
-use crate::capture::{Attachment, Capture};
+use crate::capture::Attachment;
+use crate::settings::Settings;
 use crate::state_dir::{AppendBudget, ORIGINS_KEPT, SavedTable};
 
 pub struct Records {
-    capture: Arc<Capture>,
+    settings: Arc<Settings>,
     saved: Option<SavedTable>,
     budget: Option<AppendBudget>,
     /// The latest uploads of this copy, oldest first. Any that was not stored may yet be.
@@ -30,15 +32,13 @@ struct Attempt {
 }
 
 impl Records {
-    pub fn new(capture: &Arc<Capture>) -> Self {
-        Self { capture: capture.clone(), saved: None, budget: None, attempts: VecDeque::new() }
+    pub fn new(settings: &Arc<Settings>) -> Self {
+        Self { settings: settings.clone(), saved: None, budget: None, attempts: VecDeque::new() }
     }
 
     pub async fn load(&mut self) {
-        let read = |capture: &Capture| {
-            (capture.settings.state_dir.resume_table(), capture.settings.state_dir.origins())
-        };
-        let (table, origins) = self.capture.off_thread(read).await;
+        let dir = self.settings.state_dir.clone();
+        let (table, origins) = blocking(move || (dir.resume_table(), dir.origins())).await;
         (self.saved, self.budget) =
             table.map_or((None, None), |(saved, budget)| (Some(saved), budget));
         let attempts = origins.iter().map(|it| Attempt {
@@ -78,7 +78,7 @@ impl Records {
         self.attempts.drain(..self.attempts.len().saturating_sub(ORIGINS_KEPT));
         let captured_in = Some(upload.attachment);
         self.attempts.push_back(Attempt { txid: origin.txid, digest: origin.digest, captured_in });
-        self.capture.settings.state_dir.note_origin(origin, upload.header.node);
+        self.settings.state_dir.note_origin(origin, upload.header.node);
     }
 
     /// `changed` lists the pages that differ from the table saved last, if the caller knows them.
@@ -95,9 +95,8 @@ impl Records {
         let appended = self.budget.take().zip(changed.filter(|_| follows));
         self.budget = appended.and_then(|(budget, changed)| budget.append(&saved, changed));
         if self.budget.is_none() {
-            let write =
-                move |it: &Capture| it.settings.state_dir.save_tables(previous.as_ref(), &saved);
-            let written = self.capture.off_thread(write).await;
+            let dir = self.settings.state_dir.clone();
+            let written = blocking(move || dir.save_tables(previous.as_ref(), &saved)).await;
             self.budget =
                 written.inspect_err(|error| tracing::warn!(%error, "cannot save local state")).ok();
         }

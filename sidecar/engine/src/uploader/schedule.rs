@@ -55,13 +55,14 @@ pub async fn run(
                     due = Some(not_before.max(later(destination.terms.upload_delay)));
                     continue;
                 }
+                () = uploader.summoned() => {}
                 () = sleep_until(due.unwrap_or(not_before)), if due.is_some() => {}
             }
         }
         batch.extend(std::iter::from_fn(|| inbox.try_recv().ok()));
         let request = batch.iter().fold(SyncRequest::UNASKED, |all, one| all.and(one.request));
         let (started, before) = (Instant::now(), status.update(|state| state.txid));
-        let next_slot = later(capture.settings.sync_interval);
+        let next_slot = later(destination.settings().sync_interval);
         let result = uploader.round(request).await;
         status.update(|state| {
             state.uploading = None;
@@ -90,7 +91,7 @@ pub async fn run(
         };
         batch.drain(..).for_each(|queued| queued.answer(result.clone()));
         if request.last {
-            return Error::of(Code::ReplicatorStopped, "replication of this database has stopped");
+            return stopped();
         }
         if let Some(error) = result.err() {
             fail_long_queued(&mut inbox, &mut batch, &error);
@@ -105,6 +106,10 @@ pub async fn run(
             capture.checkpoint_if_due(wal.index).await;
         }
     }
+}
+
+pub fn stopped() -> Error {
+    Error::of(Code::ReplicatorStopped, "replication of this database has stopped")
 }
 
 /// Attaching is retried by the monitor, which reports a change when it has worked.

@@ -93,6 +93,21 @@ pub struct RowEvidence {
     pub has_new_schema: bool,
 }
 
+/// What the database's other replicas show. With one replica, they show nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Elsewhere {
+    /// The database descends from a state of another replica, which is or follows this one's newest.
+    pub follows: bool,
+    /// It is the newest state of a replica that is behind this one, at this TXID of that replica.
+    pub is_older_replica: Option<Txid>,
+    /// It was restored from such a replica, and may have been written to since.
+    pub came_from_older_replica: bool,
+    /// Another replica may have commits that this one lacks, which a catch-up would undo.
+    pub may_be_newer: bool,
+    /// It was restored to an earlier state of another replica on purpose.
+    pub rolled_back: bool,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LocalFacts {
     pub tenure: Tenure,
@@ -113,6 +128,7 @@ pub struct LocalFacts {
     /// This process has been replicating the path, so an application is using the file.
     pub was_running: bool,
     pub has_consent: bool,
+    pub elsewhere: Elsewhere,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -164,6 +180,8 @@ pub enum Reason {
     RolledBack(Txid),
     /// Both sides have changed since this TXID.
     Overtaken(Txid),
+    /// It is an earlier state of this replica, and may be the newest state of another.
+    Contested,
     Diverged,
     Unrelated,
     Unproven,
@@ -176,17 +194,27 @@ pub fn admit(database: &LocalFacts, replica: &ReplicaFacts) -> Admission {
     if replica.is_same || database.wal == WalEvidence::Continues || is_ordinary_restart(database) {
         return Admission::Continue;
     }
+    let elsewhere = &database.elsewhere;
+    if elsewhere.follows {
+        return Admission::Continue;
+    }
     if database.has_consent {
         return Admission::Replace;
     }
-    if let Some((from, keep)) = earlier_state(database, replica) {
+    let older_replica = elsewhere.is_older_replica.map(|txid| (txid, true));
+    if let Some((from, keep)) = earlier_state(database, replica).or(older_replica) {
         return match database {
+            _ if elsewhere.rolled_back => Admission::Refuse(Reason::RolledBack(from)),
+            _ if elsewhere.may_be_newer && !database.was_running => {
+                Admission::Refuse(Reason::Contested)
+            }
             LocalFacts { was_running: true, .. } => Admission::Refuse(Reason::PutBack(from)),
             LocalFacts { rolled_back: true, .. } => Admission::Refuse(Reason::RolledBack(from)),
             _ => Admission::CatchUpFirst { from, keep },
         };
     }
     match &replica.history {
+        _ if elsewhere.came_from_older_replica => Admission::Refuse(Reason::Diverged),
         None => Admission::ReadHistory,
         Some(history) => {
             objection(database, history).map_or(Admission::Continue, Admission::Refuse)

@@ -1,0 +1,84 @@
+//! What a database's other replicas, and the records of them, say of it and of this replica.
+
+use ltx::Header;
+
+use super::local::Local;
+use super::rules::Elsewhere;
+use super::siblings::Sibling;
+use crate::order::Order;
+use crate::state_dir::{Event, Origin, StateDir};
+
+#[derive(Default)]
+pub struct Found {
+    pub facts: Elsewhere,
+    /// Another replica has been sent a later state than this one's newest.
+    pub is_outdated: bool,
+    /// That replica is not heard from, and the database may lack its commits.
+    pub is_unchecked: bool,
+}
+
+/// `newest` and `dir` are this replica's.
+pub fn gather(
+    local: &Local,
+    newest: Option<Header>,
+    dir: &StateDir,
+    siblings: &[Sibling],
+) -> Found {
+    let digest = local.database.table.digest();
+    let last_of = |dir: &StateDir| dir.origins().pop().filter(|it| it.event != Event::Disowned);
+    let records: Vec<_> =
+        dir.of_other_replicas().filter_map(|dir| Some((last_of(&dir)?, dir))).collect();
+    let is_later =
+        |it: &Origin| newest.is_none_or(|ours| it.time > ours.time && !it.describes(&ours));
+    let later = || records.iter().filter(|it| is_later(&it.0));
+    let is_heard = |dir: &StateDir| siblings.iter().any(|it| it.state_dir == *dir);
+    let mut unheard = later().filter(|it| !is_heard(&it.1)).map(|it| it.0);
+
+    // This copy went on from our newest state to one that it has recorded, and is still there.
+    let is_ours = newest.is_some_and(|it| it.node == local.node);
+    let is_as_sent = |it: &Origin| it.event == Event::Captured && it.digest == digest;
+    let went_on = is_ours && later().any(|it| is_as_sent(&it.0));
+    let is_vouched_for =
+        |it: &Sibling| it.has_admitted && matches!(it.order, Order::Newer | Order::Same);
+
+    let differs = |it: &Header| newest.is_none_or(|ours| ours.digest != it.digest);
+    let states = |order| {
+        let those = siblings.iter().filter(move |it| it.order == order);
+        those.filter_map(move |it| Some((it.newest.filter(differs)?, &it.state_dir)))
+    };
+    let is_untouched = |(state, dir): &(Header, &StateDir)| {
+        let receipt = dir.receipt().filter(|it| it.fingerprint == local.database.fingerprint);
+        state
+            .digest
+            .is_some_and(|it| it == digest || receipt.is_some_and(|r| r.header.digest == Some(it)))
+    };
+    let is_restored = |(state, dir): (Header, &StateDir)| {
+        last_of(dir).is_some_and(|it| {
+            it.event.is_restore() && it.file == local.file && it.describes(&state)
+        })
+    };
+    let has_newer = states(Order::Newer).next().is_some();
+    let is_rival = |it: &Sibling| it.has_moved_on || it.order == Order::Unknown;
+    let facts = Elsewhere {
+        follows: went_on || siblings.iter().any(is_vouched_for),
+        is_older_replica: states(Order::Older).find(is_untouched).map(|it| it.0.max),
+        came_from_older_replica: states(Order::Older).any(is_restored),
+        may_be_newer: has_newer
+            || siblings.iter().any(is_rival)
+            || unheard.clone().next().is_some(),
+        rolled_back: records
+            .iter()
+            .any(|it| it.0.event == Event::RolledBack && it.0.file == local.file),
+    };
+    Found {
+        facts,
+        is_outdated: has_newer || later().next().is_some(),
+        is_unchecked: unheard.any(|it| it.digest != digest),
+    }
+}
+
+/// Consent has made the database the newest state, so no record of a rollback stands against it.
+pub fn forget_rollbacks(dir: &StateDir) {
+    let is_rolled_back = |dir: &StateDir| dir.last_restore().is_some_and(|it| it.is_rollback);
+    dir.of_other_replicas().filter(is_rolled_back).for_each(|dir| dir.disown_file());
+}

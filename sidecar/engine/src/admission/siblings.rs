@@ -1,0 +1,251 @@
+//! How the gates of one database's replicas take turns.
+//!
+//! Each shows the others its replica's newest state. The newest replica judges first, and alone may
+//! catch the database up. If it admits the database, so do all that it is known to follow from.
+//! Nothing is uploaded while a replica that may have other commits is still judging, so a refusal
+//! leaves all as they were. A replica that does not answer is not waited for, and judges when it does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base::{Error, Result};
+use futures::future::join_all;
+use ltx::Header;
+use ltx::digest::Digest;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::capture::Attachment;
+use crate::order::{Order, Tip};
+use crate::state_dir::StateDir;
+
+/// How long the others have to answer, once one replica has.
+const ANSWER_WAIT: Duration = Duration::from_secs(2);
+/// How long it may take to put two replicas in order.
+const COMPARISON_WAIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Siblings(Arc<watch::Sender<Round>>);
+
+/// The admission of one attachment.
+struct Round {
+    attachment: Attachment,
+    began: Instant,
+    seats: Vec<Place>,
+    /// Uploads have begun in this round.
+    is_open: bool,
+    /// They have in any.
+    was_open: bool,
+}
+
+#[derive(Clone, Default)]
+struct Place {
+    shown: Option<Shown>,
+    verdict: Option<Verdict>,
+    /// Its last attempt failed.
+    is_failing: bool,
+    has_left: bool,
+    /// It has been sent a state other than the one that it admitted.
+    has_moved_on: bool,
+}
+
+#[derive(Clone)]
+pub struct Shown {
+    pub holds: Holds,
+    pub state_dir: StateDir,
+    /// Whether the state folder knows its newest state, which makes its judgement cheap and sure.
+    pub is_on_record: bool,
+}
+
+#[derive(Clone)]
+pub enum Holds {
+    Nothing,
+    State(Tip),
+    /// Its newest file is damaged.
+    Unreadable,
+}
+
+#[derive(Clone, Copy)]
+pub struct Verdict {
+    /// False if the database has been admitted by consent.
+    pub descends: bool,
+    pub database: Digest,
+}
+
+/// Another replica that has answered.
+pub struct Sibling {
+    index: usize,
+    /// How it stands to ours.
+    pub order: Order,
+    pub newest: Option<Header>,
+    pub state_dir: StateDir,
+    /// It has found that the database descends from its newest state.
+    pub has_admitted: bool,
+    pub has_moved_on: bool,
+}
+
+/// One gate's place among the siblings.
+pub struct Seat {
+    siblings: Siblings,
+    index: usize,
+}
+
+impl Siblings {
+    pub fn new(count: usize) -> Self {
+        let (attachment, seats) = (Attachment::default(), vec![Place::default(); count]);
+        let round =
+            Round { attachment, began: Instant::now(), seats, is_open: false, was_open: false };
+        Self(Arc::new(watch::Sender::new(round)))
+    }
+
+    pub fn seat(&self, index: usize) -> Seat {
+        Seat { siblings: self.clone(), index }
+    }
+
+    /// Whether the database, as it is now attached, has been let through to any replica.
+    pub fn is_open(&self) -> bool {
+        self.0.borrow().is_open
+    }
+
+    /// Resolves when that is first so.
+    pub async fn opened(&self) {
+        self.until(|round| round.was_open).await;
+    }
+
+    pub fn leave(&self, index: usize) {
+        self.0.send_modify(|round| round.seats[index].has_left = true);
+    }
+
+    async fn until(&self, is_met: impl FnMut(&Round) -> bool) {
+        let _ = self.0.subscribe().wait_for(is_met).await;
+    }
+}
+
+impl Seat {
+    /// Shows this replica's state, and waits for the verdicts of those that judge before it. `None`
+    /// if the database has been attached anew meanwhile.
+    pub async fn consult(
+        &self,
+        attachment: Attachment,
+        ours: Shown,
+    ) -> Result<Option<Vec<Sibling>>> {
+        self.siblings.0.send_modify(|round| {
+            if attachment > round.attachment {
+                for place in &mut round.seats {
+                    *place = Place { has_left: place.has_left, ..Place::default() };
+                }
+                (round.attachment, round.began, round.is_open) =
+                    (attachment, Instant::now(), false);
+            }
+            if attachment == round.attachment {
+                let place = &mut round.seats[self.index];
+                (place.shown, place.is_failing) = (Some(ours.clone()), false);
+            }
+        });
+        let deadline = self.siblings.0.borrow().began + ANSWER_WAIT;
+        let has_answered = |it: &Place| it.shown.is_some() || it.is_failing || it.has_left;
+        let answered = self.siblings.until(|round| round.seats.iter().all(has_answered));
+        let _ = timeout_at(deadline, answered).await;
+
+        let seats = self.siblings.0.borrow().seats.clone();
+        let shown = seats.into_iter().enumerate().filter(|&(index, _)| index != self.index);
+        let shown: Vec<_> = shown.filter_map(|(index, it)| Some((index, it.shown?))).collect();
+        let orders = join_all(shown.iter().map(|it| compare(&it.1.holds, &ours.holds))).await;
+        let goes_first = |&(&(index, ref theirs), order): &(&(usize, Shown), &Order)| match order {
+            Order::Same => (theirs.is_on_record, self.index) > (ours.is_on_record, index),
+            order => *order == Order::Newer,
+        };
+        let first: Vec<_> = shown.iter().zip(&orders).filter(goes_first).map(|it| it.0.0).collect();
+        if !self.wait_for(attachment, &first).await? {
+            return Ok(None);
+        }
+        let round = self.siblings.0.borrow();
+        let describe = |((index, theirs), order): ((usize, Shown), Order)| Sibling {
+            index,
+            order,
+            newest: if let Holds::State(tip) = theirs.holds { Some(tip.header) } else { None },
+            state_dir: theirs.state_dir,
+            has_admitted: round.seats[index].verdict.is_some_and(|it| it.descends),
+            has_moved_on: round.seats[index].has_moved_on,
+        };
+        Ok(Some(shown.into_iter().zip(orders).map(describe).collect()))
+    }
+
+    /// Gives this replica's verdict, and waits for those that may have other commits. False if the
+    /// database has been attached anew meanwhile.
+    pub async fn admit(
+        &self,
+        attachment: Attachment,
+        verdict: Verdict,
+        others: &[Sibling],
+    ) -> Result<bool> {
+        self.update(attachment, |round| round.seats[self.index].verdict = Some(verdict));
+        let unordered = others.iter().filter(|it| it.order == Order::Unknown);
+        let unordered: Vec<_> = unordered.map(|it| it.index).collect();
+        let is_current = self.wait_for(attachment, &unordered).await?;
+        self.update(attachment, |round| (round.is_open, round.was_open) = (true, true));
+        Ok(is_current)
+    }
+
+    async fn wait_for(&self, attachment: Attachment, others: &[usize]) -> Result<bool> {
+        let is_judging = |it: &Place| it.verdict.is_none() && !it.has_left;
+        let mut outcome = Ok(true);
+        let is_settled = |round: &Round| {
+            let mut judging =
+                others.iter().map(|&index| &round.seats[index]).filter(|it| is_judging(it));
+            if round.attachment != attachment {
+                outcome = Ok(false);
+            } else if judging.clone().any(|it| it.is_failing) {
+                let cause = "another replica may have commits that the database lacks, and has yet to admit it";
+                outcome = Err(Error::unavailable(cause));
+            } else {
+                return judging.next().is_none();
+            }
+            true
+        };
+        self.siblings.until(is_settled).await;
+        outcome
+    }
+
+    fn update(&self, attachment: Attachment, change: impl FnOnce(&mut Round)) {
+        self.siblings.0.send_if_modified(|round| {
+            (round.attachment == attachment).then(|| change(round)).is_some()
+        });
+    }
+
+    pub fn fail(&self) {
+        self.siblings.0.send_modify(|round| round.seats[self.index].is_failing = true);
+    }
+
+    /// Notes that a state is about to be uploaded.
+    pub fn sends(&self, state: Digest) {
+        self.siblings.0.send_if_modified(|round| {
+            let place = &mut round.seats[self.index];
+            place.has_moved_on |= place.verdict.is_some_and(|it| it.database != state);
+            false
+        });
+    }
+
+    /// Resolves when others have begun a round that this replica has yet to try to join.
+    pub async fn summoned(&self) {
+        let is_missed = |round: &Round| {
+            let place = &round.seats[self.index];
+            place.shown.is_none()
+                && !place.is_failing
+                && round.seats.iter().any(|it| it.shown.is_some())
+        };
+        self.siblings.until(is_missed).await;
+    }
+}
+
+async fn compare(theirs: &Holds, ours: &Holds) -> Order {
+    match (theirs, ours) {
+        (Holds::Nothing, _) => Order::Older,
+        (_, Holds::Nothing) => Order::Newer,
+        (Holds::State(theirs), Holds::State(ours)) => {
+            let order = timeout(COMPARISON_WAIT, theirs.compare(ours)).await;
+            order.ok().and_then(Result::ok).unwrap_or(Order::Unknown)
+        }
+        _ => Order::Unknown,
+    }
+}
