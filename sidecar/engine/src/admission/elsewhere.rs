@@ -32,7 +32,9 @@ pub fn gather(
         |it: &Origin| newest.is_none_or(|ours| it.time > ours.time && !it.describes(&ours));
     let later = || records.iter().filter(|it| is_later(&it.0));
     let is_heard = |dir: &StateDir| siblings.iter().any(|it| it.state_dir == *dir);
-    let mut unheard = later().filter(|it| !is_heard(&it.1)).map(|it| it.0);
+    let heard_until = siblings.iter().filter_map(|it| Some(it.newest?.time)).max();
+    let unheard = later().filter(|it| !is_heard(&it.1)).map(|it| it.0);
+    let mut unheard = unheard.filter(|it| Some(it.time) > heard_until);
 
     // This copy went on from our newest state to one that it has recorded, and is still there.
     let is_ours = newest.is_some_and(|it| it.node == local.node);

@@ -32,7 +32,7 @@ use ltx::page_table::PageTable;
 use replica::FileId;
 use std::io::Read;
 use std::time::SystemTime;
-use twox_hash::XxHash3_64;
+use twox_hash::XxHash3_128;
 
 const SAVED_TABLE: &str = "pages";
 const PINNED_TABLES: &str = "pages.pinned";
@@ -94,7 +94,7 @@ impl StateDir {
     /// The same folder, for one of several replicas. Its records go by its place, so that its name
     /// and its position in the config may change.
     pub fn of_replica(&self, place: &str) -> Self {
-        let key = format!("{:016x}", XxHash3_64::oneshot(place.as_bytes()));
+        let key = format!("{:016x}", XxHash3_128::oneshot(place.as_bytes()) as u64);
         Self { root: self.root.clone(), records: self.root.join(REPLICAS).join(key) }
     }
 
