@@ -28,7 +28,7 @@ pub use crate::status::{State, Tally};
 
 use crate::admission::Siblings;
 use crate::capture::{Capture, Subscriber, monitor};
-use crate::lineage::{Guard, Terms};
+use crate::lineage::Terms;
 use crate::maintenance::{Maintenance, MaintenanceRequest, Scope};
 use crate::request_queue::{Ending, RequestQueue};
 use crate::status::Status;
