@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use base::printable;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 const SHOW_AFTER: Duration = Duration::from_millis(300);
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
@@ -28,6 +28,24 @@ impl Progress {
             line.set_message(self.label.clone());
             line.set_length(total);
             line.set_position(done);
+        }
+    }
+
+    /// Reports work on many databases, and how much has been fetched for them.
+    pub fn databases(&self, done: u64, total: u64, bytes: u64) {
+        if let Some(line) = self.line("{prefix} [{bar:24}] {pos} of {len} databases, {msg}") {
+            line.set_prefix(self.label.clone());
+            line.set_message(HumanBytes(bytes).to_string());
+            line.set_length(total);
+            line.set_position(done);
+        }
+    }
+
+    /// Takes the line away while `print` writes to the terminal.
+    pub fn above(&self, print: impl FnOnce()) {
+        match self.line.get() {
+            Some(line) => line.suspend(print),
+            None => print(),
         }
     }
 

@@ -17,6 +17,7 @@ mod register;
 mod replicate;
 mod reset;
 mod restore;
+mod restore_all;
 mod rollback;
 mod shutdown;
 mod start;

@@ -18,6 +18,7 @@ use tracing::{error, info, warn};
 
 use crate::config::{Directory, real_path};
 use crate::daemon::Daemon;
+use crate::recovery::Deletions;
 
 /// Lets a new database get its header, and a burst of events end.
 const SETTLING_TIME: Duration = Duration::from_millis(250);
@@ -29,6 +30,7 @@ const SCAN_INTERVAL_WITHOUT_EVENTS: Duration = Duration::from_secs(2);
 pub struct Watch {
     daemon: Daemon,
     directory: Arc<Directory>,
+    deletions: Deletions,
     /// The databases already added or refused, which later scans skip.
     known: BTreeSet<PathBuf>,
     changes: Arc<Changes>,
@@ -58,7 +60,7 @@ impl Changes {
 }
 
 impl Watch {
-    pub fn new(directory: Directory, daemon: &Daemon) -> Result<Self> {
+    pub fn new(directory: Directory, daemon: &Daemon, deletions: Deletions) -> Result<Self> {
         let changes = Arc::new(Changes::default());
         changes.add(directory.dir.clone());
         let dir = &directory.dir;
@@ -66,7 +68,7 @@ impl Watch {
         let watcher = subscribe(&directory, changes.clone());
         let watcher = watcher.map_err(|error| changes.note_failure(dir, error)).ok();
         let (daemon, directory) = (daemon.clone(), Arc::new(directory));
-        Ok(Self { daemon, directory, known: BTreeSet::new(), changes, _watcher: watcher })
+        Ok(Self { daemon, directory, deletions, known: BTreeSet::new(), changes, _watcher: watcher })
     }
 
     /// Ends with a whole scan, so that a database made in the last moment is not missed.
@@ -110,7 +112,7 @@ impl Watch {
             match self.daemon.add(database) {
                 // Another path to the file is a member. If that goes away, this one takes over.
                 Ok(None) => continue,
-                Ok(Some(_)) => {}
+                Ok(Some(member)) => self.deletions.track(&self.directory.dir, member),
                 Err(error) => error!(path = %path.display(), %error, "cannot replicate database"),
             }
             self.known.insert(path);

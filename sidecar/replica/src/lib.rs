@@ -9,6 +9,7 @@
 
 pub mod ancestry;
 pub mod assemble;
+pub mod beneath;
 mod catalog;
 mod decode;
 mod duplicate;

@@ -21,7 +21,7 @@ pub struct Listed {
 }
 
 impl Listed {
-    pub(super) fn now(catalog: Catalog) -> Self {
+    pub fn now(catalog: Catalog) -> Self {
         Self { catalog, files: Vec::new(), at: Instant::now() }
     }
 

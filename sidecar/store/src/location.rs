@@ -256,6 +256,22 @@ impl Location {
         Spellings::join(self.open_each(roots, policy), is_exact)
     }
 
+    /// Every object beneath this location, in any spelling of its path. The keys are as [`Self::join`]
+    /// takes them.
+    pub async fn list_beneath(&self, policy: RetryPolicy) -> Result<Vec<Entry>> {
+        let parent = |root: &OsString| {
+            let root = root.as_encoded_bytes();
+            let root = root.strip_suffix(b"/").unwrap_or(root).strip_suffix(b"x")?;
+            Some(base::sys::fs::os_str(root).to_owned())
+        };
+        let roots = self.join("x").roots().iter().filter_map(parent).collect();
+        let mut entries = list_each(&self.open_each(roots, policy)).await?;
+        if self.typed.is_some() && self.local_path().is_some() {
+            entries.iter_mut().for_each(|entry| crate::folder::url::unescape(&mut entry.key));
+        }
+        Ok(entries)
+    }
+
     fn roots(&self) -> Vec<OsString> {
         match (&self.typed, self.local_path()) {
             (Some(typed), _) => {

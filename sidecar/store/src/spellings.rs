@@ -143,6 +143,20 @@ impl Spellings {
     }
 }
 
+/// The objects under all the spellings. One that is refused does not matter if another has objects.
+pub async fn list_each(all: &[Spelling]) -> Result<Vec<Entry>> {
+    let (mut entries, mut failure) = (Vec::new(), None);
+    for (index, listing) in join_all(all.iter().map(|it| it.store.list(""))).await.into_iter().enumerate() {
+        match listing {
+            Ok(listed) => entries.extend(listed),
+            Err(error) if error.kind == Kind::Unavailable => return Err(error),
+            Err(error) if is_bad_name(&error) && index + 1 < all.len() => {}
+            Err(error) => failure = Some(error),
+        }
+    }
+    failure.filter(|_| entries.is_empty()).map_or(Ok(entries), Err)
+}
+
 /// The top folders of a replica, in either [`Layout`](crate::Layout) or in Litestream 0.3's.
 fn is_replica_folder(name: &str) -> bool {
     matches!(name.as_bytes(), b"ltx/" | b"generations/" | [b'0', b'0', b'0', b'0'..=b'9', b'/'])

@@ -37,6 +37,15 @@ pub fn spellings(typed: &str, below: &str) -> Vec<OsString> {
     vec![litestreams.into(), beneath(escaped.as_ref(), below), beneath(&decode(&typed), below)]
 }
 
+/// Undoes Litestream's escaping of a path beneath a URL's folder, if it is escaped in that way.
+pub fn unescape(path: &mut String) {
+    if let Ok(plain) = percent_decode_str(path).decode_utf8()
+        && percent_encode(plain.as_bytes(), ESCAPED_BY_GO).to_string() == *path
+    {
+        *path = plain.into_owned();
+    }
+}
+
 fn beneath(folder: &Path, below: &str) -> OsString {
     folder.join(below).components().collect::<PathBuf>().into()
 }

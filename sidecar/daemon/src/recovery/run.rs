@@ -1,0 +1,158 @@
+//! Restoring many databases at once, within one bound on requests and one on memory.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use base::clock::{SharedClock, SystemClock};
+use base::mutex::lock;
+use base::sys::access::has_other_links;
+use base::sys::fs::Inode;
+use base::sys::process::{open_files_limit, raise_open_files_limit};
+use base::{Code, Error, Result};
+use engine::restore::{Prepared, Progress, Request, is_absent, prepare};
+use futures::{Stream, StreamExt, stream};
+use replica::{Listed, Replica, total_size};
+use store::{Limits, Service};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::discovery::refuse_links;
+use super::outcome::{Options, Outcome, Report, Wanted};
+use crate::config::{Database, Replication};
+use crate::newest::with_newest;
+
+const DATABASES_AT_ONCE: usize = 64;
+/// A restore's own, and its share of the connections.
+const FILES_OF_A_RESTORE: usize = 12;
+/// Restores share this many units of memory. One takes a unit for each MiB of its files, up to what
+/// it can read ahead.
+const MEMORY_UNITS: usize = 128;
+const MEMORY_UNITS_OF_ONE_MAX: u64 = 32;
+
+struct Run {
+    options: Options,
+    clock: SharedClock,
+    limits: Mutex<HashMap<Service, Limits>>,
+    memory: Semaphore,
+    /// The files of each directory that are accounted for, and under which name.
+    files: Mutex<HashMap<(PathBuf, u64, u64), PathBuf>>,
+}
+
+/// A report for each database, as it is done. A failure holds up no other.
+pub fn restore(wanted: Vec<Wanted>, options: Options) -> impl Stream<Item = Report> {
+    raise_open_files_limit();
+    let at_once = (open_files_limit() as usize / FILES_OF_A_RESTORE).clamp(1, DATABASES_AT_ONCE);
+    let (clock, memory) = (SystemClock::shared(), Semaphore::new(MEMORY_UNITS));
+    let (limits, files) = Default::default();
+    let run = Arc::new(Run { options, clock, limits, memory, files });
+    let one = move |wanted: Wanted| {
+        let run = run.clone();
+        Box::pin(async move {
+            let outcome = run.one(&wanted).await.unwrap_or_else(Outcome::Failed);
+            Report { path: wanted.database.settings.db, dir: wanted.dir, outcome }
+        })
+    };
+    stream::iter(wanted).map(one).buffer_unordered(at_once)
+}
+
+impl Run {
+    async fn one(&self, Wanted { database, dir, deleted }: &Wanted) -> Result<Outcome> {
+        let (db, options) = (&database.settings.db, &self.options);
+        let outcome = match deleted {
+            _ if !options.force && db.is_file() && !is_absent(db)? => Outcome::Exists,
+            Some(time) if !options.include_deleted => return Ok(Outcome::Deleted(*time)),
+            _ => {
+                dir.as_ref().map_or(Ok(()), |dir| refuse_links(dir, db))?;
+                refuse_folder(db)?;
+                match self.restore(database).await {
+                    Err(error) if error.has_code(Code::ReplicaEmpty) => {
+                        return Ok(Outcome::Empty(database.replicas[0].location.clone()));
+                    }
+                    Err(error) if error.has_code(Code::OutputExists) => {
+                        refuse_folder(db).map(|()| Outcome::Appeared)?
+                    }
+                    outcome => outcome?,
+                }
+            }
+        };
+        dir.as_ref().map_or(Ok(()), |dir| self.account_for(dir, db)).map(|()| outcome)
+    }
+
+    async fn restore(&self, database: &Database) -> Result<Outcome> {
+        let (open, build) = (|it: &Replication| self.open(it), |it, from| self.build(it, from));
+        let (used, built) = match &self.options.replica {
+            None => with_newest(database, open, build).await?,
+            Some(name) => {
+                let only = database.replication(Some(name))?;
+                (only.clone(), build(only.clone(), open(&only)).await?)
+            }
+        };
+        let restored = match built {
+            None => return Ok(Outcome::Missing),
+            Some((prepared, _memory)) if self.options.force => prepared.overwrite().await?,
+            Some((prepared, _memory)) => prepared.create().await?,
+        };
+        Ok(Outcome::Restored(restored, used.name))
+    }
+
+    fn open(&self, replication: &Replication) -> Replica {
+        let fresh = || self.options.requests.map_or_else(Limits::default, Limits::of_requests);
+        let (mut limits, mut replica) = (lock(&self.limits), replication.replica());
+        let limits = limits.entry(replication.location.service()).or_insert_with(fresh);
+        replica.store = limits.apply(replica.store);
+        replica
+    }
+
+    /// `None` in a dry run.
+    async fn build(
+        &self,
+        Replication { settings, .. }: Replication,
+        replica: Replica,
+    ) -> Result<Option<(Prepared, SemaphorePermit<'_>)>> {
+        let catalog = replica.list_settled().await?;
+        let bytes = total_size(&catalog.plan(catalog.latest()?)?);
+        if self.options.dry_run {
+            return Ok(None);
+        }
+        let listed = Listed::now(catalog);
+        let units = (bytes >> 20).clamp(1, MEMORY_UNITS_OF_ONE_MAX) as u32;
+        let memory = self.memory.acquire_many(units).await.map_err(Error::failed)?;
+        let progress = self.options.fetched.clone().map(|fetched| -> Progress {
+            let told = AtomicU64::new(0);
+            Arc::new(move |done, _| fetched(done.saturating_sub(told.swap(done, Ordering::Relaxed))))
+        });
+        let request =
+            Request { state_dir: settings.state_dir, progress, ..Request::new(settings.db) };
+        let mut prepared = prepare(&replica.with_listing(Some(listed)), request, &self.clock).await?;
+        if let Some(depth) = self.options.integrity {
+            prepared.check_integrity(depth).await?;
+        }
+        Ok(Some((prepared, memory)))
+    }
+
+    /// Where a file system ignores case or accents, one name would seem to exist once the other does.
+    fn account_for(&self, dir: &Path, db: &Path) -> Result<()> {
+        let Some(file) = db.symlink_metadata().ok().filter(|it| !has_other_links(it)) else {
+            return Ok(());
+        };
+        let Inode { device, number } = Inode::of(&file);
+        let other = lock(&self.files).insert((dir.into(), device, number), db.into());
+        let is_still = |it: &PathBuf| it.metadata().is_ok_and(|it| Inode::of(&it).number == number);
+        match other.filter(is_still) {
+            None => Ok(()),
+            Some(other) => Err(Error::refused(format!(
+                "this file system takes it for {}, so only one of the two is restored",
+                other.display()
+            ))
+            .with_hint("restore the directory to a file system that tells their names apart")),
+        }
+    }
+}
+
+fn refuse_folder(db: &Path) -> Result<()> {
+    match db.is_dir() {
+        true => Err(Error::refused("a directory is in its place")),
+        false => Ok(()),
+    }
+}
