@@ -22,6 +22,7 @@ use replica::{FileInfo, Replica};
 use serde_json::json;
 use store::Location;
 
+use super::restore_all::{self, Reporting};
 use crate::cli::{ConfigArgs, Source, explain_empty, missing_argument, note_empty};
 use crate::logging;
 use crate::output::{self, whole_seconds};
@@ -37,6 +38,7 @@ use crate::{datastore_history, timeline};
 #[command(after_help = "Examples:
   swamp-sidecar restore /path/to/db
   swamp-sidecar restore -o app.db s3://bucket/app
+  swamp-sidecar restore -all -config /etc/litestream.yml
   swamp-sidecar restore -timestamp 2026-01-31T14:05:00Z -o before.db /path/to/db
   swamp-sidecar restore -at '10 minutes ago' -o before.db s3://bucket/app
   swamp-sidecar restore -o - s3://bucket/app | gzip > app.db.gz
@@ -44,6 +46,14 @@ use crate::{datastore_history, timeline};
 pub struct Args {
     #[command(flatten)]
     config: ConfigArgs,
+
+    /// Restore every database of the config that is missing, those of a `dir` too
+    #[arg(long)]
+    all: bool,
+
+    /// With -all: also those that were deleted from a `dir` on purpose
+    #[arg(long, requires = "all")]
+    include_deleted: bool,
 
     /// Where the database goes; - is standard output [default: its path in the config]
     #[arg(short = 'o', value_name = "PATH")]
@@ -116,8 +126,11 @@ fn txid(text: &str) -> Result<Target> {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    if args.json || args.is_piped() {
+    if args.json || args.all || args.is_piped() {
         logging::to_stderr();
+    }
+    if args.all {
+        return args.restore_all().await;
     }
     let force = if args.force { " -force" } else { "" };
     let source = args.source.as_deref().ok_or_else(|| {
@@ -253,6 +266,32 @@ fn send_to_stdout(mut file: File) -> Result<()> {
 }
 
 impl Args {
+    async fn restore_all(self) -> Result<ExitCode> {
+        let conflicts = [
+            (self.source.is_some(), "a database or a replica URL"),
+            (self.output.is_some(), "-o"),
+            (self.follow, "-f"),
+            (self.txid.is_some(), "-txid"),
+            (self.timestamp.is_some(), "-timestamp"),
+            (self.at.is_some(), "-at"),
+        ];
+        if let Some((_, other)) = conflicts.into_iter().find(|conflict| conflict.0) {
+            return Err(Error::usage(format!("cannot use -all with {other}")).with_hint(
+                "-all restores the latest state of each database of -config to its own path",
+            ));
+        }
+        let options = daemon::recovery::Options {
+            force: self.force && !self.if_db_not_exists,
+            include_deleted: self.include_deleted,
+            integrity: self.integrity()?,
+            dry_run: self.dry_run,
+            requests: self.parallelism.filter(|&reads| reads > 0),
+            ..Default::default()
+        };
+        let how = Reporting { json: self.json, if_replica_exists: self.if_replica_exists };
+        restore_all::run(self.config.load()?, options, how).await
+    }
+
     fn is_piped(&self) -> bool {
         self.output.as_ref().is_some_and(|path| path.as_os_str() == "-")
     }

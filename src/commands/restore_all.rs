@@ -82,7 +82,11 @@ pub async fn run(config: Config, mut options: Options, how: Reporting) -> Result
             let line = Line::of(report, how);
             // A reader that has gone must not leave the machine half restored.
             let print = || drop((!how.json).then(|| output::line(line.text())));
-            if std::io::stdout().is_terminal() { shown.0.above(print) } else { print() }
+            if std::io::stdout().is_terminal() {
+                shown.0.above(print)
+            } else {
+                print()
+            }
             advance(1, 0);
             lines.push(line);
         }
@@ -107,7 +111,9 @@ fn conclude(lines: &[Line]) -> Result<ExitCode> {
     }
     output::note(counts.join(", "));
     if count(Status::Deleted) > 0 {
-        output::note("To bring back what was deleted, pass -include-deleted, or restore it by its path");
+        output::note(
+            "To bring back what was deleted, pass -include-deleted, or restore it by its path",
+        );
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -151,7 +157,9 @@ impl Line {
             }
             Outcome::Missing => (Status::Missing, Details::default()),
             Outcome::Exists | Outcome::Appeared => (Status::Exists, Details::default()),
-            Outcome::Deleted(time) => (Status::Deleted, said(format!("at {}", whole_seconds(time)))),
+            Outcome::Deleted(time) => {
+                (Status::Deleted, said(format!("at {}", whole_seconds(time))))
+            }
             Outcome::Ignored { name, reason } => {
                 (Status::Ignored, said(format!("\"{name}\" in the replica: {reason}")))
             }

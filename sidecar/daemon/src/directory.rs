@@ -68,7 +68,14 @@ impl Watch {
         let watcher = subscribe(&directory, changes.clone());
         let watcher = watcher.map_err(|error| changes.note_failure(dir, error)).ok();
         let (daemon, directory) = (daemon.clone(), Arc::new(directory));
-        Ok(Self { daemon, directory, deletions, known: BTreeSet::new(), changes, _watcher: watcher })
+        Ok(Self {
+            daemon,
+            directory,
+            deletions,
+            known: BTreeSet::new(),
+            changes,
+            _watcher: watcher,
+        })
     }
 
     /// Ends with a whole scan, so that a database made in the last moment is not missed.

@@ -17,6 +17,7 @@ mod member;
 mod metrics;
 pub mod newest;
 mod open_files;
+pub mod recovery;
 mod registry;
 pub mod replicate;
 mod service;

@@ -67,6 +67,11 @@ impl Member {
         })
     }
 
+    /// None for a supervised database.
+    pub fn replicas(&self) -> Vec<Replica> {
+        self.setup.iter().map(|setup| setup.replica.clone()).collect()
+    }
+
     /// Puts the database's path before an error, unless it is the one that begins with that path.
     pub fn named_in(&self, error: Error) -> Error {
         match error.has_code(Code::ReplicaWouldBeBuried) {

@@ -9,20 +9,19 @@ use base::sys::group::reap_orphans;
 use base::sys::process::raise_open_files_limit;
 use base::sys::signal::{Signals, interrupted};
 use base::{Code, Context, Error, Kind, Result};
-use engine::restore::{self, Request};
+use futures::StreamExt;
 use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
-use futures::{StreamExt, TryStreamExt};
 use replica::maintain::Policy;
-use tracing::{info, warn};
+use tracing::info;
 
-use crate::config::{Config, Database, Entry, Replication};
+use crate::config::{Config, Entry};
 use crate::exec::CommandLine;
 use crate::member::Member;
-use crate::newest;
+use crate::recovery::restore_missing;
 use crate::service::Service;
 
-/// How many databases are restored, or synced under `-once`, at a time.
+/// How many databases are synced under `-once` at a time.
 const DATABASES_AT_ONCE: usize = 8;
 
 #[derive(Default)]
@@ -37,42 +36,6 @@ pub struct Ended {
 pub struct Once {
     pub force_snapshot: bool,
     pub enforce_retention: bool,
-}
-
-async fn restore_missing(config: &Config) -> Result<()> {
-    let listed = config.entries.iter().filter_map(Entry::database);
-    futures::stream::iter(listed.filter(|database| database.restore_if_missing))
-        .map(restore_if_missing)
-        .buffer_unordered(DATABASES_AT_ONCE)
-        .try_collect()
-        .await
-}
-
-async fn restore_if_missing(database: &Database) -> Result<()> {
-    let (db, path) = (&database.settings.db, database.settings.db.display());
-    if !restore::is_absent(db)? {
-        info!(%path, "database exists, skipping restore");
-        return Ok(());
-    }
-    let clock = SystemClock::shared();
-    match newest::create(database, Request::new(db), Replication::replica, &clock).await {
-        Ok(_) => info!(%path, "restore completed"),
-        Err(error) if error.has_code(Code::ReplicaEmpty) => {
-            let replica = &database.replicas[0].location;
-            match replica::nearby::describe(replica).await {
-                Some(nearby) => {
-                    let hint = format!("{nearby}; check the URL");
-                    warn!(%path, %replica, hint, "no backup found, starting fresh")
-                }
-                None => info!(%path, %replica, "no backup found, starting fresh"),
-            }
-        }
-        Err(error) if error.has_code(Code::OutputExists) => {
-            info!(%path, "database was created meanwhile, skipping restore")
-        }
-        Err(error) => return Err(error.during(format!("restore {path}"))),
-    }
-    Ok(())
 }
 
 /// Replicates until a signal comes, or until the command ends.

@@ -17,6 +17,7 @@ use crate::control::{self, Server};
 use crate::daemon::Daemon;
 use crate::directory::Watch;
 use crate::member::Member;
+use crate::recovery::Deletions;
 use crate::{heartbeat, metrics, status_file, validation};
 
 /// How often to try again for a socket or a port, which a predecessor may still hold.
@@ -26,6 +27,7 @@ pub struct Service {
     pub daemon: Daemon,
     /// The databases that the config names one by one, and not by their directory.
     pub listed: Vec<Arc<Member>>,
+    deletions: Deletions,
     status_files: Arc<Mutex<status_file::Writer>>,
     /// Tasks that are cut off at the end.
     background: JoinSet<()>,
@@ -51,13 +53,20 @@ impl Service {
             }
             daemon.member(&path)
         };
+        let deletions = Deletions::default();
+        if config.entries.iter().any(|entry| entry.directory().is_some()) {
+            background.spawn(deletions.clone().run());
+        }
         for entry in config.entries {
             match entry {
                 Entry::Database(database) => listed.push(add(database)?),
-                Entry::Directory(dir) if dir.watch => watches.push(Watch::new(dir, &daemon)?),
+                Entry::Directory(dir) if dir.watch => {
+                    watches.push(Watch::new(dir, &daemon, deletions.clone())?)
+                }
                 Entry::Directory(dir) => {
+                    let path = dir.dir.clone();
                     for database in blocking(move || found_in(&dir)).await? {
-                        add(database)?;
+                        deletions.track(&path, add(database)?);
                     }
                 }
             }
@@ -93,7 +102,7 @@ impl Service {
             let first = listen(&daemon, &socket).await;
             graceful.spawn(serve_control(daemon.clone(), socket, first, closing.clone()));
         }
-        Ok(Self { daemon, listed, status_files, background, graceful, closing })
+        Ok(Self { daemon, listed, deletions, status_files, background, graceful, closing })
     }
 
     /// Takes no more requests, then stops every database after a final upload.
@@ -106,6 +115,7 @@ impl Service {
             () = keep_writing_statuses(self.daemon.clone(), self.status_files.clone()) => unreachable!("it is endless"),
         };
         write_statuses(&self.daemon, &self.status_files).await;
+        self.deletions.finish().await;
         closed
     }
 }

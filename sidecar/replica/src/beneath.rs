@@ -17,8 +17,9 @@ const MARKER: &str = "deleted-";
 const TAG_COPIES: &str = "/_tags/files/";
 
 /// What a listing from above shows of one replica.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sighting {
+    pub newest: Txid,
     /// Of the newest level 0 file.
     pub written: Option<Timestamp>,
     /// When its database was marked as deleted, unless it has been written since.
@@ -40,7 +41,7 @@ pub fn replicas_in(entries: &[Entry]) -> BTreeMap<String, Sighting> {
     }
     let sighting = |(path, (newest, written)): (&str, _)| {
         let deleted = markers.range((path, newest)..).next().filter(|(at, _)| at.0 == path);
-        (path.to_owned(), Sighting { written, deleted: deleted.map(|(_, time)| *time) })
+        (path.to_owned(), Sighting { newest, written, deleted: deleted.map(|(_, time)| *time) })
     };
     found.into_iter().map(sighting).collect()
 }

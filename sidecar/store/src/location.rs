@@ -14,8 +14,8 @@ use crate::counted::counted;
 use crate::names::{ESCAPED, clean, endpoint_url, is_private, key_prefix};
 use crate::retry::{RetryPolicy, retrying};
 use crate::setting::{Setting, Slot};
-use crate::spellings::{Spelling, Spellings};
-use crate::{Backend, Settings, SharedStore};
+use crate::spellings::{Spelling, Spellings, list_each};
+use crate::{Backend, Entry, Settings, SharedStore};
 
 /// Litestream's replica types that we lack.
 const UNSUPPORTED: [&str; 6] = ["abs", "sftp", "webdav", "webdavs", "nats", "oss"];

@@ -146,7 +146,9 @@ impl Spellings {
 /// The objects under all the spellings. One that is refused does not matter if another has objects.
 pub async fn list_each(all: &[Spelling]) -> Result<Vec<Entry>> {
     let (mut entries, mut failure) = (Vec::new(), None);
-    for (index, listing) in join_all(all.iter().map(|it| it.store.list(""))).await.into_iter().enumerate() {
+    for (index, listing) in
+        join_all(all.iter().map(|it| it.store.list(""))).await.into_iter().enumerate()
+    {
         match listing {
             Ok(listed) => entries.extend(listed),
             Err(error) if error.kind == Kind::Unavailable => return Err(error),

@@ -34,6 +34,18 @@ const A_BAD_DELETE: &str = r#"
         swamp-sidecar replicate -once -config litestream.yml
     done"#;
 
+/// The databases of the page's config are in their replicas, one as deleted, and the disk is empty.
+const A_LOST_MACHINE: &str = r#"
+    cp page.yml etc/litestream.yml
+    printf '#!/bin/sh\ntrap exit TERM\nwhile sleep 0.1; do :; done\n' >bin/myapp && chmod +x bin/myapp
+    cd var/lib/app && mkdir tenants/eu
+    for db in app tenants/acme tenants/eu/globex tenants/initech; do
+        sqlite3 $db.db 'create table orders(x); insert into orders values (1), (2)'
+    done
+    swamp-sidecar replicate -once -config ../../../page.yml
+    swamp-sidecar replicate -config ../../../page.yml -exec 'rm tenants/initech.db' || true
+    cd .. && rm -r app"#;
+
 /// What else a page's examples speak of.
 fn setting(page: &str) -> &'static str {
     match page {
@@ -42,6 +54,7 @@ fn setting(page: &str) -> &'static str {
         }
         "docs/history.md" | "docs/lineages.md" => TWO_LINEAGES,
         "docs/operations.md" => r#"sqlite3 app.db "vacuum into 'app.db.kept-20261028T120000Z'""#,
+        "docs/recovery.md" => A_LOST_MACHINE,
         "docs/restore.md" => "swamp-sidecar write --db commits.db --replica s3://acme/team -- true",
         "docs/undo.md" => A_BAD_DELETE,
         _ => "",
@@ -129,6 +142,9 @@ fn every_shell_example_works() {
             continue;
         }
         let sandbox = sandbox_with_product();
+        if let Some(config) = page.blocks.iter().find(|block| block.language == "yaml") {
+            sandbox.write_file("page.yml", confine(&config.text, &sandbox));
+        }
         shell(&sandbox, &confine(&format!("{COMMON}\n{}", setting(name)), &sandbox)).ok();
         let _served = sandbox.path("served.yml").exists().then(|| {
             let daemon = sandbox.sidecar(["replicate", "-config", "served.yml"]).spawn();

@@ -6,6 +6,7 @@ mod cost;
 mod failures;
 mod follow;
 mod litestream;
+mod machine;
 mod operators;
 mod unusual;
 mod verify;

@@ -99,6 +99,11 @@ enum StateRoot {
 }
 
 impl Directory {
+    /// What every database in it starts from. Its replicas are the ones that theirs lie under.
+    pub fn template(&self) -> &Database {
+        &self.template
+    }
+
     /// The database that this entry would make of `path`, judged by the name alone.
     pub fn database(&self, path: &Path) -> Option<Database> {
         let relative = path.strip_prefix(&self.dir).ok()?.to_str()?;
@@ -188,9 +193,6 @@ pub(super) fn read(db: &Section, number: usize, top_level: &TopLevel) -> Result<
             let pattern = pattern.ok_or_else(missing)?;
             let state = meta_dir.map(StateRoot::MetaDir).or(meta_path.map(StateRoot::MetaPath));
             let template = database(db, dir.clone(), top_level)?;
-            if template.restore_if_missing {
-                db.warn("restore-if-db-not-exists", "has no effect with 'dir'");
-            }
             let state = state.unwrap_or(StateRoot::Beside);
             Ok(Entry::Directory(Directory { dir, pattern, recursive, watch, state, template }))
         }

@@ -38,7 +38,8 @@ pub async fn restore_missing(config: &Config) -> Result<()> {
         !dir.join(UNFINISHED).exists() && directories.iter().any(has_databases)
     };
 
-    let (mut reports, mut failures) = (stream::iter(settled).chain(restore(wanted, options)), vec![]);
+    let (mut reports, mut failures) =
+        (stream::iter(settled).chain(restore(wanted, options)), vec![]);
     while let Some(report) = reports.next().await {
         if let Some(error) = log(report, looks_whole).await {
             failures.push(error);
@@ -62,7 +63,9 @@ async fn log(report: Report, looks_whole: impl Fn(&Path) -> bool) -> Option<Erro
     let path = report.path.display();
     match report.outcome {
         Outcome::Restored(..) => info!(%path, "restore completed"),
-        Outcome::Exists if report.dir.is_none() => info!(%path, "database exists, skipping restore"),
+        Outcome::Exists if report.dir.is_none() => {
+            info!(%path, "database exists, skipping restore")
+        }
         Outcome::Exists | Outcome::Missing => {}
         Outcome::Appeared => info!(%path, "database was created meanwhile, skipping restore"),
         Outcome::Deleted(time) => {

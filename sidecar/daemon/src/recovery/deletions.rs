@@ -86,7 +86,8 @@ impl Deletions {
         self.look().await;
         let all = std::mem::take(&mut *lock(&self.0)).into_values().flatten();
         let finish = async |(path, Tracked { telling, told, .. }): (PathBuf, Tracked)| {
-            if timeout(LAST_WAIT, join_all(telling)).await.is_err() && told != Some(Fate::Replicated)
+            if timeout(LAST_WAIT, join_all(telling)).await.is_err()
+                && told != Some(Fate::Replicated)
             {
                 let hint = "a restore of the whole directory may bring it back";
                 error!(path = %path.display(), hint, "the deletion was not recorded in the replica");
@@ -134,9 +135,7 @@ fn look_at(dir: &Path, members: &mut BTreeMap<PathBuf, Tracked>) {
         tracked.tell();
     }
     members.retain(|_, it| {
-        matches!(it.seen, Seen::There | Seen::Gone)
-            || !it.member.is_stopped()
-            || !it.has_told()
+        matches!(it.seen, Seen::There | Seen::Gone) || !it.member.is_stopped() || !it.has_told()
     });
 }
 
@@ -149,7 +148,9 @@ impl Tracked {
 
     fn tell(&mut self) {
         if self.seen == Seen::There && self.told == Some(Fate::Replicated) {
-            return if self.has_told() { self.telling.clear() };
+            return if self.has_told() {
+                self.telling.clear()
+            };
         }
         let state = self.member.status().state;
         let failure = state.error.map(|(_, error)| error.kind);

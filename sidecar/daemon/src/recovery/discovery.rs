@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
-use base::{Context, Error, Result};
+use base::{Context, Error, Result, Txid};
 use futures::future::join_all;
 use jiff::Timestamp;
 use replica::beneath::{Sighting, replicas_in};
@@ -24,6 +24,8 @@ pub struct Found {
     pub name: String,
     /// Or why the entry has no database of this name.
     pub database: Result<Database, &'static str>,
+    /// The highest TXID in any of its replicas.
+    pub newest: Txid,
     /// When it was deleted on purpose.
     pub deleted: Option<Timestamp>,
 }
@@ -54,6 +56,7 @@ pub async fn discover(directory: &Directory, replica: Option<&str>) -> Discovery
     let folded: BTreeSet<_> = sightings.keys().map(|name| name.to_lowercase()).collect();
     let judge = |(name, sightings): (String, Vec<Sighting>)| Found {
         database: member(directory, &name, &folded),
+        newest: sightings.iter().map(|it| it.newest).fold(Txid::FIRST, Txid::max),
         deleted: deleted(&sightings),
         name,
     };

@@ -39,7 +39,7 @@ pub async fn plan(config: &Config, options: &Options, is_chosen: fn(&Database) -
             settle(dir.clone(), Outcome::Empty(directory.template().replicas[0].location.clone()));
         }
         unread.into_iter().for_each(|error| settle(dir.clone(), Outcome::Unlisted(error)));
-        for Found { name, database, deleted } in found {
+        for Found { name, database, deleted, .. } in found {
             let (rank, rival) = (name.len(), owners.rival(directory, &name));
             match (database, rival) {
                 (Err(reason), None) => settle(dir.clone(), Outcome::Ignored { name, reason }),

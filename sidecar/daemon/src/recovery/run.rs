@@ -120,11 +120,14 @@ impl Run {
         let memory = self.memory.acquire_many(units).await.map_err(Error::failed)?;
         let progress = self.options.fetched.clone().map(|fetched| -> Progress {
             let told = AtomicU64::new(0);
-            Arc::new(move |done, _| fetched(done.saturating_sub(told.swap(done, Ordering::Relaxed))))
+            Arc::new(move |done, _| {
+                fetched(done.saturating_sub(told.swap(done, Ordering::Relaxed)))
+            })
         });
         let request =
             Request { state_dir: settings.state_dir, progress, ..Request::new(settings.db) };
-        let mut prepared = prepare(&replica.with_listing(Some(listed)), request, &self.clock).await?;
+        let mut prepared =
+            prepare(&replica.with_listing(Some(listed)), request, &self.clock).await?;
         if let Some(depth) = self.options.integrity {
             prepared.check_integrity(depth).await?;
         }

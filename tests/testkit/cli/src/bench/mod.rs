@@ -10,6 +10,7 @@ mod content;
 mod crowd;
 mod growth;
 mod history;
+mod machine;
 mod many;
 mod queries;
 mod rig;
@@ -37,6 +38,7 @@ const ROWS: &[Row] = &[
     ("start", start::to_first_acknowledgement),
     ("restore-small", transfers::small_restore),
     ("restore-files", transfers::restore_of_many_files),
+    ("restore-all", machine::restore_all),
     ("large", transfers::large_upload_and_restore),
     ("query", queries::by_key_and_by_scan),
     ("query-vfs", queries::beside_litestreams_vfs),

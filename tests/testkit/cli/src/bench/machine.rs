@@ -1,0 +1,56 @@
+//! Restoring every database of a lost machine.
+
+use std::time::Duration;
+
+use testkit::{App, Kind, Sandbox, Tool};
+
+use super::Effort;
+use super::rig::{Cost, check, timed};
+use super::table::Line;
+use super::table::Unit::{Bytes, Count, Seconds};
+
+const LATENCY: Duration = Duration::from_millis(50);
+
+pub fn restore_all(effort: Effort) -> Vec<Line> {
+    let count = effort.pick(5, 100, 1000);
+    let sandbox = Sandbox::new();
+    let replicas = sandbox.backend(Kind::Minio);
+    let (proxy, distant) = replicas.proxied();
+    let names: Vec<_> = (0..count).map(|number| format!("{number}.db")).collect();
+    let path = |dir: &str, name: &str| sandbox.path(format!("{dir}/{name}"));
+    let ours = |words: &[&str], dir: &str, url: String| {
+        let entry = serde_json::json!({ "dir": dir, "pattern": "*.db", "replica": { "url": url } });
+        let config = sandbox.write_file("config.yml", format!("dbs: [{entry}]"));
+        let command = sandbox.sidecar(words).arg("-config").arg(config);
+        Cost::of(command.deadline(Duration::from_secs(600)))
+    };
+    // Each has a snapshot of about 100 kB, and a commit after it.
+    for rows in [72, 12] {
+        names.iter().for_each(|name| App::open(path("source", name)).insert(rows));
+        ours(&["replicate", "-once"], "source", replicas.url());
+    }
+
+    proxy.set_latency(LATENCY);
+    let all = ours(&["restore", "-all"], "ours", distant.url());
+    let requests = proxy.take_traffic().requests.len();
+    let one_by_one = timed(|| {
+        for name in &names {
+            let restore = sandbox.litestream(["restore", "-o"]).arg(path("theirs", name));
+            restore.arg(distant.at(name).url()).ok();
+        }
+    });
+    let each = [requests, proxy.take_traffic().requests.len()].map(|it| it as f64 / count as f64);
+    for name in &names {
+        check(Tool::Ours, &path("source", name), &path("ours", name));
+        check(Tool::Litestream, &path("source", name), &path("theirs", name));
+    }
+    let measure = format!(
+        "`restore -all` of {count} small databases, beside a loop over `restore`; S3 at 50 ms"
+    );
+    vec![
+        Line::pair(measure, Seconds, [all.seconds, one_by_one]).at_most(10.0),
+        Line::pair("… requests for each", Count, each),
+        Line::new("… CPU", Seconds, all.cpu()),
+        Line::new("… peak memory", Bytes, all.peak()),
+    ]
+}
