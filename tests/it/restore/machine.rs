@@ -99,7 +99,10 @@ impl Machine {
             |it: &str| ["-litestream/", ".db-wal", ".db-shm"].iter().any(|x| it.contains(x));
         assert_eq!(names.filter(|name| !is_aside(name)).collect::<Vec<_>>(), paths);
         for path in paths {
-            assert_same_rows(self.sandbox.path(format!("was/{path}")), disk.join(path));
+            // Litestream adds tables of its own.
+            let records = |db| sqlite::query(db, "SELECT * FROM records");
+            let was = records(self.sandbox.path(format!("was/{path}")));
+            assert!(!was.is_empty() && was == records(disk.join(path)), "{path} differs");
         }
     }
 
