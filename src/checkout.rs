@@ -18,6 +18,7 @@ use supervisor::identity::ThisMachine;
 use supervisor::sidecars::Detached;
 use supervisor::turn::{self, Checkout, Options, ReadTurn};
 
+use crate::cli::key_variables;
 use crate::output;
 use crate::progress::Progress;
 
@@ -210,8 +211,10 @@ impl Opened {
     }
 
     /// What a command needs in order to run one of ours on the same copy.
-    pub fn variables(&self) -> [(&'static str, OsString); 2] {
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
         [(DB_VAR, self.checkout.copy.db().into()), (REPLICA_VAR, self.replica.clone().into())]
+            .into_iter()
+            .chain(key_variables())
     }
 }
 

@@ -40,8 +40,12 @@ pub struct Place {
 }
 
 impl TimelineArgs {
+    pub fn place(&self) -> Result<Place> {
+        self.config.place(&self.replica)
+    }
+
     pub async fn open(&self) -> Result<Box<dyn Timeline>> {
-        let place = self.config.place(&self.replica)?;
+        let place = self.place()?;
         Ok(match datastore_history::open(&place.location, None).await? {
             Some(history) => Box::new(history),
             None => Box::new(open_plain(&place.location, &place.replica()).await?),
@@ -76,6 +80,16 @@ impl ReplicaConfig {
 }
 
 impl Place {
+    /// In a folder, new files get the mode and the owner of an LTX file that is there.
+    pub async fn keep_permissions(&mut self) -> Result<()> {
+        let Some(folder) = self.location.local_path() else { return Ok(()) };
+        let files = self.location.open(RetryPolicy::Long).list("").await?;
+        if let Some(model) = files.iter().rfind(|file| file.key.ends_with(".ltx")) {
+            self.location = self.location.clone().like(folder.join(&model.key));
+        }
+        Ok(())
+    }
+
     pub fn replica(&self) -> Replica {
         match &self.configured {
             Some((_, database)) => database.replica(),

@@ -4,6 +4,7 @@ mod completions;
 mod data;
 mod databases;
 mod diff;
+mod encrypt;
 mod history;
 mod info;
 mod lease;
@@ -35,7 +36,7 @@ use std::process::ExitCode;
 
 use clap::CommandFactory;
 
-use crate::cli::PROGRAM;
+use crate::cli::{PROGRAM, with_key_flags};
 
 /// Keeps a SQLite database in a bucket.
 ///
@@ -56,7 +57,7 @@ Examples:
 
 /// Every command and flag.
 pub fn definition() -> clap::Command {
-    Cli::command().bin_name(PROGRAM)
+    Cli::command().bin_name(PROGRAM).mut_subcommands(with_key_flags)
 }
 
 /// The same, less the commands that only programs run.
@@ -95,6 +96,7 @@ pub enum Command {
     Diff(diff::Args),
     Tag(tag::Args),
     Rollback(rollback::Args),
+    Encrypt(encrypt::Args),
     Lineage(lineage::Args),
     Lease(lease::Args),
     Verify(verify::Args),
@@ -130,6 +132,7 @@ impl Command {
             Self::Diff(args) => diff::run(args).await,
             Self::Tag(args) => tag::run(args).await,
             Self::Rollback(args) => rollback::run(args).await,
+            Self::Encrypt(args) => encrypt::run(args).await,
             Self::Lineage(args) => lineage::run(args).await,
             Self::Lease(args) => lease::run(args).await,
             Self::Verify(args) => verify::run(args).await,

@@ -62,6 +62,15 @@ pub fn translate(command: &clap::Command, syntax: Syntax, args: &[OsString]) -> 
                 return bad(format!("flag needs an argument: -{name}"));
             };
             spelled.push("=");
+            let is_repeatable = |flag: &clap::Arg| {
+                flag.get_long() == Some(&name)
+                    && matches!(flag.get_action(), clap::ArgAction::Append)
+            };
+            if command.get_arguments().any(is_repeatable) {
+                spelled.push(value);
+                flags.push(spelled);
+                continue;
+            }
             // Scripts pass an unset variable to mean "not given".
             flags.retain(|flag| !flag.as_encoded_bytes().starts_with(spelled.as_encoded_bytes()));
             if !value.is_empty() {

@@ -10,7 +10,7 @@ use clap::FromArgMatches;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 use self::go_flags::{Request, Syntax};
-use crate::cli::{Dialect, PROGRAM, report};
+use crate::cli::{Dialect, PROGRAM, report, use_keys};
 use crate::commands::{Cli, Command, definition};
 use crate::output;
 
@@ -89,6 +89,7 @@ pub fn parse(mut args: Vec<OsString>) -> Result<(Command, Dialect), ExitCode> {
     }
     let argv = std::iter::once(OsStr::new(PROGRAM)).chain(args.iter().map(OsString::as_os_str));
     let matches = root.try_get_matches_from_mut(argv);
+    matches.iter().try_for_each(use_keys).map_err(fail)?;
     match matches.and_then(|mut matches| Cli::from_arg_matches_mut(&mut matches)) {
         Ok(cli) => Ok((cli.command, dialect)),
         Err(error) if dialect == Dialect::Litestream => Err(match go_wording(&error) {

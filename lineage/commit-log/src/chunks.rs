@@ -3,15 +3,17 @@
 
 use std::collections::BTreeSet;
 use std::io::Read;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 
 use base::clock::blocking;
 use base::mutex::lock;
-use base::{Code, Context, Error, Result, printable};
+use base::{Code, Context, Error, Kind, Result, printable};
 use bytes::Bytes;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use sha2::Digest;
+use store::encryption::{Envelope, HEADER_BYTES_MAX, KeyNames, Opener, seal, stored_bytes_max};
 use store::{Entry, Put, SharedStore};
 use tokio::sync::Semaphore;
 
@@ -112,10 +114,16 @@ impl Chunks {
         if is_there && self.store.copy(&entry, &entry.key).await.is_ok() {
             return Ok(());
         }
-        self.store.put(&entry.key, bytes, Put::OVERWRITE).await.map(drop)
+        self.store
+            .put(&entry.key, seal(self.store.keys(), bytes).await?, Put::OVERWRITE)
+            .await
+            .map(drop)
     }
 
     async fn holds(&self, key: &str, bytes: &[u8]) -> Result<bool> {
+        if !self.store.keys().is_empty() {
+            return self.holds_encrypted(key, bytes).await;
+        }
         let has = async |range: std::ops::Range<u64>| {
             let expected = &bytes[range.start as usize..bytes.len().min(range.end as usize)];
             Ok::<_, Error>(self.store.get(key, range).await?.is_some_and(|found| found == expected))
@@ -126,6 +134,22 @@ impl Chunks {
             return Ok(false);
         }
         stream::iter(ranges).map(has).buffered(RANGES_AT_ONCE).try_all(std::future::ready).await
+    }
+
+    /// One that is plain, or is for other recipients, does not count.
+    async fn holds_encrypted(&self, key: &str, mut bytes: &[u8]) -> Result<bool> {
+        let (size, recipients) = (bytes.len() as u64, self.store.keys().recipient_names());
+        let start = self.store.get(key, 0..HEADER_BYTES_MAX).await?;
+        if start.and_then(|start| KeyNames::in_header(&start)) != Some(recipients) {
+            return Ok(false);
+        }
+        match self.fetch(key, size).await {
+            Err(error) if error.has_code(Code::DataBlobDamaged) => Ok(false),
+            pieces => {
+                let is_next = |piece: &Bytes| bytes.split_off(..piece.len()) == Some(piece);
+                Ok(pieces?.iter().all(is_next) && bytes.is_empty())
+            }
+        }
     }
 
     /// Hands the content to `write`, on a blocking thread. Each chunk is checked before it is handed
@@ -167,21 +191,52 @@ impl Chunks {
     /// The bytes of a chunk, checked against its size and its digest.
     async fn load(&self, namespace: &str, part: Part) -> Result<Vec<Bytes>> {
         let key = key(namespace, part.sha256);
+        let chunk = self.fetch(&key, part.size).await?;
+        match blocking(move || (Part::of(&chunk), chunk)).await {
+            (found, chunk) if found == part => Ok(chunk),
+            _ => Err(damaged(format!("{} does not match its digest", printable(&key)))),
+        }
+    }
+
+    /// The content of a chunk that should have `size` bytes of it.
+    async fn fetch(&self, key: &str, size: u64) -> Result<Vec<Bytes>> {
         let mut chunk = Vec::new();
-        let read = |range| self.store.get(&key, range);
-        let mut replies = stream::iter(ranges(part.size)).map(read).buffered(RANGES_AT_ONCE);
+        let read = |range| self.store.get(key, range);
+        let ranges = ranges(*self.stored_sizes(size).end());
+        let mut replies = stream::iter(ranges).map(read).buffered(RANGES_AT_ONCE);
         while let Some(reply) = replies.try_next().await? {
-            let bytes = reply.ok_or_else(|| missing(&key))?;
+            let bytes = reply.ok_or_else(|| missing(key))?;
             let has_ended = (bytes.len() as u64) < RANGE_BYTES;
             chunk.push(bytes);
             if has_ended {
                 break;
             }
         }
-        match blocking(move || (Part::of(&chunk), chunk)).await {
-            (found, chunk) if found == part => Ok(chunk),
-            _ => Err(damaged(format!("{} does not match its digest", printable(&key)))),
+        // The content may itself be an age file, but only an encrypted chunk is larger than it.
+        let stored = chunk.iter().map(|bytes| bytes.len() as u64).sum();
+        if stored == size || self.store.keys().is_empty() {
+            return Ok(chunk);
         }
+        self.decrypt(chunk, stored).await.map_err(|error| match error.kind {
+            Kind::Damaged => damaged(error.during(printable(key)).message),
+            _ => error.during(printable(key)),
+        })
+    }
+
+    async fn decrypt(&self, chunk: Vec<Bytes>, stored: u64) -> Result<Vec<Bytes>> {
+        let Some(envelope) = Envelope::of(self.store.keys(), &chunk[0], stored)? else {
+            return Ok(chunk);
+        };
+        let (mut opener, mut content) = (Opener::new(envelope), Vec::new());
+        for piece in chunk {
+            content.extend(opener.add(piece).await?);
+        }
+        Ok(content)
+    }
+
+    /// The sizes that an object with this much content may have. An age header has no fixed length.
+    fn stored_sizes(&self, size: u64) -> RangeInclusive<u64> {
+        size..=if self.store.keys().is_empty() { size } else { stored_bytes_max(size) }
     }
 
     /// Gives a namespace the chunks of some content that another one has.
@@ -225,7 +280,7 @@ impl Chunks {
             let key = key(&namespace, part.sha256);
             let checked = match listed.get(&key) {
                 None => Err(missing(&key)),
-                Some(&size) if size != part.size => {
+                Some(&size) if !self.stored_sizes(part.size).contains(&size) => {
                     Err(damaged(format!("{} has {size} bytes, not {}", printable(&key), part.size)))
                 }
                 Some(_) if read_all => {

@@ -8,7 +8,7 @@ use base::{Code, Error, Kind, Result, Txid};
 use bytes::Bytes;
 use replica::{Listed, Replica};
 use serde::Serialize;
-use store::{Connections, Location, Put, RetryPolicy, SharedStore, Written};
+use store::{Connections, Keys, Location, Put, RetryPolicy, SharedStore, Written};
 use tokio::time::sleep;
 
 use crate::record::{MARKER_KEY, RECORD_BYTES_MAX, REPLICAS, encode};
@@ -78,6 +78,10 @@ impl Datastore {
     /// these do not, since they hold none of its data.
     pub(crate) fn records(&self) -> &SharedStore {
         &self.records
+    }
+
+    pub fn keys(&self) -> &Keys {
+        self.store.keys()
     }
 
     /// Whether a request costs a round trip over a network, and so is worth saving.

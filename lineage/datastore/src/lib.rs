@@ -15,6 +15,7 @@ mod context;
 pub mod copy;
 mod datastore;
 pub mod decide;
+pub mod encryption;
 mod event;
 mod fence;
 pub mod files;

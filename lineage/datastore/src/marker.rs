@@ -15,6 +15,8 @@ use crate::{Datastore, Root};
 /// The file beside a copy that keeps the result of the probe for create-only writes.
 pub const CREATE_ONLY_MEMO: &str = "create-only.json";
 const FORMAT: u64 = 3;
+/// The same with encrypted content. swamp refuses it, and so writes nothing plain there.
+const ENCRYPTED_FORMAT: u64 = 1003;
 /// Our `writtenBy`. A random id follows, which tells apart services with one bucket and path.
 const WRITTEN_BY: &str = "swamp-sidecar ";
 /// What file systems and consoles leave in a folder that its owner thinks of as empty.
@@ -26,6 +28,7 @@ const LEAVE_IT_TO_SWAMP: &str =
 pub struct Marker {
     /// Unique to this datastore. A marker that swamp wrote has none.
     pub id: Option<String>,
+    pub is_encrypted: bool,
 }
 
 impl Marker {
@@ -45,14 +48,14 @@ impl Marker {
             ));
         };
         let format = fields.min_reader_format.filter(|&min| min > FORMAT).unwrap_or(fields.format);
-        if format != FORMAT {
+        if ![FORMAT, ENCRYPTED_FORMAT].contains(&format) {
             return Err(Error::of(
                 Code::DatastoreFormatUnsupported,
                 format!("the datastore has format {format}, and only format {FORMAT} is supported"),
             ));
         }
         let id = fields.written_by.as_str().and_then(|by| by.strip_prefix(WRITTEN_BY));
-        Ok(Self { id: id.map(str::to_owned) })
+        Ok(Self { id: id.map(str::to_owned), is_encrypted: format == ENCRYPTED_FORMAT })
     }
 }
 
@@ -132,15 +135,29 @@ pub fn refuse_filesystem_datastore(folder: &Path) -> Result<()> {
 /// Before a first write: creates the marker if there is none.
 pub async fn set_up(datastore: &Datastore, found: Option<Marker>) -> Result<Marker> {
     require_create_only(datastore, None).await?;
-    if let Some(marker) = found {
-        return Ok(marker);
+    datastore.keys().check_writable()?;
+    match found {
+        Some(marker) => Ok(marker),
+        None => create(datastore).await,
     }
+}
+
+/// The datastore is encrypted from the start if there are keys.
+async fn create(datastore: &Datastore) -> Result<Marker> {
+    let format = if datastore.keys().is_empty() { FORMAT } else { ENCRYPTED_FORMAT };
     let fresh =
-        json!({"format": FORMAT, "writtenBy": WRITTEN_BY.to_owned() + &datastore.clock().uuid()});
+        json!({"format": format, "writtenBy": WRITTEN_BY.to_owned() + &datastore.clock().uuid()});
     match datastore.create(MARKER_KEY, &fresh).await? {
         true => Marker::parse(encode(&fresh)),
         false => Marker::parse(datastore.fetch(MARKER_KEY).await?.unwrap_or_default()),
     }
+}
+
+/// It keeps the datastore's id.
+pub(crate) async fn set_encrypted(datastore: &Datastore, marker: &Marker) -> Result<()> {
+    let written_by = marker.id.as_ref().map(|id| format!("{WRITTEN_BY}{id}"));
+    let marked = json!({"format": ENCRYPTED_FORMAT, "writtenBy": written_by});
+    datastore.overwrite(MARKER_KEY, &marked).await
 }
 
 /// Refuses a store on which two writers could both take the lease. The file `memo` keeps the result

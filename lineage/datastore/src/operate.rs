@@ -8,6 +8,7 @@ use base::{Code, Error, Kind, Result, Txid};
 use engine::replicator::{Replicator, Settings, Standing};
 use engine::restore::{self, Request, Seeding};
 use engine::state_dir::StateDir;
+use replica::encryption::{Progress, Survey};
 
 use crate::collect::delete_kept;
 use crate::contents::ContentsOf;
@@ -21,7 +22,7 @@ use crate::record::{Head, Part};
 use crate::start::create_start;
 use crate::state::{self, DatastoreState, Disposal, Lineage, StateCache};
 use crate::update::restore_head;
-use crate::{Datastore, Event, Events, Fence, kept, uploads};
+use crate::{Datastore, Event, Events, Fence, encryption, kept, uploads};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chosen {
@@ -90,22 +91,48 @@ impl Operator {
         machine: &dyn Machine,
         interrupted: impl Future<Output = Error>,
     ) -> Result<Chosen> {
-        let (datastore, state) = (&self.datastore, self.state().await?);
+        let state = self.state().await?;
+        state.check_keys(self.datastore.keys())?;
         published(&state, lineage)?;
+        let choose = async |lease: &Lease| self.choose_under(lease, lineage, machine).await;
+        self.under_lease(&state, machine, interrupted, choose).await
+    }
+
+    /// Rewrites every file and chunk for the recipients of the datastore's keys, under the lease.
+    pub async fn encrypt(
+        &self,
+        machine: &dyn Machine,
+        interrupted: impl Future<Output = Error>,
+        progress: Progress<'_>,
+    ) -> Result<Survey> {
+        encryption::check(&self.datastore).await?;
+        let rewrite =
+            async |lease: &Lease| encryption::rewrite(&self.datastore, lease, progress).await;
+        self.under_lease(&self.state().await?, machine, interrupted, rewrite).await
+    }
+
+    async fn under_lease<T>(
+        &self,
+        state: &DatastoreState,
+        machine: &dyn Machine,
+        interrupted: impl Future<Output = Error>,
+        work: impl AsyncFnOnce(&Lease) -> Result<T>,
+    ) -> Result<T> {
+        let datastore = &self.datastore;
         let fence = match lease::availability(datastore, machine).await? {
             Availability::Free(highest) => Fence::after(highest.max(state.highest_fence()))?,
             Availability::Taken(holder) => return Err(lease::busy(&holder)),
         };
         let lease = Lease::take(datastore, machine, fence, lease::TTL).await?;
         let lease = lease.ok_or_else(|| lease::busy(lease::RIVAL))?;
-        let chosen = tokio::select! {
+        let outcome = tokio::select! {
             biased;
             error = interrupted => Err(error),
-            chosen = datastore.watched(self.choose_under(&lease, lineage, machine)) => chosen,
+            outcome = datastore.watched(work(&lease)) => outcome,
         };
         // A lease that stays expires by itself.
-        let _ = lease.release(chosen.as_ref().err()).await;
-        chosen.map_err(|error| match error.hint {
+        let _ = lease.release(outcome.as_ref().err()).await;
+        outcome.map_err(|error| match error.hint {
             Some(_) => error,
             None => error.with_hint("no lineage was deleted; run the same command again"),
         })
@@ -119,6 +146,7 @@ impl Operator {
     ) -> Result<Chosen> {
         lease.check().await?;
         let (datastore, state) = (&self.datastore, self.state().await?);
+        state.check_keys(datastore.keys())?;
         let head = published(&state, lineage)?;
         let others = (state.lineages.values())
             .filter(|it| it.published().is_some() && (it.fence != lineage || !state.is_ours(it)));

@@ -18,6 +18,8 @@ pub(crate) const PRUNE_EVERY: u64 = 16;
 
 pub(crate) const MARKER_KEY: &str = "_control/datastore-format";
 pub(crate) const LEASES: &str = "_control/writer/";
+/// Among the lineages, so that a listing of those shows it.
+pub(crate) const ENCRYPTION_KEY: &str = "_control/lineage/encryption.json";
 pub(crate) const LINEAGES: &str = "_control/lineage/";
 pub(crate) const REPLICAS: &str = "_litestream/";
 

@@ -130,6 +130,13 @@ codes! {
         DatabaseMissing = "database_missing", NotFound, "The database does not exist yet";
         ReplicatorStopped = "replicator_stopped", Failed, "Replication of the database ended before the request was done";
     }
+    "Encryption", "" {
+        EncryptionKeyMissing = "encryption_key_missing", Refused, "The replica or datastore is encrypted, and no identity was given";
+        EncryptionKeyWrong = "encryption_key_wrong", Refused, "No identity that was given opens the replica, or a file of it. The message names the key that would";
+        EncryptionKeysUnusable = "encryption_keys_unusable", Refused, "A writer has no identity for any of its recipients, or age cannot encrypt for those together";
+        EncryptionRecipientsDiffer = "encryption_recipients_differ", Refused, "A writer's recipients are not those that the replica or datastore is encrypted for, or it is not encrypted";
+        EncryptionUnfinished = "encryption_unfinished", Refused, "`encrypt` has files left to rewrite";
+    }
     "Restoring and verifying", "" {
         ReplicaEmpty = "replica_empty", NotFound, "The replica has no files";
         ReplicaLacksRestorePoint = "replica_lacks_restore_point", NotFound, "The TXID or time is before, after or between the points that the replica keeps";

@@ -3,6 +3,7 @@
 use std::fmt::{self, Debug};
 
 const HIDDEN: &str = "REDACTED";
+const AGE_SECRET: &str = "AGE-SECRET-KEY-";
 /// A URL parameter holds a secret if its name, in lower case, contains one of these.
 const SECRET_WORDS: [&str; 7] =
     ["key", "secret", "passw", "token", "signature", "credential", "auth"];
@@ -28,7 +29,7 @@ impl<T> Debug for Secret<T> {
     }
 }
 
-/// The text without the passwords and the secret parameters of any URL in it.
+/// The text without any secret age key, and without the passwords and secret parameters of any URL.
 ///
 /// It is for what the user typed, which may be a malformed URL, or one that was taken for a path.
 pub fn redact(text: &str) -> String {
@@ -40,7 +41,21 @@ pub fn redact(text: &str) -> String {
         let scheme = pieces.next().unwrap_or_default().to_owned();
         pieces.fold(scheme, |safe, piece| safe + &without_user(piece)) + &word[url.len()..]
     };
-    text.split_inclusive(char::is_whitespace).map(word).collect()
+    without_age_keys(text).split_inclusive(char::is_whitespace).map(word).collect()
+}
+
+fn without_age_keys(text: &str) -> String {
+    let (mut safe, mut done) = (String::new(), 0);
+    for (at, _) in text.to_ascii_uppercase().match_indices(AGE_SECRET) {
+        let start = at + AGE_SECRET.len();
+        let rest =
+            text[start..].trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '-');
+        if start > done && rest.len() < text.len() - start {
+            safe.extend([&text[done..start], HIDDEN]);
+            done = text.len() - rest.len();
+        }
+    }
+    safe + &text[done..]
 }
 
 fn without_parameters(url: &str) -> String {
@@ -91,6 +106,8 @@ mod tests {
         ] {
             assert_eq!(redact(&text.replace("@@", "a+/b==")), text.replace("@@", HIDDEN));
         }
+        let keys = "é 'AGE-SECRET-KEY-@@', /cwd/age-secret-key-@@ starts AGE-SECRET-KEY-";
+        assert_eq!(redact(&keys.replace("@@", "PQ-1QX7")), keys.replace("@@", HIDDEN));
         for text in ["sftp://@@@h:22/p", "/cwd/s3:/@@@b/p", "s3://b/p?endpoint=http://@@@h"] {
             for user in ["token", "id:pass", "id:pa/ss", "id:12/ss", "id:p@ss"] {
                 assert_eq!(redact(&text.replacen("@@", user, 1)), text.replacen("@@", HIDDEN, 1));

@@ -28,6 +28,8 @@ pub struct Daemon {
     pub started_at: Timestamp,
     uptime_at_start: Duration,
     pub final_sync: FinalSync,
+    /// For a database that is registered, and so has no entry in the config.
+    pub keys: store::Keys,
     registry: Arc<Mutex<Registry>>,
     /// Whether some database has no room, which is logged once.
     is_short: Arc<AtomicBool>,
@@ -41,6 +43,7 @@ impl Daemon {
             started_at,
             uptime_at_start,
             final_sync,
+            keys: store::Keys::default(),
             registry: Arc::default(),
             is_short: Arc::default(),
         }

@@ -39,7 +39,8 @@ pub struct Service {
 impl Service {
     /// Returns once it has a read lock on every database that exists. That needs no network.
     pub async fn start(config: Config, clock: SharedClock) -> Result<Self> {
-        let daemon = Daemon::new(clock, config.final_sync);
+        let mut daemon = Daemon::new(clock, config.final_sync);
+        daemon.keys = config.keys.clone();
         let (mut background, mut graceful) = (JoinSet::new(), JoinSet::new());
         let closing = CancellationToken::new();
         if config.entries.is_empty() {

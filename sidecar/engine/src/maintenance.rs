@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use base::{Backoff, Error, Kind, Result, Txid};
+use base::{Backoff, Code, Error, Kind, Result, Txid};
 use replica::maintain::{self, Policy, Task};
 use replica::timeline::Tags;
 use replica::{FileInfo, Level};
@@ -158,6 +158,10 @@ impl Maintenance {
                     }
                     Kind::Damaged => drop(self.uploader.ask(SyncRequest::REPAIR).await?),
                     Kind::NotFound => drop(self.uploader.ask(SyncRequest::LISTING).await?),
+                    // Old files wait for their key, which is no reason to stop the uploads.
+                    _ if error.has_code(Code::EncryptionKeyWrong) => {
+                        return Err(Error { kind: Kind::Failed, ..error });
+                    }
                     _ => {}
                 }
                 return Err(error);

@@ -2,7 +2,7 @@
 
 use base::{Error, Kind, Result};
 use futures::{StreamExt, stream};
-use store::{Entry, Pace, Put, SharedStore};
+use store::{Chunks, Entry, Pace, Put, SharedStore};
 
 const RANGE_BYTES: u64 = 4 << 20;
 
@@ -14,15 +14,21 @@ pub async fn duplicate(store: &SharedStore, from: &Entry, to: &str) -> Result<()
         }
         outcome => return outcome,
     }
-    let (source, Entry { key, size, .. }) = (store.clone(), from.clone());
+    let how = Put { pace: Pace::Frugal, bytes_max: Some(from.size), ..Put::OVERWRITE };
+    store.put_chunks(to, ranges_of(store, from), how).await.map(drop)
+}
+
+/// The stored bytes of an object. It is `Kind::NotFound` if another of a different size has taken
+/// its place by the last read, which asks for one byte more to find that out.
+pub(crate) fn ranges_of(store: &SharedStore, object: &Entry) -> Chunks {
+    let (store, Entry { key, size, .. }) = (store.clone(), object.clone());
     let content = stream::iter((0..size).step_by(RANGE_BYTES as usize)).then(move |start| {
-        let (source, key, end) = (source.clone(), key.clone(), size.min(start + RANGE_BYTES));
+        let (store, key, end) = (store.clone(), key.clone(), size.min(start + RANGE_BYTES));
         async move {
-            let bytes = source.get(&key, start..end).await?;
+            let bytes = store.get(&key, start..end + u64::from(end == size)).await?;
             let bytes = bytes.filter(|bytes| bytes.len() as u64 == end - start);
             bytes.ok_or_else(|| Error::not_found(format!("{key} has gone since it was listed")))
         }
     });
-    let how = Put { pace: Pace::Frugal, bytes_max: Some(size), ..Put::OVERWRITE };
-    store.put_chunks(to, content.boxed(), how).await.map(drop)
+    content.boxed()
 }

@@ -6,7 +6,8 @@ use std::ops::Range;
 use base::{Error, Kind, Result};
 use bytes::Bytes;
 use ltx::{Piece, Reader};
-use store::SharedStore;
+use store::encryption::{Envelope, Opener};
+use store::{Keys, SharedStore};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{FileId, FileInfo, Replica};
@@ -22,6 +23,8 @@ impl FetchError {
     pub(super) fn in_file(id: FileId, error: Error) -> Self {
         match error.kind {
             Kind::Damaged => Self { error: error.during(id), file: Some(id) },
+            // It is encrypted for other keys, which no other file makes up for.
+            Kind::Refused => error.during(id).into(),
             _ => error.into(),
         }
     }
@@ -84,6 +87,37 @@ fn get(store: &SharedStore, key: String, range: Range<u64>, earlier: Option<Repl
     }))
 }
 
+/// A file that is being parsed.
+struct Reading {
+    reader: Reader,
+    has_begun: bool,
+    /// For an encrypted file.
+    opener: Option<Opener>,
+    /// What the reader has yet to be fed.
+    content: VecDeque<Bytes>,
+}
+
+impl Reading {
+    fn new(size: u64) -> Self {
+        Self { reader: Reader::new(size), has_begun: false, opener: None, content: VecDeque::new() }
+    }
+
+    /// Takes the next stored bytes. The first hold any age header whole, however small the chunks.
+    async fn add(&mut self, chunk: Bytes, keys: &Keys, size: u64) -> Result<()> {
+        if !std::mem::replace(&mut self.has_begun, true)
+            && let Some(envelope) = Envelope::of(keys, &chunk, size)?
+        {
+            self.reader = Reader::new(envelope.content_bytes());
+            self.opener = Some(Opener::new(envelope));
+        }
+        match &mut self.opener {
+            Some(opener) => self.content.extend(opener.add(chunk).await?),
+            None => self.content.push_back(chunk),
+        }
+        Ok(())
+    }
+}
+
 pub(super) struct Fetch {
     replica: Replica,
     read_ahead: ReadAhead,
@@ -92,9 +126,9 @@ pub(super) struct Fetch {
     offset: u64,
     requests: VecDeque<Request>,
     requested_bytes: u64,
-    /// The files with bytes still to parse, and the reader of the first of them.
+    /// The files with bytes still to parse, and how far the first of them is.
     unread: VecDeque<FileInfo>,
-    reader: Option<Reader>,
+    reading: Option<Reading>,
     successors: Option<String>,
     /// The keys of the copies that are read in place of deleted files.
     moved: BTreeMap<FileId, String>,
@@ -117,7 +151,7 @@ impl Fetch {
             requests: VecDeque::new(),
             requested_bytes: 0,
             unread,
-            reader: None,
+            reading: None,
             successors: None,
             moved: BTreeMap::new(),
             received: 0,
@@ -134,15 +168,20 @@ impl Fetch {
     /// The pieces of each file in turn. Their checksums are the caller's to verify.
     pub async fn piece(&mut self) -> Result<Option<(FileId, Piece)>, FetchError> {
         while let Some(&FileInfo { id, size, .. }) = self.unread.front() {
-            let mut reader = self.reader.take().unwrap_or_else(|| Reader::new(size));
-            let piece = reader.piece().map_err(|error| FetchError::in_file(id, error))?;
+            let mut reading = self.reading.take().unwrap_or_else(|| Reading::new(size));
+            let piece = reading.reader.piece().map_err(|error| FetchError::in_file(id, error))?;
             if piece.is_none() {
-                reader.feed(self.chunk(id).await?);
+                if reading.content.is_empty() {
+                    let chunk = self.chunk(id).await?;
+                    let added = reading.add(chunk, self.replica.store.keys(), size).await;
+                    added.map_err(|error| FetchError::in_file(id, error))?;
+                }
+                reading.reader.feed(reading.content.pop_front().unwrap_or_default());
             }
-            if reader.is_done() {
+            if reading.reader.is_done() {
                 self.unread.pop_front();
             } else {
-                self.reader = Some(reader);
+                self.reading = Some(reading);
             }
             if let Some(piece) = piece {
                 id.check(piece.header).map_err(|error| FetchError::in_file(id, error))?;

@@ -13,6 +13,7 @@ pub mod beneath;
 mod catalog;
 mod decode;
 mod duplicate;
+pub mod encryption;
 mod fetch;
 #[cfg(any(test, feature = "fixture"))]
 pub mod fixture;
@@ -51,6 +52,7 @@ pub use stream::encode_stream;
 use base::mutex::lock;
 use base::{Code, Context, Result, Txid};
 use ltx::Header;
+use store::encryption::{seal, seal_chunks, stored_bytes_max};
 use store::{Chunks, Pace, Put, SharedStore, Written};
 use twox_hash::XxHash3_128;
 
@@ -113,13 +115,24 @@ impl Replica {
         format!("{}{}", self.prefix, layout::key(self.store.capabilities().layout, id))
     }
 
+    fn record_key(&self) -> String {
+        format!("{}{}", self.prefix, encryption::RECORD_NAME)
+    }
+
     /// One listing of every level. Files in a layout that we cannot read are an error, never an
-    /// empty replica.
+    /// empty replica. So is an encrypted replica, without an identity.
     pub async fn list(&self) -> Result<Catalog> {
         if let Some(listed) = self.take_listing() {
             return Ok(listed.catalog);
         }
         let entries = self.store.list(&self.prefix).await?;
+        let (keys, record) = (self.store.keys(), self.record_key());
+        if keys.identity_names().0.is_empty()
+            && entries.iter().any(|entry| entry.key == record)
+            && let Some(record) = encryption::Record::read(&self.store, &record).await?
+        {
+            record.check_reader(keys, "the replica")?;
+        }
         let catalog = listing::catalog(self.store.capabilities().layout, &self.prefix, &entries)?;
         if let Some(old) = listing::last_write_by_0_3(&self.prefix, &entries)
             && let Some(newest) = catalog.ends().pop()
@@ -142,13 +155,16 @@ impl Replica {
 
     /// Reads only the header. `None` if the file does not exist.
     pub async fn header(&self, id: FileId) -> Result<Option<Header>> {
-        let bytes = self.store.get(&self.key(id), 0..Header::BYTES as u64).await?;
+        let bytes = encryption::read_start(self, id, Header::BYTES as u64).await;
+        let bytes = bytes.map_err(|error| FetchError::in_file(id, error))?;
         let parse = |bytes: Bytes| Header::parse(&bytes).and_then(|header| id.check(header));
         bytes.map(parse).transpose().during(|| id)
     }
 
-    /// Uploads a file that starts with `header`, unless its name is taken.
+    /// Uploads a file that starts with `header`, unless its name is taken. With keys, each call
+    /// stores other bytes, so only the header tells whether a stored file is this one.
     pub async fn create(&self, level: Level, header: &Header, file: Bytes) -> Result<Created> {
+        let file = seal(self.store.keys(), file).await?;
         let (key, size) = (self.key(FileId::of(level, header)), file.len() as u64);
         let written = self.store.put(&key, file, create_only(header)).await?;
         Ok(created(written, level, header, size))
@@ -164,12 +180,13 @@ impl Replica {
     ) -> Result<Created> {
         let size = Arc::new(AtomicU64::new(0));
         let count = size.clone();
-        let file = file.inspect_ok(move |chunk| {
+        let file = seal_chunks(self.store.keys(), file)?.inspect_ok(move |chunk| {
             count.fetch_add(chunk.len() as u64, Ordering::Relaxed);
         });
         let key = self.key(FileId::of(level, header));
         // A page that does not compress grows by less than an eighth, with its entry in the index.
-        let bytes_max = Some(header.stored_pages() * u64::from(header.page_size.get()) / 8 * 9);
+        let bytes_max = header.stored_pages() * u64::from(header.page_size.get()) / 8 * 9;
+        let bytes_max = Some(stored_bytes_max(bytes_max));
         let how = Put { pace, bytes_max, ..create_only(header) };
         let written = self.store.put_chunks(&key, file.boxed(), how).await?;
         Ok(created(written, level, header, size.load(Ordering::Relaxed)))

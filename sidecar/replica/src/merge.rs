@@ -14,7 +14,7 @@ use super::{FileInfo, ReadAhead, Replica};
 
 /// Divided among the inputs. Each holds one chunk while it fetches the next.
 const CHUNKS_BYTES: u64 = 4 << 20;
-const CHUNK_BYTES_MIN: u64 = 32 << 10;
+const CHUNK_BYTES_MIN: u64 = store::encryption::HEADER_BYTES_MAX;
 const CHUNK_BYTES_MAX: u64 = 1 << 20;
 /// Each parallel read leaves an idle connection, whose buffers cost memory.
 const READS_MAX: usize = 12;

@@ -11,7 +11,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 
 use crate::create_only::CreateOnly;
-use crate::{Backend, Chunks, Entry, Put, SharedStore, Store, Written, clip};
+use crate::{Backend, Chunks, Entry, Keys, Put, SharedStore, Store, Written, clip};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Operation {
@@ -72,6 +72,11 @@ pub(super) trait Layer: Send + Sync + 'static {
         async { Ok(()) }
     }
 
+    /// Keys in place of the inner store's.
+    fn keys(&self) -> Option<&Keys> {
+        None
+    }
+
     /// Called with the size of content that was read or written.
     fn transferred(&self, _operation: Operation, _bytes: usize) {}
 }
@@ -106,6 +111,10 @@ impl<L: Layer> Layered<L> {
 impl<L: Layer> Store for Layered<L> {
     fn backend(&self) -> Backend {
         self.inner.backend()
+    }
+
+    fn keys(&self) -> &Keys {
+        self.layer.keys().unwrap_or_else(|| self.inner.keys())
     }
 
     fn has_create_only(&self) -> bool {

@@ -12,6 +12,7 @@ mod carrier;
 mod connections;
 mod counted;
 pub mod create_only;
+pub mod encryption;
 mod failure;
 mod faulty;
 mod fetched;
@@ -48,6 +49,7 @@ pub use self::backend::{Capabilities, Description, Layout};
 pub use self::carrier::Carrier;
 pub use self::connections::Connections;
 use self::create_only::CreateOnly;
+pub use self::encryption::Keys;
 pub use self::faulty::{Fault, faulty};
 pub use self::fetched::with_fetched;
 pub use self::folder::Folder;
@@ -170,6 +172,11 @@ pub trait Store: Send + Sync {
 
     fn capabilities(&self) -> Capabilities {
         self.backend().capabilities()
+    }
+
+    /// What content is [encrypted](encryption) with. A store that wraps another must pass them on.
+    fn keys(&self) -> &Keys {
+        Keys::none()
     }
 
     /// False once the provider is known to lack create-only writes. They then overwrite.

@@ -11,11 +11,12 @@ use serde_json::Value;
 
 use crate::backend::Place;
 use crate::counted::counted;
+use crate::encryption::with_keys;
 use crate::names::{ESCAPED, clean, endpoint_url, is_private, key_prefix};
 use crate::retry::{RetryPolicy, retrying};
 use crate::setting::{Setting, Slot};
 use crate::spellings::{Spelling, Spellings, list_each};
-use crate::{Backend, Entry, Settings, SharedStore};
+use crate::{Backend, Entry, Keys, Settings, SharedStore};
 
 /// Litestream's replica types that we lack.
 const UNSUPPORTED: [&str; 6] = ["abs", "sftp", "webdav", "webdavs", "nats", "oss"];
@@ -27,6 +28,7 @@ pub struct Location {
     bucket: String,
     path: PathBuf,
     like: Option<PathBuf>,
+    keys: Keys,
     /// For a replica of Litestream's commands, whose path may not be spelled as `path` is.
     typed: Option<Typed>,
 }
@@ -55,7 +57,8 @@ impl Location {
 
     fn blank(backend: Backend) -> Self {
         let settings = backend.default_settings();
-        Self { settings, bucket: String::new(), path: PathBuf::new(), like: None, typed: None }
+        let (bucket, path, keys) = (String::new(), PathBuf::new(), Keys::of_process().clone());
+        Self { settings, bucket, path, like: None, keys, typed: None }
     }
 
     /// A replica from the `bucket` and `path` of a config. It is not yet validated.
@@ -206,6 +209,16 @@ impl Location {
         Self { like: Some(database.as_ref().into()), ..self }
     }
 
+    /// They start as [those of the process](Keys::use_for_process).
+    pub fn keys(&self) -> &Keys {
+        &self.keys
+    }
+
+    /// Adds identities. Recipients replace those that it had.
+    pub fn with_keys(self, keys: Keys) -> Self {
+        Self { keys: keys.or(&self.keys), ..self }
+    }
+
     /// Refuses settings that cannot work, and names them.
     pub fn validate(&self) -> Result<()> {
         let name = self.backend().name();
@@ -242,7 +255,7 @@ impl Location {
     ///
     /// A folder has no deadlines and no retries, whatever the policy.
     pub fn open(&self, policy: RetryPolicy) -> SharedStore {
-        Spellings::join(self.open_each(self.roots(), policy), false)
+        with_keys(Spellings::join(self.open_each(self.roots(), policy), false), self.keys.clone())
     }
 
     /// For reading by a URL, which cannot name a bucket path with a slash at either end as a config
@@ -253,7 +266,7 @@ impl Location {
         for typed in [format!("/{path}"), format!("{path}/")].iter().filter(|_| is_exact) {
             roots.extend(self.settings.driver().spellings(Some(typed), ""));
         }
-        Spellings::join(self.open_each(roots, policy), is_exact)
+        with_keys(Spellings::join(self.open_each(roots, policy), is_exact), self.keys.clone())
     }
 
     /// Every object beneath this location, in any spelling of its path. The keys are as [`Self::join`]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use sha2::{Digest, Sha256};
+use store::encryption::{IDENTITY_VAR, RECIPIENT_VAR};
 use store::{Backend, Location, NETWORK_VARIABLES};
 
 use crate::identity::HOSTNAME_FILE_VAR;
@@ -32,6 +33,12 @@ impl Environment {
         if let Some(key) = location.secret("sse-customer-key") {
             kept.0.insert(CUSTOMER_KEY_VAR.into(), key.expose().into());
         }
+        // The keys themselves, since their file may have been a pipe, or may change.
+        let keys = location.keys();
+        if !keys.is_empty() {
+            kept.0.insert(IDENTITY_VAR.into(), keys.identity_lines().expose().into());
+            kept.0.insert(RECIPIENT_VAR.into(), keys.recipient_lines().into());
+        }
         kept
     }
 
@@ -48,10 +55,10 @@ impl Environment {
         Self(all.filter_map(keep).collect())
     }
 
-    /// Equal for two environments that lead to the same service.
+    /// Equal for two environments that lead to the same service, and encrypt for the same recipients.
     pub fn route(&self) -> String {
         let routing = Backend::ALL.iter().map(|backend| backend.description().variables.routing);
-        let routing = routing.collect::<Vec<_>>().concat();
+        let routing = routing.chain([&[RECIPIENT_VAR][..]]).collect::<Vec<_>>().concat();
         let route: Vec<_> = self.0.iter().filter(|(name, _)| is_among(&routing, name)).collect();
         hex::encode(Sha256::digest(format!("{route:?}")))
     }

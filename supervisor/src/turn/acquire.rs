@@ -6,7 +6,7 @@ use base::{Code, Result};
 use datastore::copy::TurnLock;
 use datastore::decide::{LineageChoice, check_is_expected, choose_lineage};
 use datastore::lease::{self, Attempt, Availability, Lease, Listing, RIVAL, Release};
-use datastore::{Fence, marker};
+use datastore::{Fence, encryption, marker};
 
 use super::Checkout;
 use super::next_fence::{Outcome, try_next_fence};
@@ -55,9 +55,7 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<Acquired> {
     copy.prepare_dir()?;
     let memo = copy.shared_dir().join(marker::CREATE_ONLY_MEMO);
     waiter.unless_cancelled(marker::require_create_only(datastore, Some(&memo))).await?;
-    if seen.state.current().is_none() {
-        seen.state.marker = Some(marker::set_up(datastore, seen.state.marker.take()).await?);
-    }
+    encryption::set_up(datastore, &mut seen.state).await?;
 
     if seen.is_of_another_writer() {
         // The sidecar, whose connections we may be using, ends before the seeding.

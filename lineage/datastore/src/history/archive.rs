@@ -32,6 +32,7 @@ pub async fn note_head(datastore: &Datastore, head: &Head) -> Result<()> {
 /// After a success, each head in `state` is a point, or cannot be restored and shows as a gap. It
 /// also deletes the points that have expired.
 pub async fn keep(datastore: &Datastore, state: &DatastoreState) -> Result<()> {
+    state.check_keys(datastore.keys())?;
     loop {
         let backlog = Backlog::read(datastore, state).await?;
         let Some(newest) = backlog.heads.last().map(|it| it.head) else { return Ok(()) };

@@ -13,6 +13,7 @@ use ltx::page_table::PageTable;
 use replica::merge::{merge, rewrite};
 use replica::point::header_at;
 use replica::{Catalog, FileInfo, Replica, duplicate, roll_forward, total_size};
+use store::encryption::seal_chunks;
 use store::{Chunks, Entry, Pace, Put};
 
 use super::names::{FILES, Place, Published, Serial, Step};
@@ -187,6 +188,7 @@ impl Source {
     async fn store(&self, step: Step, header: &Header, content: Chunks) -> Result<File> {
         let name = step.name(format!("{:012x}", self.datastore.clock().random() as u64 >> 16));
         let (sizes, counted) = std::sync::mpsc::channel();
+        let content = seal_chunks(self.datastore.keys(), content)?;
         let content = content.inspect_ok(move |chunk| _ = sizes.send(chunk.len() as u64)).boxed();
         let bytes_max = Some(self.database_bytes() / 8 * 9);
         let how = Put { pace: Pace::Frugal, bytes_max, ..Put::OVERWRITE };

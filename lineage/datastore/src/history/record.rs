@@ -1,12 +1,17 @@
 //! The record of a point.
 
+use std::collections::BTreeMap;
+
 use base::{Result, Txid};
+use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::names::{FILES, POINTS, Place, Step};
 use crate::Datastore;
 use crate::record::{decode, txid};
+
+const RECORDS_AT_ONCE: usize = 16;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -50,6 +55,25 @@ impl Record {
             !files.is_empty() && files.iter().all(|file| Step::of_name(&file.name).is_some())
         }))
     }
+}
+
+/// After files have been rewritten: gives each record the sizes that its files have now.
+pub async fn renew_sizes(datastore: &Datastore) -> Result<()> {
+    let files = datastore.ask(datastore.store().list(FILES)).await?;
+    let sizes = &BTreeMap::from_iter(files.into_iter().map(|file| (file.key, file.size)));
+    let renew = |(place, _): (Place, _)| async move {
+        let Some(mut record) = Record::read(datastore, place).await? else { return Ok(()) };
+        let before = record.files.clone();
+        for file in &mut record.files {
+            file.size = sizes.get(&file.key()).copied().unwrap_or(file.size);
+        }
+        if record.files == before {
+            Ok(())
+        } else {
+            datastore.overwrite(&place.key(), &record).await
+        }
+    };
+    stream::iter(list(datastore).await?).map(renew).buffered(RECORDS_AT_ONCE).try_collect().await
 }
 
 /// Every point, oldest first, with the time at which the store got its record.

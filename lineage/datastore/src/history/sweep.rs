@@ -48,7 +48,7 @@ pub async fn sweep(datastore: &Datastore, retention: Retention) -> Result<()> {
         datastore.delete(&[newest.key()]).await?;
     }
 
-    let tags = Tags::new(datastore.store().clone(), TAGS);
+    let tags = Tags::new(datastore.store().clone(), TAGS, crate::record::ENCRYPTION_KEY);
     tags.sweep(now).await?;
     // Before the tags, because a tag is made before its chunks are saved.
     let saved = chunks::list(datastore).await?;

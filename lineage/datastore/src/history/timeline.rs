@@ -17,6 +17,7 @@ use super::backlog::{Backlog, Pending};
 use super::names::{FILES, Place, PointId, Published, TAGS};
 use super::record::{self, Record};
 use super::{chunks, view};
+use crate::record::ENCRYPTION_KEY;
 use crate::{Datastore, DatastoreState, Event, Events, Fence, StateCache, state};
 
 const REQUESTS_MAX: usize = 64;
@@ -117,6 +118,8 @@ impl History {
         if let Some(known) = lock(&self.records).get(&place) {
             return Ok(Some(known.clone()));
         }
+        // The sizes in it are not those of the files until then.
+        self.state.encryption.iter().try_for_each(|it| it.check_finished(state::THE_DATASTORE))?;
         let record = Record::read(&self.datastore, place).await?;
         lock(&self.records).extend(record.clone().map(|record| (place, record)));
         Ok(record)
@@ -245,7 +248,7 @@ impl Timeline for History {
     }
 
     fn tags(&self) -> Tags {
-        Tags::new(self.datastore.store().clone(), TAGS)
+        Tags::new(self.datastore.store().clone(), TAGS, ENCRYPTION_KEY)
     }
 
     async fn tagged(&self, point: &Point) -> Result<()> {

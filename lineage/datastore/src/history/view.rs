@@ -10,7 +10,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use replica::timeline::State;
 use replica::{FileId, FileInfo, Level, Replica};
-use store::{Backend, Chunks, Entry, Put, SharedStore, Store, Written};
+use store::{Backend, Chunks, Entry, Keys, Put, SharedStore, Store, Written};
 
 use super::record::File;
 use crate::Datastore;
@@ -59,6 +59,10 @@ fn read_only<T>() -> Result<T> {
 impl Store for View {
     fn backend(&self) -> Backend {
         self.inner.backend()
+    }
+
+    fn keys(&self) -> &Keys {
+        self.inner.keys()
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<Entry>> {

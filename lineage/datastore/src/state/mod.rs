@@ -6,13 +6,15 @@ mod read;
 
 use std::collections::BTreeMap;
 
-use base::{Code, Error, printable};
+use base::{Code, Error, Result, printable};
 use engine::replicator::Standing;
 pub use lineage::Lineage;
 pub(crate) use read::start_hash;
 pub use read::{
     StateCache, check, forks, read, read_lineages, read_unchecked, refresh, standing_of,
 };
+use replica::encryption::Record;
+use store::Keys;
 
 use crate::marker::Marker;
 use crate::record::{Head, Part};
@@ -25,7 +27,12 @@ pub struct DatastoreState {
     /// `None` for an empty prefix, or if only the lineages were read.
     pub marker: Option<Marker>,
     pub lineages: BTreeMap<Fence, Lineage>,
+    /// `None` for a datastore that is not encrypted.
+    pub encryption: Option<Record>,
 }
+
+/// What a message about keys calls it.
+pub(crate) const THE_DATASTORE: &str = "the datastore";
 
 /// What collection does with a lineage below the current one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +44,17 @@ pub enum Disposal {
 }
 
 impl DatastoreState {
+    /// Refuses a writer whose files would not be encrypted as the datastore's are.
+    pub fn check_keys(&self, keys: &Keys) -> Result<()> {
+        Record::check_writer(self.encryption_or_unknown().as_ref(), keys, THE_DATASTORE)
+    }
+
+    /// The marker is written before the record.
+    fn encryption_or_unknown(&self) -> Option<Record> {
+        let is_marked = self.marker.as_ref().is_some_and(|marker| marker.is_encrypted);
+        self.encryption.clone().or_else(|| is_marked.then(Record::unknown))
+    }
+
     pub fn datastore_id(&self) -> Option<String> {
         self.marker.as_ref()?.id.clone()
     }

@@ -10,11 +10,12 @@ use engine::replicator::{self, Standing};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use replica::Listed;
+use replica::encryption::Record;
 use sha2::{Digest, Sha256};
 
-use super::{DatastoreState, Lineage};
+use super::{DatastoreState, Lineage, THE_DATASTORE};
 use crate::copy::Local;
-use crate::record::{Confirmation, Head, LINEAGES, Part, Start, decode};
+use crate::record::{Confirmation, ENCRYPTION_KEY, Head, LINEAGES, Part, Start, decode};
 use crate::{Datastore, Fence, marker};
 
 const LISTINGS_MAX: usize = 4;
@@ -90,23 +91,27 @@ pub async fn read(datastore: &Datastore, cache: &mut StateCache) -> Result<Datas
     Ok(state)
 }
 
-/// Fails only if the prefix is no datastore or cannot be read.
+/// Fails only if the prefix is no datastore or cannot be read, as with the wrong key.
 pub async fn read_unchecked(
     datastore: &Datastore,
     cache: &mut StateCache,
 ) -> Result<DatastoreState> {
     let (marker, state) =
         tokio::join!(biased; marker::read(datastore), read_lineages(datastore, cache));
-    Ok(DatastoreState { marker: marker?, ..state? })
+    let state = DatastoreState { marker: marker?, ..state? };
+    let record = state.encryption_or_unknown();
+    record.iter().try_for_each(|it| it.check_reader(datastore.keys(), THE_DATASTORE))?;
+    Ok(state)
 }
 
-/// Reads the lineages again, and checks them. The marker never changes.
+/// Reads the lineages again, and checks them. The marker tells nothing new.
 pub async fn refresh(
     datastore: &Datastore,
     state: &mut DatastoreState,
     cache: &mut StateCache,
 ) -> Result<()> {
-    state.lineages = read_lineages(datastore, cache).await?.lineages;
+    *state =
+        DatastoreState { marker: state.marker.clone(), ..read_lineages(datastore, cache).await? };
     check(datastore, state).await
 }
 
@@ -173,8 +178,17 @@ async fn list_once(
     };
     let likely = cache.replica_to_list(cache.likely);
     let listing = datastore.ask(datastore.records().list(LINEAGES));
-    let (entries, prefetched, early) =
-        tokio::try_join!(biased; listing, prefetch, list_replica(likely))?;
+    let read_record = async |is_likely: bool| match is_likely {
+        true => datastore.ask(Record::read(datastore.records(), ENCRYPTION_KEY)).await,
+        false => Ok(None),
+    };
+    let has_keys = !datastore.keys().is_empty();
+    let (entries, prefetched, early, mut encryption) =
+        tokio::try_join!(biased; listing, prefetch, list_replica(likely), read_record(has_keys))?;
+    if encryption.is_none() {
+        encryption = read_record(entries.iter().any(|entry| entry.key == ENCRYPTION_KEY)).await?;
+    }
+    encryption.iter().try_for_each(|it| it.check_reader(datastore.keys(), THE_DATASTORE))?;
     let mut cached = std::mem::take(&mut cache.records);
     cached.extend(prefetched.into_iter().flatten());
 
@@ -197,8 +211,8 @@ async fn list_once(
     let (readings, late) = tokio::try_join!(biased; readings, list_replica(newest))?;
     cache.listed = late.or(early);
 
-    let mut state =
-        DatastoreState { root: datastore.root().clone(), marker: None, lineages: BTreeMap::new() };
+    let (root, lineages) = (datastore.root().clone(), BTreeMap::new());
+    let mut state = DatastoreState { root, marker: None, lineages, encryption };
     let mut highest_vanished = None;
     for LineageRead { lineage, lasting, vanished } in readings {
         let fence = lineage.fence;
@@ -304,6 +318,7 @@ impl replicator::Lineage for Watcher {
         let mut cache = lock().clone();
         let state = read_lineages(&self.datastore, &mut cache).await?;
         *lock() = cache;
+        state.check_keys(self.datastore.keys())?;
         Ok(state.standing_of(self.lineage))
     }
 }

@@ -68,7 +68,7 @@ pub(crate) fn kept(mut lineage: Lineage) -> Lineage {
 
 pub(crate) fn state(lineages: impl IntoIterator<Item = Lineage>) -> DatastoreState {
     let lineages = lineages.into_iter().map(|lineage| (lineage.fence, lineage)).collect();
-    DatastoreState { root: s3("", "acme", "ds"), marker: None, lineages }
+    DatastoreState { root: s3("", "acme", "ds"), marker: None, lineages, encryption: None }
 }
 
 fn forks(state: &DatastoreState) -> Vec<u64> {

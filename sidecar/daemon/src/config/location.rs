@@ -7,8 +7,8 @@ use base::{Context, Error, Result, Secret};
 use store::{Backend, Location, Scope, Setting, Slot};
 
 use super::paths::expand_path;
-use super::scalars;
 use super::section::Section;
+use super::{keys, scalars};
 
 /// The keys of Litestream's replica types that we lack.
 const UNSUPPORTED_KEYS: [&str; 25] = [
@@ -77,7 +77,8 @@ pub(super) fn read(replica: &Section, top: &Section) -> Result<(Location, Option
         replica.warn(key, format!("has no effect on a replica; set {now} at the top level"));
     }
     let sync_interval = read_common(replica)?.or(top.interval("sync-interval", "sync interval")?);
-    let mut location = place(replica, top)?;
+    let keys = keys::read(replica)?.or(&keys::read(top)?);
+    let mut location = place(replica, top)?.with_keys(keys);
     apply(top, &mut location, Level::Top)?;
     apply(replica, &mut location, Level::Replica)?;
     check_keys_apply(replica, top, &mut location)?;
@@ -87,10 +88,6 @@ pub(super) fn read(replica: &Section, top: &Section) -> Result<(Location, Option
 
 /// Reads the keys that belong to no back end, and returns `sync-interval`.
 fn read_common(section: &Section) -> Result<Option<Duration>> {
-    let age = section.section("age")?;
-    if let Some(key) = ["identities", "recipients"].into_iter().find(|key| age.has(key)) {
-        return Err(age.wrong(key, "age encryption is not supported; remove the setting"));
-    }
     let is_known = |key| {
         Backend::ALL.iter().any(|&backend| blank(backend).settings().iter().any(|it| it.key == key))
     };

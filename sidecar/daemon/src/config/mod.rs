@@ -6,6 +6,7 @@
 mod database;
 mod duration;
 mod environment;
+mod keys;
 mod location;
 mod paths;
 mod replicas;
@@ -50,6 +51,8 @@ pub struct Config {
     pub heartbeat: Option<Heartbeat>,
     pub final_sync: FinalSync,
     pub logging: Logging,
+    /// Those of the top level, which a database that is registered later gets too.
+    pub keys: store::Keys,
     /// What is probably a mistake but does not stop us, each with its line.
     pub warnings: Vec<String>,
 }

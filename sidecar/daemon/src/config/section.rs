@@ -64,6 +64,11 @@ impl<'a> Section<'a> {
         self.field(key).is_some()
     }
 
+    /// Whether the key is there, even with nothing after it.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.map.get(key).is_some()
+    }
+
     fn line_of(&self, key: &str) -> usize {
         self.map.get(key).map_or(self.line, |field| field.line)
     }
@@ -93,6 +98,23 @@ impl<'a> Section<'a> {
             Some(Node::Scalar(text)) => parse(text).map(Some).map_err(|why| self.wrong(key, why)),
             Some(_) => Err(self.wrong(key, "expected a single value, not a list or a map")),
         }
+    }
+
+    /// A list of values, or a single one. An empty item is parsed like any other.
+    pub fn values<T>(
+        &self,
+        key: &'static str,
+        parse: impl Fn(&str) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let Some(Node::List(items)) = self.field(key).map(|field| &field.node) else {
+            return Ok(self.value(key, parse)?.into_iter().collect());
+        };
+        let parse = |item: &Field| match &item.node {
+            Node::Null => parse(""),
+            Node::Scalar(text) => parse(text),
+            _ => Err(Error::usage("expected a list of single values")),
+        };
+        items.iter().map(|item| parse(item).map_err(|why| self.wrong(key, why))).collect()
     }
 
     pub fn text(&self, key: &'static str) -> Result<Option<String>> {

@@ -125,7 +125,10 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     for (text, words) in [
         (replica("type: sftp, host: h"), "\"sftp\" is not supported"),
         (replica("url: 'abs://a@b/c'"), "\"abs\" is not supported"),
-        (replica("path: /r, age: {recipients: [age1]}"), "dbs[0].replica.age.recipients: age"),
+        (
+            replica("path: /r, age: {recipients: [age1]}"),
+            "dbs[0].replica.age.recipients: it is not",
+        ),
         (replica("url: 'gs://b/p', sse-kms-key-id: k"), "sse-kms-key-id: only an s3"),
         (replica("bucket: b, path: p"), "add `type: s3`"),
         (replica("url: 's3://b/p', part-size: lots"), "part-size: expected a size"),

@@ -7,7 +7,6 @@ use base::{Error, Result, Secret};
 use replica::maintain::Policy;
 
 use super::database::{self, Entry, TopLevel};
-use super::location;
 use super::section::Section;
 use super::warnings::Warnings;
 use super::yaml::Node;
@@ -15,6 +14,7 @@ use super::{
     Config, DEFAULT_SOCKET, FinalSync, Heartbeat, LogFormat, Logging, Socket, format_duration,
     log_level,
 };
+use super::{keys, location};
 
 /// Level 9 holds snapshots.
 const LEVELS_MAX: usize = 8;
@@ -40,6 +40,7 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
         heartbeat: heartbeat(&top)?,
         final_sync: final_sync(&top)?,
         logging: logging(&top.section("logging")?)?,
+        keys: keys::read(&top)?,
         entries: entries(&dbs, &top_level)?,
         warnings: Vec::new(),
     })

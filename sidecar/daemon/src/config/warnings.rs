@@ -13,7 +13,7 @@ pub struct Warnings(RefCell<BTreeSet<(usize, String)>>);
 impl Warnings {
     pub fn add(&self, line: usize, text: String) {
         if !self.is_full() {
-            self.0.borrow_mut().insert((line, text));
+            self.0.borrow_mut().insert((line, base::redact(&text)));
         }
     }
 

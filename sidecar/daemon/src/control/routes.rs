@@ -216,6 +216,7 @@ async fn register(State(daemon): State<Daemon>, request: Request) -> Reply {
     let mut database = config::Database::from_url(request.path.clone(), &request.replica_url)
         .map_err(|error| bad(error.during("invalid replica url")))?;
     let location = &mut database.replicas[0].location;
+    *location = location.clone().with_keys(daemon.keys.clone());
     let fallback = std::env::var("LITESTREAM_S3_ENDPOINT").ok().filter(|it| !it.is_empty());
     if let Some(endpoint) = fallback.filter(|_| location.backend() == Backend::S3)
         && location.text("endpoint").is_none()

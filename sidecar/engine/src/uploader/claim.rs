@@ -1,6 +1,6 @@
 //! Claiming a TXID with a create-only write, and finding out whose it is when that is refused.
 
-use base::{Context, Error, Kind, Result};
+use base::{Code, Context, Error, Kind, Result};
 use ltx::Header;
 use replica::{Catalog, Created, FileId, Level};
 
@@ -55,7 +55,14 @@ pub async fn claim(destination: &Destination, upload: &Upload, records: &Records
     clock.reach("upload: stored, not yet recorded").await;
 
     // The file is there, but it counts only if its name was not one that another writer had freed.
-    let mut listing = listing?;
+    let unless_refused = async |listing: Result<Option<Listing>>| {
+        // As when the replica has become encrypted: these pages must not stay in it.
+        if listing.as_ref().is_err_and(|error| error.has_code(Code::EncryptionKeyMissing)) {
+            take_back(destination, upload).await;
+        }
+        listing
+    };
+    let mut listing = unless_refused(listing).await?;
     let proved = match &listing {
         Some(listing) => destination.is_recent(listing.sent),
         None => destination.cache().ownership.created(sent, clock.uptime()),
@@ -63,7 +70,7 @@ pub async fn claim(destination: &Destination, upload: &Upload, records: &Records
     // A listing from after the reply is believed over it, since the file may be lost again by then.
     let reply = stored.filter(|_| proved);
     if reply.is_none() {
-        listing = Some(destination.list().await?);
+        listing = unless_refused(destination.list().await.map(Some)).await?;
     }
     if let Some(listing) = &listing {
         check_not_overtaken(destination, upload, stored.is_some(), &listing.files).await?;

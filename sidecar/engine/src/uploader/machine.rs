@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use base::mutex::lock;
 use base::{Error, Kind, Result, Txid};
+use replica::encryption::Rekeying;
 
 use super::claim::{self, Claim};
 use super::destination::Destination;
@@ -54,6 +55,8 @@ pub struct Uploader {
     records: Records,
     /// Whether an upload has held back checkpoints since [`Self::take_streamed`].
     streamed: bool,
+    /// Until the replica is recorded as encrypted for this writer's recipients.
+    rekeying: Option<Rekeying>,
 }
 
 impl Uploader {
@@ -63,6 +66,7 @@ impl Uploader {
             gate: Gate::new(&capture, &destination.subscriber, &destination.replica, seat),
             records: Records::new(&destination.subscriber.settings),
             streamed: false,
+            rekeying: None,
             capture,
             destination,
         }
@@ -154,6 +158,10 @@ impl Uploader {
         }
         let Reconciled { mut position, newest, listing } =
             reconcile::look(&destination, last.as_ref(), &self.records).await?;
+        // A datastore's turns check the keys of its lineages.
+        if destination.terms.guard == Guard::Admission && self.rekeying.is_none() {
+            self.rekeying = Rekeying::needed(&destination.replica, &listing.files).await?;
+        }
         if last.is_none()
             && moved_records::find(&self.capture, &destination, &listing.files).await?
         {
@@ -247,13 +255,15 @@ impl Uploader {
         let destination = self.destination.clone();
         let needs_mending = destination.cache().needs_mending();
         let has_snapshot = destination.cache().has_snapshot_at(last.txid);
+        let rekeys = self.rekeying.as_ref().is_some_and(|it| it.after.is_some());
         let wanted = diff::Wanted {
             // Litestream needs a level 0 file at the newest TXID, and the next start needs a digest.
             new_txid: !destination.cache().has_level0_at(last.txid)
                 || last.digest.is_none()
+                || rekeys
                 || (needs_mending && has_snapshot),
             // The first upload is itself a snapshot.
-            image: (request.image || needs_mending) && last.txid.is_some(),
+            image: (request.image || needs_mending || rekeys) && last.txid.is_some(),
         };
         let Some(Diff { position, upload, image }) =
             diff::find(&self.capture, &destination, last.clone(), wanted).await?
@@ -269,7 +279,10 @@ impl Uploader {
             if !request.in_turn {
                 destination.terms.head().await?;
             }
-            if !destination.has_create_only().await? {
+            // A writer that has since turned encryption on may have freed the name of this upload.
+            let is_long_idle = destination.terms.guard == Guard::Admission
+                && destination.cache().ownership.has_lapsed(destination.clock.uptime());
+            if !destination.has_create_only().await? || is_long_idle {
                 self.list(position.clone(), None).await?;
             }
             if let State::InStep(_) = self.state {
@@ -282,7 +295,8 @@ impl Uploader {
         }
         let State::InStep(Position { txid: Some(txid), .. }) = self.state else { return Ok(None) };
         let is_restorable = destination.cache().has_level0_at(Some(txid))
-            && self.mend(txid, image.as_ref()).await?;
+            && self.mend(txid, image.as_ref()).await?
+            && self.rekey(txid, image.as_ref()).await?;
         Ok(is_restorable.then(|| Reached { txid, image: image.filter(|_| request.image) }))
     }
 
@@ -316,6 +330,28 @@ impl Uploader {
                 (self.destination.subscriber.clone(), table.digest(), table.pages());
             self.capture.off_thread(move |it| it.stamp(&subscriber, digest, pages)).await;
         }
+    }
+
+    /// Ends a change of keys, with a snapshot that needs only the new ones. False if that takes
+    /// another step.
+    async fn rekey(&mut self, txid: Txid, image: Option<&Image>) -> Result<bool> {
+        let (Some(rekeying), destination) = (&self.rekeying, &self.destination) else {
+            return Ok(true);
+        };
+        if rekeying.after.is_some() && !destination.cache().has_snapshot_at(Some(txid)) {
+            let Some(image) = image else { return Ok(false) };
+            self.streamed = true;
+            let file = destination.write_snapshot(txid, image.clone()).await?;
+            destination.cache().stored(file);
+            destination.announce_snapshot(file);
+        }
+        let (files, policy) =
+            (destination.cache().catalog().clone(), &self.capture.settings.maintenance);
+        rekeying
+            .finish(&destination.replica, &files, policy.as_ref(), destination.clock.now())
+            .await?;
+        self.rekeying = None;
+        Ok(true)
     }
 
     /// Writes a snapshot if the replica has lost files. False if that takes another step.

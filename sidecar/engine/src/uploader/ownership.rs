@@ -12,6 +12,9 @@ use base::{Code, Error, Txid};
 /// We assume that no other writer keeps level 0 files for less than twice this, or less than we do.
 const PROOF_LIFE_MAX: Duration = Duration::from_secs(30);
 
+/// The default `l0-retention`: how long another writer is likely to keep a name taken.
+const LAPSE: Duration = Duration::from_mins(5);
+
 pub struct Ownership {
     life: Duration,
     proved: Option<Duration>,
@@ -37,6 +40,11 @@ impl Ownership {
 
     pub fn is_fresh(&self, now: Duration) -> bool {
         self.is_young(self.proved, now)
+    }
+
+    /// Whether the last proof is so old that a listing must come before an upload, not beside it.
+    pub fn has_lapsed(&self, now: Duration) -> bool {
+        self.proved.is_some_and(|then| now.saturating_sub(then) >= LAPSE)
     }
 
     /// A listing also notices lost files, so one is due now and then even under fresh proofs.

@@ -13,6 +13,7 @@ use ltx::index::Index;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::encryption::Content;
 use crate::{FileId, FileInfo, PlanId, Replica};
 
 const DEFAULT_BYTES: u64 = 64 << 20;
@@ -36,8 +37,7 @@ pub struct Cache {
 pub(super) struct OpenFile {
     /// Unique within a cache.
     number: u64,
-    replica: Replica,
-    info: FileInfo,
+    content: Content,
     pub index: Index,
 }
 
@@ -106,8 +106,8 @@ impl Cache {
             (*opened, cell.clone())
         };
         let read = async || {
-            let index = read_index(replica, info).await?;
-            Ok(Arc::new(OpenFile { number, replica: replica.clone(), info, index }))
+            let content = Content::open(replica, info).await?;
+            Ok(Arc::new(OpenFile { number, index: read_index(&content).await?, content }))
         };
         cell.get_or_try_init(read).await.cloned()
     }
@@ -152,7 +152,7 @@ impl Cache {
 
 impl OpenFile {
     pub fn id(&self) -> FileId {
-        self.info.id
+        self.content.id()
     }
 }
 
@@ -181,14 +181,14 @@ impl Contents {
 
     fn add(&mut self, file: &OpenFile, range: Range<u64>, slots: Option<Arc<Semaphore>>) -> Place {
         let (place, end) = ((file.number, range.start), range.end);
-        let (replica, id) = (file.replica.clone(), file.id());
+        let content = file.content.clone();
         let request = AbortOnDropHandle::new(tokio::spawn(async move {
             let _slot = match &slots {
                 Some(slots) => slots.acquire().await.ok(),
                 None => None,
             };
             // A reply may be a small part of a connection's buffer, all of which it would keep.
-            read(&replica, id, range).await.map(|bytes| Bytes::copy_from_slice(&bytes))
+            content.read(range).await.map(|bytes| Bytes::copy_from_slice(&bytes))
         }));
         let reply = async { request.await.map_err(Error::failed)? }.boxed().shared();
         self.extents.insert(place, Extent { end, reply, used: 0 });
@@ -221,25 +221,13 @@ impl Contents {
     }
 }
 
-async fn read_index(replica: &Replica, FileInfo { id, size, .. }: FileInfo) -> Result<Index> {
+async fn read_index(content: &Content) -> Result<Index> {
+    let size = content.size();
     let guess = (size / INDEX_SHARE).max(TAIL_BYTES_MIN).min(size);
-    let mut tail = read(replica, id, size - guess..size).await?;
+    let mut tail = content.read(size - guess..size).await?;
     let needed = Index::tail_bytes(&tail, size)?;
     if needed > guess {
-        tail = [read(replica, id, size - needed..size - guess).await?, tail].concat().into();
+        tail = [content.read(size - needed..size - guess).await?, tail].concat().into();
     }
     Index::parse(&tail, size)
-}
-
-async fn read(replica: &Replica, id: FileId, range: Range<u64>) -> Result<Bytes> {
-    let length = range.end - range.start;
-    // Some servers answer an empty range with an error.
-    if length == 0 {
-        return Ok(Bytes::new());
-    }
-    let bytes = replica.store.get(&replica.key(id), range).await?.ok_or_else(|| id.vanished())?;
-    match bytes.len() as u64 == length {
-        true => Ok(bytes),
-        false => Err(Error::damaged("its size is not the listed one")),
-    }
 }

@@ -19,6 +19,7 @@ use store::{Put, SharedStore, Written};
 
 use super::points::{Point, State};
 use super::wanted::{Wanted, is_name_character};
+use crate::encryption::{self, Record};
 use crate::{FileInfo, Replica};
 
 const AUTOMATIC_LIFE: Duration = Duration::from_hours(30 * 24);
@@ -47,6 +48,8 @@ pub struct Tag {
 pub struct Tags {
     store: SharedStore,
     prefix: String,
+    /// The key of the record of whom copies must be encrypted for.
+    encryption: String,
 }
 
 /// A name is a tag's if it can be typed as a point and means nothing else there.
@@ -62,14 +65,14 @@ pub fn check_name(name: &str) -> Result<()> {
 }
 
 impl Tags {
-    /// `prefix` ends in `/`.
-    pub fn new(store: SharedStore, prefix: impl Into<String>) -> Self {
-        Self { store, prefix: prefix.into() }
+    /// `prefix` ends in `/`. `encryption` is the key of the [`Record`], if there is one.
+    pub fn new(store: SharedStore, prefix: impl Into<String>, encryption: &str) -> Self {
+        Self { store, prefix: prefix.into(), encryption: encryption.into() }
     }
 
     /// The tags of a plain replica.
     pub fn of(replica: &Replica) -> Self {
-        Self::new(replica.store.clone(), format!("{}_tags/", replica.prefix))
+        Self::new(replica.store.clone(), format!("{}_tags/", replica.prefix), &replica.record_key())
     }
 
     /// Newest point first. A damaged record is left out, with a warning.
@@ -168,7 +171,7 @@ impl Tags {
         if records.iter().any(Result::is_err) {
             return Ok(());
         }
-        for folder in self.store.children(&format!("{}files/", self.prefix)).await? {
+        for folder in self.store.children(&self.copies_prefix()).await? {
             let folder = folder.trim_end_matches('/');
             let is_old = began(folder).is_some_and(|began| {
                 now.duration_since(began).try_into().is_ok_and(|age: Duration| age > ORPHAN_AGE)
@@ -190,6 +193,11 @@ impl Tags {
     ) -> Result<Tag> {
         if let Some(existing) = self.get(name).await? {
             return self.extend(existing, point, expires).await;
+        }
+        // Whoever has no keys could not have listed an encrypted replica.
+        if !self.store.keys().is_empty() {
+            let record = Record::read(&self.store, &self.encryption).await?;
+            Record::check_writer(record.as_ref(), self.store.keys(), "the replica")?;
         }
         let created = clock.now();
         let folder = format!("{}-{:016x}", created.as_second().max(0), clock.random() as u64);
@@ -234,7 +242,7 @@ impl Tags {
                 let from = store::Entry { key: state.replica.key(id), size, time };
                 // Only the state's own store knows where its keys lead.
                 let (store, to) = (state.replica.store.clone(), copies.key(id));
-                async move { crate::duplicate(&store, &from, &to).await }
+                async move { encryption::copy(&store, &from, &to).await }
             };
             let copying: Vec<_> = state.plan.iter().map(copy).collect();
             let outcomes: Vec<_> = stream::iter(copying).buffered(REQUESTS_MAX).collect().await;
@@ -278,8 +286,12 @@ impl Tags {
         format!("{}{name}.json", self.prefix)
     }
 
+    pub(crate) fn copies_prefix(&self) -> String {
+        format!("{}files/", self.prefix)
+    }
+
     fn copies(&self, folder: &str) -> Replica {
-        Replica::new(self.store.clone(), format!("{}files/{folder}/", self.prefix))
+        Replica::new(self.store.clone(), format!("{}{folder}/", self.copies_prefix()))
     }
 }
 
