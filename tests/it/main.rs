@@ -6,6 +6,7 @@ mod capture;
 mod catalog;
 mod commit_log;
 mod drop_in;
+mod encryption;
 mod lineages;
 mod main_job;
 mod manual;

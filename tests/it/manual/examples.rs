@@ -138,7 +138,8 @@ fn every_shell_example_works() {
         let name = page.path.to_str().unwrap();
         let unfenced = page.prose.iter().find(|line| line.starts_with("    swamp-sidecar "));
         assert_eq!(unfenced, None, "{name} has an example outside a sh block");
-        if page.blocks.iter().all(|block| steps(block).is_empty()) {
+        let lacks_age = name == "docs/encryption.md" && peers::without_conda();
+        if lacks_age || page.blocks.iter().all(|block| steps(block).is_empty()) {
             continue;
         }
         let sandbox = sandbox_with_product();
@@ -163,6 +164,7 @@ fn every_config_is_accepted_without_a_warning() {
     let configs = blocks.filter(|block| block.language == "yaml").map(|block| block.text);
     for config in configs.chain([read("packaging/litestream.yml")]) {
         let sandbox = Sandbox::new();
+        sandbox.write_file("key.txt", keys::ONE.file());
         sandbox.write_file("config.yml", confine(&config, &sandbox));
         let listed = sandbox.sidecar(["databases", "-config", "config.yml"]).ok();
         assert!(listed.stdout.contains("app.db") && listed.stderr.is_empty(), "{listed}");

@@ -8,6 +8,7 @@ mod control;
 mod daemon;
 mod group;
 pub mod http;
+pub mod keys;
 pub mod ledger;
 pub mod peers;
 mod proxy;

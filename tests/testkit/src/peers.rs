@@ -35,14 +35,20 @@ pub fn nodejs() -> PathBuf {
     installed("nodejs/bin/node")
 }
 
+/// From conda-forge, with `age-keygen` beside it. A test that uses it has `age_itself` in its name.
+pub fn age() -> PathBuf {
+    installed("age/bin/age")
+}
+
 /// Set by `scripts/test` on a machine that cannot install from conda-forge.
-pub(crate) fn without_conda() -> bool {
+pub fn without_conda() -> bool {
     env::var_os("TESTKIT_WITHOUT_CONDA").is_some()
 }
 
 /// `PATH` for the programs under test: the caller's, then the tools that it lacked.
 pub(crate) fn search_path() -> String {
-    format!("{}:{}", env::var("PATH").unwrap_or_default(), cache().join("tools/bin").display())
+    let [tools, age] = ["tools/bin", "age/bin"].map(|folder| cache().join(folder));
+    format!("{}:{}:{}", env::var("PATH").unwrap_or_default(), tools.display(), age.display())
 }
 
 pub(crate) fn installed(name: &str) -> PathBuf {

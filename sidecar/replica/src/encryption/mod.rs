@@ -7,8 +7,6 @@ mod content;
 mod record;
 mod rekey;
 mod rewrite;
-#[cfg(test)]
-mod tests;
 
 pub(crate) use self::content::{Content, read_start};
 pub use self::record::{RECORD_NAME, Record};

@@ -8,6 +8,7 @@ mod commands;
 mod commit_log;
 mod content;
 mod crowd;
+mod encryption;
 mod growth;
 mod history;
 mod machine;
@@ -40,6 +41,8 @@ const ROWS: &[Row] = &[
     ("restore-files", transfers::restore_of_many_files),
     ("restore-all", machine::restore_all),
     ("large", transfers::large_upload_and_restore),
+    ("encrypted-sync", encryption::acknowledgement),
+    ("encrypted-large", encryption::large_upload_and_restore),
     ("query", queries::by_key_and_by_scan),
     ("query-vfs", queries::beside_litestreams_vfs),
     ("query-memory", queries::memory),

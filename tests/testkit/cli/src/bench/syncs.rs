@@ -13,9 +13,9 @@ use super::rig::{
 use super::table::Unit::{Bytes, Count, Seconds};
 use super::table::{Line, median, medians, percentile};
 
-const NEAR: Duration = Duration::from_millis(20);
+pub const NEAR: Duration = Duration::from_millis(20);
 
-fn warm_syncs(rigs: &mut [Rig; 2], rounds: usize) -> [Vec<Cost>; 2] {
+pub fn warm_syncs(rigs: &mut [Rig; 2], rounds: usize) -> [Vec<Cost>; 2] {
     let replicators = rigs.each_ref().map(|rig| rig.start(""));
     let costs = interleaved(rounds, |side| rigs[side].sync(&replicators[side]));
     rigs.iter().zip(replicators).for_each(|(rig, replicator)| rig.finish(replicator));

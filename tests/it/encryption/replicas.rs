@@ -1,0 +1,236 @@
+//! A replica that `replicate` writes.
+
+use std::path::PathBuf;
+
+use super::*;
+
+const WITH_ONE: [&str; 2] = ["--age-identity", "one.key"];
+const WITH_TWO: [&str; 2] = ["--age-identity", "two.key"];
+const ONE_TO_TWO: [&str; 6] =
+    ["--age-identity", "one.key", "--age-identity", "two.key", "--age-recipient", TWO.public];
+
+struct Scene {
+    app: App,
+    replica: Backend,
+    sandbox: Sandbox,
+}
+
+impl Scene {
+    fn new(kind: Kind) -> Self {
+        let sandbox = sandbox();
+        let mut app = App::open(sandbox.path("app.db")).seeded(1);
+        app.insert(200);
+        Self { app, replica: sandbox.backend(kind), sandbox }
+    }
+
+    /// With Litestream 0.3's settings.
+    fn replicate(&self, settings: &str) -> Replicator {
+        let Key { secret, public } = ONE;
+        let age = format!("      age: {{identities: [{secret}], recipients: [{public}]}}");
+        self.sandbox.replicate(Tool::Ours, "app.db", &self.replica, &format!("{age}\n{settings}"))
+    }
+
+    fn once(&self, keys: &[&str]) -> Cmd {
+        self.sandbox.sidecar(["replicate", "-once"]).args(keys).args(["app.db", &self.replica.url()])
+    }
+
+    /// `words` are split at spaces.
+    fn command(&self, words: &str, keys: &[&str]) -> Cmd {
+        self.sandbox.sidecar(words.split(' ')).args(["--replica", &self.replica.url()]).args(keys)
+    }
+
+    fn restore(&self, keys: &[&str], flags: &[&str]) -> PathBuf {
+        self.sandbox.restore(Tool::Ours, &self.replica, &[keys, flags].concat())
+    }
+}
+
+#[test]
+fn age_itself_gives_the_files_that_litestream_restores() {
+    let mut scene = Scene::new(Kind::Folder);
+    scene.app.grow_to(5 << 20);
+    let mut replicator = scene.replicate("levels: [{interval: 200ms}]");
+    wait_until("a compaction", || {
+        scene.app.step();
+        replicator.ack();
+        !scene.replica.ltx_keys(1).is_empty()
+    });
+    replicator.stop().assert_ok();
+
+    let (sandbox, plain) = (&scene.sandbox, scene.sandbox.backend(Kind::Folder));
+    assert_all_for(&scene.replica, ONE);
+    for key in content_keys(&scene.replica) {
+        let decrypt = sandbox.command(peers::age()).args(["-d", "-i", "one.key", "-o", "file"]);
+        decrypt.arg(scene.replica.folder().join(&key)).ok();
+        plain.put(&key, std::fs::read(sandbox.path("file")).unwrap());
+    }
+    assert_same_bytes(&scene.app.path, sandbox.restore(Tool::Litestream, &plain, &[]));
+
+    // And the other way round.
+    let foreign = sandbox.backend(Kind::Folder);
+    for key in plain.keys() {
+        let encrypt = sandbox.command(peers::age()).args(["-r", TWO.public, "-o", "file"]);
+        encrypt.arg(plain.folder().join(&key)).ok();
+        foreign.put(&key, std::fs::read(sandbox.path("file")).unwrap());
+    }
+    assert_same_bytes(&scene.app.path, sandbox.restore(Tool::Ours, &foreign, &WITH_TWO));
+}
+
+#[test]
+fn every_command_works_and_a_query_fetches_little() {
+    let mut scene = Scene::new(Kind::S3);
+    scene.app.grow_to(6 << 20);
+    let (proxy, proxied) = scene.replica.proxied();
+    scene.replica = proxied;
+    scene.sandbox.set_env(IDENTITY_VAR, "one.key");
+    let mut replicator = scene.replicate(NO_COMPACTION);
+    let (first, before) = (format!("{:016x}", replicator.ack()), sqlite::rows(&scene.app.path));
+
+    let (sandbox, url) = (&scene.sandbox, scene.replica.url());
+    let follow = ["restore", "-f", "-follow-interval", "50ms", "-o", "follower.db", &url];
+    let mut follower = sandbox.sidecar(follow).spawn();
+    let has = |txid: u64| {
+        let noted = std::fs::read_to_string(sandbox.path("follower.db-txid"));
+        noted.is_ok_and(|noted| noted.trim() == format!("{txid:016x}"))
+    };
+    for _ in 0..2 {
+        // The retry finds its own file, although that is other bytes.
+        let lost = proxy.rule(When::upload().once(), Fault::DropReply);
+        scene.app.step();
+        let txid = replicator.ack();
+        assert_eq!(lost.hits(), 1);
+        wait_until("the follower", || has(txid));
+    }
+    follower.stop().assert_ok();
+    assert_same_rows(&scene.app.path, sandbox.path("follower.db"));
+
+    proxy.take_traffic();
+    let query = scene.command("query", &[]).arg("SELECT count(*) FROM records WHERE id = 77").ok();
+    assert!(query.stdout.contains('1'), "{query}");
+    let (fetched, stored) = (proxy.traffic().bytes(), scene.replica.sizes().values().sum::<u64>());
+    assert!(fetched < stored / 3, "{fetched} of {stored} bytes");
+
+    scene.command("history", &[]).ok().assert_says(&first);
+    scene.command(&format!("tag first {first}"), &[]).ok();
+    scene.command("diff first latest", &[]).run().assert_says("records");
+    sandbox.sidecar(["verify", &url]).ok();
+    scene.command("rollback --db app.db --to first", &[]).ok();
+    sqlite::assert_rows(&before, &scene.app.path);
+    replicator.ack();
+    assert!(!replicator.stop().assert_ok().stderr.contains("damaged"));
+    assert_same_bytes(&scene.app.path, scene.restore(&[], &[]));
+    assert_all_for(&scene.replica, ONE);
+}
+
+#[test]
+fn without_the_right_key_nothing_is_written_and_nothing_is_blamed() {
+    let mut scene = Scene::new(Kind::Folder);
+    scene.once(&WITH_ONE).ok();
+    scene.app.step();
+    let (sandbox, url, before) = (&scene.sandbox, scene.replica.url(), scene.replica.listing());
+    for (keys, cause) in [(&[][..], MISSING), (&WITH_TWO, WRONG)] {
+        assert_refused(scene.once(keys), cause);
+        for words in ["restore -if-replica-exists -o out.db", "verify"] {
+            assert_refused(sandbox.sidecar(words.split(' ')).args(keys).arg(&url), cause);
+        }
+        for words in ["history", "tag kept", "query VALUES(1)", "rollback --db app.db --to latest"] {
+            assert_refused(scene.command(words, keys), cause);
+        }
+        let start = ["replicate", "-once", "-restore-if-db-not-exists"];
+        assert_refused(sandbox.sidecar(start).args(keys).args(["new.db", &url]), cause);
+    }
+    assert_refused(scene.once(&["--age-recipient", ONE.public]), MISSING);
+    assert_refused(scene.once(&[&WITH_ONE[..], &ONE_TO_TWO[4..]].concat()), "could not read");
+    assert_refused(scene.once(&ONE_TO_TWO[..4]), "but these keys are for");
+    assert_eq!(scene.replica.listing(), before);
+
+    // Either the record or the newest file is enough to keep a writer out.
+    let record = scene.replica.get("encryption.json").unwrap();
+    scene.replica.delete("encryption.json");
+    assert_refused(scene.once(&[]), MISSING);
+    assert_refused(scene.once(&WITH_TWO), WRONG);
+    scene.replica.put("encryption.json", record);
+    scene.replica.put(scene.replica.ltx_keys(0).last().unwrap(), "rubbish");
+    assert_refused(scene.once(&[]), MISSING);
+    assert_refused(scene.once(&WITH_TWO), WRONG);
+}
+
+#[test]
+fn an_altered_file_is_damage_and_is_mended() {
+    let mut scene = Scene::new(Kind::Folder);
+    scene.once(&WITH_ONE).ok();
+    let newest = scene.replica.ltx_keys(0).pop().unwrap();
+    let mut altered = scene.replica.get(&newest).unwrap();
+    // In the stanza that holds the file's key, where it looks most like a wrong one.
+    altered[90] = if altered[90] == b'A' { b'B' } else { b'A' };
+    scene.replica.put(&newest, altered);
+    let verify = scene.sandbox.sidecar(["verify", &scene.replica.url()]).args(WITH_ONE);
+    verify.run().assert_code(1).assert_says("damaged");
+    scene.app.step();
+    scene.once(&WITH_ONE).ok();
+    assert_same_bytes(&scene.app.path, scene.restore(&WITH_ONE, &[]));
+}
+
+#[test]
+fn turning_it_on_and_changing_the_key_lose_no_point() {
+    let mut scene = Scene::new(Kind::Folder);
+    let mut points = Vec::new();
+    let mut keep = |scene: &mut Scene, tag: &'static str, keys: &[&str]| {
+        scene.app.step();
+        let uploaded = scene.once(keys).ok();
+        scene.command(&format!("tag {tag}"), keys).ok();
+        points.push((tag, sqlite::rows(&scene.app.path)));
+        uploaded
+    };
+    keep(&mut scene, "plain", &[]);
+    assert_refused(scene.command("encrypt", &WITH_ONE), "first start `replicate`");
+    let plain = content_keys(&scene.replica);
+    keep(&mut scene, "one", &WITH_ONE).assert_says("stay plain. Retention deletes them by 20");
+    scene.command("tag late plain", &WITH_ONE).ok();
+    assert_eq!(not_for(&scene.replica, ONE), plain);
+    keep(&mut scene, "two", &ONE_TO_TWO).assert_says("stay encrypted for age1uakkx8emul95...");
+
+    assert_same_bytes(&scene.app.path, scene.restore(&WITH_TWO, &[]));
+    assert_refused(scene.command("query --at one VALUES(1)", &WITH_TWO), WRONG);
+    assert_refused(scene.command("tag other one", &WITH_ONE), WRONG);
+    assert_refused(scene.once(&WITH_ONE), WRONG);
+    scene.command("encrypt --check", &[]).run().assert_code(1).assert_says("plain");
+    assert_refused(scene.command("encrypt", &WITH_TWO), WRONG);
+    scene.command("encrypt", &ONE_TO_TWO).ok().assert_says("No file here needs age1uakkx8emul95");
+    scene.command("encrypt --check", &[]).ok();
+
+    assert_all_for(&scene.replica, TWO);
+    for (tag, rows) in &points {
+        sqlite::assert_rows(rows, scene.restore(&WITH_TWO, &["--at", tag]));
+    }
+    sqlite::assert_rows(&points[0].1, scene.restore(&WITH_TWO, &["-txid", "0000000000000002"]));
+    scene.app.step();
+    scene.once(&WITH_TWO).ok();
+    assert_same_bytes(&scene.app.path, scene.restore(&WITH_TWO, &[]));
+}
+
+#[test]
+fn a_running_plain_writer_adds_nothing_once_the_replica_is_encrypted() {
+    for frees_its_name in [false, true] {
+        let mut scene = Scene::new(Kind::Folder);
+        // With so short a retention, each upload has a listing beside it.
+        let retention = if frees_its_name { "l0-retention: 2ms" } else { "" };
+        let settings = format!("{NO_COMPACTION}\n{retention}");
+        let old = scene.sandbox.replicate(Tool::Ours, "app.db", &scene.replica, &settings);
+        old.ack();
+        let (mut heir, url) = (App::open(scene.restore(&[], &[])), scene.replica.url());
+        for _ in 0..2 {
+            heir.step();
+            let once = scene.sandbox.sidecar(["replicate", "-once"]).args(WITH_ONE);
+            once.arg(&heir.path).arg(&url).ok();
+        }
+        let plain = not_for(&scene.replica, ONE);
+        if frees_its_name {
+            let first = scene.replica.ltx_keys(0).into_iter().find(|key| !plain.contains(key));
+            scene.replica.delete(&first.unwrap());
+        }
+        scene.app.step();
+        assert!(old.try_ack(60).is_err());
+        old.wait_for_log(MISSING);
+        assert_eq!(not_for(&scene.replica, ONE), plain);
+    }
+}
