@@ -16,7 +16,11 @@ impl Team {
     }
 
     fn insert(&self, db: &str, value: u32) -> Cmd {
-        self.sandbox.write_sql(db, &self.datastore, &format!("{TABLE} INSERT INTO t VALUES ({value})"))
+        self.sandbox.write_sql(
+            db,
+            &self.datastore,
+            &format!("{TABLE} INSERT INTO t VALUES ({value})"),
+        )
     }
 
     fn read(&self, db: &str) -> Cmd {

@@ -30,7 +30,10 @@ fn a_key_that_is_missing_or_misplaced_stops_the_writer_and_is_not_repeated() {
         (configured("{identites: [x]}"), "it has no key"),
         (configured("{identities: [keys/one.key]}"), "identity-files"),
         (configured(&format!("{{recipients: [{secret}]}}")), "is a secret key"),
-        (configured(&format!("{{identity-files: [{secret}]}}")), "where the path of a file belongs"),
+        (
+            configured(&format!("{{identity-files: [{secret}]}}")),
+            "where the path of a file belongs",
+        ),
         (configured(secret), "expected a map"),
     ] {
         let refused = command.run();

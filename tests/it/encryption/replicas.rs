@@ -31,7 +31,10 @@ impl Scene {
     }
 
     fn once(&self, keys: &[&str]) -> Cmd {
-        self.sandbox.sidecar(["replicate", "-once"]).args(keys).args(["app.db", &self.replica.url()])
+        self.sandbox
+            .sidecar(["replicate", "-once"])
+            .args(keys)
+            .args(["app.db", &self.replica.url()])
     }
 
     /// `words` are split at spaces.
@@ -132,7 +135,8 @@ fn without_the_right_key_nothing_is_written_and_nothing_is_blamed() {
         for words in ["restore -if-replica-exists -o out.db", "verify"] {
             assert_refused(sandbox.sidecar(words.split(' ')).args(keys).arg(&url), cause);
         }
-        for words in ["history", "tag kept", "query VALUES(1)", "rollback --db app.db --to latest"] {
+        for words in ["history", "tag kept", "query VALUES(1)", "rollback --db app.db --to latest"]
+        {
             assert_refused(scene.command(words, keys), cause);
         }
         let start = ["replicate", "-once", "-restore-if-db-not-exists"];

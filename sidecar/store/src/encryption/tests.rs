@@ -47,7 +47,9 @@ async fn any_range_of_any_size_comes_back() {
         let envelope = Envelope::of(&keys, &stored, stored.len() as u64).unwrap().unwrap();
         assert_eq!(envelope.content_bytes(), size as u64);
         let edges = [0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, size].map(|at| at.min(size));
-        for (start, end) in edges.iter().flat_map(|&a| edges.map(|b| (a, b))).filter(|it| it.0 < it.1) {
+        for (start, end) in
+            edges.iter().flat_map(|&a| edges.map(|b| (a, b))).filter(|it| it.0 < it.1)
+        {
             let wanted = start as u64..end as u64;
             let range = envelope.stored_range(&wanted);
             let part = stored.slice(range.start as usize..range.end as usize);
@@ -72,7 +74,8 @@ async fn damage_and_a_wrong_key_are_told_apart() {
         let error = open(&keys, &altered.into(), 1 << 20).await.unwrap_err();
         assert_eq!(error.kind, Kind::Damaged, "byte {at}: {error}");
     }
-    for length in [30, header, header + 20, stored.len() - 25, stored.len() - 15, stored.len() - 1] {
+    for length in [30, header, header + 20, stored.len() - 25, stored.len() - 15, stored.len() - 1]
+    {
         let error = open(&keys, &stored.slice(..length), CHUNK).await.unwrap_err();
         assert_eq!(error.kind, Kind::Damaged, "{length} bytes: {error}");
     }

@@ -31,7 +31,12 @@ pub fn acknowledgement(effort: Effort) -> Vec<Line> {
         let mut rigs = [0, 1].map(|side| rig(side, kind, MB));
         rigs.iter().filter(|_| kind != Kind::Folder).for_each(|it| it.proxy().set_latency(NEAR));
         let seconds = medians(&warm_syncs(&mut rigs, rounds), |cost| cost.seconds);
-        within(1.15, &format!("Encrypted commit, then `/sync` with `wait`; {place}"), Seconds, seconds)
+        within(
+            1.15,
+            &format!("Encrypted commit, then `/sync` with `wait`; {place}"),
+            Seconds,
+            seconds,
+        )
     };
     let places = [
         (Kind::Folder, "folder", effort.pick(5, 200, 1000)),
