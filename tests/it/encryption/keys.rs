@@ -25,7 +25,7 @@ fn a_key_that_is_missing_or_misplaced_stops_the_writer_and_is_not_repeated() {
         (once(&["-age-recipient", ONE.public]), "could not read what it wrote"),
         (once(&[]).env(IDENTITY_VAR, ""), "it is empty"),
         (once(&[]).env(IDENTITY_VAR, &secret[16..]), "cannot read the key file"),
-        (once(&[secret]), "REDACTED"),
+        (sandbox.sidecar(["restore", "-config", secret, "app.db"]), "REDACTED"),
         (configured("{identities: [$UNSET]}"), "it has no key"),
         (configured("{identites: [x]}"), "it has no key"),
         (configured("{identities: [keys/one.key]}"), "identity-files"),

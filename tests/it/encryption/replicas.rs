@@ -135,7 +135,8 @@ fn without_the_right_key_nothing_is_written_and_nothing_is_blamed() {
         for words in ["restore -if-replica-exists -o out.db", "verify"] {
             assert_refused(sandbox.sidecar(words.split(' ')).args(keys).arg(&url), cause);
         }
-        for words in ["history", "tag kept", "query VALUES(1)", "rollback --db app.db --to latest"]
+        for words in
+            ["history", "tag kept", "query VALUES(1)", "rollback --db app.db --to 0000000000000001"]
         {
             assert_refused(scene.command(words, keys), cause);
         }
@@ -188,7 +189,7 @@ fn turning_it_on_and_changing_the_key_lose_no_point() {
     keep(&mut scene, "plain", &[]);
     assert_refused(scene.command("encrypt", &WITH_ONE), "first start `replicate`");
     let plain = content_keys(&scene.replica);
-    keep(&mut scene, "one", &WITH_ONE).assert_says("stay plain. Retention deletes them by 20");
+    keep(&mut scene, "one", &WITH_ONE).assert_says("stay plain. Retention deletes them");
     scene.command("tag late plain", &WITH_ONE).ok();
     assert_eq!(not_for(&scene.replica, ONE), plain);
     keep(&mut scene, "two", &ONE_TO_TWO).assert_says("stay encrypted for age1uakkx8emul95...");

@@ -10,7 +10,7 @@ use engine::replicator::{self, Standing};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use replica::Listed;
-use replica::encryption::Record;
+use replica::encryption::{Record, is_about_keys};
 use sha2::{Digest, Sha256};
 
 use super::{DatastoreState, Lineage, THE_DATASTORE};
@@ -316,10 +316,17 @@ impl replicator::Lineage for Watcher {
     async fn standing(&self) -> Result<Standing> {
         let lock = || self.cache.lock().expect("nothing panics under this lock");
         let mut cache = lock().clone();
-        let state = read_lineages(&self.datastore, &mut cache).await?;
+        let state = read_lineages(&self.datastore, &mut cache).await;
         *lock() = cache;
-        state.check_keys(self.datastore.keys())?;
-        Ok(state.standing_of(self.lineage))
+        match state.and_then(|state| state.check_keys(self.datastore.keys()).map(|()| state)) {
+            Ok(state) => Ok(state.standing_of(self.lineage)),
+            // `encrypt` has taken a fence, so the next turn starts another lineage anyway.
+            Err(error) if is_about_keys(&error) => {
+                tracing::warn!(%error, "the datastore's keys have changed");
+                Ok(Standing::Superseded)
+            }
+            Err(error) => Err(error),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ mod rekey;
 mod rewrite;
 
 pub(crate) use self::content::{Content, read_start};
-pub use self::record::{RECORD_NAME, Record};
+pub use self::record::{RECORD_NAME, Record, is_about_keys};
 pub use self::rekey::Rekeying;
 pub(crate) use self::rewrite::copy;
 pub use self::rewrite::{Progress, Survey, reseal, rewrite_all, rewrite_replica, survey_replica};

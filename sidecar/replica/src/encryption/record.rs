@@ -13,6 +13,21 @@ use store::{Keys, Put, SharedStore};
 pub const RECORD_NAME: &str = "encryption.json";
 const RECORD_BYTES_MAX: u64 = 64 << 10;
 
+/// Whether it is a refusal of the keys, which says nothing of what the replica holds.
+pub fn is_about_keys(error: &Error) -> bool {
+    use Code::*;
+    matches!(
+        error.code,
+        Some(
+            EncryptionKeyMissing
+                | EncryptionKeyWrong
+                | EncryptionKeysUnusable
+                | EncryptionRecipientsDiffer
+                | EncryptionUnfinished
+        )
+    )
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     /// Empty if the record is damaged.

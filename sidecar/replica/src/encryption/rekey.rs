@@ -33,7 +33,7 @@ impl Rekeying {
         Ok((before != Some(Record::new(keys))).then(|| Self { before, after: files.newest() }))
     }
 
-    /// Once the snapshot is stored.
+    /// Once the snapshot is stored. A writer that runs once has no `policy`.
     pub async fn finish(
         &self,
         replica: &Replica,
@@ -54,17 +54,20 @@ impl Rekeying {
             Some(before) => format!("encrypted for {}", before.recipients()),
             None => "plain".into(),
         };
-        let retention = policy.filter(|it| it.delete).map(|it| it.snapshot_retention);
-        let expiry = match retention.and_then(|retention| now.checked_add(retention).ok()) {
-            Some(time) => format!(
-                "Retention deletes them by {time:.0}, if the database is written meanwhile, but \
-                 not the copies that tags hold"
+        let expiry = match policy {
+            Some(policy) if policy.delete => format!(
+                "Retention deletes them from {:.0} on, as newer files replace them",
+                now.checked_add(policy.snapshot_retention).unwrap_or(Timestamp::MAX)
             ),
-            None => "Retention is off, so they do not expire".into(),
+            Some(_) => "Retention is off, so they do not expire".into(),
+            None => "Retention deletes them once snapshot.retention has passed (24h by default), \
+                     as newer files replace them"
+                .into(),
         };
         tracing::warn!(
             "the replica is now encrypted for {recipients}, but {} earlier files of {} bytes stay \
-             {state}. {expiry}. `swamp-sidecar encrypt` rewrites all of them now",
+             {state}. {expiry}; tags keep their copies. `swamp-sidecar encrypt` rewrites all of \
+             them now",
             old.len(),
             total_size(&old),
         );
