@@ -156,7 +156,8 @@ fn without_the_right_key_nothing_is_written_and_nothing_is_blamed() {
     scene.replica.put("encryption.json", record);
     scene.replica.put(scene.replica.ltx_keys(0).last().unwrap(), "rubbish");
     assert_refused(scene.once(&[]), MISSING);
-    assert_refused(scene.once(&WITH_TWO), WRONG);
+    scene.once(&WITH_TWO).run().assert_code(1).assert_says(WRONG);
+    assert!(scene.replica.keys().iter().eq(before.keys()));
 }
 
 #[test]
