@@ -19,3 +19,4 @@ mod supervisor;
 mod support;
 mod swamp_checker;
 mod undo;
+mod upgrade;

@@ -47,7 +47,7 @@ const A_LOST_MACHINE: &str = r#"
     cd .. && rm -r app"#;
 
 /// What else a page's examples speak of.
-fn setting(page: &str) -> &'static str {
+pub(super) fn setting(page: &str) -> &'static str {
     match page {
         "docs/configuration.md" => {
             "mv app.db var/lib/app; sed s,/app.db,/var/lib/app/app.db, litestream.yml >served.yml"
@@ -132,28 +132,35 @@ fn run_block(sandbox: &Sandbox, block: &Block) -> usize {
     ran
 }
 
+/// Returns how many commands it ran, after the script `setting`.
+pub(super) fn run_page(page: &Page, setting: &str) -> usize {
+    if page.blocks.iter().all(|block| steps(block).is_empty()) {
+        return 0;
+    }
+    let sandbox = sandbox_with_product();
+    if let Some(config) = page.blocks.iter().find(|block| block.language == "yaml") {
+        sandbox.write_file("page.yml", confine(&config.text, &sandbox));
+    }
+    shell(&sandbox, &confine(&format!("{COMMON}\n{setting}"), &sandbox)).ok();
+    let _served = sandbox.path("served.yml").exists().then(|| {
+        let daemon = sandbox.sidecar(["replicate", "-config", "served.yml"]).spawn();
+        let control = Control::new(sandbox.path("run/app/litestream.sock"));
+        wait_until("the control socket", || control.answers());
+        daemon
+    });
+    page.blocks.iter().map(|block| run_block(&sandbox, block)).sum()
+}
+
 #[test]
 fn every_shell_example_works() {
     for page in Page::all() {
         let name = page.path.to_str().unwrap();
         let unfenced = page.prose.iter().find(|line| line.starts_with("    swamp-sidecar "));
         assert_eq!(unfenced, None, "{name} has an example outside a sh block");
-        let lacks_age = name == "docs/encryption.md" && peers::without_conda();
-        if lacks_age || page.blocks.iter().all(|block| steps(block).is_empty()) {
+        if name == "docs/encryption.md" && peers::without_conda() {
             continue;
         }
-        let sandbox = sandbox_with_product();
-        if let Some(config) = page.blocks.iter().find(|block| block.language == "yaml") {
-            sandbox.write_file("page.yml", confine(&config.text, &sandbox));
-        }
-        shell(&sandbox, &confine(&format!("{COMMON}\n{}", setting(name)), &sandbox)).ok();
-        let _served = sandbox.path("served.yml").exists().then(|| {
-            let daemon = sandbox.sidecar(["replicate", "-config", "served.yml"]).spawn();
-            let control = Control::new(sandbox.path("run/app/litestream.sock"));
-            wait_until("the control socket", || control.answers());
-            daemon
-        });
-        let ran: usize = page.blocks.iter().map(|block| run_block(&sandbox, block)).sum();
+        let ran = run_page(&page, setting(name));
         assert!(ran > 0 || name != "README.md", "nothing in the README was run");
     }
 }

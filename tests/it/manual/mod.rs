@@ -6,6 +6,7 @@ mod codes;
 mod examples;
 mod links;
 mod pages;
+mod released;
 mod slips;
 
 use std::fs;

@@ -64,7 +64,11 @@ impl Backend {
     /// A fresh bucket, or a fresh folder in `dir`.
     pub(crate) fn new(kind: Kind, dir: &Path) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
-        let name = format!("bucket-{}", NEXT.fetch_add(1, Ordering::Relaxed));
+        Self::named(kind, dir, format!("bucket-{}", NEXT.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    /// The same under a name that no other test uses.
+    pub fn named(kind: Kind, dir: &Path, name: String) -> Self {
         let address = match kind {
             Kind::Folder => None,
             Kind::Gcs => Some(servers::gcs()),
