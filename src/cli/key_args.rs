@@ -39,7 +39,7 @@ pub fn with_key_flags(command: Command) -> Command {
         flag.action(ArgAction::Append).value_parser(value_parser!(OsString)).global(true)
     };
     command.args([
-        flag(IDENTITY_FLAG, "FILE", format!("A file of secret age keys, which turn encryption on; repeatable [default: ${IDENTITY_VAR}]")),
+        flag(IDENTITY_FLAG, "FILE", format!("A file of secret age keys, to decrypt and encrypt with; repeatable [default: ${IDENTITY_VAR}]")),
         flag(RECIPIENT_FLAG, "KEY", format!("A public age key to encrypt for, or a file of them; repeatable [default: ${RECIPIENT_VAR}, or else the identities' own]")),
     ])
 }

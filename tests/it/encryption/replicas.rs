@@ -193,7 +193,7 @@ fn turning_it_on_and_changing_the_key_lose_no_point() {
     keep(&mut scene, "one", &WITH_ONE).assert_says("stay plain. Retention deletes them");
     scene.command("tag late plain", &WITH_ONE).ok();
     assert_eq!(not_for(&scene.replica, ONE), plain);
-    keep(&mut scene, "two", &ONE_TO_TWO).assert_says("stay encrypted for age1uakkx8emul95...");
+    keep(&mut scene, "two", &ONE_TO_TWO).assert_says("stay encrypted for age1uakkx8emul95");
 
     assert_same_bytes(&scene.app.path, scene.restore(&WITH_TWO, &[]));
     assert_refused(scene.command("query --at one VALUES(1)", &WITH_TWO), WRONG);
@@ -212,6 +212,34 @@ fn turning_it_on_and_changing_the_key_lose_no_point() {
     scene.app.step();
     scene.once(&WITH_TWO).ok();
     assert_same_bytes(&scene.app.path, scene.restore(&WITH_TWO, &[]));
+}
+
+#[test]
+fn what_is_buried_as_encryption_begins_is_tagged_encrypted() {
+    let mut scene = Scene::new(Kind::Folder);
+    scene.once(&[]).ok();
+    let (rows, plain) = (sqlite::rows(&scene.app.path), content_keys(&scene.replica));
+    scene.app = App::open(scene.sandbox.path("other.db"));
+    let bury = scene.sandbox.sidecar(["replicate", "-once", "-allow-bury"]).args(WITH_ONE);
+    bury.args(["other.db", &scene.replica.url()]).ok();
+    assert_eq!(not_for(&scene.replica, ONE), plain);
+    sqlite::assert_rows(&rows, scene.restore(&WITH_ONE, &["--at", "before-bury-0000000000000002"]));
+}
+
+#[test]
+fn a_restore_outlives_the_rewriting_of_its_files() {
+    let scene = Scene::new(Kind::S3);
+    scene.once(&[]).ok();
+    scene.once(&WITH_ONE).ok();
+    let (proxy, proxied) = scene.replica.proxied();
+    let held = proxy.rule(When::download().path("/0009/"), Fault::HoldBefore);
+    let restore = scene.sandbox.sidecar(["restore", "-txid", "0000000000000002", "-o", "out.db"]);
+    let mut restore = restore.args(WITH_ONE).arg(proxied.url()).spawn();
+    held.wait_hit();
+    scene.command("encrypt", &WITH_ONE).ok();
+    held.release();
+    assert!(!restore.wait().assert_ok().stderr.contains("damaged"));
+    assert_same_rows(&scene.app.path, scene.sandbox.path("out.db"));
 }
 
 #[test]

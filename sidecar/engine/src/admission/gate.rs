@@ -268,7 +268,8 @@ impl Gate {
         let (timeline, clock) = (Plain::new(&self.replica, catalog.clone()), &self.capture.clock);
         let tag = async {
             let found = resolve(&timeline, &Wanted::Id(txid.to_string()), clock.now()).await?;
-            timeline.tags().create_automatic("before-bury", &found.point, &found.state, clock).await
+            let tags = timeline.tags().for_writer();
+            tags.create_automatic("before-bury", &found.point, &found.state, clock).await
         };
         Ok(Some(tag.await.during(|| "keep the state that -allow-bury replaces")?.name))
     }

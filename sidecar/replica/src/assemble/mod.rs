@@ -18,6 +18,7 @@ use ltx::page_table::PageTable;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::rounds::{onward, rounds};
+use crate::encryption::was_rewritten;
 use crate::fetch::{FetchError, ReadAhead};
 use crate::overlay::Overlay;
 use crate::point::{self, Target, header_at};
@@ -150,7 +151,12 @@ impl Assembler {
             if attempts == ATTEMPTS_MAX || error.code.is_some() {
                 return Err(error);
             }
-            match (error.kind, file) {
+            let suspect = file.filter(|_| error.kind == Kind::Damaged);
+            let is_stale = match suspect.and_then(|id| self.catalog.get(id)) {
+                Some(&listed) => was_rewritten(&self.replica, &[listed]).await?,
+                None => false,
+            };
+            match (if is_stale { Kind::NotFound } else { error.kind }, file) {
                 (Kind::NotFound, _) => self.catalog = self.replica.list_settled().await?,
                 (Kind::Damaged, Some(id)) => {
                     tracing::warn!(%error, "avoiding a damaged file");

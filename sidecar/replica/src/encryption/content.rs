@@ -4,9 +4,12 @@ use std::ops::Range;
 
 use base::{Error, Result};
 use bytes::Bytes;
-use store::encryption::{Envelope, HEADER_BYTES_MAX, stored_bytes_max};
+use store::encryption::{Envelope, HEADER_BYTES_MAX, KeyNames, stored_bytes_max};
 
 use crate::{FileId, FileInfo, Replica};
+
+/// age decrypts no less than this.
+const FIRST_CHUNK_BYTES: u64 = 64 << 10;
 
 /// What a file holds, by ranges. Of an encrypted one, whole chunks of 64 KiB are fetched.
 #[derive(Clone)]
@@ -56,11 +59,28 @@ impl Content {
 /// At least the first `length` bytes of a file of unknown size, if it has them, in one request.
 pub async fn read_start(replica: &Replica, id: FileId, length: u64) -> Result<Option<Bytes>> {
     let (store, key) = (&replica.store, replica.key(id));
-    let asked = if store.keys().is_empty() { length } else { stored_bytes_max(64 << 10) };
+    let asked = stored_bytes_max(FIRST_CHUNK_BYTES);
+    if store.keys().is_empty() {
+        match store.get(&key, 0..length).await? {
+            // It cannot be opened, but its whole header says which key would.
+            Some(start) if KeyNames::in_header(&start).is_some() => {}
+            plain => return Ok(plain),
+        }
+    }
     let Some(start) = store.get(&key, 0..asked).await? else { return Ok(None) };
     let size = Some(start.len() as u64).filter(|&size| size < asked).unwrap_or(u64::MAX);
     match Envelope::of(store.keys(), &start, size)? {
         Some(it) => it.open(0..length.min(it.content_bytes()), 0, vec![start]).await.map(Some),
         None => Ok(Some(start)),
     }
+}
+
+/// Whether `encrypt` may have replaced one of the files since they were listed, so that reading by
+/// the old size has only looked like damage.
+pub async fn was_rewritten(replica: &Replica, files: &[FileInfo]) -> Result<bool> {
+    if replica.store.keys().is_empty() {
+        return Ok(false);
+    }
+    let now = replica.list().await?;
+    Ok(files.iter().any(|file| now.get(file.id).is_some_and(|it| it.size != file.size)))
 }

@@ -8,7 +8,7 @@ mod record;
 mod rekey;
 mod rewrite;
 
-pub(crate) use self::content::{Content, read_start};
+pub(crate) use self::content::{Content, read_start, was_rewritten};
 pub use self::record::{RECORD_NAME, Record, is_about_keys};
 pub use self::rekey::Rekeying;
 pub(crate) use self::rewrite::copy;

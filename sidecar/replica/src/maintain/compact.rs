@@ -3,6 +3,7 @@
 use base::{Context, Error, Kind, Result, Txid};
 use store::Pace;
 
+use crate::encryption::was_rewritten;
 use crate::merge::merge_from;
 use crate::{Created, FileId, FileInfo, Level, Replica, total_size};
 
@@ -40,6 +41,11 @@ pub async fn compact(replica: &Replica, job: &Compaction) -> Result<FileInfo> {
             tracing::warn!(level = %job.level, %error, "compacting from a snapshot instead");
         }
         outcome = write(replica, job, files).await;
+        if outcome.as_ref().is_err_and(|error| error.kind == Kind::Damaged)
+            && was_rewritten(replica, files).await?
+        {
+            return Err(Error::not_found("an input was replaced after it was listed"));
+        }
         if !outcome.as_ref().is_err_and(|e| matches!(e.kind, Kind::Damaged | Kind::NotFound)) {
             break;
         }

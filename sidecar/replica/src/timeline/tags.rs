@@ -49,7 +49,7 @@ pub struct Tags {
     store: SharedStore,
     prefix: String,
     /// The key of the record of whom copies must be encrypted for.
-    encryption: String,
+    encryption: Option<String>,
 }
 
 /// A name is a tag's if it can be typed as a point and means nothing else there.
@@ -67,12 +67,17 @@ pub fn check_name(name: &str) -> Result<()> {
 impl Tags {
     /// `prefix` ends in `/`. `encryption` is the key of the [`Record`], if there is one.
     pub fn new(store: SharedStore, prefix: impl Into<String>, encryption: &str) -> Self {
-        Self { store, prefix: prefix.into(), encryption: encryption.into() }
+        Self { store, prefix: prefix.into(), encryption: Some(encryption.into()) }
     }
 
     /// The tags of a plain replica.
     pub fn of(replica: &Replica) -> Self {
         Self::new(replica.store.clone(), format!("{}_tags/", replica.prefix), &replica.record_key())
+    }
+
+    /// For the replica's own writer, whose keys are checked, but may not yet be in the record.
+    pub fn for_writer(self) -> Self {
+        Self { encryption: None, ..self }
     }
 
     /// Newest point first. A damaged record is left out, with a warning.
@@ -195,8 +200,8 @@ impl Tags {
             return self.extend(existing, point, expires).await;
         }
         // Whoever has no keys could not have listed an encrypted replica.
-        if !self.store.keys().is_empty() {
-            let record = Record::read(&self.store, &self.encryption).await?;
+        if let Some(key) = self.encryption.as_ref().filter(|_| !self.store.keys().is_empty()) {
+            let record = Record::read(&self.store, key).await?;
             Record::check_writer(record.as_ref(), self.store.keys(), "the replica")?;
         }
         let created = clock.now();

@@ -37,7 +37,7 @@ impl Envelope {
     pub fn of(keys: &Keys, start: &[u8], stored_bytes: u64) -> Result<Option<Self>> {
         let Some(names) = KeyNames::in_header(start) else { return Ok(None) };
         if keys.identities.is_empty() {
-            return Err(keys.cannot_open("a file", &names));
+            return Err(keys.cannot_open("the file", &names));
         }
         let damaged = || Error::damaged("its age header is damaged or cut short");
         let start = &start[..start.len().min(HEADER_BYTES_MAX as usize)];
@@ -53,7 +53,7 @@ impl Envelope {
             }
             // If the header names one of these keys, that one should have opened it.
             (Err(DecryptError::NoMatchingKeys), _) if !names.overlap(&keys.identity_names()) => {
-                Err(keys.cannot_open("a file", &names))
+                Err(keys.cannot_open("the file", &names))
             }
             _ => Err(damaged()),
         }

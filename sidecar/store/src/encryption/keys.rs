@@ -184,7 +184,7 @@ impl Keys {
         };
         Error::of(code, format!("{what} is encrypted for {names}, and {given}")).with_hint(format!(
             "name the key's file with --age-identity, in {IDENTITY_VAR}, or in the config's \
-             age.identity-files"
+             age.identity-files; after a change of key, give the old one too until `encrypt` has run"
         ))
     }
 }

@@ -32,7 +32,7 @@ impl KeyNames {
 
 impl Display for KeyNames {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names: Vec<_> = self.0.iter().map(|name| format!("{}...", printable(name))).collect();
+        let names: Vec<_> = self.0.iter().map(|name| format!("{}…", printable(name))).collect();
         f.write_str(&if names.is_empty() { "an unnamed key".into() } else { names.join(" and ") })
     }
 }
