@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use base::{Result, printable};
-use daemon::control::wire::{Databases, Listed};
+use daemon::control::wire::{Databases, Listed, ListedReplica};
 
 use crate::cli::SocketArgs;
 use crate::output::{self, whole_seconds};
@@ -25,10 +25,16 @@ pub async fn run(Args { socket }: Args) -> Result<ExitCode> {
     } else if listed.databases.is_empty() {
         output::line("No databases configured")?;
     } else {
-        for Listed { path, status, last_sync_at, stall } in listed.databases {
+        for Listed { path, status, last_sync_at, stall, replicas } in listed.databases {
             let time = last_sync_at.map_or("never".into(), whole_seconds);
             let stall = stall.map(|cause| format!(" {cause}")).unwrap_or_default();
             output::line(printable(&format!("{path} [{status}] (last sync: {time}){stall}")))?;
+            for ListedReplica { name, status, last_sync_at } in replicas {
+                let time = last_sync_at.map_or("never".into(), whole_seconds);
+                output::line(printable(&format!(
+                    "  replica {name} [{status}] (last sync: {time})"
+                )))?;
+            }
         }
     }
     Ok(ExitCode::SUCCESS)

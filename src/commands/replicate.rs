@@ -17,7 +17,7 @@ use crate::logging;
 
 /// Replicate databases until stopped
 ///
-/// The databases come from a config file, or there is one, named with its replica's URL. On SIGINT
+/// The databases come from a config file, or there is one, named with its replicas' URLs. On SIGINT
 /// or SIGTERM the last commits are uploaded; if that fails, the exit status is 1. The command of
 /// -exec is not started, or is stopped, if a database is refused or this process is killed.
 #[derive(clap::Args)]
@@ -25,6 +25,7 @@ use crate::logging;
 Examples:
   swamp-sidecar replicate -config litestream.yml
   swamp-sidecar replicate app.db s3://bucket/app
+  swamp-sidecar replicate app.db s3://bucket/app file:///backup/app
   swamp-sidecar replicate -restore-if-db-not-exists -exec 'myapp serve' app.db s3://bucket/app
   swamp-sidecar replicate -once -force-snapshot app.db file:///backup/app")]
 pub struct Args {
@@ -59,7 +60,7 @@ pub struct Args {
     #[arg(long)]
     allow_bury: bool,
 
-    /// One database and its replica, in place of a config file
+    /// One database and its replicas, in place of a config file
     #[arg(value_name = "DB_PATH REPLICA_URL")]
     arguments: Vec<OsString>,
 }
@@ -128,13 +129,9 @@ impl Args {
                 "flag {flag:?} must be positioned before DB_PATH and REPLICA_URL arguments"
             )));
         }
-        let [url] = urls else {
-            return Err(Error::usage(
-                "multiple replicas on a single database are no longer supported",
-            ));
-        };
-        let url = url.to_str().ok_or_else(|| Error::usage("the replica URL is not UTF-8"))?;
-        Database::from_url(expand_path(Path::new(db))?, url).map(Some)
+        let urls: Option<Vec<_>> = urls.iter().map(|url| url.to_str()).collect();
+        let urls = urls.ok_or_else(|| Error::usage("the replica URL is not UTF-8"))?;
+        Database::from_urls(expand_path(Path::new(db))?, &urls).map(Some)
     }
 
     fn command(&self, config: &Config) -> Result<Option<CommandLine>> {

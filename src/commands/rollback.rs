@@ -103,10 +103,10 @@ async fn on_plain_replica(args: &Args, place: Place) -> Result<RolledBack> {
     refuse_the_present(&args.to)?;
     refuse_commit_log(&db)?;
     let Place { location, configured } = place;
-    let (settings, socket) = match configured {
-        None => (Settings::new(db), None),
+    let (settings, name, socket) = match configured {
+        None => (Settings::new(db), None, None),
         Some((config, entry)) if real_path(&entry.settings.db) == real_path(&db) => {
-            (entry.settings, config.socket)
+            (entry.settings, entry.name, config.socket)
         }
         Some((_, entry)) => {
             let other = entry.settings.db.display();
@@ -120,7 +120,10 @@ async fn on_plain_replica(args: &Args, place: Place) -> Result<RolledBack> {
 
     let (clock, db) = (&SystemClock::shared(), settings.db.clone());
     let hurry = async || match &socket {
-        Some(socket) => Client::new(&socket.path, SYNC_TIMEOUT).sync(&db).await.map(drop),
+        Some(socket) => Client::new(&socket.path, SYNC_TIMEOUT)
+            .sync_replica(&db, name.as_deref())
+            .await
+            .map(drop),
         None => Ok(()),
     };
     let rollback = Rollback { settings, replica, to, clock }.run(hurry);

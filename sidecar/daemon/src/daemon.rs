@@ -9,13 +9,12 @@ use base::clock::SharedClock;
 use base::mutex::lock;
 use base::sys::process::open_files_limit;
 use base::{Code, Error, Result};
-use engine::replicator::{Replicator, Synced};
+use engine::replicator::Replicator;
 use futures::future::join_all;
 use jiff::Timestamp;
 use tracing::{error, warn};
 
 use crate::config::{Database, FinalSync};
-use crate::final_sync;
 use crate::member::{Change, Member};
 use crate::open_files::OpenFilesLimit;
 use crate::registry::Registry;
@@ -52,7 +51,7 @@ impl Daemon {
     /// Serves a replicator that the caller started, and that only the caller may stop.
     pub fn around(db: &Path, replicator: Replicator, clock: SharedClock) -> Self {
         let daemon = Self::new(clock, FinalSync::default());
-        lock(&daemon.registry).insert(Member::supervised(db, replicator), String::new());
+        lock(&daemon.registry).insert(Member::supervised(db, replicator), Vec::new());
         daemon
     }
 
@@ -68,8 +67,9 @@ impl Daemon {
         lock(&self.registry).members().cloned().collect()
     }
 
+    /// One for each replica of each database.
     pub fn statuses(&self) -> Vec<DatabaseStatus> {
-        self.members().iter().map(|member| member.status()).collect()
+        self.members().iter().flat_map(|member| member.statuses()).collect()
     }
 
     pub fn member(&self, path: &Path) -> Result<Arc<Member>> {
@@ -82,8 +82,8 @@ impl Daemon {
     /// Queues a database for [`Self::launch_queued`]. `None` if it is here already, under any path.
     pub fn add(&self, database: Database) -> Result<Option<Arc<Member>>> {
         let member = lock(&self.registry).add(database)?;
-        if let Some(member) = &member {
-            lock(&member.validation).passed_at = StatusFile::last_validation(member.setup()?);
+        for setup in member.iter().flat_map(|member| &member.setups) {
+            lock(&setup.validation).passed_at = StatusFile::last_validation(setup);
         }
         Ok(member)
     }
@@ -127,13 +127,6 @@ impl Daemon {
         member.replicator().map_err(|shortage| shortage.during("the database waits for room"))?;
         let _ = member.attached().await;
         Ok(())
-    }
-
-    pub async fn sync(&self, path: &Path, limit: Duration) -> Result<Synced> {
-        let replicator = self.member(path)?.replicator()?;
-        tokio::time::timeout(limit, replicator.sync())
-            .await
-            .unwrap_or_else(|_| Err(final_sync::timed_out(&replicator, limit)))
     }
 
     /// Stops after a final upload. If that fails, the database is stopped all the same.

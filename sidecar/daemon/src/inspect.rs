@@ -12,7 +12,7 @@ use engine::capture::open_view;
 use engine::replicator::Settings;
 use engine::restore::{Existing, existing};
 use engine::state_dir::{LastRestore, StateDir};
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use ltx::Header;
 use replica::{Level, Replica};
@@ -54,7 +54,7 @@ impl Finding {
     }
 }
 
-/// One for each database, in the same order.
+/// One for each replica, in the same order.
 pub async fn findings(config: &Config, databases: &[Replication]) -> Vec<Finding> {
     let (told, comparisons) = (ask(config).await, Semaphore::new(COMPARISONS_AT_ONCE));
     let running_pid = config
@@ -65,7 +65,9 @@ pub async fn findings(config: &Config, databases: &[Replication]) -> Vec<Finding
         .map(|file| file.pid);
     let find = async |database: &Replication| {
         let Settings { db, state_dir, .. } = &database.settings;
-        let state = told.iter().flatten().find(|state| Path::new(&state.path) == db);
+        let is_its =
+            |state: &&DatabaseState| Path::new(&state.path) == db && state.replica == database.name;
+        let state = told.iter().flatten().find(is_its);
         if !db.exists() {
             if state.is_some_and(|it| it.running && it.txid > 0) || served(database).is_some() {
                 return Err(deleted(&database.location.to_string()));
@@ -121,7 +123,7 @@ async fn taken_up(state_dir: &StateDir, pid: u32) -> Result<()> {
     Ok(())
 }
 
-/// A database that a `replicate` has, or had last.
+/// One replica of a database that a `replicate` has, or had last.
 pub struct Replicated {
     /// `None` if it has ended or has stopped this database.
     pub pid: Option<u32>,
@@ -140,14 +142,23 @@ pub fn state_dir_of(db: &Path, config: Option<&Config>) -> StateDir {
     found.unwrap_or_else(|| StateDir::beside(&real_path(db)))
 }
 
-/// Needs no network. `None` if no `replicate` has left its status in the state folder.
-pub async fn replicated(db: &Path, state_dir: &StateDir) -> Result<Option<Replicated>> {
-    let Some(mut file) = StatusFile::read(state_dir)? else { return Ok(None) };
+/// One for each replica, and none if no `replicate` has left its status in the state folder. It needs
+/// no network.
+pub async fn replicated(db: &Path, state_dir: &StateDir) -> Result<Vec<Replicated>> {
+    let files = StatusFile::read_all(state_dir)?;
+    try_join_all(files.iter().map(|(file, dir)| replicated_to(db, file.clone(), dir))).await
+}
+
+async fn replicated_to(
+    db: &Path,
+    mut file: StatusFile,
+    state_dir: &StateDir,
+) -> Result<Replicated> {
     if !db.exists() {
         let pid = file.is_served(state_dir).then_some(file.pid);
         let StatusFile { replica, state, .. } = file;
         let problem = Some(deleted(&replica));
-        return Ok(Some(Replicated { pid, replica, state, is_ahead: false, problem }));
+        return Ok(Replicated { pid, replica, state, is_ahead: false, problem });
     }
     let restore = state_dir.last_restore();
     if file.is_served(state_dir) {
@@ -162,7 +173,7 @@ pub async fn replicated(db: &Path, state_dir: &StateDir) -> Result<Option<Replic
             let problem = problem.or_else(|| refusal(&state)).or_else(|| stall(&state));
             let state = after(restore, state);
             let is_ahead = state.behind_since.is_some();
-            return Ok(Some(Replicated { pid: Some(pid), replica, state, is_ahead, problem }));
+            return Ok(Replicated { pid: Some(pid), replica, state, is_ahead, problem });
         }
     }
     let StatusFile { replica, state, .. } = file;
@@ -175,7 +186,7 @@ pub async fn replicated(db: &Path, state_dir: &StateDir) -> Result<Option<Replic
             Error::of(Code::ReplicationStalled, cause).with_hint("start `replicate`")
         })
     });
-    Ok(Some(Replicated { pid: None, replica, state, is_ahead, problem }))
+    Ok(Replicated { pid: None, replica, state, is_ahead, problem })
 }
 
 async fn examine(db: &Path, state_dir: &StateDir) -> Result<Existing> {

@@ -20,6 +20,7 @@ mod open_files;
 pub mod recovery;
 mod registry;
 pub mod replicate;
+mod replicators;
 mod service;
 mod status;
 mod status_file;

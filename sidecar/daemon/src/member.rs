@@ -6,19 +6,21 @@ use std::sync::Mutex;
 use base::clock::SharedClock;
 use base::mutex::lock;
 use base::{Code, Error, Result, Txid};
-use engine::replicator::{Replicator, State};
+use engine::replicator::{Assignment, Replicator, State};
 use replica::Replica;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::config::{FinalSync, Replication, format_duration};
 use crate::final_sync;
+use crate::replicators::{Named, Replicators};
 use crate::status::{DatabaseStatus, Validation};
 
-/// All that it takes to start a replicator again.
+/// All that it takes to start the replicator of one replica again.
 pub struct Setup {
     pub database: Replication,
     pub replica: Replica,
+    pub validation: Mutex<Validation>,
 }
 
 /// The outcome of a request to start, stop or remove a database.
@@ -31,37 +33,36 @@ pub struct Change {
 
 pub struct Member {
     pub path: PathBuf,
-    /// `None` for a supervised database, which starts and stops with its process.
-    setup: Option<Setup>,
+    /// One for each replica. A supervised database has none, and starts and stops with its process.
+    pub setups: Vec<Setup>,
     phase: watch::Sender<Phase>,
     /// Held from the beginning to the end of a start or a stop.
     pub changing: tokio::sync::Mutex<()>,
-    pub validation: Mutex<Validation>,
 }
 
 enum Phase {
     /// To be launched when the limit on open files allows. The error says why that is not now.
     Queued(Option<Error>),
-    Running(Replicator),
-    Stopped(Box<State>),
+    Running(Replicators),
+    Stopped(Vec<State>),
 }
 
 impl Member {
-    pub fn queued(setup: Setup) -> Self {
-        Self::new(setup.database.settings.db.clone(), Some(setup), Phase::Queued(None))
+    pub fn queued(setups: Vec<Setup>) -> Self {
+        Self::new(setups[0].database.settings.db.clone(), setups, Phase::Queued(None))
     }
 
     pub fn supervised(path: &Path, replicator: Replicator) -> Self {
-        Self::new(path.into(), None, Phase::Running(replicator))
+        Self::new(path.into(), Vec::new(), Phase::Running(Replicators::one(replicator)))
     }
 
-    fn new(path: PathBuf, setup: Option<Setup>, phase: Phase) -> Self {
-        let (changing, validation) = Default::default();
-        Self { path, setup, phase: watch::Sender::new(phase), changing, validation }
+    fn new(path: PathBuf, setups: Vec<Setup>, phase: Phase) -> Self {
+        Self { path, setups, phase: watch::Sender::new(phase), changing: Default::default() }
     }
 
+    /// The settings of the first replica. A supervised database is refused.
     pub fn setup(&self) -> Result<&Setup> {
-        self.setup.as_ref().ok_or_else(|| {
+        self.setups.first().ok_or_else(|| {
             Error::refused("this database stops only with its sidecar")
                 .with_hint(format!("swamp-sidecar shutdown --db {}", self.path.display()))
         })
@@ -69,7 +70,20 @@ impl Member {
 
     /// None for a supervised database.
     pub fn replicas(&self) -> Vec<Replica> {
-        self.setup.iter().map(|setup| setup.replica.clone()).collect()
+        self.setups.iter().map(|setup| setup.replica.clone()).collect()
+    }
+
+    /// The index of the replica with this name. `None` if no name is given.
+    pub fn replica_named(&self, name: &str) -> Result<Option<usize>> {
+        let names: Vec<_> =
+            self.setups.iter().filter_map(|it| it.database.name.as_deref()).collect();
+        if name.is_empty() || names.is_empty() {
+            return Ok(None);
+        }
+        names.iter().position(|it| *it == name).map(Some).ok_or_else(|| {
+            Error::usage(format!("{} has no replica named {name:?}", self.path.display()))
+                .with_hint(format!("its replicas are: {}", names.join(", ")))
+        })
     }
 
     /// Puts the database's path before an error, unless it is the one that begins with that path.
@@ -94,22 +108,31 @@ impl Member {
 
     /// Launches a queued member if there is room, and else notes why there is none.
     pub fn launch(&self, room: Result<()>, clock: &SharedClock) {
-        let Some(Setup { database: Replication { settings, location, .. }, replica }) = &self.setup
-        else {
-            return;
-        };
         self.phase.send_modify(|phase| match (&*phase, room) {
-            (Phase::Queued(_), Ok(())) => {
-                let (db, kind) = (self.path.display(), location.backend().name());
-                let interval = format_duration(settings.sync_interval);
-                info!(path = %db, "initialized db");
-                info!("type" = kind, "sync-interval" = interval, path = %location, %db, "replicating to");
-                let replicator = Replicator::start(settings.clone(), replica.clone(), clock.clone(), None);
-                *phase = Phase::Running(replicator);
-            }
+            (Phase::Queued(_), Ok(())) => *phase = Phase::Running(self.start(clock)),
             (Phase::Queued(_), Err(shortage)) => *phase = Phase::Queued(Some(shortage)),
             _ => {}
         });
+    }
+
+    fn start(&self, clock: &SharedClock) -> Replicators {
+        let db = self.path.display();
+        info!(path = %db, "initialized db");
+        let assign = |Setup { database, replica, .. }: &Setup| {
+            let Replication { name, settings, location, .. } = database.clone();
+            let (kind, interval) =
+                (location.backend().name(), format_duration(settings.sync_interval));
+            info!("type" = kind, "sync-interval" = interval, path = %location, %db, replica = name, "replicating to");
+            Assignment { name, settings, replica: replica.clone() }
+        };
+        let started =
+            Replicator::start_each(self.setups.iter().map(assign).collect(), clock.clone());
+        let name = |(replicator, Setup { database, .. }): (_, &Setup)| Named {
+            name: database.name.clone(),
+            is_waited_for: database.is_waited_for,
+            replicator,
+        };
+        Replicators(started.into_iter().zip(&self.setups).map(name).collect())
     }
 
     /// Resolves when it has left the queue.
@@ -117,7 +140,7 @@ impl Member {
         let _ = self.phase.subscribe().wait_for(|phase| !matches!(phase, Phase::Queued(_))).await;
     }
 
-    pub fn replicator(&self) -> Result<Replicator> {
+    pub fn replicator(&self) -> Result<Replicators> {
         match &*self.phase.borrow() {
             Phase::Running(replicator) => Ok(replicator.clone()),
             Phase::Queued(Some(shortage)) => Err(shortage.clone()),
@@ -128,19 +151,36 @@ impl Member {
         }
     }
 
-    pub fn status(&self) -> DatabaseStatus {
-        let (running, state) = match &*self.phase.borrow() {
+    /// One for each replica.
+    pub fn statuses(&self) -> Vec<DatabaseStatus> {
+        let (running, states) = match &*self.phase.borrow() {
             Phase::Queued(shortage) => {
                 let error = shortage.clone().map(|error| (jiff::Timestamp::now(), error));
-                (true, State { error, ..State::default() })
+                (true, vec![State { error, ..State::default() }; self.setups.len()])
             }
-            Phase::Running(replicator) => (true, replicator.state()),
-            Phase::Stopped(state) => (false, State::clone(state)),
+            Phase::Running(all) => (true, all.0.iter().map(|it| it.replicator.state()).collect()),
+            Phase::Stopped(states) => (false, states.clone()),
         };
-        let validation = lock(&self.validation).clone();
-        let interval = self.setup.as_ref().map(|setup| setup.database.settings.sync_interval);
-        let sync_interval = interval.unwrap_or_default();
-        DatabaseStatus { path: self.path.clone(), running, state, sync_interval, validation }
+        let describe = |(index, state)| {
+            let status =
+                DatabaseStatus { path: self.path.clone(), running, state, ..Default::default() };
+            let Some(Setup { database, validation, .. }) = self.setups.get(index) else {
+                return status;
+            };
+            DatabaseStatus {
+                replica: database.name.clone(),
+                is_optional: !database.is_waited_for,
+                sync_interval: database.settings.sync_interval,
+                validation: lock(validation).clone(),
+                ..status
+            }
+        };
+        states.into_iter().enumerate().map(describe).collect()
+    }
+
+    /// That of the first replica that is waited for, which speaks where one TXID must do for all.
+    pub fn status(&self) -> DatabaseStatus {
+        self.statuses().into_iter().find(|it| !it.is_optional).expect("one is waited for")
     }
 
     /// Waits for the first attempt to open the database. If that fails, the replicator keeps trying.
@@ -174,9 +214,9 @@ impl Member {
             Ok(replicator) => final_sync::finish(&replicator, &self.path, how).await,
             Err(shortage) => Err(shortage.during("it was not replicated")),
         };
-        let state = State { attached: false, ..self.status().state };
-        let known = state.txid;
-        self.phase.send_replace(Phase::Stopped(Box::new(state)));
+        let states = self.statuses().into_iter().map(|it| State { attached: false, ..it.state });
+        self.phase.send_replace(Phase::Stopped(states.collect()));
+        let known = self.status().state.txid;
         Ok(Change { made: true, txid: finished?.or(known) })
     }
 }

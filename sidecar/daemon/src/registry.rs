@@ -9,7 +9,7 @@ use base::{Error, Result};
 use engine::replicator::Budget;
 use store::{Limits, Service};
 
-use crate::config::{Database, real_path};
+use crate::config::{Database, Replication, real_path};
 use crate::member::{Member, Setup};
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub struct Registry {
 struct Entry {
     member: Arc<Member>,
     identity: Identity,
-    replica_url: String,
+    replica_urls: Vec<String>,
 }
 
 /// What tells one file from another without opening it, which would drop SQLite's locks.
@@ -66,15 +66,15 @@ impl Registry {
     /// Queues a database. `None` if it is here already. It is refused if it would write where
     /// another does.
     pub fn add(&mut self, database: Database) -> Result<Option<Arc<Member>>> {
-        let mut database = database.replication(None)?;
-        let (settings, url) = (&database.settings, database.location.url());
+        let settings = &database.settings;
+        let urls: Vec<_> = database.replicas.iter().map(|it| it.location.url()).collect();
         if self.find(&settings.db).is_some() {
             return Ok(None);
         }
-        for Entry { member, replica_url, .. } in self.entries.values() {
+        for Entry { member, replica_urls, .. } in self.entries.values() {
             let Ok(other) = member.setup() else { continue };
             let state_dir = other.database.settings.state_dir.path();
-            let shared = if *replica_url == url {
+            let shared = if let Some(url) = urls.iter().find(|url| replica_urls.contains(url)) {
                 format!("the replica {url}")
             } else if state_dir.as_os_str() == settings.state_dir.path().as_os_str() {
                 format!("the meta-path {}", state_dir.display())
@@ -85,16 +85,20 @@ impl Registry {
             return Err(Error::refused(format!("{first} and {second} cannot share {shared}"))
                 .with_hint("give each database a path of its own"));
         }
-        let (limits, budget) = self.limits.entry(database.location.service()).or_default();
-        database.settings.budget = budget.clone();
-        let mut replica = database.replica();
-        replica.store = limits.apply(replica.store);
-        Ok(Some(self.insert(Member::queued(Setup { database, replica }), url)))
+        let set_up = |mut database: Replication| {
+            let (limits, budget) = self.limits.entry(database.location.service()).or_default();
+            database.settings.budget = budget.clone();
+            let mut replica = database.replica();
+            replica.store = limits.apply(replica.store);
+            Setup { database, replica, validation: Default::default() }
+        };
+        let setups = database.replications().into_iter().map(set_up).collect();
+        Ok(Some(self.insert(Member::queued(setups), urls)))
     }
 
-    pub fn insert(&mut self, member: Member, replica_url: String) -> Arc<Member> {
+    pub fn insert(&mut self, member: Member, replica_urls: Vec<String>) -> Arc<Member> {
         let (identity, member) = (Identity::of(&member.path), Arc::new(member));
-        let entry = Entry { member: member.clone(), identity, replica_url };
+        let entry = Entry { member: member.clone(), identity, replica_urls };
         self.entries.insert(member.path.clone(), entry);
         member
     }

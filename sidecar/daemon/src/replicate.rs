@@ -9,8 +9,9 @@ use base::sys::group::reap_orphans;
 use base::sys::process::raise_open_files_limit;
 use base::sys::signal::{Signals, interrupted};
 use base::{Code, Context, Error, Kind, Result};
+use engine::replicator::Replicator;
 use futures::StreamExt;
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use futures::stream::FuturesUnordered;
 use replica::maintain::Policy;
 use tracing::info;
@@ -20,6 +21,7 @@ use crate::exec::CommandLine;
 use crate::member::Member;
 use crate::recovery::restore_missing;
 use crate::service::Service;
+use crate::status::DatabaseStatus;
 
 /// How many databases are synced under `-once` at a time.
 const DATABASES_AT_ONCE: usize = 8;
@@ -110,7 +112,10 @@ async fn run_command(
 async fn close(service: Service, signals: &mut Signals) -> Result<()> {
     let daemon = service.daemon.clone();
     let all_are_failing = || {
-        let mut running = daemon.statuses().into_iter().filter(|db| db.running).peekable();
+        // A replica that has had its last upload is detached, while others may still be trying.
+        let is_unfinished =
+            |db: &DatabaseStatus| db.running && (db.state.attached || db.state.error.is_some());
+        let mut running = daemon.statuses().into_iter().filter(is_unfinished).peekable();
         running.peek().is_some() && running.all(|db| db.state.error.is_some())
     };
     let given_up = async {
@@ -158,7 +163,15 @@ async fn upload(member: &Member, args: Once, policy: Option<Policy>) -> Result<(
     if !member.path.exists() {
         return Err(Error::not_found("no position, waiting for data: the database does not exist"));
     }
-    let replicator = member.replicator()?;
+    let all = member.replicator()?;
+    let uploads = all.0.iter().zip(&member.setups).map(async |(it, setup)| {
+        let policy = policy.clone().map(|policy| setup.database.snapshots.apply(policy));
+        upload_to(&it.replicator, args, policy).await.map_err(|error| it.named_in(error))
+    });
+    join_all(uploads).await.into_iter().collect()
+}
+
+async fn upload_to(replicator: &Replicator, args: Once, policy: Option<Policy>) -> Result<()> {
     replicator.sync().await?;
     if args.force_snapshot {
         replicator.snapshot().await?;

@@ -1,4 +1,4 @@
-//! One database at one moment, and whether it is in trouble.
+//! One replica of a database at one moment, and whether it is in trouble.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,6 +15,10 @@ pub const LAG_TOLERANCE: Duration = Duration::from_secs(3);
 #[derive(Clone, Debug, Default)]
 pub struct DatabaseStatus {
     pub path: PathBuf,
+    /// The replica's name, if the database has several.
+    pub replica: Option<String>,
+    /// A sync does not wait for it.
+    pub is_optional: bool,
     pub running: bool,
     pub state: State,
     pub sync_interval: Duration,
@@ -31,6 +35,11 @@ pub struct Validation {
 }
 
 impl DatabaseStatus {
+    /// Puts the replica's name before words about it, if there are several.
+    pub fn named_in(&self, words: String) -> String {
+        self.replica.as_ref().map(|name| format!("replica {name}: {words}")).unwrap_or(words)
+    }
+
     /// The age of the oldest commit that the replica lacks.
     pub fn lag(&self, now: Timestamp) -> Duration {
         let age = self.state.behind_since.map(|since| now.duration_since(since));

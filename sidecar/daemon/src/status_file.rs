@@ -40,6 +40,19 @@ impl StatusFile {
         Ok(state_dir.status()?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 
+    /// Those that the last daemon wrote, one for each of its replicas, and the records beside each.
+    pub fn read_all(state_dir: &StateDir) -> Result<Vec<(Self, StateDir)>> {
+        let mut all = Vec::new();
+        for dir in state_dir.of_every_replica() {
+            all.extend(Self::read(&dir)?.map(|file| (file, dir)));
+        }
+        let writer = |file: &Self| (file.pid, file.process.clone());
+        let last = all.iter().max_by_key(|it| it.0.written_at).map(|it| writer(&it.0));
+        all.retain(|it| Some(writer(&it.0)) == last);
+        all.sort_by(|a, b| a.0.state.replica.cmp(&b.0.state.replica));
+        Ok(all)
+    }
+
     /// When an earlier daemon last found this replica sound.
     pub fn last_validation(Setup { database, .. }: &Setup) -> Option<Timestamp> {
         let file = Self::read(&database.settings.state_dir).ok()??;
@@ -85,7 +98,7 @@ fn is_halted(state: &DatabaseState) -> bool {
 
 /// Keeps the files of a daemon's databases up to date.
 #[derive(Default)]
-pub struct Writer(BTreeMap<PathBuf, Written>);
+pub struct Writer(BTreeMap<(PathBuf, usize), Written>);
 
 struct Written {
     wal: PathBuf,
@@ -105,22 +118,26 @@ struct Summary {
 impl Writer {
     pub fn write_changes(&mut self, members: &[Arc<Member>]) {
         let mut before = std::mem::take(&mut self.0);
-        let write = |member: &Arc<Member>| {
-            Some((member.path.clone(), write(member, before.remove(&member.path))?))
-        };
-        self.0 = members.iter().filter_map(write).collect();
+        for member in members {
+            for index in 0..member.setups.len() {
+                let key = (member.path.clone(), index);
+                self.0.extend(
+                    write(member, index, before.remove(&key)).map(|written| (key, written)),
+                );
+            }
+        }
     }
 }
 
-/// `None` if the file is not this daemon's to write.
-fn write(member: &Member, before: Option<Written>) -> Option<Written> {
-    let Replication { settings, location, .. } = &member.setup().ok()?.database;
+/// Writes the file of one replica. `None` if it is not this daemon's to write.
+fn write(member: &Member, index: usize, before: Option<Written>) -> Option<Written> {
+    let Replication { settings, location, .. } = &member.setups[index].database;
     let is_first = before.is_none();
     let Written { wal, summary: last } =
         before.unwrap_or_else(|| Written { wal: wal_of(&member.path), summary: None });
     // Read before the state, which is then at least as new.
     let (wal_modified, written_at) = (modified(&wal), Timestamp::now());
-    let state = DatabaseState::of(member.status(), written_at);
+    let state = DatabaseState::of(member.statuses().swap_remove(index), written_at);
     let is_ours = match state.last_error().and_then(|error| error.code) {
         // A state folder of the wrong user's would be in the way of the right one.
         Some(Code::DatabaseHasAnotherSidecar | Code::DatabaseNotWritable) => false,

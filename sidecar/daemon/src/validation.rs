@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use base::mutex::lock;
 use base::{Error, Kind, Result};
+use engine::replicator::Replicator;
 use engine::verify::{self, Check, Verdict};
 use jiff::Timestamp;
 use tracing::{error, info, warn};
 
 use crate::daemon::Daemon;
-use crate::member::Member;
+use crate::member::Setup;
 use crate::status::Validation;
 
 /// A validation that did not pass is repeated after this long at most.
@@ -22,8 +23,12 @@ pub async fn run(daemon: Daemon, interval: Duration) {
     loop {
         tokio::time::sleep(pause).await;
         for member in daemon.members() {
-            if is_due(&member.status().validation, interval, daemon.now()) {
-                validate(&daemon, &member).await;
+            let Ok(all) = member.replicator() else { continue };
+            for (setup, it) in member.setups.iter().zip(all.0.iter()) {
+                let is_due = is_due(&lock(&setup.validation), interval, daemon.now());
+                if is_due && it.replicator.state().last_sync.is_some() {
+                    validate(&daemon, setup, &it.replicator).await;
+                }
             }
         }
     }
@@ -39,50 +44,46 @@ fn is_due(last: &Validation, interval: Duration, now: Timestamp) -> bool {
     }
 }
 
-async fn validate(daemon: &Daemon, member: &Member) {
-    let Some(replicator) = member.replicator().ok().filter(|it| it.state().last_sync.is_some())
-    else {
-        return;
-    };
-    let db = member.path.display();
-    let mut outcome = verify(daemon, member).await;
+async fn validate(daemon: &Daemon, setup: &Setup, replicator: &Replicator) {
+    let (db, replica) = (setup.database.settings.db.display(), setup.database.name.as_deref());
+    let mut outcome = verify(daemon, setup, replicator).await;
     if let Err(error @ Error { kind: Kind::Damaged, .. }) = &outcome {
-        error!(%db, %error, "replica is broken; repairing it from the database");
-        lock(&member.validation).broken_count += 1;
-        lock(&member.validation).error = Some((daemon.now(), error.clone()));
+        error!(%db, replica, %error, "replica is broken; repairing it from the database");
+        lock(&setup.validation).broken_count += 1;
+        lock(&setup.validation).error = Some((daemon.now(), error.clone()));
         match replicator.repair().await {
             Ok(txid) => {
-                info!(%db, %txid, "replica repaired");
-                outcome = verify(daemon, member).await;
+                info!(%db, replica, %txid, "replica repaired");
+                outcome = verify(daemon, setup, replicator).await;
             }
-            Err(error) => error!(%db, %error, "repair failed"),
+            Err(error) => error!(%db, replica, %error, "repair failed"),
         }
     }
-    let mut validation = lock(&member.validation);
+    let mut validation = lock(&setup.validation);
     match outcome {
         Ok(()) => {
-            info!(%db, "validation passed");
+            info!(%db, replica, "validation passed");
             (validation.passed_at, validation.error) = (Some(daemon.now()), None);
         }
         Err(error) => {
-            warn!(%db, %error, "validation failed");
+            warn!(%db, replica, %error, "validation failed");
             validation.error = Some((daemon.now(), error));
         }
     }
 }
 
 /// The error is `Kind::Damaged` exactly when the replica needs a repair.
-async fn verify(daemon: &Daemon, member: &Member) -> Result<()> {
-    let setup = member.setup()?;
+async fn verify(daemon: &Daemon, setup: &Setup, replicator: &Replicator) -> Result<()> {
+    let db = &setup.database.settings.db;
     let check = Check {
-        live: Some(member.path.clone()),
-        replicator: member.replicator().ok(),
+        live: Some(db.clone()),
+        replicator: Some(replicator.clone()),
         ..Check::new(setup.database.settings.state_dir.path())
     };
     match verify::verify(&setup.replica, check, &daemon.clock).await {
         Verdict::Sound(_) => Ok(()),
         Verdict::Flawed(_, error) => {
-            warn!(db = %member.path.display(), %error, "the replica restores, around a damaged file");
+            warn!(db = %db.display(), replica = setup.database.name, %error, "the replica restores, around a damaged file");
             Ok(())
         }
         Verdict::Broken(error) => Err(Error { kind: Kind::Damaged, ..error }),

@@ -57,9 +57,21 @@ fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts
         screen.line(format_args!("Database {}", copy.db));
         screen
             .field("replicate", facts.pid.map_or("not running".into(), |pid| format!("pid {pid}")));
-        screen.field("replica", &facts.replica);
-        progress(screen, copy);
-        screen.field("validated", facts.validated_at.map_or("not yet".into(), whole_seconds));
+        let validated = |at: Option<_>| at.map_or("not yet".into(), whole_seconds);
+        if facts.replicas.is_empty() {
+            screen.field("replica", &facts.replica);
+            progress(screen, copy);
+            screen.field("validated", validated(facts.validated_at));
+        } else {
+            screen.field("WAL", DecimalBytes(copy.wal_bytes));
+        }
+        for it in &facts.replicas {
+            screen.line(format_args!("Replica {} at {}", it.name, it.replica));
+            screen.field("replicated", or_dash(it.txid));
+            screen.field("lag", or_dash(it.lag_seconds.map(|lag| format!("{lag:.1}s"))));
+            screen.field("problem", it.problem.as_deref().unwrap_or("none"));
+            screen.field("validated", validated(it.validated_at));
+        }
         return kept_copies(screen, copy);
     }
     screen.line(format_args!("Copy {}", copy.db));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use base::clock::blocking;
 use base::{Code, Error, Result, Txid};
+use daemon::config::about;
 use daemon::config::format_duration;
 use daemon::control::wire::{DatabaseState, Databases, Listed};
 use daemon::inspect::{self, Replicated};
@@ -93,8 +94,23 @@ pub struct ReplicateFacts {
     pub pid: Option<u32>,
     pub replica: String,
     pub validated_at: Option<Timestamp>,
+    /// Each, if there are several. The other facts are then those of one with a problem, if any has.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<ReplicaFacts>,
     #[serde(skip)]
     pub problem: Option<Error>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ReplicaFacts {
+    pub name: String,
+    pub replica: String,
+    #[serde(serialize_with = "hex")]
+    pub txid: Option<Txid>,
+    pub lag_seconds: Option<f64>,
+    pub validated_at: Option<Timestamp>,
+    pub problem: Option<String>,
 }
 
 pub(super) fn hex<S: Serializer>(txid: &Option<Txid>, to: S) -> Result<S::Ok, S::Error> {
@@ -126,10 +142,8 @@ impl CopyFacts {
             let default = StateDir::beside(locks.copy.db());
             let replicated =
                 inspect::replicated(locks.copy.db(), state_dir.unwrap_or(&default)).await?;
-            if let Some(found) =
-                replicated.filter(|it| it.pid.is_some() || before.position.is_none())
-            {
-                self.note_replicate(found);
+            if replicated.first().is_some_and(|it| it.pid.is_some() || before.position.is_none()) {
+                self.note_replicate(replicated);
                 return Ok(());
             }
             on_disk = Some(compare_on_disk(locks, before.clone()).await?);
@@ -217,12 +231,23 @@ impl CopyFacts {
         uptime_seconds.is_some()
     }
 
-    fn note_replicate(
-        &mut self,
-        Replicated { pid, replica, state, is_ahead, problem }: Replicated,
-    ) {
-        self.replicate =
-            Some(ReplicateFacts { pid, replica, validated_at: state.verified_at, problem });
+    fn note_replicate(&mut self, mut all: Vec<Replicated>) {
+        let describe = |Replicated { pid, replica, state, problem, .. }: &Replicated| {
+            Some(ReplicaFacts {
+                name: state.replica.clone()?,
+                replica: replica.clone(),
+                txid: Txid::new(state.txid),
+                lag_seconds: pid.map(|_| state.behind_since.map_or(0., |it| age(it).as_secs_f64())),
+                validated_at: state.verified_at,
+                problem: problem.as_ref().map(|error| error.message.clone()),
+            })
+        };
+        let replicas = all.iter().filter_map(describe).collect();
+        let worst = all.iter().position(|it| it.problem.is_some()).unwrap_or(0);
+        let Replicated { pid, replica, state, is_ahead, problem } = all.swap_remove(worst);
+        let problem = problem.map(|error| about(state.replica.as_deref(), error));
+        let validated_at = state.verified_at;
+        self.replicate = Some(ReplicateFacts { pid, replica, validated_at, replicas, problem });
         self.note(state);
         (self.local_txid, self.local_changes) = (self.replicated_txid, is_ahead);
         if pid.is_none() {

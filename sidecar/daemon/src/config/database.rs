@@ -10,7 +10,6 @@ use engine::{capture, restore};
 use replica::maintain::Policy;
 use walkdir::WalkDir;
 
-use super::location;
 use super::replicas::{self, ReplicaConfig, Replication};
 use super::section::Section;
 
@@ -54,10 +53,8 @@ pub struct Database {
 
 impl Database {
     /// Default settings. `db` is absolute.
-    pub fn from_url(db: PathBuf, url: &str) -> Result<Self> {
-        let location = location::replica_at(url)?;
-        location.validate()?;
-        let replicas = vec![ReplicaConfig::at(location)];
+    pub fn from_urls(db: PathBuf, urls: &[&str]) -> Result<Self> {
+        let replicas = replicas::at_urls(urls)?;
         Ok(Self { settings: Settings::new(db), replicas, restore_if_missing: false })
     }
 

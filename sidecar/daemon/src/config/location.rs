@@ -39,10 +39,8 @@ const UNSUPPORTED_KEYS: [&str; 25] = [
     "timeout",
 ];
 /// Litestream 0.3's keys, and where each setting lives now.
-const MOVED_KEYS: [(&str, &str); 4] = [
-    ("retention", "snapshot.retention"),
+const MOVED_KEYS: [(&str, &str); 2] = [
     ("retention-check-interval", "snapshot.interval"),
-    ("snapshot-interval", "snapshot.interval"),
     ("validation-interval", "validation.interval"),
 ];
 
@@ -72,7 +70,6 @@ pub(super) fn check_defaults(top: &Section) -> Result<()> {
 
 /// Where the replica is, and its `sync-interval`. Its keys beat the top level's, which beat its URL's.
 pub(super) fn read(replica: &Section, top: &Section) -> Result<(Location, Option<Duration>)> {
-    replica.text("name")?;
     for (key, now) in MOVED_KEYS.into_iter().filter(|(key, _)| replica.has(key)) {
         replica.warn(key, format!("has no effect on a replica; set {now} at the top level"));
     }

@@ -29,7 +29,7 @@ pub use self::database::{Database, Directory, Entry};
 pub use self::duration::{format_duration, parse_duration};
 pub use self::location::{is_url, replica_at};
 pub use self::paths::{expand_path, real_path};
-pub use self::replicas::{ReplicaConfig, Replication};
+pub use self::replicas::{ReplicaConfig, Replication, about};
 pub use self::section::nearest;
 use base::{Code, Context, Error, Result, Secret};
 

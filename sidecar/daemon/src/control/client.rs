@@ -43,7 +43,13 @@ impl Client {
 
     /// Returns once every commit made before the call is restorable.
     pub async fn sync(&self, db: &Path) -> Result<Synced> {
-        let request = Request { path: db.into(), wait: true, ..Request::default() };
+        self.sync_replica(db, None).await
+    }
+
+    /// The same for one replica, whether or not it is waited for.
+    pub async fn sync_replica(&self, db: &Path, name: Option<&str>) -> Result<Synced> {
+        let replica = name.unwrap_or_default().into();
+        let request = Request { path: db.into(), wait: true, replica, ..Request::default() };
         let Outcome { status, txid, replicated_txid, .. } = self.act("/sync", request).await?;
         match replicated_txid.and_then(Txid::new) {
             Some(stored) if replicated_txid >= txid => {

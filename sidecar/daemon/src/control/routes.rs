@@ -1,6 +1,7 @@
 //! What each request on the control socket does.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{FromRequest, Query, State};
@@ -13,10 +14,12 @@ use serde_json::json;
 use store::Backend;
 
 use super::LITESTREAM_VERSION;
-use super::wire::{DatabaseState, Databases, Failure, Info, Listed, Outcome, Request, number};
+use super::wire::{
+    DatabaseState, Databases, Failure, Info, Listed, ListedReplica, Outcome, Request, number,
+};
 use crate::config;
 use crate::daemon::Daemon;
-use crate::member::Change;
+use crate::member::{Change, Member};
 use crate::status::DatabaseStatus;
 
 /// The most that a request's body may hold.
@@ -66,7 +69,8 @@ fn reply(body: impl Serialize) -> Response {
 }
 
 fn outcome(status: &str, path: &Path, txid: Option<u64>) -> Outcome {
-    Outcome { status: status.into(), path: path.display().to_string(), txid, replicated_txid: None }
+    let (status, path) = (status.into(), path.display().to_string());
+    Outcome { status, path, txid, replicated_txid: None, replicas: Default::default() }
 }
 
 fn resolve(path: &Path) -> Result<PathBuf, Rejection> {
@@ -102,11 +106,13 @@ impl<S: Sync> FromRequest<S> for Request {
 struct Filter {
     #[serde(default)]
     path: PathBuf,
+    #[serde(default)]
+    replica: String,
 }
 
 impl Filter {
-    fn one(&self, daemon: &Daemon) -> Result<DatabaseStatus, Rejection> {
-        daemon.member(&resolve(&self.path)?).map(|member| member.status()).map_err(|error| {
+    fn one(&self, daemon: &Daemon) -> Result<Arc<Member>, Rejection> {
+        daemon.member(&resolve(&self.path)?).map_err(|error| {
             reject(StatusCode::NOT_FOUND, Error { message: "database not found".into(), ..error })
         })
     }
@@ -116,8 +122,12 @@ impl Filter {
         daemon: &Daemon,
     ) -> Result<impl Iterator<Item = DatabaseStatus>, Rejection> {
         let all = self.path.as_os_str().is_empty();
-        Ok(if all { daemon.statuses() } else { vec![self.one(daemon)?] }.into_iter())
+        Ok(if all { daemon.statuses() } else { self.one(daemon)?.statuses() }.into_iter())
     }
+}
+
+fn replica_named(member: &Member, name: &str) -> Result<Option<usize>, Rejection> {
+    member.replica_named(name).map_err(|error| reject(StatusCode::NOT_FOUND, error))
 }
 
 async fn info(State(daemon): State<Daemon>) -> Response {
@@ -131,21 +141,36 @@ async fn info(State(daemon): State<Daemon>) -> Response {
 }
 
 async fn list(State(daemon): State<Daemon>) -> Response {
-    let listed = |database: DatabaseStatus| {
-        let stall = database.stall(daemon.now());
-        let status = match (database.running, &stall) {
-            (false, _) => "stopped",
-            (true, Some(_)) => "stalled",
-            (true, None) => "replicating",
-        };
-        let path = database.path.display().to_string();
-        Listed { path, status: status.into(), last_sync_at: database.state.last_sync, stall }
+    let now = daemon.now();
+    let word = |it: &DatabaseStatus| match (it.running, it.stall(now)) {
+        (false, _) => "stopped",
+        (true, Some(_)) => "stalled",
+        (true, None) => "replicating",
     };
-    reply(Databases { databases: daemon.statuses().into_iter().map(listed).collect() })
+    let listed = |member: Arc<Member>| {
+        let all = member.statuses();
+        let worst = all.iter().find(|it| it.stall(now).is_some()).unwrap_or(&all[0]);
+        let describe = |it: &DatabaseStatus| {
+            let (status, last_sync_at) = (word(it).into(), it.state.last_sync);
+            Some(ListedReplica { name: it.replica.clone()?, status, last_sync_at })
+        };
+        Listed {
+            path: member.path.display().to_string(),
+            status: word(worst).into(),
+            last_sync_at: all.iter().map(|it| it.state.last_sync).min().flatten(),
+            stall: worst.stall(now).map(|stall| worst.named_in(stall)),
+            replicas: all.iter().filter_map(describe).collect(),
+        }
+    };
+    reply(Databases { databases: daemon.members().into_iter().map(listed).collect() })
 }
 
 async fn txid(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
-    Ok(reply(json!({ "txid": number(filter.one(&daemon)?.state.txid) })))
+    let member = filter.one(&daemon)?;
+    let named = replica_named(&member, &filter.replica)?;
+    let status =
+        named.map_or_else(|| member.status(), |index| member.statuses().swap_remove(index));
+    Ok(reply(json!({ "txid": number(status.state.txid) })))
 }
 
 async fn state(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
@@ -157,10 +182,11 @@ async fn state(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Re
 async fn sync_status(State(daemon): State<Daemon>, Query(filter): Query<Filter>) -> Reply {
     let describe = |database: DatabaseStatus| {
         let stall = database.stall(daemon.now());
-        let DatabaseStatus { path, state, .. } = database;
+        let DatabaseStatus { path, replica, state, .. } = database;
         let active = state.uploading.is_some();
         let mut item = json!({ "path": path.display().to_string(), "active": active });
         let details = [
+            ("replica", replica.map(|name| json!(name))),
             ("operation", active.then(|| json!("sync"))),
             ("started_at", state.behind_since.map(|time| json!(time))),
             ("updated_at", state.last_sync.map(|time| json!(time))),
@@ -180,19 +206,24 @@ async fn sync_status(State(daemon): State<Daemon>, Query(filter): Query<Filter>)
 
 /// Nothing is staged locally, so a sync without `wait` uploads too.
 async fn sync(State(daemon): State<Daemon>, request: Request) -> Reply {
-    let synced =
-        daemon.sync(&request.path, request.limit()).await.map_err(|error| match error.code {
-            Some(Code::DatabaseNotRegistered) => reject(StatusCode::NOT_FOUND, error),
-            Some(Code::DatabaseStopped) => reject(StatusCode::CONFLICT, error),
-            _ => error.during("sync database").into(),
-        })?;
-    let status = match (synced.changed, request.wait) {
+    let failed = |error: Error| match error.code {
+        Some(Code::DatabaseNotRegistered) => reject(StatusCode::NOT_FOUND, error),
+        Some(Code::DatabaseStopped) => reject(StatusCode::CONFLICT, error),
+        _ => error.during("sync database").into(),
+    };
+    let member = daemon.member(&request.path).map_err(failed)?;
+    let (only, all) =
+        (replica_named(&member, &request.replica)?, member.replicator().map_err(failed)?);
+    let synced = all.sync(only, request.limit()).await.map_err(failed)?;
+    let status = match (synced.iter().any(|it| it.1.changed), request.wait) {
         (false, _) => "no_change",
         (true, true) => "synced",
         (true, false) => "synced_local",
     };
-    let txid = Some(synced.txid.get());
-    Ok(reply(Outcome { replicated_txid: txid, ..outcome(status, &request.path, txid) }))
+    let txid = Some(synced[0].1.txid.get());
+    let replicas =
+        synced.into_iter().filter_map(|(name, it)| Some((name?, it.txid.get()))).collect();
+    Ok(reply(Outcome { replicated_txid: txid, replicas, ..outcome(status, &request.path, txid) }))
 }
 
 async fn start(State(daemon): State<Daemon>, request: Request) -> Reply {
@@ -213,7 +244,7 @@ async fn register(State(daemon): State<Daemon>, request: Request) -> Reply {
     if request.replica_url.is_empty() {
         return Err(bad(Error::usage("replica_url required")));
     }
-    let mut database = config::Database::from_url(request.path.clone(), &request.replica_url)
+    let mut database = config::Database::from_urls(request.path.clone(), &[&request.replica_url])
         .map_err(|error| bad(error.during("invalid replica url")))?;
     let location = &mut database.replicas[0].location;
     *location = location.clone().with_keys(daemon.keys.clone());

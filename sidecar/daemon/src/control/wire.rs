@@ -1,5 +1,6 @@
 //! The JSON bodies of the control socket. A TXID is a number here, and 0 is none.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -19,6 +20,9 @@ pub struct Request {
     /// In seconds. Anything below 1 means the default.
     pub timeout: Option<i64>,
     pub replica_url: String,
+    /// The name of the one replica to sync.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub replica: String,
 }
 
 impl Request {
@@ -53,6 +57,17 @@ pub struct Listed {
     /// The lag and its cause, when the status is `stalled`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stall: Option<String>,
+    /// Each, if there are several. The other fields are then those of the worst.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<ListedReplica>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListedReplica {
+    pub name: String,
+    pub status: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_sync_at: Option<Timestamp>,
 }
 
 /// The reply to every `POST`.
@@ -64,12 +79,18 @@ pub struct Outcome {
     pub txid: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replicated_txid: Option<u64>,
+    /// The TXID of each replica that was synced, by its name, if the database has several.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub replicas: BTreeMap<String, u64>,
 }
 
 /// An item of `GET /state`, a route that Litestream lacks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DatabaseState {
     pub path: String,
+    /// The replica's name. A database with several has an item for each.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replica: Option<String>,
     /// False after `stop`.
     pub running: bool,
     /// The lag and its cause, if commits are not getting through.
@@ -102,10 +123,11 @@ impl DatabaseState {
 
     pub(crate) fn of(database: DatabaseStatus, now: Timestamp) -> Self {
         let stall = database.stall(now);
-        let DatabaseStatus { path, running, state, validation, .. } = database;
+        let DatabaseStatus { path, replica, running, state, validation, .. } = database;
         let failure = |(at, error): (Timestamp, Error)| (at, error.into());
         Self {
             path: path.display().to_string(),
+            replica,
             running,
             stall,
             attached: state.attached,
