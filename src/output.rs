@@ -6,7 +6,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use base::{Code, Error, Result, printable};
+use base::{Code, Error, Kind, Result, printable};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -80,6 +80,17 @@ fn align<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
         text.push('\n');
     }
     text
+}
+
+/// Prints all failures but one, which it returns. Its exit status counts, so "try again" comes first
+/// and hides no other.
+pub fn last_of(mut failures: Vec<Error>) -> Result<()> {
+    failures.sort_by_key(|error| error.kind != Kind::Unavailable);
+    let last = failures.pop();
+    for error in failures {
+        note(format!("Error: {}", printable(&error.message)));
+    }
+    last.map_or(Ok(()), Err)
 }
 
 #[cfg(test)]

@@ -27,7 +27,8 @@ pub struct TimelineArgs {
 
 #[derive(clap::Args)]
 pub struct ReplicaConfig {
-    /// The config file of the `replicate` that writes this replica, for its credentials and settings
+    /// The config file of the `replicate` that writes this replica, for its credentials and settings.
+    /// With it, --replica may be a replica's name
     #[arg(long, value_name = "PATH")]
     config: Option<PathBuf>,
 }
@@ -67,7 +68,18 @@ impl ReplicaConfig {
         let config = ConfigArgs { config: Some(path.clone()), no_expand_env: false }.load()?;
         let mut entries: Vec<_> =
             config.databases().iter().flat_map(|it| it.replications()).collect();
-        entries.retain(|it| it.location.to_string() == location.to_string());
+        let is_name = entries.iter().any(|it| it.name.as_deref() == Some(url));
+        entries.retain(|it| match is_name {
+            true => it.name.as_deref() == Some(url),
+            false => it.location.to_string() == location.to_string(),
+        });
+        // Two services may have the same bucket and path.
+        let endpoint = location.text("endpoint");
+        if entries.iter().any(|it| it.location.text("endpoint") == endpoint) {
+            entries.retain(|it| is_name || it.location.text("endpoint") == endpoint);
+        }
+        let location =
+            if is_name { format!("{url:?}; give its URL") } else { location.to_string() };
         let [database] = <[Replication; 1]>::try_from(entries).map_err(|entries| {
             let count = if entries.is_empty() { "no" } else { "more than one" };
             Error::usage(format!(

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use base::{Error, Result, printable};
-use daemon::config::{self, Config, Replication, Variables};
+use daemon::config::{self, Config, Database, Replication, Variables};
 use replica::Replica;
 use store::Location;
 
@@ -26,6 +26,43 @@ pub struct Source {
     pub location: Location,
     /// The config's entry; `None` for a URL.
     pub database: Option<Replication>,
+}
+
+impl From<Replication> for Source {
+    fn from(database: Replication) -> Self {
+        Self {
+            replica: database.replica(),
+            location: database.location.clone(),
+            database: Some(database),
+        }
+    }
+}
+
+/// The same before one of a database's replicas is chosen.
+pub enum Sources {
+    Url(Source),
+    Database(Database),
+}
+
+impl Sources {
+    /// The replica with this name, or else the only one.
+    pub fn one(self, name: Option<&str>) -> Result<Source> {
+        match self {
+            Self::Database(database) => database.replication(name).map(Source::from),
+            Self::Url(source) if name.is_none() => Ok(source),
+            Self::Url(_) => Err(Error::usage("cannot specify a replica URL and the -replica flag")),
+        }
+    }
+
+    /// The replica with this name, or else each.
+    pub fn each(self, name: Option<&str>) -> Result<Vec<Source>> {
+        match self {
+            Self::Database(database) if name.is_none() => {
+                Ok(database.replications().into_iter().map(Source::from).collect())
+            }
+            sources => Ok(vec![sources.one(name)?]),
+        }
+    }
 }
 
 /// Adds to the error of an empty replica where it was looked for, and any replica near that place.
@@ -82,14 +119,15 @@ impl ConfigArgs {
         }
     }
 
-    pub fn resolve(&self, argument: impl AsRef<Path>) -> Result<Source> {
+    pub fn resolve(&self, argument: impl AsRef<Path>) -> Result<Sources> {
         let argument = argument.as_ref();
         if let Some(url) = argument.to_str().filter(|text| config::is_url(text)) {
             self.refuse_with_url()?;
             let location = config::replica_at(url)?;
             location.validate()?;
             let store = location.open_or_nearby(store::RetryPolicy::Long);
-            return Ok(Source { replica: Replica::new(store, ""), location, database: None });
+            let replica = Replica::new(store, "");
+            return Ok(Sources::Url(Source { replica, location, database: None }));
         }
         let config = self.load().map_err(|error| match self.is_present() {
             true => error,
@@ -97,11 +135,6 @@ impl ConfigArgs {
                 "name one with -config PATH, or give the replica as a URL, such as file:///folder",
             ),
         })?;
-        let database = config.database(argument)?.replication(None)?;
-        Ok(Source {
-            replica: database.replica(),
-            location: database.location.clone(),
-            database: Some(database),
-        })
+        config.database(argument).map(Sources::Database)
     }
 }

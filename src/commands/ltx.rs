@@ -4,10 +4,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use base::Result;
+use daemon::config::about;
+use futures::future::join_all;
 use replica::{FileInfo, Level};
 use serde_json::json;
 
-use crate::cli::{ConfigArgs, missing_argument, note_empty};
+use crate::cli::{ConfigArgs, Source, missing_argument, note_empty};
 use crate::output::{self, whole_seconds};
 
 /// List the files of a replica
@@ -24,6 +26,10 @@ pub struct Args {
     /// The level to list: 0 to 9, or all
     #[arg(long, default_value = "0", value_parser = levels)]
     level: Levels,
+
+    /// List only this one of the database's replicas [default: each]
+    #[arg(long, value_name = "NAME")]
+    replica: Option<String>,
 
     /// Print JSON
     #[arg(long)]
@@ -53,35 +59,59 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let source = args.source.ok_or_else(|| {
         missing_argument("database path or replica URL required", "ltx /path/to/db")
     })?;
-    let source = args.config.resolve(source)?;
+    let sources = args.config.resolve(source)?.each(args.replica.as_deref())?;
+    let listings = join_all(sources.iter().map(|source| list(source, args.level))).await;
+    let (mut files, mut failures) = (Vec::new(), Vec::new());
+    for (source, listing) in sources.iter().zip(listings) {
+        let name = source.database.as_ref().and_then(|it| it.name.as_deref());
+        match listing {
+            Ok(listed) => files.extend(listed.into_iter().map(|file| (name, file))),
+            Err(error) => failures.push(about(name, error)),
+        }
+    }
+    if failures.len() < sources.len() {
+        print(&files, args.json, sources.len() > 1)?;
+    }
+    output::last_of(failures).map(|()| ExitCode::SUCCESS)
+}
+
+async fn list(source: &Source, levels: Levels) -> Result<Vec<FileInfo>> {
     let catalog = source.replica.list().await?;
     if catalog.is_empty() {
         note_empty(&source.location).await;
     }
-    let mut files: Vec<_> = match args.level {
-        Levels::All => catalog.iter().collect(),
-        Levels::One(level) => catalog.files(level).collect(),
+    let mut files: Vec<_> = match levels {
+        Levels::All => catalog.iter().copied().collect(),
+        Levels::One(level) => catalog.files(level).copied().collect(),
     };
     files.sort_by_key(|file| file.id);
+    Ok(files)
+}
 
-    if args.json {
-        let item = |&FileInfo { id, size, time }| {
-            json!({
+fn print(files: &[(Option<&str>, FileInfo)], json: bool, is_of_several: bool) -> Result<()> {
+    if json {
+        let item = |&(name, FileInfo { id, size, time }): &(Option<&str>, _)| {
+            let mut item = json!({
                 "level": id.level.get(),
                 "min_txid": id.min.to_string(),
                 "max_txid": id.max.to_string(),
                 "size": size,
                 "timestamp": whole_seconds(time),
-            })
+            });
+            name.iter().for_each(|name| item["replica"] = json!(name));
+            item
         };
-        output::json(&files.into_iter().map(item).collect::<Vec<_>>())?;
-    } else {
-        let row = |&FileInfo { id, size, time }| {
-            let (level, min, max) = (id.level.to_string(), id.min.to_string(), id.max.to_string());
-            [level, min, max, size.to_string(), whole_seconds(time)]
-        };
-        let columns = ["level", "min_txid", "max_txid", "size", "created"];
-        output::table(columns, files.into_iter().map(row))?;
+        return output::json(&files.iter().map(item).collect::<Vec<_>>());
     }
-    Ok(ExitCode::SUCCESS)
+    let row = |&(name, FileInfo { id, size, time }): &(Option<&str>, _)| {
+        let (level, min, max) = (id.level.to_string(), id.min.to_string(), id.max.to_string());
+        [name.unwrap_or_default().into(), level, min, max, size.to_string(), whole_seconds(time)]
+    };
+    let (columns, rows) =
+        (["replica", "level", "min_txid", "max_txid", "size", "created"], files.iter().map(row));
+    if is_of_several {
+        return output::table(columns, rows);
+    }
+    let [_, columns @ ..] = columns;
+    output::table(columns, rows.map(|[_, cells @ ..]| cells))
 }

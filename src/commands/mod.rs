@@ -19,6 +19,7 @@ mod replicate;
 mod reset;
 mod restore;
 mod restore_all;
+mod restore_plan;
 mod rollback;
 mod shutdown;
 mod start;

@@ -11,21 +11,23 @@ use base::clock::{Clock, SystemClock, blocking};
 use base::paths::companion;
 use base::sys::signal::Signals;
 use base::{Code, Error, Result, Txid};
-use daemon::config::{is_url, parse_duration};
+use daemon::config::{Database, Replication, is_url, parse_duration};
+use daemon::newest::with_newest;
 use datastore::history::{PointId, cut_to_point};
 use engine::follow::{follow, position_file};
 use engine::restore::{self, Integrity, Request, Target};
 use jiff::Timestamp;
 use jiff::fmt::temporal::Pieces;
+use replica::Replica;
 use replica::timeline::{Found, Moment, Timeline, Wanted};
-use replica::{FileInfo, Replica};
 use serde_json::json;
 use store::Location;
 
 use super::restore_all::{self, Reporting};
-use crate::cli::{ConfigArgs, Source, explain_empty, missing_argument, note_empty};
+use super::restore_plan;
+use crate::cli::{ConfigArgs, Source, Sources, explain_empty, missing_argument, note_empty};
 use crate::logging;
-use crate::output::{self, whole_seconds};
+use crate::output;
 use crate::progress::Progress;
 use crate::{datastore_history, timeline};
 
@@ -34,6 +36,8 @@ use crate::{datastore_history, timeline};
 /// The database is built in a temporary file and verified before it takes the output's place, so a
 /// restore that fails changes nothing. If a file is damaged or disappears, other files are used
 /// where the replica has them.
+///
+/// Of a database's several replicas, the one with the newest state is used, unless -replica names one.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   swamp-sidecar restore /path/to/db
@@ -58,6 +62,10 @@ pub struct Args {
     /// Where the database goes; - is standard output [default: its path in the config]
     #[arg(short = 'o', value_name = "PATH")]
     output: Option<PathBuf>,
+
+    /// Restore from this one of the database's replicas [default: the one with the newest state]
+    #[arg(long, value_name = "NAME")]
+    replica: Option<String>,
 
     /// Restore exactly this TXID, given as 16 hex digits [default: the latest]
     #[arg(long, value_name = "HEX", value_parser = txid)]
@@ -137,19 +145,52 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         let example = format!("restore{force} -o /path/to/db s3://bucket/prefix");
         missing_argument("database path or replica URL required", &example)
     })?;
-    let (mut target, integrity) = (args.target()?, args.integrity()?);
+    let (target, _) = (args.target()?, args.integrity()?);
     if let Some(url) = source.to_str().filter(|text| is_url(text) && args.output.is_none()) {
         args.config.refuse_with_url()?;
         let example = format!("restore{force} -o /path/to/db {url}");
         return Err(missing_argument("-o is required when restoring from a replica URL", &example));
     }
-    let Source { mut replica, location, database } = args.config.resolve(source)?;
-    let settings = database.map(|database| database.settings);
+    // A TXID, a point and a follower's position each belong to one replica.
+    let wants_newest =
+        args.replica.is_none() && target == Target::Latest && args.at.is_none() && !args.follow;
+    match args.config.resolve(source)? {
+        Sources::Database(database) if wants_newest && database.replicas.len() > 1 => {
+            from_newest(&args, source, &database).await
+        }
+        sources => from_one(&args, source, sources.one(args.replica.as_deref())?).await,
+    }
+}
+
+async fn from_newest(args: &Args, source: &Path, database: &Database) -> Result<ExitCode> {
+    let output = args.output.as_ref().unwrap_or(&database.settings.db);
+    if args.is_needless(output)? {
+        return Ok(ExitCode::SUCCESS);
+    }
+    if !args.dry_run && !args.is_piped() {
+        args.check_output(output)?;
+    }
+    let attempt = |replication: Replication, _| from_one(args, source, replication.into());
+    match with_newest(database, Replication::replica, attempt).await {
+        Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
+            tracing::info!("no matching backups found");
+            for replica in &database.replicas {
+                note_empty(&replica.location).await;
+            }
+            Ok(ExitCode::SUCCESS)
+        }
+        outcome => Ok(outcome?.1),
+    }
+}
+
+async fn from_one(args: &Args, source: &Path, from: Source) -> Result<ExitCode> {
+    let (mut target, integrity) = (args.target()?, args.integrity()?);
+    let Source { mut replica, location, database } = from;
+    let (name, settings) = database.map_or((None, None), |it| (it.name, Some(it.settings)));
     let output = args.output.as_ref().or(settings.as_ref().map(|settings| &settings.db));
     let output = output.expect("a URL needs -o");
 
-    if args.if_db_not_exists && !args.is_piped() && !restore::is_absent(output)? {
-        tracing::info!("database already exists, skipping");
+    if args.is_needless(output)? {
         return Ok(ExitCode::SUCCESS);
     }
     let time = match (target, &args.at) {
@@ -160,7 +201,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let wanted = args.at.clone().or(time.map(|time| Wanted::Before(Moment::At(time))));
     let (mut is_earlier, mut head) = (false, None);
     if let Some(wanted) = wanted {
-        match find_point(&args, &wanted, time, &location, &replica).await {
+        match find_point(args, &wanted, time, &location, &replica).await {
             Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
                 tracing::info!("no matching backups found");
                 return Ok(ExitCode::SUCCESS);
@@ -179,7 +220,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             Err(error) if error.has_code(Code::ReplicaEmpty) => {
                 return Err(explain_empty(error, &location, advice).await);
             }
-            files => print_plan(&args, source, output, &replica, &files?)?,
+            files => restore_plan::print(args.json, source, output, &replica, &files?)?,
         }
         return Ok(ExitCode::SUCCESS);
     }
@@ -204,7 +245,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         (request.state_dir, request.remember) = (settings.state_dir.clone(), true);
     }
 
-    match args.restore(&replica, request, integrity, head).await {
+    match args.restore(&replica, request, integrity, head, name).await {
         Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
             tracing::info!("no matching backups found");
             note_empty(&location).await;
@@ -296,6 +337,14 @@ impl Args {
         self.output.as_ref().is_some_and(|path| path.as_os_str() == "-")
     }
 
+    fn is_needless(&self, output: &Path) -> Result<bool> {
+        let is_needless = self.if_db_not_exists && !self.is_piped() && !restore::is_absent(output)?;
+        if is_needless {
+            tracing::info!("database already exists, skipping");
+        }
+        Ok(is_needless)
+    }
+
     fn target(&self) -> Result<Target> {
         let txid = self.txid.filter(|&target| target != Target::Latest);
         let time = self.timestamp.as_deref().map(timestamp).transpose()?;
@@ -369,6 +418,7 @@ impl Args {
         request: Request,
         integrity: Option<Integrity>,
         head: Option<PointId>,
+        name: Option<String>,
     ) -> Result<()> {
         let (clock, started) = (SystemClock::shared(), Instant::now());
         let mut signals = Signals::listen()?;
@@ -429,6 +479,9 @@ impl Args {
                 "duration_ms": started.elapsed().as_millis() as u64,
                 "integrity_check": self.integrity_check,
             });
+            if let Some(name) = name {
+                result["replica_name"] = name.into();
+            }
             if let Some(kept) = &reached.kept {
                 result["kept_path"] = kept.to_string_lossy().into();
             }
@@ -436,48 +489,4 @@ impl Args {
         }
         Ok(())
     }
-}
-
-fn print_plan(
-    args: &Args,
-    source: &Path,
-    output: &Path,
-    replica: &Replica,
-    files: &[FileInfo],
-) -> Result<()> {
-    let (source, output) = (base::redact(&source.to_string_lossy()), output.to_string_lossy());
-    let backend = replica.store.backend().name();
-    let (min, max) = (files[0].id.min, files[files.len() - 1].id.max);
-    if args.json {
-        let item = |&FileInfo { id, size, time }| {
-            json!({
-                "level": id.level.get(),
-                "name": id.name(),
-                "min_txid": id.min.to_string(),
-                "max_txid": id.max.to_string(),
-                "size": size,
-                "timestamp": whole_seconds(time),
-            })
-        };
-        return output::json(&json!({
-            "source": source,
-            "target_path": output,
-            "replica": backend,
-            "min_txid": min.to_string(),
-            "max_txid": max.to_string(),
-            "files": files.iter().map(item).collect::<Vec<_>>(),
-        }));
-    }
-    output::line(format!(
-        "Restore plan:\n  source: {}\n  target: {}\n  replica: {backend}\n  txid range: {min} - {max}\n\n\
-         Files to fetch:",
-        base::printable(&source),
-        base::printable(&output),
-    ))?;
-    let row = |&FileInfo { id, size, time }| {
-        let (level, min, max) = (id.level.to_string(), id.min.to_string(), id.max.to_string());
-        [level, id.name(), min, max, size.to_string(), whole_seconds(time)]
-    };
-    let columns = ["level", "file", "min_txid", "max_txid", "size", "timestamp"];
-    output::table(columns, files.iter().map(row))
 }

@@ -32,7 +32,7 @@ use crate::progress::Progress;
 /// database, SQLite's integrity and, where the database is at hand, that the replica equals it. The
 /// database may be written meanwhile. Nothing is written to the replica.
 ///
-/// With no arguments, it verifies every database in the config.
+/// With no arguments, it verifies every replica of every database in the config.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   swamp-sidecar verify s3://bucket/app
@@ -47,8 +47,8 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     db: Option<PathBuf>,
 
-    /// A datastore, whose published head is verified
-    #[arg(long, value_name = "URL", conflicts_with_all = ["config", "source"])]
+    /// A datastore, whose published head is verified; with -config or DB_PATH, the name of one replica
+    #[arg(long, value_name = "URL|NAME")]
     replica: Option<String>,
 
     /// Read only the files that a restore needs, and only list the chunks of a commit log
@@ -75,6 +75,8 @@ pub struct Args {
 /// One replica to verify.
 struct Subject {
     name: String,
+    /// If the database has several.
+    replica_name: Option<String>,
     replica: Replica,
     /// `None` for a lineage of a datastore.
     location: Option<Location>,
@@ -89,7 +91,23 @@ struct Subject {
 impl Subject {
     fn new(name: String, replica: Replica, location: Option<Location>) -> Self {
         let target = Target::Latest;
-        Self { name, replica, location, target, live: None, uncompared: None, chunks: None }
+        Self {
+            name,
+            replica_name: None,
+            replica,
+            location,
+            target,
+            live: None,
+            uncompared: None,
+            chunks: None,
+        }
+    }
+}
+
+impl std::fmt::Display for Subject {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)?;
+        self.replica_name.iter().try_for_each(|name| write!(f, ", replica {name}"))
     }
 }
 
@@ -99,7 +117,12 @@ impl From<Replication> for Subject {
         let name = db.display().to_string();
         let live = Some(db).filter(|db| db.metadata().is_ok_and(|file| file.len() > 0));
         let uncompared = live.is_none().then_some("the database does not exist");
-        Self { live, uncompared, ..Self::new(name, replica, Some(database.location)) }
+        Self {
+            live,
+            uncompared,
+            replica_name: database.name,
+            ..Self::new(name, replica, Some(database.location))
+        }
     }
 }
 
@@ -145,20 +168,14 @@ impl Args {
                     let how = if self.quick { "of the right size" } else { "right" };
                     details += &format!("\n  chunks:     {count} {how}");
                 }
-                output::line(format!("{}: {verdict}{details}", printable(&subject.name)))?;
+                output::line(format!("{}: {verdict}{details}", printable(&subject.to_string())))?;
             }
-            failures.extend(failure.map(|error| error.during(&subject.name)));
+            failures.extend(failure.map(|error| error.during(subject)));
         }
         if self.json {
             output::json(&items)?;
         }
-        // The exit status is that of the last, and "try again" must not hide a broken replica.
-        failures.sort_by_key(|error| error.kind != Kind::Unavailable);
-        let last = failures.pop();
-        for error in failures {
-            output::note(format!("Error: {}", printable(&error.message)));
-        }
-        last.map_or(Ok(()), Err)
+        output::last_of(failures)
     }
 
     async fn verify(&self, subject: &Subject, inspect: Option<Inspect>) -> Verdict {
@@ -197,20 +214,22 @@ impl Args {
 
     async fn subjects(&self) -> Result<Vec<Subject>> {
         if let Some(source) = &self.source {
-            let Source { replica, location, database } = self.config.resolve(source)?;
-            return Ok(vec![match (database, self.db.clone()) {
-                (Some(_), Some(_)) => return Err(Error::usage("--db needs a replica URL")),
-                (Some(database), None) => database.into(),
+            let subject = |Source { replica, location, database }| match (database, self.db.clone())
+            {
+                (Some(_), Some(_)) => Err(Error::usage("--db needs a replica URL")),
+                (Some(database), None) => Ok(database.into()),
                 (None, live) => {
-                    Subject { live, ..Subject::new(location.url(), replica, Some(location)) }
+                    Ok(Subject { live, ..Subject::new(location.url(), replica, Some(location)) })
                 }
-            }]);
+            };
+            let sources = self.config.resolve(source)?.each(self.replica.as_deref())?;
+            return sources.into_iter().map(subject).collect();
         }
         let inherited = |name| {
             std::env::var_os(name).filter(|value| !value.is_empty() && self.config.config.is_none())
         };
         let url = inherited(REPLICA_VAR).map(|url| url.to_string_lossy().into_owned());
-        if let Some(url) = self.replica.clone().or(url) {
+        if let Some(url) = self.replica.clone().or(url).filter(|_| self.config.config.is_none()) {
             let db = self.db.clone().or(inherited(DB_VAR).map(PathBuf::from));
             return Ok(vec![published_head(&url, db).await?]);
         }
@@ -222,7 +241,19 @@ impl Args {
         if databases.is_empty() {
             return Err(Error::usage("nothing to verify: the config has no databases"));
         }
-        Ok(databases.iter().flat_map(Database::replications).map(Subject::from).collect())
+        let Some(name) = self.replica.as_deref() else {
+            return Ok(databases
+                .iter()
+                .flat_map(Database::replications)
+                .map(Subject::from)
+                .collect());
+        };
+        let named: Vec<_> =
+            databases.iter().filter_map(|it| it.replication(Some(name)).ok()).collect();
+        if named.is_empty() {
+            databases[0].replication(Some(&base::redact(name)))?;
+        }
+        Ok(named.into_iter().map(Subject::from).collect())
     }
 }
 
@@ -343,7 +374,7 @@ fn item(
     chunks: Option<usize>,
     error: Option<&Error>,
 ) -> serde_json::Value {
-    json!({
+    let mut item = json!({
         "name": subject.name,
         "verdict": verdict,
         "restored": report.map(|report| json!({
@@ -357,5 +388,7 @@ fn item(
             "chunks": chunks,
         })),
         "error": error.map(|error| json!({ "code": error.code, "message": error.message })),
-    })
+    });
+    subject.replica_name.iter().for_each(|name| item["replica"] = json!(name));
+    item
 }

@@ -1,10 +1,10 @@
-//! `status` as Litestream prints it: a row for each database of a config.
+//! `status` as Litestream prints it: a row for each replica of each database of a config.
 
 use std::path::Path;
 use std::process::ExitCode;
 
 use base::{Result, printable};
-use daemon::config::{Database, expand_path, real_path};
+use daemon::config::{Database, Replication, expand_path, real_path};
 use daemon::inspect::{self, Finding};
 use serde_json::json;
 
@@ -20,20 +20,31 @@ pub async fn print(config: &ConfigArgs, filter: Option<&Path>, json: bool) -> Re
     }
     let findings = inspect::findings(&config, &databases).await;
     let is_healthy = !findings.iter().any(Finding::is_problem);
-    let rows =
-        databases.iter().zip(&findings).map(|(it, found)| (cells(&it.settings.db, found), found));
+    let rows = databases.iter().zip(&findings).map(|(it, found)| (cells(it, found), it, found));
     if json {
-        let item = |([database, status, txid, wal], found): ([String; 4], &Finding)| {
+        let item = |([database, status, txid, wal, _], it, found): (
+            [String; 5],
+            &Replication,
+            &Finding,
+        )| {
             let mut item = json!({ "database": database, "status": status, "local_txid": txid, "wal_size": wal });
+            it.name.iter().for_each(|name| item["replica"] = json!(name));
             found.reason.iter().for_each(|reason| item["reason"] = json!(reason));
             found.hint.iter().for_each(|hint| item["hint"] = json!(hint));
             item
         };
         output::json(&rows.map(item).collect::<Vec<_>>())?;
     } else {
-        let header = ["database", "status", "local txid", "wal size"];
-        output::table(header, rows.clone().map(|(cells, _)| cells))?;
-        for ([db, ..], Finding { reason, hint, .. }) in rows {
+        let header = ["database", "status", "local txid", "wal size", "replica"];
+        let cells = rows.clone().map(|(cells, ..)| cells);
+        if databases.iter().any(|it| it.name.is_some()) {
+            output::table(header, cells)?;
+        } else {
+            let [header @ .., _] = header;
+            output::table(header, cells.map(|[cells @ .., _]| cells))?;
+        }
+        for ([db, ..], it, Finding { reason, hint, .. }) in rows {
+            let db = it.name.as_ref().map(|name| format!("{db}, replica {name}")).unwrap_or(db);
             reason.iter().for_each(|why| output::note(printable(&format!("Warning: {db}: {why}"))));
             hint.iter().for_each(|hint| output::note(printable(&format!("Hint: {hint}"))));
         }
@@ -41,10 +52,11 @@ pub async fn print(config: &ConfigArgs, filter: Option<&Path>, json: bool) -> Re
     Ok(if is_healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn cells(db: &Path, Finding { status, txid, .. }: &Finding) -> [String; 4] {
+fn cells(replication: &Replication, Finding { status, txid, .. }: &Finding) -> [String; 5] {
+    let (db, name) = (&replication.settings.db, replication.name.as_deref().unwrap_or("-"));
     let wal_size = if db.exists() { si_bytes(inspect::wal_bytes(db)) } else { "-".into() };
     let txid = txid.map_or("-".into(), |txid| txid.to_string());
-    [db.display().to_string(), status.to_string(), txid, wal_size]
+    [db.display().to_string(), status.to_string(), txid, wal_size, name.into()]
 }
 
 /// Two significant digits at least, as in `4.2 MB` and `16 kB`.
