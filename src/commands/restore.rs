@@ -327,6 +327,7 @@ impl Args {
             integrity: self.integrity()?,
             dry_run: self.dry_run,
             requests: self.parallelism.filter(|&reads| reads > 0),
+            replica: self.replica.clone(),
             ..Default::default()
         };
         let how = Reporting { json: self.json, if_replica_exists: self.if_replica_exists };

@@ -10,6 +10,7 @@ mod encryption;
 mod lineages;
 mod main_job;
 mod manual;
+mod replicas;
 mod restore;
 mod retention;
 mod simulation;

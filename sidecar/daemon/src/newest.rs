@@ -68,6 +68,8 @@ pub async fn with_newest<T, F: Future<Output = Result<T>>>(
             Err(error) if error.kind == Kind::Damaged => {
                 failure = Some(broken(&replication, error))
             }
+            // A missing key, say, is a mistake to mend and no outage.
+            Err(error) if error.kind == Kind::Refused => return Err(unread(&replication, error)),
             Err(error) => silent.push(unread(&replication, error)),
         }
     }

@@ -55,6 +55,9 @@ pub(super) fn setting(page: &str) -> &'static str {
         "docs/history.md" | "docs/lineages.md" => TWO_LINEAGES,
         "docs/operations.md" => r#"sqlite3 app.db "vacuum into 'app.db.kept-20261028T120000Z'""#,
         "docs/recovery.md" => A_LOST_MACHINE,
+        "docs/replicas.md" => {
+            "cp app.db var/lib/app; cp page.yml litestream.yml; cp page.yml served.yml"
+        }
         "docs/restore.md" => "swamp-sidecar write --db commits.db --replica s3://acme/team -- true",
         "docs/undo.md" => A_BAD_DELETE,
         _ => "",

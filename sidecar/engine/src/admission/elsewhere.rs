@@ -6,7 +6,7 @@ use super::local::Local;
 use super::rules::Elsewhere;
 use super::siblings::Sibling;
 use crate::order::Order;
-use crate::state_dir::{Event, Origin, StateDir};
+use crate::state_dir::{Event, StateDir};
 
 #[derive(Default)]
 pub struct Found {
@@ -28,18 +28,15 @@ pub fn gather(
     let last_of = |dir: &StateDir| dir.origins().pop().filter(|it| it.event != Event::Disowned);
     let records: Vec<_> =
         dir.of_other_replicas().filter_map(|dir| Some((last_of(&dir)?, dir))).collect();
-    let is_later =
-        |it: &Origin| newest.is_none_or(|ours| it.time > ours.time && !it.describes(&ours));
-    let later = || records.iter().filter(|it| is_later(&it.0));
+    let later = || records.iter().filter(|it| it.0.is_later_than(newest));
     let is_heard = |dir: &StateDir| siblings.iter().any(|it| it.state_dir == *dir);
     let heard_until = siblings.iter().filter_map(|it| Some(it.newest?.time)).max();
-    let unheard = later().filter(|it| !is_heard(&it.1)).map(|it| it.0);
-    let mut unheard = unheard.filter(|it| Some(it.time) > heard_until);
+    let unheard = || later().filter(|it| !is_heard(&it.1) && Some(it.0.time) > heard_until);
 
-    // This copy went on from our newest state to one that it has recorded, and is still there.
-    let is_ours = newest.is_some_and(|it| it.node == local.node);
-    let is_as_sent = |it: &Origin| it.event == Event::Captured && it.digest == digest;
-    let went_on = is_ours && later().any(|it| is_as_sent(&it.0));
+    // This copy went on from our newest state to one that it has recorded, and has only moved on since.
+    let ours = newest.filter(|it| it.node == local.node);
+    let went_on = ours.is_some_and(|ours| local.continued.iter().any(|it| it.1 > ours.time));
+    let is_continued = |dir: &StateDir| local.continued.iter().any(|it| it.0 == *dir);
     let is_vouched_for =
         |it: &Sibling| it.has_admitted && matches!(it.order, Order::Newer | Order::Same);
 
@@ -65,9 +62,7 @@ pub fn gather(
         follows: went_on || siblings.iter().any(is_vouched_for),
         is_older_replica: states(Order::Older).find(is_untouched).map(|it| it.0.max),
         came_from_older_replica: states(Order::Older).any(is_restored),
-        may_be_newer: has_newer
-            || siblings.iter().any(is_rival)
-            || unheard.clone().next().is_some(),
+        may_be_newer: has_newer || siblings.iter().any(is_rival) || unheard().next().is_some(),
         rolled_back: records
             .iter()
             .any(|it| it.0.event == Event::RolledBack && it.0.file == local.file),
@@ -75,7 +70,7 @@ pub fn gather(
     Found {
         facts,
         is_outdated: has_newer || later().next().is_some(),
-        is_unchecked: unheard.any(|it| it.digest != digest),
+        is_unchecked: unheard().any(|it| it.0.digest != digest && !is_continued(&it.1)),
     }
 }
 

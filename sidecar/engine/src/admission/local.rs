@@ -9,10 +9,10 @@ use ltx::page_table::PageTable;
 
 use super::pages::PageHistory;
 use super::refusal::check_page_size;
-use super::rules::{LocalFacts, Tenure, WalEvidence};
+use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, WalEvidence, admit};
 use crate::capture::{Attachment, Capture, Captured, Subscriber};
 use crate::db_header::{self, Counters};
-use crate::state_dir::{Event, Origin, StateDir};
+use crate::state_dir::{Event, Origin, SavedTable, StateDir};
 use crate::wal::WalPosition;
 
 /// A replica of up to this size is read whenever that might tell something.
@@ -48,6 +48,8 @@ pub struct Local {
     pub untouched: Option<Origin>,
     /// The record to write once the database is admitted, if the state folder lacks it.
     pub origin: Option<Origin>,
+    /// The other replicas from whose last state the database has only moved on, and that state's time.
+    pub continued: Vec<(StateDir, Timestamp)>,
 }
 
 /// The database has the pages of `stamped`, but for those that the subscriber has as dirty.
@@ -68,7 +70,56 @@ pub fn observe(
         reserved_bytes: first_page[db_header::RESERVED_BYTES],
         table,
     };
+    let mut local = relate(capture, &captured, database, dir, newest)?;
+    if dir.is_shared() {
+        for other in dir.of_other_replicas() {
+            let continued = continued_in(capture, &captured, &local.database, &other, newest)?;
+            local.continued.extend(continued.map(|time| (other, time)));
+        }
+    }
+    Ok(local)
+}
 
+/// The time of the state that another replica was last known to have, if the database has only moved
+/// on from there. It is not looked into unless that replica was sent something later than `ours`.
+fn continued_in(
+    capture: &Capture,
+    captured: &Captured,
+    database: &Database,
+    dir: &StateDir,
+    ours: &Newest,
+) -> Result<Option<Timestamp>> {
+    let origins = dir.origins();
+    let is_later = origins.last().is_some_and(|last| last.is_later_than(ours.header));
+    let Some(SavedTable { txid, table }) = is_later.then(|| dir.saved_table()).flatten() else {
+        return Ok(None);
+    };
+    let origin = origins.iter().rfind(|it| it.digest == table.digest());
+    let Some(&Origin { time, digest, .. }) =
+        origin.filter(|_| table.page_size() == captured.view.page_size())
+    else {
+        return Ok(None);
+    };
+    let (page_size, commit, node) = (table.page_size(), table.pages(), captured.node);
+    let header =
+        Header { page_size, commit, min: txid, max: txid, time, node, digest: Some(digest) };
+    let newest = Newest { txid: Some(txid), header: Some(header), table: Some(table) };
+    let Local { facts, untouched, .. } = relate(capture, captured, database.clone(), dir, &newest)?;
+    let is_same =
+        digest == database.table.digest() || untouched.is_some_and(|it| it.digest == digest);
+    let replica = ReplicaFacts { newest: Some(txid), is_same, ..ReplicaFacts::default() };
+    Ok((admit(&facts, &replica) == Admission::Continue).then_some(time))
+}
+
+/// How the database stands to a replica's newest state, by the records of that replica in `dir`.
+fn relate(
+    capture: &Capture,
+    captured: &Captured,
+    database: Database,
+    dir: &StateDir,
+    newest: &Newest,
+) -> Result<Local> {
+    let view = &captured.view;
     let origins = dir.origins();
     let is_newest = |origin: &&Origin| match &newest.header {
         Some(header) => origin.describes(header),
@@ -96,6 +147,7 @@ pub fn observe(
         facts: LocalFacts::default(),
         untouched: None,
         origin,
+        continued: Vec::new(),
         database,
     };
     if is_same || newest.txid.is_none() {
@@ -121,7 +173,7 @@ pub fn observe(
     let is_alike =
         |replica: &PageTable| table.differing_from(replica).count() < table.pages().0 as usize / 2;
     local.facts = LocalFacts {
-        tenure: tenure(dir, &captured, newest, &origins, of_newest.last().copied(), saved),
+        tenure: tenure(dir, captured, newest, &origins, of_newest.last().copied(), saved),
         wal: (newest
             .table
             .as_ref()

@@ -81,6 +81,12 @@ impl Origin {
         file.digest.map_or((self.txid, self.time) == (file.max, file.time), |it| it == self.digest)
     }
 
+    /// Whether it still speaks for the file, and of another and later state than a replica's newest.
+    pub fn is_later_than(&self, newest: Option<Header>) -> bool {
+        self.event != Event::Disowned
+            && newest.is_none_or(|it| self.time > it.time && !self.describes(&it))
+    }
+
     fn to_bytes(self) -> Vec<u8> {
         let mut out = MAGIC.to_vec();
         out.put_u8(self.event as u8);
