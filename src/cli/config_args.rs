@@ -40,8 +40,8 @@ impl From<Replication> for Source {
 
 /// The same before one of a database's replicas is chosen.
 pub enum Sources {
-    Url(Source),
-    Database(Database),
+    Url(Box<Source>),
+    Database(Box<Database>),
 }
 
 impl Sources {
@@ -49,7 +49,7 @@ impl Sources {
     pub fn one(self, name: Option<&str>) -> Result<Source> {
         match self {
             Self::Database(database) => database.replication(name).map(Source::from),
-            Self::Url(source) if name.is_none() => Ok(source),
+            Self::Url(source) if name.is_none() => Ok(*source),
             Self::Url(_) => Err(Error::usage("cannot specify a replica URL and the -replica flag")),
         }
     }
@@ -127,7 +127,7 @@ impl ConfigArgs {
             location.validate()?;
             let store = location.open_or_nearby(store::RetryPolicy::Long);
             let replica = Replica::new(store, "");
-            return Ok(Sources::Url(Source { replica, location, database: None }));
+            return Ok(Sources::Url(Box::new(Source { replica, location, database: None })));
         }
         let config = self.load().map_err(|error| match self.is_present() {
             true => error,
@@ -135,6 +135,6 @@ impl ConfigArgs {
                 "name one with -config PATH, or give the replica as a URL, such as file:///folder",
             ),
         })?;
-        config.database(argument).map(Sources::Database)
+        config.database(argument).map(Box::new).map(Sources::Database)
     }
 }

@@ -75,7 +75,6 @@ wal
 replicate a.db
 replicate -config litestream.yml a.db file://ROOT/r
 replicate a.db file://ROOT/r -once
-replicate a.db file://ROOT/r file://ROOT/s
 replicate a.db ROOT/r
 replicate a.db gcs://bucket/a
 replicate -once -exec true
@@ -126,7 +125,6 @@ fn a_bad_config_is_refused_in_litestreams_words() {
             "dbs: [{path: a, meta-dir: x}]",
             "dbs: [{dir: a, pattern: x, meta-dir: x, meta-path: y}]",
             "dbs: [{path: a, replica: {path: b}, replicas: [{path: c}]}]",
-            "dbs: [{path: a, replicas: [{path: b}, {path: c}]}]",
             "dbs: [{path: a, replica: {path: 'file:///b'}}]",
             "dbs: [{path: a, replica: {url: 'file:///b', path: x}}]",
             "dbs: [{path: a, replica: {type: tape}}]",

@@ -20,6 +20,9 @@ fn replicas_are_added_renamed_reordered_and_removed_at_the_cost_of_what_changed(
         story.configure_as(replicas);
         story.commit(DB);
         assert_no_replica_was_read(story.once(DB).assert_ok());
+        // A small replica is read at a restart until the state folder knows of two uploads to it.
+        story.commit(DB);
+        story.once(DB).assert_ok();
         replicas.iter().for_each(|it| story.sandbox.assert_restores(DB, it.1));
         story.assert_newest_is(DB);
         for (replica, before) in [near, far].into_iter().zip(before).filter(|it| it.1 > 0) {
@@ -116,7 +119,9 @@ fn a_rollback_reaches_every_replica_with_or_without_a_running_sidecar() {
     story.commit(DB);
     story.once(DB).assert_ok();
     let first = story.rows(DB);
-    let roll_back = || story.command(DB, &format!("rollback --db {DB} --replica far --to 1")).ok();
+    let roll_back = || {
+        story.command(DB, &format!("rollback --db {DB} --replica far --to 0000000000000001")).ok()
+    };
     for is_running in [false, true] {
         story.commit(DB);
         story.once(DB).assert_ok();

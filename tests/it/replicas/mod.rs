@@ -80,7 +80,7 @@ impl Story {
 
     fn command(&self, db: &str, words: &str) -> Cmd {
         let (name, flags) = words.split_once(' ').unwrap_or((words, ""));
-        let command = self.sandbox.sidecar([name, "-config", &format!("{db}.yml")]);
+        let command = self.sandbox.sidecar([name, "--config", &format!("{db}.yml")]);
         command.args(flags.split_whitespace()).on(&self.far)
     }
 

@@ -178,6 +178,8 @@ impl Gate {
             Admission::Replace => {
                 let tag = self.tag_what_is_buried(catalog).await?;
                 elsewhere::forget_rollbacks(&settings.state_dir);
+                // A restore may have passed this replica over as broken, so it gets a new snapshot.
+                admitted.found_damage |= self.seat.is_some();
                 tracing::warn!(
                     buried = catalog.newest().map(tracing::field::display),
                     tag,

@@ -346,7 +346,7 @@ impl Uploader {
             destination.announce_snapshot(file);
         }
         let (files, policy) =
-            (destination.cache().catalog().clone(), &self.capture.settings.maintenance);
+            (destination.cache().catalog().clone(), &destination.settings().maintenance);
         rekeying
             .finish(&destination.replica, &files, policy.as_ref(), destination.clock.now())
             .await?;

@@ -14,6 +14,7 @@ mod history;
 mod machine;
 mod many;
 mod queries;
+mod replicas;
 mod rig;
 mod size;
 mod start;
@@ -34,6 +35,7 @@ type Row = (&'static str, fn(Effort) -> Vec<Line>);
 const ROWS: &[Row] = &[
     ("sync-folder", syncs::on_a_folder),
     ("sync-s3", syncs::on_s3),
+    ("replicas", replicas::two_beside_one),
     ("idle", syncs::idle_then_one),
     ("unforced", syncs::unforced),
     ("start", start::to_first_acknowledgement),
