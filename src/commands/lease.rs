@@ -2,12 +2,13 @@
 
 use std::process::ExitCode;
 
-use base::Result;
+use base::{Code, Result};
+use supervisor::failover::place;
 
 use crate::checkout::ReplicaArg;
 use crate::output;
 
-/// Free a datastore's writer lease
+/// Free the lease of a datastore, or of a replica under `replicate -lease`
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLE)]
 pub struct Args {
@@ -29,8 +30,12 @@ enum Action {
 }
 
 pub async fn run(Args { action: Action::Release(replica) }: Args) -> Result<ExitCode> {
-    let datastore = replica.open()?;
-    datastore::marker::read(&datastore).await?;
+    let mut datastore = replica.open()?;
+    if let Err(error) = datastore::marker::read(&datastore).await {
+        let is_plain = error.has_code(Code::NotADatastore);
+        let found = if is_plain { place::find(&replica.location()?).await? } else { None };
+        datastore = found.ok_or(error)?;
+    }
     match datastore::lease::force_release(&datastore).await? {
         Some(lease) => output::line(format!("Released the lease of {lease}"))?,
         None => output::line("Nobody holds the lease")?,

@@ -3,13 +3,17 @@
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use base::sys::signal::Signals;
 use base::{Error, Result};
-use daemon::config::{Config, Database, Entry, expand_path, log_level};
+use daemon::config::{
+    Config, Database, Entry, expand_path, log_level, parse_address, parse_duration,
+};
 use daemon::control::LITESTREAM_VERSION;
 use daemon::exec::CommandLine;
 use daemon::replicate::{self, Ended, Once};
+use supervisor::failover;
 use tracing::{info, warn};
 
 use crate::cli::{self, ConfigArgs, Dialect};
@@ -20,6 +24,9 @@ use crate::logging;
 /// The databases come from a config file, or there is one, named with its replicas' URLs. On SIGINT
 /// or SIGTERM the last commits are uploaded; if that fails, the exit status is 1. The command of
 /// -exec is not started, or is stopped, if a database is refused or this process is killed.
+///
+/// With -lease, several instances run the same command, and only the one that holds the replica's
+/// lease runs -exec. The others follow the replica, and take over when it ends or dies.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -27,6 +34,7 @@ Examples:
   swamp-sidecar replicate app.db s3://bucket/app
   swamp-sidecar replicate app.db s3://bucket/app file:///backup/app
   swamp-sidecar replicate -restore-if-db-not-exists -exec 'myapp serve' app.db s3://bucket/app
+  swamp-sidecar replicate -lease -take-over -addr :9090 -exec 'myapp serve' app.db s3://bucket/app
   swamp-sidecar replicate -once -force-snapshot app.db file:///backup/app")]
 pub struct Args {
     #[command(flatten)]
@@ -35,6 +43,22 @@ pub struct Args {
     /// Run a command, with no shell, and exit with its status once its last commits are uploaded
     #[arg(long, value_name = "COMMAND")]
     exec: Option<String>,
+
+    /// Replicate and run -exec only while holding the replica's lease, and otherwise stand by
+    #[arg(long)]
+    lease: bool,
+
+    /// With -lease: how long a silent holder keeps it, from 1s to 1h [default: 10s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    lease_ttl: Option<Duration>,
+
+    /// With -lease: ask the holder to hand over, once the databases are current
+    #[arg(long)]
+    take_over: bool,
+
+    /// Serve /metrics and /healthz there, and with -lease /readyz
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
+    addr: Option<String>,
 
     /// trace, debug, info, warn or error; beats $LOG_LEVEL and the config
     #[arg(long, value_name = "LEVEL")]
@@ -78,6 +102,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
                 .await?;
             Ended::default()
         }
+        false if config.lease.is_enabled => failover::serve(config, command, signals).await?,
         false => replicate::serve(config, command, &mut signals).await?,
     };
     let status = match (error, command_failure) {
@@ -114,7 +139,15 @@ impl Args {
             database.settings.allow_bury |= self.allow_bury;
             database.restore_if_missing |= self.restore_if_db_not_exists;
         }
-        Ok(config)
+        config.addr = self.addr.clone().or(config.addr);
+        let lease = &mut config.lease;
+        // A config with `lease: true` serves for -once too, which is refused while the lease is held.
+        lease.is_enabled = self.lease || (lease.is_enabled && !self.once);
+        (lease.ttl, lease.take_over) =
+            (self.lease_ttl.or(lease.ttl), self.take_over || lease.take_over);
+        let replicas = config.entries.iter().flat_map(|entry| &entry.template().replicas);
+        let known = replicas.map(|replica| replica.location.clone()).collect();
+        Ok(Config { warden: Some(failover::place::refuse_while_held(known)), ..config })
     }
 
     fn database(&self) -> Result<Option<Database>> {
@@ -136,8 +169,12 @@ impl Args {
 
     fn command(&self, config: &Config) -> Result<Option<CommandLine>> {
         let exec = self.exec.as_ref().or(config.exec.as_ref());
+        let lacks_lease = !config.lease.is_enabled && !self.once;
         let conflict = match (self.once, exec) {
             (true, Some(_)) => "-once flag with -exec",
+            (true, _) if self.lease => "-once flag with -lease",
+            _ if lacks_lease && config.lease.take_over => "-take-over flag without -lease",
+            _ if lacks_lease && config.lease.ttl.is_some() => "-lease-ttl flag without -lease",
             (false, _) if self.force_snapshot => "-force-snapshot flag without -once",
             (false, _) if self.enforce_retention => "-enforce-retention flag without -once",
             _ => return exec.map(|text| CommandLine::parse(text)).transpose(),

@@ -7,6 +7,7 @@ mod catalog;
 mod commit_log;
 mod drop_in;
 mod encryption;
+mod failover;
 mod lineages;
 mod main_job;
 mod manual;

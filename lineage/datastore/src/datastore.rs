@@ -11,7 +11,7 @@ use serde::Serialize;
 use store::{Connections, Keys, Location, Put, RetryPolicy, SharedStore, Written};
 use tokio::time::sleep;
 
-use crate::record::{MARKER_KEY, RECORD_BYTES_MAX, REPLICAS, encode};
+use crate::record::{LEASES, MARKER_KEY, RECORD_BYTES_MAX, REPLICAS, encode};
 use crate::{Fence, Root};
 
 /// Together with the store's retries and one try at releasing the lease, this ends a turn within
@@ -26,6 +26,8 @@ pub struct Datastore {
     store: SharedStore,
     records: SharedStore,
     root: Root,
+    /// The folder of the lease's keys.
+    leases: &'static str,
     clock: SharedClock,
     connections: Option<Connections>,
     /// Of one lineage's replica.
@@ -45,7 +47,17 @@ impl Datastore {
     }
 
     pub fn new(store: SharedStore, root: Root, clock: SharedClock) -> Self {
-        Self { records: store.clone(), store, root, clock, connections: None, listed: None }
+        let (records, leases) = (store.clone(), LEASES);
+        Self { records, store, root, leases, clock, connections: None, listed: None }
+    }
+
+    /// For a prefix that has only a lease, and keeps its keys in another folder than swamp does.
+    pub fn with_leases_in(self, leases: &'static str) -> Self {
+        Self { leases, ..self }
+    }
+
+    pub(crate) fn leases(&self) -> &'static str {
+        self.leases
     }
 
     /// The same datastore, with a listing that stands in for the first of each [`Self::replica`].

@@ -10,7 +10,6 @@ use base::Result;
 use jiff::Timestamp;
 
 use crate::holder::Holder;
-use crate::record::LEASES;
 use crate::{Datastore, Fence};
 
 const NAME: &str = "queue.";
@@ -38,8 +37,13 @@ impl Ticket {
         (ticket.to_string() == name).then_some(ticket)
     }
 
-    fn key(&self) -> String {
-        format!("{LEASES}{self}")
+    fn key(&self, datastore: &Datastore) -> String {
+        format!("{}{self}", datastore.leases())
+    }
+
+    /// Whether its writer came while this fence, or a later one, was the highest.
+    pub fn came_under(&self, fence: Fence) -> bool {
+        self.number >= fence.get() * NUMBERS_FOR_A_FENCE
     }
 
     pub fn has_expired(&self, now: Timestamp) -> bool {
@@ -48,7 +52,7 @@ impl Ticket {
 
     /// Stores it, or puts it back. The content only tells an operator who is waiting.
     pub async fn store(self, datastore: &Datastore, holder: &Holder) -> Result<()> {
-        datastore.overwrite(&self.key(), holder).await
+        datastore.overwrite(&self.key(datastore), holder).await
     }
 }
 
@@ -94,7 +98,7 @@ impl Queue {
 }
 
 pub async fn remove(datastore: &Datastore, tickets: &[Ticket]) -> Result<()> {
-    datastore.delete(&tickets.iter().map(Ticket::key).collect::<Vec<_>>()).await
+    datastore.delete(&tickets.iter().map(|it| it.key(datastore)).collect::<Vec<_>>()).await
 }
 
 #[cfg(test)]

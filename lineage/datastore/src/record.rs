@@ -162,6 +162,9 @@ pub struct Heartbeat {
     pub nonce: String,
     #[serde(serialize_with = "serialize_time")]
     pub renewed_at: Timestamp,
+    /// Only `replicate -lease` has one. It changes when a replica has.
+    #[serde(default, deserialize_with = "if_valid", skip_serializing_if = "Option::is_none")]
+    pub progress: Option<u64>,
 }
 
 pub fn serialize_time<S: serde::Serializer>(time: &Timestamp, to: S) -> Result<S::Ok, S::Error> {

@@ -12,6 +12,7 @@ use base::{Code, Error, Result};
 use engine::replicator::Replicator;
 use futures::future::join_all;
 use jiff::Timestamp;
+use store::Warden;
 use tracing::{error, warn};
 
 use crate::config::{Database, FinalSync};
@@ -29,6 +30,9 @@ pub struct Daemon {
     pub final_sync: FinalSync,
     /// For a database that is registered, and so has no entry in the config.
     pub keys: store::Keys,
+    pub warden: Option<Arc<dyn Warden>>,
+    /// Whether only the config says which databases it has.
+    pub is_fixed: bool,
     registry: Arc<Mutex<Registry>>,
     /// Whether some database has no room, which is logged once.
     is_short: Arc<AtomicBool>,
@@ -43,6 +47,8 @@ impl Daemon {
             uptime_at_start,
             final_sync,
             keys: store::Keys::default(),
+            warden: None,
+            is_fixed: false,
             registry: Arc::default(),
             is_short: Arc::default(),
         }
@@ -105,7 +111,14 @@ impl Daemon {
     }
 
     /// Adds and starts a database. False if it is here already.
-    pub async fn register(&self, database: Database) -> Result<bool> {
+    pub async fn register(&self, mut database: Database) -> Result<bool> {
+        if self.is_fixed {
+            return Err(Error::refused(
+                "under -lease, no standby would have a registered database",
+            )
+            .with_hint("add it to the config of every instance, or use `dir` with `watch`"));
+        }
+        database.settings.warden = self.warden.clone();
         let Some(member) = self.add(database)? else { return Ok(false) };
         self.launch(&member).await.map(|()| true)
     }

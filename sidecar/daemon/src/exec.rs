@@ -1,6 +1,7 @@
 //! The command of `-exec`.
 
 use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use base::sys::group::{Group, reap_orphans};
 use base::sys::process;
@@ -27,15 +28,10 @@ impl CommandLine {
         Ok(Self { program, arguments: words.collect() })
     }
 
-    /// Runs it until it ends or `halted` resolves, and then ends every process that it has left.
-    /// Gives its status if it failed, which dying of a signal that we passed on is not.
-    pub async fn run(
-        self,
-        signals: &mut Signals,
-        halted: impl Future<Output = Error>,
-    ) -> Result<Option<ExitStatus>> {
+    /// With a `limit`, the command is killed after that long even if this process is frozen.
+    pub fn spawn(&self, limit: Option<Duration>) -> Result<Application> {
         let mut command = Command::new(&self.program);
-        command.args(self.arguments).stdin(Stdio::null());
+        command.args(&self.arguments).stdin(Stdio::null());
         for key in ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY"] {
             let [ours, theirs] = ["LITESTREAM", "AWS"].map(|prefix| format!("{prefix}_{key}"));
             if let (Some(value), None) = (std::env::var_os(ours), std::env::var_os(&theirs)) {
@@ -43,42 +39,66 @@ impl CommandLine {
             }
         }
         let action = || format!("cannot start exec command: exec: {:?}", self.program);
-        let mut group = Group::spawn(command, None).during(action)?;
+        Ok(Application {
+            group: Group::spawn(command, limit).during(action)?,
+            passed_on: Vec::new(),
+        })
+    }
+
+    /// Runs it until it ends or `halted` resolves, and then ends every process that it has left.
+    pub async fn run(
+        self,
+        signals: &mut Signals,
+        halted: impl Future<Output = Error>,
+    ) -> Result<Option<ExitStatus>> {
+        let mut application = self.spawn(None)?;
         let ended = tokio::select! {
             biased;
-            ended = attend(&mut group, signals) => ended,
+            ended = application.attend(signals) => {
+                info!("subprocess exited, litestream shutting down");
+                ended
+            }
             reason = halted => {
                 error!("a database is not being replicated; stopping the exec process");
                 Err(reason.during("the exec process was stopped"))
             }
         };
-        group.stop().await;
+        application.group.stop().await;
         ended
     }
 }
 
-async fn attend(group: &mut Group, signals: &mut Signals) -> Result<Option<ExitStatus>> {
-    let mut passed_on = Vec::new();
-    let status = loop {
-        let signal = tokio::select! {
-            biased;
-            signal = signals.next() => signal,
-            status = group.leader.wait() => break status.during(|| "cannot wait for exec process")?,
-            () = reap_orphans(Some(group.id)) => continue,
+/// A command that has been started.
+pub struct Application {
+    pub group: Group,
+    passed_on: Vec<i32>,
+}
+
+impl Application {
+    /// Passes signals on until it ends, and may be dropped and called again. Gives its status if it
+    /// failed, which dying of a signal that we passed on is not.
+    pub async fn attend(&mut self, signals: &mut Signals) -> Result<Option<ExitStatus>> {
+        let Self { group, passed_on } = self;
+        let status = loop {
+            let signal = tokio::select! {
+                biased;
+                signal = signals.next() => signal,
+                status = group.leader.wait() => break status.during(|| "cannot wait for exec process")?,
+                () = reap_orphans(Some(group.id)) => continue,
+            };
+            info!(%signal, "signal received, sending it to the exec process");
+            let from_keyboard = matches!(signal, Signal::SIGINT | Signal::SIGQUIT);
+            let signal = if from_keyboard { signal } else { Signal::SIGTERM };
+            passed_on.push(signal as i32);
+            // The terminal no longer reaches the group, and a shell waits for its child to get Ctrl-C.
+            match from_keyboard && process::is_in_foreground() {
+                true => process::send_to_group(group.id, signal),
+                false => process::send(group.id, signal),
+            };
         };
-        info!(%signal, "signal received, sending it to the exec process");
-        let from_keyboard = matches!(signal, Signal::SIGINT | Signal::SIGQUIT);
-        let signal = if from_keyboard { signal } else { Signal::SIGTERM };
-        passed_on.push(signal as i32);
-        // The terminal no longer reaches the group, and a shell waits for its child to get Ctrl-C.
-        match from_keyboard && process::is_in_foreground() {
-            true => process::send_to_group(group.id, signal),
-            false => process::send(group.id, signal),
-        };
-    };
-    info!("subprocess exited, litestream shutting down");
-    let was_asked = process::fatal_signal(status).is_some_and(|it| passed_on.contains(&it));
-    Ok((!status.success() && !was_asked).then_some(status))
+        let was_asked = process::fatal_signal(status).is_some_and(|it| passed_on.contains(&it));
+        Ok((!status.success() && !was_asked).then_some(status))
+    }
 }
 
 /// The first character outside quotes that only a shell would understand.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use engine::replicator::Replicator;
 use futures::future::join_all;
 use tracing::{debug, warn};
@@ -50,6 +50,7 @@ async fn persist(replicator: &Replicator, db: &Path, how: FinalSync) -> Result<O
     let patiently = async {
         while db.exists() {
             match replicator.sync().await {
+                Err(error) if error.has_code(Code::WriterFenced) => break,
                 Err(error) if !matches!(error.kind, Kind::Refused | Kind::Damaged) => {
                     debug!(db = %db.display(), %error, "retrying the final sync");
                 }

@@ -27,4 +27,6 @@ mod status_file;
 mod supervised;
 mod validation;
 
+pub use metrics::Observer;
+pub use service::{Service, serve_http};
 pub use supervised::Supervised;

@@ -70,7 +70,10 @@ impl Member {
 
     /// None for a supervised database.
     pub fn replicas(&self) -> Vec<Replica> {
-        self.setups.iter().map(|setup| setup.replica.clone()).collect()
+        let guarded = |Setup { database, replica }: &Setup| {
+            replica.clone().guarded(&database.settings.warden)
+        };
+        self.setups.iter().map(guarded).collect()
     }
 
     /// The index of the replica with this name. `None` if no name is given.

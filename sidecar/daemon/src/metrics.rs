@@ -56,13 +56,37 @@ pub fn routes(daemon: Daemon) -> Router {
     Router::new().route("/metrics", get(scrape)).route("/healthz", get(health)).with_state(daemon)
 }
 
+/// A daemon's figures, for a caller that serves them with its own.
+#[derive(Clone)]
+pub struct Observer(pub(crate) Daemon);
+
+impl Observer {
+    pub fn problems(&self) -> String {
+        problems(&self.0)
+    }
+
+    pub fn metrics(&self) -> prometheus::Result<String> {
+        render(&self.0.statuses(), self.0.now())
+    }
+
+    /// A number that changes when any replica gets a new TXID.
+    pub fn progress(&self) -> u64 {
+        let statuses = self.0.statuses();
+        statuses.iter().filter_map(|db| db.state.txid).map(Txid::get).fold(0, u64::wrapping_add)
+    }
+}
+
 /// One line for each replica that is waited for and is not being replicated to.
-async fn health(State(daemon): State<Daemon>) -> (StatusCode, String) {
+fn problems(daemon: &Daemon) -> String {
     let line = |db: &DatabaseStatus| {
         let reason = db.named_in(db.why_not_replicating(daemon.now()).filter(|_| !db.is_optional)?);
         Some(printable(&format!("{}: {reason}", db.path.display())) + "\n")
     };
-    match daemon.statuses().iter().filter_map(line).collect::<String>() {
+    daemon.statuses().iter().filter_map(line).collect()
+}
+
+async fn health(State(daemon): State<Daemon>) -> (StatusCode, String) {
+    match problems(&daemon) {
         reasons if reasons.is_empty() => (StatusCode::OK, "ok\n".into()),
         reasons => (StatusCode::SERVICE_UNAVAILABLE, reasons),
     }

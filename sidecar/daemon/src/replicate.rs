@@ -10,9 +10,8 @@ use base::sys::process::raise_open_files_limit;
 use base::sys::signal::{Signals, interrupted};
 use base::{Code, Context, Error, Kind, Result};
 use engine::replicator::Replicator;
-use futures::StreamExt;
 use futures::future::{join_all, try_join_all};
-use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use replica::maintain::Policy;
 use tracing::info;
 
@@ -49,10 +48,10 @@ pub async fn serve(
     let service = start(config, signals).await?;
     let ended = match command {
         Some(command) => run_command(&service, command, signals).await,
-        None => {
-            wait_for_signal(signals).await;
-            Ok(None)
-        }
+        None => tokio::select! {
+            () = wait_for_signal(signals) => Ok(None),
+            () = all_are_shut_out(&service) => Ok(None),
+        },
     };
     let closed = close(service, signals).await;
     Ok(Ended { command_failure: ended?, error: closed.err() })
@@ -68,6 +67,15 @@ async fn wait_for_signal(signals: &mut Signals) {
     tokio::select! {
         signal = signals.next() => info!(%signal, "signal received, litestream shutting down"),
         () = reap_orphans(None) => {}
+    }
+}
+
+/// Resolves if a warden has refused every database. Their last uploads then say so.
+async fn all_are_shut_out(service: &Service) {
+    let members = service.daemon.members();
+    let reasons = join_all(members.iter().map(|member| member.halted())).await;
+    if reasons.is_empty() || !reasons.iter().all(|it| it.has_code(Code::ReplicaLeaseHeld)) {
+        std::future::pending::<()>().await;
     }
 }
 
@@ -97,19 +105,11 @@ async fn run_command(
             admitted.during(|| "the exec process was not started")?;
         }
     }
-    let halt = async |member: &Arc<Member>| member.named_in(member.halted().await);
-    let mut halts: FuturesUnordered<_> = service.listed.iter().map(halt).collect();
-    let halted = async {
-        match halts.next().await {
-            Some(reason) => reason,
-            None => std::future::pending().await,
-        }
-    };
-    command.run(signals, halted).await
+    command.run(signals, service.halted().map(|(_, reason)| reason)).await
 }
 
 /// A second signal gives up on the uploads that are failing, but not on one that may yet succeed.
-async fn close(service: Service, signals: &mut Signals) -> Result<()> {
+pub async fn close(service: Service, signals: &mut Signals) -> Result<()> {
     let daemon = service.daemon.clone();
     let all_are_failing = || {
         // A replica that has had its last upload is detached, while others may still be trying.

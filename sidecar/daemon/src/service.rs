@@ -1,12 +1,16 @@
 //! A daemon with everything that its config asks for around it.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use axum::Router;
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
 use base::{Code, Error, Result};
-use futures::future::join_all;
+use futures::StreamExt;
+use futures::future::{join_all, try_join_all};
+use futures::stream::FuturesUnordered;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -17,6 +21,7 @@ use crate::control::{self, Server};
 use crate::daemon::Daemon;
 use crate::directory::Watch;
 use crate::member::Member;
+use crate::metrics::Observer;
 use crate::recovery::Deletions;
 use crate::{heartbeat, metrics, status_file, validation};
 
@@ -24,9 +29,9 @@ use crate::{heartbeat, metrics, status_file, validation};
 const LISTEN_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Service {
-    pub daemon: Daemon,
+    pub(crate) daemon: Daemon,
     /// The databases that the config names one by one, and not by their directory.
-    pub listed: Vec<Arc<Member>>,
+    pub(crate) listed: Vec<Arc<Member>>,
     deletions: Deletions,
     status_files: Arc<Mutex<status_file::Writer>>,
     /// Tasks that are cut off at the end.
@@ -38,9 +43,13 @@ pub struct Service {
 
 impl Service {
     /// Returns once it has a read lock on every database that exists. That needs no network.
-    pub async fn start(config: Config, clock: SharedClock) -> Result<Self> {
+    pub async fn start(mut config: Config, clock: SharedClock) -> Result<Self> {
         let mut daemon = Daemon::new(clock, config.final_sync);
         daemon.keys = config.keys.clone();
+        (daemon.warden, daemon.is_fixed) = (config.warden.clone(), config.lease.is_enabled);
+        for entry in &mut config.entries {
+            entry.template_mut().settings.warden = config.warden.clone();
+        }
         let (mut background, mut graceful) = (JoinSet::new(), JoinSet::new());
         let closing = CancellationToken::new();
         if config.entries.is_empty() {
@@ -90,7 +99,7 @@ impl Service {
         write_statuses(&daemon, &status_files).await;
         background.spawn(keep_writing_statuses(daemon.clone(), status_files.clone()));
         if let Some(addr) = config.addr {
-            background.spawn(serve_metrics(daemon.clone(), addr));
+            background.spawn(serve_http(metrics::routes(daemon.clone()), addr));
         }
         if let Some(settings) = config.heartbeat {
             background.spawn(heartbeat::run(daemon.clone(), settings));
@@ -104,6 +113,35 @@ impl Service {
             graceful.spawn(serve_control(daemon.clone(), socket, first, closing.clone()));
         }
         Ok(Self { daemon, listed, deletions, status_files, background, graceful, closing })
+    }
+
+    pub fn observer(&self) -> Observer {
+        Observer(self.daemon.clone())
+    }
+
+    /// Waits until every database is admitted to its replica, or gives one that is not, and why.
+    pub async fn admitted(&self) -> Result<(), (PathBuf, Error)> {
+        let admit = async |member: Arc<Member>| {
+            let Ok(replicator) = member.replicator() else { return Ok(()) };
+            let mut admitted = replicator.admitted().await;
+            // A look by `status` holds the state folder's lock for a moment.
+            if admitted.as_ref().is_err_and(|it| it.has_code(Code::DatabaseHasAnotherSidecar)) {
+                tokio::time::sleep(LISTEN_INTERVAL).await;
+                admitted = replicator.sync().await.map(drop);
+            }
+            admitted.map_err(|error| (member.path.clone(), member.named_in(error)))
+        };
+        try_join_all(self.daemon.members().into_iter().map(admit)).await.map(drop)
+    }
+
+    /// Resolves when a listed database is given up for good. One of a directory must not take down
+    /// all the others.
+    pub async fn halted(&self) -> (PathBuf, Error) {
+        let halt = async |it: &Arc<Member>| (it.path.clone(), it.named_in(it.halted().await));
+        match self.listed.iter().map(halt).collect::<FuturesUnordered<_>>().next().await {
+            Some(halted) => halted,
+            None => std::future::pending().await,
+        }
     }
 
     /// Takes no more requests, then stops every database after a final upload.
@@ -164,13 +202,14 @@ async fn serve_control(
     }
 }
 
-async fn serve_metrics(daemon: Daemon, addr: String) {
+/// Keeps trying for the port.
+pub async fn serve_http(routes: Router, addr: String) {
     let bind = || bind(&addr);
     let listener = persist("metrics server", bind().await, bind).await;
     if let Ok(addr) = listener.local_addr() {
         info!(url = format!("http://{addr}/metrics"), "serving metrics on");
     }
-    let _ = axum::serve(listener, metrics::routes(daemon)).await;
+    let _ = axum::serve(listener, routes).await;
 }
 
 /// With no host, as in `:9090`, every interface is meant.

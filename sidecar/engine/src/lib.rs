@@ -22,6 +22,7 @@ mod request_queue;
 pub mod restore;
 pub mod rollback;
 mod settings;
+pub mod spare;
 pub mod state_dir;
 mod status;
 mod uploader;

@@ -53,7 +53,7 @@ use base::mutex::lock;
 use base::{Code, Context, Result, Txid};
 use ltx::Header;
 use store::encryption::{seal, seal_chunks, stored_bytes_max};
-use store::{Chunks, Pace, Put, SharedStore, Written};
+use store::{Chunks, Pace, Put, SharedStore, Warden, Written};
 use twox_hash::XxHash3_128;
 
 const AHEAD_FILES_MAX: usize = 8;
@@ -80,6 +80,14 @@ pub enum Created {
 impl Replica {
     pub fn new(store: SharedStore, prefix: impl Into<String>) -> Self {
         Self { store, prefix: prefix.into(), listed_ahead: Arc::default() }
+    }
+
+    /// Has each write wait for the warden's permit, if there is a warden.
+    pub fn guarded(self, warden: &Option<Arc<dyn Warden>>) -> Self {
+        match warden {
+            Some(warden) => Self { store: store::guarded(self.store, warden.clone()), ..self },
+            None => self,
+        }
     }
 
     /// Spares the next [`Self::list`] its request, if that comes soon, and reads of the listing's files.

@@ -7,6 +7,7 @@ use base::{Result, printable};
 use daemon::config::{Database, Replication, expand_path, real_path};
 use daemon::inspect::{self, Finding};
 use serde_json::json;
+use supervisor::failover::RoleFile;
 
 use crate::cli::ConfigArgs;
 use crate::output;
@@ -18,7 +19,15 @@ pub async fn print(config: &ConfigArgs, filter: Option<&Path>, json: bool) -> Re
     if let Some(wanted) = filter.map(expand_path).transpose()? {
         databases.retain(|database| real_path(&database.settings.db) == real_path(&wanted));
     }
-    let findings = inspect::findings(&config, &databases).await;
+    let standbys: Vec<_> =
+        databases.iter().map(|it| RoleFile::of_standby(&it.settings.state_dir)).collect();
+    let others = databases.iter().zip(&standbys).filter(|(_, standby)| standby.is_none());
+    let others: Vec<_> = others.map(|(database, _)| database.clone()).collect();
+    let mut others = inspect::findings(&config, &others).await.into_iter();
+    let findings: Vec<_> = standbys
+        .iter()
+        .filter_map(|it| it.as_ref().map(RoleFile::finding).or_else(|| others.next()))
+        .collect();
     let is_healthy = !findings.iter().any(Finding::is_problem);
     let rows = databases.iter().zip(&findings).map(|(it, found)| (cells(it, found), it, found));
     if json {

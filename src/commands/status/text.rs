@@ -57,6 +57,10 @@ fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts
         screen.line(format_args!("Database {}", copy.db));
         screen
             .field("replicate", facts.pid.map_or("not running".into(), |pid| format!("pid {pid}")));
+        if let Some(lease) = &copy.lease {
+            screen.field("role", lease.role.name());
+            screen.field("holder", lease.holder.as_deref().unwrap_or("nobody"));
+        }
         let validated = |at: Option<_>| at.map_or("not yet".into(), whole_seconds);
         if facts.replicas.is_empty() {
             screen.field("replica", &facts.replica);

@@ -37,6 +37,10 @@ pub struct Args {
     #[arg(long, requires = "stdio", conflicts_with = "command")]
     serve: bool,
 
+    /// With --stdio: wait for the lease however long, and keep the copy current meanwhile
+    #[arg(long, requires = "stdio", conflicts_with_all = ["command", "lease_wait", "new_datastore"])]
+    standby: bool,
+
     /// Publish nothing unless COMMAND succeeds; if it fails or is killed, the copy goes back
     #[arg(long, conflicts_with = "stdio")]
     all_or_nothing: bool,

@@ -12,7 +12,7 @@ use datastore::lease::{self, LeaseState, LeaseStatus};
 use futures::FutureExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use supervisor::turn::{Checkout, WriteTurn};
+use supervisor::turn::{Checkout, Standby, WriteTurn};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
@@ -26,6 +26,7 @@ const LINE_BYTES_MAX: u64 = 64 << 10;
 const LINES_AHEAD_MAX: usize = 4096;
 /// How long the caller has to stop committing once it is told that the lease is lost.
 const NOTICE_GRACE: Duration = Duration::from_secs(1);
+const STANDBY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize)]
 #[serde(tag = "op", rename_all = "lowercase")]
@@ -46,6 +47,7 @@ struct Session<'a> {
     interruption: &'a mut Interruption,
     requests: mpsc::Receiver<Line>,
     serves: bool,
+    stands_by: bool,
     /// From a loss of the lease until the caller resumes. A restore in between may have dropped
     /// the commits that a `confirm` is about, so each gets this answer.
     loss: Option<Error>,
@@ -54,8 +56,14 @@ struct Session<'a> {
 /// The last line printed is the last confirmation, or the error that ended the turn.
 pub async fn hold(args: &Args, interruption: &mut Interruption) -> Result<ExitCode> {
     let opened = args.writer.open().inspect_err(|error| say(failure(error)))?;
-    let mut session =
-        Session { opened, interruption, requests: requests(), serves: args.serve, loss: None };
+    let mut session = Session {
+        opened,
+        interruption,
+        requests: requests(),
+        serves: args.serve,
+        stands_by: args.standby,
+        loss: None,
+    };
     match session.run().await {
         Ok(last) => say(last),
         Err(error) => {
@@ -89,7 +97,13 @@ impl Session<'_> {
             });
         }
         let mut greeting = json!({"ready": true});
-        let mut turn = self.interruption.begin(&self.opened).await?;
+        let mut turn = match self.stands_by {
+            true => {
+                let waiting = Error::of(Code::WriterBusy, "this standby does not have the lease");
+                self.wait(waiting.with_commits(Commits::NothingWritten), Duration::ZERO).await?
+            }
+            false => self.interruption.begin(&self.opened).await?,
+        };
         loop {
             say(merged(greeting, json!(turn.ready)));
             let outcome = turn.publishing(self.converse(&turn)).await;
@@ -171,20 +185,28 @@ impl Session<'_> {
         }
     }
 
-    /// Tries for the lease as often as it would have renewed it, and answers requests in between.
     async fn retake(&mut self, loss: Error) -> Result<WriteTurn> {
         let options = &mut self.opened.options;
-        (options.lease_wait, options.new_datastore) = (Duration::ZERO, false);
+        options.new_datastore = false;
         options.local_changes.take_if(|choice| *choice == LocalChanges::Discard);
         let (pause, loss) = (options.lease_ttl / 3, self.loss.insert(loss).clone());
-        let mut next_try = Instant::now() + pause;
+        self.wait(loss, pause).await
+    }
+
+    /// Tries for the lease as often as it would have renewed it, or as a standby looks, and answers
+    /// requests in between. `loss` is why they fail.
+    async fn wait(&mut self, loss: Error, first_pause: Duration) -> Result<WriteTurn> {
+        let pause = self.opened.options.lease_ttl / 3;
+        let pause = if self.stands_by { pause.min(STANDBY_INTERVAL) } else { pause };
+        let (mut next_try, mut standby) = (Instant::now() + first_pause, Standby::default());
         loop {
             tokio::select! {
                 biased;
                 cancelled = self.interruption.cancelled() => return Err(Error { commits: loss.commits, ..cancelled }),
-                () = sleep_until(next_try) => match self.interruption.begin(&self.opened).await {
-                    Err(error) if error.kind == Kind::Unavailable => next_try = Instant::now() + pause,
-                    taken => return taken,
+                () = sleep_until(next_try) => match self.try_to_begin(&mut standby).await {
+                    Ok(Some(turn)) => return Ok(turn),
+                    Err(error) if error.kind != Kind::Unavailable => return Err(error),
+                    _ => next_try = Instant::now() + pause,
                 },
                 line = self.requests.recv() => say(match line.map(|line| line.request) {
                     None => return Err(loss),
@@ -197,6 +219,21 @@ impl Session<'_> {
                 }),
             }
         }
+    }
+
+    async fn try_to_begin(&mut self, standby: &mut Standby) -> Result<Option<WriteTurn>> {
+        self.opened.options.lease_wait = Duration::ZERO;
+        if self.stands_by {
+            let Opened { checkout, options, .. } = &self.opened;
+            let wait = tokio::select! {
+                biased;
+                cancelled = self.interruption.cancelled() => return Err(cancelled),
+                wait = self.opened.shown(standby.look(checkout, options)) => wait?,
+            };
+            let Some(wait) = wait else { return Ok(None) };
+            self.opened.options.lease_wait = wait;
+        }
+        self.interruption.begin(&self.opened).await.map(Some)
     }
 }
 

@@ -18,6 +18,7 @@ use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use tokio::time::Instant;
 
+use crate::failover::{Role, RoleFacts, RoleFile};
 use crate::sidecars::plan::{FROZEN_AFTER, is_refused};
 use crate::sidecars::presence::{Owner, Presence};
 use crate::sidecars::{LockHolder, RunningSidecar, SidecarLocks, pause};
@@ -53,6 +54,8 @@ pub struct CopyFacts {
     pub sidecar: Option<SidecarFacts>,
     /// Set for a database that `replicate` has, or had last, and that is no copy of a datastore.
     pub replicate: Option<ReplicateFacts>,
+    /// Set while that `replicate` runs with `-lease`.
+    pub lease: Option<RoleFacts>,
     /// An all-or-nothing write has failed or died, and the copy has yet to go back.
     #[serde(skip)]
     pub must_go_back: bool,
@@ -140,8 +143,14 @@ impl CopyFacts {
         self.find_sidecar(locks).await?;
         if self.sidecar.is_none() {
             let default = StateDir::beside(locks.copy.db());
-            let replicated =
-                inspect::replicated(locks.copy.db(), state_dir.unwrap_or(&default)).await?;
+            let state_dir = state_dir.unwrap_or(&default);
+            if let Some(standby) = RoleFile::of_standby(state_dir) {
+                self.note_standby(standby);
+                return Ok(());
+            }
+            self.lease =
+                RoleFile::read(state_dir).map(|it| it.facts).filter(|it| it.role == Role::Holder);
+            let replicated = inspect::replicated(locks.copy.db(), state_dir).await?;
             if replicated.first().is_some_and(|it| it.pid.is_some() || before.position.is_none()) {
                 self.note_replicate(replicated);
                 return Ok(());
@@ -253,6 +262,15 @@ impl CopyFacts {
         if pid.is_none() {
             (self.stall, self.lag_seconds) = (None, None);
         }
+    }
+
+    fn note_standby(&mut self, file: RoleFile) {
+        (self.local_txid, self.replicated_txid) = (file.txid(), file.txid());
+        self.lag_seconds = Some(file.facts.lag(Timestamp::now()).as_secs_f64());
+        let (problem, RoleFile { pid, replica, facts, .. }) = (file.problem(), file);
+        self.replicate =
+            Some(ReplicateFacts { pid: Some(pid), replica, validated_at: None, problem, replicas: Vec::new() });
+        self.lease = Some(facts);
     }
 
     fn note(&mut self, state: DatabaseState) {

@@ -12,6 +12,7 @@ mod next_fence;
 mod observation;
 mod queue;
 mod read;
+mod standby;
 mod wait;
 mod write;
 
@@ -27,6 +28,7 @@ use datastore::copy::{LocalCopy, TurnLock};
 use datastore::holder::Machine;
 use datastore::{Datastore, Events, Fence, lease};
 pub use read::{ReadTurn, read};
+pub use standby::Standby;
 use tokio_util::sync::CancellationToken;
 pub use write::WriteTurn;
 

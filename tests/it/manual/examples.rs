@@ -113,7 +113,11 @@ fn run_block(sandbox: &Sandbox, block: &Block) -> usize {
             }
             ["swamp-sidecar", "replicate", ..] if !words.contains(&"-once") => {
                 let daemon = start();
-                daemon.wait_for_log("replicating to");
+                daemon.wait_for_log(if words.contains(&"-lease") {
+                    "started the exec"
+                } else {
+                    "replicating to"
+                });
                 daemons.push(daemon);
             }
             ["swamp-sidecar", "restore", "-f", "-o", follower, ..] => {

@@ -3,6 +3,7 @@
 mod archive;
 mod client;
 mod codes;
+mod deploy;
 mod examples;
 mod links;
 mod pages;
@@ -10,7 +11,7 @@ mod released;
 mod slips;
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use crate::support::*;
@@ -23,6 +24,9 @@ fn repository() -> &'static Path {
 fn sandbox_with_product() -> Sandbox {
     let sandbox = Sandbox::new();
     symlink(peers::product(), sandbox.path("bin/swamp-sidecar")).unwrap();
+    // It stands for the application in the examples of `-exec`.
+    let app = sandbox.write_file("bin/myapp", "#!/bin/sh\nexec sleep 600\n");
+    fs::set_permissions(app, fs::Permissions::from_mode(0o755)).unwrap();
     let inherited = sandbox.command("printenv").arg("PATH").ok().stdout;
     sandbox.set_env("PATH", format!("{}:{}", sandbox.path("bin").display(), inherited.trim_end()));
     sandbox

@@ -1,10 +1,11 @@
 //! Seeded runs of the product on real SQLite, with the store, the clock and the processes injected.
 //!
 //! A seed's remainder by 3 picks its scenario: `replicate`, or `turns` on plain SQL or on a commit
-//! log. A judge compares the bucket with the model in `history` after every change to it.
+//! log. The seeds from a million on run `failover`. A judge compares the bucket with the model in `history` after every change to it.
 //! `scripts/simulate` runs other seeds, or prints the trace of one.
 
 mod bucket;
+mod failover;
 mod history;
 mod litestream;
 mod network;
@@ -126,17 +127,28 @@ fn the_promises_hold_in_every_seed() {
     assert!(failures.is_empty(), "`scripts/simulate --seed {}` shows how", failures[0]);
 
     if count >= SEEDS.count() {
+        let is_failover = seeds.start >= failover::FIRST_SEED;
         let points = reached.keys().filter_map(|what| what.strip_prefix("reached "));
         let crashes = points.map(|point| format!("a crash at {point}"));
-        let wanted = MUST_REACH.iter().map(|&what| what.to_owned()).chain(crashes);
+        let events = if is_failover { failover::MUST_REACH } else { MUST_REACH };
+        let wanted = events.iter().map(|&what| what.to_owned()).chain(crashes);
         let missed: Vec<_> = wanted.filter(|what| !reached.contains_key(what)).collect();
         assert!(missed.is_empty(), "the seeds {seeds:?} never reach {missed:#?}");
     }
 }
 
 #[test]
+fn one_instance_at_a_time_acknowledges_in_every_seed() {
+    let (reached, failures) = run_seeds(failover::SEEDS, || Trace::Off);
+    assert!(failures.is_empty(), "`scripts/simulate --seed {}` shows how", failures[0]);
+    let missed: Vec<_> =
+        failover::MUST_REACH.iter().filter(|&&it| !reached.contains_key(it)).collect();
+    assert!(missed.is_empty(), "the seeds never reach {missed:#?}");
+}
+
+#[test]
 fn a_seed_replays_exactly() {
-    for seed in 0..18 {
+    for seed in (0..18).chain(failover::SEEDS.take(2)) {
         let [first, second] = [(); 2].map(|()| run_seed(seed, Trace::Kept(Vec::new())).trace);
         assert!(first.len() > 100, "seed {seed} did next to nothing: {first:#?}");
         let difference = first.iter().zip(&second).find(|(first, second)| first != second);

@@ -66,6 +66,8 @@ pub struct Process {
     me: Me,
     dead: CancellationToken,
     paused_until: Mutex<Duration>,
+    /// The time that its uptime leaves out, if that stands still in a pause, as a suspended VM's does.
+    pub uncounted: Mutex<Option<Duration>>,
     /// Whether it has asked for a file that holds every page.
     pub fetched_an_image: Mutex<bool>,
 }
@@ -86,6 +88,7 @@ impl Process {
             me: Me { pid, uid: 1000, user: "ann".into(), process },
             dead: CancellationToken::new(),
             paused_until: Mutex::default(),
+            uncounted: Mutex::default(),
             fetched_an_image: Mutex::default(),
         })
     }
@@ -136,6 +139,8 @@ impl Process {
         let span = self.world.millis(longest / 3..longest);
         self.world.count("a process pauses");
         self.world.note(format_args!("{self} pauses for {span:?} at {at}"));
+        let added = span.saturating_sub(self.pause_left());
+        lock(&self.uncounted).iter_mut().for_each(|uncounted| *uncounted += added);
         let mut until = lock(&self.paused_until);
         *until = (self.world.elapsed() + span).max(*until);
     }
@@ -169,7 +174,8 @@ impl Clock for Process {
     }
 
     fn uptime(&self) -> Duration {
-        self.world.uptime()
+        let uncounted = lock(&self.uncounted).map(|all| all - self.pause_left());
+        self.world.uptime() - uncounted.unwrap_or_default()
     }
 
     fn random(&self) -> u128 {

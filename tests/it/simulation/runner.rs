@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::litestream::Files;
 use super::world::{Breach, Counts, Promise, Trace, World, lock};
-use super::{replicate, turns};
+use super::{failover, replicate, turns};
 
 /// In simulated time. A run that converges needs a few hours at most, nearly all of it one sleep.
 const RUN_MAX: Duration = Duration::from_hours(12);
@@ -69,6 +69,7 @@ async fn live(world: &std::sync::Arc<World>) -> Option<Files> {
     world.note(format_args!("{:?}, {:?}", world.weather, world.policy));
     let scenario = async {
         match world.seed % 3 {
+            _ if world.seed >= failover::FIRST_SEED => failover::run(world).await,
             0 => replicate::run(world).await,
             rest => turns::run(world, rest == 2).await,
         }

@@ -77,3 +77,30 @@ fn a_failed_confirmation_can_be_repeated_and_a_signal_ends_the_session_in_good_o
     a.run("status").ok().assert_says("free; the last fence was");
     assert_eq!(a.published_rows(), 2);
 }
+
+#[test]
+fn a_standby_keeps_its_copy_current_and_is_ready_when_the_turn_is_its_own() {
+    let sb = Sandbox::new();
+    let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
+    let b = Checkout::at(&sb, &a.store, "b/app.db");
+    let (mut holder, _) = a.session();
+    let mut standby = b.run("write --stdio --standby").env("SWAMP_LOCK_TIMEOUT_MS", "0").spawn();
+    assert_eq!(confirm(&mut standby)["error"]["code"], "datastore_v3_writer_busy");
+    for _ in 0..2 {
+        a.commit();
+        let txid = confirm(&mut holder)["txid"].clone();
+        wait_until("the standby's copy", || {
+            b.run("status --json").run().json()["copies"][0]["publishedTxid"] == txid
+        });
+    }
+    holder.close_stdin();
+    holder.wait().assert_ok();
+    assert_eq!(next(&mut standby)["ready"], true);
+    b.commit();
+    assert_confirms(&mut standby);
+    assert_eq!(a.published_rows(), 3);
+
+    let mut leaving = a.run("write --stdio --standby").spawn();
+    leaving.close_stdin();
+    assert_eq!(leaving.wait().assert_code(75).json()["error"]["commits"], "nothingWritten");
+}

@@ -3,6 +3,7 @@
 //! Everything here blocks, talks only to loopback, and panics with the evidence when it fails.
 
 mod backend;
+pub mod cluster;
 mod command;
 mod control;
 mod daemon;

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::queue::Queue;
-use crate::record::{LEASES, encode, stamp};
+use crate::record::{encode, stamp};
 use crate::{Datastore, Fence};
 
 const UUID_CHARS: usize = 36;
@@ -30,8 +30,8 @@ impl Key {
         }
     }
 
-    pub fn at(self, fence: Fence) -> String {
-        format!("{LEASES}{}-{}", self.name(), fence.padded())
+    pub fn at(self, datastore: &Datastore, fence: Fence) -> String {
+        format!("{}{}-{}", datastore.leases(), self.name(), fence.padded())
     }
 
     fn parse(name: &str) -> Option<(Fence, Self)> {
@@ -96,10 +96,10 @@ fn is_by_holder(fence: Fence, size: u64) -> bool {
 }
 
 pub async fn list(datastore: &Datastore) -> Result<Listing> {
-    let entries = datastore.ask(datastore.records().list(LEASES)).await?;
+    let entries = datastore.ask(datastore.records().list(datastore.leases())).await?;
     let (mut listing, mut names) = (Listing::default(), Vec::new());
     for entry in entries {
-        let name = entry.key.strip_prefix(LEASES).unwrap_or_default();
+        let name = entry.key.strip_prefix(datastore.leases()).unwrap_or_default();
         match Key::parse(name) {
             Some((fence, key)) => {
                 listing.keys.insert((fence, key));

@@ -5,6 +5,7 @@
 
 mod keys;
 mod state;
+mod watch;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,7 +13,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use base::{Code, Error, Result};
-use tokio::sync::{RwLock, watch};
+use tokio::sync::RwLock;
+use tokio::sync::watch::Sender;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -20,9 +22,11 @@ use keys::{Key, release_record, why_lost};
 pub use keys::{Listing, list};
 use state::legacy_holder;
 pub use state::{LeaseState, LeaseStatus, read, read_listed};
+pub use watch::Watch;
 
 use crate::holder::Machine;
 use crate::marker::require_create_only;
+use crate::queue::Queue;
 use crate::record::{Heartbeat, LeaseRecord, decode};
 use crate::{Datastore, Fence};
 
@@ -31,6 +35,8 @@ pub const TTL: Duration = Duration::from_secs(30);
 /// Stands for the holder in a message, when all we know is that our own create was refused.
 pub const RIVAL: &str = "a writer that asked at the same moment";
 const RELEASE_IN_OUTAGE: Duration = Duration::from_millis(1500);
+/// A lease that [reports](Lease::report) tries this many times as often after a renewal has failed.
+const RETRIES_IN_AN_INTERVAL: u32 = 10;
 /// The most keys of earlier leases that one release deletes.
 const PRUNE_KEYS_MAX: usize = 64;
 /// A listing that is answered this long before the create beside it is out of date.
@@ -82,7 +88,7 @@ pub async fn force_release(datastore: &Datastore) -> Result<Option<LeaseState>> 
     };
     // A fence's record never changes, so this cannot hit a holder who came after we looked.
     let record = release_record(lease.fence, datastore.clock().now(), None);
-    datastore.ensure(&Key::Released.at(lease.fence), &record).await?;
+    datastore.ensure(&Key::Released.at(datastore, lease.fence), &record).await?;
     Ok(Some(lease))
 }
 
@@ -137,14 +143,17 @@ struct Shared {
     /// Locked for writing while the fence advances, so that a check does not take it for a rival's.
     record: RwLock<LeaseRecord>,
     /// At the last check.
-    listing: watch::Sender<Listing>,
-    lost: watch::Sender<Option<Error>>,
+    listing: Sender<Listing>,
+    lost: Sender<Option<Error>>,
     /// The last fence that passed a check. Until then it may be an old one that was deleted.
-    checked: watch::Sender<Option<Fence>>,
+    checked: Sender<Option<Fence>>,
     /// Whether a heartbeat may have been stored, which the release must then delete.
     renewed: AtomicBool,
     /// The lease as the bucket is known to hold it.
-    stored: watch::Sender<LeaseState>,
+    stored: Sender<LeaseState>,
+    /// See [`Lease::unbroken_since`].
+    unbroken_since: Sender<Duration>,
+    progress: Sender<Option<u64>>,
 }
 
 impl Lease {
@@ -158,8 +167,9 @@ impl Lease {
         ttl: Duration,
     ) -> Result<Option<Self>> {
         let record = new_record(datastore, machine, fence, ttl).await?;
-        let is_created = datastore.create(&Key::Fence.at(fence), &record).await?;
-        Ok(is_created.then(|| Self::held(datastore, record)))
+        let sent = datastore.clock().uptime();
+        let is_created = datastore.create(&Key::Fence.at(datastore, fence), &record).await?;
+        Ok(is_created.then(|| Self::held(datastore, record, sent)))
     }
 
     /// Takes the fence after one whose holder has released it, and checks it in the same round trip.
@@ -178,8 +188,9 @@ impl Lease {
         };
         let fence = Fence::after(Some(released))?;
         let (key, record) =
-            (Key::Fence.at(fence), new_record(datastore, machine, fence, ttl).await?);
+            (Key::Fence.at(datastore, fence), new_record(datastore, machine, fence, ttl).await?);
         let record = LeaseRecord { after_release, ..record };
+        let sent = datastore.clock().uptime();
         let look = async { (list(datastore).await, Instant::now()) };
         let (written, (listing, listed_at)) =
             tokio::join!(biased; datastore.put_new(&key, &record), look);
@@ -191,7 +202,7 @@ impl Lease {
         {
             return listing.map(Attempt::Lost);
         }
-        let lease = Self::held(datastore, record);
+        let lease = Self::held(datastore, record, sent);
         // Old keys are deleted, so a create that was slow may have succeeded after three other turns.
         let listing = match listing {
             Ok(_) if listed_at.elapsed() > LISTING_LEAD_MAX => list(datastore).await,
@@ -211,16 +222,18 @@ impl Lease {
         Ok(Attempt::Won(lease))
     }
 
-    fn held(datastore: &Datastore, record: LeaseRecord) -> Self {
+    fn held(datastore: &Datastore, record: LeaseRecord, sent: Duration) -> Self {
         let ttl = Duration::from_millis(record.ttl_ms);
         let shared = Arc::new(Shared {
             datastore: datastore.clone(),
-            stored: watch::Sender::new(LeaseState::taken(&record)),
+            stored: Sender::new(LeaseState::taken(&record)),
             record: RwLock::new(record),
-            listing: watch::Sender::default(),
-            lost: watch::Sender::default(),
-            checked: watch::Sender::default(),
+            listing: Sender::default(),
+            lost: Sender::default(),
+            checked: Sender::default(),
             renewed: AtomicBool::new(false),
+            unbroken_since: Sender::new(sent),
+            progress: Sender::default(),
         });
         let renewer = AbortOnDropHandle::new(tokio::spawn(shared.clone().renew_every(ttl / 3)));
         Self { shared, renewer, has_ended: AtomicBool::new(false), released_early: OnceLock::new() }
@@ -233,6 +246,22 @@ impl Lease {
     /// The record and its last renewal. It sends no request, so it answers in an outage too.
     pub fn state(&self) -> LeaseState {
         self.shared.stored.borrow().clone()
+    }
+
+    /// The uptime from which the TTL runs. No [`Watch`] finds the lease expired before it has run
+    /// out, and a renewal that is stored later than that does not count.
+    pub fn unbroken_since(&self) -> Duration {
+        *self.shared.unbroken_since.borrow()
+    }
+
+    /// Has each heartbeat tell a [`Watch`] this number, which changes when the holder has written.
+    pub fn report(&self, progress: u64) {
+        self.shared.progress.send_replace(Some(progress));
+    }
+
+    /// The tickets that the last check found.
+    pub fn waiters(&self) -> Queue {
+        self.shared.listing.borrow().queue.clone()
     }
 
     /// Whether the last check found writers in the queue.
@@ -269,7 +298,7 @@ impl Lease {
         let why = why_lost(&listing.keys, fence);
         self.shared.listing.send_replace(listing);
         let Some(why) = why else { return Ok(()) };
-        let next = datastore.fetch(&Key::Fence.at(Fence::after(Some(fence))?)).await?;
+        let next = datastore.fetch(&Key::Fence.at(datastore, Fence::after(Some(fence))?)).await?;
         match next.and_then(|bytes| decode::<LeaseRecord>(&bytes)) {
             Some(next) if next.after_release == Some(fence) => Ok(()),
             _ => Err(self.shared.lose(fence, &why)),
@@ -301,7 +330,7 @@ impl Lease {
         let fence = Fence::after(Some(record.fence))?;
         let (nonce, acquired_at) = (datastore.clock().uuid(), datastore.clock().now());
         let next = LeaseRecord { fence, nonce, acquired_at, after_release: None, ..record.clone() };
-        if !datastore.create(&Key::Fence.at(fence), &next).await? {
+        if !datastore.create(&Key::Fence.at(datastore, fence), &next).await? {
             return Err(self.shared.lose(record.fence, "another writer took it"));
         }
         self.shared.stored.send_replace(LeaseState::taken(&next));
@@ -327,11 +356,13 @@ impl Lease {
         error
     }
 
-    /// Deletes a fence that was created where there is no datastore.
-    pub async fn withdraw(self) -> Result<()> {
+    /// Deletes a fence on which nothing rests, as where there is no datastore.
+    pub async fn withdraw(&self) -> Result<()> {
         self.renewer.abort();
-        let fence = self.fence().await;
-        self.shared.datastore.delete(&[Key::Fence.at(fence), Key::Heartbeat.at(fence)]).await
+        let (datastore, fence) = (&self.shared.datastore, self.fence().await);
+        datastore
+            .delete(&[Key::Fence.at(datastore, fence), Key::Heartbeat.at(datastore, fence)])
+            .await
     }
 
     async fn finish(&self) -> Result<()> {
@@ -343,8 +374,9 @@ impl Lease {
             Some(outcome) => outcome.clone()?,
             None => self.mark_and_prune().await?,
         }
+        let datastore = &self.shared.datastore;
         match self.shared.renewed.load(SeqCst) {
-            true => self.shared.datastore.delete(&[Key::Heartbeat.at(self.fence().await)]).await,
+            true => datastore.delete(&[Key::Heartbeat.at(datastore, self.fence().await)]).await,
             false => Ok(()),
         }
     }
@@ -356,10 +388,10 @@ impl Lease {
         let LeaseRecord { fence, nonce, .. } = record.read().await.clone();
         let old: Vec<_> = (listing.borrow().keys.iter())
             .filter(|(at, _)| at.get() + 1 < fence.get())
-            .map(|&(at, key)| key.at(at))
+            .map(|&(at, key)| key.at(datastore, at))
             .take(PRUNE_KEYS_MAX)
             .collect();
-        let key = Key::Released.at(fence);
+        let key = Key::Released.at(datastore, fence);
         let record = release_record(fence, datastore.clock().now(), Some(&nonce));
         // Keys that stay are deleted by a later release.
         tokio::join!(biased; datastore.ensure(&key, &record), datastore.delete(&old)).0
@@ -375,7 +407,7 @@ impl Shared {
         // A folder is not listed in one step, so the listing can miss a successor's key that is
         // deleted meanwhile. Our own key is deleted before any later one, so we look for it again.
         if !self.datastore.records().capabilities().lists_atomically
-            && self.datastore.fetch(&Key::Fence.at(fence)).await?.is_none()
+            && self.datastore.fetch(&Key::Fence.at(&self.datastore, fence)).await?.is_none()
         {
             listing.keys.remove(&(fence, Key::Fence));
         }
@@ -394,13 +426,17 @@ impl Shared {
     }
 
     async fn renew_every(self: Arc<Self>, interval: Duration) {
+        let mut pause = interval;
         loop {
-            tokio::time::sleep(interval).await;
-            match self.renew().await {
+            tokio::time::sleep(pause).await;
+            pause = match self.renew().await {
                 Err(error) if error.has_code(Code::WriterFenced) => return,
-                Err(error) => tracing::debug!(%error, "the lease was not renewed"),
-                Ok(()) => {}
-            }
+                Err(error) => {
+                    tracing::debug!(%error, "the lease was not renewed");
+                    self.progress.borrow().map_or(interval, |_| interval / RETRIES_IN_AN_INTERVAL)
+                }
+                Ok(()) => interval,
+            };
         }
     }
 
@@ -408,10 +444,16 @@ impl Shared {
         let record = self.record.read().await;
         self.check(record.fence).await?;
         let (fence, nonce) = (record.fence, record.nonce.clone());
+        let ttl = Duration::from_millis(record.ttl_ms);
         drop(record);
-        let heartbeat = Heartbeat { fence, nonce, renewed_at: self.datastore.clock().now() };
+        let (datastore, clock) = (&self.datastore, self.datastore.clock());
+        let (sent, progress) = (clock.uptime(), *self.progress.borrow());
+        let heartbeat = Heartbeat { fence, nonce, renewed_at: clock.now(), progress };
         self.renewed.store(true, SeqCst);
-        self.datastore.overwrite(&Key::Heartbeat.at(fence), &heartbeat).await?;
+        datastore.overwrite(&Key::Heartbeat.at(datastore, fence), &heartbeat).await?;
+        if clock.uptime().saturating_sub(*self.unbroken_since.borrow()) < ttl {
+            self.unbroken_since.send_replace(sent);
+        }
         self.stored.send_modify(|state| state.renewed_at = Some(heartbeat.renewed_at));
         Ok(())
     }

@@ -27,6 +27,8 @@ pub struct LeaseState {
     pub record: Option<LeaseRecord>,
     /// The time of a heartbeat that belongs to the record.
     pub renewed_at: Option<Timestamp>,
+    /// What that heartbeat [reports](super::Lease::report).
+    pub progress: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +46,21 @@ impl LeaseState {
             released: false,
             record: Some(record.clone()),
             renewed_at: None,
+            progress: None,
         }
+    }
+
+    /// Takes a heartbeat in place of the last one, if it belongs to the record.
+    pub(super) fn with_heartbeat(self, heartbeat: Option<Heartbeat>) -> Self {
+        let heartbeat = heartbeat.filter(|beat| {
+            beat.fence == self.fence && self.record.as_ref().is_none_or(|it| it.nonce == beat.nonce)
+        });
+        let renewed_at = heartbeat.as_ref().map(|beat| beat.renewed_at);
+        Self { renewed_at, progress: heartbeat.and_then(|beat| beat.progress), ..self }
+    }
+
+    pub fn ttl(&self) -> Duration {
+        self.record.as_ref().map_or(TTL, |record| Duration::from_millis(record.ttl_ms))
     }
 
     pub fn status(&self, machine: &dyn Machine, now: Timestamp) -> LeaseStatus {
@@ -66,8 +82,7 @@ impl LeaseState {
 
     /// When another writer may take it, unless it is renewed.
     pub fn expires_at(&self) -> Option<Timestamp> {
-        let ttl = self.record.as_ref().map_or(TTL, |record| Duration::from_millis(record.ttl_ms));
-        Some(self.last_seen()?.checked_add(ttl + GRACE).unwrap_or(Timestamp::MAX))
+        Some(self.last_seen()?.checked_add(self.ttl() + GRACE).unwrap_or(Timestamp::MAX))
     }
 
     /// When the lease was taken or last renewed.
@@ -111,18 +126,15 @@ pub async fn read_listed(datastore: &Datastore, listing: &Listing) -> Result<Opt
     let released = !listing.is_unreleased();
     let (record, heartbeat) = tokio::try_join!(
         biased;
-        lease_part::<LeaseRecord>(datastore, (!released).then(|| Key::Fence.at(fence))),
-        lease_part::<Heartbeat>(datastore, (!released).then(|| Key::Heartbeat.at(fence))),
+        lease_part::<LeaseRecord>(datastore, (!released).then(|| Key::Fence.at(datastore, fence))),
+        lease_part::<Heartbeat>(datastore, (!released).then(|| Key::Heartbeat.at(datastore, fence))),
     )?;
     let record = record.filter(|record| record.fence == fence);
-    let heartbeat = heartbeat.filter(|beat| {
-        beat.fence == fence && record.as_ref().is_none_or(|record| record.nonce == beat.nonce)
-    });
-    let renewed_at = heartbeat.map(|beat| beat.renewed_at);
-    Ok(Some(LeaseState { fence, released, record, renewed_at }))
+    let unrenewed = LeaseState { fence, released, record, renewed_at: None, progress: None };
+    Ok(Some(unrenewed.with_heartbeat(heartbeat)))
 }
 
-async fn lease_part<T: DeserializeOwned>(
+pub(super) async fn lease_part<T: DeserializeOwned>(
     datastore: &Datastore,
     key: Option<String>,
 ) -> Result<Option<T>> {
@@ -171,7 +183,8 @@ mod tests {
             acquired_at: at(100),
             after_release: None,
         });
-        LeaseState { fence: Fence::FIRST, released: false, record, renewed_at: renewed.map(at) }
+        let renewed_at = renewed.map(at);
+        LeaseState { fence: Fence::FIRST, released: false, record, renewed_at, progress: None }
     }
 
     #[test]

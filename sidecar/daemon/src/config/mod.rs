@@ -21,8 +21,10 @@ mod yaml;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use store::Warden;
 use tracing::Level;
 
 pub use self::database::{Database, Directory, Entry};
@@ -31,6 +33,7 @@ pub use self::location::{is_url, replica_at};
 pub use self::paths::{expand_path, real_path};
 pub use self::replicas::{ReplicaConfig, Replication, about};
 pub use self::section::nearest;
+pub use self::top::parse_address;
 use base::{Code, Context, Error, Result, Secret};
 
 pub const DEFAULT_PATH: &str = "/etc/litestream.yml";
@@ -53,8 +56,19 @@ pub struct Config {
     pub logging: Logging,
     /// Those of the top level, which a database that is registered later gets too.
     pub keys: store::Keys,
+    pub lease: LeaseSettings,
+    /// No key sets it. Every database gets it, also one that is registered later.
+    pub warden: Option<Arc<dyn Warden>>,
     /// What is probably a mistake but does not stop us, each with its line.
     pub warnings: Vec<String>,
+}
+
+/// Only read here. It is `supervisor` that acts on them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LeaseSettings {
+    pub is_enabled: bool,
+    pub ttl: Option<Duration>,
+    pub take_over: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

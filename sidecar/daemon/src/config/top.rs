@@ -11,8 +11,8 @@ use super::section::Section;
 use super::warnings::Warnings;
 use super::yaml::Node;
 use super::{
-    Config, DEFAULT_SOCKET, FinalSync, Heartbeat, LogFormat, Logging, Socket, format_duration,
-    log_level,
+    Config, DEFAULT_SOCKET, FinalSync, Heartbeat, LeaseSettings, LogFormat, Logging, Socket,
+    format_duration, log_level,
 };
 use super::{keys, location};
 
@@ -32,7 +32,7 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
     top.flag("verify-compaction")?;
     let validation_interval = top.section("validation")?.duration("interval")?;
     Ok(Config {
-        addr: top.value("addr", address)?,
+        addr: top.value("addr", parse_address)?,
         mcp_addr: top.text("mcp-addr")?,
         exec: top.text("exec")?,
         socket: socket(&top.section("socket")?)?,
@@ -41,6 +41,12 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
         final_sync: final_sync(&top)?,
         logging: logging(&top.section("logging")?)?,
         keys: keys::read(&top)?,
+        lease: LeaseSettings {
+            is_enabled: top.flag("lease")?.unwrap_or(false),
+            ttl: top.duration("lease-ttl")?,
+            take_over: top.flag("take-over")?.unwrap_or(false),
+        },
+        warden: None,
         entries: entries(&dbs, &top_level)?,
         warnings: Vec::new(),
     })
@@ -63,7 +69,7 @@ fn entries(dbs: &[Section], top_level: &TopLevel) -> Result<Vec<Entry>> {
     dbs.iter().zip(1..).map(read).collect()
 }
 
-fn address(text: &str) -> Result<String> {
+pub fn parse_address(text: &str) -> Result<String> {
     match text.rsplit_once(':') {
         Some((_, port)) if port.parse::<u16>().is_ok() => Ok(text.into()),
         _ => Err(Error::usage(format!("must specify port for bind address: {text:?}"))),

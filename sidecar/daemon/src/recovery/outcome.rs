@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use base::Error;
+use base::{Error, Txid};
 use engine::restore::{Integrity, Restored};
 use jiff::Timestamp;
 use store::Location;
@@ -31,6 +31,8 @@ pub struct Wanted {
     /// The directory in whose replica it was found, unless the config lists it.
     pub dir: Option<PathBuf>,
     pub deleted: Option<Timestamp>,
+    /// The newest TXID, if it was found by a listing of its directory.
+    pub newest: Option<Txid>,
 }
 
 pub struct Report {

@@ -29,7 +29,12 @@ pub async fn plan(config: &Config, options: &Options, is_chosen: fn(&Database) -
     let (mut plan, mut paths) = (Plan::default(), HashSet::new());
     for database in listed {
         if paths.insert(database.settings.db.clone()) && is_chosen(database) {
-            plan.wanted.push(Wanted { database: database.clone(), dir: None, deleted: None });
+            plan.wanted.push(Wanted {
+                database: database.clone(),
+                dir: None,
+                deleted: None,
+                newest: None,
+            });
         }
     }
     for (directory, Discovery { found, unread }) in directories.into_iter().zip(discoveries) {
@@ -39,7 +44,7 @@ pub async fn plan(config: &Config, options: &Options, is_chosen: fn(&Database) -
             settle(dir.clone(), Outcome::Empty(directory.template().replicas[0].location.clone()));
         }
         unread.into_iter().for_each(|error| settle(dir.clone(), Outcome::Unlisted(error)));
-        for Found { name, database, deleted, .. } in found {
+        for Found { name, database, deleted, newest } in found {
             let (rank, rival) = (name.len(), owners.rival(directory, &name));
             match (database, rival) {
                 (Err(reason), None) => settle(dir.clone(), Outcome::Ignored { name, reason }),
@@ -56,7 +61,12 @@ pub async fn plan(config: &Config, options: &Options, is_chosen: fn(&Database) -
                 }
                 (Ok(database), _) => {
                     if paths.insert(database.settings.db.clone()) {
-                        plan.wanted.push(Wanted { database, dir: Some(dir.clone()), deleted });
+                        plan.wanted.push(Wanted {
+                            database,
+                            dir: Some(dir.clone()),
+                            deleted,
+                            newest: Some(newest),
+                        });
                     }
                 }
             }

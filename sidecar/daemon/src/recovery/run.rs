@@ -57,7 +57,7 @@ pub fn restore(wanted: Vec<Wanted>, options: Options) -> impl Stream<Item = Repo
 }
 
 impl Run {
-    async fn one(&self, Wanted { database, dir, deleted }: &Wanted) -> Result<Outcome> {
+    async fn one(&self, Wanted { database, dir, deleted, .. }: &Wanted) -> Result<Outcome> {
         let (db, options) = (&database.settings.db, &self.options);
         let outcome = match deleted {
             _ if !options.force && db.is_file() && !is_absent(db)? => Outcome::Exists,

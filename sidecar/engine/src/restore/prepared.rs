@@ -121,7 +121,7 @@ impl Prepared {
     }
 
     /// The header of the state that installing will give, with a digest even if its file has none.
-    fn header(&self) -> Header {
+    pub(crate) fn header(&self) -> Header {
         Header { digest: Some(self.assembly.table.digest()), ..self.assembly.header }
     }
 

@@ -41,6 +41,7 @@ const RECEIPT: &str = "restored";
 const INSTALLING: &str = "installing";
 const NODE: &str = "node";
 const STATUS: &str = "status.json";
+const ROLE: &str = "role.json";
 const ORIGINS: &str = "origins";
 const CONSENT_SPENT: &str = "allow-bury-used";
 const CREATE_ONLY: &str = "create-only.json";
@@ -196,6 +197,16 @@ impl StateDir {
 
     pub fn save_status(&self, status: &[u8]) -> Result<()> {
         files::replace(&self.create(STATUS)?, status)
+    }
+
+    /// What an instance of `replicate -lease` last said of itself.
+    pub fn role(&self) -> Option<Vec<u8>> {
+        fs::read(self.root.join(ROLE)).ok()
+    }
+
+    /// It fails if the folder does not exist.
+    pub fn save_role(&self, role: &[u8]) -> Result<()> {
+        files::replace(&self.root.join(ROLE), role)
     }
 
     /// The files and folders that only save work, and that `reset` removes.

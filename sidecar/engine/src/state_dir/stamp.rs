@@ -2,7 +2,7 @@
 //!
 //! A stamp says: the database file with this status holds the saved table with this digest, except
 //! in these pages. The WAL is not vouched for, so whoever uses a stamp hashes the pages in it too.
-//! Only the copies of a datastore have one, since they are restored and attached to at every turn.
+//! Only the copies of a datastore and standbys have one, since a restore and an attach must be quick.
 
 use std::io::Write;
 use std::path::Path;

@@ -41,14 +41,12 @@ pub struct Listing {
 
 impl Destination {
     pub fn new(
-        mut replica: Replica,
+        replica: Replica,
         terms: Terms,
         capture: &Capture,
         subscriber: Arc<Subscriber>,
     ) -> Self {
-        if let Some(warden) = &capture.settings.warden {
-            replica.store = store::guarded(replica.store, warden.clone());
-        }
+        let replica = replica.guarded(&capture.settings.warden);
         Self {
             replica,
             terms,

@@ -9,6 +9,7 @@ mod commit_log;
 mod content;
 mod crowd;
 mod encryption;
+mod failover;
 mod growth;
 mod history;
 mod machine;
@@ -53,6 +54,9 @@ const ROWS: &[Row] = &[
     ("application", application::commit_latency_and_lock_errors),
     ("databases", many::databases),
     ("growth", growth::tenfold),
+    ("hand-over", failover::hand_over),
+    ("failover", failover::after_a_failure),
+    ("lease-idle", failover::idle_requests),
     ("turn-bytes", turns::bytes),
     ("turn-trips", turns::round_trips),
     ("turn-folder", turns::overhead_on_a_folder),

@@ -1,8 +1,9 @@
 //! Real processes against MinIO, under SIGKILL, SIGSTOP and a proxy that cuts.
 //!
 //! Two workloads run side by side and share the kills: `replicate` under a steady writer, and
-//! checkouts that race for turns. A lost commit is a panic, which shows the logs.
+//! checkouts that race for turns. Failovers under `replicate -lease` follow. A lost commit is a panic, which shows the logs.
 
+mod failover;
 mod replicate;
 mod turns;
 
@@ -19,6 +20,9 @@ pub struct Args {
     /// How many processes to kill.
     #[arg(default_value_t = 100)]
     kills: usize,
+    /// How many times the holder of a replica's lease is stopped, killed, frozen or cut off.
+    #[arg(long, default_value_t = 200)]
+    failovers: usize,
     /// Chooses the faults. The timing is the machine's, so a run does not repeat exactly.
     #[arg(long)]
     seed: Option<u64>,
@@ -54,17 +58,18 @@ impl Tally {
     }
 }
 
-pub fn run(Args { kills, seed }: Args) -> ExitCode {
+pub fn run(Args { kills, failovers, seed }: Args) -> ExitCode {
     let seed = seed.unwrap_or_else(|| fastrand::u64(..1 << 32));
     println!("Seed {seed}");
     let mut random = fastrand::Rng::with_seed(seed);
     let (tally, start) = (&Tally::default(), Instant::now());
     thread::scope(|scope| {
         let (first, second) = (random.fork(), random.fork());
-        let mut workloads = vec![
-            scope.spawn(move || replicate::run(kills / 2, first, tally)),
-            scope.spawn(move || turns::run(kills - kills / 2, second, tally)),
-        ];
+        let mut workloads = Vec::new();
+        if kills > 0 {
+            workloads.push(scope.spawn(move || replicate::run(kills / 2, first, tally)));
+            workloads.push(scope.spawn(move || turns::run(kills - kills / 2, second, tally)));
+        }
         for second in 1.. {
             for ended in workloads.extract_if(.., |workload| workload.is_finished()) {
                 tally.failed.fetch_or(ended.join().is_err(), Ordering::Relaxed);
@@ -79,7 +84,8 @@ pub fn run(Args { kills, seed }: Args) -> ExitCode {
         }
     });
     println!("{}, in {} s", tally.summary(), start.elapsed().as_secs());
-    if tally.has_failed() {
+    let fail_over = move || failover::run(failovers, random);
+    if tally.has_failed() || (failovers > 0 && thread::spawn(fail_over).join().is_err()) {
         println!("FAILED");
         return ExitCode::FAILURE;
     }

@@ -1,0 +1,194 @@
+//! A database that is kept at a replica's newest state, so that it can replace the one that writes it.
+//!
+//! Unlike the output of [`follow`](crate::follow), it stays in WAL mode, and has the page table and
+//! the stamp that let a replicator start on it without reading it.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base::clock::{SharedClock, blocking};
+use base::lock::FileLock;
+use base::paths::companion;
+use base::{Code, Context, Error, Kind, Result, Txid, files};
+use ltx::Header;
+use replica::assemble::Assembler;
+use replica::point::header_at;
+use replica::{Catalog, Created, Level, Replica};
+use store::Warden;
+use tokio::time::{Instant, sleep};
+
+use crate::restore::{self, Existing, Keep, Mode, Prepared, Request, Target};
+use crate::settings::Settings;
+
+/// Each costs a kept copy, so a writer that does not stop would fill the disk.
+const STRAY_WRITES_MAX: u32 = 3;
+const LOCK_WAIT: Duration = Duration::from_secs(1);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
+
+/// When a database is left as it is, with any commits that the replica lacks, for admission to judge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leave {
+    Never,
+    /// If the replica's newest file was written from it.
+    IfLastWriter,
+    Always,
+}
+
+pub struct Spare {
+    settings: Settings,
+    replica: Replica,
+    clock: SharedClock,
+    /// The replica's newest state, when it was last looked at.
+    at: Option<Header>,
+    has_installed: bool,
+    stray_writes: u32,
+}
+
+impl Spare {
+    pub fn new(settings: Settings, replica: Replica, clock: SharedClock) -> Self {
+        Self { settings, replica, clock, at: None, has_installed: false, stray_writes: 0 }
+    }
+
+    pub fn txid(&self) -> Option<Txid> {
+        self.at.map(|header| header.max)
+    }
+
+    /// Installs the replica's newest state if that has changed. Returns whether it had.
+    pub async fn follow(&mut self, leave: Leave) -> Result<bool> {
+        let before = self.txid();
+        self.catch_up(leave, before).await.map(|()| self.txid() != before)
+    }
+
+    /// Makes sure that the database has the newest state, and takes the next TXID with a file of no
+    /// pages, so that no upload of an earlier writer can be added. False if one came first.
+    ///
+    /// That write waits for the `warden`. An empty replica is left empty.
+    pub async fn claim(&mut self, leave: Leave, warden: Arc<dyn Warden>) -> Result<bool> {
+        self.catch_up(leave, None).await?;
+        // Admission may yet refuse such a database, and must find the replica as it was.
+        let is_unproven = leave == Leave::Always && !self.has_installed;
+        let Some(newest) = self.at.filter(|_| !is_unproven) else { return Ok(true) };
+        let node = self.node().await?;
+        let (txid, time) = (newest.max.next(), self.clock.now().max(newest.time));
+        let header = Header { min: txid, max: txid, time, node, ..newest };
+        let replica = self.replica.clone().guarded(&Some(warden));
+        self.clock.reach("takeover: caught up, not yet claimed").await;
+        let created = replica.create(Level::ZERO, &header, ltx::encode(&header, &[], &[])?).await?;
+        Ok(matches!(created, Created::Stored(_)))
+    }
+
+    /// The id that the replicator will have. Others hold the state folder's lock for moments.
+    async fn node(&self) -> Result<u64> {
+        let Settings { db, state_dir, .. } = &self.settings;
+        let since = Instant::now();
+        loop {
+            match state_dir.claim(db, &*self.clock) {
+                Err(error) if error.kind == Kind::Unavailable && since.elapsed() < LOCK_WAIT => {
+                    sleep(LOCK_RETRY).await;
+                }
+                claim => return Ok(claim?.node),
+            }
+        }
+    }
+
+    /// Nothing is done if the replica still ends at `known`.
+    async fn catch_up(&mut self, leave: Leave, known: Option<Txid>) -> Result<()> {
+        let _lock = self.keep_sidecars_out()?;
+        let started = Assembler::start(&self.replica, &self.clock, Target::Latest).await;
+        let catalog = match &started {
+            Ok(assembler) => assembler.catalog.clone(),
+            Err(error) if error.has_code(Code::ReplicaEmpty) => {
+                self.at = None;
+                return Ok(());
+            }
+            // Its last writer can mend a replica that has lost files.
+            Err(error) if error.has_code(Code::ReplicaHasGap) => self.replica.list().await?,
+            Err(error) => return Err(error.clone()),
+        };
+        if catalog.newest() == known && self.settings.db.exists() {
+            return Ok(());
+        }
+        self.at = Some(match self.left_at(leave, &catalog).await? {
+            Some(newest) => newest,
+            None => self.install(started?).await?,
+        });
+        Ok(())
+    }
+
+    /// The replica's newest header, if the database is to be left as it is.
+    async fn left_at(&self, leave: Leave, catalog: &Catalog) -> Result<Option<Header>> {
+        let Settings { db, state_dir, .. } = &self.settings;
+        if leave == Leave::Never || self.has_installed || restore::is_absent(db)? {
+            return Ok(None);
+        }
+        let newest = header_at(&self.replica, catalog, catalog.latest()?).await?;
+        // A clone of the disk has the same node, but not the same states for long.
+        let is_last_writer = state_dir.node() == Some(newest.node)
+            && state_dir.origins().iter().any(|origin| origin.describes(&newest));
+        Ok((leave == Leave::Always || is_last_writer).then_some(newest))
+    }
+
+    async fn install(&mut self, assembler: Assembler) -> Result<Header> {
+        let Settings { db, state_dir, .. } = &self.settings;
+        let (state_dir, hint) = (state_dir.clone(), self.txid());
+        let request = Request { state_dir, hint, stamps: true, ..Request::new(db) };
+        let prepared = Prepared::new(assembler, request, Mode::Live, None).await?;
+        let is_stray = self.has_installed && prepared.existing() == Existing::Altered;
+        if is_stray && self.stray_writes == STRAY_WRITES_MAX {
+            let cause = "something keeps writing to the database while it follows the replica";
+            return Err(Error::of(Code::FollowerOutputChanged, cause).with_hint(
+                "end that process; its commits are in the database and its kept copies",
+            ));
+        }
+        let header = prepared.header();
+        let restored = prepared.install(Keep::UnlessInReplica).await?;
+        if let Some(kept) = restored.kept {
+            tracing::warn!(
+                db = %db.display(), kept = %kept.display(),
+                "the database may have had commits that the replica lacks; they are in a kept copy"
+            );
+        }
+        (self.has_installed, self.stray_writes) = (true, self.stray_writes + u32::from(is_stray));
+        Ok(header)
+    }
+
+    /// Removes the database, whose writer has deleted its own. One with commits of its own is kept.
+    pub async fn discard(&mut self) -> Result<()> {
+        let (Settings { db, state_dir, .. }, now) = (self.settings.clone(), self.clock.now());
+        self.at = None;
+        if !db.exists() {
+            return Ok(());
+        }
+        let _lock = self.keep_sidecars_out()?;
+        blocking(move || {
+            if matches!(
+                restore::existing(&db, &state_dir)?,
+                Existing::Altered | Existing::Unreadable
+            ) {
+                keep(&db, now)?;
+            }
+            ["", "-wal", "-shm"].iter().try_for_each(|end| files::remove(&companion(&db, end)))
+        })
+        .await
+    }
+
+    fn keep_sidecars_out(&self) -> Result<Option<FileLock>> {
+        match self.settings.state_dir.keep_sidecars_out() {
+            Ok(None) => Err(Error::new(Kind::Unavailable, "another process replicates this file")
+                .with_code(Code::DatabaseHasAnotherSidecar)),
+            // With no state folder there is no sidecar.
+            lock => Ok(lock.ok().flatten()),
+        }
+    }
+}
+
+fn keep(db: &Path, now: jiff::Timestamp) -> Result<()> {
+    let (kept, wal) = (restore::store_kept_copy(db, db, "", now)?, companion(db, "-wal"));
+    if wal.exists() {
+        fs::rename(&wal, companion(&kept, "-wal")).during(|| format!("keep {}", wal.display()))?;
+    }
+    tracing::warn!(kept = %kept.display(), "kept a deleted database that had commits of its own");
+    Ok(())
+}

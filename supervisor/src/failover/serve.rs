@@ -1,0 +1,207 @@
+//! The life of `replicate -lease`.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base::clock::SystemClock;
+use base::sys::group::reap_orphans;
+use base::sys::process::raise_open_files_limit;
+use base::sys::signal::Signals;
+use base::{Error, Kind, Result};
+use daemon::Service;
+use daemon::config::{Config, Database, Entry};
+use daemon::exec::CommandLine;
+use daemon::replicate::{Ended, close};
+use datastore::Datastore;
+use futures::FutureExt;
+use store::Location;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use super::application::{self, Outcome};
+use super::configured::Configured;
+use super::endpoints::Endpoints;
+use super::instance::Instance;
+use super::place::{self, Note};
+use super::role_file;
+use super::term::{Cause, Term};
+use crate::identity::ThisMachine;
+
+const TTL_MIN: Duration = Duration::from_secs(1);
+const TTL_MAX: Duration = Duration::from_hours(1);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+
+struct Process {
+    config: Config,
+    command: Option<CommandLine>,
+    endpoints: Endpoints,
+    /// Cancelled by the first signal, whichever step hears of it too.
+    stop: CancellationToken,
+    signals: Signals,
+}
+
+/// Stands by and holds by turns, until a signal comes or the application ends by itself.
+pub async fn serve(
+    mut config: Config,
+    command: Option<CommandLine>,
+    mut first: Signals,
+) -> Result<Ended> {
+    let locations = check(&config)?;
+    if command.is_none() {
+        warn!("with no -exec, nothing stops an application from writing to a standby's database");
+    }
+    raise_open_files_limit();
+    let (endpoints, stop, signals) =
+        (Endpoints::default(), CancellationToken::new(), Signals::listen()?);
+    let mut background = JoinSet::new();
+    let (stopping, board) = (stop.clone(), endpoints.board.clone());
+    background.spawn(async move {
+        let signal = first.next().await;
+        info!(%signal, "signal received, shutting down");
+        stopping.cancel();
+        board.send_modify(|posted| posted.is_ready = false);
+    });
+    background.spawn(role_file::keep_writing(endpoints.board.clone()));
+    if let Some(addr) = config.addr.take() {
+        background.spawn(daemon::serve_http(endpoints.routes(), addr));
+    }
+
+    let Some(lease) = stop.run_until_cancelled(find_lease(&locations, &endpoints)).await else {
+        return Ok(Ended::default());
+    };
+    let machine = Arc::new(ThisMachine::new(&config.entries[0].template().settings.db));
+    let (board, databases) = (endpoints.board.clone(), Arc::new(Configured(config.clone())));
+    let mut instance = Instance::posting_on(board, lease?, machine, databases, config.lease);
+    let mut process = Process { config, command, endpoints, stop, signals };
+    loop {
+        let Some(term) = instance.stand_by(process.stopped()).await? else {
+            return Ok(Ended::default());
+        };
+        let (outcome, closed) = process.hold(&term).await;
+        let cause = match &outcome {
+            Outcome::StepDown(cause) => Some(cause.clone()),
+            Outcome::Exit(_) => None,
+        };
+        instance.step_down(term, cause).await?;
+        match outcome {
+            Outcome::Exit(ended) => {
+                return Ok(Ended { command_failure: ended?, error: closed.err() });
+            }
+            _ if process.stop.is_cancelled() => return closed.map(|()| Ended::default()),
+            _ if closed.is_err() => {
+                error!("the last commits are only on this machine, and are not acknowledged")
+            }
+            Outcome::StepDown(_) => {}
+        }
+    }
+}
+
+/// Returns the replica of each entry.
+fn check(config: &Config) -> Result<Vec<Location>> {
+    let location = |entry: &Entry| {
+        let Database { settings, replicas, .. } = entry.template();
+        let refuse = |what: &str, hint: &str| {
+            Err(Error::usage(format!(
+                "{}: -lease cannot be used with {what}",
+                settings.db.display()
+            ))
+            .with_hint(hint))
+        };
+        match &replicas[..] {
+            _ if settings.allow_bury => refuse(
+                "-allow-bury",
+                "stop every instance, and run `replicate -once -allow-bury` on the database to go on from",
+            ),
+            [only] => Ok(only.location.clone()),
+            _ => refuse("several replicas", "give the database one replica"),
+        }
+    };
+    if config.lease.ttl.is_some_and(|ttl| !(TTL_MIN..=TTL_MAX).contains(&ttl)) {
+        return Err(Error::usage("-lease-ttl must be from 1s to 1h"));
+    }
+    match config.entries.is_empty() {
+        true => Err(Error::usage("-lease needs a database, whose replica keeps the lease")),
+        false => config.entries.iter().map(location).collect(),
+    }
+}
+
+/// Waits out an outage.
+async fn find_lease(locations: &[Location], endpoints: &Endpoints) -> Result<(Datastore, Note)> {
+    loop {
+        let found = place::settle(locations).await;
+        let outage = found.as_ref().err().filter(|error| error.kind == Kind::Unavailable);
+        endpoints.board.send_modify(|posted| posted.facts.problem = outage.map(Error::to_string));
+        let Some(error) = outage else { return found };
+        warn!(%error, "cannot reach the lease; will keep trying");
+        sleep(RETRY_INTERVAL).await;
+    }
+}
+
+impl Process {
+    async fn stopped(&self) {
+        self.stop.run_until_cancelled(reap_orphans(None)).await;
+    }
+
+    /// Replicates and runs the application. The second result is that of the last uploads.
+    async fn hold(&mut self, term: &Term) -> (Outcome, Result<()>) {
+        let mut config = Config { warden: Some(term.warden()), ..self.config.clone() };
+        config.entries.iter_mut().for_each(|entry| entry.template_mut().settings.stamps = true);
+        let service = match Service::start(config, SystemClock::shared()).await {
+            Ok(service) => service,
+            Err(error) => return (Outcome::Exit(Err(error)), Ok(())),
+        };
+        let observer = service.observer();
+        self.endpoints.observer.send_replace(Some(observer.clone()));
+        let report = async {
+            loop {
+                term.report(observer.progress());
+                sleep(REPORT_INTERVAL).await;
+            }
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.run(term, &service) => outcome,
+            never = report => never,
+        };
+        self.endpoints.board.send_modify(|posted| posted.is_ready = false);
+        let closed = close(service, &mut self.signals).await;
+        self.endpoints.observer.send_replace(None);
+        (outcome, closed)
+    }
+
+    async fn run(&mut self, term: &Term, service: &Service) -> Outcome {
+        let board = self.endpoints.board.clone();
+        let halted = service.halted().map(|(db, error)| Cause::Halted(db, error));
+        let mut cause = pin!(
+            application::cause(term, halted)
+                .inspect(|_| board.send_modify(|posted| posted.is_ready = false))
+        );
+        let admitted = tokio::select! {
+            biased;
+            () = self.stopped() => return Outcome::Exit(Ok(None)),
+            admitted = service.admitted() => admitted,
+            cause = &mut cause => match cause {
+                Cause::Halted(db, error) => Err((db, error)),
+                cause => return Outcome::StepDown(cause),
+            },
+        };
+        if let Err((db, error)) = admitted {
+            return Outcome::StepDown(Cause::NotAdmitted(db, error));
+        }
+        if let Some(cause) = (&mut cause).now_or_never().or_else(|| term.verdict()) {
+            return Outcome::StepDown(cause);
+        }
+        board.send_modify(|posted| posted.is_ready = true);
+        match &self.command {
+            Some(command) => application::run(command, term, cause, &mut self.signals).await,
+            None => tokio::select! {
+                () = self.stopped() => Outcome::Exit(Ok(None)),
+                cause = cause => Outcome::StepDown(cause),
+            },
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Hand-overs that lose nothing, and what platforms see of them.
+
+use super::{PATIENT, get, sql};
+use crate::support::cluster::{Cluster, Failure, STANDING_BY, tokens};
+use crate::support::*;
+
+#[test]
+fn sigterm_hands_over_every_commit_on_each_store() {
+    for kind in Kind::ALL {
+        let cluster = Cluster::new(kind, PATIENT);
+        let mut instances = [cluster.holder("a", &[]), cluster.standby("b")];
+        for _ in 0..2 {
+            cluster.fail_over(&mut instances, Failure::Terminate);
+        }
+        assert_eq!((cluster.finish(&mut instances), cluster.overlaps()), (0, 0), "{kind:?}");
+        assert!(instances.iter().all(|it| it.kept_copies().is_empty()), "{kind:?}");
+    }
+}
+
+#[test]
+fn the_holder_hands_over_when_asked_and_stays_as_a_standby() {
+    let cluster = Cluster::new(Kind::S3, &format!("{PATIENT}\naddr: 127.0.0.1:0\ntake-over: true"));
+    let old = cluster.holder("a", &[]);
+    assert_eq!(get(&old, "/readyz").status, 200);
+    let mut new = cluster.holder("b", &[]);
+    wait_until("the old one to stand by", || old.daemon.log().matches(STANDING_BY).count() == 2);
+    assert_eq!([&old, &new].map(|it| get(it, "/readyz").status), [503, 200]);
+    wait_until("both to be healthy", || {
+        [&old, &new].iter().all(|it| get(it, "/healthz").status == 200)
+    });
+    for (instance, role) in [(&old, "standby"), (&new, "holder")] {
+        let metrics = get(instance, "/metrics").text();
+        assert!(
+            metrics.contains(&format!("litestream_lease_role{{role=\"{role}\"}} 1")),
+            "{metrics}"
+        );
+        assert_eq!(metrics.contains("litestream_standby_txid{"), role == "standby", "{metrics}");
+        assert_eq!(metrics.contains("litestream_txid{"), role == "holder", "{metrics}");
+        let status =
+            || cluster.sandbox.sidecar(["status", "--json", "--db"]).arg(&instance.db).run();
+        let lease = wait_for("its role in `status`", || {
+            let report = status().json();
+            let lease = report["copies"][0]["lease"].clone();
+            (lease["role"] == role && lease["fence"] == 2 && report["healthy"] == true)
+                .then_some(lease)
+        });
+        assert!(lease["holder"].as_str().unwrap().contains(&format!("pid {}", new.daemon.pid())));
+    }
+    cluster.sandbox.sidecar(["status", "-config"]).arg(&old.config).ok().assert_says("standby");
+    assert!(!old.daemon.log().contains("asked the holder"));
+
+    // The new version is withdrawn, and the old one serves again.
+    let since = cluster.journal().len();
+    new.daemon.stop().assert_ok();
+    cluster.acknowledged(since, |name| name == "a");
+    assert_eq!((cluster.finish(&mut [old, new]), cluster.overlaps()), (0, 0));
+}
+
+#[test]
+fn a_standby_follows_an_idle_holder_that_wakes_up() {
+    let mut cluster = Cluster::new(Kind::Folder, "lease-ttl: 3s");
+    cluster.pace = 0.0;
+    let mut instances = [cluster.holder("a", &[]), cluster.standby("b")];
+    // Commits go to whichever has the lease by then.
+    let holder = wait_for("an acknowledged commit", || {
+        let holder = instances.iter().position(|it| it.control.answers())?;
+        sql(&cluster, &instances[holder].db, "INSERT INTO told VALUES ('later')");
+        instances[holder].control.try_ack(&instances[holder].db, 60).ok().map(|_| holder)
+    });
+    let copy = cluster.sandbox.path("copy.db");
+    wait_until("the standby to have it", || {
+        let backup = format!("VACUUM INTO '{}'", copy.display());
+        drop(std::fs::remove_file(&copy));
+        sql(&cluster, &instances[1 - holder].db, &backup);
+        tokens(&copy).contains("later")
+    });
+    cluster.finish(&mut instances);
+}
+
+#[test]
+fn a_warm_standby_downloads_no_image_when_it_takes_over() {
+    let cluster = Cluster::new(Kind::S3, PATIENT);
+    App::open(cluster.db("a")).grow_to(3_000_000);
+    let mut instances = [cluster.holder("a", &[]), cluster.standby("b")];
+    instances[1].proxy.as_ref().unwrap().take_traffic();
+    cluster.fail_over(&mut instances, Failure::Terminate);
+    let traffic = instances[1].proxy.as_ref().unwrap().traffic();
+    let is_image = |it: &Request| {
+        it.target.contains("/0000000000000001-")
+            && it.header("range").is_none_or(|range| range != "bytes=0-99")
+    };
+    assert_eq!(traffic.count(|it| it.is_download() && is_image(it)), 0, "{:#?}", traffic.requests);
+    assert!(
+        traffic.requests.iter().all(|it| it.body_bytes < 500_000 || !it.target.contains("/0000/"))
+    );
+    assert_eq!(cluster.finish(&mut instances), 0);
+}
+
+#[test]
+fn two_instances_may_share_one_file() {
+    let cluster = Cluster::new(Kind::Folder, &format!("{PATIENT}\ntake-over: true"));
+    let old = cluster.holder("a", &[]);
+    std::os::unix::fs::symlink("a", cluster.sandbox.path("b")).unwrap();
+    let mut instances = [old, cluster.holder("b", &[])];
+    assert_eq!((cluster.finish(&mut instances), cluster.overlaps()), (0, 0));
+    assert!(instances[0].kept_copies().is_empty());
+}
+
+#[test]
+fn an_application_that_fails_releases_the_lease_and_gives_its_status() {
+    let cluster = Cluster::new(Kind::Folder, PATIENT);
+    let old = cluster.holder("a", &[]);
+    let mut broken = cluster.start("b", &["-take-over", "-exec", "sh -c 'exit 7'"]);
+    broken.daemon.wait().assert_code(7);
+    cluster.acknowledged(cluster.journal().len(), |name| name == "a");
+    assert_eq!((cluster.finish(&mut [old]), cluster.overlaps()), (0, 0));
+}
