@@ -14,6 +14,7 @@ use base::paths::companion;
 use base::{Code, Context, Error, Kind, Result, Txid, files};
 use ltx::Header;
 use replica::assemble::Assembler;
+use replica::encryption::Rekeying;
 use replica::point::header_at;
 use replica::{Catalog, Created, Level, Replica};
 use store::Warden;
@@ -107,6 +108,10 @@ impl Spare {
             Err(error) if error.has_code(Code::ReplicaHasGap) => self.replica.list().await?,
             Err(error) => return Err(error.clone()),
         };
+        if known.is_none() {
+            // Keys that may not write the replica are refused before anything rests on them.
+            Rekeying::needed(&self.replica, &catalog).await?;
+        }
         if catalog.newest() == known && self.settings.db.exists() {
             return Ok(());
         }

@@ -116,7 +116,7 @@ fn check(config: &Config) -> Result<Vec<Location>> {
                 "-allow-bury",
                 "stop every instance, and run `replicate -once -allow-bury` on the database to go on from",
             ),
-            [only] => Ok(only.location.clone()),
+            [only] => only.location.keys().check_writable().map(|()| only.location.clone()),
             _ => refuse("several replicas", "give the database one replica"),
         }
     };

@@ -115,3 +115,22 @@ fn an_application_that_fails_releases_the_lease_and_gives_its_status() {
     cluster.acknowledged(cluster.journal().len(), |name| name == "a");
     assert_eq!((cluster.finish(&mut [old]), cluster.overlaps()), (0, 0));
 }
+
+#[test]
+fn an_encrypted_replica_changes_hands_and_a_standby_with_another_key_is_refused() {
+    let cluster = Cluster::new(Kind::Folder, PATIENT);
+    let use_key =
+        |key: keys::Key| cluster.sandbox.set_env("SWAMP_SIDECAR_AGE_IDENTITY", key.secret);
+    use_key(keys::ONE);
+    let mut instances = [cluster.holder("a", &[]), cluster.standby("b")];
+    cluster.fail_over(&mut instances, Failure::Terminate);
+    use_key(keys::TWO);
+    cluster.start("c", &["-take-over"]).daemon.wait().assert_code(1).assert_says("encrypted");
+
+    use_key(keys::ONE);
+    instances.iter_mut().for_each(|it| _ = it.daemon.stop().assert_ok());
+    assert!(cluster.check_restore(Tool::Ours).is_empty());
+    for key in cluster.replica.keys().iter().filter(|key| key.contains(".ltx")) {
+        assert!(cluster.replica.get(key).unwrap().starts_with(b"age-encryption.org/"), "{key}");
+    }
+}
