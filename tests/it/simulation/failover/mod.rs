@@ -23,7 +23,7 @@ use super::world::{Breach, Promise, World, lock, seconds, stuck};
 
 pub const FIRST_SEED: u64 = 1_000_000;
 pub const SEEDS: Range<u64> = FIRST_SEED..FIRST_SEED + 48;
-const STEPS: usize = 30;
+const STEPS: usize = 24;
 
 pub const MUST_REACH: &[&str] = &[
     "a sync is acknowledged",
@@ -71,9 +71,10 @@ pub async fn run(world: &Arc<World>) -> Result<Files, Breach> {
         machines.push(machine);
     }
     for _ in 0..STEPS {
-        let holder = scene.court.holder().filter(|_| world.one_in(2));
-        machines[holder.unwrap_or_else(|| world.below(3))].step(&scene);
-        sleep(world.millis(5..world.pick(&[300, 3000, 12_000]))).await;
+        machines.iter_mut().filter(|_| world.one_in(2)).for_each(|it| it.revive(&scene));
+        let holder = scene.court.holder().filter(|_| !world.one_in(3));
+        machines[holder.unwrap_or_else(|| world.below(3))].strike(world);
+        sleep(world.millis(5..world.pick(&[300, 5000, 20_000]))).await;
     }
     converge(&scene, &mut machines).await
 }
@@ -86,19 +87,24 @@ impl Machine {
         scene.court.forget_commits_of(self.host.number);
     }
 
-    fn step(&mut self, scene: &Scene) {
+    fn revive(&mut self, scene: &Scene) {
+        if self.running.as_ref().is_some_and(|it| !it.0.is_dead()) {
+            return;
+        }
         let world = &scene.world;
-        let Some((process, stop)) = self.running.as_ref().filter(|it| !it.0.is_dead()) else {
-            if world.one_in(6) {
-                world.count("a machine loses its disk");
-                self.get_a_disk(scene);
-            }
-            return self.start(scene, world.one_in(3));
-        };
-        match world.below(10) {
-            0 | 1 => stop.cancel(),
-            2 => process.kill("a signal"),
-            3 | 4 => process.pause("a signal"),
+        if !world.is_calm() && world.one_in(8) {
+            world.count("a machine loses its disk");
+            self.get_a_disk(scene);
+        }
+        self.start(scene, !world.is_calm() && world.one_in(4));
+    }
+
+    fn strike(&self, world: &World) {
+        let Some((process, stop)) = &self.running else { return };
+        match world.below(12) {
+            0 => stop.cancel(),
+            1 => process.kill("a signal"),
+            2..5 if process.pause_left().is_zero() => process.pause("a signal"),
             5 => self.host.jump_clock(world),
             _ => {}
         }
@@ -129,11 +135,7 @@ async fn converge(scene: &Scene, machines: &mut [Machine]) -> Result<Files, Brea
     world.calm_down();
     court.set_idle(true);
     sleep(Duration::from_millis(PAUSE_MAX_MS + LATE_MAX_MS)).await;
-    for machine in &mut *machines {
-        if machine.running.as_ref().is_none_or(|it| it.0.is_dead()) {
-            machine.start(scene, false);
-        }
-    }
+    machines.iter_mut().for_each(|machine| machine.revive(scene));
     sleep(seconds(30)).await;
     let before = court.latest();
     court.set_idle(false);
