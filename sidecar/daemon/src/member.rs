@@ -70,7 +70,7 @@ impl Member {
 
     /// None for a supervised database.
     pub fn replicas(&self) -> Vec<Replica> {
-        let guarded = |Setup { database, replica }: &Setup| {
+        let guarded = |Setup { database, replica, .. }: &Setup| {
             replica.clone().guarded(&database.settings.warden)
         };
         self.setups.iter().map(guarded).collect()

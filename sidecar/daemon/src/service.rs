@@ -127,7 +127,7 @@ impl Service {
             // A look by `status` holds the state folder's lock for a moment.
             if admitted.as_ref().is_err_and(|it| it.has_code(Code::DatabaseHasAnotherSidecar)) {
                 tokio::time::sleep(LISTEN_INTERVAL).await;
-                admitted = replicator.sync().await.map(drop);
+                admitted = replicator.sync(None, self.daemon.final_sync.timeout).await.map(drop);
             }
             admitted.map_err(|error| (member.path.clone(), member.named_in(error)))
         };

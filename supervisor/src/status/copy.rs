@@ -268,8 +268,13 @@ impl CopyFacts {
         (self.local_txid, self.replicated_txid) = (file.txid(), file.txid());
         self.lag_seconds = Some(file.facts.lag(Timestamp::now()).as_secs_f64());
         let (problem, RoleFile { pid, replica, facts, .. }) = (file.problem(), file);
-        self.replicate =
-            Some(ReplicateFacts { pid: Some(pid), replica, validated_at: None, problem, replicas: Vec::new() });
+        self.replicate = Some(ReplicateFacts {
+            pid: Some(pid),
+            replica,
+            validated_at: None,
+            problem,
+            replicas: Vec::new(),
+        });
         self.lease = Some(facts);
     }
 
