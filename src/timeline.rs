@@ -41,12 +41,8 @@ pub struct Place {
 }
 
 impl TimelineArgs {
-    pub fn place(&self) -> Result<Place> {
-        self.config.place(&self.replica)
-    }
-
     pub async fn open(&self) -> Result<Box<dyn Timeline>> {
-        let place = self.place()?;
+        let place = self.config.place(&self.replica)?;
         Ok(match datastore_history::open(&place.location, None).await? {
             Some(history) => Box::new(history),
             None => Box::new(open_plain(&place.location, &place.replica()).await?),
@@ -54,14 +50,19 @@ impl TimelineArgs {
     }
 }
 
+/// A URL or a folder. It is not yet validated.
+pub fn parse_location(url: &str) -> Result<Location> {
+    let location = if is_url(url.trim()) { replica_at(url)? } else { Location::parse(url)? };
+    if location.local_path().is_some_and(Path::is_file) {
+        return Err(Error::usage(format!("{location} is a file, not a replica"))
+            .with_hint("--replica takes the folder or URL that the database is replicated to"));
+    }
+    Ok(location)
+}
+
 impl ReplicaConfig {
     pub fn place(&self, url: &str) -> Result<Place> {
-        let location = if is_url(url.trim()) { replica_at(url)? } else { Location::parse(url)? };
-        if location.local_path().is_some_and(Path::is_file) {
-            return Err(Error::usage(format!("{location} is a file, not a replica")).with_hint(
-                "--replica takes the folder or URL that the database is replicated to",
-            ));
-        }
+        let location = parse_location(url)?;
         let Some(path) = &self.config else {
             return location.validate().map(|()| Place { location, configured: None });
         };
@@ -92,16 +93,6 @@ impl ReplicaConfig {
 }
 
 impl Place {
-    /// In a folder, new files get the mode and the owner of an LTX file that is there.
-    pub async fn keep_permissions(&mut self) -> Result<()> {
-        let Some(folder) = self.location.local_path() else { return Ok(()) };
-        let files = self.location.open(RetryPolicy::Long).list("").await?;
-        if let Some(model) = files.iter().rfind(|file| file.key.ends_with(".ltx")) {
-            self.location = self.location.clone().like(folder.join(&model.key));
-        }
-        Ok(())
-    }
-
     pub fn replica(&self) -> Replica {
         match &self.configured {
             Some((_, database)) => database.replica(),

@@ -6,14 +6,17 @@ use std::process::ExitCode;
 use base::Result;
 use daemon::control::wire::Request;
 use serde_json::json;
+use store::encryption::IDENTITY_VAR;
 
 use crate::cli::{SocketArgs, database_path, missing_argument};
+use crate::output;
 
 const EXAMPLE: &str = "register -replica s3://bucket/prefix";
 
 /// Add a database to a running `replicate`
 ///
-/// It gets the default settings, and is forgotten when `replicate` exits.
+/// It gets the default settings, and is forgotten when `replicate` exits. It is encrypted only if
+/// that `replicate` has keys at the top level of its config, or in its own flags or environment.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -36,6 +39,11 @@ pub async fn run(Args { socket, replica, db_path }: Args) -> Result<ExitCode> {
     let replica = replica.ok_or_else(missing)?;
     let request = Request { path, replica_url: replica.clone(), ..Request::default() };
     let outcome = socket.post("register", request).await?;
+    if std::env::var_os(IDENTITY_VAR).is_some() {
+        output::note(format!(
+            "Note: {IDENTITY_VAR} is not passed on; the replica gets the keys that `replicate` has, if any"
+        ));
+    }
     socket.print(&json!({
         "status": if socket.json { outcome.status } else { outcome.status.replace('_', " ") },
         "db_path": outcome.path,

@@ -117,6 +117,8 @@ async fn on_plain_replica(args: &Args, place: Place) -> Result<RolledBack> {
     };
     let replica = &Replica::new(location.clone().like(&settings.db).open(RetryPolicy::Long), "");
     let to = timeline::find(&timeline::open_plain(&location, replica).await?, &args.to).await?;
+    // Its own uploader would otherwise turn encryption on, or change the recipients.
+    replica.check_recipients().await?;
 
     let (clock, db) = (&SystemClock::shared(), settings.db.clone());
     let hurry = async || match &socket {

@@ -214,7 +214,7 @@ impl Chunks {
         }
         // The content may itself be an age file, but only an encrypted chunk is larger than it.
         let stored = chunk.iter().map(|bytes| bytes.len() as u64).sum();
-        if stored == size || self.store.keys().is_empty() {
+        if stored == size {
             return Ok(chunk);
         }
         self.decrypt(chunk, stored).await.map_err(|error| match error.kind {

@@ -4,16 +4,17 @@
 //! request. The format marker keeps out the programs that know nothing of encryption.
 
 use base::clock::blocking;
-use base::{Code, Error, Result};
-use replica::encryption::{Progress, Record, Survey, reseal, rewrite_all};
+use base::{Code, Error, Kind, Result};
+use replica::encryption::{Progress, RECORD_NAME, Record, Survey, reseal, rewrite_all};
 use sha2::{Digest, Sha256};
 use store::encryption::{Envelope, seal};
 use store::{Entry, Put, SharedStore};
 
+use crate::copy::LocalCopy;
 use crate::lease::Lease;
 use crate::record::{ENCRYPTION_KEY, REPLICAS};
 use crate::state::{self, StateCache, THE_DATASTORE};
-use crate::{Datastore, DatastoreState, history, marker};
+use crate::{Datastore, DatastoreState, files, history, marker};
 
 /// Before a write: refuses the wrong keys, and sets up a datastore that nothing was published in.
 pub async fn set_up(datastore: &Datastore, state: &mut DatastoreState) -> Result<()> {
@@ -27,6 +28,24 @@ pub async fn set_up(datastore: &Datastore, state: &mut DatastoreState) -> Result
         }
     }
     state.check_keys(datastore.keys())
+}
+
+/// For a turn that holds the lease: refuses the wrong keys, and notes the right ones beside the
+/// copy, for the commands that run inside it.
+pub fn begin_turn(datastore: &Datastore, state: &DatastoreState, copy: &LocalCopy) -> Result<()> {
+    state.check_keys(datastore.keys())?;
+    let path = copy.shared_dir().join(RECORD_NAME);
+    match &state.encryption {
+        same if *same == files::read_json(&path) => Ok(()),
+        Some(record) => files::write_json(&path, record),
+        None => base::files::remove(&path),
+    }
+}
+
+/// Refuses a command whose keys are not those of the turn that it runs in. It sends no request.
+pub fn check_inside_turn(datastore: &Datastore, copy: &LocalCopy) -> Result<()> {
+    let record = files::read_json(&copy.shared_dir().join(RECORD_NAME));
+    Record::check_writer(record.as_ref(), datastore.keys(), THE_DATASTORE)
 }
 
 /// It needs no key.
@@ -51,7 +70,7 @@ pub(crate) async fn rewrite(
     datastore: &Datastore,
     lease: &Lease,
     progress: Progress<'_>,
-) -> Result<Survey> {
+) -> Result<(Survey, Record)> {
     let (store, marker) = (datastore.store(), check(datastore).await?);
     let mut record = Record::new(datastore.keys());
     lease.check().await?;
@@ -63,12 +82,16 @@ pub(crate) async fn rewrite(
         Some(digest) => reseal_chunk(store, &entry.key, digest).await,
         None => reseal(store, entry, &entry.key).await,
     };
-    let survey = rewrite_all(store, async || entries(datastore).await, rewrite, progress).await?;
+    let survey = async || Survey::of(store, entries(datastore).await?).await;
+    let survey = rewrite_all(store, survey, rewrite, progress).await?;
     history::renew_sizes(datastore).await?;
 
     lease.check().await?;
-    record.unfinished = false;
-    record.write(datastore.records(), ENCRYPTION_KEY, Put::OVERWRITE).await.map(|()| survey)
+    // A damaged file is lost anyway. Any other that is left would be lost to the next turns.
+    let damaged = survey.failures.iter().filter(|error| error.kind == Kind::Damaged).count();
+    record.unfinished = survey.others(&record.recipients()).count() > damaged;
+    record.write(datastore.records(), ENCRYPTION_KEY, Put::OVERWRITE).await?;
+    Ok((survey, record))
 }
 
 /// Every object that holds content.

@@ -8,7 +8,7 @@ use base::{Code, Error, Kind, Result, Txid};
 use engine::replicator::{Replicator, Settings, Standing};
 use engine::restore::{self, Request, Seeding};
 use engine::state_dir::StateDir;
-use replica::encryption::{Progress, Survey};
+use replica::encryption::{Progress, Record, Survey};
 
 use crate::collect::delete_kept;
 use crate::contents::ContentsOf;
@@ -95,7 +95,8 @@ impl Operator {
         state.check_keys(self.datastore.keys())?;
         published(&state, lineage)?;
         let choose = async |lease: &Lease| self.choose_under(lease, lineage, machine).await;
-        self.under_lease(&state, machine, interrupted, choose).await
+        let hint = "no lineage was deleted; run the same command again";
+        self.under_lease(&state, machine, interrupted, hint, choose).await
     }
 
     /// Rewrites every file and chunk for the recipients of the datastore's keys, under the lease.
@@ -104,11 +105,12 @@ impl Operator {
         machine: &dyn Machine,
         interrupted: impl Future<Output = Error>,
         progress: Progress<'_>,
-    ) -> Result<Survey> {
+    ) -> Result<(Survey, Record)> {
         encryption::check(&self.datastore).await?;
         let rewrite =
             async |lease: &Lease| encryption::rewrite(&self.datastore, lease, progress).await;
-        self.under_lease(&self.state().await?, machine, interrupted, rewrite).await
+        let hint = "nothing is lost, but no turn can write until you run the same command again";
+        self.under_lease(&self.state().await?, machine, interrupted, hint, rewrite).await
     }
 
     async fn under_lease<T>(
@@ -116,6 +118,7 @@ impl Operator {
         state: &DatastoreState,
         machine: &dyn Machine,
         interrupted: impl Future<Output = Error>,
+        hint: &str,
         work: impl AsyncFnOnce(&Lease) -> Result<T>,
     ) -> Result<T> {
         let datastore = &self.datastore;
@@ -134,7 +137,7 @@ impl Operator {
         let _ = lease.release(outcome.as_ref().err()).await;
         outcome.map_err(|error| match error.hint {
             Some(_) => error,
-            None => error.with_hint("no lineage was deleted; run the same command again"),
+            None => error.with_hint(hint),
         })
     }
 

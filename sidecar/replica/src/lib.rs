@@ -123,6 +123,11 @@ impl Replica {
         format!("{}{}", self.prefix, layout::key(self.store.capabilities().layout, id))
     }
 
+    /// After a listing: refuses keys that are not exactly the replica's.
+    pub async fn check_recipients(&self) -> Result<()> {
+        encryption::Record::check_stored(&self.store, &self.record_key()).await
+    }
+
     fn record_key(&self) -> String {
         format!("{}{}", self.prefix, encryption::RECORD_NAME)
     }

@@ -64,11 +64,17 @@ pub(super) fn catalog(layout: Layout, prefix: &str, entries: &[Entry]) -> Result
     Ok(catalog)
 }
 
+pub(super) fn written_by_0_3<'a>(
+    prefix: &str,
+    entries: &'a [Entry],
+) -> impl Iterator<Item = &'a Entry> {
+    let is_old = |key: &str| key.starts_with("generations/") && key.ends_with(".lz4");
+    entries.iter().filter(move |entry| entry.key.strip_prefix(prefix).is_some_and(is_old))
+}
+
 /// When Litestream 0.3 last wrote under the prefix, if ever.
 pub(super) fn last_write_by_0_3(prefix: &str, entries: &[Entry]) -> Option<Timestamp> {
-    let is_old = |key: &str| key.starts_with("generations/") && key.ends_with(".lz4");
-    let old = entries.iter().filter(|entry| entry.key.strip_prefix(prefix).is_some_and(is_old));
-    old.map(|entry| entry.time).max()
+    written_by_0_3(prefix, entries).map(|entry| entry.time).max()
 }
 
 /// Refuses a replica whose newest data is not in its LTX files, the last of which is from `ltx`.

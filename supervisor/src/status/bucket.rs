@@ -104,7 +104,7 @@ impl DatastoreFacts {
             Err(error) if !matches!(error.kind, Kind::Refused | Kind::Damaged) => {
                 return Err(error);
             }
-            checked => checked.err(),
+            checked => checked.and(state.check_encryption_finished()).err(),
         };
         let forks = match &obstacle {
             Some(error) if error.has_code(Code::LineageForked) => {

@@ -57,7 +57,7 @@ pub(super) async fn begin(
     let (checkout @ Checkout { datastore, copy, contents_of, sidecars, .. }, options) =
         (waiter.checkout, waiter.options);
     check_is_expected(&seen.state, &seen.local, options.new_datastore)?;
-    seen.state.check_keys(datastore.keys())?;
+    datastore::encryption::begin_turn(datastore, &seen.state, copy)?;
     if seen.state.current().is_none() {
         Undo::settle_without_head(copy, options.local_changes)?;
     }

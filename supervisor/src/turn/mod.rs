@@ -48,6 +48,7 @@ pub struct Checkout {
 impl Checkout {
     /// Whether the write turn that began at `fence` holds this copy for this datastore. A command
     /// that runs inside it takes no turn of its own: the outer one confirms what it commits.
+    /// So it is refused here if its keys are not the turn's.
     pub fn is_inside_turn(&self, fence: Fence) -> Result<bool> {
         let is_ours = |root: &str| self.datastore.root().matches(root);
         let is_inside = self.copy.turn_in_progress() == Some(fence)
@@ -57,6 +58,9 @@ impl Checkout {
                 format!("the `write` at fence {fence}, which this command runs in, has died");
             return Err(Error::of(Code::TurnOrphaned, message)
                 .with_hint("end the command that it started, then run the `write` again"));
+        }
+        if is_inside {
+            datastore::encryption::check_inside_turn(&self.datastore, &self.copy)?;
         }
         Ok(is_inside)
     }

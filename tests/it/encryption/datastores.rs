@@ -132,6 +132,9 @@ fn large_content_and_its_history_outlive_an_interrupted_change_of_key() {
     assert_refused(with(TWO, team.data("put other", "b.db")).stdin("x"), "only partly encrypted");
     assert_refused(with(ONE, team.data("put other", "b.db")).stdin("x"), WRONG);
     team.command("encrypt --check").run().assert_code(1);
+    // Without the old key it stays unfinished, or the next turn would pass over what needs that.
+    assert_refused(with(TWO, team.command("encrypt")), "give the old identity too");
+    with(TWO, team.command("status")).run().assert_code(1).assert_says("only partly encrypted");
     team.change_key().ok();
 
     assert_all_for(&team.datastore, TWO);
@@ -142,4 +145,28 @@ fn large_content_and_its_history_outlive_an_interrupted_change_of_key() {
     let chunks = team.datastore.keys().into_iter().filter(|key| key.starts_with("_blobs/"));
     chunks.for_each(|key| team.datastore.delete(&key));
     assert!(with(TWO, team.data("get report --at first", "c.db")).ok().stdout == old);
+}
+
+#[test]
+fn a_command_inside_a_turn_has_the_keys_of_the_turn_or_stores_nothing() {
+    let content = "shared ".repeat(50_000);
+    for (outer, inner, cause) in [
+        (Some(ONE), None, MISSING),
+        (Some(ONE), Some(TWO), WRONG),
+        (None, Some(TWO), "not encrypted"),
+    ] {
+        let team = Team::new(Kind::Folder);
+        let keyed = |command| match outer {
+            Some(key) => with(key, command),
+            None => command,
+        };
+        keyed(team.data("put first", "a.db")).stdin(content.clone()).ok();
+        let write = team.sandbox.on_copy("write", "a.db", &team.datastore);
+        let write = write.args(["--", "env", "-u", IDENTITY_VAR]).arg(peers::product());
+        let flag = inner.into_iter().flat_map(|_| ["--age-identity", "two.key"]);
+        let put = write.args(["data", "put", "second"]).args(flag).stdin(content.clone());
+        assert_refused(keyed(put), cause);
+        assert!(keyed(team.data("get first", "a.db")).ok().stdout == content);
+        outer.iter().for_each(|&key| assert_all_for(&team.datastore, key));
+    }
 }

@@ -34,6 +34,8 @@ fn a_key_that_is_missing_or_misplaced_stops_the_writer_and_is_not_repeated() {
             configured(&format!("{{identity-files: [{secret}]}}")),
             "where the path of a file belongs",
         ),
+        (configured("\n    identity-files: [one.key]"), "it belongs under `age:`"),
+        (configured("{identity-files: [one.key]}\n  age: {}"), "it belongs in the replica"),
         (configured(secret), "expected a map"),
     ] {
         let refused = command.run();

@@ -189,6 +189,7 @@ fn turning_it_on_and_changing_the_key_lose_no_point() {
     };
     keep(&mut scene, "plain", &[]);
     assert_refused(scene.command("encrypt", &WITH_ONE), "first start `replicate`");
+    assert_refused(scene.command("rollback --db app.db --to plain", &WITH_ONE), "is not encrypted");
     let plain = content_keys(&scene.replica);
     keep(&mut scene, "one", &WITH_ONE).assert_says("stay plain. Retention deletes them");
     scene.command("tag late plain", &WITH_ONE).ok();
@@ -202,7 +203,8 @@ fn turning_it_on_and_changing_the_key_lose_no_point() {
     scene.command("encrypt --check", &[]).run().assert_code(1).assert_says("plain");
     assert_refused(scene.command("encrypt", &WITH_TWO), WRONG);
     scene.command("encrypt", &ONE_TO_TWO).ok().assert_says("No file here needs age1uakkx8emul95");
-    scene.command("encrypt --check", &[]).ok();
+    scene.command("encrypt --check", &ONE_TO_TWO[4..]).ok();
+    assert_refused(scene.command("encrypt --check", &["--age-recipient", ONE.public]), "not for");
 
     assert_all_for(&scene.replica, TWO);
     for (tag, rows) in &points {
@@ -224,6 +226,43 @@ fn what_is_buried_as_encryption_begins_is_tagged_encrypted() {
     bury.args(["other.db", &scene.replica.url()]).ok();
     assert_eq!(not_for(&scene.replica, ONE), plain);
     sqlite::assert_rows(&rows, scene.restore(&WITH_ONE, &["--at", "before-bury-0000000000000002"]));
+}
+
+#[test]
+fn a_config_is_encrypted_as_a_whole_with_the_replicas_that_nothing_writes() {
+    let sandbox = sandbox();
+    let root = sandbox.backend(Kind::Folder);
+    for name in ["live.db", "deleted.db", "retired.db"] {
+        App::open(sandbox.path(format!("dir/{name}"))).step();
+    }
+    let config = |age: &str| {
+        let entry = format!("{{dir: dir, pattern: '*.db', replica: {{url: '{}'}}}}", root.url());
+        sandbox.write_file("c.yml", format!("{age}\ndbs: [{entry}]"));
+        sandbox.sidecar(["replicate", "-once", "-config", "c.yml"]).ok();
+    };
+    config("");
+    root.put("deleted.db/deleted-0000000000000002", "");
+    let old = "live.db/generations/0123456789abcdef/snapshots/00000000.snapshot.lz4";
+    root.put(old, "plain");
+    let file = std::fs::File::open(root.folder().join(old)).unwrap();
+    file.set_modified(std::time::UNIX_EPOCH).unwrap();
+    for name in ["dir/deleted.db", "dir/retired.db"] {
+        std::fs::remove_file(sandbox.path(name)).unwrap();
+    }
+    config("age: {identity-files: [one.key]}");
+
+    let encrypt = |flags: &[&str]| sandbox.sidecar(["encrypt", "--config", "c.yml"]).args(flags);
+    let first = encrypt(&[]).run();
+    first.assert_code(1).assert_says("retired.db: it is not encrypted").assert_says("--no-writer");
+    first.assert_says("live.db: 1 files of Litestream 0.3");
+    assert_all_for(&root.at("deleted.db"), ONE);
+    root.delete(old);
+    encrypt(&["--check"]).run().assert_code(1);
+    encrypt(&["--no-writer", "--replica", &root.at("retired.db").url()]).ok();
+    let check = ["encrypt", "--check", "--age-recipient", ONE.public, "--replica", &root.url()];
+    sandbox.sidecar(check).ok().assert_says("Replicas: 3");
+    assert_all_for(&root, ONE);
+    sandbox.restore(Tool::Ours, &root.at("retired.db"), &WITH_ONE);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use base::{Error, Kind, Result};
 use bytes::Bytes;
 use futures::future::try_join_all;
 use replica::Catalog;
+use replica::encryption::is_about_keys;
 use store::Put;
 
 use super::backlog::{Backlog, Pending, read_tip};
@@ -182,5 +183,5 @@ fn or_lost<T>(outcome: Result<T>) -> Result<Option<T>> {
 
 /// Whether the error says that files are gone or unusable, so that waiting will not help.
 pub fn is_lost(error: &Error) -> bool {
-    matches!(error.kind, Kind::NotFound | Kind::Damaged | Kind::Refused)
+    matches!(error.kind, Kind::NotFound | Kind::Damaged | Kind::Refused) && !is_about_keys(error)
 }

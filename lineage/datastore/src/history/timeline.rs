@@ -119,7 +119,7 @@ impl History {
             return Ok(Some(known.clone()));
         }
         // The sizes in it are not those of the files until then.
-        self.state.encryption.iter().try_for_each(|it| it.check_finished(state::THE_DATASTORE))?;
+        self.state.check_encryption_finished()?;
         let record = Record::read(&self.datastore, place).await?;
         lock(&self.records).extend(record.clone().map(|record| (place, record)));
         Ok(record)

@@ -49,6 +49,11 @@ impl DatastoreState {
         Record::check_writer(self.encryption_or_unknown().as_ref(), keys, THE_DATASTORE)
     }
 
+    /// Fails while `encrypt` runs, and after it was interrupted.
+    pub fn check_encryption_finished(&self) -> Result<()> {
+        self.encryption_or_unknown().map_or(Ok(()), |it| it.check_finished(THE_DATASTORE))
+    }
+
     /// The marker is written before the record.
     fn encryption_or_unknown(&self) -> Option<Record> {
         let is_marked = self.marker.as_ref().is_some_and(|marker| marker.is_encrypted);

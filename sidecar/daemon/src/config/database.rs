@@ -157,6 +157,7 @@ pub(super) struct TopLevel<'a> {
     pub allow_bury: bool,
     /// Its replica keys are the defaults of every replica.
     pub top: &'a Section<'a>,
+    pub keys: store::Keys,
 }
 
 pub(super) fn read(db: &Section, number: usize, top_level: &TopLevel) -> Result<Entry> {
@@ -205,7 +206,8 @@ fn pattern(text: &str) -> Result<glob::Pattern> {
 }
 
 fn database(db: &Section, path: PathBuf, top_level: &TopLevel) -> Result<Database> {
-    let replicas = replicas::read(db, top_level.top)?;
+    super::keys::refuse_in_database(db)?;
+    let replicas = replicas::read(db, top_level.top, &top_level.keys)?;
     let mut settings = Settings::new(path);
     let set = |setting: &mut Duration, key| -> Result<()> {
         *setting = db.duration(key)?.unwrap_or(*setting);

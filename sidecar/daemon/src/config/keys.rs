@@ -9,13 +9,32 @@ use store::encryption::KeyText;
 use super::paths::expand_path;
 use super::section::Section;
 
+const KEYS: [(KeyText, &str, &str); 2] = [
+    (KeyText::Identities, "identities", "identity-files"),
+    (KeyText::Recipients, "recipients", "recipient-files"),
+];
+
+/// A setting that is indented wrongly must not mean that pages go out plain.
+pub(super) fn refuse_in_database(db: &Section) -> Result<()> {
+    match db.mentions("age") {
+        true => Err(db.wrong("age", "it belongs in the replica, or at the top level")),
+        false => refuse_outside_age(db),
+    }
+}
+
+fn refuse_outside_age(section: &Section) -> Result<()> {
+    let mut keys = KEYS.into_iter().flat_map(|(_, inline, files)| [inline, files]);
+    match keys.find(|key| section.mentions(key)) {
+        Some(key) => Err(section.wrong(key, "it belongs under `age:`, indented")),
+        None => Ok(()),
+    }
+}
+
 /// Empty if there is no such section.
 pub(super) fn read(parent: &Section) -> Result<Keys> {
+    refuse_outside_age(parent)?;
     let (age, mut keys) = (parent.section("age")?, Keys::default());
-    for (kind, inline, files) in [
-        (KeyText::Identities, "identities", "identity-files"),
-        (KeyText::Recipients, "recipients", "recipient-files"),
-    ] {
+    for (kind, inline, files) in KEYS {
         let parse = |text: &str| {
             kind.parse(text).map_err(|error| {
                 match text.contains('/') && !KeyText::is_inline(text) {

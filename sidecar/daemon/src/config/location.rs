@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use base::{Context, Error, Result, Secret};
-use store::{Backend, Location, Scope, Setting, Slot};
+use store::{Backend, Keys, Location, Scope, Setting, Slot};
 
 use super::paths::expand_path;
 use super::section::Section;
@@ -69,12 +69,16 @@ pub(super) fn check_defaults(top: &Section) -> Result<()> {
 }
 
 /// Where the replica is, and its `sync-interval`. Its keys beat the top level's, which beat its URL's.
-pub(super) fn read(replica: &Section, top: &Section) -> Result<(Location, Option<Duration>)> {
+pub(super) fn read(
+    replica: &Section,
+    top: &Section,
+    top_keys: &Keys,
+) -> Result<(Location, Option<Duration>)> {
     for (key, now) in MOVED_KEYS.into_iter().filter(|(key, _)| replica.has(key)) {
         replica.warn(key, format!("has no effect on a replica; set {now} at the top level"));
     }
     let sync_interval = read_common(replica)?.or(top.interval("sync-interval", "sync interval")?);
-    let keys = keys::read(replica)?.or(&keys::read(top)?);
+    let keys = keys::read(replica)?.or(top_keys);
     let mut location = place(replica, top)?.with_keys(keys);
     apply(top, &mut location, Level::Top)?;
     apply(replica, &mut location, Level::Replica)?;

@@ -6,7 +6,7 @@ use base::{Error, Result, printable};
 use engine::replicator::Settings;
 use replica::Replica;
 use replica::maintain::Policy;
-use store::{Location, RetryPolicy};
+use store::{Keys, Location, RetryPolicy};
 
 use super::location;
 use super::paths::real_path;
@@ -115,7 +115,7 @@ pub(super) fn at_urls(urls: &[&str]) -> Result<Vec<ReplicaConfig>> {
     complete(urls.iter().map(at).collect::<Result<_>>()?)
 }
 
-pub(super) fn read(db: &Section, top: &Section) -> Result<Vec<ReplicaConfig>> {
+pub(super) fn read(db: &Section, top: &Section, top_keys: &Keys) -> Result<Vec<ReplicaConfig>> {
     let listed = db.sections("replicas")?;
     let sections = match (db.has("replica"), listed.len()) {
         (true, 0) => vec![db.section("replica")?],
@@ -125,12 +125,17 @@ pub(super) fn read(db: &Section, top: &Section) -> Result<Vec<ReplicaConfig>> {
         (false, 0) => return Err(db.mistake("must specify replica for database")),
         (false, _) => listed,
     };
-    let replicas = sections.iter().map(|it| read_one(it, top, sections.len() > 1));
+    let replicas = sections.iter().map(|it| read_one(it, top, top_keys, sections.len() > 1));
     complete(replicas.collect::<Result<_>>()?).map_err(|error| db.wrong("replicas", error))
 }
 
-fn read_one(replica: &Section, top: &Section, has_others: bool) -> Result<ReplicaConfig> {
-    let (location, sync_interval) = location::read(replica, top)?;
+fn read_one(
+    replica: &Section,
+    top: &Section,
+    top_keys: &Keys,
+    has_others: bool,
+) -> Result<ReplicaConfig> {
+    let (location, sync_interval) = location::read(replica, top, top_keys)?;
     let snapshot = replica.section("snapshot")?;
     // Litestream 0.5 ignores 0.3's keys, so a config that it accepts must not lose history by them.
     let setting = |key, old_key| {

@@ -27,6 +27,7 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
         policy: policy(&top, &dbs)?,
         allow_bury: top.flag("allow-bury")?.unwrap_or(false),
         top: &top,
+        keys: keys::read(&top)?,
     };
     // Accepted and unused: compaction always checks that its inputs have no gap.
     top.flag("verify-compaction")?;
@@ -40,7 +41,7 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
         heartbeat: heartbeat(&top)?,
         final_sync: final_sync(&top)?,
         logging: logging(&top.section("logging")?)?,
-        keys: keys::read(&top)?,
+        keys: top_level.keys.clone(),
         lease: LeaseSettings {
             is_enabled: top.flag("lease")?.unwrap_or(false),
             ttl: top.duration("lease-ttl")?,

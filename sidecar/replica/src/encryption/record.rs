@@ -73,7 +73,12 @@ impl Record {
         self.check_reader(keys, what)?;
         match keys.has_own_recipients() || self.recipients.is_empty() {
             true => Ok(()),
-            false => self.check_recipients(keys, what),
+            false => self.check_recipients(keys, what).map_err(|error| {
+                error.with_hint(format!(
+                    "name the recipients, the present ones or to change the key only the new, with \
+                     --age-recipient, in {RECIPIENT_VAR}, or in the config's age.recipients"
+                ))
+            }),
         }
     }
 
@@ -97,12 +102,23 @@ impl Record {
         }
     }
 
+    /// The same for the record at `key`. Whoever has no keys could not have listed an encrypted
+    /// replica, and so sends no request.
+    pub(crate) async fn check_stored(store: &SharedStore, key: &str) -> Result<()> {
+        if store.keys().is_empty() {
+            return Ok(());
+        }
+        Self::check_writer(Self::read(store, key).await?.as_ref(), store.keys(), "the replica")
+    }
+
     pub fn check_finished(&self, what: &str) -> Result<()> {
         if !self.unfinished {
             return Ok(());
         }
         Err(Error::of(Code::EncryptionUnfinished, format!("{what} is only partly encrypted"))
-            .with_hint("wait for `encrypt` to end, or run it again if it was interrupted"))
+            .with_hint(
+                "no turn can write until `encrypt` has ended; run it again if it was interrupted",
+            ))
     }
 
     fn check_recipients(&self, keys: &Keys, what: &str) -> Result<()> {
@@ -111,9 +127,13 @@ impl Record {
             return Ok(());
         }
         let message = format!("{what} is encrypted for {recipients}, but these keys are for {own}");
-        Err(Error::of(Code::EncryptionRecipientsDiffer, message).with_hint(format!(
-            "name every recipient with --age-recipient, in {RECIPIENT_VAR}, or in the config's \
-             age.recipients"
-        )))
+        let hint = match recipients.0.is_subset(&own.0) && !keys.has_own_recipients() {
+            true => "leave out the identities that are no longer recipients".into(),
+            false => format!(
+                "name exactly its recipients with --age-recipient, in {RECIPIENT_VAR}, or in the \
+                 config's age.recipients"
+            ),
+        };
+        Err(Error::of(Code::EncryptionRecipientsDiffer, message).with_hint(hint))
     }
 }

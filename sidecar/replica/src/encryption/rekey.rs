@@ -50,6 +50,13 @@ impl Rekeying {
             tracing::info!("the replica is encrypted for {recipients}");
             return Ok(());
         }
+        let names = replica.store.children(&replica.prefix).await.unwrap_or_default();
+        if names.iter().any(|name| name == "generations/") {
+            tracing::warn!(
+                "the files of Litestream 0.3 in generations/ stay as they are and never expire; \
+                 delete or move that folder"
+            );
+        }
         let state = match &self.before {
             Some(before) => format!("encrypted for {}", before.recipients()),
             None => "plain".into(),

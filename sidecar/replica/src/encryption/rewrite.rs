@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use base::{Error, Kind, Result, printable};
+use base::{Code, Error, Kind, Result, printable};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use store::encryption::{
@@ -13,7 +13,7 @@ use store::{Entry, Pace, Put, SharedStore};
 use super::Record;
 use crate::duplicate::{duplicate, ranges_of};
 use crate::timeline::Tags;
-use crate::{FileInfo, Replica};
+use crate::{FileInfo, Replica, listing};
 
 const HEADERS_AT_ONCE: usize = 32;
 /// Each holds a part of an upload, or a chunk, in memory.
@@ -29,6 +29,8 @@ pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 pub struct Survey {
     /// `None` has the plain ones.
     pub objects: BTreeMap<Option<KeyNames>, Vec<Entry>>,
+    /// How many files it has left beside the replica. They are never touched.
+    pub of_litestream_0_3: usize,
     pub rewritten: usize,
     /// Why some could not be rewritten.
     pub failures: Vec<Error>,
@@ -58,50 +60,74 @@ impl Survey {
     }
 }
 
-/// The replica's files, and the copies that its tags hold.
-async fn entries(replica: &Replica) -> Result<Vec<Entry>> {
-    let entries = replica.store.list(&replica.prefix).await?;
-    let catalog =
-        crate::listing::catalog(replica.store.capabilities().layout, &replica.prefix, &entries)?;
+/// Of the replica's files, and of the copies that its tags hold.
+async fn survey_files(replica: &Replica) -> Result<Survey> {
+    let (entries, prefix) = (replica.store.list(&replica.prefix).await?, &replica.prefix);
+    let catalog = listing::catalog(replica.store.capabilities().layout, prefix, &entries)?;
+    let of_litestream_0_3 = listing::written_by_0_3(prefix, &entries).count();
     let own = |&FileInfo { id, size, time }| Entry { key: replica.key(id), size, time };
     let copies = Tags::of(replica).copies_prefix();
     let tagged =
         entries.into_iter().filter(|it| it.key.starts_with(&copies) && it.key.ends_with(".ltx"));
-    Ok(catalog.iter().map(own).chain(tagged).collect())
+    let survey = Survey::of(&replica.store, catalog.iter().map(own).chain(tagged).collect());
+    Ok(Survey { of_litestream_0_3, ..survey.await? })
 }
 
 /// With the replica's record.
 pub async fn survey_replica(replica: &Replica) -> Result<(Survey, Option<Record>)> {
-    let record = Record::read(&replica.store, &replica.record_key()).await?;
-    Ok((Survey::of(&replica.store, entries(replica).await?).await?, record))
+    let key = replica.record_key();
+    futures::try_join!(survey_files(replica), Record::read(&replica.store, &key))
 }
 
-/// Only the replica's writer changes its recipients, so the keys must be for those.
-pub async fn rewrite_replica(replica: &Replica, progress: Progress<'_>) -> Result<Survey> {
-    let store = &replica.store;
-    let record = Record::read(store, &replica.record_key()).await?;
-    Record::check_writer(record.as_ref(), store.keys(), "the replica").map_err(
-        |error| match error.has_code(base::Code::EncryptionKeyWrong) {
-            true => error,
-            false => error.with_hint("first start `replicate` with these keys and recipients"),
-        },
-    )?;
+/// Where a replica `has_writer`, only that changes its recipients, since only a new TXID stops a
+/// writer with the old ones.
+pub async fn rewrite_replica(
+    replica: &Replica,
+    has_writer: bool,
+    progress: Progress<'_>,
+) -> Result<Survey> {
+    let (store, keys) = (&replica.store, replica.store.keys());
+    let (record, wanted) = (Record::read(store, &replica.record_key()).await?, Record::new(keys));
+    keys.check_writable()?;
+    record.iter().try_for_each(|record| record.check_change(keys, "it"))?;
+    if record.as_ref() != Some(&wanted) {
+        if has_writer {
+            let state = match record {
+                Some(record) => format!("still encrypted for {}", record.recipients()),
+                None => "not encrypted".into(),
+            };
+            return Err(Error::of(Code::EncryptionRecipientsDiffer, format!("it is {state}"))
+                .with_hint(
+                    "first start `replicate` with these keys; if nothing writes this replica any \
+                 more, pass --no-writer",
+                ));
+        }
+        // With no record, only the files tell whether these keys are the replica's.
+        let files = replica.list().await?;
+        if let Some(newest) = files.ends().pop()
+            && let Err(error) = replica.header(newest.id).await
+            && error.kind != Kind::Damaged
+        {
+            return Err(error);
+        }
+        wanted.write(store, &replica.record_key(), Put::OVERWRITE).await?;
+    }
     let rewrite = async |entry: &Entry| reseal(store, entry, &entry.key).await;
-    rewrite_all(store, async || entries(replica).await, rewrite, progress).await
+    rewrite_all(store, async || survey_files(replica).await, rewrite, progress).await
 }
 
-/// Has `rewrite` replace each listed object that is not for the store's recipients. It goes on past
+/// Has `rewrite` replace each surveyed object that is not for the store's recipients. It goes on past
 /// one that is damaged or that no identity opens.
 pub async fn rewrite_all(
     store: &SharedStore,
-    list: impl AsyncFn() -> Result<Vec<Entry>>,
+    survey: impl AsyncFn() -> Result<Survey>,
     rewrite: impl AsyncFn(&Entry) -> Result<()>,
     progress: Progress<'_>,
 ) -> Result<Survey> {
     let recipients = store.keys().recipient_names();
     let (mut rewritten, mut failures, mut failed) = (0, Vec::new(), BTreeSet::new());
     for pass in 0.. {
-        let survey = Survey::of(store, list().await?).await?;
+        let survey = survey().await?;
         let due: Vec<_> =
             survey.others(&recipients).filter(|it| !failed.contains(&it.key)).collect();
         if due.is_empty() || pass == PASSES_MAX {

@@ -199,10 +199,8 @@ impl Tags {
         if let Some(existing) = self.get(name).await? {
             return self.extend(existing, point, expires).await;
         }
-        // Whoever has no keys could not have listed an encrypted replica.
-        if let Some(key) = self.encryption.as_ref().filter(|_| !self.store.keys().is_empty()) {
-            let record = Record::read(&self.store, key).await?;
-            Record::check_writer(record.as_ref(), self.store.keys(), "the replica")?;
+        if let Some(key) = &self.encryption {
+            Record::check_stored(&self.store, key).await?;
         }
         let created = clock.now();
         let folder = format!("{}-{:016x}", created.as_second().max(0), clock.random() as u64);

@@ -175,17 +175,18 @@ impl Keys {
 
     /// The error for `what`, which is encrypted for `names`, when no identity opens it.
     pub fn cannot_open(&self, what: &str, names: &KeyNames) -> Error {
-        let (code, given) = match self.identities.is_empty() {
-            true => (Code::EncryptionKeyMissing, "no identity was given".into()),
-            false => (
-                Code::EncryptionKeyWrong,
-                format!("the wrong key was given ({})", self.identity_names()),
-            ),
-        };
-        Error::of(code, format!("{what} is encrypted for {names}, and {given}")).with_hint(format!(
-            "name the key's file with --age-identity, in {IDENTITY_VAR}, or in the config's \
-             age.identity-files; after a change of key, give the old one too until `encrypt` has run"
-        ))
+        let message = format!("{what} is encrypted for {names}, and");
+        if self.identities.is_empty() {
+            return Error::of(Code::EncryptionKeyMissing, message + " no identity was given").with_hint(format!(
+                "name the key's file with --age-identity, in {IDENTITY_VAR}, or in the config's \
+                 age.identity-files"
+            ));
+        }
+        let message = format!("{message} the wrong key was given ({})", self.identity_names());
+        Error::of(Code::EncryptionKeyWrong, message).with_hint(
+            "give the identity whose public key starts so; to change the key, give the old \
+             identity beside the new until `encrypt` has run",
+        )
     }
 }
 
