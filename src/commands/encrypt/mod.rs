@@ -123,8 +123,9 @@ async fn work_on(
         false => {
             let (replica, has_writer) =
                 (open(&like_its_files(location).await?), target.has_writer && !args.no_writer);
-            let survey = rewrite_replica(&replica, has_writer, &|done, all| line.bytes(done, all));
-            Ok((survey.await?, Some(Record::new(location.keys()))))
+            let progress = |done, all| line.bytes(done, all);
+            let survey = rewrite_replica(&replica, has_writer, &progress).await?;
+            Ok((survey, Some(Record::new(location.keys()))))
         }
     }
 }
