@@ -43,23 +43,38 @@ pub struct Spare {
     clock: SharedClock,
     /// The replica's newest state, when it was last looked at.
     at: Option<Header>,
+    /// The rule by which the database was then left as it is.
+    left_by: Option<Leave>,
     has_installed: bool,
     stray_writes: u32,
 }
 
 impl Spare {
     pub fn new(settings: Settings, replica: Replica, clock: SharedClock) -> Self {
-        Self { settings, replica, clock, at: None, has_installed: false, stray_writes: 0 }
+        Self {
+            settings,
+            replica,
+            clock,
+            at: None,
+            left_by: None,
+            has_installed: false,
+            stray_writes: 0,
+        }
     }
 
     pub fn txid(&self) -> Option<Txid> {
         self.at.map(|header| header.max)
     }
 
+    /// The TXID at which there is nothing to do under this rule.
+    pub fn settled_at(&self, leave: Leave) -> Option<Txid> {
+        self.txid().filter(|_| self.left_by.is_none_or(|it| it == leave))
+    }
+
     /// Installs the replica's newest state if that has changed. Returns whether it had.
     pub async fn follow(&mut self, leave: Leave) -> Result<bool> {
         let before = self.txid();
-        self.catch_up(leave, before).await.map(|()| self.txid() != before)
+        self.catch_up(leave, self.settled_at(leave)).await.map(|()| self.txid() != before)
     }
 
     /// Makes sure that the database has the newest state, and takes the next TXID with a file of no
@@ -69,7 +84,7 @@ impl Spare {
     pub async fn claim(&mut self, leave: Leave, warden: Arc<dyn Warden>) -> Result<bool> {
         self.catch_up(leave, None).await?;
         // Admission may yet refuse such a database, and must find the replica as it was.
-        let is_unproven = leave == Leave::Always && !self.has_installed;
+        let is_unproven = self.left_by == Some(Leave::Always);
         let Some(newest) = self.at.filter(|_| !is_unproven) else { return Ok(true) };
         let node = self.node().await?;
         let (txid, time) = (newest.max.next(), self.clock.now().max(newest.time));
@@ -115,10 +130,10 @@ impl Spare {
         if catalog.newest() == known && self.settings.db.exists() {
             return Ok(());
         }
-        self.at = Some(match self.left_at(leave, &catalog).await? {
-            Some(newest) => newest,
-            None => self.install(started?).await?,
-        });
+        (self.at, self.left_by) = match self.left_at(leave, &catalog).await? {
+            Some(newest) => (Some(newest), Some(leave)),
+            None => (Some(self.install(started?).await?), None),
+        };
         Ok(())
     }
 

@@ -10,6 +10,7 @@ use datastore::Event;
 use datastore::changes::LocalChanges;
 use datastore::lease::{self, LeaseState, LeaseStatus};
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use supervisor::turn::{Checkout, Standby, WriteTurn};
@@ -100,7 +101,7 @@ impl Session<'_> {
         let mut turn = match self.stands_by {
             true => {
                 let waiting = Error::of(Code::WriterBusy, "this standby does not have the lease");
-                self.wait(waiting.with_commits(Commits::NothingWritten), Duration::ZERO).await?
+                self.wait(waiting.with_commits(Commits::NothingWritten), None).await?
             }
             false => self.interruption.begin(&self.opened).await?,
         };
@@ -190,23 +191,23 @@ impl Session<'_> {
         options.new_datastore = false;
         options.local_changes.take_if(|choice| *choice == LocalChanges::Discard);
         let (pause, loss) = (options.lease_ttl / 3, self.loss.insert(loss).clone());
-        self.wait(loss, pause).await
+        self.wait(loss, Some(Instant::now() + pause)).await
     }
 
     /// Tries for the lease as often as it would have renewed it, or as a standby looks, and answers
     /// requests in between. `loss` is why they fail.
-    async fn wait(&mut self, loss: Error, first_pause: Duration) -> Result<WriteTurn> {
+    async fn wait(&mut self, loss: Error, mut next_try: Option<Instant>) -> Result<WriteTurn> {
         let pause = self.opened.options.lease_ttl / 3;
         let pause = if self.stands_by { pause.min(STANDBY_INTERVAL) } else { pause };
-        let (mut next_try, mut standby) = (Instant::now() + first_pause, Standby::default());
+        let mut standby = Standby::default();
         loop {
             tokio::select! {
                 biased;
                 cancelled = self.interruption.cancelled() => return Err(Error { commits: loss.commits, ..cancelled }),
-                () = sleep_until(next_try) => match self.try_to_begin(&mut standby).await {
+                _ = OptionFuture::from(next_try.map(sleep_until)) => match self.try_to_begin(&mut standby).await {
                     Ok(Some(turn)) => return Ok(turn),
                     Err(error) if error.kind != Kind::Unavailable => return Err(error),
-                    _ => next_try = Instant::now() + pause,
+                    _ => next_try = Some(Instant::now() + pause),
                 },
                 line = self.requests.recv() => say(match line.map(|line| line.request) {
                     None => return Err(loss),
@@ -233,7 +234,9 @@ impl Session<'_> {
             let Some(wait) = wait else { return Ok(None) };
             self.opened.options.lease_wait = wait;
         }
-        self.interruption.begin(&self.opened).await.map(Some)
+        let mut turn = self.interruption.begin(&self.opened).await?;
+        standby.add_to(&mut turn.ready);
+        Ok(Some(turn))
     }
 }
 

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use base::{Code, Error, Result};
+use base::{Code, Error, Kind, Result};
 use daemon::config::LeaseSettings;
 use datastore::holder::Machine;
 use datastore::lease::{Lease, Watch};
@@ -150,17 +150,16 @@ impl Instance {
         let mut refused = None;
         let outcome = match cause {
             Some(Cause::NotAdmitted(_, error))
-                if term.fence == Fence::FIRST && error.has_code(Code::ReplicaWouldBeBuried) =>
+                if term.fence == Fence::FIRST && is_wrong_file(&error) =>
             {
                 // The next start must refuse it too, as that of plain `replicate` would.
                 return term.lease().withdraw().await.and(Err(error));
             }
             Some(Cause::NotAdmitted(db, error) | Cause::Halted(db, error)) => {
-                let is_buried = error.has_code(Code::ReplicaWouldBeBuried);
-                refused = is_buried.then_some(db);
+                refused = is_wrong_file(&error).then_some(db);
                 let is_outrun = error.has_code(Code::ReplicaHasAnotherWriter);
                 self.lookout.not_before = Instant::now() + PAUSE_AFTER_FAILURE;
-                match is_buried || is_outrun || !is_final(&error, false) {
+                match refused.is_some() || is_outrun || !is_final(&error, false) {
                     true => {
                         error!(%error, "a database is not being replicated; standing by");
                         Ok(())
@@ -191,4 +190,9 @@ impl Instance {
         }
         self.lookout.watch.given_up(term.lease().state());
     }
+}
+
+/// Whether the replica's state in place of the database would mend it.
+fn is_wrong_file(error: &Error) -> bool {
+    error.has_code(Code::ReplicaWouldBeBuried) || error.kind == Kind::Damaged
 }

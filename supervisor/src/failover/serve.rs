@@ -22,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
 use super::application::{self, Outcome};
+use super::board::Role;
 use super::configured::Configured;
 use super::endpoints::Endpoints;
 use super::instance::Instance;
@@ -175,11 +176,17 @@ impl Process {
 
     async fn run(&mut self, term: &Term, service: &Service) -> Outcome {
         let board = self.endpoints.board.clone();
+        let post = |cause: &Cause| {
+            board.send_modify(|posted| {
+                posted.is_ready = false;
+                // Its last uploads may go on failing long after another has taken over.
+                if matches!(cause, Cause::Lapsed | Cause::Lost(_)) {
+                    (posted.facts.role, posted.facts.holder) = (Role::Standby, None);
+                }
+            });
+        };
         let halted = service.halted().map(|(db, error)| Cause::Halted(db, error));
-        let mut cause = pin!(
-            application::cause(term, halted)
-                .inspect(|_| board.send_modify(|posted| posted.is_ready = false))
-        );
+        let mut cause = pin!(application::cause(term, halted).inspect(post));
         let admitted = tokio::select! {
             biased;
             () = self.stopped() => return Outcome::Exit(Ok(None)),

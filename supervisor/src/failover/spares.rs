@@ -67,7 +67,7 @@ impl Spares {
     /// Returns whether any replica had changed.
     pub async fn follow(&mut self, leave: Leave) -> Result<bool> {
         self.each(leave, |Step { spare, leave, newest }| {
-            let is_current = newest.is_some() && newest == spare.txid();
+            let is_current = newest.is_some() && newest == spare.settled_at(leave);
             async move { Ok(!is_current && spare.follow(leave).await?) }.boxed()
         })
         .await

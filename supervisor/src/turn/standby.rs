@@ -5,7 +5,7 @@ use std::time::Duration;
 use base::Result;
 use datastore::lease::{self, Availability};
 
-use super::{Checkout, Options, read};
+use super::{CaughtUp, Checkout, Options, Ready, read};
 
 /// How long a standby stays in the queue before it brings its copy up to date again.
 const QUEUE_TIME: Duration = Duration::from_secs(5);
@@ -14,6 +14,7 @@ const QUEUE_TIME: Duration = Duration::from_secs(5);
 pub struct Standby {
     /// Who had the lease at the last look.
     holder: Option<String>,
+    caught_up: CaughtUp,
 }
 
 impl Standby {
@@ -27,9 +28,17 @@ impl Standby {
             Availability::Free(_) => return Ok(Some(QUEUE_TIME)),
             Availability::Taken(holder) => holder,
         };
-        read(checkout, options).await?;
+        let CaughtUp { restored, dropped } = read(checkout, options).await?.caught_up;
+        self.caught_up.restored |= restored;
+        self.caught_up.dropped |= dropped;
         // Behind short turns the lease is hardly ever seen free, and only the queue leads to it.
         let has_moved = self.holder.replace(holder.clone()).is_some_and(|last| last != holder);
         Ok(has_moved.then_some(QUEUE_TIME))
+    }
+
+    /// The caller must hear of the restores during its wait as of one at the start of its turn.
+    pub fn add_to(&self, ready: &mut Ready) {
+        ready.restored |= self.caught_up.restored;
+        ready.dropped |= self.caught_up.dropped;
     }
 }

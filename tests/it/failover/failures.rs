@@ -150,3 +150,19 @@ fn a_write_to_a_standbys_file_is_kept_and_never_replicated() {
     assert!(matches!(&instances[1].kept_copies()[..], [kept] if tokens(kept).contains("stray")));
     assert!(!tokens(&cluster.sandbox.restore(Tool::Ours, &cluster.replica, &[])).contains("stray"));
 }
+
+#[test]
+fn a_last_holders_file_that_was_spoilt_is_kept_and_replaced() {
+    let cluster = Cluster::new(Kind::Folder, PATIENT);
+    let mut instances = [cluster.holder("a", &[])];
+    let older = cluster.sandbox.restore(Tool::Ours, &cluster.replica, &[]);
+    sql(&cluster, &older, "DELETE FROM told; INSERT INTO told VALUES ('other')");
+    for (count, file) in [(1, cluster.sandbox.write_file("garbage", [7; 8192])), (2, older)] {
+        instances[0].daemon.stop().assert_ok();
+        fs::rename(file, &instances[0].db).unwrap();
+        instances = [cluster.holder("a", &[])];
+        assert_eq!(instances[0].kept_copies().len(), count);
+    }
+    instances[0].daemon.stop().assert_ok();
+    assert!(cluster.check_restore(Tool::Ours).is_empty());
+}

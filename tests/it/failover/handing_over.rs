@@ -77,22 +77,30 @@ fn a_standby_follows_an_idle_holder_that_wakes_up() {
     cluster.finish(&mut instances);
 }
 
+/// Linux counts the bytes that a process reads from files. On a folder, that includes its downloads.
+#[cfg(target_os = "linux")]
 #[test]
-fn a_warm_standby_downloads_no_image_when_it_takes_over() {
-    let cluster = Cluster::new(Kind::S3, PATIENT);
-    App::open(cluster.db("a")).grow_to(3_000_000);
-    let mut instances = [cluster.holder("a", &[]), cluster.standby("b")];
-    instances[1].proxy.as_ref().unwrap().take_traffic();
-    cluster.fail_over(&mut instances, Failure::Terminate);
-    let traffic = instances[1].proxy.as_ref().unwrap().traffic();
-    let is_image = |it: &Request| {
-        it.target.contains("/0000000000000001-")
-            && it.header("range").is_none_or(|range| range != "bytes=0-99")
-    };
-    assert_eq!(traffic.count(|it| it.is_download() && is_image(it)), 0, "{:#?}", traffic.requests);
-    assert!(
-        traffic.requests.iter().all(|it| it.body_bytes < 500_000 || !it.target.contains("/0000/"))
+fn a_standby_takes_over_without_reading_or_downloading_the_database() {
+    const BYTES: u64 = 12_000_000;
+    // A compaction would read the replica.
+    let mut cluster = Cluster::new(
+        Kind::Folder,
+        &format!(
+            "{PATIENT}\nlevels: [{{interval: 876000h}}]\nsnapshot: {{interval: 876000h, retention: 876000h}}"
+        ),
     );
+    cluster.pace = 0.0;
+    App::open(cluster.db("a")).grow_to(BYTES);
+    let mut instances = [cluster.holder("a", &[]), cluster.standby("b")];
+    let io = format!("/proc/{}/io", instances[1].daemon.pid());
+    let read = || {
+        let counts = std::fs::read_to_string(&io).unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse::<u64>().ok()).unwrap()
+    };
+    let before = read();
+    instances[0].daemon.stop().assert_ok();
+    cluster.acknowledged(0, |name| name == "b");
+    assert!(read() - before < BYTES / 4, "{} bytes", read() - before);
     assert_eq!(cluster.finish(&mut instances), 0);
 }
 

@@ -95,7 +95,8 @@ fn a_standby_keeps_its_copy_current_and_is_ready_when_the_turn_is_its_own() {
     }
     holder.close_stdin();
     holder.wait().assert_ok();
-    assert_eq!(next(&mut standby)["ready"], true);
+    let ready = next(&mut standby);
+    assert_eq!([&ready["ready"], &ready["restored"]], [true, true]);
     b.commit();
     assert_confirms(&mut standby);
     assert_eq!(a.published_rows(), 3);

@@ -426,10 +426,14 @@ impl Shared {
     }
 
     async fn renew_every(self: Arc<Self>, interval: Duration) {
-        let mut pause = interval;
+        // A watch has to list the lease until it has a heartbeat to read.
+        let mut progress = self.progress.subscribe();
+        let _ = tokio::time::timeout(interval, async {
+            drop(progress.wait_for(Option::is_some).await)
+        })
+        .await;
         loop {
-            tokio::time::sleep(pause).await;
-            pause = match self.renew().await {
+            let pause = match self.renew().await {
                 Err(error) if error.has_code(Code::WriterFenced) => return,
                 Err(error) => {
                     tracing::debug!(%error, "the lease was not renewed");
@@ -437,6 +441,7 @@ impl Shared {
                 }
                 Ok(()) => interval,
             };
+            tokio::time::sleep(pause).await;
         }
     }
 

@@ -11,6 +11,9 @@ use super::keys::{Key, Listing, list};
 use super::state::{LeaseState, lease_part, read_listed};
 use crate::{Datastore, Fence};
 
+/// Nothing shows an operator's release but a listing, so silence gets one this often.
+const SILENCE_MAX: Duration = Duration::from_secs(5);
+
 pub struct Watch {
     datastore: Datastore,
     /// At the highest fence that has been seen. It stays if its keys are deleted.
@@ -18,14 +21,15 @@ pub struct Watch {
     listing: Listing,
     /// The uptime at which the lease was last seen to change.
     changed: Duration,
+    listed: Duration,
     /// After an outage that the holder may have shared, it has until then to renew.
     excused_until: Duration,
 }
 
 impl Watch {
     pub fn new(datastore: Datastore) -> Self {
-        let (changed, excused_until) = Default::default();
-        Self { datastore, lease: None, listing: Listing::default(), changed, excused_until }
+        let (changed, listed, excused_until) = Default::default();
+        Self { datastore, lease: None, listing: Listing::default(), changed, listed, excused_until }
     }
 
     /// `None` if it has never been taken.
@@ -67,7 +71,10 @@ impl Watch {
     async fn read(&mut self, now: Duration) -> Result<Option<LeaseState>> {
         let datastore = &self.datastore;
         let is_punctual = |lease: &LeaseState| {
-            !lease.released && lease.renewed_at.is_some() && now - self.changed < lease.ttl() / 2
+            let is_news_recent =
+                now - self.changed.max(self.listed) < SILENCE_MAX.min(lease.ttl() / 2);
+            let is_alive = lease.renewed_at.is_some() && now - self.changed < lease.ttl();
+            !lease.released && is_alive && is_news_recent
         };
         if let Some(known) = self.lease.clone().filter(is_punctual) {
             let key = Key::Heartbeat.at(datastore, known.fence);
@@ -76,7 +83,7 @@ impl Watch {
                 return Ok(Some(lease));
             }
         }
-        self.listing = list(datastore).await?;
+        (self.listing, self.listed) = (list(datastore).await?, now);
         let is_over =
             |lease: &LeaseState| lease.released && self.listing.highest() == Some(lease.fence);
         match &self.lease {
