@@ -80,3 +80,41 @@ fn a_key_from_a_pipe_reaches_the_sidecar_and_inner_commands_and_no_file() {
         }
     }
 }
+
+#[test]
+fn each_of_several_replicas_has_its_own_keys_and_a_locked_one_is_not_passed_over() {
+    let sandbox = sandbox();
+    let mut app = App::open(sandbox.path("app.db"));
+    let [plain, one, two] = [(); 3].map(|()| sandbox.backend(Kind::Folder));
+    let configure = |replicas: &[(&str, &Backend, &str)]| {
+        let line = |(name, place, key): &(&str, &Backend, &str)| {
+            let age = if key.is_empty() {
+                String::new()
+            } else {
+                format!("age: {{identity-files: {key}}}")
+            };
+            format!("  - {{name: {name}, url: '{}', {age}}}\n", place.url())
+        };
+        let replicas: String = replicas.iter().map(line).collect();
+        sandbox.write_file("c.yml", format!("dbs:\n- path: app.db\n  replicas:\n{replicas}"));
+    };
+    let all = [("plain", &plain, ""), ("one", &one, "one.key"), ("two", &two, "two.key")];
+    for replicas in [&all[..], &all[1..]] {
+        app.step();
+        configure(replicas);
+        sandbox.sidecar(["replicate", "-once", "-config", "c.yml"]).ok();
+    }
+    assert_all_for(&one, ONE);
+    assert_all_for(&two, TWO);
+    sandbox.restore(Tool::Litestream, &plain, &[]);
+
+    let restore = || sandbox.sidecar(["restore", "-config", "c.yml", "-o", "out.db", "app.db"]);
+    configure(&[all[0], ("one", &one, "two.key")]);
+    assert_refused(restore(), WRONG);
+    configure(&[all[0], ("one", &one, "")]);
+    assert_refused(restore(), MISSING);
+    configure(&all);
+    restore().ok();
+    assert_same_rows(&app.path, sandbox.path("out.db"));
+    sandbox.sidecar(["encrypt", "--check", "--config", "c.yml"]).ok().assert_says("Replicas: 2");
+}
