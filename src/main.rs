@@ -18,11 +18,13 @@ use std::process::ExitCode;
 const BLOCKING_THREADS_MAX: usize = 24;
 
 fn main() -> ExitCode {
-    base::sys::platform::tune_allocator();
     let (command, dialect) = match parse::parse(std::env::args_os().skip(1).collect()) {
         Ok(parsed) => parsed,
         Err(status) => return status,
     };
+    if !command.needs_several_heaps() {
+        base::sys::platform::tune_allocator();
+    }
     logging::install();
     if dialect == cli::Dialect::Litestream {
         logging::as_litestream();

@@ -110,6 +110,11 @@ pub enum Command {
 }
 
 impl Command {
+    /// Whether its threads allocate so much that they would queue for a single heap.
+    pub fn needs_several_heaps(&self) -> bool {
+        matches!(self, Self::Data(args) if args.is_compaction())
+    }
+
     pub async fn run(self) -> base::Result<ExitCode> {
         match self {
             Self::Replicate(args) => replicate::run(args).await,

@@ -3,13 +3,13 @@
 //! Each partition is replayed from its oldest stored commit, and its snapshot is checked on the
 //! way. A high water above every version in the commits is normal: restores leave those.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
 use base::{Kind, Result, printable};
 use serde::Serialize;
 
-use crate::format::{Commit, Op, Partition, Sha256, Version, is_reserved_name};
+use crate::format::{Commit, Metadata, Model, Op, Partition, Sha256, Version, is_reserved_name};
 use crate::log::{Detail, Log, NEWEST, locate_damage, partition_of, unreadable, unsigned};
 use crate::lookup;
 use crate::rules::{Mode, Records, Reuse, State};
@@ -44,6 +44,13 @@ pub enum Finding {
         partition: Partition,
         message: String,
     },
+    /// A name that its model cannot save, since version 0.1.0 wrote its latest version as `manual`.
+    Locked {
+        #[serde(flatten)]
+        partition: Partition,
+        name: String,
+        version: Version,
+    },
 }
 
 impl Display for Finding {
@@ -51,6 +58,11 @@ impl Display for Finding {
         match self {
             Self::Damage { message } => write!(f, "damage: {message}"),
             Self::Refused { partition, message } => write!(f, "refused: {partition}: {message}"),
+            Self::Locked { partition, name, version } => write!(
+                f,
+                "locked: {partition}: version {version} of \"{}\" keeps the model from saving that name",
+                printable(name)
+            ),
             Self::Reuse { partition, seq, name, version, same_content } => {
                 let content = match same_content {
                     Some(true) => "with the same content",
@@ -126,7 +138,17 @@ impl<'a> Auditor<'a> {
 
     fn partition(&mut self, of: &Partition) -> Result<()> {
         let log = self.log;
-        let mut state = self.base(of)?;
+        // The default model has no definition, so there is nobody to lock out.
+        let model = of.model().filter(|it| *it != Model::default() && of.flaw().is_none());
+        let mut taken_over = BTreeSet::new();
+        let mut note_owner = |metadata: &Metadata| {
+            if model.as_ref().is_some_and(|model| metadata.is_taken_over(model)) {
+                taken_over.insert((metadata.name.clone(), metadata.version));
+            } else if !taken_over.is_empty() {
+                taken_over.remove(&(metadata.name.clone(), metadata.version));
+            }
+        };
+        let mut state = self.base(of, &mut note_owner)?;
         let mut snapshot = None;
         let readable = self.attempt(format!("the snapshot of {of}"), |_| {
             log.snapshot(of, Detail::Records).map(|found| snapshot = found)
@@ -153,6 +175,7 @@ impl<'a> Auditor<'a> {
             let commit = stored.parse()?;
             self.audit.commits += 1;
             self.count(of, commit.chunks());
+            commit.versions().for_each(&mut note_owner);
             let folded = "SELECT seq FROM compacted_txns WHERE namespace = ?1 AND partition = ?2 AND txn_id = ?3";
             if let Some(seq) = log.number(folded, (&of.namespace, &of.key, &commit.txn_id))? {
                 self.damage(of, format!("commit {} repeats the txnId of commit {seq}", commit.seq));
@@ -187,6 +210,17 @@ impl<'a> Auditor<'a> {
             self.damage(of, format!("its snapshot at seq {snapshot_seq} is past its last commit"));
         }
         self.live_versions(of, &state);
+        for (name, version) in taken_over {
+            // An expired name has no `latest` record, and no owner.
+            let is_shown = model
+                .as_ref()
+                .zip(state.records.as_ref())
+                .is_some_and(|(model, records)| records.contains_key(&model.latest_key(&name)));
+            let latest = state.names.get(&name).and_then(|it| it.live.last());
+            if is_shown && latest == Some(version) && !is_reserved_name(&name) {
+                self.audit.findings.push(Finding::Locked { partition: of.clone(), name, version });
+            }
+        }
         Ok(())
     }
 
@@ -213,11 +247,12 @@ impl<'a> Auditor<'a> {
     }
 
     /// The state at the compaction point, as far as the `base_*` tables record it.
-    fn base(&mut self, of: &Partition) -> Result<State> {
+    fn base(&mut self, of: &Partition, mut visit: impl FnMut(&Metadata)) -> Result<State> {
         let log = self.log;
         let mut state = State::empty(&of.key);
         state.seq = log.seq_in("compacted_partitions", of)?.unwrap_or(0);
         lookup::each_base_version(log, of, |live| {
+            visit(&live);
             state.raise(&live.name, live.version).live.insert(live.version)
         })?;
         lookup::each_base_record(log, of, |key, content| {

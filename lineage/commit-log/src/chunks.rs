@@ -11,11 +11,12 @@ use base::mutex::lock;
 use base::{Code, Context, Error, Kind, Result, printable};
 use bytes::Bytes;
 use futures::future::try_join_all;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use sha2::Digest;
 use store::encryption::{Envelope, HEADER_BYTES_MAX, KeyNames, Opener, seal, stored_bytes_max};
 use store::{Entry, Put, SharedStore};
 use tokio::sync::Semaphore;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::format::{Blob, Content, INLINE_BYTES_MAX, Part, Sha256};
 
@@ -59,23 +60,25 @@ impl Chunks {
             let mut bytes = Vec::new();
             return Ok(reader.read_to_end(&mut bytes).map(|_| Content::Inline(bytes))?);
         }
-        let (whole, seen) =
-            (Arc::new(Mutex::new(sha2::Sha256::new())), Mutex::new(BTreeSet::new()));
+        let (whole, seen) = (tokio::sync::Mutex::new(Whole::new()), Mutex::new(BTreeSet::new()));
         // Faulting in a new buffer for each chunk costs as much as hashing it.
         let spare = Mutex::new(Vec::new());
-        let cut = stream::try_unfold((reader, whole.clone()), |(mut reader, whole)| {
+        let cut = stream::try_unfold(reader, |mut reader| {
             let fresh = || Vec::with_capacity(size.min(CHUNK_BYTES) as usize);
-            let mut bytes = lock(&spare).pop().unwrap_or_else(fresh);
-            blocking(move || {
+            let (mut bytes, whole) = (lock(&spare).pop().unwrap_or_else(fresh), &whole);
+            let read = blocking(move || {
                 bytes.clear();
-                reader
-                    .by_ref()
-                    .take(CHUNK_BYTES)
-                    .read_to_end(&mut bytes)
-                    .during(|| "read the input")?;
-                lock(&whole).update(&bytes);
-                Ok((!bytes.is_empty()).then(|| (Bytes::from(bytes), (reader, whole))))
-            })
+                let read = reader.by_ref().take(CHUNK_BYTES).read_to_end(&mut bytes);
+                read.during(|| "read the input").map(|_| (Bytes::from(bytes), reader))
+            });
+            async move {
+                let (bytes, reader) = read.await?;
+                if bytes.is_empty() {
+                    return Ok(None);
+                }
+                whole.lock().await.add(vec![bytes.clone()]).await;
+                Ok(Some((bytes, reader)))
+            }
         });
         let store = async |bytes: Bytes| {
             let hashed = bytes.clone();
@@ -101,7 +104,7 @@ impl Chunks {
         if parts.is_empty() {
             return Err(Error::failed("the input was emptied while it waited to be read"));
         }
-        let sha256 = Sha256(lock(&whole).finalize_reset().into());
+        let sha256 = whole.lock().await.digest().await;
         let parts = (parts.len() > 1).then_some(parts);
         Ok(Content::Blob(Blob { sha256, size: done, parts, legacy_key: None }))
     }
@@ -164,25 +167,34 @@ impl Chunks {
             Content::Inline(bytes) => return write(bytes),
             Content::Blob(blob) => blob,
         };
-        let load = |part| self.load(namespace, part);
+        // On tasks of their own, loads go on while this one waits for anything else.
+        let load = |part| {
+            let (chunks, namespace) = (self.clone(), namespace.to_owned());
+            let task = tokio::spawn(async move { chunks.load(&namespace, part).await });
+            AbortOnDropHandle::new(task).map(|loaded| loaded.map_err(Error::failed)?)
+        };
         let mut loaded = stream::iter(blob.pieces()).map(load).buffered(CHUNKS_AT_ONCE - 1);
-        let (mut whole, mut done) = (sha2::Sha256::new(), 0);
+        // The digest of a lone chunk is that of the whole.
+        let (mut whole, mut done) = (blob.parts.is_some().then(Whole::new), 0);
         let mut next = loaded.try_next().await?;
         while let Some(chunk) = next {
             done += chunk.iter().map(|range| range.len() as u64).sum::<u64>();
-            let expected = (done == blob.size).then_some(blob.sha256);
-            let hand_over = blocking(move || {
-                chunk.iter().for_each(|range| whole.update(range));
-                if let Some(sha256) = expected.filter(|it| whole.clone().finalize()[..] != it.0) {
-                    return Err(damaged(format!(
-                        "the parts of blob {sha256} do not make up its digest"
-                    )));
+            let hand_over = async {
+                if let Some(whole) = &mut whole {
+                    whole.add(chunk.clone()).await;
+                    if done == blob.size && whole.digest().await != blob.sha256 {
+                        let sha256 = blob.sha256;
+                        return Err(damaged(format!(
+                            "the parts of blob {sha256} do not make up its digest"
+                        )));
+                    }
                 }
-                chunk.into_iter().try_for_each(|range| write(&range))?;
-                Ok((whole, write))
-            });
+                let written =
+                    move || chunk.into_iter().try_for_each(|it| write(&it)).map(|()| write);
+                blocking(written).await
+            };
             let (handed, following) = tokio::join!(biased; hand_over, loaded.try_next());
-            ((whole, write), next) = (handed?, following?);
+            (write, next) = (handed?, following?);
             (self.progress)(done, blob.size);
         }
         Ok(())
@@ -303,6 +315,31 @@ impl Chunks {
             (self.progress)(done, total);
         }
         Ok(flaws)
+    }
+}
+
+/// The digest of a whole content. It cannot be shared among threads, so it gets one to itself.
+struct Whole(AbortOnDropHandle<sha2::Sha256>);
+
+impl Whole {
+    fn new() -> Self {
+        Self::after(sha2::Sha256::new(), Vec::new())
+    }
+
+    fn after(earlier: sha2::Sha256, slices: Vec<Bytes>) -> Self {
+        let hash = move || slices.into_iter().fold(earlier, Digest::chain_update);
+        Self(AbortOnDropHandle::new(tokio::spawn(blocking(hash))))
+    }
+
+    /// Waits only for what was added before.
+    async fn add(&mut self, slices: Vec<Bytes>) {
+        *self = Self::after((&mut self.0).await.expect("hashing does not panic"), slices);
+    }
+
+    async fn digest(&mut self) -> Sha256 {
+        let hashed = (&mut self.0).await.expect("hashing does not panic");
+        *self = Self::after(hashed.clone(), Vec::new());
+        Sha256(hashed.finalize().into())
     }
 }
 

@@ -21,6 +21,9 @@ struct Kept {
     unpublished: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     records: Option<Records>,
+    /// The fence of the datastore's last writer when the records were saved.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retired: Option<Fence>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,7 +52,7 @@ pub(crate) async fn keep_uploads(
     lineage: Fence,
     newest: Txid,
 ) -> Result<Event> {
-    let record = Kept { unpublished: true, records: None };
+    let record = Kept { unpublished: true, ..Kept::default() };
     datastore.ensure(&Part::Kept.key(lineage), &record).await?;
     Ok(Event::Warning(format!(
         "an earlier writer uploaded commits that it never published, up to TXID {newest} of \
@@ -70,6 +73,15 @@ pub async fn started_at(datastore: &Datastore, lineage: Fence) -> Result<Option<
     Ok(kept.and_then(|it| it.start.as_ref()?.started_at.parse().ok()))
 }
 
+/// For each kept lineage, the fences between which it was written. One that is not retired has no end.
+pub(crate) async fn spans(datastore: &Datastore) -> Result<Vec<(Fence, Option<Fence>)>> {
+    let state = state::read_unchecked(datastore, &mut StateCache::default()).await?;
+    let kept: Vec<_> =
+        state.lineages.values().filter(|it| it.is_kept()).map(|it| it.fence).collect();
+    let span = |fence| async move { Ok((fence, read(datastore, fence).await?.retired)) };
+    try_join_all(kept.into_iter().map(span)).await
+}
+
 /// Keeps a lineage below the current one, and moves its records into `kept.json`.
 pub(crate) async fn retire(datastore: &Datastore, lineage: &Lineage) -> Result<()> {
     // Records are deleted only once they are saved. If they are not saved yet, `lineage` has all.
@@ -77,6 +89,8 @@ pub(crate) async fn retire(datastore: &Datastore, lineage: &Lineage) -> Result<(
     if kept.records.is_none() {
         let Lineage { start, head, confirmed, .. } = lineage.clone();
         kept.records = Some(Records { start, head, confirmed });
+        let state = state::read_lineages(datastore, &mut StateCache::default()).await?;
+        kept.retired = state.current().map(|head| head.writer_fence);
         let key = Part::Kept.key(lineage.fence);
         datastore.overwrite(&key, &kept).await?;
     }

@@ -144,7 +144,8 @@ pub enum Action {
     ///
     /// Version 0.1.0 stored them as typed. Every live version keeps its number and its content, and
     /// every spent number stays spent. A name that is taken in the new place gets a suffix, such as
-    /// -1. Each move is printed.
+    /// -1. Each move is printed. A name that locks its model out gets a new version with the same
+    /// content, which the model owns.
     #[command(after_help = "Examples:
   swamp-sidecar data repair --db commits.db --replica s3://acme/team")]
     Repair {
@@ -170,4 +171,10 @@ fn parse_age(text: &str) -> Result<Duration, &'static str> {
     let age = text.parse::<Span>().and_then(|span| span.to_duration(days_are_24_hours));
     age.and_then(Duration::try_from)
         .map_err(|_| "an age is a number and a unit, s, m, h, d or w, as in 30d or 1h30m")
+}
+
+impl Args {
+    pub fn is_compaction(&self) -> bool {
+        matches!(self.action, Action::Compact { .. })
+    }
 }

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use base::clock::blocking;
-use base::{Code, Context, Error, Result};
+use base::{Code, Context, Error, Result, printable};
 use commit_log::{
     Audit, Author, Data, Finding, Input, Listed, PutOptions, Removed, RepairStep, Version,
 };
@@ -148,7 +148,10 @@ async fn repair(opened: &Opened, data: &Data) -> Result<ExitCode> {
     }
     let copied = write(opened, async |author| {
         let moved = data.repair(author, RepairStep::Copy).await?;
-        let lines: Vec<_> = moved.iter().map(|moved| format!("Copied {moved}")).collect();
+        let mut lines: Vec<_> = moved.iter().map(|moved| format!("Copied {moved}")).collect();
+        for (of, name, version) in data.unlock(author).await? {
+            lines.push(format!("Unlocked \"{}\" of {of} with version {version}", printable(&name)));
+        }
         Ok(if lines.is_empty() { "No name needs to move".into() } else { lines.join("\n") })
     });
     let status = copied.await?;
@@ -199,8 +202,9 @@ fn report(audit: &Audit, json: bool) -> Result<()> {
         return Ok(());
     }
     let problems = count(audit.findings.len() as u64, "problem");
-    let hint = match audit.findings.iter().any(|it| matches!(it, Finding::Refused { .. })) {
-        true => "`swamp-sidecar data repair` moves what swamp refuses to where it can read it",
+    let is_repairable = |it| matches!(it, &Finding::Refused { .. } | &Finding::Locked { .. });
+    let hint = match audit.findings.iter().any(is_repairable) {
+        true => "`swamp-sidecar data repair` moves what swamp refuses, and unlocks names",
         false => {
             "put the content of a reused version or of a bad chunk again; for other damage, compare another checkout's copy"
         }

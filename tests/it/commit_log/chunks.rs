@@ -233,6 +233,38 @@ fn a_kept_lineage_is_not_chosen_while_a_chunk_of_its_is_swept() {
 }
 
 #[test]
+fn a_kept_lineages_chunks_outlast_the_sweep_and_the_history_until_it_is_dropped() {
+    let team = Team::on(Kind::Folder);
+    let [content, later] = ["x", "y"].map(|letter| letter.repeat(9000));
+    let lineage = |words: &str| {
+        let url = team.datastore.url();
+        team.sandbox.sidecar(["lineage"]).args(words.split(' ')).args(["--replica", &url]).ok();
+    };
+    let has_copy = |content: &str| {
+        let name = key_of(content.as_bytes()).replace("_blobs", "_history/chunks");
+        team.datastore.keys().iter().any(|key| key.starts_with(&name))
+    };
+    team.put("a", "n", &content);
+    team.shutdown("a");
+    team.datastore.put("_control/lineage/000000000001/kept.json", "{}");
+    team.data("b", "delete n");
+    team.put("b", "later", &later);
+    team.data("b", "delete later");
+    team.data("b", "compact --keep 0");
+    team.shutdown("b");
+    assert!(has_copy(&content) && has_copy(&later));
+    [&content, &later].iter().for_each(|it| team.datastore.delete(&key_of(it.as_bytes())));
+
+    lineage("retention --all 0 --hourly 0");
+    assert!(has_copy(&content) && !has_copy(&later));
+    lineage("choose 1");
+    assert_eq!(team.data("c", "get n"), content);
+    team.shutdown("c");
+    ["drop 1", "drop 2", "retention --all 0 --hourly 0"].into_iter().for_each(lineage);
+    assert!(!has_copy(&content));
+}
+
+#[test]
 fn slow_chunks_show_their_progress_on_a_terminal() {
     let mut team = Team::on(Kind::S3);
     let (proxy, proxied) = team.datastore.proxied();

@@ -71,6 +71,40 @@ async fn a_version_takes_the_owner_tags_and_retention_of_the_latest() {
 }
 
 #[tokio::test]
+async fn an_audit_finds_the_locked_names_and_a_repair_gives_them_back() {
+    for is_compacted in [false, true] {
+        let log = Fixture::at(13);
+        let take_over = |name, version| {
+            plant(&log.db, old_save_ops("command/shell", name, version, "taken over"));
+        };
+        let expected = plant_owned(&log, "owned", 1, ID, json!({}));
+        [("owned", 2), ("first", 1), ("given back", 1), ("gone", 1)]
+            .into_iter()
+            .for_each(|(name, version)| take_over(name, version));
+        log.put("given back", "by a put").await;
+        log.delete("gone").await;
+        if is_compacted {
+            log.compact(0).await;
+        }
+        let findings = log.findings().await;
+        assert!(
+            matches!(&findings[..], [first, owned] if first.contains("version 1 of \"first\"")
+                && owned.starts_with("locked: ") && owned.contains("version 2 of \"owned\"")),
+            "{findings:?}"
+        );
+        assert!(log.read_as_swamp().is_err());
+
+        assert_eq!(log.data.unlock(&author(1)).await.unwrap().len(), 2);
+        assert_eq!(settings(&last_metadata(&log.db)), expected);
+        for (name, version) in [("first", 1), ("first", 2), ("owned", 2), ("owned", 3)] {
+            assert_eq!(log.get(name, version).await, b"taken over");
+        }
+        log.assert_sound().await;
+        assert_eq!(log.data.unlock(&author(1)).await.unwrap(), []);
+    }
+}
+
+#[tokio::test]
 async fn a_name_that_an_older_put_took_over_goes_back_to_its_owner() {
     let log = Fixture::at(14);
     plant_owned(&log, "n", 1, "earlier", json!({}));

@@ -10,6 +10,7 @@ mod read;
 mod remove;
 mod repair;
 mod rollback;
+mod unlock;
 
 use std::collections::BTreeSet;
 use std::io::Read;
@@ -229,6 +230,11 @@ impl Data {
     /// Takes one step of moving, in the whole log, the data that swamp refuses.
     pub async fn repair(&self, author: &Author, step: RepairStep) -> Result<Vec<Moved>> {
         repair::repair(self, author, step).await
+    }
+
+    /// Gives back, in the whole log, each name that locks its model out. Returns the new versions.
+    pub async fn unlock(&self, author: &Author) -> Result<Vec<(Partition, String, Version)>> {
+        unlock::unlock(self, author).await
     }
 
     /// Exactly this partition. `None` if it is no model's.

@@ -4,9 +4,7 @@ use base::clock::Clock;
 use datastore::record::stamp;
 use serde_json::{Value, json};
 
-use crate::format::{
-    Action, Content, DataIntent, Expect, Intent, Metadata, Model, Op, Sha256, Version,
-};
+use crate::format::{Action, Content, DataIntent, Expect, Intent, Metadata, Model, Op, Version};
 use crate::rules::VersionSet;
 
 /// swamp keeps this many versions of a name that we began. They go only by `data delete` and `data gc`.
@@ -33,7 +31,7 @@ impl Target<'_> {
     ) -> Metadata {
         let mut fields = json!({
             "name": self.name,
-            "id": self.id(),
+            "id": self.model.data_id(self.name),
             "version": version,
             "contentType": content_type,
             "lifetime": "infinite",
@@ -55,18 +53,6 @@ impl Target<'_> {
             }
         }
         describing(fields, content)
-    }
-
-    /// Whether version 0.1.0 wrote this. It took over every name as `manual`, whoever owned it.
-    pub fn is_taken_over(self, metadata: &Metadata) -> bool {
-        let fields = metadata.fields();
-        fields["ownerDefinition"]["ownerType"] == "manual" && fields["id"] == self.id()
-    }
-
-    /// The same for every version that we write under this name.
-    fn id(self) -> String {
-        let seed = Sha256::of(self.model.latest_key(self.name).as_bytes()).0;
-        uuid::Builder::from_random_bytes(std::array::from_fn(|at| seed[at])).into_uuid().to_string()
     }
 
     /// Writes a version. `yaml` holds its metadata; `expect` makes it an append to the one described.

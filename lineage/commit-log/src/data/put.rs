@@ -139,7 +139,7 @@ fn read_before(data: &Data, log: &Log, name: &str, append: bool) -> Result<Befor
 }
 
 /// The version by which swamp decides who owns a name, given the name's `latest`.
-fn inherited(
+pub(super) fn inherited(
     data: &Data,
     log: &Log,
     state: &State,
@@ -153,14 +153,13 @@ fn inherited(
         latest = data.metadata(log, name, version)?;
     }
     let name = latest.name.clone();
-    let target = Target { model: &data.model, name: &name };
-    if !target.is_taken_over(&latest) {
+    if !latest.is_taken_over(&data.model) {
         return Ok(Some(latest));
     }
     // The name goes back to its owner, who has been locked out since, so its versions come first.
     let live: Vec<_> = state.names.get(&name).into_iter().flat_map(|of| of.live.iter()).collect();
     let is_owners = |&version: &Version| {
-        data.metadata(log, &name, version).is_ok_and(|it| !target.is_taken_over(&it))
+        data.metadata(log, &name, version).is_ok_and(|it| !it.is_taken_over(&data.model))
     };
     let owners = &live[..live.partition_point(is_owners)];
     owners.last().map(|&version| data.metadata(log, &name, version)).transpose()
@@ -211,7 +210,7 @@ pub async fn put_many(
     .await
 }
 
-fn exhausted(name: &str) -> Error {
+pub(super) fn exhausted(name: &str) -> Error {
     Error::of(Code::DataVersionsExhausted, format!("\"{name}\" has used every version number"))
         .with_hint("put the content under another name")
 }

@@ -131,7 +131,6 @@ fn plan(from: &Data, to: &Data, log: &Log) -> Result<Plan> {
     let (mut records, mut metadata) = everything_in(log, of)?;
     let mut there = log.current(&to.partition, Detail::Records)?;
     for (name, versions) in names {
-        let target = Target { model: &from.model, name: &name };
         let mut live = Vec::new();
         for version in versions.live.iter() {
             let found = metadata
@@ -146,7 +145,7 @@ fn plan(from: &Data, to: &Data, log: &Log) -> Result<Plan> {
             plan.copies.extend(live.into_iter().map(|(metadata, content)| {
                 let mut fields = metadata.fields();
                 fields["name"] = new_name.as_str().into();
-                if target.is_taken_over(&metadata) {
+                if metadata.is_taken_over(&from.model) {
                     fields["ownerDefinition"]["ownerType"] = MODEL_OWNER.into();
                 }
                 (describing(fields, &content), content)

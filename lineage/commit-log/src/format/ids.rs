@@ -8,6 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::content::Sha256;
 use super::names::{is_segment, namespace_flaw, normalize_type, usable_namespace};
 
 const PARTITION_KEY_CHARS_MAX: usize = 1024;
@@ -152,6 +153,12 @@ impl Model {
 
     pub fn metadata_key(&self, name: &str, version: Version) -> String {
         format!("data/{self}/{name}/{version}/metadata.yaml")
+    }
+
+    /// The `id` of every version that we write under this name.
+    pub fn data_id(&self, name: &str) -> String {
+        let seed = Sha256::of(self.latest_key(name).as_bytes()).0;
+        uuid::Builder::from_random_bytes(std::array::from_fn(|at| seed[at])).into_uuid().to_string()
     }
 
     pub fn latest_key(&self, name: &str) -> String {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use super::Version;
+use super::{Model, Version};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Box<RawValue>")]
@@ -21,6 +21,15 @@ pub struct Metadata {
 impl Metadata {
     pub fn json(&self) -> &str {
         self.json.get()
+    }
+
+    /// Whether version 0.1.0 wrote this. It took over every name as `manual`, whoever owned it.
+    pub fn is_taken_over(&self, model: &Model) -> bool {
+        self.json().contains("\"manual\"") && {
+            let fields = self.fields();
+            fields["ownerDefinition"]["ownerType"] == "manual"
+                && fields["id"] == model.data_id(&self.name)
+        }
     }
 
     /// The JSON object, parsed.

@@ -16,7 +16,7 @@ use store::{Entry, Put, SharedStore};
 
 use super::names::{CHUNKS, PointId};
 use super::view;
-use crate::Datastore;
+use crate::{Datastore, Fence, kept};
 
 const ORIGINALS: &str = "_blobs/";
 const REQUESTS_MAX: usize = 16;
@@ -79,8 +79,8 @@ pub async fn save(datastore: &Datastore, points: RangeInclusive<PointId>) -> Res
     all(ends.into_iter().map(end).collect()).await
 }
 
-/// Deletes the copies that none of `points` can need. Those after `newest` may be for a point that
-/// is being made.
+/// Deletes the copies that neither `points` nor a kept lineage can need. Those after `newest` may be
+/// for a point that is being made.
 pub async fn sweep(
     datastore: &Datastore,
     saved: Saved,
@@ -88,10 +88,15 @@ pub async fn sweep(
     newest: Option<PointId>,
 ) -> Result<()> {
     let (mut objects, mut ends) = (Vec::new(), Vec::new());
+    let kept = if saved.is_empty() { Vec::new() } else { kept::spans(datastore).await? };
     for ((_, first), copy) in saved {
         let last = copy.ends.keys().next_back();
         let is_within = |point: &PointId| last.is_none_or(|last| point <= last);
-        let is_needed = points.range(first..).next().is_some_and(is_within)
+        let overlaps = |&(start, end): &(Fence, Option<Fence>)| {
+            end.is_none_or(|end| first.writer <= end) && last.is_none_or(|it| it.writer >= start)
+        };
+        let is_needed = kept.iter().any(overlaps)
+            || points.range(first..).next().is_some_and(is_within)
             || newest.is_some_and(|newest| first > newest);
         if !is_needed {
             objects.extend(copy.object.map(|entry| entry.key));

@@ -47,9 +47,11 @@ pub fn at_scale(effort: Effort) -> Vec<Line> {
         Line::new("… the slowest of those", Seconds, percentile(puts[0].iter().copied(), 100)),
     ];
 
-    let compaction = Log::new(versions, &runtime).time("compact", &["--keep", "0"]);
+    let live = Log::new(versions, &runtime);
+    let compaction = live.time("compact", &["--keep", "0"]);
     lines.push(
         Line::new(format!("`data compact` of {versions} live versions"), Seconds, compaction)
+            .floor(Log::new(versions, &runtime).time_to_store_rows_of(&live))
             .at_most(3.0),
     );
 
@@ -97,6 +99,23 @@ impl Log {
     fn time(&self, command: &str, arguments: &[&str]) -> f64 {
         let command = self.sandbox.on_copy(&format!("data {command}"), DB, &self.datastore);
         command.args(arguments).stdin("content").ok().elapsed.as_secs_f64()
+    }
+
+    /// A turn in which SQLite only stores the rows that compacting a log like this one gave, one by one
+    /// and in order. It parses nothing, makes no snapshot, and leaves a log that is of no use.
+    fn time_to_store_rows_of(self, compacted: &Self) -> f64 {
+        let done = self.sandbox.write_file("done.db", sqlite::image(compacted.sandbox.path(DB)));
+        let tables =
+            "base_records base_files base_versions base_catalog compacted_txns compacted_txn_times";
+        let insert = |table| format!("INSERT INTO {table} SELECT * FROM done.{table} WHERE true;");
+        let sql = format!(
+            "ATTACH '{}' AS done; PRAGMA cache_size = -49152; PRAGMA wal_autocheckpoint = 0; BEGIN;
+             CREATE TEMP TABLE last AS SELECT * FROM commits ORDER BY cursor DESC LIMIT 1;
+             DELETE FROM commits; INSERT INTO commits SELECT * FROM last; {} COMMIT",
+            done.display(),
+            String::from_iter(tables.split(' ').map(insert)),
+        );
+        self.sandbox.write_sql(DB, &self.datastore, &sql).ok().elapsed.as_secs_f64()
     }
 
     /// The work of `COMMANDS` on a copy, through the library, which times its transactions.

@@ -1,14 +1,19 @@
 //! `data put` and `data get` of large content, beside a plain copy of the same bytes.
 
 use std::fs::{self, File};
-use std::io;
+use std::hint::black_box;
+use std::{io, thread};
 
+use commit_log::format::Sha256;
 use testkit::{Backend, Cmd, Kind, Sandbox, Tool};
 
 use super::Effort;
 use super::rig::{Cost, MB, interleaved, timed};
 use super::table::Unit::{Bytes, Seconds};
 use super::table::{Line, median};
+
+/// The floor hashes from memory, takes no turn, and hands over bytes before it has checked them.
+const NEAR_THE_FLOOR: f64 = 1.25;
 
 pub fn put_and_get(effort: Effort) -> Vec<Line> {
     let size = effort.pick(1, 100, 400) * MB;
@@ -18,7 +23,16 @@ pub fn put_and_get(effort: Effort) -> Vec<Line> {
     for (kind, place) in [(Kind::Folder, "folder"), (Kind::Minio, "S3 on loopback")] {
         let sandbox = Sandbox::new();
         sandbox.write_file("in", &content);
+        let mut hashed = Vec::new();
         let [ours, plain] = interleaved(effort.pick(1, 2, 3), |side| {
+            if side == 1 {
+                let store = sandbox.backend(kind);
+                hashed.push([0, 1].map(|step| {
+                    beside_both_hashes(&content, || plain_step(&sandbox, &store, step))
+                }));
+                fs::remove_file(sandbox.path("out")).expect("the output");
+                store.clear();
+            }
             let store = sandbox.backend(kind);
             let costs = [through_the_log, plain_copy][side](&sandbox, &store);
             assert!(fs::read(sandbox.path("out")).expect("the output") == content, "wrong content");
@@ -30,10 +44,13 @@ pub fn put_and_get(effort: Effort) -> Vec<Line> {
             let floor = median(plain.iter().map(|costs| costs[step].seconds));
             let figure = |of: fn(&Cost) -> f64| median(ours.iter().map(|costs| of(&costs[step])));
             let measure = format!("`data {command}` of {}; {place}", Bytes.show(size as f64));
+            let seconds = figure(|cost| cost.seconds);
+            let hashing = median(hashed.iter().map(|seconds| seconds[step]));
             lines.extend([
-                Line::new(measure, Seconds, figure(|cost| cost.seconds))
-                    .floor(floor)
-                    .at_most(1.5 * floor),
+                Line::new(measure, Seconds, seconds).floor(floor).at_most(1.5 * floor),
+                Line::new("… beside that copy with the format's two hashes", Seconds, seconds)
+                    .floor(hashing)
+                    .at_most(NEAR_THE_FLOOR * hashing),
                 Line::new("… CPU", Seconds, figure(Cost::cpu)),
                 Line::new("… peak memory", Bytes, figure(Cost::peak)).at_most(100e6),
             ]);
@@ -58,14 +75,19 @@ fn through_the_log(sandbox: &Sandbox, store: &Backend) -> [Cost; 2] {
     costs
 }
 
-/// On a folder, a copy that is flushed to disk and one back that is not. On S3, one object by `curl`.
 fn plain_copy(sandbox: &Sandbox, store: &Backend) -> [Cost; 2] {
+    [0, 1].map(|step| plain_step(sandbox, store, step))
+}
+
+/// Step 0 is the way up, and 1 the way down. On a folder, a copy that is flushed to disk and one back
+/// that is not, as with `put` and `get`. On S3, one object by `curl`.
+fn plain_step(sandbox: &Sandbox, store: &Backend, step: usize) -> Cost {
     if store.kind != Kind::Folder {
         let url = format!("{}/{}/{}/plain", store.endpoint(), store.bucket, store.prefix);
         let curl = r#"exec curl -fsS --noproxy '*' --aws-sigv4 aws:amz:us-east-1:s3 \
             -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" -H x-amz-content-sha256:UNSIGNED-PAYLOAD"#;
-        return ["-T in", "-o out"]
-            .map(|way| Cost::of(shell(sandbox, &format!("{curl} {way} {url}")).on(store)));
+        let way = ["-T in", "-o out"][step];
+        return Cost::of(shell(sandbox, &format!("{curl} {way} {url}")).on(store));
     }
     let stored = store.folder().join("plain");
     fs::create_dir_all(store.folder()).expect("the folder");
@@ -73,14 +95,22 @@ fn plain_copy(sandbox: &Sandbox, store: &Backend) -> [Cost; 2] {
         let mut to = File::create(to)?;
         io::copy(&mut File::open(from)?, &mut to).map(|_| to)
     };
-    let up = timed(|| {
-        copy(sandbox.path("in"), stored.clone()).and_then(|file| file.sync_all()).expect("a copy")
+    let seconds = timed(|| match step {
+        0 => copy(sandbox.path("in"), stored).and_then(|file| file.sync_all()).expect("a copy"),
+        _ => copy(stored, sandbox.path("out")).map(drop).expect("a copy"),
     });
-    let down = timed(|| copy(stored.clone(), sandbox.path("out")).expect("a copy"));
-    [up, down].map(|seconds| Cost {
-        seconds,
-        usage: Default::default(),
-        traffic: Default::default(),
-        stdout: String::new(),
+    Cost { seconds, usage: Default::default(), traffic: Default::default(), stdout: String::new() }
+}
+
+/// swamp's format has a digest of each chunk and one of the whole. Each gets a thread.
+fn beside_both_hashes(content: &[u8], copy: impl FnOnce() -> Cost) -> f64 {
+    timed(|| {
+        thread::scope(|scope| {
+            for size in [16 << 20, content.len()] {
+                scope
+                    .spawn(move || black_box(Vec::from_iter(content.chunks(size).map(Sha256::of))));
+            }
+            copy()
+        })
     })
 }
