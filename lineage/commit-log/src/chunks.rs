@@ -11,7 +11,7 @@ use base::mutex::lock;
 use base::{Code, Context, Error, Kind, Result, printable};
 use bytes::Bytes;
 use futures::future::try_join_all;
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use sha2::Digest;
 use store::encryption::{Envelope, HEADER_BYTES_MAX, KeyNames, Opener, seal, stored_bytes_max};
 use store::{Entry, Put, SharedStore};
@@ -60,12 +60,13 @@ impl Chunks {
             let mut bytes = Vec::new();
             return Ok(reader.read_to_end(&mut bytes).map(|_| Content::Inline(bytes))?);
         }
-        let (whole, seen) = (tokio::sync::Mutex::new(Whole::new()), Mutex::new(BTreeSet::new()));
+        let (whole, seen) =
+            (Arc::new(tokio::sync::Mutex::new(Whole::new())), Mutex::new(BTreeSet::new()));
         // Faulting in a new buffer for each chunk costs as much as hashing it.
         let spare = Mutex::new(Vec::new());
-        let cut = stream::try_unfold(reader, |mut reader| {
+        let cut = stream::try_unfold((reader, whole.clone()), |(mut reader, whole)| {
             let fresh = || Vec::with_capacity(size.min(CHUNK_BYTES) as usize);
-            let (mut bytes, whole) = (lock(&spare).pop().unwrap_or_else(fresh), &whole);
+            let mut bytes = lock(&spare).pop().unwrap_or_else(fresh);
             let read = blocking(move || {
                 bytes.clear();
                 let read = reader.by_ref().take(CHUNK_BYTES).read_to_end(&mut bytes);
@@ -77,7 +78,7 @@ impl Chunks {
                     return Ok(None);
                 }
                 whole.lock().await.add(vec![bytes.clone()]).await;
-                Ok(Some((bytes, reader)))
+                Ok(Some((bytes, (reader, whole))))
             }
         });
         let store = async |bytes: Bytes| {
@@ -171,7 +172,8 @@ impl Chunks {
         let load = |part| {
             let (chunks, namespace) = (self.clone(), namespace.to_owned());
             let task = tokio::spawn(async move { chunks.load(&namespace, part).await });
-            AbortOnDropHandle::new(task).map(|loaded| loaded.map_err(Error::failed)?)
+            let task = AbortOnDropHandle::new(task);
+            async move { task.await.map_err(Error::failed)? }
         };
         let mut loaded = stream::iter(blob.pieces()).map(load).buffered(CHUNKS_AT_ONCE - 1);
         // The digest of a lone chunk is that of the whole.
