@@ -23,7 +23,8 @@ use crate::logging;
 ///
 /// The databases come from a config file, or there is one, named with its replicas' URLs. On SIGINT
 /// or SIGTERM the last commits are uploaded; if that fails, the exit status is 1. The command of
-/// -exec is not started, or is stopped, if a database is refused or this process is killed.
+/// -exec is not started, or is stopped, if a database is refused or this process is killed. One of a
+/// `dir` that is refused stops only its own replication.
 ///
 /// With -lease, several instances run the same command, and only the one that holds the replica's
 /// lease runs -exec. The others follow the replica, and take over when it ends or dies.

@@ -142,7 +142,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     }
     let force = if args.force { " -force" } else { "" };
     let source = args.source.as_deref().ok_or_else(|| {
-        let example = format!("restore{force} -o /path/to/db s3://bucket/prefix");
+        let example = match &args.config.config {
+            Some(config) => format!("restore{force} -all -config {}", config.display()),
+            None => format!("restore{force} -o /path/to/db s3://bucket/prefix"),
+        };
         missing_argument("database path or replica URL required", &example)
     })?;
     let (target, _) = (args.target()?, args.integrity()?);
@@ -214,7 +217,7 @@ async fn from_one(args: &Args, source: &Path, from: Source) -> Result<ExitCode> 
             }
         }
     }
-    let advice = "check the URL; `read` fetches what `write` has stored";
+    let advice = "check the URL; `read` fetches what `write` has stored, and `restore -all` the databases of a `dir`";
     if args.dry_run {
         match replica::point::plan(&replica, target).await {
             Err(error) if error.has_code(Code::ReplicaEmpty) => {

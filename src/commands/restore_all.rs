@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use base::sys::signal::Signals;
 use base::{Code, Error, Result, printable};
 use daemon::config::Config;
-use daemon::recovery::{self, Options, Outcome, Plan, Report};
-use futures::{StreamExt, stream};
+use daemon::recovery::{self, Options, Outcome, Report};
+use futures::StreamExt;
 use serde::Serialize;
 
 use crate::output::{self, whole_seconds};
@@ -62,9 +62,9 @@ pub async fn run(config: Config, mut options: Options, how: Reporting) -> Result
     }
     let mut signals = Signals::listen()?;
     let planning = async { Ok(recovery::plan(&config, &options, |_| true).await) };
-    let Plan { wanted, settled } = signals.unless_interrupted(planning).await?;
+    let plan = signals.unless_interrupted(planning).await?;
 
-    let total = (wanted.len() + settled.len()) as u64;
+    let total = (plan.wanted.len() + plan.settled.len()) as u64;
     let shown = Arc::new((Progress::new("Restoring"), AtomicU64::new(0), AtomicU64::new(0)));
     let advance = {
         let shown = shown.clone();
@@ -75,7 +75,7 @@ pub async fn run(config: Config, mut options: Options, how: Reporting) -> Result
     };
     let on_bytes = advance.clone();
     options.fetched = Some(Arc::new(move |bytes| on_bytes(0, bytes)));
-    let mut reports = stream::iter(settled).chain(recovery::restore(wanted, options));
+    let mut reports = recovery::restore(plan, options);
     let mut lines = Vec::new();
     let all = async {
         while let Some(report) = reports.next().await {
@@ -110,6 +110,9 @@ fn conclude(lines: &[Line]) -> Result<ExitCode> {
             .with_hint("mend what failed and run it again; what exists is left as it is"));
     }
     output::note(counts.join(", "));
+    if count(Status::Exists) > 0 {
+        output::note("What was there is not compared with its replica; -force replaces it");
+    }
     if count(Status::Deleted) > 0 {
         output::note(
             "To bring back what was deleted, pass -include-deleted, or restore it by its path",

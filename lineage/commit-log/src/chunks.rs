@@ -92,6 +92,10 @@ impl Chunks {
                 )
                 .await?;
             }
+            if !bytes.is_unique() {
+                // The buffer is of no use while it is being hashed, and another would be allocated.
+                whole.lock().await.digest().await;
+            }
             lock(&spare).extend(bytes.try_into_mut().ok().map(Vec::from));
             Ok::<_, Error>(part)
         };

@@ -33,6 +33,7 @@ pub struct Watch {
     deletions: Deletions,
     /// The databases already added or refused, which later scans skip.
     known: BTreeSet<PathBuf>,
+    has_scanned: bool,
     changes: Arc<Changes>,
     _watcher: Option<RecommendedWatcher>,
 }
@@ -73,6 +74,7 @@ impl Watch {
             directory,
             deletions,
             known: BTreeSet::new(),
+            has_scanned: false,
             changes,
             _watcher: watcher,
         })
@@ -119,11 +121,14 @@ impl Watch {
             match self.daemon.add(database) {
                 // Another path to the file is a member. If that goes away, this one takes over.
                 Ok(None) => continue,
-                Ok(Some(member)) => self.deletions.track(&self.directory.dir, member),
+                Ok(Some(member)) => {
+                    self.deletions.track(&self.directory.dir, member, !self.has_scanned)
+                }
                 Err(error) => error!(path = %path.display(), %error, "cannot replicate database"),
             }
             self.known.insert(path);
         }
+        self.has_scanned = true;
     }
 
     async fn forget(&self, path: &Path) {

@@ -76,7 +76,7 @@ impl Service {
                 Entry::Directory(dir) => {
                     let path = dir.dir.clone();
                     for database in blocking(move || found_in(&dir)).await? {
-                        deletions.track(&path, add(database)?);
+                        deletions.track(&path, add(database)?, true);
                     }
                 }
             }

@@ -1,6 +1,6 @@
 //! Many replicas under one path, as a directory of databases has, and the marker of a deleted one.
 //!
-//! The marker is an empty object, `deleted-TXID`, beside the levels. It names the newest TXID, so
+//! The marker is an empty object, `deleted-TXID`, beside the levels. It names the last TXID, so
 //! any later upload overrules it, even one by a program that knows nothing of markers.
 
 use std::collections::BTreeMap;
@@ -13,8 +13,6 @@ use store::{Entry, Layout, Put};
 use crate::{FileId, Level, Replica, layout};
 
 const MARKER: &str = "deleted-";
-/// A tag's copies look like a replica of their own.
-const TAG_COPIES: &str = "/_tags/files/";
 
 /// What a listing from above shows of one replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +28,7 @@ pub struct Sighting {
 pub fn replicas_in(entries: &[Entry]) -> BTreeMap<String, Sighting> {
     let mut found = BTreeMap::<&str, (Txid, Option<Timestamp>)>::new();
     let mut markers = BTreeMap::new();
-    for Entry { key, time, .. } in entries.iter().filter(|it| !it.key.contains(TAG_COPIES)) {
+    for Entry { key, time, .. } in entries {
         if let Some((path, id)) = split(key) {
             let (newest, written) = found.entry(path).or_insert((id.max, None));
             *newest = id.max.max(*newest);
@@ -43,7 +41,7 @@ pub fn replicas_in(entries: &[Entry]) -> BTreeMap<String, Sighting> {
         let deleted = markers.range((path, newest)..).next().filter(|(at, _)| at.0 == path);
         (path.to_owned(), Sighting { newest, written, deleted: deleted.map(|(_, time)| *time) })
     };
-    found.into_iter().map(sighting).collect()
+    found.into_iter().filter(|(path, _)| !is_tag_copies(path)).map(sighting).collect()
 }
 
 /// A file in the wrong layout counts too, so that restoring its replica says what is wrong.
@@ -54,14 +52,21 @@ fn split(key: &str) -> Option<(&str, FileId)> {
     })
 }
 
+/// A tag's copies look like a replica of their own. Their folder is a time, a dash and a random number.
+fn is_tag_copies(path: &str) -> bool {
+    let folder = path.rsplit_once("/_tags/files/").and_then(|(_, folder)| folder.split_once('-'));
+    let is_number = |it: &str| !it.is_empty() && it.bytes().all(|digit| digit.is_ascii_hexdigit());
+    folder.is_some_and(|(time, random)| is_number(time) && is_number(random))
+}
+
 fn marked(name: &str) -> Option<Txid> {
     name.strip_prefix(MARKER)?.parse().ok()
 }
 
-/// Records that the database was deleted. An empty replica stays empty.
-pub async fn mark_deleted(replica: &Replica) -> Result<()> {
-    let Some(newest) = replica.list().await?.newest() else { return Ok(()) };
-    let key = format!("{}{MARKER}{newest}", replica.prefix);
+/// Records that the database was deleted after `last`, the last TXID that this process knows. If
+/// another writer has gone on from there, the marker says nothing.
+pub async fn mark_deleted(replica: &Replica, last: Txid) -> Result<()> {
+    let key = format!("{}{MARKER}{last}", replica.prefix);
     replica.store.put(&key, Bytes::new(), Put::OVERWRITE).await.map(drop)
 }
 

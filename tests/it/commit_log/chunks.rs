@@ -234,6 +234,10 @@ fn a_kept_lineage_is_not_chosen_while_a_chunk_of_its_is_swept() {
 
 #[test]
 fn a_kept_lineages_chunks_outlast_the_sweep_and_the_history_until_it_is_dropped() {
+    ["choose", "drop"].into_iter().for_each(keep_a_lineage_and);
+}
+
+fn keep_a_lineage_and(verb: &str) {
     let team = Team::on(Kind::Folder);
     let [content, later] = ["x", "y"].map(|letter| letter.repeat(9000));
     let lineage = |words: &str| {
@@ -257,10 +261,11 @@ fn a_kept_lineages_chunks_outlast_the_sweep_and_the_history_until_it_is_dropped(
 
     lineage("retention --all 0 --hourly 0");
     assert!(has_copy(&content) && !has_copy(&later));
-    lineage("choose 1");
-    assert_eq!(team.data("c", "get n"), content);
-    team.shutdown("c");
-    ["drop 1", "drop 2", "retention --all 0 --hourly 0"].into_iter().for_each(lineage);
+    lineage(&format!("{verb} 1"));
+    if verb == "choose" {
+        return assert_eq!(team.data("c", "get n"), content);
+    }
+    lineage("retention --all 0 --hourly 0");
     assert!(!has_copy(&content));
 }
 

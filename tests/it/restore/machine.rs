@@ -131,7 +131,14 @@ fn every_database_comes_back_on_every_store_and_replication_goes_on() {
             "{{dir: disk/d, pattern: '*', recursive: true, meta-dir: disk/.s-litestream, {root}}},
              {{path: disk/m.db, {main}}}, {{dir: disk/e, pattern: '*.db', {inner}}}"
         ));
-        let all = ["d/100%20é ?#.db", "d/a.db", "d/ltx/0/0000.db", "e/a.db", "m.db"];
+        let all = [
+            "d/100%20é ?#.db",
+            "d/a.db",
+            "d/ltx/0/0000.db",
+            "d/x/_tags/files/w.db",
+            "e/a.db",
+            "m.db",
+        ];
         machine.create(&all);
         machine.run("replicate -once").assert_ok();
         machine
@@ -204,6 +211,7 @@ fn a_failure_holds_up_no_other_database_but_keeps_the_application_from_starting(
 
     let report = machine.restore_all("", 1);
     assert_eq!(report["failed"], ["d/a.db"]);
+    fs::remove_file(machine.sandbox.path("disk/d/.swamp-sidecar-incomplete")).unwrap();
     machine.assert_has(&["d/b.db", "d/c.db"]);
     machine.lose_disk();
     start().assert_code(1).assert_says("a.db");
@@ -316,18 +324,70 @@ fn a_database_that_is_moved_away_and_back_is_no_longer_deleted() {
 }
 
 #[test]
-fn a_directory_that_goes_or_is_emptied_at_once_is_lost_and_not_deleted() {
-    for all in [&["a.db"][..], &["a.db", "b.db"]] {
-        let machine = Machine::new(Kind::Folder, "pattern: '*.db', recursive: true");
-        let paths: Vec<_> = all.iter().map(|name| format!("d/eu/{name}")).collect();
-        let paths: Vec<_> = paths.iter().map(String::as_str).collect();
-        machine.create(&paths);
-        let mut daemon = machine.serve(&paths.iter().map(|path| &path[2..]).collect::<Vec<_>>());
-        let going = if all.len() == 1 { "disk/d" } else { "disk/d/eu" };
-        fs::rename(machine.sandbox.path(going), machine.sandbox.path("away")).unwrap();
-        daemon.stop().assert_says("taken for lost");
-        machine.run("restore -all").assert_ok();
-        machine.assert_has(&paths);
+fn an_emptied_directory_is_lost_though_the_application_makes_a_new_database() {
+    let machine = Machine::new(Kind::Folder, "pattern: '*.db', recursive: true, watch: true");
+    machine.create(&["d/eu/a.db", "d/eu/b.db"]);
+    let mut daemon = machine.serve(&["eu/a.db", "eu/b.db"]);
+    fs::rename(machine.sandbox.path("disk/d/eu"), machine.sandbox.path("away")).unwrap();
+    machine.create(&["d/new.db"]);
+    daemon.stop().assert_says("taken for lost");
+    machine.run("restore -all").assert_ok();
+    machine.assert_has(&["d/eu/a.db", "d/eu/b.db", "d/new.db"]);
+}
+
+#[test]
+fn a_rename_is_a_deletion_only_if_the_new_name_is_replicated() {
+    let machine = Machine::new(Kind::Folder, "pattern: '*.db', watch: true");
+    machine.create(&["d/a.db", "d/b.db", "d/c.db"]);
+    let mut daemon = machine.serve(&["a.db", "b.db", "c.db"]);
+    for [from, to] in [["disk/d/a.db", "disk/d/z.db"], ["disk/d/b.db", "disk/d/b.old"]] {
+        fs::rename(machine.sandbox.path(from), machine.sandbox.path(to)).unwrap();
+    }
+    daemon.stop();
+    machine.lose_disk();
+    let report = machine.restore_all("", 0);
+    assert_eq!(report["deleted"], ["d/a.db"]);
+    assert_eq!(report["restored"], ["d/b.db", "d/c.db", "d/z.db"]);
+}
+
+#[test]
+fn deleting_a_database_that_has_moved_on_to_another_machine_hides_nothing() {
+    let machine = Machine::new(Kind::Folder, "pattern: '*.db'");
+    machine.create(&["d/a.db"]);
+    let mut daemon = machine.serve(&["a.db"]);
+    machine.run("stop -socket control.sock disk/d/a.db").assert_ok();
+    let url = machine.replica.at("a.db").url();
+    machine.run(&format!("restore -o moved.db {url}")).assert_ok();
+    App::open(machine.sandbox.path("moved.db")).commit();
+    machine.run(&format!("replicate -once moved.db {url}")).assert_ok();
+    machine.delete("a.db");
+    daemon.stop().assert_says("recorded the deletion");
+    machine.run("restore -all").assert_ok();
+    assert_same_rows(machine.sandbox.path("moved.db"), machine.sandbox.path("disk/d/a.db"));
+}
+
+#[test]
+fn several_encrypted_replicas_each_have_the_marker_and_together_every_database() {
+    let machine = Machine::new(Kind::Folder, "pattern: x");
+    let (key, other) = (keys::ONE, machine.sandbox.backend(Kind::Folder));
+    let age = format!("age: {{identities: ['{}'], recipients: ['{}']}}", key.secret, key.public);
+    let [one, two] = [("one", &machine.replica), ("two", &other)]
+        .map(|(name, replica)| format!("{{name: {name}, url: '{}', {age}}}", replica.url()));
+    machine.configure(&format!("{{dir: disk/d, pattern: '*.db', replicas: [{one}, {two}]}}"));
+    machine.create(&["d/a.db", "d/b.db", "d/gone.db"]);
+    let mut daemon = machine.serve(&["a.db", "b.db", "gone.db"]);
+    machine.delete("gone.db");
+    daemon.stop();
+    machine.replica.at("a.db").clear();
+    other.at("b.db").clear();
+    for (flags, back) in [
+        ("", &["d/a.db", "d/b.db"][..]),
+        ("-replica one", &["d/b.db"]),
+        ("-replica two", &["d/a.db"]),
+    ] {
+        machine.lose_disk();
+        assert_eq!(machine.restore_all(flags, 0)["deleted"], ["d/gone.db"]);
+        machine.assert_has(back);
     }
 }
 

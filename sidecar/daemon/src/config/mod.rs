@@ -200,7 +200,13 @@ impl Config {
         let in_directory =
             || self.entries.iter().filter_map(Entry::directory).find_map(|dir| dir.database(&path));
         found.cloned().or_else(in_directory).ok_or_else(|| {
-            Error::usage(format!("database not found in config: {}", path.display()))
+            let error = Error::usage(format!("database not found in config: {}", path.display()));
+            match self.entries.iter().filter_map(Entry::directory).any(|it| it.dir == path) {
+                true => error.with_hint(
+                    "that is a `dir`: name a database in it, or restore them all with `restore -all`",
+                ),
+                false => error,
+            }
         })
     }
 

@@ -1,55 +1,43 @@
 //! `restore-if-db-not-exists`: what `replicate` restores before it starts.
 
-use std::fs;
 use std::path::Path;
 
-use base::sys::access::give_to_folder_owner;
-use base::{Context, Error, Result, files, printable};
-use futures::{StreamExt, stream};
+use base::{Error, Result, printable};
+use futures::StreamExt;
 use tracing::{error, info, warn};
 
+use super::incomplete::{create_directory, is_incomplete};
 use super::outcome::{Options, Outcome, Report};
-use super::plan::{Plan, plan};
+use super::plan::plan;
 use super::run::restore;
 use crate::config::{Config, Directory, Entry};
 
-/// Lies in a directory from the first restore into it until all its databases are back.
-const UNFINISHED: &str = ".swamp-sidecar-incomplete";
-
 /// Goes on past a failure, but then fails: the application would start afresh on what is missing.
 pub async fn restore_missing(config: &Config) -> Result<()> {
-    let options = Options::default();
-    let Plan { wanted, settled } = plan(config, &options, |it| it.restore_if_missing).await;
     let mut directories: Vec<_> = config.entries.iter().filter_map(Entry::directory).collect();
     directories.retain(|directory| directory.template().restore_if_missing);
-    for Directory { dir, .. } in &directories {
-        if !dir.exists() {
-            fs::create_dir_all(dir).during(|| format!("create {}", dir.display()))?;
-            give_to_folder_owner(dir);
-        }
-        let mut members = wanted.iter().filter(|it| it.dir.as_ref() == Some(dir));
-        if members.any(|it| it.deleted.is_none() && !it.database.settings.db.exists()) {
-            files::replace_durably(&dir.join(UNFINISHED), b"")?;
-        }
-    }
+    directories.iter().try_for_each(|directory| create_directory(&directory.dir))?;
     // An outage must not keep an application from restarting on a disk that has lost nothing.
     let looks_whole = |dir: &Path| {
         let has_databases = |it: &&Directory| it.dir == dir && !it.scan(dir).is_empty();
-        !dir.join(UNFINISHED).exists() && directories.iter().any(has_databases)
+        !is_incomplete(dir) && directories.iter().any(has_databases)
     };
 
-    let (mut reports, mut failures) =
-        (stream::iter(settled).chain(restore(wanted, options)), vec![]);
+    let options = Options::default();
+    let mut reports = restore(plan(config, &options, |it| it.restore_if_missing).await, options);
+    let (mut failures, mut deleted, mut has_any) = (Vec::new(), 0, false);
     while let Some(report) = reports.next().await {
-        if let Some(error) = log(report, looks_whole).await {
-            failures.push(error);
-        }
+        deleted += usize::from(matches!(report.outcome, Outcome::Deleted(_)));
+        has_any |= report.dir.is_some()
+            && matches!(report.outcome, Outcome::Restored(..) | Outcome::Exists);
+        failures.extend(log(report, looks_whole).await);
+    }
+    if deleted > 0 && !has_any {
+        let hint = "`swamp-sidecar restore -all -include-deleted` brings them back";
+        warn!(deleted, hint, "every database in the replica of a directory is marked as deleted");
     }
     match failures.len() {
-        0 => directories.iter().try_for_each(|it| match it.dir.join(UNFINISHED) {
-            note if note.exists() => files::remove(&note),
-            _ => Ok(()),
-        }),
+        0 => Ok(()),
         1 => Err(failures.remove(0)),
         count => {
             failures.iter().for_each(|error| error!(%error, hint = error.hint, "restore failed"));

@@ -5,7 +5,9 @@
 
 mod at_start;
 mod deletions;
+mod departures;
 mod discovery;
+mod incomplete;
 mod outcome;
 mod plan;
 mod run;

@@ -38,7 +38,7 @@ pub struct Wanted {
 pub struct Report {
     /// A database, or a directory as a whole.
     pub path: PathBuf,
-    /// The directory of a database that the config does not list.
+    /// `None` for a database that the config lists.
     pub dir: Option<PathBuf>,
     pub outcome: Outcome,
 }

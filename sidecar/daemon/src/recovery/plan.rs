@@ -15,6 +15,8 @@ pub struct Plan {
     pub wanted: Vec<Wanted>,
     /// What is known before any restore: names that are no database's, and directories that failed.
     pub settled: Vec<Report>,
+    /// Each directory, and whether it is known to lack databases.
+    pub directories: Vec<(PathBuf, bool)>,
 }
 
 /// The databases of the entries that `is_chosen` picks.
@@ -39,7 +41,13 @@ pub async fn plan(config: &Config, options: &Options, is_chosen: fn(&Database) -
     }
     for (directory, Discovery { found, unread }) in directories.into_iter().zip(discoveries) {
         let dir = &directory.dir;
-        let mut settle = |path, outcome| plan.settled.push(Report { path, dir: None, outcome });
+        let is_missing = |it: &Found| {
+            it.deleted.is_none() && it.database.as_ref().is_ok_and(|it| !it.settings.db.exists())
+        };
+        let is_bare = || !unread.is_empty() && dir.exists() && directory.scan(dir).is_empty();
+        plan.directories.push((dir.clone(), found.iter().any(is_missing) || is_bare()));
+        let mut settle =
+            |path, outcome| plan.settled.push(Report { path, dir: Some(dir.clone()), outcome });
         if unread.is_empty() && found.iter().all(|it| it.database.is_err()) {
             settle(dir.clone(), Outcome::Empty(directory.template().replicas[0].location.clone()));
         }

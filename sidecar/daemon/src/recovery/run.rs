@@ -18,7 +18,9 @@ use store::{Limits, Service};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::discovery::refuse_links;
+use super::incomplete::set_incomplete;
 use super::outcome::{Options, Outcome, Report, Wanted};
+use super::plan::Plan;
 use crate::config::{Database, Replication};
 use crate::newest::with_newest;
 
@@ -40,7 +42,10 @@ struct Run {
 }
 
 /// A report for each database, as it is done. A failure holds up no other.
-pub fn restore(wanted: Vec<Wanted>, options: Options) -> impl Stream<Item = Report> {
+pub fn restore(plan: Plan, options: Options) -> impl Stream<Item = Report> {
+    let Plan { wanted, settled, mut directories } = plan;
+    directories.retain(|_| !options.dry_run);
+    directories.iter().filter(|it| it.1).for_each(|(dir, _)| set_incomplete(dir, true));
     raise_open_files_limit();
     let at_once = (open_files_limit() as usize / FILES_OF_A_RESTORE).clamp(1, DATABASES_AT_ONCE);
     let (clock, memory) = (SystemClock::shared(), Semaphore::new(MEMORY_UNITS));
@@ -53,16 +58,30 @@ pub fn restore(wanted: Vec<Wanted>, options: Options) -> impl Stream<Item = Repo
             Report { path: wanted.database.settings.db, dir: wanted.dir, outcome }
         })
     };
-    stream::iter(wanted).map(one).buffer_unordered(at_once)
+    let reports =
+        stream::iter(settled).chain(stream::iter(wanted).map(one).buffer_unordered(at_once));
+    let note_the_end = move |report: Option<Report>| {
+        match &report {
+            Some(Report { dir, outcome: Outcome::Failed(_) | Outcome::Unlisted(_), .. }) => {
+                directories.retain(|it| Some(&it.0) != dir.as_ref());
+            }
+            Some(_) => {}
+            None => directories.iter().for_each(|(dir, _)| set_incomplete(dir, false)),
+        }
+        std::future::ready(report)
+    };
+    reports.map(Some).chain(stream::iter([None])).filter_map(note_the_end)
 }
 
 impl Run {
     async fn one(&self, Wanted { database, dir, deleted, .. }: &Wanted) -> Result<Outcome> {
         let (db, options) = (&database.settings.db, &self.options);
+        let deleted = deleted.filter(|_| !options.include_deleted);
+        let may_replace = options.force && deleted.is_none();
         let outcome = match deleted {
-            _ if !options.force && db.is_file() && !is_absent(db)? => Outcome::Exists,
-            Some(time) if !options.include_deleted => return Ok(Outcome::Deleted(*time)),
-            _ => {
+            _ if !may_replace && db.is_file() && !is_absent(db)? => Outcome::Exists,
+            Some(time) => return Ok(Outcome::Deleted(time)),
+            None => {
                 dir.as_ref().map_or(Ok(()), |dir| refuse_links(dir, db))?;
                 refuse_folder(db)?;
                 match self.restore(database).await {
