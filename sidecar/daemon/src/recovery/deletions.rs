@@ -8,10 +8,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use base::backoff::Backoff;
 use base::clock::blocking;
 use base::mutex::lock;
-use base::{Kind, Txid};
+use base::{Backoff, Kind, Txid};
 use futures::future::join_all;
 use jiff::Timestamp;
 use replica::Replica;
