@@ -44,7 +44,11 @@ pub(super) fn read(parent: &Section) -> Result<Keys> {
             })
         };
         let read = |path: &str| kind.read(&expand_path(Path::new(path))?);
-        let found = age.values(inline, parse)?.into_iter().chain(age.values(files, read)?);
+        let from_files = age.values(files, read).map_err(|error| {
+            let line = error.hint.clone().unwrap_or_default();
+            error.with_hint(format!("{line}; without it, another replica can be named by its URL"))
+        });
+        let found = age.values(inline, parse)?.into_iter().chain(from_files?);
         keys = found.fold(keys, Keys::and);
     }
     // A variable that is not set, or a misspelt key, must not mean that pages go out plain.

@@ -23,6 +23,9 @@ pub struct Args {
     /// How many times the holder of a replica's lease is stopped, killed, frozen or cut off.
     #[arg(long, default_value_t = 200)]
     failovers: usize,
+    /// Give the processes that are killed an age key.
+    #[arg(long)]
+    encrypted: bool,
     /// Chooses the faults. The timing is the machine's, so a run does not repeat exactly.
     #[arg(long)]
     seed: Option<u64>,
@@ -36,6 +39,14 @@ struct Tally {
     acknowledgements: AtomicUsize,
     restores: AtomicUsize,
     failed: AtomicBool,
+}
+
+fn sandbox(encrypted: bool) -> testkit::Sandbox {
+    let sandbox = testkit::Sandbox::new();
+    if encrypted {
+        sandbox.set_env("SWAMP_SIDECAR_AGE_IDENTITY", testkit::keys::ONE.secret);
+    }
+    sandbox
 }
 
 fn count(counter: &AtomicUsize) {
@@ -58,7 +69,7 @@ impl Tally {
     }
 }
 
-pub fn run(Args { kills, failovers, seed }: Args) -> ExitCode {
+pub fn run(Args { kills, failovers, encrypted, seed }: Args) -> ExitCode {
     let seed = seed.unwrap_or_else(|| fastrand::u64(..1 << 32));
     println!("Seed {seed}");
     let mut random = fastrand::Rng::with_seed(seed);
@@ -67,8 +78,9 @@ pub fn run(Args { kills, failovers, seed }: Args) -> ExitCode {
         let (first, second) = (random.fork(), random.fork());
         let mut workloads = Vec::new();
         if kills > 0 {
-            workloads.push(scope.spawn(move || replicate::run(kills / 2, first, tally)));
-            workloads.push(scope.spawn(move || turns::run(kills - kills / 2, second, tally)));
+            workloads.push(scope.spawn(move || replicate::run(kills / 2, encrypted, first, tally)));
+            workloads
+                .push(scope.spawn(move || turns::run(kills - kills / 2, encrypted, second, tally)));
         }
         for second in 1.. {
             for ended in workloads.extract_if(.., |workload| workload.is_finished()) {

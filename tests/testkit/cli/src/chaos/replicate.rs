@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use testkit::{Kind, Sandbox, Signal, Tool, assert_same_bytes, ledger, wait_until};
+use testkit::{Kind, Signal, Tool, assert_same_bytes, ledger, wait_until};
 
 use super::{BadNetwork, Tally, count, pause_up_to};
 
@@ -16,8 +16,8 @@ l0-retention: 4s
 l0-retention-check-interval: 500ms
 snapshot: {interval: 20s, retention: 40s}";
 
-pub fn run(kills: usize, mut random: fastrand::Rng, tally: &Tally) {
-    let sandbox = Sandbox::new();
+pub fn run(kills: usize, encrypted: bool, mut random: fastrand::Rng, tally: &Tally) {
+    let sandbox = super::sandbox(encrypted);
     let direct = sandbox.backend(Kind::Minio);
     let (proxy, replica) = direct.proxied();
     let db = sandbox.path("app.db");
@@ -72,7 +72,7 @@ pub fn run(kills: usize, mut random: fastrand::Rng, tally: &Tally) {
     let mut replicator = sandbox.replicate(Tool::Ours, &db, &direct, SETTINGS);
     replicator.ack();
     replicator.stop().assert_ok();
-    for tool in [Tool::Ours, Tool::Litestream] {
+    for tool in [Tool::Ours].into_iter().chain((!encrypted).then_some(Tool::Litestream)) {
         assert_same_bytes(&db, sandbox.restore(tool, &direct, &[]));
         count(&tally.restores);
     }

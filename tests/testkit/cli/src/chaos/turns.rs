@@ -25,8 +25,8 @@ struct Race<'a> {
     tally: &'a Tally,
 }
 
-pub fn run(kills: usize, mut random: fastrand::Rng, tally: &Tally) {
-    let sandbox = &Sandbox::new();
+pub fn run(kills: usize, encrypted: bool, mut random: fastrand::Rng, tally: &Tally) {
+    let sandbox = &super::sandbox(encrypted);
     let direct = sandbox.backend(Kind::Minio);
     let (proxy, datastore) = direct.proxied();
     sandbox
