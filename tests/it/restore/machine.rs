@@ -389,6 +389,13 @@ fn several_encrypted_replicas_each_have_the_marker_and_together_every_database()
         assert_eq!(machine.restore_all(flags, 0)["deleted"], ["d/gone.db"]);
         machine.assert_has(back);
     }
+
+    machine.lose_disk();
+    machine.replica.clear();
+    machine.run("restore -all -dry-run").assert_ok().assert_says("has no databases, though");
+    let two = two.replace("name: two", "name: two, wait: false");
+    machine.configure(&format!("{{dir: disk/d, pattern: '*.db', replicas: [{one}, {two}]}}"));
+    machine.run("restore -all").assert_code(1).assert_says("only replica two has databases");
 }
 
 #[test]

@@ -71,10 +71,30 @@ async fn list_all(replicas: &[Replication]) -> Vec<Result<BTreeMap<String, Sight
         entries.map(|entries| replicas_in(&entries)).map_err(|error| replica.named_in(error))
     };
     let (waited, others): (Vec<_>, Vec<_>) = replicas.iter().partition(|it| it.is_waited_for);
-    let mut listings = join_all(waited.into_iter().map(list)).await;
+    let mut listings = join_all(waited.iter().copied().map(list)).await;
+    let is_empty =
+        |listing: &Result<BTreeMap<_, _>>| listing.as_ref().is_ok_and(BTreeMap::is_empty);
     if listings.iter().flatten().all(BTreeMap::is_empty) {
-        listings.extend(join_all(others.into_iter().map(list)).await);
+        let all_are_empty = listings.iter().all(is_empty);
+        let refuse_alone =
+            |(listing, replica): (Result<BTreeMap<_, _>>, &Replication)| match listing {
+                Ok(found) if all_are_empty && !found.is_empty() => Err(Error::refused(format!(
+                    "only replica {} has databases, and it is not waited for, so it may be behind",
+                    replica.name.as_deref().unwrap_or_default()
+                ))
+                .with_hint(
+                    "check the other replicas' URLs, or use it with `restore -all -replica NAME`",
+                )),
+                listing => listing,
+            };
+        let more = join_all(others.iter().copied().map(list)).await;
+        listings.extend(more.into_iter().zip(others).map(refuse_alone));
         return listings;
+    }
+    for (_, Replication { name, location, .. }) in
+        listings.iter().zip(waited).filter(|it| is_empty(it.0))
+    {
+        tracing::warn!(replica = name, %location, "the replica has no databases, though another has");
     }
     let briefly = others.iter().map(|it| tokio::time::timeout(STRAGGLER_WAIT, list(it)));
     for (listing, replica) in join_all(briefly).await.into_iter().zip(others) {

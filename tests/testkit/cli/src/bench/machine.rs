@@ -33,22 +33,24 @@ pub fn restore_all(effort: Effort) -> Vec<Line> {
     proxy.set_latency(LATENCY);
     let all = ours(&["restore", "-all"], "ours", distant.url());
     let requests = proxy.take_traffic().requests.len();
+    // Each takes seconds, so the whole loop would take most of an hour.
+    let sample = &names[..effort.pick(1, 5, 20)];
     let one_by_one = timed(|| {
-        for name in &names {
+        for name in sample {
             let restore = sandbox.litestream(["restore", "-o"]).arg(path("theirs", name));
             restore.arg(distant.at(name).url()).ok();
         }
-    });
-    let each = [requests, proxy.take_traffic().requests.len()].map(|it| it as f64 / count as f64);
-    for name in &names {
-        check(Tool::Ours, &path("source", name), &path("ours", name));
-        check(Tool::Litestream, &path("source", name), &path("theirs", name));
-    }
+    }) / sample.len() as f64;
+    let theirs = proxy.take_traffic().requests.len() as f64 / sample.len() as f64;
+    let each = [requests as f64 / count as f64, theirs];
+    sample.iter().for_each(|it| check(Tool::Litestream, &path("source", it), &path("theirs", it)));
+    names.iter().for_each(|it| check(Tool::Ours, &path("source", it), &path("ours", it)));
     let measure = format!(
-        "`restore -all` of {count} small databases, beside a loop over `restore`; S3 at 50 ms"
+        "`restore -all` of {count} small databases; S3 at 50 ms. Litestream: a loop over `restore`, scaled up from {}",
+        sample.len()
     );
     vec![
-        Line::pair(measure, Seconds, [all.seconds, one_by_one]).at_most(10.0),
+        Line::pair(measure, Seconds, [all.seconds, one_by_one * count as f64]).at_most(10.0),
         Line::pair("… requests for each", Count, each),
         Line::new("… CPU", Seconds, all.cpu()),
         Line::new("… peak memory", Bytes, all.peak()),
