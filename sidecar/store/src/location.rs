@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::backend::Place;
 use crate::counted::counted;
-use crate::encryption::with_keys;
+use crate::keyed::with_keys;
 use crate::names::{ESCAPED, clean, endpoint_url, is_private, key_prefix};
 use crate::retry::{RetryPolicy, retrying};
 use crate::setting::{Setting, Slot};

@@ -15,7 +15,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::names::STANZA_TAG;
 use super::{CHUNK_BYTES, Keys, STORED_CHUNK_BYTES};
-use crate::Chunks;
+
+type Chunks = stream::BoxStream<'static, Result<Bytes>>;
 
 /// The same content is another file each time, and not even of the same size.
 pub async fn seal(keys: &Keys, content: Bytes) -> Result<Bytes> {
@@ -57,15 +58,19 @@ impl Sealer {
         Ok(Self { writer, output })
     }
 
-    async fn add(mut self, content: Bytes) -> Result<Self> {
-        let is_light = content.len() <= IN_PLACE_BYTES_MAX;
-        let write = move || {
-            // The writer may hold a chunk back from before.
-            let chunks = content.len() as u64 / CHUNK_BYTES + 1;
-            lock(&self.output.0).reserve_exact((chunks * STORED_CHUNK_BYTES) as usize);
-            self.writer.write_all(&content).map(|()| self)
-        };
-        Ok(if is_light { write() } else { blocking(write).await }?)
+    async fn add(self, content: Bytes) -> Result<Self> {
+        match content.len() <= IN_PLACE_BYTES_MAX {
+            true => self.write(&content),
+            false => blocking(move || self.write(&content)).await,
+        }
+    }
+
+    fn write(mut self, content: &[u8]) -> Result<Self> {
+        // The writer may hold a chunk back from before.
+        let chunks = content.len() as u64 / CHUNK_BYTES + 1;
+        lock(&self.output.0).reserve_exact((chunks * STORED_CHUNK_BYTES) as usize);
+        self.writer.write_all(content)?;
+        Ok(self)
     }
 
     fn finish(self) -> Result<Bytes> {

@@ -78,7 +78,7 @@ impl Keys {
         &NONE
     }
 
-    /// Gives every [`Location`](crate::Location) of this process the keys from its command line and
+    /// Gives every location of this process the keys from its command line and
     /// environment, so that none can be opened without them. Only the first call counts.
     pub fn use_for_process(self) {
         OF_PROCESS.get_or_init(|| self);

@@ -1,5 +1,5 @@
 use age::secrecy::ExposeSecret;
-use base::{Code, Kind};
+use base::{Code, Kind, Result};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
