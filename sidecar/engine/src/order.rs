@@ -93,14 +93,17 @@ fn by_newest(a: &Header, b: &Header) -> Option<Order> {
 
 /// A replica is the newer if it has had the other's newest state, or a later one of the same writer.
 fn by_history(a: &[Header], b: &[Header]) -> Order {
-    let has_had = |ours: &[Header], theirs: &[Header], shows: fn(&Header, &Header) -> bool| {
-        // A new writer's snapshot has the old writer's last state under another id and time.
-        let mut newest = theirs.iter().take_while(|it| is_same_state(it, &theirs[0]));
-        newest.any(|state| ours.iter().any(|file| shows(file, state)))
-    };
-    let by = |shows| one_way(has_had(a, b, shows), has_had(b, a, shows));
-    // A database can come back to a digest that it has had, so times count first.
-    by(is_no_earlier).or_else(|| by(is_same_state)).unwrap_or(Order::Unknown)
+    let by = |has_had: fn(&[Header], &[Header]) -> bool| one_way(has_had(a, b), has_had(b, a));
+    by(has_had_later).or_else(|| by(has_had_same)).unwrap_or(Order::Unknown)
+}
+
+fn has_had_later(ours: &[Header], theirs: &[Header]) -> bool {
+    ours.iter().any(|file| is_no_earlier(file, &theirs[0]))
+}
+
+/// A database can come back to a digest that it has had, so the clocks must agree as well.
+fn has_had_same(ours: &[Header], theirs: &[Header]) -> bool {
+    theirs[0].time < ours[0].time && ours.iter().any(|file| is_same_state(file, &theirs[0]))
 }
 
 #[cfg(test)]
@@ -136,10 +139,16 @@ mod tests {
             ("a value set and set back", "a1:1 a3:1", "a1:1 a2:2", Order::Newer),
             ("a new machine went on from A", "a1:1 a3:3 b5:5", "a2:2", Order::Newer),
             ("it went on from B, and A has more", "a1:1 a3:3", "a2:2 b5:5", Order::Unknown),
-            ("it only took a snapshot of B", "a1:1 a3:3", "a2:2 b5:2", Order::Newer),
+            (
+                "it came back to B's state, or never left it",
+                "a1:1 a3:3",
+                "a2:2 b5:2",
+                Order::Unknown,
+            ),
             ("its clock is behind", "a8:1 a9:2 b1:3", "a8:1", Order::Newer),
             ("it came back to an old state", "a1:1 a2:2 b3:1", "a1:1 a2:2", Order::Newer),
             ("the state is known by its digest", "b4:2 b5:5", "a2:2", Order::Newer),
+            ("that may have come round again", "a1:2 a2:1", "b5:2", Order::Unknown),
             ("Litestream went on in A", "a1:1 L2:2", "a1:1", Order::Newer),
             ("Litestream wrote both", "L1:1 L2:2", "L1:1", Order::Unknown),
             ("two databases", "a1:1", "b2:2", Order::Unknown),

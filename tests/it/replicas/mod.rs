@@ -3,6 +3,7 @@
 mod admitting;
 mod outages;
 mod restoring;
+mod seeds;
 mod showing;
 
 use std::path::PathBuf;

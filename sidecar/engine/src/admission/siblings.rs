@@ -150,12 +150,7 @@ impl Seat {
         let seats = self.siblings.0.borrow().seats.clone();
         let shown = seats.into_iter().enumerate().filter(|&(index, _)| index != self.index);
         let shown: Vec<_> = shown.filter_map(|(index, it)| Some((index, it.shown?))).collect();
-        let orders = join_all(shown.iter().map(|it| compare(&it.1.holds, &ours.holds))).await;
-        let goes_first = |&(&(index, ref theirs), order): &(&(usize, Shown), &Order)| match order {
-            Order::Same => (theirs.is_on_record, self.index) > (ours.is_on_record, index),
-            order => *order == Order::Newer,
-        };
-        let first: Vec<_> = shown.iter().zip(&orders).filter(goes_first).map(|it| it.0.0).collect();
+        let (orders, first) = rank((self.index, ours), &shown).await;
         if !self.wait_for(attachment, &first).await? {
             return Ok(None);
         }
@@ -236,6 +231,30 @@ impl Seat {
         };
         self.siblings.until(is_missed).await;
     }
+}
+
+/// How each of the `others` stands to `ours`, and the seats of those that judge before it.
+async fn rank(ours: (usize, Shown), others: &[(usize, Shown)]) -> (Vec<Order>, Vec<usize>) {
+    let all: Vec<_> = others.iter().cloned().chain([ours]).collect();
+    let (all, us) = (&all, others.len());
+    let row = |a: usize| join_all(all.iter().map(move |it| compare(&it.1.holds, &all[a].1.holds)));
+    let mut orders = join_all((0..all.len()).map(row)).await;
+    let waits_for = |a: usize, b: usize| match orders[a][b] {
+        Order::Same => (all[b].1.is_on_record, all[a].0) > (all[a].1.is_on_record, all[b].0),
+        order => a != b && order == Order::Newer,
+    };
+    // States that come round again can give evidence in a circle, in which each would wait for ever.
+    let mut behind_us = vec![us];
+    while let Some(next) =
+        (0..us).find(|&a| !behind_us.contains(&a) && behind_us.iter().any(|&b| waits_for(a, b)))
+    {
+        behind_us.push(next);
+    }
+    let (circular, first): (Vec<_>, Vec<_>) =
+        (0..us).filter(|&b| waits_for(us, b)).partition(|b| behind_us.contains(b));
+    let mut orders = orders.swap_remove(us);
+    circular.into_iter().for_each(|b| orders[b] = Order::Unknown);
+    (orders, first.into_iter().map(|b| all[b].0).collect())
 }
 
 async fn compare(theirs: &Holds, ours: &Holds) -> Order {
