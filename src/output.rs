@@ -82,10 +82,10 @@ fn align<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
     text
 }
 
-/// Prints all failures but one, which it returns. Its exit status counts, so "try again" comes first
-/// and hides no other.
+/// Prints all failures but one, which it returns. Its exit status counts, so "try again" and a
+/// replica that is merely behind come first, and hide no other.
 pub fn last_of(mut failures: Vec<Error>) -> Result<()> {
-    failures.sort_by_key(|error| error.kind != Kind::Unavailable);
+    failures.sort_by_key(|it| (it.kind != Kind::Unavailable, !it.has_code(Code::ReplicaDiffers)));
     let last = failures.pop();
     for error in failures {
         note(format!("Error: {}", printable(&error.message)));

@@ -1,5 +1,6 @@
 //! `--replica` for the commands that read a history, of a plain replica or of a datastore.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use base::{Error, Result};
@@ -69,7 +70,8 @@ impl ReplicaConfig {
         let config = ConfigArgs { config: Some(path.clone()), no_expand_env: false }.load()?;
         let mut entries: Vec<_> =
             config.databases().iter().flat_map(|it| it.replications()).collect();
-        let is_name = entries.iter().any(|it| it.name.as_deref() == Some(url));
+        let names: BTreeSet<_> = entries.iter().filter_map(|it| it.name.clone()).collect();
+        let is_name = names.contains(url);
         entries.retain(|it| match is_name {
             true => it.name.as_deref() == Some(url),
             false => it.location.to_string() == location.to_string(),
@@ -83,10 +85,12 @@ impl ReplicaConfig {
             if is_name { format!("{url:?}; give its URL") } else { location.to_string() };
         let [database] = <[Replication; 1]>::try_from(entries).map_err(|entries| {
             let count = if entries.is_empty() { "no" } else { "more than one" };
-            Error::usage(format!(
-                "{count} database in {} has the replica {location}",
-                path.display()
-            ))
+            let cause =
+                format!("{count} database in {} has the replica {location}", path.display());
+            let names = Vec::from_iter(names).join(", ");
+            let hint =
+                (!names.is_empty()).then(|| format!("--replica takes a URL, or one of: {names}"));
+            Error { hint, ..Error::usage(cause) }
         })?;
         Ok(Place { location: database.location.clone(), configured: Some((config, database)) })
     }

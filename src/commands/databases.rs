@@ -11,7 +11,7 @@ use crate::output;
 
 /// List the databases in a config file, and the type of each replica
 ///
-/// A `dir` entry is listed as the databases that are in it now.
+/// Several replicas are listed by their names. A `dir` entry is listed as the databases that are in it now.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  swamp-sidecar databases -config litestream.yml -json")]
 pub struct Args {
@@ -25,8 +25,11 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let row = |Database { settings, replicas, .. }| {
-        let types: Vec<_> = replicas.iter().map(|it| it.location.backend().name()).collect();
-        [settings.db.display().to_string(), types.join(",")]
+        let names = match &replicas[..] {
+            [only] => vec![only.location.backend().name()],
+            several => several.iter().map(|it| &*it.name).collect(),
+        };
+        [settings.db.display().to_string(), names.join(",")]
     };
     let rows = args.config.load()?.databases().into_iter().map(row);
     if args.json {

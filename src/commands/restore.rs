@@ -12,7 +12,7 @@ use base::paths::companion;
 use base::sys::signal::Signals;
 use base::{Code, Error, Result, Txid};
 use daemon::config::{Database, Replication, is_url, parse_duration};
-use daemon::newest::with_newest;
+use daemon::newest::{Choice, Stragglers, with_newest};
 use datastore::history::{PointId, cut_to_point};
 use engine::follow::{follow, position_file};
 use engine::restore::{self, Integrity, Request, Target};
@@ -161,7 +161,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Sources::Database(database) if wants_newest && database.replicas.len() > 1 => {
             from_newest(&args, source, &database).await
         }
-        sources => from_one(&args, source, sources.one(args.replica.as_deref())?).await,
+        sources => from_one(&args, source, sources.one(args.replica.as_deref())?, Vec::new()).await,
     }
 }
 
@@ -173,8 +173,9 @@ async fn from_newest(args: &Args, source: &Path, database: &Database) -> Result<
     if !args.dry_run && !args.is_piped() {
         args.check_output(output)?;
     }
-    let attempt = |replication: Replication, _| from_one(args, source, replication.into());
-    match with_newest(database, Replication::replica, attempt).await {
+    let attempt =
+        |it: Replication, _, choice: Choice| from_one(args, source, it.into(), choice.passed_over);
+    match with_newest(database, &Stragglers::default(), Replication::replica, attempt).await {
         Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
             tracing::info!("no matching backups found");
             for replica in &database.replicas {
@@ -182,11 +183,16 @@ async fn from_newest(args: &Args, source: &Path, database: &Database) -> Result<
             }
             Ok(ExitCode::SUCCESS)
         }
-        outcome => Ok(outcome?.1),
+        outcome => outcome,
     }
 }
 
-async fn from_one(args: &Args, source: &Path, from: Source) -> Result<ExitCode> {
+async fn from_one(
+    args: &Args,
+    source: &Path,
+    from: Source,
+    passed_over: Vec<String>,
+) -> Result<ExitCode> {
     let (mut target, integrity) = (args.target()?, args.integrity()?);
     let Source { mut replica, location, database } = from;
     let (name, settings) = database.map_or((None, None), |it| (it.name, Some(it.settings)));
@@ -248,7 +254,10 @@ async fn from_one(args: &Args, source: &Path, from: Source) -> Result<ExitCode> 
         (request.state_dir, request.remember) = (settings.state_dir.clone(), true);
     }
 
-    match args.restore(&replica, request, integrity, head, name).await {
+    match args
+        .restore(&replica, request, integrity, head, Choice { replica: name, passed_over })
+        .await
+    {
         Err(error) if args.if_replica_exists && error.has_code(Code::ReplicaEmpty) => {
             tracing::info!("no matching backups found");
             note_empty(&location).await;
@@ -422,7 +431,7 @@ impl Args {
         request: Request,
         integrity: Option<Integrity>,
         head: Option<PointId>,
-        name: Option<String>,
+        choice: Choice,
     ) -> Result<()> {
         let (clock, started) = (SystemClock::shared(), Instant::now());
         let mut signals = Signals::listen()?;
@@ -483,8 +492,9 @@ impl Args {
                 "duration_ms": started.elapsed().as_millis() as u64,
                 "integrity_check": self.integrity_check,
             });
-            if let Some(name) = name {
+            if let Some(name) = choice.replica {
                 result["replica_name"] = name.into();
+                result["passed_over"] = choice.passed_over.into();
             }
             if let Some(kept) = &reached.kept {
                 result["kept_path"] = kept.to_string_lossy().into();

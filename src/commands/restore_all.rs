@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use base::sys::signal::Signals;
 use base::{Code, Error, Result, printable};
 use daemon::config::Config;
+use daemon::newest::Choice;
 use daemon::recovery::{self, Options, Outcome, Report};
 use futures::StreamExt;
 use serde::Serialize;
@@ -48,6 +49,8 @@ struct Details {
     txid: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     replica: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    passed_over: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     kept_path: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -150,13 +153,17 @@ impl Line {
             (Status::Failed, Details { code, ..said(format!("{error}{hint}")) })
         };
         let (status, details) = match outcome {
-            Outcome::Restored(restored, replica) => {
+            Outcome::Restored(restored, Choice { replica, passed_over }) => {
                 let kept_path = restored.kept.map(|it| it.to_string_lossy().into_owned());
                 let mut message = format!("captured at {}", whole_seconds(restored.time));
                 message.extend(replica.iter().map(|name| format!(", from replica {name}")));
+                message.extend(passed_over.iter().map(|why| format!("; {why}")));
                 message.extend(kept_path.iter().map(|it| format!("; the old one is kept as {it}")));
                 let txid = Some(restored.txid.to_string());
-                (Status::Restored, Details { txid, replica, kept_path, ..said(message) })
+                (
+                    Status::Restored,
+                    Details { txid, replica, passed_over, kept_path, ..said(message) },
+                )
             }
             Outcome::Missing => (Status::Missing, Details::default()),
             Outcome::Exists | Outcome::Appeared => (Status::Exists, Details::default()),

@@ -122,11 +122,11 @@ impl Member {
         let db = self.path.display();
         info!(path = %db, "initialized db");
         let assign = |Setup { database, replica, .. }: &Setup| {
-            let Replication { name, settings, location, .. } = database.clone();
+            let Replication { name, settings, location, is_waited_for, .. } = database.clone();
             let (kind, interval) =
                 (location.backend().name(), format_duration(settings.sync_interval));
             info!("type" = kind, "sync-interval" = interval, path = %location, %db, replica = name, "replicating to");
-            Assignment { name, settings, replica: replica.clone() }
+            Assignment { name, settings, replica: replica.clone(), is_waited_for }
         };
         let started =
             Replicator::start_each(self.setups.iter().map(assign).collect(), clock.clone());

@@ -1,21 +1,26 @@
 //! Restoring a database from whichever of its replicas has the newest state.
 
+use std::collections::HashSet;
+use std::sync::Mutex;
 use std::time::Duration;
 
-use base::clock::SharedClock;
+use base::mutex::lock;
 use base::{Code, Error, Kind, Result};
 use engine::order::{Order, Tip};
-use engine::restore::{self, Request, Restored, Target};
 use futures::future::{join_all, try_join_all};
 use replica::Replica;
 use replica::point::header_at;
+use store::Service;
 use tokio::sync::SetOnce;
 use tracing::{info, warn};
 
 use crate::config::{Database, Replication};
 
 /// How long a replica that is not waited for may take to answer, once the others have.
-const STRAGGLER_WAIT: Duration = Duration::from_secs(5);
+pub(crate) const STRAGGLER_WAIT: Duration = Duration::from_secs(5);
+
+const ADVICE: &str =
+    "to do without it, name another with `restore -replica NAME`, or take it out of the config";
 
 /// A replica that has files.
 struct Candidate {
@@ -24,89 +29,108 @@ struct Candidate {
     tip: Tip,
 }
 
-/// Restores to a path that has no file, or an empty one. `open` may add limits to a replica.
-pub async fn create(
-    database: &Database,
-    request: Request,
-    open: impl Fn(&Replication) -> Replica,
-    clock: &SharedClock,
-) -> Result<(Replication, Restored)> {
-    if request.target != Target::Latest {
-        database.replication(None)?;
-    }
-    let prepare = |replication: Replication, replica: Replica| {
-        let request = Request { state_dir: replication.settings.state_dir, ..request.clone() };
-        async move { restore::prepare(&replica, request, clock).await }
-    };
-    let (replication, prepared) = with_newest(database, open, prepare).await?;
-    Ok((replication, prepared.create().await?))
+/// What a restore was made from.
+#[derive(Clone, Debug, Default)]
+pub struct Choice {
+    /// The replica's name, if there are several.
+    pub replica: Option<String>,
+    /// The replicas that may have had a newer state, each with why it was not used.
+    pub passed_over: Vec<String>,
 }
+
+/// The services that have not answered in time, so that many restores do not each wait for them.
+#[derive(Default)]
+pub struct Stragglers(Mutex<HashSet<Service>>);
 
 /// Runs `attempt` on the replica with the newest state, and on the next if that finds it broken. The
 /// error is `ReplicaEmpty` only if every replica is known to be empty.
 pub async fn with_newest<T, F: Future<Output = Result<T>>>(
     database: &Database,
+    stragglers: &Stragglers,
     open: impl Fn(&Replication) -> Replica,
-    attempt: impl Fn(Replication, Replica) -> F,
-) -> Result<(Replication, T)> {
+    attempt: impl Fn(Replication, Replica, Choice) -> F,
+) -> Result<T> {
     let mut all: Vec<_> = database.replications().into_iter().map(|it| (open(&it), it)).collect();
     if all.len() == 1 {
         let (replica, only) = all.remove(0);
-        return Ok((only.clone(), attempt(only, replica).await?));
+        return attempt(only, replica, Choice::default()).await;
     }
     let db = database.settings.db.display();
-    let (mut candidates, mut silent, mut failure) = (Vec::new(), Vec::new(), None);
-    let broken = |replication: &Replication, error: Error| {
-        warn!(%db, replica = replication.name, %error, "the replica is broken; another is used if there is one, and may have an older state");
-        replication.named_in(error)
-    };
-    let tips = look_at(&all).await?;
+    let (mut candidates, mut doubts) = (Vec::new(), Vec::new());
+    let tips = look_at(&all, stragglers).await?;
     for ((replica, replication), tip) in all.into_iter().zip(tips) {
         match tip {
             Ok(tip) => candidates.push(Candidate { replication, replica, tip }),
-            Err(error) if error.has_code(Code::ReplicaEmpty) => {}
-            Err(error) if error.kind == Kind::Damaged => {
-                failure = Some(broken(&replication, error))
-            }
-            // A missing key, say, is a mistake to mend and no outage.
-            Err(error) if error.kind == Kind::Refused => return Err(unread(&replication, error)),
-            Err(error) => silent.push(unread(&replication, error)),
+            Err(error) => doubts.push((replication, error)),
         }
     }
     loop {
-        // Only a replica that is waited for is known to have every acknowledged commit.
-        let has_acknowledged = candidates.iter().any(|it| it.replication.is_waited_for);
-        if !has_acknowledged && let Some(error) = silent.pop() {
+        if let Some(error) = objection(&candidates, &doubts) {
             return Err(error);
         }
-        if candidates.is_empty() {
-            let empty = || {
-                Error::of(
-                    Code::ReplicaEmpty,
-                    "no matching backup files available: every replica is empty",
-                )
-            };
-            return Err(failure.unwrap_or_else(empty));
-        }
         let Candidate { replication, replica, tip } = candidates.remove(newest(&candidates).await?);
-        match attempt(replication.clone(), replica).await {
-            Err(error) if error.kind == Kind::Damaged => {
-                failure = Some(broken(&replication, error))
-            }
+        let passed_over: Vec<_> = doubts.iter().map(|(it, error)| describe(it, error)).collect();
+        let choice = Choice { replica: replication.name.clone(), passed_over: passed_over.clone() };
+        match attempt(replication.clone(), replica, choice).await {
+            Err(error) if error.kind == Kind::Damaged => doubts.push((replication, error)),
             Err(error) => return Err(error),
             Ok(result) => {
-                for error in silent {
-                    warn!(%db, %error, "passed over a replica that is not waited for");
+                for why in passed_over {
+                    warn!(%db, why, "passed over a replica that may have had a newer state");
                 }
                 info!(%db, replica = replication.name, captured = %tip.header.time, "chose the replica");
-                return Ok((replication, result));
+                return Ok(result);
             }
         }
     }
 }
 
+fn describe(Replication { name, location, .. }: &Replication, error: &Error) -> String {
+    let name = name.as_deref().unwrap_or_default();
+    match error.kind {
+        _ if error.has_code(Code::ReplicaEmpty) => {
+            format!("replica {name} is empty, at {location}")
+        }
+        Kind::Damaged => format!("replica {name} is broken: {error}"),
+        _ => format!("replica {name} is not waited for, and cannot be read: {error}"),
+    }
+}
+
+/// Why none of the candidates will do, given what is wrong with the other replicas.
+fn objection(candidates: &[Candidate], doubts: &[(Replication, Error)]) -> Option<Error> {
+    // Only a replica that is waited for is known to have every acknowledged commit.
+    if candidates.iter().any(|it| it.replication.is_waited_for) {
+        return None;
+    }
+    let is_empty = |error: &Error| error.has_code(Code::ReplicaEmpty);
+    let is_broken = |error: &Error| error.kind == Kind::Damaged;
+    if let Some((replication, error)) =
+        doubts.iter().find(|it| !is_empty(&it.1) && !is_broken(&it.1))
+    {
+        return Some(unread(replication, error.clone()));
+    }
+    if candidates.is_empty() {
+        let broken =
+            doubts.iter().rfind(|it| is_broken(&it.1)).map(|it| it.0.named_in(it.1.clone()));
+        let cause = "no matching backup files available: every replica is empty";
+        return Some(broken.unwrap_or_else(|| Error::of(Code::ReplicaEmpty, cause)));
+    }
+    // A disk that is not mounted looks empty, and so does a mistyped path.
+    let waited: Vec<_> = doubts.iter().filter(|it| it.0.is_waited_for).collect();
+    waited.iter().all(|it| is_empty(&it.1)).then(|| {
+        let cause = describe(&waited[0].0, &waited[0].1);
+        Error::refused(format!(
+            "{cause}, and those that have a state are not waited for, so it may be old"
+        ))
+        .with_hint(format!("check the URL, and that its disk is mounted; {ADVICE}"))
+    })
+}
+
 /// The newest state of each. It fails as soon as one that is waited for cannot be read.
-async fn look_at(all: &[(Replica, Replication)]) -> Result<Vec<Result<Tip>>> {
+async fn look_at(
+    all: &[(Replica, Replication)],
+    stragglers: &Stragglers,
+) -> Result<Vec<Result<Tip>>> {
     let others_answered = &SetOnce::new();
     let waited = async {
         let looks = all.iter().filter(|it| it.1.is_waited_for).map(|(replica, it)| async move {
@@ -126,10 +150,15 @@ async fn look_at(all: &[(Replica, Replication)]) -> Result<Vec<Result<Tip>>> {
         }
         Result::<_>::Ok(tips)
     };
-    let rest = all.iter().filter(|it| !it.1.is_waited_for).map(|(replica, _)| async move {
+    let rest = all.iter().filter(|it| !it.1.is_waited_for).map(|(replica, it)| async move {
         let patience = async {
             others_answered.wait().await;
-            tokio::time::sleep(STRAGGLER_WAIT).await;
+            if !lock(&stragglers.0).contains(&it.location.service()) {
+                tokio::time::sleep(STRAGGLER_WAIT).await;
+                // One folder that hangs says nothing of the others.
+                lock(&stragglers.0)
+                    .extend(it.location.local_path().is_none().then(|| it.location.service()));
+            }
         };
         tokio::select! {
             biased;
@@ -151,8 +180,7 @@ async fn tip_of(replica: &Replica) -> Result<Tip> {
 
 fn unread(replication: &Replication, error: Error) -> Error {
     let name = replication.name.as_deref().unwrap_or_default();
-    let advice = "to do without it, name another with `restore -replica NAME`";
-    let hint = error.hint.as_ref().map_or(advice.into(), |hint| format!("{hint}; {advice}"));
+    let hint = error.hint.as_ref().map_or(ADVICE.into(), |hint| format!("{hint}; {ADVICE}"));
     error
         .during(format!("replica {name} may have the newest state, and cannot be read"))
         .with_hint(hint)

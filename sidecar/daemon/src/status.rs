@@ -37,7 +37,12 @@ pub struct Validation {
 impl DatabaseStatus {
     /// Puts the replica's name before words about it, if there are several.
     pub fn named_in(&self, words: String) -> String {
-        self.replica.as_ref().map(|name| format!("replica {name}: {words}")).unwrap_or(words)
+        let is_named = words.contains(": replica ");
+        self.replica
+            .as_ref()
+            .filter(|_| !is_named)
+            .map(|name| format!("replica {name}: {words}"))
+            .unwrap_or(words)
     }
 
     /// The age of the oldest commit that the replica lacks.

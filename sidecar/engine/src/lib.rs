@@ -25,6 +25,7 @@ mod settings;
 pub mod spare;
 pub mod state_dir;
 mod status;
+mod succession;
 mod uploader;
 pub mod verify;
 pub mod wal;

@@ -3,7 +3,8 @@
 //! TXIDs cannot say, since each replica counts its own uploads. Nor can the store's times, since a
 //! late upload or a compaction stores an old state anew. But a header has the time at which its state
 //! was captured, and a node id. While a database has several replicas, its capture keeps one id only
-//! for as long as each state follows from the last and has a later time.
+//! for as long as each state follows from the last and has a later time. Between ids,
+//! the replicas' notes of `succession` decide, or else the headers of their earlier files.
 
 use std::sync::Arc;
 
@@ -13,6 +14,8 @@ use ltx::Header;
 use replica::point::is_about_one_file;
 use replica::{Catalog, FileId, Replica};
 use tokio::sync::OnceCell;
+
+use crate::succession::{self, Step, leads};
 
 /// How many of a replica's latest states are searched for the other's.
 const STATES_MAX: usize = 512;
@@ -24,6 +27,7 @@ pub struct Tip {
     pub header: Header,
     replica: Replica,
     earlier: Arc<[FileId]>,
+    steps: Arc<OnceCell<Vec<Step>>>,
     /// The headers of this state and the earlier ones, newest first.
     history: Arc<OnceCell<Vec<Header>>>,
 }
@@ -45,6 +49,7 @@ impl Tip {
             header,
             replica: replica.clone(),
             earlier: earlier.collect(),
+            steps: Arc::default(),
             history: Arc::default(),
         }
     }
@@ -54,8 +59,16 @@ impl Tip {
         if let Some(order) = by_newest(&self.header, &other.header) {
             return Ok(order);
         }
+        let (ours, theirs) = futures::try_join!(self.steps(), other.steps())?;
+        if let Some(order) = by_steps(&[&ours[..], theirs].concat(), &self.header, &other.header) {
+            return Ok(order);
+        }
         let (ours, theirs) = futures::try_join!(self.history(), other.history())?;
         Ok(by_history(ours, theirs))
+    }
+
+    async fn steps(&self) -> Result<&Vec<Step>> {
+        self.steps.get_or_try_init(|| succession::read(&self.replica)).await
     }
 
     async fn history(&self) -> Result<&Vec<Header>> {
@@ -89,6 +102,10 @@ fn one_way(forward: bool, backward: bool) -> Option<Order> {
 
 fn by_newest(a: &Header, b: &Header) -> Option<Order> {
     one_way(is_no_earlier(a, b), is_no_earlier(b, a)).or(is_same_state(a, b).then_some(Order::Same))
+}
+
+fn by_steps(steps: &[Step], a: &Header, b: &Header) -> Option<Order> {
+    one_way(leads(steps, b, a), leads(steps, a, b))
 }
 
 /// A replica is the newer if it has had the other's newest state, or a later one of the same writer.
@@ -129,6 +146,23 @@ mod tests {
             }
         };
         files.split(' ').rev().map(header).collect()
+    }
+
+    #[test]
+    fn notes_of_succession_order_states_whose_files_are_gone() {
+        let step = |files| Step::between(&history(files)[1], &history(files)[0]);
+        let steps = ["a3:3 b5:5", "b7:7 c8:8"].map(step);
+        for (earlier, later, is_shown) in [
+            ("a2:2", "c9:9", true),
+            ("a4:3", "b5:5", true),
+            ("a4:4", "c9:9", false),
+            ("a6:3", "c9:9", false),
+            ("b8:0", "c9:9", false),
+            ("a2:2", "b4:4", false),
+        ] {
+            let order = by_steps(&steps, &history(later)[0], &history(earlier)[0]);
+            assert_eq!(order, is_shown.then_some(Order::Newer), "{earlier} {later}");
+        }
     }
 
     #[test]

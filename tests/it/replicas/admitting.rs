@@ -156,3 +156,33 @@ fn a_former_writer_leaves_every_replica_to_the_new_one() {
     next.ack_of("far");
     story.assert_both_have(OTHER);
 }
+
+/// As when a virtual machine goes back to a snapshot: the files keep their inodes.
+#[test]
+fn a_disk_that_went_back_while_the_newer_replica_was_down_does_not_bury_it() {
+    let (story, proxy) = Story::with_a_bucket();
+    let shell = |script| story.sandbox.command("sh").args(["-ec", script]).ok();
+    story.configure("");
+    for _ in 0..2 {
+        story.commit(DB);
+        story.once(DB).assert_ok();
+    }
+    shell("cp -Rp a saved");
+    story.configure_as(&[("near", &story.near, LAZY), ("far", &story.far, "")]);
+    std::fs::rename(story.near.folder(), story.sandbox.path("near")).unwrap();
+    story.commit(DB);
+    story.once(DB).assert_ok();
+    std::fs::remove_dir_all(story.near.folder()).unwrap();
+    std::fs::rename(story.sandbox.path("near"), story.near.folder()).unwrap();
+    let acknowledged = story.rows(DB);
+    shell("cp -Rp saved/. a");
+
+    let denial = proxy.rule(When::any(), Fault::Status(403));
+    story.commit(DB);
+    story.once(DB).assert_code(1);
+    story.sandbox.assert_restores(DB, &story.near);
+    denial.release();
+    story.restore(OTHER, "").assert_code(1).assert_says("-replica NAME");
+    story.assert_refused(DB, "replica far");
+    assert!(sqlite::rows(story.sandbox.restore(Tool::Ours, &story.far, &[])) == acknowledged);
+}

@@ -115,3 +115,29 @@ fn an_upload_that_is_stuck_does_not_keep_the_wal_from_restarting() {
     running.ack_of("far");
     story.assert_both_have(DB);
 }
+
+#[test]
+fn a_folder_that_goes_away_and_comes_back_restores_after_every_acknowledgement() {
+    for count in [1, 2] {
+        let story = Story::new();
+        story.configure_as(&[("far", &story.far, ""), ("near", &story.near, "")][..count]);
+        let (folder, aside) = (story.far.folder(), story.sandbox.path("aside"));
+        story.commit(DB);
+        let running = story.start(DB);
+        running.ack();
+        let acknowledge = || {
+            running.ack();
+            story.sandbox.assert_restores(DB, &story.far);
+        };
+        std::fs::rename(&folder, &aside).unwrap();
+        acknowledge();
+        story.commit(DB);
+        acknowledge();
+        wait_until("the disk to be back", || {
+            let _ = std::fs::rename(&folder, story.sandbox.fresh_path(".covered"));
+            std::fs::rename(&aside, &folder).is_ok()
+        });
+        story.commit(DB);
+        acknowledge();
+    }
+}

@@ -76,8 +76,8 @@ fn a_broken_replica_gives_way_to_the_next_and_is_not_buried_unasked() {
     story
         .restore(OTHER, "")
         .assert_ok()
-        .assert_says("the replica is broken")
-        .assert_says("replica=near");
+        .assert_says("replica near is broken")
+        .assert_says("replica=far");
     story.sandbox.assert_restores(OTHER, &story.far);
     story.assert_refused(OTHER, "cannot be caught up");
     story.command(OTHER, "replicate -once -allow-bury").ok();
@@ -105,7 +105,7 @@ fn a_replica_that_cannot_be_read_is_never_taken_for_an_empty_one() {
     story.commit(DB);
     story.once(DB).assert_ok();
     let _fault = proxy.rule(When::any(), Fault::Status(403));
-    story.assert_newest_is(DB).assert_says("passed over a replica that is not waited for");
+    story.assert_newest_is(DB).assert_says("replica far is not waited for, and cannot be read");
     story.configure("");
     assert_nothing_starts();
     story.restore(OTHER, "-replica near").assert_ok();
@@ -127,4 +127,38 @@ fn what_belongs_to_one_replica_asks_for_its_name() {
         }
     }
     story.restore(OTHER, "-replica fra").assert_code(1).assert_says(r#"no replica named "fra""#);
+}
+
+#[test]
+fn a_replica_that_looks_empty_is_never_passed_over_in_silence() {
+    let story = Story::new();
+    story.leave_far_behind(|_| story.commit(DB));
+    story.near.clear();
+    story.restore(OTHER, "-if-replica-exists").assert_code(1).assert_says("replica near is empty");
+    story.command(OTHER, "replicate -once -restore-if-db-not-exists").run().assert_code(1);
+    assert!(!story.sandbox.path(OTHER).exists());
+
+    story.configure("");
+    let restored = story.restore(OTHER, "-json");
+    let why = restored.assert_ok().json()["passed_over"][0].to_string();
+    assert!(why.contains("replica near is empty"), "{restored}");
+    restored.assert_says("passed over a replica");
+}
+
+#[test]
+fn the_newer_replica_is_known_after_the_former_writers_files_have_expired() {
+    let story = Story::new();
+    story.leave_far_behind(|_| story.commit(DB));
+    story.restore(OTHER, "").assert_ok();
+    story.configure_as(&[("near", &story.near, "")]);
+    story.commit(OTHER);
+    story.command(OTHER, "replicate -once -force-snapshot").ok();
+    let (snapshot, newest) = (story.near.ltx_keys(9).pop(), story.near.ltx_keys(0).pop());
+    let files = (0..10).flat_map(|level| story.near.ltx_keys(level)).map(Some);
+    files
+        .filter(|key| ![&snapshot, &newest].contains(&key))
+        .flatten()
+        .for_each(|key| story.near.delete(&key));
+    story.configure("");
+    story.assert_newest_is(OTHER);
 }

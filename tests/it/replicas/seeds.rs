@@ -2,13 +2,14 @@
 //!
 //! In every other seed the application also sets a value and sets it back, so that states come round again.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use base::clock::SystemClock;
 use base::{Code, Error, Kind};
 use daemon::config::{Database, Replication};
+use daemon::newest::{Stragglers, with_newest};
 use engine::replicator::{Assignment, Replicator, Settings};
 use engine::restore::{self, Request};
 use engine::state_dir::StateDir;
@@ -38,7 +39,7 @@ struct World {
     possible: Vec<State>,
 }
 
-fn state_of(db: &PathBuf) -> State {
+fn state_of(db: &Path) -> State {
     let sql = "SELECT (SELECT count(*) FROM t), (SELECT value FROM flag)";
     Connection::open(db).unwrap().query_row(sql, [], |row| Ok((row.get(0)?, row.get(1)?))).unwrap()
 }
@@ -93,6 +94,7 @@ impl World {
         let assign = |it: Replication| Assignment {
             replica: self.open(&it),
             name: it.name,
+            is_waited_for: true,
             settings: Settings {
                 monitor_interval: Duration::ZERO,
                 maintenance: None,
@@ -147,9 +149,12 @@ impl World {
         self.heal();
         self.db = self.dir.path().join(format!("{}.db", step + 1));
         let (database, clock) = (self.database(), SystemClock::shared());
-        match daemon::newest::create(&database, Request::new(&self.db), |it| self.open(it), &clock)
-            .await
-        {
+        let create = |it: Replication, replica: Replica, _| {
+            let request = Request { state_dir: it.settings.state_dir, ..Request::new(&self.db) };
+            let clock = clock.clone();
+            async move { restore::create(&replica, request, &clock).await }
+        };
+        match with_newest(&database, &Stragglers::default(), |it| self.open(it), create).await {
             Err(error) if error.has_code(Code::ReplicasDiverged) => return false,
             restored => drop(restored.unwrap()),
         }

@@ -100,7 +100,8 @@ impl Replication {
 
 /// Puts a replica's name before an error, unless that names a replica already.
 pub fn about(name: Option<&str>, error: Error) -> Error {
-    match name.filter(|_| !error.message.starts_with("replica ")) {
+    let is_named = error.message.rsplit(": ").skip(1).any(|part| part.starts_with("replica "));
+    match name.filter(|_| !is_named) {
         Some(name) => error.during(format!("replica {}", printable(name))),
         None => error,
     }

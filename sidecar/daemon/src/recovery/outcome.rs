@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use store::Location;
 
 use crate::config::Database;
+use crate::newest::Choice;
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -44,8 +45,7 @@ pub struct Report {
 }
 
 pub enum Outcome {
-    /// With the name of the replica, if there are several.
-    Restored(Restored, Option<String>),
+    Restored(Restored, Choice),
     /// A dry run would have restored it.
     Missing,
     Exists,

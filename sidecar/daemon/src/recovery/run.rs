@@ -22,7 +22,7 @@ use super::incomplete::set_incomplete;
 use super::outcome::{Options, Outcome, Report, Wanted};
 use super::plan::Plan;
 use crate::config::{Database, Replication};
-use crate::newest::with_newest;
+use crate::newest::{Choice, Stragglers, with_newest};
 
 const DATABASES_AT_ONCE: usize = 64;
 /// A restore's own, and its share of the connections.
@@ -37,6 +37,7 @@ struct Run {
     clock: SharedClock,
     limits: Mutex<HashMap<Service, Limits>>,
     memory: Semaphore,
+    stragglers: Stragglers,
     /// The files of each directory that are accounted for, and under which name.
     files: Mutex<HashMap<(PathBuf, u64, u64), PathBuf>>,
 }
@@ -49,8 +50,8 @@ pub fn restore(plan: Plan, options: Options) -> impl Stream<Item = Report> {
     raise_open_files_limit();
     let at_once = (open_files_limit() as usize / FILES_OF_A_RESTORE).clamp(1, DATABASES_AT_ONCE);
     let (clock, memory) = (SystemClock::shared(), Semaphore::new(MEMORY_UNITS));
-    let (limits, files) = Default::default();
-    let run = Arc::new(Run { options, clock, limits, memory, files });
+    let (limits, files, stragglers) = Default::default();
+    let run = Arc::new(Run { options, clock, limits, memory, stragglers, files });
     let one = move |wanted: Wanted| {
         let run = run.clone();
         Box::pin(async move {
@@ -99,12 +100,14 @@ impl Run {
     }
 
     async fn restore(&self, database: &Database) -> Result<Outcome> {
-        let (open, build) = (|it: &Replication| self.open(it), |it, from| self.build(it, from));
-        let (used, built) = match &self.options.replica {
-            None => with_newest(database, open, build).await?,
+        let open = |it: &Replication| self.open(it);
+        let build = |it, from, choice| async move { Ok((choice, self.build(it, from).await?)) };
+        let (choice, built) = match &self.options.replica {
+            None => with_newest(database, &self.stragglers, open, build).await?,
             Some(name) => {
                 let only = database.replication(Some(name))?;
-                (only.clone(), build(only.clone(), open(&only)).await?)
+                let choice = Choice { replica: only.name.clone(), ..Choice::default() };
+                build(only.clone(), open(&only), choice).await?
             }
         };
         let restored = match built {
@@ -112,7 +115,7 @@ impl Run {
             Some((prepared, _memory)) if self.options.force => prepared.overwrite().await?,
             Some((prepared, _memory)) => prepared.create().await?,
         };
-        Ok(Outcome::Restored(restored, used.name))
+        Ok(Outcome::Restored(restored, choice))
     }
 
     fn open(&self, replication: &Replication) -> Replica {

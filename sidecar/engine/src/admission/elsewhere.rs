@@ -13,8 +13,8 @@ pub struct Found {
     pub facts: Elsewhere,
     /// Another replica has been sent a later state than this one's newest.
     pub is_outdated: bool,
-    /// That replica is not heard from, and the database may lack its commits.
-    pub is_unchecked: bool,
+    /// A replica that has records here is not heard from.
+    pub has_unheard: bool,
 }
 
 /// `newest` and `dir` are this replica's.
@@ -36,7 +36,6 @@ pub fn gather(
     // This copy went on from our newest state to one that it has recorded, and has only moved on since.
     let ours = newest.filter(|it| it.node == local.node);
     let went_on = ours.is_some_and(|ours| local.continued.iter().any(|it| it.1 > ours.time));
-    let is_continued = |dir: &StateDir| local.continued.iter().any(|it| it.0 == *dir);
     let is_vouched_for =
         |it: &Sibling| it.has_admitted && matches!(it.order, Order::Newer | Order::Same);
 
@@ -70,7 +69,7 @@ pub fn gather(
     Found {
         facts,
         is_outdated: has_newer || later().next().is_some(),
-        is_unchecked: unheard().any(|it| it.0.digest != digest && !is_continued(&it.1)),
+        has_unheard: records.iter().any(|it| !is_heard(&it.1)),
     }
 }
 

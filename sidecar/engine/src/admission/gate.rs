@@ -19,9 +19,10 @@ use super::refusal::refusal;
 use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, admit};
 use super::siblings::{Holds, Seat, Shown, Sibling, Verdict};
 use crate::capture::{Attachment, Capture, Subscriber};
-use crate::order::Tip;
+use crate::order::{Order, Tip};
 use crate::restore::{self, Request};
 use crate::state_dir::{Event, Origin};
+use crate::succession;
 
 /// A replica that moves on during each of this many catch-ups has a running writer.
 const CATCH_UPS_MAX: u32 = 3;
@@ -36,6 +37,8 @@ pub struct Gate {
     /// `None` until it has been looked up.
     consent: Option<Consent>,
     has_admitted: bool,
+    /// States that the next upload is known to follow from.
+    ancestors: Vec<Header>,
     catch_ups: u32,
     /// A catch-up has been decided on, and the database has not been admitted since.
     pub is_behind: bool,
@@ -75,6 +78,7 @@ impl Gate {
             seat,
             consent: None,
             has_admitted: false,
+            ancestors: Vec::new(),
             catch_ups: 0,
             is_behind: false,
         }
@@ -107,7 +111,7 @@ impl Gate {
         if self.seat.is_some() && local.attachment != attachment {
             return Ok(Outcome::AttachedAnew);
         }
-        let Found { facts: elsewhere, is_outdated, is_unchecked } =
+        let Found { facts: elsewhere, is_outdated, has_unheard } =
             match settings.state_dir.is_shared() {
                 true => elsewhere::gather(&local, header, &settings.state_dir, &siblings),
                 false => Found::default(),
@@ -173,7 +177,14 @@ impl Gate {
                 if consent == Consent::NotGiven {
                     consent::renew(&self.replica, &settings.state_dir).await;
                 }
-                return Err(refusal(reason, &settings.db, &database.table, header, consent));
+                return Err(refusal(
+                    reason,
+                    &settings.db,
+                    &database.table,
+                    header,
+                    consent,
+                    self.seat.is_some(),
+                ));
             }
             Admission::Replace => {
                 let tag = self.tag_what_is_buried(catalog).await?;
@@ -195,7 +206,13 @@ impl Gate {
             }
             _ => {}
         }
-        if is_unchecked || (admission == Admission::Replace && settings.state_dir.is_shared()) {
+        // A replica that is not heard from may have commits that the database lacks. The records
+        // cannot rule that out, since they may have gone back with the disk.
+        let may_fork = match &self.seat {
+            Some(seat) => seat.opens_without_all(has_unheard),
+            None => has_unheard,
+        };
+        if may_fork || (admission == Admission::Replace && settings.state_dir.is_shared()) {
             capture.change_node();
         }
         if let Some(seat) = &self.seat {
@@ -205,6 +222,13 @@ impl Gate {
                 return Ok(Outcome::AttachedAnew);
             }
         }
+        let is_followed = |it: &&Sibling| match it.order {
+            Order::Older => admission == Admission::Continue,
+            order => it.has_admitted && order != Order::Unknown,
+        };
+        let others = siblings.iter().filter(is_followed).filter_map(|it| it.newest);
+        self.ancestors =
+            header.into_iter().filter(|_| settings.state_dir.is_shared()).chain(others).collect();
         if elsewhere.follows && !replica.is_same && admitted.replica_table.is_none() {
             admitted.replica_table = self.read_table(catalog, header).await?;
         }
@@ -249,6 +273,17 @@ impl Gate {
         match roll_forward(&self.replica, &plan, &mut table).await {
             Err(error) if is_about_one_file(&error) => Ok(None),
             read => read.map(|_| (header.digest == Some(table.digest())).then_some(table)),
+        }
+    }
+
+    /// Called before a state is first sent.
+    pub async fn announce(&mut self, state: &Header) {
+        self.seat.iter().zip(state.digest).for_each(|(seat, digest)| seat.sends(digest));
+        if !self.ancestors.is_empty() || self.seat.is_some() {
+            let ancestors = std::mem::replace(&mut self.ancestors, vec![*state]);
+            if let Err(error) = succession::note(&self.replica, &ancestors, state).await {
+                tracing::warn!(%error, "cannot note which state this one follows; a restore may have to be told the replica");
+            }
         }
     }
 

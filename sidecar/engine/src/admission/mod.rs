@@ -21,4 +21,4 @@ mod siblings;
 
 pub use gate::{Admitted, Gate, Outcome};
 pub use refusal::check_page_size;
-pub use siblings::{Seat, Siblings};
+pub use siblings::{ANSWER_WAIT, Seat, Siblings};

@@ -25,6 +25,7 @@ pub fn refusal(
     table: &PageTable,
     newest: Option<Header>,
     consent: Consent,
+    has_others: bool,
 ) -> Error {
     let why = match reason {
         Reason::PutBack(txid) => format!("was replaced by its earlier state of TXID {txid}"),
@@ -50,13 +51,16 @@ pub fn refusal(
         }
         Consent::NotGiven | Consent::Given => "pass -allow-bury",
     };
+    let restore = match has_others {
+        true => format!("restore -force -config FILE {}", db.display()),
+        false => format!("restore -force -o {} REPLICA_URL", db.display()),
+    };
     Error::of(Code::ReplicaWouldBeBuried, format!(
         "{} {why}, so replicating it would bury the replica's newest state. The database has {ours}; the replica has {theirs}. Nothing was uploaded",
         db.display()
     ))
     .with_hint(format!(
-        "to go on from the replica, stop the application and run `restore -force -o {} REPLICA_URL`, which keeps a copy of what the replica lacks. To make this database the newest state instead, {bury}",
-        db.display()
+        "to go on from the replica, stop the application and run `{restore}`, which keeps a copy of what the replica lacks. To make this database the newest state instead, {bury}"
     ))
 }
 

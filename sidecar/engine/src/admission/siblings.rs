@@ -19,8 +19,9 @@ use crate::capture::Attachment;
 use crate::order::{Order, Tip};
 use crate::state_dir::StateDir;
 
-/// How long the others have to answer, once one replica has.
-const ANSWER_WAIT: Duration = Duration::from_secs(2);
+/// How long a replica has to answer at a start, if it is the only one or is waited for.
+pub const ANSWER_WAIT: Duration = Duration::from_secs(5);
+const UNAWAITED_ANSWER_WAIT: Duration = Duration::from_secs(2);
 /// How long it may take to put two replicas in order.
 const COMPARISON_WAIT: Duration = Duration::from_secs(10);
 
@@ -36,10 +37,13 @@ struct Round {
     is_open: bool,
     /// They have in any.
     was_open: bool,
+    /// A gate has found that some replica is not heard from.
+    is_incomplete: bool,
 }
 
 #[derive(Clone, Default)]
 struct Place {
+    is_waited_for: bool,
     shown: Option<Shown>,
     verdict: Option<Verdict>,
     /// Its last attempt failed.
@@ -91,10 +95,21 @@ pub struct Seat {
 }
 
 impl Siblings {
-    pub fn new(count: usize) -> Self {
-        let (attachment, seats) = (Attachment::default(), vec![Place::default(); count]);
-        let round =
-            Round { attachment, began: Instant::now(), seats, is_open: false, was_open: false };
+    pub fn new(are_waited_for: impl Iterator<Item = bool>) -> Self {
+        let (attachment, seats) = (
+            Attachment::default(),
+            are_waited_for
+                .map(|is_waited_for| Place { is_waited_for, ..Place::default() })
+                .collect(),
+        );
+        let round = Round {
+            attachment,
+            began: Instant::now(),
+            seats,
+            is_open: false,
+            was_open: false,
+            is_incomplete: false,
+        };
         Self(Arc::new(watch::Sender::new(round)))
     }
 
@@ -132,20 +147,26 @@ impl Seat {
         self.siblings.0.send_modify(|round| {
             if attachment > round.attachment {
                 for place in &mut round.seats {
-                    *place = Place { has_left: place.has_left, ..Place::default() };
+                    let Place { is_waited_for, has_left, .. } = *place;
+                    *place = Place { is_waited_for, has_left, ..Place::default() };
                 }
                 (round.attachment, round.began, round.is_open) =
                     (attachment, Instant::now(), false);
+                round.is_incomplete = false;
             }
             if attachment == round.attachment {
                 let place = &mut round.seats[self.index];
                 (place.shown, place.is_failing) = (Some(ours.clone()), false);
             }
         });
-        let deadline = self.siblings.0.borrow().began + ANSWER_WAIT;
-        let has_answered = |it: &Place| it.shown.is_some() || it.is_failing || it.has_left;
-        let answered = self.siblings.until(|round| round.seats.iter().all(has_answered));
-        let _ = timeout_at(deadline, answered).await;
+        let began = self.siblings.0.borrow().began;
+        for (kind, patience) in [(false, UNAWAITED_ANSWER_WAIT), (true, ANSWER_WAIT)] {
+            let is_awaited = |it: &Place| {
+                it.is_waited_for == kind && it.shown.is_none() && !it.is_failing && !it.has_left
+            };
+            let answered = self.siblings.until(|round| !round.seats.iter().any(is_awaited));
+            let _ = timeout_at(began + patience, answered).await;
+        }
 
         let seats = self.siblings.0.borrow().seats.clone();
         let shown = seats.into_iter().enumerate().filter(|&(index, _)| index != self.index);
@@ -180,6 +201,15 @@ impl Seat {
         let is_current = self.wait_for(attachment, &unordered).await?;
         self.update(attachment, |round| (round.is_open, round.was_open) = (true, true));
         Ok(is_current)
+    }
+
+    /// True for one gate of a round that is about to open while a replica is not heard from.
+    /// `has_unheard` speaks for those that are no longer in the config.
+    pub fn opens_without_all(&self, has_unheard: bool) -> bool {
+        self.siblings.0.send_if_modified(|round| {
+            let is_incomplete = has_unheard || round.seats.iter().any(|it| it.shown.is_none());
+            is_incomplete && !round.is_open && !std::mem::replace(&mut round.is_incomplete, true)
+        })
     }
 
     async fn wait_for(&self, attachment: Attachment, others: &[usize]) -> Result<bool> {

@@ -9,7 +9,6 @@ mod tests;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use base::clock::SharedClock;
 use base::{Code, Error, Kind, Result, Txid};
@@ -26,16 +25,13 @@ pub use crate::lineage::{Lineage, Standing};
 pub use crate::settings::Settings;
 pub use crate::status::{State, Tally};
 
-use crate::admission::Siblings;
+use crate::admission::{ANSWER_WAIT, Siblings};
 use crate::capture::{Capture, Subscriber, monitor};
 use crate::lineage::Terms;
 use crate::maintenance::{Maintenance, MaintenanceRequest, Scope};
 use crate::request_queue::{Ending, RequestQueue};
 use crate::status::Status;
 use crate::uploader::{self, Destination, SyncRequest, Uploader};
-
-/// How long [`Replicator::admitted`] waits for a store that does not answer.
-const FIRST_ANSWER_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Synced {
@@ -53,6 +49,8 @@ pub struct Assignment {
     /// records of their own in `state_dir`.
     pub settings: Settings,
     pub replica: Replica,
+    /// The others wait longer for its first answer if so.
+    pub is_waited_for: bool,
 }
 
 /// A handle on the replication of a database to one replica. Dropping the database's last one ends the task with no final sync.
@@ -81,7 +79,7 @@ impl Replicator {
         clock: SharedClock,
         lineage: Option<Arc<dyn Lineage>>,
     ) -> Self {
-        let only = Assignment { name: None, settings, replica };
+        let only = Assignment { name: None, settings, replica, is_waited_for: true };
         Self::launch(vec![only], clock, lineage).remove(0)
     }
 
@@ -96,8 +94,9 @@ impl Replicator {
         lineage: Option<Arc<dyn Lineage>>,
     ) -> Vec<Self> {
         let span = tracing::error_span!("replicator", db = %assignments[0].settings.db.display());
-        let siblings = (assignments.len() > 1).then(|| Siblings::new(assignments.len()));
-        let subscribe = |Assignment { name, settings, replica }| {
+        let siblings = (assignments.len() > 1)
+            .then(|| Siblings::new(assignments.iter().map(|it| it.is_waited_for)));
+        let subscribe = |Assignment { name, settings, replica, .. }| {
             (Arc::new(Subscriber::new(settings, Status::new(clock.clone()))), (name, replica))
         };
         let (subscribers, replicas): (Vec<_>, Vec<_>) =
@@ -166,7 +165,7 @@ impl Replicator {
     /// Of several replicas, one that is silent or known to be behind is not waited for.
     pub async fn admitted(&self) -> Result<()> {
         let silence = async {
-            tokio::time::sleep(FIRST_ANSWER_WAIT).await;
+            tokio::time::sleep(ANSWER_WAIT).await;
             if self.parts.maintenance.destination.reached.initialized() {
                 std::future::pending::<()>().await;
             }

@@ -7,14 +7,14 @@ use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
 use base::{Context, Error, Result, Txid};
 use ltx::Header;
-use replica::{Catalog, Created, FileInfo, Level, Replica};
+use replica::{Catalog, Created, FileId, FileInfo, Level, Replica};
 use tokio::sync::{Notify, OnceCell, SetOnce};
 
 use super::catalog_cache::CatalogCache;
 use super::ownership::other_writer;
 use super::upload::{Image, Upload};
 use crate::capture::{Capture, Subscriber};
-use crate::lineage::Terms;
+use crate::lineage::{Guard, Terms};
 use crate::settings::Settings;
 use crate::status::Status;
 
@@ -98,6 +98,17 @@ impl Destination {
             let is_same = file.digest.is_some() && file.digest == newest.digest;
             file.max <= newest.max && (file.time <= newest.time || is_same)
         })
+    }
+
+    /// Whether the newest file of a folder is gone, as when its disk is unmounted or comes back. An
+    /// upload would create the folder again and succeed, so that alone proves nothing.
+    pub(super) async fn has_lost_its_folder(&self, newest: Option<Txid>) -> bool {
+        let is_folder =
+            !self.replica.store.capabilities().remote && self.terms.guard == Guard::Admission;
+        match newest.filter(|_| is_folder && self.cache().has_level0_at(newest)) {
+            Some(txid) => matches!(self.replica.header(FileId::level0(txid)).await, Ok(None)),
+            None => false,
+        }
     }
 
     pub(super) async fn list(&self) -> Result<Listing> {

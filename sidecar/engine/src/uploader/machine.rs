@@ -253,6 +253,9 @@ impl Uploader {
         request: SyncRequest,
     ) -> Result<Option<Reached>> {
         let destination = self.destination.clone();
+        if destination.has_lost_its_folder(last.txid).await {
+            return self.list(last, None).await.map(|()| None);
+        }
         let needs_mending = destination.cache().needs_mending();
         let has_snapshot = destination.cache().has_snapshot_at(last.txid);
         let rekeys = self.rekeying.as_ref().is_some_and(|it| it.after.is_some());
@@ -287,7 +290,7 @@ impl Uploader {
             }
             if let State::InStep(_) = self.state {
                 self.records.note_attempt(&upload);
-                self.gate.seat.iter().for_each(|seat| seat.sends(upload.table.digest()));
+                self.gate.announce(&upload.header).await;
                 self.send(position, Arc::new(upload)).await?;
             }
         } else if request.proof && !destination.is_proven() {
