@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::time::Duration;
 
 use base::{Context, Error, Result, Txid};
 use futures::future::join_all;
@@ -14,9 +13,7 @@ use replica::beneath::{Sighting, replicas_in};
 use store::RetryPolicy;
 
 use crate::config::{Database, Directory, Replication};
-
-/// How long a replica that is not waited for may take to answer, once the others have.
-const STRAGGLER_WAIT: Duration = Duration::from_secs(5);
+use crate::newest::STRAGGLER_WAIT;
 
 /// A replica under the directory's own.
 pub struct Found {

@@ -15,6 +15,8 @@ pub struct Found {
     pub is_outdated: bool,
     /// A replica that has records here is not heard from.
     pub has_unheard: bool,
+    /// The node id and time of a later state of another replica, which the database follows from.
+    pub went_on: Option<Header>,
 }
 
 /// `newest` and `dir` are this replica's.
@@ -35,7 +37,9 @@ pub fn gather(
 
     // This copy went on from our newest state to one that it has recorded, and has only moved on since.
     let ours = newest.filter(|it| it.node == local.node);
-    let went_on = ours.is_some_and(|ours| local.continued.iter().any(|it| it.1 > ours.time));
+    let latest = local.continued.iter().map(|it| it.1).max();
+    let went_on = ours.zip(latest).filter(|(ours, time)| *time > ours.time);
+    let went_on = went_on.map(|(ours, time)| Header { time, digest: None, ..ours });
     let is_vouched_for =
         |it: &Sibling| it.has_admitted && matches!(it.order, Order::Newer | Order::Same);
 
@@ -58,7 +62,7 @@ pub fn gather(
     let has_newer = states(Order::Newer).next().is_some();
     let is_rival = |it: &Sibling| it.has_moved_on || it.order == Order::Unknown;
     let facts = Elsewhere {
-        follows: went_on || siblings.iter().any(is_vouched_for),
+        follows: went_on.is_some() || siblings.iter().any(is_vouched_for),
         is_older_replica: states(Order::Older).find(is_untouched).map(|it| it.0.max),
         came_from_older_replica: states(Order::Older).any(is_restored),
         may_be_newer: has_newer || siblings.iter().any(is_rival) || unheard().next().is_some(),
@@ -69,6 +73,7 @@ pub fn gather(
     Found {
         facts,
         is_outdated: has_newer || later().next().is_some(),
+        went_on,
         has_unheard: records.iter().any(|it| !is_heard(&it.1)),
     }
 }

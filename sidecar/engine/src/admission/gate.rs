@@ -111,7 +111,7 @@ impl Gate {
         if self.seat.is_some() && local.attachment != attachment {
             return Ok(Outcome::AttachedAnew);
         }
-        let Found { facts: elsewhere, is_outdated, has_unheard } =
+        let Found { facts: elsewhere, is_outdated, has_unheard, went_on } =
             match settings.state_dir.is_shared() {
                 true => elsewhere::gather(&local, header, &settings.state_dir, &siblings),
                 false => Found::default(),
@@ -226,7 +226,7 @@ impl Gate {
             Order::Older => admission == Admission::Continue,
             order => it.has_admitted && order != Order::Unknown,
         };
-        let others = siblings.iter().filter(is_followed).filter_map(|it| it.newest);
+        let others = siblings.iter().filter(is_followed).filter_map(|it| it.newest).chain(went_on);
         self.ancestors =
             header.into_iter().filter(|_| settings.state_dir.is_shared()).chain(others).collect();
         if elsewhere.follows && !replica.is_same && admitted.replica_table.is_none() {

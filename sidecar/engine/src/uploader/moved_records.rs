@@ -45,6 +45,10 @@ async fn last_match(
     let Some(origin) = last else { return Ok(None) };
     match header_at(&destination.replica, files, origin.txid).await {
         Err(error) if is_about_one_file(&error) => Ok(None),
-        header => Ok(origin.describes(&header?).then_some(origin.txid)),
+        header => {
+            // Two replicas may begin alike, and the records of the one that got further are not ours.
+            let is_ahead = || dir.saved_table().is_some_and(|it| Some(it.txid) > files.newest());
+            Ok((origin.describes(&header?) && !is_ahead()).then_some(origin.txid))
+        }
     }
 }
