@@ -3,8 +3,10 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
 
 use base::lock::{Access, FileLock};
+use base::mutex::lock;
 use base::paths::parent;
 use base::sys::access::{create_group_file, give_to_folder_owner, private_dir_permissions};
 use base::sys::disk;
@@ -20,13 +22,14 @@ pub(crate) struct Scratch {
     dir: TempDir,
     _lock: Option<FileLock>,
     _parents: CreatedFolders,
+    _swept: Arc<Path>,
 }
 
 impl Scratch {
     pub fn create(parent: &Path) -> Result<Self> {
         let create = || {
             let parents = CreatedFolders::up_to(parent)?;
-            remove_abandoned(parent);
+            let swept = sweep_once(parent);
             let mut builder = tempfile::Builder::new();
             let dir =
                 builder.prefix(PREFIX).permissions(private_dir_permissions()).tempdir_in(parent)?;
@@ -35,7 +38,7 @@ impl Scratch {
             if lock.is_some() {
                 File::create(dir.path().join(MARKER))?;
             }
-            io::Result::Ok(Self { dir, _lock: lock, _parents: parents })
+            io::Result::Ok(Self { dir, _lock: lock, _parents: parents, _swept: swept })
         };
         create().during(|| format!("create a temporary folder in {}", parent.display()))
     }
@@ -86,6 +89,21 @@ pub fn is_scratch(path: &Path) -> bool {
 
 fn try_lock(dir: &Path) -> Option<FileLock> {
     FileLock::try_on(File::open(dir).ok()?, Access::Exclusive).ok()?
+}
+
+/// Restores that overlap in one folder share a sweep, or a thousand would each read all of it.
+fn sweep_once(parent: &Path) -> Arc<Path> {
+    static IN_USE: Mutex<Vec<Weak<Path>>> = Mutex::new(Vec::new());
+    let mut in_use = lock(&IN_USE);
+    in_use.retain(|folder| folder.strong_count() > 0);
+    if let Some(swept) = in_use.iter().filter_map(Weak::upgrade).find(|it| **it == *parent) {
+        return swept;
+    }
+    let swept = Arc::from(parent);
+    in_use.push(Arc::downgrade(&swept));
+    drop(in_use);
+    remove_abandoned(parent);
+    swept
 }
 
 fn remove_abandoned(parent: &Path) {
