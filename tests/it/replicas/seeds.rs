@@ -93,8 +93,8 @@ impl World {
     async fn start(&mut self) -> bool {
         let assign = |it: Replication| Assignment {
             replica: self.open(&it),
+            is_waited_for: it.name.as_deref() == Some("a"),
             name: it.name,
-            is_waited_for: true,
             settings: Settings {
                 monitor_interval: Duration::ZERO,
                 maintenance: None,
@@ -229,4 +229,25 @@ async fn no_acknowledged_commit_is_lost_and_no_replica_refuses_or_undoes_the_dat
     }
     println!("{ended} of {seeds} stories ran to their end");
     assert!(ended * 2 > seeds, "the replicas could seldom be put in order");
+}
+
+#[tokio::test(start_paused = true)]
+async fn replicas_that_answer_at_once_do_not_cut_short_the_wait_for_one_that_is_waited_for() {
+    let mut world = World::new(1);
+    let first = world.db.clone();
+    assert!(world.start().await && world.sync(0).await && world.sync(1).await);
+    assert!(world.lose_the_machine(0).await && world.start().await);
+    world.commit("INSERT INTO t VALUES (1)");
+    assert!(world.sync(0).await);
+    world.kill().await;
+
+    let fault = world.faults[0].clone();
+    *fault.lock().unwrap() = Some(Fault::Slow(Duration::from_secs(4)));
+    let recover = async {
+        sleep(Duration::from_secs(1)).await;
+        *fault.lock().unwrap() = None;
+    };
+    world.db = first;
+    assert!(tokio::join!(world.start(), recover).0);
+    assert_eq!(state_of(&world.db), (1, 2), "the application would start on the old state");
 }
