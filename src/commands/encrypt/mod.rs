@@ -15,7 +15,7 @@ use datastore::operate::Operator;
 use futures::{StreamExt, stream};
 use replica::Replica;
 use replica::encryption::{Record, Survey, rewrite_replica, survey_replica};
-use store::{Location, RetryPolicy};
+use store::{Keys, Location, RetryPolicy};
 use supervisor::identity::ThisMachine;
 
 use self::report::Outcome;
@@ -75,6 +75,12 @@ async fn encrypt(args: &Args, interruption: &mut Interruption) -> Result<ExitCod
         cancelled = interruption.cancelled() => return Err(cancelled),
         targets = found => targets?,
     };
+    if args.check && Keys::of_process().has_own_recipients() {
+        // The question is about the recipients that were typed, even if the config still has others.
+        for Target { location, .. } in &mut targets {
+            *location = location.clone().with_keys(Keys::of_process().clone());
+        }
+    }
     // In a config that has keys, a replica without any is meant to be plain.
     let has_keys = |target: &Target| !target.location.keys().is_empty();
     if targets.iter().any(has_keys) {

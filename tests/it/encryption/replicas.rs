@@ -249,7 +249,7 @@ fn a_config_is_encrypted_as_a_whole_with_the_replicas_that_nothing_writes() {
     for name in ["dir/deleted.db", "dir/retired.db"] {
         std::fs::remove_file(sandbox.path(name)).unwrap();
     }
-    config("age: {identity-files: [one.key]}");
+    config(&format!("age: {{identity-files: [one.key], recipients: [{}]}}", ONE.public));
 
     let encrypt = |flags: &[&str]| sandbox.sidecar(["encrypt", "--config", "c.yml"]).args(flags);
     let first = encrypt(&[]).run();
@@ -262,6 +262,8 @@ fn a_config_is_encrypted_as_a_whole_with_the_replicas_that_nothing_writes() {
     let check = ["encrypt", "--check", "--age-recipient", ONE.public, "--replica", &root.url()];
     sandbox.sidecar(check).ok().assert_says("Replicas: 3");
     assert_all_for(&root, ONE);
+    encrypt(&["--check"]).ok();
+    assert_refused(encrypt(&["--check", "--age-recipient", TWO.public]), "not for");
     sandbox.restore(Tool::Ours, &root.at("retired.db"), &WITH_ONE);
 }
 
