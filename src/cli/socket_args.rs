@@ -65,7 +65,7 @@ impl<const SECONDS: i64> SocketArgs<SECONDS> {
 
 fn failed(command: &str, error: Error) -> Error {
     if error.has_code(Code::SidecarNotListening) {
-        error.with_hint("`replicate` has a socket when its config sets `socket: {enabled: true}`")
+        error.with_hint("`replicate` has a socket when its config sets `socket: {enabled: true}`; under -lease, only the holder has")
     } else {
         error.during(format!("{command} failed"))
     }

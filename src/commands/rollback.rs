@@ -21,6 +21,7 @@ use replica::timeline::{RolledBack, Tags, Wanted};
 use rusqlite::{Connection, OpenFlags};
 use serde_json::json;
 use store::RetryPolicy;
+use supervisor::failover::RoleFile;
 
 use crate::checkout::WriterArgs;
 use crate::datastore_history::{self, Enclosing};
@@ -115,6 +116,11 @@ async fn on_plain_replica(args: &Args, place: Place) -> Result<RolledBack> {
             )));
         }
     };
+    if let Some(standby) = RoleFile::of_standby(&settings.state_dir) {
+        let holder = standby.facts.holder.unwrap_or_else(|| "whichever takes the lease".into());
+        return Err(Error::refused(format!("{} is a standby's database", settings.db.display()))
+            .with_hint(format!("roll back on the holder: {holder}")));
+    }
     let replica = &Replica::new(location.clone().like(&settings.db).open(RetryPolicy::Long), "");
     let to = timeline::find(&timeline::open_plain(&location, replica).await?, &args.to).await?;
     // Its own uploader would otherwise turn encryption on, or change the recipients.

@@ -163,7 +163,7 @@ impl Daemon {
     pub async fn shut_down(&self) -> Result<()> {
         let stop = async |member: Arc<Member>| {
             let error = member.stop(self.final_sync).await.err()?;
-            if !error.has_code(Code::TooManyDatabases) {
+            if !matches!(error.code, Some(Code::TooManyDatabases | Code::ReplicaLeaseHeld)) {
                 error!(db = %member.path.display(), %error, "final sync failed");
             }
             Some(member.named_in(error))

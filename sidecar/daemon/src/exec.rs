@@ -1,5 +1,6 @@
 //! The command of `-exec`.
 
+use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -26,6 +27,20 @@ impl CommandLine {
         let mut words = shlex::split(text).ok_or_else(|| invalid("a quote is open"))?.into_iter();
         let program = words.next().ok_or_else(|| invalid("it is empty"))?;
         Ok(Self { program, arguments: words.collect() })
+    }
+
+    /// For a caller that must know before it starts the command.
+    pub fn check_exists(&self) -> Result<()> {
+        let Self { program, .. } = self;
+        let is_found = match (program.contains('/'), std::env::var_os("PATH")) {
+            (true, _) => Path::new(program).is_file(),
+            (false, Some(path)) => {
+                std::env::split_paths(&path).any(|it| it.join(program).is_file())
+            }
+            (false, None) => true,
+        };
+        let missing = || format!("cannot start exec command: exec: {program:?}: no such program");
+        is_found.then_some(()).ok_or_else(|| Error::failed(missing()))
     }
 
     /// With a `limit`, the command is killed after that long even if this process is frozen.

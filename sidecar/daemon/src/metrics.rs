@@ -1,6 +1,7 @@
 //! `/metrics` and `/healthz`, worked out from the replicators' states, with no request to a store.
 
 use std::borrow::Cow;
+use std::sync::atomic::Ordering;
 
 use axum::Router;
 use axum::extract::State;
@@ -13,6 +14,7 @@ use jiff::Timestamp;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
 use crate::daemon::Daemon;
+use crate::recovery::DELETIONS_RECORDED;
 use crate::status::DatabaseStatus;
 
 /// A name without its `litestream_`, the help, and how to read the value.
@@ -69,10 +71,13 @@ impl Observer {
         render(&self.0.statuses(), self.0.now())
     }
 
-    /// A number that changes when any replica gets a new TXID.
-    pub fn progress(&self) -> u64 {
-        let statuses = self.0.statuses();
-        statuses.iter().filter_map(|db| db.state.txid).map(Txid::get).fold(0, u64::wrapping_add)
+    /// A number that changes when any replica does. `None` while one awaits its first upload.
+    pub fn progress(&self) -> Option<u64> {
+        let states = self.0.statuses().into_iter().map(|db| db.state).filter(|it| it.attached);
+        let deletions = DELETIONS_RECORDED.load(Ordering::Relaxed) << 32;
+        states
+            .map(|it| it.txid)
+            .try_fold(deletions, |sum, txid| Some(sum.wrapping_add(txid?.get())))
     }
 }
 

@@ -50,7 +50,7 @@ pub async fn serve(
         Some(command) => run_command(&service, command, signals).await,
         None => tokio::select! {
             () = wait_for_signal(signals) => Ok(None),
-            () = all_are_shut_out(&service) => Ok(None),
+            refusal = all_are_shut_out(&service) => Err(refusal),
         },
     };
     let closed = close(service, signals).await;
@@ -70,12 +70,14 @@ async fn wait_for_signal(signals: &mut Signals) {
     }
 }
 
-/// Resolves if a warden has refused every database. Their last uploads then say so.
-async fn all_are_shut_out(service: &Service) {
+/// Resolves if a warden has refused every database.
+async fn all_are_shut_out(service: &Service) -> Error {
     let members = service.daemon.members();
     let reasons = join_all(members.iter().map(|member| member.halted())).await;
-    if reasons.is_empty() || !reasons.iter().all(|it| it.has_code(Code::ReplicaLeaseHeld)) {
-        std::future::pending::<()>().await;
+    let is_shut_out = |reason: &Error| reason.has_code(Code::ReplicaLeaseHeld);
+    match reasons.first().filter(|_| reasons.iter().all(is_shut_out)) {
+        Some(reason) => reason.clone(),
+        None => std::future::pending().await,
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::Router;
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
-use base::{Code, Error, Result};
+use base::{Code, Error, Kind, Result};
 use futures::StreamExt;
 use futures::future::{join_all, try_join_all};
 use futures::stream::FuturesUnordered;
@@ -27,6 +27,7 @@ use crate::{heartbeat, metrics, status_file, validation};
 
 /// How often to try again for a socket or a port, which a predecessor may still hold.
 const LISTEN_INTERVAL: Duration = Duration::from_millis(250);
+const SYNC_TIME_MAX: Duration = Duration::from_secs(30);
 
 pub struct Service {
     pub(crate) daemon: Daemon,
@@ -127,11 +128,28 @@ impl Service {
             // A look by `status` holds the state folder's lock for a moment.
             if admitted.as_ref().is_err_and(|it| it.has_code(Code::DatabaseHasAnotherSidecar)) {
                 tokio::time::sleep(LISTEN_INTERVAL).await;
-                admitted = replicator.sync(None, self.daemon.final_sync.timeout).await.map(drop);
+                admitted = replicator.sync(None, SYNC_TIME_MAX).await.map(drop);
             }
             admitted.map_err(|error| (member.path.clone(), member.named_in(error)))
         };
         try_join_all(self.daemon.members().into_iter().map(admit)).await.map(drop)
+    }
+
+    /// Syncs every database, but for those that no sync could help.
+    pub async fn sync_all(&self) -> Result<()> {
+        let sync = async |member: Arc<Member>| {
+            let synced = async { member.replicator()?.sync(None, SYNC_TIME_MAX).await };
+            match synced.await {
+                Err(error)
+                    if !matches!(error.kind, Kind::Refused | Kind::Damaged)
+                        && member.path.exists() =>
+                {
+                    Err(member.named_in(error))
+                }
+                _ => Ok(()),
+            }
+        };
+        try_join_all(self.daemon.members().into_iter().map(sync)).await.map(drop)
     }
 
     /// Resolves when a listed database is given up for good. One of a directory must not take down

@@ -12,6 +12,7 @@ use base::clock::{SharedClock, blocking};
 use base::lock::FileLock;
 use base::paths::companion;
 use base::{Code, Context, Error, Kind, Result, Txid, files};
+use jiff::Timestamp;
 use ltx::Header;
 use replica::assemble::Assembler;
 use replica::encryption::Rekeying;
@@ -47,6 +48,8 @@ pub struct Spare {
     left_by: Option<Leave>,
     has_installed: bool,
     stray_writes: u32,
+    /// The deletion after which the database was put back.
+    outlives: Option<Timestamp>,
 }
 
 impl Spare {
@@ -59,6 +62,7 @@ impl Spare {
             left_by: None,
             has_installed: false,
             stray_writes: 0,
+            outlives: None,
         }
     }
 
@@ -174,13 +178,17 @@ impl Spare {
         Ok(header)
     }
 
-    /// Removes the database, whose writer has deleted its own. One with commits of its own is kept.
-    pub async fn discard(&mut self) -> Result<()> {
+    /// Removes the database, whose writer has deleted its own at that time. One with commits of its
+    /// own is kept. False if somebody has put it back since, so that it is to go on.
+    pub async fn discard(&mut self, deleted: Timestamp, leave: Leave) -> Result<bool> {
         let (Settings { db, state_dir, .. }, now) = (self.settings.clone(), self.clock.now());
-        self.at = None;
-        if !db.exists() {
-            return Ok(());
+        let Ok(modified) = db.metadata().and_then(|file| file.modified()) else { return Ok(true) };
+        let is_later = !self.has_installed && modified > deleted.into();
+        if is_later || leave == Leave::Always || self.outlives == Some(deleted) {
+            self.outlives = Some(deleted);
+            return Ok(false);
         }
+        (self.at, self.has_installed) = (None, false);
         let _lock = self.keep_sidecars_out()?;
         blocking(move || {
             if matches!(
@@ -189,9 +197,11 @@ impl Spare {
             ) {
                 keep(&db, now)?;
             }
+            tracing::info!(db = %db.display(), "removing a database that its writer has deleted");
             ["", "-wal", "-shm"].iter().try_for_each(|end| files::remove(&companion(&db, end)))
         })
         .await
+        .map(|()| true)
     }
 
     fn keep_sidecars_out(&self) -> Result<Option<FileLock>> {
@@ -204,7 +214,7 @@ impl Spare {
     }
 }
 
-fn keep(db: &Path, now: jiff::Timestamp) -> Result<()> {
+fn keep(db: &Path, now: Timestamp) -> Result<()> {
     let (kept, wal) = (restore::store_kept_copy(db, db, "", now)?, companion(db, "-wal"));
     if wal.exists() {
         fs::rename(&wal, companion(&kept, "-wal")).during(|| format!("keep {}", wal.display()))?;

@@ -10,13 +10,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use base::clock::{SharedClock, SystemClock};
-use base::{Backoff, Error, Kind, Result};
+use base::{Backoff, Code, Error, Kind, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep};
 
 use crate::layer::{self, Attempt, Call, Layer, Operation};
-use crate::{SharedStore, failure, variable};
+use crate::{SharedStore, failure, variable, warden};
 
 /// Silence is counted in ticks, so that time for which this process was stopped is not held against
 /// the provider.
@@ -109,7 +109,10 @@ impl Layer for Retry {
     ) -> Result<T> {
         match call.operation {
             Operation::PutChunks => attempt().await,
-            _ => self.run(attempt).await,
+            operation => {
+                let permit_from = if operation.writes() { 2 } else { u32::MAX };
+                self.within(self.policy.limits(), permit_from, attempt).await
+            }
         }
     }
 
@@ -118,7 +121,7 @@ impl Layer for Retry {
         _: Call<'_>,
         attempt: Attempt<'_, T>,
     ) -> Result<T> {
-        self.within(Limits { attempts: 1, ..self.policy.limits() }, attempt).await
+        self.within(Limits { attempts: 1, ..self.policy.limits() }, u32::MAX, attempt).await
     }
 }
 
@@ -132,17 +135,31 @@ impl Retry {
     where
         F: Future<Output = Result<T>>,
     {
-        self.within(self.policy.limits(), attempt).await
+        self.within(self.policy.limits(), 1, attempt).await
     }
 
-    async fn within<T, F>(&self, mut limits: Limits, attempt: impl Fn() -> F) -> Result<T>
+    /// In a guarded write, the attempts from number `permit_from` on need a permit of their own.
+    async fn within<T, F>(
+        &self,
+        mut limits: Limits,
+        permit_from: u32,
+        attempt: impl Fn() -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let began = Instant::now();
         let progress = Progress::default();
-        let start = || PROGRESS.scope(progress.clone(), attempt());
-        let mut running = FuturesUnordered::from_iter([start()]);
+        let start = |number| {
+            let attempt = PROGRESS.scope(progress.clone(), attempt());
+            async move {
+                if number >= permit_from {
+                    warden::permit_again().await?;
+                }
+                attempt.await
+            }
+        };
+        let mut running = FuturesUnordered::from_iter([start(1)]);
         let mut attempts = 1;
         // The time without progress in earlier attempts, and how long the running ones have been silent.
         let (mut lost, mut silent) = (Duration::ZERO, Duration::ZERO);
@@ -152,6 +169,7 @@ impl Retry {
                 biased;
                 Some(outcome) = running.next() => {
                     let error = match outcome {
+                        Err(error) if error.has_code(Code::WriterFenced) => return Err(error),
                         Err(error) if error.kind == Kind::Unavailable => error,
                         definite => return definite,
                     };
@@ -170,7 +188,7 @@ impl Retry {
                     sleep(pause).await;
                     progress.take();
                     attempts += 1;
-                    running.push(start());
+                    running.push(start(attempts));
                 }
                 () = sleep(TICK) => {
                     silent = if progress.take() { Duration::ZERO } else { silent + TICK };
@@ -184,7 +202,7 @@ impl Retry {
                     if overdue && attempts < limits.attempts {
                         tracing::warn!(?silent, "storage request timed out, retrying on a new connection");
                         attempts += 1;
-                        running.push(start());
+                        running.push(start(attempts));
                     }
                 }
             }
@@ -262,7 +280,7 @@ mod tests {
         assert_eq!(attempts, 1);
         let (outcome, attempts, _) =
             play(RetryPolicy::Long, async |_| Err(failure::of_status(429, ""))).await;
-        assert!(outcome.unwrap_err().has_code(base::Code::BucketWriteRateLimited));
+        assert!(outcome.unwrap_err().has_code(Code::BucketWriteRateLimited));
         assert_eq!(attempts, 10);
     }
 }

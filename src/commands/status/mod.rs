@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH", conflicts_with_all = ["all", "config", "db_path"])]
     db: Option<PathBuf>,
 
-    /// A datastore: its lease and its lineages
+    /// A datastore, for its lease and its lineages, or a replica under `replicate -lease`
     #[arg(long, value_name = "URL", conflicts_with = "config")]
     replica: Option<String>,
 
@@ -69,8 +69,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         None if all || replica.is_none() => copies_with_a_sidecar()?,
         None => Vec::new(),
     };
-    let datastore = replica.map(|replica| ReplicaArg { replica }.open()).transpose()?;
-    let report = Report::gather(&copies, state_dir.as_ref(), datastore.as_ref()).await;
+    let replica = replica.map(|replica| ReplicaArg { replica });
+    let datastore = replica.as_ref().map(ReplicaArg::open).transpose()?;
+    let mut report = Report::gather(&copies, state_dir.as_ref(), datastore.as_ref()).await;
+    if let Some(replica) = replica {
+        report.look_for_a_plain_lease(&replica.location()?).await?;
+    }
     if json {
         output::json(&report)?;
     } else {

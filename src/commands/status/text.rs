@@ -146,8 +146,12 @@ fn datastore(screen: &mut Screen, datastore: &DatastoreFacts) {
         return;
     }
     screen.line("");
-    screen.line(format_args!("Datastore {}", datastore.root));
+    let kind = if datastore.plain_replica { "Replica" } else { "Datastore" };
+    screen.line(format_args!("{kind} {}", datastore.root));
     screen.field("lease", datastore.lease.as_ref().map_or("never taken".into(), lease));
+    if datastore.plain_replica {
+        return;
+    }
     if datastore.waiting > 0 {
         screen.field("waiting", format!("{} in the queue for the lease", datastore.waiting));
     }

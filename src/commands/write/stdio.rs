@@ -199,7 +199,7 @@ impl Session<'_> {
     async fn wait(&mut self, loss: Error, mut next_try: Option<Instant>) -> Result<WriteTurn> {
         let pause = self.opened.options.lease_ttl / 3;
         let pause = if self.stands_by { pause.min(STANDBY_INTERVAL) } else { pause };
-        let mut standby = Standby::default();
+        let mut standby = Standby::new(&self.opened.checkout);
         loop {
             tokio::select! {
                 biased;

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use base::Txid;
+use base::{Txid, printable};
 use datastore::Fence;
+use datastore::lease::LeaseState;
 use engine::state_dir::StateDir;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,8 @@ pub(super) struct Posted {
     pub facts: RoleFacts,
     /// Whether a standby has had the replica's newest state since it became one.
     pub is_warm: bool,
+    /// Whether its application has ever been started.
+    pub has_held: bool,
     /// Whether a holder's application has been started, and has not been asked to end.
     pub is_ready: bool,
     pub databases: BTreeMap<PathBuf, Followed>,
@@ -68,3 +71,10 @@ pub(super) struct Followed {
 }
 
 pub(super) type Board = watch::Sender<Posted>;
+
+pub(super) fn holder_of(lease: &LeaseState) -> String {
+    let holder = lease.record.as_ref().map(|record| &record.holder);
+    holder.map_or("an unknown instance".into(), |it| {
+        format!("{} (pid {})", printable(&it.holder), it.pid)
+    })
+}

@@ -30,5 +30,5 @@ fn member(Wanted { database, dir, deleted, newest }: Wanted) -> Result<Member> {
     let (place, location) = (only.location.to_string(), only.location.like(&only.settings.db));
     // A request that hangs must not hold up a takeover.
     let replica = Replica::new(location.open(RetryPolicy::Brief), "");
-    Ok(Member { settings: only.settings, replica, place, newest, is_deleted: deleted.is_some() })
+    Ok(Member { settings: only.settings, replica, place, newest, deleted })
 }

@@ -48,12 +48,13 @@ async fn readiness(State(Endpoints { board, .. }): State<Endpoints>) -> (StatusC
 }
 
 async fn health(State(endpoints): State<Endpoints>) -> (StatusCode, String) {
-    let Posted { facts, is_warm, .. } = &*endpoints.board.borrow();
-    answer(match (&*endpoints.observer.borrow(), &facts.problem) {
-        (Some(observer), _) => observer.problems(),
-        (None, Some(problem)) => printable(&format!("standby: {problem}")) + "\n",
-        (None, None) if !is_warm => "standby: starting\n".into(),
-        (None, None) => String::new(),
+    let Posted { facts, is_warm, has_held, is_ready, .. } = &*endpoints.board.borrow();
+    answer(match (&facts.problem, &*endpoints.observer.borrow()) {
+        (Some(problem), _) => printable(&format!("standby: {problem}")) + "\n",
+        (None, Some(observer)) if *is_ready || !has_held => observer.problems(),
+        (None, _) if !is_warm && !has_held => "standby: starting\n".into(),
+        // Between two roles, nothing is wrong.
+        (None, _) => String::new(),
     })
 }
 

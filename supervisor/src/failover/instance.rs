@@ -12,7 +12,7 @@ use datastore::{Datastore, Fence, queue};
 use tokio::time::{Instant, timeout};
 use tracing::{debug, error, info, warn};
 
-use super::board::{Board, Posted, Role, RoleFacts};
+use super::board::{Board, Posted, Role, RoleFacts, holder_of};
 use super::place::Note;
 use super::spares::{Databases, Spares};
 use super::standby::{self, Lookout, is_final, leave_under};
@@ -89,6 +89,12 @@ impl Instance {
                 Some(Ok(())) => return Ok(Some(self.promote(term))),
                 Some(Err(error)) => {
                     self.release(&term, Some(&error)).await;
+                    // Asking again would stop a healthy application again and again.
+                    if term.ticket.is_some() {
+                        return Err(error.during(
+                            "this instance has asked for the lease, but cannot take over",
+                        ));
+                    }
                     self.set_back(error)?;
                 }
                 None => {
@@ -110,7 +116,6 @@ impl Instance {
         let Some(lease) = Lease::take(datastore, &**machine, fence, self.ttl).await? else {
             return Ok(None);
         };
-        lease.report(0);
         clock.reach("takeover: fence created").await;
         let (permits, ticket) = (Permits::new(lease, self.note.clone()), ticket.map(|it| it.0));
         let term = Term { permits, fence, ticket, clock };
@@ -138,7 +143,7 @@ impl Instance {
     fn promote(&mut self, term: Term) -> Term {
         info!(fence = %term.fence, "this instance has the lease");
         (self.lookout.asks, self.lookout.ticket) = (false, None);
-        let (holder, fence) = (Some(term.lease().state().to_string()), Some(term.fence));
+        let (holder, fence) = (Some(holder_of(&term.lease().state())), Some(term.fence));
         let facts = RoleFacts { role: Role::Holder, holder, fence, ..RoleFacts::default() };
         self.board.send_modify(|posted| posted.facts = facts);
         term
@@ -175,6 +180,7 @@ impl Instance {
             let facts = RoleFacts { fence: Some(term.fence), ..RoleFacts::default() };
             *posted = Posted {
                 facts,
+                has_held: posted.has_held,
                 databases: std::mem::take(&mut posted.databases),
                 ..Posted::default()
             };

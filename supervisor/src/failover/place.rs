@@ -13,7 +13,7 @@ use base::{Code, Context, Error, Result, printable};
 use daemon::config::real_path;
 use datastore::lease::{self, Availability};
 use datastore::record::{RECORD_BYTES_MAX, decode};
-use datastore::{Datastore, Root};
+use datastore::{Datastore, Root, marker};
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use store::{Entry, Location, Put, RetryPolicy, SharedStore, Warden, create_only};
@@ -109,6 +109,7 @@ pub async fn find(location: &Location) -> Result<Option<Datastore>> {
 pub(super) async fn settle(locations: &[Location]) -> Result<(Datastore, Note)> {
     let stores: BTreeMap<_, _> =
         locations.iter().map(|it| (Address::of(it), it.open(RetryPolicy::Brief))).collect();
+    try_join_all(locations.iter().map(refuse_a_datastore)).await?;
     for (address, store) in &stores {
         create_only::require(store, None).await.during(|| address)?;
     }
@@ -144,6 +145,17 @@ pub(super) async fn settle(locations: &[Location]) -> Result<(Datastore, Note)> 
             let note = if address == home { Note::default() } else { pointer.clone() };
             note.leave_in(store).await?;
         }
+    }
+}
+
+/// Its data is in lineages, so the application would start on an empty database.
+async fn refuse_a_datastore(location: &Location) -> Result<()> {
+    match marker::exists(&open(location)?).await? {
+        false => Ok(()),
+        true => Err(Error::refused(format!("{location} is a datastore, and no replica"))
+            .with_hint(
+                "wait for its lease with `write --stdio --standby`, or give -lease another URL",
+            )),
     }
 }
 

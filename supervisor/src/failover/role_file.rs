@@ -33,10 +33,14 @@ pub struct RoleFile {
 }
 
 impl RoleFile {
+    /// What the last instance left, whether or not it is running.
+    pub(super) fn last(state_dir: &StateDir) -> Option<Self> {
+        serde_json::from_slice(&state_dir.role()?).ok()
+    }
+
     /// `None` unless an instance that is running has left one.
     pub fn read(state_dir: &StateDir) -> Option<Self> {
-        let (file, system) =
-            (serde_json::from_slice::<Self>(&state_dir.role()?).ok()?, System::shared());
+        let (file, system) = (Self::last(state_dir)?, System::shared());
         let running = system.running(file.pid);
         let found = liveness(Some(&file.process), &system.me().process, true, running.as_ref());
         (found == Liveness::Alive).then_some(file)

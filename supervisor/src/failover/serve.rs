@@ -8,13 +8,13 @@ use base::clock::SystemClock;
 use base::sys::group::reap_orphans;
 use base::sys::process::raise_open_files_limit;
 use base::sys::signal::Signals;
-use base::{Error, Kind, Result};
+use base::{Code, Error, Kind, Result};
 use daemon::Service;
 use daemon::config::{Config, Database, Entry};
 use daemon::exec::CommandLine;
 use daemon::replicate::{Ended, close};
 use datastore::Datastore;
-use futures::FutureExt;
+use futures::{FutureExt, TryFutureExt};
 use store::Location;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -27,7 +27,7 @@ use super::configured::Configured;
 use super::endpoints::Endpoints;
 use super::instance::Instance;
 use super::place::{self, Note};
-use super::role_file;
+use super::role_file::{self, RoleFile};
 use super::term::{Cause, Term};
 use crate::identity::ThisMachine;
 
@@ -52,8 +52,12 @@ pub async fn serve(
     mut first: Signals,
 ) -> Result<Ended> {
     let locations = check(&config)?;
-    if command.is_none() {
-        warn!("with no -exec, nothing stops an application from writing to a standby's database");
+    match &command {
+        // A holder must not stop its application for one that cannot start.
+        Some(command) => command.check_exists()?,
+        None => warn!(
+            "with no -exec, nothing stops an application from writing to a standby's database"
+        ),
     }
     raise_open_files_limit();
     let (endpoints, stop, signals) =
@@ -71,7 +75,8 @@ pub async fn serve(
         background.spawn(daemon::serve_http(endpoints.routes(), addr));
     }
 
-    let Some(lease) = stop.run_until_cancelled(find_lease(&locations, &endpoints)).await else {
+    let Some(lease) = stop.run_until_cancelled(find_lease(&config, &locations, &endpoints)).await
+    else {
         return Ok(Ended::default());
     };
     let machine = Arc::new(ThisMachine::new(&config.entries[0].template().settings.db));
@@ -82,7 +87,16 @@ pub async fn serve(
         let Some(term) = instance.stand_by(process.stopped()).await? else {
             return Ok(Ended::default());
         };
-        let (outcome, closed) = process.hold(&term).await;
+        let (outcome, closed) = loop {
+            match process.hold(&term).await {
+                (Outcome::StepDown(cause), Err(error))
+                    if term.goes_on(&cause, &error) && !process.stop.is_cancelled() =>
+                {
+                    error!("the last upload has failed, so this instance keeps the lease for now");
+                }
+                held => break held,
+            }
+        };
         let cause = match &outcome {
             Outcome::StepDown(cause) => Some(cause.clone()),
             Outcome::Exit(_) => None,
@@ -131,15 +145,38 @@ fn check(config: &Config) -> Result<Vec<Location>> {
 }
 
 /// Waits out an outage.
-async fn find_lease(locations: &[Location], endpoints: &Endpoints) -> Result<(Datastore, Note)> {
+async fn find_lease(
+    config: &Config,
+    locations: &[Location],
+    endpoints: &Endpoints,
+) -> Result<(Datastore, Note)> {
     loop {
-        let found = place::settle(locations).await;
+        let found = refuse_a_mistyped_url(config).and_then(|()| place::settle(locations)).await;
         let outage = found.as_ref().err().filter(|error| error.kind == Kind::Unavailable);
         endpoints.board.send_modify(|posted| posted.facts.problem = outage.map(Error::to_string));
         let Some(error) = outage else { return found };
         warn!(%error, "cannot reach the lease; will keep trying");
         sleep(RETRY_INTERVAL).await;
     }
+}
+
+/// An instance with another URL would have a lease of its own, and run a second application.
+async fn refuse_a_mistyped_url(config: &Config) -> Result<()> {
+    for only in config.databases().iter().flat_map(Database::replications) {
+        let (db, now) = (&only.settings.db, only.location.to_string());
+        let before = RoleFile::last(&only.settings.state_dir).map(|file| file.replica);
+        let Some(before) = before.filter(|before| *before != now && db.exists()) else { continue };
+        if only.replica().list().await?.is_empty() {
+            let cause = format!(
+                "{} was last under the lease of {before}, and {now} is empty",
+                db.display()
+            );
+            return Err(Error::of(Code::ReplicaLeaseElsewhere, cause).with_hint(
+                "check the URL. To move on purpose, stop every instance, and run `replicate -once` to the new URL on the last holder",
+            ));
+        }
+    }
+    Ok(())
 }
 
 impl Process {
@@ -157,9 +194,11 @@ impl Process {
         };
         let observer = service.observer();
         self.endpoints.observer.send_replace(Some(observer.clone()));
+        let board = self.endpoints.board.clone();
         let report = async {
             loop {
-                term.report(observer.progress());
+                let is_ready = board.borrow().is_ready;
+                observer.progress().filter(|_| is_ready).inspect(|&progress| term.report(progress));
                 sleep(REPORT_INTERVAL).await;
             }
         };
@@ -182,11 +221,11 @@ impl Process {
                 // Its last uploads may go on failing long after another has taken over.
                 if matches!(cause, Cause::Lapsed | Cause::Lost(_)) {
                     (posted.facts.role, posted.facts.holder) = (Role::Standby, None);
+                    posted.facts.problem = Some("it has not been able to keep the lease".into());
                 }
             });
         };
-        let halted = service.halted().map(|(db, error)| Cause::Halted(db, error));
-        let mut cause = pin!(application::cause(term, halted).inspect(post));
+        let mut cause = pin!(application::cause(term, service).inspect(post));
         let admitted = tokio::select! {
             biased;
             () = self.stopped() => return Outcome::Exit(Ok(None)),
@@ -199,12 +238,14 @@ impl Process {
         if let Err((db, error)) = admitted {
             return Outcome::StepDown(Cause::NotAdmitted(db, error));
         }
-        if let Some(cause) = (&mut cause).now_or_never().or_else(|| term.verdict()) {
+        if let Some(cause) = term.verdict().filter(|it| !matches!(it, Cause::Asked)) {
             return Outcome::StepDown(cause);
         }
-        board.send_modify(|posted| posted.is_ready = true);
+        board.send_modify(|posted| (posted.is_ready, posted.has_held) = (true, true));
         match &self.command {
-            Some(command) => application::run(command, term, cause, &mut self.signals).await,
+            Some(command) => {
+                application::run(command, term, cause, &mut self.signals, &self.stop).await
+            }
             None => tokio::select! {
                 () = self.stopped() => Outcome::Exit(Ok(None)),
                 cause = cause => Outcome::StepDown(cause),

@@ -11,6 +11,7 @@ use engine::replicator::Settings;
 use engine::spare::{Leave, Spare};
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, stream};
+use jiff::Timestamp;
 use replica::Replica;
 use store::Warden;
 
@@ -33,8 +34,8 @@ pub struct Member {
     pub place: String,
     /// Its replica's newest TXID, if that came with the list.
     pub newest: Option<Txid>,
-    /// A holder has deleted it.
-    pub is_deleted: bool,
+    /// When a holder deleted it.
+    pub deleted: Option<Timestamp>,
 }
 
 pub(super) struct Spares {
@@ -95,7 +96,7 @@ impl Spares {
     async fn each(
         &mut self,
         leave: Leave,
-        act: impl for<'a> Fn(Step<'a>) -> BoxFuture<'a, Result<bool>>,
+        act: impl for<'a> Fn(Step<'a>) -> BoxFuture<'a, Result<bool>> + Sync,
     ) -> Result<bool> {
         let mut members = BTreeMap::new();
         for member in self.databases.list().await? {
@@ -108,9 +109,12 @@ impl Spares {
         let mut steps = Vec::new();
         for ((db, spare), member) in self.spares.iter_mut().zip(members.values()) {
             let leave = if self.refused.contains(db) { Leave::Never } else { leave };
-            let step = match member.is_deleted {
-                true => async { spare.discard().await.map(|()| false) }.boxed(),
-                false => act(Step { spare, leave, newest: member.newest }),
+            let (act, &Member { newest, deleted, .. }) = (&act, member);
+            let step = async move {
+                match deleted {
+                    Some(deleted) if spare.discard(deleted, leave).await? => Ok(false),
+                    _ => act(Step { spare, leave, newest }).await,
+                }
             };
             steps.push(async move { step.await.during(|| db.display()) }.boxed());
         }
@@ -120,8 +124,8 @@ impl Spares {
             it.as_ref().is_err_and(|it| it.has_code(Code::DatabaseHasAnotherSidecar))
         };
         let reached = members.into_iter().zip(&outcomes);
-        let reached =
-            reached.filter(|((_, member), outcome)| !member.is_deleted && !is_shared(outcome));
+        let reached = reached
+            .filter(|((_, member), outcome)| member.deleted.is_none() && !is_shared(outcome));
         let reached = reached.map(|((db, member), _)| {
             let txid = self.spares[&db].txid();
             (db, Followed { txid, state_dir: member.settings.state_dir, replica: member.place })

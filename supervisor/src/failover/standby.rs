@@ -13,12 +13,12 @@ use datastore::lease::Watch;
 use datastore::queue::Ticket;
 use datastore::{Datastore, Fence};
 use engine::spare::Leave;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::board::Board;
+use super::board::{Board, holder_of};
 use super::spares::Spares;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
@@ -47,7 +47,12 @@ struct Standby<'a> {
     clock: SharedClock,
     /// `None` until the lease has been looked at.
     leave: watch::Sender<Option<Leave>>,
-    news: Notify,
+    /// Whether the last look found the lease free.
+    is_free: watch::Sender<bool>,
+    /// Counts the reasons for a pass over the databases.
+    news: watch::Sender<u64>,
+    /// That count when the last pass that succeeded began.
+    followed: watch::Sender<u64>,
     /// Whether the last pass over the databases succeeded.
     is_current: watch::Sender<bool>,
     /// Of the last look and of the last pass.
@@ -61,13 +66,16 @@ pub(super) async fn wait(lookout: &mut Lookout, spares: &mut Spares, board: &Boa
         board,
         clock: lookout.datastore.clock().clone(),
         leave: watch::Sender::default(),
-        news: Notify::new(),
+        is_free: watch::Sender::default(),
+        news: watch::Sender::default(),
+        followed: watch::Sender::default(),
         is_current: watch::Sender::default(),
         errors: watch::Sender::default(),
         done: CancellationToken::new(),
     };
+    let news = standby.news.subscribe();
     let look = async { standby.look_out(lookout).await.map(|()| standby.done.cancel()) };
-    tokio::try_join!(biased; look, standby.keep_up(spares)).map(drop)
+    tokio::try_join!(biased; look, standby.keep_up(spares, news)).map(drop)
 }
 
 /// Before the first lease, a database is one of plain `replicate`, and is admitted by its rules.
@@ -78,6 +86,8 @@ pub(super) fn leave_under(fence: Fence) -> Leave {
 impl Standby<'_> {
     async fn look_out(&self, lookout: &mut Lookout) -> Result<()> {
         let (mut last, mut free_since) = (None, None);
+        // The news that told that this holder is ready to be asked.
+        let mut ready: Option<(Fence, u64)> = None;
         loop {
             let began = Instant::now();
             let Some(left) = self.note(0, lookout.watch.look().await)? else {
@@ -85,18 +95,20 @@ impl Standby<'_> {
                 continue;
             };
             self.leave.send_replace(Some(leave_under(lookout.watch.next_fence()?)));
+            self.is_free.send_replace(left.is_zero());
             let lease = lookout.watch.lease();
+            let reporter = lease.filter(|it| it.progress.is_some()).map(|it| it.fence);
             let seen = Some(lease.map(|lease| (lease.fence, lease.progress)));
             let is_current = *self.is_current.borrow();
             let holder = lease.filter(|_| !left.is_zero());
-            self.post_holder(holder.map(ToString::to_string), lease.map(|lease| lease.fence));
+            self.post_holder(holder.map(holder_of), lease.map(|lease| lease.fence));
             if left.is_zero() && is_current && lookout.is_next(*free_since.get_or_insert(began)) {
                 return Ok(());
             }
             // A file that the holder has been using is free now.
             let is_worth_a_try = left.is_zero() && !is_current && self.errors.borrow()[1].is_none();
             if std::mem::replace(&mut last, seen) != seen || is_worth_a_try {
-                self.news.notify_one();
+                self.news.send_modify(|count| *count += 1);
             }
             if left.is_zero() {
                 sleep(if self.errors.borrow()[1].is_some() {
@@ -108,33 +120,39 @@ impl Standby<'_> {
                 continue;
             }
             free_since = None;
-            if lookout.asks && self.board.borrow().is_warm {
+            ready = reporter.map(|fence| {
+                ready.filter(|it| it.0 == fence).unwrap_or((fence, *self.news.borrow()))
+            });
+            let has_followed = ready.is_some_and(|(_, news)| *self.followed.borrow() >= news);
+            if lookout.asks && has_followed && self.errors.borrow()[1].is_none() {
                 lookout.ask().await;
             }
             sleep(lookout.interval().min(left).saturating_sub(began.elapsed())).await;
         }
     }
 
-    async fn keep_up(&self, spares: &mut Spares) -> Result<()> {
+    async fn keep_up(&self, spares: &mut Spares, mut news: watch::Receiver<u64>) -> Result<()> {
         let mut is_due = false;
         loop {
             tokio::select! {
                 biased;
                 () = self.done.cancelled() => return Ok(()),
-                () = self.news.notified() => {}
+                _ = news.changed() => {}
                 () = sleep(FOLLOW_INTERVAL), if is_due => {}
             }
             let (leave, now) =
                 (self.leave.borrow().unwrap_or(Leave::IfLastWriter), self.clock.now());
             self.board.send_modify(|posted| _ = posted.facts.behind_since.get_or_insert(now));
+            let (heard, is_held) = (*news.borrow_and_update(), !*self.is_free.borrow());
             let followed = spares.follow(leave).await;
             let is_shared =
                 followed.as_ref().is_err_and(|it| it.has_code(Code::DatabaseHasAnotherSidecar));
-            // A file that the holder itself replicates lacks nothing.
-            let changed = self.note(1, if is_shared { Ok(false) } else { followed })?;
+            // A file that the holder itself replicates lacks nothing. With no holder, it is in the way.
+            let changed = self.note(1, if is_shared && is_held { Ok(false) } else { followed })?;
             self.is_current.send_replace(changed.is_some() && !is_shared);
             is_due = changed != Some(false);
             if changed.is_some() {
+                self.followed.send_replace(heard);
                 self.board.send_modify(|posted| {
                     posted.facts.behind_since.take_if(|_| posted.facts.problem.is_none());
                     if !std::mem::replace(&mut posted.is_warm, true) {
@@ -169,7 +187,7 @@ impl Standby<'_> {
             Some(_) => {}
             None => {
                 info!("the standby keeps up again");
-                self.news.notify_one();
+                self.news.send_modify(|count| *count += 1);
             }
         }
         self.errors.send_modify(|errors| errors[which] = error);

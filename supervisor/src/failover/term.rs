@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use base::clock::SharedClock;
-use base::{Code, Error, Result};
+use base::{Code, Error, Kind, Result};
 use datastore::Fence;
 use datastore::lease::Lease;
 use datastore::queue::Ticket;
@@ -65,7 +65,8 @@ impl Term {
         self.permits.clone()
     }
 
-    /// Tells the standbys a number that changes whenever a replica does.
+    /// Tells the standbys a number that changes whenever a replica does. None asks to take over before
+    /// the first report, which must wait until the application runs and every database has a replica.
     pub fn report(&self, progress: u64) {
         self.lease().report(progress);
     }
@@ -77,6 +78,14 @@ impl Term {
 
     fn after(&self, share: f64) -> Duration {
         self.lease().unbroken_since() + self.lease().state().ttl().mul_f64(share)
+    }
+
+    /// Whether a holder whose last upload has failed so must keep the lease, and start its application
+    /// again. Nothing forces a hand-over, so it must lose nothing that another try could save.
+    pub fn goes_on(&self, cause: &Cause, failure: &Error) -> bool {
+        let may_pass = !matches!(failure.kind, Kind::Refused | Kind::Damaged);
+        let is_sound = matches!(self.verdict(), None | Some(Cause::Asked));
+        matches!(cause, Cause::Asked) && may_pass && is_sound
     }
 
     /// Why the application must end now, if it must. It sends no request.

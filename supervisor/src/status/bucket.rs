@@ -9,6 +9,7 @@ use datastore::uploads::is_inherited;
 use datastore::{Datastore, DatastoreState, Fence, StateCache};
 use jiff::Timestamp;
 use serde::Serialize;
+use store::Location;
 
 use super::copy::hex;
 use crate::identity::ThisMachine;
@@ -29,6 +30,9 @@ pub struct DatastoreFacts {
     pub current_lineage: Option<Fence>,
     /// Newest first.
     pub lineages: Vec<LineageFacts>,
+    /// It is a replica under `replicate -lease`, and has nothing but the lease.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub plain_replica: bool,
     /// What a read or a write would fail with.
     #[serde(skip)]
     pub obstacle: Option<Error>,
@@ -88,6 +92,22 @@ impl DatastoreFacts {
         })
     }
 
+    pub(super) async fn of_plain_replica(
+        location: &Location,
+        datastore: &Datastore,
+    ) -> Result<Self> {
+        let (machine, now) = (ThisMachine::new(Path::new("/dev/null")), datastore.clock().now());
+        let lease =
+            lease::read(datastore).await?.map(|it| LeaseFacts::new(&it, it.status(&machine, now)));
+        Ok(Self {
+            root: location.to_string(),
+            exists: Some(true),
+            lease,
+            plain_replica: true,
+            ..Self::default()
+        })
+    }
+
     async fn read(datastore: &Datastore, locks: Option<&SidecarLocks>) -> Result<Self> {
         datastore.open_ahead(REQUESTS_AT_ONCE);
         let mut cache = StateCache::default();
@@ -138,6 +158,7 @@ impl DatastoreFacts {
             waiting,
             current_lineage,
             lineages: futures::future::join_all(lineages).await,
+            plain_replica: false,
             obstacle,
         })
     }

@@ -7,15 +7,17 @@ mod bucket;
 mod copy;
 pub mod health;
 
-use base::Result;
+use base::{Code, Result};
 use datastore::Datastore;
 use engine::state_dir::StateDir;
 use futures::future::join_all;
 use serde::Serialize;
+use store::Location;
 
 pub use self::bucket::{DatastoreFacts, LeaseFacts, LineageFacts, Role};
 pub use self::copy::{CopyFacts, LastError, ReplicateFacts, SidecarFacts};
 pub use self::health::Problem;
+use crate::failover::place;
 use crate::sidecars::{LockHolder, PrivateDir, SidecarLocks, config};
 
 #[derive(Debug, Serialize)]
@@ -42,6 +44,17 @@ impl Report {
         let mut problems: Vec<_> = copies.iter().flat_map(health::of_copy).collect();
         problems.extend(datastore.as_ref().and_then(health::of_datastore));
         Self { healthy: problems.is_empty(), problems, copies, datastore }
+    }
+
+    /// What is no datastore may be a replica under `replicate -lease`.
+    pub async fn look_for_a_plain_lease(&mut self, location: &Location) -> Result<()> {
+        let problem = self.problems.iter().position(|it| it.code == Code::NotADatastore);
+        let Some((problem, facts)) = problem.zip(self.datastore.as_mut()) else { return Ok(()) };
+        let Some(datastore) = place::find(location).await? else { return Ok(()) };
+        *facts = DatastoreFacts::of_plain_replica(location, &datastore).await?;
+        self.problems.remove(problem);
+        self.healthy = self.problems.is_empty();
+        Ok(())
     }
 }
 

@@ -48,6 +48,12 @@ fn the_holder_hands_over_when_asked_and_stays_as_a_standby() {
     }
     cluster.sandbox.sidecar(["status", "-config"]).arg(&old.config).ok().assert_says("standby");
     assert!(!old.daemon.log().contains("asked the holder"));
+    let url = cluster.replica.url();
+    let holder = format!("(pid {}) at fence 2", new.daemon.pid());
+    cluster.sandbox.sidecar(["status", "--replica", &url]).ok().assert_says(&holder);
+    let rollback =
+        cluster.sandbox.sidecar(["rollback", "--to", "1 minute ago", "--replica", &url, "--db"]);
+    rollback.arg(&old.db).run().assert_code(1).assert_says("roll back on the holder");
 
     // The new version is withdrawn, and the old one serves again.
     let since = cluster.journal().len();
@@ -141,4 +147,63 @@ fn an_encrypted_replica_changes_hands_and_a_standby_with_another_key_is_refused(
     for key in cluster.replica.keys().iter().filter(|key| key.contains(".ltx")) {
         assert!(cluster.replica.get(key).unwrap().starts_with(b"age-encryption.org/"), "{key}");
     }
+}
+
+#[test]
+fn a_holder_whose_uploads_fail_does_not_hand_over_until_they_work() {
+    let cluster = Cluster::new(Kind::S3, "lease-ttl: 10m\nshutdown-sync-timeout: 0s");
+    // Its last commit is made as it ends, which is when the link fails for the second time.
+    let script = "sql() { sqlite3 -cmd '.timeout 60000' a/app.db \"$1\"; }
+        last() { sql 'insert into told values (hex(randomblob(8)))'; }
+        trap 'touch ending; until [ -e cut ]; do sleep 0.05; done; last; exit' TERM
+        sql 'create table if not exists told(token)'; echo >>runs
+        while :; do sleep 0.05; done";
+    cluster.sandbox.write_file("app.sh", script);
+    let old = cluster.start("a", &["-exec", "sh app.sh"]);
+    let (link, runs) = (old.proxy.as_ref().unwrap(), cluster.sandbox.path("runs"));
+    let deny = || link.rule(When::upload().path(".ltx"), Fault::Status(403));
+    wait_until("an acknowledgement", || runs.exists() && old.control.try_ack(&old.db, 60).is_ok());
+
+    let denied = deny();
+    sql(&cluster, &old.db, "INSERT INTO told VALUES ('first')");
+    let new = cluster.start("b", &["-take-over"]);
+    wait_until("it to hear of the request", || {
+        old.control.try_ack(&old.db, 60).unwrap_err();
+        old.daemon.log().contains("must wait for an upload")
+    });
+    assert!(!cluster.sandbox.path("ending").exists());
+    drop(denied);
+
+    wait_until("its application to be stopped", || cluster.sandbox.path("ending").exists());
+    let denied = deny();
+    cluster.sandbox.write_file("cut", "");
+    wait_until("its application to run again", || std::fs::read(&runs).unwrap().len() == 2);
+    assert_eq!(
+        (cluster.journal().len(), cluster.replica.get("_lease/released-000000000001")),
+        (0, None)
+    );
+    drop(denied);
+
+    cluster.acknowledged(0, |name| name == "b");
+    let mut instances = [old, new];
+    assert_eq!(cluster.finish(&mut instances), 0);
+    let rows = tokens(&cluster.sandbox.restore(Tool::Ours, &cluster.replica, &[]));
+    assert_eq!(rows.iter().filter(|it| !it.starts_with("b ")).count(), 3, "{rows:?}");
+}
+
+#[test]
+fn an_instance_that_cannot_take_over_asks_once_or_not_at_all() {
+    let cluster = Cluster::new(Kind::S3, PATIENT);
+    let old = cluster.holder("a", &[]);
+    let mut mistyped = cluster.start("b", &["-take-over", "-exec", "no-such-program"]);
+    mistyped.daemon.wait().assert_code(1).assert_says("no such program");
+
+    let _denied =
+        mistyped.proxy.as_ref().unwrap().rule(When::upload().path(".ltx"), Fault::Status(403));
+    let asker =
+        cluster.sandbox.sidecar(["replicate", "-take-over", "-config"]).arg(&mistyped.config);
+    asker.run().assert_code(1).assert_says("cannot take over");
+    cluster.acknowledged(cluster.journal().len(), |name| name == "a");
+    assert_eq!(old.daemon.log().matches("; handing over").count(), 1);
+    assert_eq!((cluster.finish(&mut [old]), cluster.overlaps()), (0, 0));
 }

@@ -69,3 +69,24 @@ fn settings_that_cannot_work_are_named() {
         assert!(!refused.assert_says(words).status.success());
     }
 }
+
+#[test]
+fn a_mistyped_url_and_a_datastore_start_no_second_application() {
+    let cluster = Cluster::new(Kind::Folder, PATIENT);
+    let (sandbox, datastore) = (&cluster.sandbox, cluster.replica.with_prefix("team"));
+    let mut instances = [cluster.holder("a", &[]), cluster.standby("b")];
+    wait_until("its role", || sandbox.path("b/.app.db-litestream").join("role.json").exists());
+    instances[1].daemon.stop().assert_ok();
+    sandbox.write_sql("copy.db", &datastore, "CREATE TABLE t(x)").ok();
+    let mistyped = cluster.replica.with_prefix("dtaa");
+    for (db, place, words) in [
+        ("b/app.db", &mistyped, "was last under the lease"),
+        ("c.db", &datastore, "is a datastore"),
+    ] {
+        let refused =
+            sandbox.sidecar(["replicate", "-lease", "-exec", "touch ran", db, &place.url()]);
+        refused.run().assert_code(1).assert_says(words);
+        assert!(!sandbox.path("ran").exists() && place.get("_lease/place.json").is_none());
+    }
+    cluster.finish(&mut instances);
+}

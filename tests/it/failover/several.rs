@@ -71,6 +71,12 @@ fn all_databases_change_hands_together_and_a_deleted_one_stays_deleted() {
         assert_same_rows(sandbox.path(format!("a/{db}")), sandbox.path(format!("b/{db}")));
     }
     assert!(!sandbox.path("b/tenants/y.db").exists());
+
+    sandbox.sidecar(["restore", "-o", "b/tenants/y.db", &bucket.at("tenants/y.db").url()]).ok();
+    let (_new, control) = start(&sandbox, &bucket, "b", &["tenants"]);
+    wait_until("it to be replicated again", || {
+        control.try_ack(&sandbox.path("b/tenants/y.db"), 60).is_ok()
+    });
 }
 
 #[test]

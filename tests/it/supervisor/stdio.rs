@@ -84,7 +84,9 @@ fn a_standby_keeps_its_copy_current_and_is_ready_when_the_turn_is_its_own() {
     let a = Checkout::new(&sb, &sb.backend(Kind::Folder));
     let b = Checkout::at(&sb, &a.store, "b/app.db");
     let (mut holder, _) = a.session();
-    let mut standby = b.run("write --stdio --standby").env("SWAMP_LOCK_TIMEOUT_MS", "0").spawn();
+    let standby = b.run("write --stdio --standby").env("SWAMP_LOCK_TIMEOUT_MS", "0");
+    // Its own TTL only makes it read more often.
+    let mut standby = standby.env("SWAMP_SIDECAR_LEASE_TTL_MS", "1500").spawn();
     assert_eq!(confirm(&mut standby)["error"]["code"], "datastore_v3_writer_busy");
     for _ in 0..2 {
         a.commit();

@@ -426,22 +426,25 @@ impl Shared {
     }
 
     async fn renew_every(self: Arc<Self>, interval: Duration) {
-        // A watch has to list the lease until it has a heartbeat to read.
-        let mut progress = self.progress.subscribe();
-        let _ = tokio::time::timeout(interval, async {
-            drop(progress.wait_for(Option::is_some).await)
-        })
-        .await;
+        let (mut progress, mut pause, mut has_reported) =
+            (self.progress.subscribe(), interval, false);
         loop {
-            let pause = match self.renew().await {
+            // The first report is not kept waiting.
+            let first_report = async { progress.wait_for(Option::is_some).await.is_ok() };
+            tokio::select! {
+                biased;
+                () = tokio::time::sleep(pause) => {}
+                _ = first_report, if !has_reported => {}
+            }
+            has_reported = self.progress.borrow().is_some();
+            pause = match self.renew().await {
                 Err(error) if error.has_code(Code::WriterFenced) => return,
                 Err(error) => {
                     tracing::debug!(%error, "the lease was not renewed");
-                    self.progress.borrow().map_or(interval, |_| interval / RETRIES_IN_AN_INTERVAL)
+                    if has_reported { interval / RETRIES_IN_AN_INTERVAL } else { interval }
                 }
                 Ok(()) => interval,
             };
-            tokio::time::sleep(pause).await;
         }
     }
 

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -30,6 +31,9 @@ const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_min
 /// How long the markers may hold up the exit.
 const LAST_WAIT: Duration = Duration::from_secs(15);
 const COMES_BACK: &str = "a restore of the whole directory brings it back";
+
+/// How many deletions this process has recorded.
+pub static DELETIONS_RECORDED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Default)]
 pub struct Deletions {
@@ -205,7 +209,10 @@ async fn tell(replica: &Replica, path: &Path, fate: Fate, closing: &Cancellation
         };
         match outcome {
             Ok(()) if fate == Fate::Replicated => return,
-            Ok(()) => return info!(%path, "recorded the deletion in the replica"),
+            Ok(()) => {
+                DELETIONS_RECORDED.fetch_add(1, Ordering::Relaxed);
+                return info!(%path, "recorded the deletion in the replica");
+            }
             Err(error) if is_last => {
                 return error!(%path, %error, "cannot record whether the database exists");
             }

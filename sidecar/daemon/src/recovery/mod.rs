@@ -13,7 +13,7 @@ mod plan;
 mod run;
 
 pub use at_start::restore_missing;
-pub(crate) use deletions::Deletions;
+pub(crate) use deletions::{DELETIONS_RECORDED, Deletions};
 pub use discovery::{Discovery, Found, discover, refuse_links};
 pub use outcome::{Options, Outcome, Report, Wanted};
 pub use plan::{Plan, plan};

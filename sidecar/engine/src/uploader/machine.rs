@@ -16,7 +16,7 @@
 use std::sync::Arc;
 
 use base::mutex::lock;
-use base::{Error, Kind, Result, Txid};
+use base::{Code, Error, Kind, Result, Txid};
 use replica::encryption::Rekeying;
 
 use super::claim::{self, Claim};
@@ -134,6 +134,13 @@ impl Uploader {
                 self.list(last, Some(&attempt)).await.map(|()| None)
             }
             State::Uncertain { last, attempt } => self.send(last, attempt).await.map(|()| None),
+        };
+        // A writer that the warden has let in after us is no mistake of the user's.
+        let result = match (result, &self.capture.settings.warden) {
+            (Err(error), Some(warden)) if error.has_code(Code::ReplicaHasAnotherWriter) => {
+                warden.permit().await.and(Err(error))
+            }
+            (result, _) => result,
         };
         result.inspect_err(|error| {
             // After a failure, a listing is a cheap way to learn that the store is back.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use base::{Code, Result};
+use base::{Code, Error, Kind, Result};
 use daemon::config::LeaseSettings;
 use datastore::{Datastore, Root};
 use engine::replicator::{Replicator, Settings};
@@ -32,13 +32,7 @@ struct One(Settings, Replica);
 impl Databases for One {
     async fn list(&self) -> Result<Vec<Member>> {
         let (settings, replica) = (self.0.clone(), self.1.clone());
-        Ok(vec![Member {
-            settings,
-            replica,
-            place: PREFIX.into(),
-            newest: None,
-            is_deleted: false,
-        }])
+        Ok(vec![Member { settings, replica, place: PREFIX.into(), newest: None, deleted: None }])
     }
 }
 
@@ -68,7 +62,12 @@ pub async fn live(
     let life = async {
         while let Some(term) = instance.stand_by(stop.cancelled()).await? {
             let holder = Holder { scene: &scene, process: &process, term: &term, stop: &stop };
-            let cause = holder.hold(&settings).await;
+            let cause = loop {
+                match holder.hold(&settings).await {
+                    (Some(cause), Err(error)) if term.goes_on(&cause, &error) => {}
+                    (cause, _) => break cause,
+                }
+            };
             scene.world.note(format_args!("{process} steps down: {:?}", cause.as_ref().map(name)));
             cause.iter().for_each(|cause| scene.world.count(name(cause)));
             instance.step_down(term, cause).await?;
@@ -78,6 +77,8 @@ pub async fn live(
     match life.await {
         // The first holder's upload has come after it had given up, and its lease with it.
         Err(error) if error.has_code(Code::ReplicaWouldBeBuried) => {}
+        // It has asked for the lease, and could not take over.
+        Err(error) if take_over && error.kind == Kind::Unavailable => {}
         Err(error) => scene.world.fail(Promise::Progress, format!("{process} exits: {error}")),
         Ok(()) => {}
     }
@@ -101,7 +102,8 @@ struct Holder<'a> {
 }
 
 impl Holder<'_> {
-    async fn hold(&self, settings: &Settings) -> Option<Cause> {
+    /// The second result is that of the last upload.
+    async fn hold(&self, settings: &Settings) -> (Option<Cause>, Result<()>) {
         let Self { scene: Scene { world, bucket, court, .. }, process, term, .. } = *self;
         let (db, has_claimed) = (settings.db.clone(), court.had_replica_at(term.fence().get()));
         let settings = Settings { warden: Some(term.warden()), stamps: true, ..settings.clone() };
@@ -119,13 +121,16 @@ impl Holder<'_> {
             world.fail(Promise::OneHistory, format!("{process} has the lease, and halts: {error}"));
         }
         let asked = world.elapsed();
-        if let (Ok(Ok(Some(_))), Some(tip)) = (timeout(seconds(30), replicator.stop()).await, tip) {
+        let stopped = timeout(seconds(30), replicator.stop()).await;
+        let stopped =
+            stopped.unwrap_or_else(|_| Err(Error::unavailable("the last upload is late")));
+        if let (Ok(Some(_)), Some(tip)) = (&stopped, tip) {
             world.require(court.acknowledge(process, term.fence().get(), tip, asked));
         }
         drop(replicator);
         // The replicator's task ends, and lets go of the database.
         sleep(world.millis(1..5)).await;
-        cause
+        (cause, stopped.map(drop))
     }
 
     async fn run_application(
@@ -135,7 +140,7 @@ impl Holder<'_> {
         tip: &mut Option<Commit>,
     ) -> Option<Cause> {
         let Self { scene: Scene { world, court, clocks_stop, .. }, process, term, stop } = *self;
-        if let Some(cause) = term.verdict() {
+        if let Some(cause) = term.verdict().filter(|it| !matches!(it, Cause::Asked)) {
             return Some(cause);
         }
         let ((_running, has_company), app) = (court.run_application(), open(db));
@@ -165,7 +170,7 @@ impl Holder<'_> {
         };
         let mut syncs = FuturesUnordered::new();
         loop {
-            term.report(replicator.state().txid.map_or(0, |txid| txid.get()));
+            replicator.state().txid.inspect(|txid| term.report(txid.get()));
             // Such an application goes on for a while, as one that nothing can stop would.
             let is_deaf = *clocks_stop && !world.is_calm() && !world.one_in(8);
             match term.verdict() {
