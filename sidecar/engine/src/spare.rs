@@ -183,7 +183,8 @@ impl Spare {
     pub async fn discard(&mut self, deleted: Timestamp, leave: Leave) -> Result<bool> {
         let (Settings { db, state_dir, .. }, now) = (self.settings.clone(), self.clock.now());
         let Ok(modified) = db.metadata().and_then(|file| file.modified()) else { return Ok(true) };
-        let is_later = !self.has_installed && modified > deleted.into();
+        let is_later =
+            !self.has_installed && Timestamp::try_from(modified).is_ok_and(|it| it > deleted);
         if is_later || leave == Leave::Always || self.outlives == Some(deleted) {
             self.outlives = Some(deleted);
             return Ok(false);

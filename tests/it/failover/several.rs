@@ -6,6 +6,16 @@ use crate::support::*;
 
 /// `entries` are the names of databases, and `tenants` is a directory.
 fn start(sandbox: &Sandbox, bucket: &Backend, name: &str, entries: &[&str]) -> (Daemon, Control) {
+    start_with(PATIENT, sandbox, bucket, name, entries)
+}
+
+fn start_with(
+    settings: &str,
+    sandbox: &Sandbox,
+    bucket: &Backend,
+    name: &str,
+    entries: &[&str],
+) -> (Daemon, Control) {
     let control = Control::new(sandbox.path(format!("{name}.sock")));
     let entry = |entry: &&str| {
         let (path, url) = (sandbox.path(format!("{name}/{entry}")), bucket.at(entry).url());
@@ -21,7 +31,7 @@ fn start(sandbox: &Sandbox, bucket: &Backend, name: &str, entries: &[&str]) -> (
     };
     let dbs = entries.iter().map(entry).collect::<Vec<_>>().join(", ");
     let config =
-        format!("{PATIENT}\nsocket: {{enabled: true, path: {:?}}}\ndbs: [{dbs}]", control.path);
+        format!("{settings}\nsocket: {{enabled: true, path: {:?}}}\ndbs: [{dbs}]", control.path);
     let config = sandbox.write_file(format!("{name}.yml"), config);
     (
         sandbox
@@ -88,4 +98,26 @@ fn replicas_under_two_leases_are_not_joined() {
     }
     let (mut both, _) = start(&sandbox, &bucket, "c", &["x.db", "y.db"]);
     both.wait().assert_code(1).assert_says("under two leases");
+}
+
+#[test]
+fn an_idle_standby_removes_what_the_holder_has_deleted() {
+    let sandbox = Sandbox::new();
+    let bucket = sandbox.backend(Kind::Folder);
+    let db = |name: &str| sandbox.path(format!("{name}/tenants/y.db"));
+    ["a/tenants/x.db", "a/tenants/y.db"].iter().for_each(|db| commit(&sandbox, db));
+    let instances = ["a", "b"].map(|name| {
+        let (daemon, control) = start_with("lease-ttl: 2s", &sandbox, &bucket, name, &["tenants"]);
+        wait_until("its database", || {
+            control.try_ack(&db(name), 60).is_ok() || (name == "b" && db(name).exists())
+        });
+        (name, control, daemon)
+    });
+    // It is deleted on whichever has the lease.
+    wait_until("both to lack it", || {
+        let holders =
+            instances.iter().filter(|(name, control, _)| control.try_ack(&db(name), 60).is_ok());
+        holders.for_each(|(name, ..)| drop(std::fs::remove_file(db(name))));
+        !db("a").exists() && !db("b").exists()
+    });
 }
