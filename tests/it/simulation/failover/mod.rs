@@ -139,7 +139,13 @@ async fn converge(scene: &Scene, machines: &mut [Machine]) -> Result<Files, Brea
     sleep(seconds(30)).await;
     let before = court.latest();
     court.set_idle(false);
-    sleep(seconds(10)).await;
+    // The application commits by chance, so it may let 10 seconds pass without.
+    for _ in 0..4 {
+        sleep(seconds(10)).await;
+        if court.latest() != before {
+            break;
+        }
+    }
     court.set_idle(true);
     sleep(seconds(20)).await;
     let (latest, made) = (court.latest(), court.commits());
