@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 /// The length of a round trip on this clock.
 pub const STEP: Duration = Duration::from_secs(1);
-/// A client that polls for something sleeps less than all these looks take.
-const QUIET_LOOKS: u32 = 8;
+/// A client that polls for something sleeps less than this.
+const QUIET: Duration = Duration::from_millis(25);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(3);
 
 pub(super) struct Steps {
@@ -68,17 +68,18 @@ impl Steps {
     }
 
     fn run(&self, proxy: &str, clients: &str) {
-        let mut quiet_looks = 0;
+        let mut quiet_since = None;
         while !self.state().is_stopped {
             sleep(BETWEEN_LOOKS);
             let is_awaited = {
                 let state = self.state();
                 state.waiting > 0 && state.with_server == 0
             };
-            let is_quiet = is_awaited && all_sleep(proxy, clients);
-            quiet_looks = if is_quiet { quiet_looks + 1 } else { 0 };
-            if quiet_looks == QUIET_LOOKS {
-                quiet_looks = 0;
+            let looked = Instant::now();
+            if !is_awaited || !all_sleep(proxy, clients) {
+                quiet_since = None;
+            } else if looked - *quiet_since.get_or_insert(looked) >= QUIET {
+                quiet_since = None;
                 self.state().now += STEP;
                 self.advanced.notify_all();
             }
