@@ -42,6 +42,9 @@ pub struct Tag {
     txid: u64,
     /// The Unix time at which the copying began, a dash, and a random number.
     folder: String,
+    /// A request for this record went unanswered, and may bring it back after it is deleted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    resent: bool,
 }
 
 #[derive(Clone)]
@@ -140,10 +143,10 @@ impl Tags {
         }
     }
 
-    /// Also takes a tag whose record is damaged. Its copies are then left to [`Self::sweep`].
+    /// If its record is damaged, or may come back, its copies are left to [`Self::sweep`].
     pub async fn delete(&self, name: &str) -> Result<()> {
         let folder = match self.get(name).await {
-            Ok(Some(tag)) => Some(tag.folder),
+            Ok(Some(tag)) => (!tag.resent).then_some(tag.folder),
             Ok(None) => return Err(Error::of(Code::TagUnknown, format!("there is no tag {name}"))),
             Err(error) if error.kind == Kind::Damaged => None,
             Err(error) => return Err(error),
@@ -210,7 +213,7 @@ impl Tags {
         }
         clock.reach("tag: copied, not yet recorded").await;
         let (point, txid) = (point.clone(), state.txid.get());
-        let tag = Tag { name: name.into(), point, created, expires, txid, folder };
+        let tag = Tag { name: name.into(), point, created, expires, txid, folder, resent: false };
         if self.write(&tag, Put::CREATE).await? == Written::Stored {
             return Ok(tag);
         }
@@ -260,8 +263,14 @@ impl Tags {
     }
 
     async fn write(&self, tag: &Tag, how: Put) -> Result<Written> {
-        let record = serde_json::to_vec(tag).map_err(Error::failed)?;
-        let written = self.store.put(&self.key(&tag.name), record.into(), how).await;
+        let key = self.key(&tag.name);
+        let record = |tag: &Tag| serde_json::to_vec(tag).map(Into::into).map_err(Error::failed);
+        let written = match self.store.put_once(&key, record(tag)?, how).await {
+            Err(Error { kind: Kind::Unavailable, .. }) => {
+                self.store.put(&key, record(&Tag { resent: true, ..tag.clone() })?, how).await
+            }
+            answered => answered,
+        };
         written.during(|| format!("write the tag {}", tag.name))
     }
 
