@@ -10,6 +10,7 @@ use crate::contents::ContentsOf;
 use crate::copy::database::open;
 use crate::copy::{FileTimes, Local, LocalCopy, Signature, TurnLock};
 use crate::decide::may_hold_unconfirmed_turn;
+use crate::record::Head;
 use crate::update::restore_head;
 use crate::{Event, TurnContext, compare};
 
@@ -55,25 +56,25 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
             .then(|| {
                 format!("its log ends at cursor {}, the head at {}", mark.cursor, head.mark.cursor)
             }),
-        Some(head) => {
-            let request = turn.request_for_head();
-            let (mut restored, _) =
-                restore_head(turn.datastore, contents_of, head, request, !is_log).await?;
-            let (found, published) = restored.fingerprints();
-            if found == Some(published) {
-                None
-            } else {
-                let path = copy.db().to_owned();
-                restored
-                    .inspect(move |head| compare::news(contents_of, &open(&path)?, head))
-                    .await?
-            }
-        }
+        Some(head) => differences(turn, head, !is_log).await?,
     };
     match news {
         Some(news) => Ok(Some(refusal(copy, &news))),
         None => approve(copy, contents_of, is_another_programs).await.map(|()| None),
     }
+}
+
+/// How the copy's rows and schema differ from those of `head`.
+async fn differences(turn: TurnContext<'_>, head: &Head, is_plain: bool) -> Result<Option<String>> {
+    let (contents_of, request) = (turn.contents_of, turn.request_for_head());
+    let (mut restored, _) =
+        restore_head(turn.datastore, contents_of, head, request, is_plain).await?;
+    let (found, published) = restored.fingerprints();
+    if found == Some(published) {
+        return Ok(None);
+    }
+    let path = turn.copy.db().to_owned();
+    restored.inspect(move |head| compare::news(contents_of, &open(&path)?, head)).await
 }
 
 fn refusal(copy: &LocalCopy, news: &str) -> Error {
@@ -125,10 +126,11 @@ pub async fn discard_all(turn: TurnContext<'_>) -> Result<()> {
     approve(copy, contents_of, false).await
 }
 
-/// For a reader, which takes no lock and so may be wrong while a turn runs. It hashes the database
-/// at most once for each change of its file times, unless it finds changes.
-pub async fn warn_reader(turn: TurnContext<'_>, local: &Local) {
-    let TurnContext { copy, contents_of, events, .. } = turn;
+/// Refuses a reader a copy that was changed outside any turn, since it may be an older file that
+/// lacks acknowledged commits. It hashes the database at most once for each change of its file times,
+/// unless it finds changes.
+pub async fn check_for_reader(turn: TurnContext<'_>, local: &Local) -> Result<()> {
+    let TurnContext { copy, contents_of, events, state, .. } = turn;
     // A commit log that lacks a published commit is restored, so only its extra commits could show.
     let approved = local.provenance.approved.clone().filter(|it| it.mark.is_none());
     let approved = approved.filter(|it| it.digest.is_some() || it.fingerprint.is_some());
@@ -136,14 +138,37 @@ pub async fn warn_reader(turn: TurnContext<'_>, local: &Local) {
     let is_known =
         |approved: &Signature| [approved.times, copy.read_times()].contains(&Some(times));
     let is_idle = || TurnLock::open_turn(copy.shared_dir()).is_none() && copy.state() == *local;
-    let Some(approved) = approved.filter(|it| !is_known(it) && is_idle()) else { return };
+    let Some(approved) = approved.filter(|it| !is_known(it) && is_idle()) else { return Ok(()) };
+    // In a folder that cannot be written, the next read hashes again.
+    let remember = || drop(copy.set_read_times(times));
     match matches(copy, contents_of, approved).await {
-        // In a folder that cannot be written, the next read hashes again.
-        Ok(true) => drop(copy.set_read_times(times)),
-        Ok(false) if is_idle() => events(Event::Warning(format!(
-            "{} has changed since its last turn, so this read may not show the published state",
-            copy.db().display()
-        ))),
+        Ok(true) => remember(),
+        Ok(false) if is_idle() => {
+            // What a turn has left, or is about to publish, builds on the head.
+            let is_outside_turns = || {
+                let is_free = !matches!(TurnLock::try_take(copy.shared_dir()), Ok(None));
+                is_free && is_idle() && TurnLock::unfinished_turn(copy.shared_dir()).is_none()
+            };
+            match state.current().filter(|head| head.mark.cursor == 0 && is_outside_turns()) {
+                Some(head) => match Box::pin(differences(turn, head, true)).await? {
+                    Some(news) if is_outside_turns() => return Err(reader_refusal(copy, &news)),
+                    Some(_) => {}
+                    None => remember(),
+                },
+                None => events(Event::Warning(format!(
+                    "{} has changed since its last turn, so this read may show commits that are not published",
+                    copy.db().display()
+                ))),
+            }
+        }
         _ => {}
     }
+    Ok(())
+}
+
+fn reader_refusal(copy: &LocalCopy, news: &str) -> Error {
+    refusal(copy, news).with_hint(
+        "move the file away to read the published state, or settle it with `write \
+         --local-changes=publish` or `write --local-changes=discard`",
+    )
 }

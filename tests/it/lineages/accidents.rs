@@ -106,7 +106,9 @@ fn an_older_file_that_is_copied_over_the_database_is_published_only_on_request()
             &datastore,
             &["outside any turn", "table t has 1 rows where 2"],
         );
-        sb.on_copy("read", db("a"), &datastore).ok().assert_says("has changed since its last turn");
+        let read = sb.read_sql(db("a"), &datastore, "SELECT x FROM t").run();
+        read.assert_code(1).assert_says("local_changes").assert_says("move the file away");
+        assert_eq!(read.stdout, "");
         assert_eq!(words(&sb, "b", &datastore), "one two");
 
         write_nothing(&sb, "a", &datastore, DISCARD).ok().assert_says("kept in");

@@ -99,6 +99,11 @@ async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
     // What a superseded sidecar stores after its lineage is collected goes at the next hand-over.
     wait_until(all_exit, "a sidecar never exits").await?;
     succeed(&sites[0], Role::Writer).await?;
+    // A commit that came after the last confirmation is a local change, which a read refuses.
+    let published = || lock(&scene.court.ledger).published.commit;
+    while !sites[0].is_log && sites[0].tip()? != published() {
+        succeed(&sites[0], Role::Writer).await?;
+    }
     for site in sites {
         succeed(site, Role::Reader).await?;
     }
