@@ -1,9 +1,9 @@
 //! The identities that read a store, and the recipients that it is written for.
 
 use std::fmt::{self, Debug};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use age::{pq, x25519};
+use age::{Encryptor, pq, x25519};
 use base::{Code, Error, Result, Secret};
 
 use super::KeyNames;
@@ -37,7 +37,9 @@ pub(super) struct Identity {
 
 pub(super) struct Recipient {
     pub key: Box<dyn age::Recipient + Send + Sync>,
-    text: String,
+    pub text: String,
+    /// The next file's header, made ahead for these recipients, of which this is the first.
+    pub next_file: Mutex<Option<(Vec<String>, Encryptor)>>,
 }
 
 impl Identity {
@@ -65,7 +67,7 @@ impl Recipient {
             Ok(key) => Box::new(key),
             Err(_) => Box::new(text.parse::<pq::Recipient>().ok()?),
         };
-        Some(Self { key, text })
+        Some(Self { key, text, next_file: Mutex::default() })
     }
 }
 

@@ -52,9 +52,8 @@ struct Sealer {
 impl Sealer {
     fn new(keys: &Keys) -> Result<Self> {
         keys.check_writable()?;
-        let encryptor = Encryptor::with_recipients([&Named(keys) as _].into_iter());
         let output = Output::default();
-        let writer = encryptor.map_err(Error::failed)?.wrap_output(output.clone())?;
+        let writer = encryptor(keys)?.wrap_output(output.clone())?;
         Ok(Self { writer, output })
     }
 
@@ -76,6 +75,24 @@ impl Sealer {
     fn finish(self) -> Result<Bytes> {
         Ok(self.writer.finish()?.take())
     }
+}
+
+/// Has a file key of its own, which is never used again. Wrapping that for the recipients would be a
+/// good part of a sync to a folder, so the next one is made meanwhile.
+fn encryptor(keys: &Keys) -> Result<Encryptor> {
+    let make = |keys: &Keys| {
+        Encryptor::with_recipients([&Named(keys) as _].into_iter()).map_err(Error::failed)
+    };
+    let recipients: Vec<_> = keys.written_for().into_iter().cloned().collect();
+    let Some(first) = recipients.first().cloned() else { return make(keys) };
+    let texts: Vec<_> = recipients.iter().map(|it| it.text.clone()).collect();
+    let ready = lock(&first.next_file).take().filter(|(made_for, _)| *made_for == texts);
+    let same_keys = keys.clone();
+    tokio::task::spawn_blocking(move || {
+        let next = make(&same_keys).ok().map(|next| (texts, next));
+        *lock(&first.next_file) = next;
+    });
+    ready.map_or_else(|| make(keys), |(_, ready)| Ok(ready))
 }
 
 /// Shared, because age's writer gives back its output only at the end.

@@ -149,3 +149,22 @@ fn a_mistake_is_named_and_not_repeated() {
         assert!(!message.contains(&secret[20..40]), "{message}");
     }
 }
+
+#[tokio::test]
+async fn a_header_that_is_made_ahead_serves_one_file_and_only_its_own_recipients() {
+    let (one, other) = (new_keys(), new_keys());
+    let mut both = one.clone();
+    both.identities.extend(other.identities.clone());
+    let mut headers = std::collections::BTreeSet::new();
+    for keys in [&both, &both, &one, &one, &both, &other, &other, &both] {
+        let stored = seal(keys, content(10)).await.unwrap();
+        assert!(headers.insert(stored.slice(..100)));
+        for reader in [&one, &other] {
+            let is_for_it = std::ptr::eq(keys, &both) || std::ptr::eq(keys, reader);
+            assert_eq!(Envelope::of(reader, &stored, stored.len() as u64).is_ok(), is_for_it);
+        }
+        while keys.written_for()[0].next_file.lock().unwrap().is_none() {
+            tokio::task::yield_now().await;
+        }
+    }
+}

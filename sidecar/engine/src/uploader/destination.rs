@@ -106,7 +106,10 @@ impl Destination {
         let is_folder =
             !self.replica.store.capabilities().remote && self.terms.guard == Guard::Admission;
         match newest.filter(|_| is_folder && self.cache().has_level0_at(newest)) {
-            Some(txid) => matches!(self.replica.header(FileId::level0(txid)).await, Ok(None)),
+            Some(txid) => {
+                let key = self.replica.key(FileId::level0(txid));
+                matches!(self.replica.store.stamp(&key).await, Ok(None))
+            }
             None => false,
         }
     }
