@@ -69,7 +69,7 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
         )));
     } else if head.is_none() {
         events(Event::Warning(format!("nothing is published in {root}, and there is no copy")));
-    } else if !caught_up.restored {
+    } else if !caught_up.restored && options.local_changes.is_none() {
         let check = changes::check_for_reader(seen.context(checkout), &seen.local);
         waiter.unless_cancelled(check).await?;
     }
