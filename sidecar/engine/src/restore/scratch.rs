@@ -106,7 +106,7 @@ fn sweep_once(parent: &Path) -> Arc<Path> {
     swept
 }
 
-fn remove_abandoned(parent: &Path) {
+pub(super) fn remove_abandoned(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let path = entry.path();
         if is_scratch(entry.file_name().as_ref())

@@ -154,12 +154,15 @@ async fn a_wal_that_a_deleted_database_left_is_not_applied() {
 #[tokio::test]
 async fn the_folder_of_a_killed_restore_is_swept_and_that_of_a_running_one_is_not() {
     let world = World::new(10).await;
-    let running = world.prepare(Target::Latest).await.unwrap();
     let abandoned = world.path(".swamp-sidecar-restore-killed");
     std::fs::create_dir(&abandoned).unwrap();
     std::fs::write(abandoned.join("in-use"), "").unwrap();
-    world.restore().await;
+    let running = world.prepare(Target::Latest).await.unwrap();
     assert_eq!((abandoned.exists(), world.leftovers()), (false, 1));
+    // As a restore in another process would. One in this process shares the first one's sweep.
+    crate::restore::scratch::remove_abandoned(abandoned.parent().unwrap());
+    world.restore().await;
+    assert_eq!(world.leftovers(), 1);
     world.install(running).await.unwrap();
     world.assert_current();
 }
