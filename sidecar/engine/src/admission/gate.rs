@@ -16,7 +16,7 @@ use super::elsewhere::{self, Found};
 use super::history::History;
 use super::local::{self, Local, Newest};
 use super::refusal::refusal;
-use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, admit};
+use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, admit, may_be_older_copy};
 use super::siblings::{Holds, Seat, Shown, Sibling, Verdict};
 use crate::capture::{Attachment, Capture, Subscriber};
 use crate::order::{Order, Tip};
@@ -197,6 +197,13 @@ impl Gate {
                     "-allow-bury: the database becomes the replica's newest state, whatever it lacks"
                 );
             }
+            Admission::Continue if may_be_older_copy(&facts, &replica) => {
+                let tag = self.tag_what_is_buried(catalog).await?;
+                tracing::warn!(
+                    tag,
+                    "the database lacks the replica's latest rows, and seems to have deleted them. In case it is an older copy, the replica's state is tagged"
+                );
+            }
             Admission::StartReplica
                 if !self.has_admitted && settings.state_dir.table_saved_at().is_some() =>
             {
@@ -308,7 +315,7 @@ impl Gate {
             let tags = timeline.tags().for_writer();
             tags.create_automatic("before-bury", &found.point, &found.state, clock).await
         };
-        Ok(Some(tag.await.during(|| "keep the state that -allow-bury replaces")?.name))
+        Ok(Some(tag.await.during(|| "keep the state that the database replaces")?.name))
     }
 
     async fn has_had(&self, catalog: &Catalog, state: Option<Origin>) -> Result<Option<bool>> {

@@ -222,6 +222,15 @@ pub fn admit(database: &LocalFacts, replica: &ReplicaFacts) -> Admission {
     }
 }
 
+/// Whether an admitted file with no record of its own lacks the latest rows. A large DELETE leaves the
+/// same bytes as a copy that never had them.
+pub fn may_be_older_copy(database: &LocalFacts, replica: &ReplicaFacts) -> bool {
+    let lacks_rows = |it: HistoryFacts| it.is_whole && it.rows.latest == LatestRows::Missing;
+    database.tenure != Tenure::Current
+        && !replica.is_same
+        && replica.history.is_some_and(lacks_rows)
+}
+
 /// The file is the one that was replicated, and it has only moved on.
 fn is_ordinary_restart(database: &LocalFacts) -> bool {
     let has_moved_on = |pages: PageEvidence| {
