@@ -1,4 +1,4 @@
-//! The stable names of errors. The tables of `docs/errors.md` are generated from this one.
+//! The stable names of errors. The lists in `docs/errors.md` are generated from this table.
 
 use std::fmt::{self, Display};
 
@@ -82,18 +82,18 @@ codes! {
         WriterBusy = "datastore_v3_writer_busy", Unavailable, "Another writer held the lease or the copy for all of `--lease-wait`";
         WriterFenced = "datastore_v3_writer_fenced", AsItsCause, "The lease was lost, so nothing more is acknowledged. The status is 75 only if nothing was committed";
         StorageUnreachable = "datastore_v3_storage_unreachable", Unavailable, "The bucket could not be reached, and the command did not run";
-        CatchUpUnreachable = "datastore_v3_catch_up_unreachable", Unavailable, "The same, for a read";
+        CatchUpUnreachable = "datastore_v3_catch_up_unreachable", Unavailable, "The bucket could not be reached for a read";
         ReplicationUnconfirmed = "datastore_v3_replication_unconfirmed", Unavailable, "The commits are in the copy, but are not acknowledged";
         ReplicationUnavailable = "datastore_v3_replication_unavailable", AsItsCause, "No sidecar can be started, reused or stopped, or its folder cannot be trusted";
-        RestoreFailed = "datastore_v3_restore_failed", AsItsCause, "The head does not restore. For a commit log: the replica lacks the mark, is compacted past it, or cannot be cut back to it";
+        RestoreFailed = "datastore_v3_restore_failed", AsItsCause, "The head does not restore, or a commit log cannot be cut back to its last published commit";
         DatastoreClaimed = "datastore_claimed", Refused, "A server has claimed the datastore; write through it";
         CopyBusy = "copy_busy", Unavailable, "Another connection kept the copy locked, so a restore could not replace it";
         NotADatabase = "not_a_database", Damaged, "`--db` is no SQLite database";
         TurnCancelled = "turn_cancelled", Failed, "A signal ended the turn";
         TurnOrphaned = "turn_orphaned", Refused, "The command ran inside a `write` that has been killed, so nothing will confirm its commits";
-        LocalChanges = "local_changes", Refused, "The copy has [changes that no turn asked to publish](lineages.md#local-changes)";
+        LocalChanges = "local_changes", Refused, "The copy has changes that were made outside a turn";
         StdioBadRequest = "stdio_bad_request", Usage, "A line sent to `write --stdio` is no request";
-        Failed = "failed", Failed, "In `write --stdio`, an error with no code of its own";
+        Failed = "failed", Failed, "An error in `write --stdio` has no code of its own";
     }
     "Datastores", "" {
         NotADatastore = "not_a_datastore", Refused, "The prefix holds something else, or `--replica` or `--db` belongs to a swamp filesystem datastore";
@@ -102,26 +102,26 @@ codes! {
         DatastoreExists = "datastore_exists", Refused, "`--new-datastore` was given for a datastore that has a history";
         DatastoreFormatUnsupported = "datastore_format_unsupported", Refused, "The format marker is not format 3";
         DatastoreFormatMarkerInvalid = "datastore_format_marker_invalid", Refused, "The format marker cannot be understood";
-        ReplicaRootMismatch = "datastore_v3_replica_root_mismatch", Refused, "The newest lineage was started under another bucket or path; see [Forks and moves](lineages.md#forks-and-moves)";
-        LineageForked = "lineage_forked", Refused, "Two histories stand side by side; see [Forks](operations.md#forks)";
+        ReplicaRootMismatch = "datastore_v3_replica_root_mismatch", Refused, "The newest lineage was started under another bucket or path";
+        LineageForked = "lineage_forked", Refused, "Two histories stand side by side";
         LineageRecordsDamaged = "lineage_records_damaged", Damaged, "Something was published, but no lineage has usable records";
         LineageNotEligible = "lineage_not_eligible", Refused, "`lineage` named one that is absent, unpublished, or for `drop` not kept";
         BucketRecordTooLarge = "bucket_record_too_large", Damaged, "The format marker or a lineage's record is over 64 KiB";
     }
     "Storage", "" {
-        BucketUnreachable = "bucket_unreachable", Unavailable, "No connection, no progress, or HTTP 408 or 5xx, after [retries](storage.md#deadlines-and-retries)";
-        BucketWriteRateLimited = "bucket_write_rate_limited", Unavailable, "HTTP 429 or `SlowDown`, after retries";
+        BucketUnreachable = "bucket_unreachable", Unavailable, "There was no connection or no progress, or HTTP 408 or 5xx, despite retries";
+        BucketWriteRateLimited = "bucket_write_rate_limited", Unavailable, "The store answered HTTP 429 or `SlowDown`, despite retries";
         BucketCredentialsRejected = "bucket_credentials_rejected", Failed, "Credentials are missing, wrong or expired";
-        BucketAccessDenied = "bucket_access_denied", Failed, "HTTP 403, or a folder's permissions";
+        BucketAccessDenied = "bucket_access_denied", Failed, "The store or the folder denied access";
         BucketNotFound = "bucket_not_found", Failed, "The bucket does not exist";
         BucketLacksCreateOnly = "bucket_lacks_create_only", Refused, "The provider has no conditional writes, which `write` and `-lease` need";
-        ReplicaPathAmbiguous = "replica_path_ambiguous", Refused, "Two [spellings of the path](storage.md#spellings-of-a-path) each hold a replica";
+        ReplicaPathAmbiguous = "replica_path_ambiguous", Refused, "Two spellings of the path each hold a replica";
     }
     "Replication", "" {
         ReplicaHasAnotherWriter = "replica_has_another_writer", Refused, "Something else writes to the replica, so replication has stopped";
         ReplicaLeaseHeld = "replica_lease_held", Refused, "An instance of `replicate -lease` holds the replica, so nothing without `-lease` may write to it";
         ReplicaLeaseElsewhere = "replica_lease_elsewhere", Refused, "The replica is under a lease that is out of reach, or the replicas of one config are under different ones";
-        ReplicaWouldBeBuried = "replica_would_be_buried", Refused, "The database lacks commits that the replica has. Run `restore -force`, or pass `-allow-bury`; see [Admission](admission.md)";
+        ReplicaWouldBeBuried = "replica_would_be_buried", Refused, "The database lacks commits that the replica has";
         ReplicaPageSizeDiffers = "replica_page_size_differs", Refused, "The database's page size is not the replica's; use a new replica path";
         LineageSuperseded = "lineage_superseded", Refused, "Another checkout has started a later lineage, so this sidecar has stopped";
         DatabaseHasAnotherSidecar = "database_has_another_sidecar", AsItsCause, "Another process replicates the database; this one waits for it";
@@ -151,7 +151,7 @@ codes! {
         ReplicaHasDamagedFiles = "replica_has_damaged_files", Damaged, "The newest state restores, but an older one may not";
         ReplicaDiffers = "replica_differs", Damaged, "The database has changes that the replica lacks";
         ReplicaStale = "replica_stale", Failed, "The replica is sound, but its newest commit is older than `verify --max-age`";
-        DatabaseDamaged = "database_damaged", AsItsCause, "The live database fails SQLite's check, so the replica can be neither judged by it nor mended from it";
+        DatabaseDamaged = "database_damaged", AsItsCause, "The live database fails SQLite's integrity check";
         ReplicaUnchecked = "replica_unchecked", AsItsCause, "Verification could not run, and the cause has no code of its own";
     }
     "Points, tags and queries", "" {
@@ -165,7 +165,7 @@ codes! {
         SqlFailed = "sql_failed", Failed, "SQLite rejected the SQL, or it failed while running";
         RollbackNotReplicated = "rollback_not_replicated", AsItsCause, "The database's present state is not in the replica, so it could not be tagged. Nothing was changed";
     }
-    "`status`", "[Operations](operations.md#when-it-is-not-healthy) says what to do about each." {
+    "`status`", "It prints what to do about each." {
         ReplicationStalled = "replication_stalled", Failed, "Uploads fail or are late";
         CommitsUnpublished = "commits_unpublished", Failed, "The copy has commits that no head covers";
         SidecarFrozen = "sidecar_frozen", Failed, "The sidecar does not answer";
@@ -186,7 +186,7 @@ codes! {
         OutputClosed = "output_closed", Failed, "The reader of the output has gone. Nothing is printed";
     }
     "Versioned data", "" {
-        DataNotFound = "data_not_found", NotFound, "No such name or live version";
+        DataNotFound = "data_not_found", NotFound, "There is no such name or live version";
         DataBlobDamaged = "data_blob_damaged", Damaged, "A chunk is missing, has the wrong size or fails its digest";
         DataVersionsExhausted = "data_versions_exhausted", Refused, "The name has reached version 2^53 - 1";
         NotACommitLog = "not_a_commit_log", AsItsCause, "The database is some other kind";
@@ -198,7 +198,7 @@ codes! {
         CommitLogNeedsRepair = "commit_log_needs_repair", Refused, "The log has this model under a spelling that swamp refuses; `data repair` moves it";
         CommitLogAuditFailed = "commit_log_audit_failed", Damaged, "`data audit` found a reused version, damage, or a name that swamp refuses";
     }
-    "Rules of the commit log", "A commit that breaks one of [the log's rules](data.md#the-rules) is refused under swamp's name for that rule." {
+    "Rules of the commit log", "A commit that breaks a rule is refused under swamp's name for it." {
         VersionLive = "version-live", Refused, "The commit writes a live version again, and is no append";
         VersionReused = "version-reused", Refused, "The commit writes a version whose number is spent";
         ExpectFailed = "expect-failed", Refused, "The commit expects a state that the partition is not in";

@@ -1,4 +1,4 @@
-//! The tables in the page of errors are those of `Code`.
+//! The lists in the page of errors are those of `Code`.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -23,9 +23,10 @@ fn the_page_lists_every_code_once_and_no_other() {
         if !section.introduction.is_empty() {
             write!(page, "{}\n\n", section.introduction).unwrap();
         }
-        page.push_str("| Code | Status | Meaning |\n|---|---|---|\n");
         for code in section.codes {
-            writeln!(page, "| `{code}` | {} | {} |", code.statuses(), code.meaning()).unwrap();
+            let statuses = code.statuses();
+            let unusual = if statuses == "1" { String::new() } else { format!(" ({statuses})") };
+            writeln!(page, "- `{code}`{unusual}: {}.", code.meaning()).unwrap();
         }
     }
     assert_snapshot(PAGE, &page);
