@@ -2,6 +2,11 @@
 //!
 //! Each partition is replayed from its oldest stored commit, and its snapshot is checked on the
 //! way. A high water above every version in the commits is normal: restores leave those.
+//!
+//! So are skipped and out-of-order versions, gaps in the cursors, a snapshot at seq 0 with no head,
+//! an append that revives a removed version, and chunks that nothing names. A reuse inside
+//! compacted history leaves no trace, and a partition is replayed only up to its first broken
+//! commit.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};

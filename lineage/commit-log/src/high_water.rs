@@ -4,6 +4,9 @@
 //! past the head. Nobody acknowledged their versions, but a checkout may have shown them. Only the
 //! holder of the lease may change the log, so until then their high waters are *pending* in a file
 //! beside the copy.
+//!
+//! A version that was never uploaded is unknown to other checkouts until its own writes again, so
+//! they may use its number first.
 
 use std::collections::BTreeMap;
 use std::path::Path;

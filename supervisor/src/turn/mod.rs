@@ -2,6 +2,20 @@
 //!
 //! Everything that a turn touches is in its [`Checkout`], so a simulation can hand in its own
 //! store, clock, machine and sidecars.
+//!
+//! On a bucket, a write's time is that of the requests which must wait for one another:
+//!
+//! - List the lease and the lineages, and read a new lineage's records. A copy that had the last
+//!   turn does this together with the next step.
+//! - Create the fence, list again, and fetch what the copy lacks.
+//! - For a new lineage, create `started.json`, copy the parent's files, and let the new sidecar
+//!   list them. The start comes this late so that a refused write starts no lineage.
+//! - Upload the command's commits, and put the head, which must name a stored file.
+//! - For a new lineage, create `confirmed.json`, which swamp requires to follow the head.
+//! - Check the lease and release it, both of which must follow the head.
+//!
+//! That is 4 round trips where the lineage goes on, and 10 after another checkout's turn. The tests
+//! in `lineages::round_trips` hold each kind of turn to its count.
 
 mod acquire;
 mod begin;

@@ -1,4 +1,7 @@
 //! A datastore's history, for those who read it. Nothing here writes, except to make a tag.
+//!
+//! A gap is shown wherever swamp may have deleted a head before any process of ours saw it. The
+//! heads of one long turn of swamp's overwrite each other and leave no trace, so those show no gap.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;

@@ -5,6 +5,30 @@
 //! `history` those that only the replica's files can give, and `gate` acts on the decision. Where a
 //! database has several replicas, `siblings` has their gates take turns, and `elsewhere` gathers what
 //! the others show.
+//!
+//! The evidence, from the cheapest on:
+//!
+//! - The database's digest, if it is that of a TXID or of a restore's receipt.
+//! - A WAL that has not restarted since the last upload, whose commits account for every changed
+//!   page or do not.
+//! - The file's inode and time of birth, which say whether the newest state came from this file.
+//! - The WAL's salt, which counts restarts, and so tells a VACUUM from a copy made by `VACUUM
+//!   INTO`.
+//! - The header's change counter, schema cookie and size.
+//! - Earlier versions of each page, and the rows and values in the replica's latest files.
+//!
+//! Some histories leave the same bytes, if a commit was made before the sidecar started:
+//!
+//! - An older copy that was written into the same file, and then changed in every page that gave it
+//!   away, looks like a DELETE or an UPDATE. It is replicated.
+//! - So is a copy with no state folder that missed only an UPDATE and has updated those rows
+//!   itself, or missed some rows and has inserted as many.
+//! - One that missed the latest rows and has free pages looks like a DELETE of them. It is
+//!   replicated with a warning, once the replica's state is tagged.
+//! - A database that the application has made equal to an earlier state looks like an older file,
+//!   and is caught up. If only one page went back, or every row was replaced, it is refused.
+//! - A VACUUM after a change to the latest rows may be refused if the WAL is gone, and so is a
+//!   change to just those rows if the state folder is gone.
 
 mod btree;
 mod consent;

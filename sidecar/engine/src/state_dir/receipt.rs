@@ -1,4 +1,8 @@
 //! What the last restore installed. It is a cache: without it, a copy is merely restored in full.
+//!
+//! The file `restored` has `SSR1`, the LTX header, the fields of [`Receipt`] and an XXH3-128 of it
+//! all. Installing changes bytes 18-19, 24-27, 40-43 and 92-99 of page 1, so the copy's fingerprint
+//! takes those as zero.
 
 use base::Pgno;
 use bytes::{Buf, BufMut};

@@ -2,6 +2,10 @@
 //!
 //! Litestream resumes a level after its highest TXID, and fails on inputs that are not contiguous.
 //! So a level may start late, above the first snapshot, but from there on it has no gap.
+//!
+//! Where the level below has a hole or a damaged file, the stretch is therefore bridged with the
+//! pages of the first sound snapshot that covers it. A bridge is as large as the database, and the
+//! states inside it go when level 0 expires.
 
 use std::time::Duration;
 

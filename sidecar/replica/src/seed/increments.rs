@@ -3,6 +3,9 @@
 //! Copying a file costs a request and merging costs its bytes twice, so small files are left alone
 //! until there are enough to be worth it. The newest are never merged: a copy that is a turn or two
 //! behind fetches only those.
+//!
+//! No bucket can merge files by itself, so their number and the bytes that a turn moves cannot both
+//! stay bounded for ever. At [`FILES_MAX`] the bound on the number wins.
 
 use std::ops::Range;
 

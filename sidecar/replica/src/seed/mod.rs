@@ -1,4 +1,8 @@
 //! Starting a replica from a state of another in the same store, without moving the database.
+//!
+//! The new replica has the first file of the parent's plan in level 9 and the rest in level 3, all
+//! copied by the store itself. An empty level 0 file at the next TXID, with the state's digest, is
+//! written last. The new replica then needs nothing of its parent.
 
 mod increments;
 

@@ -1,4 +1,8 @@
 //! A store under a prefix of a Google Cloud Storage bucket, through the JSON API.
+//!
+//! It uses the `gcloud-storage` crate. Google's own `google-cloud-storage` lists and deletes only
+//! over gRPC, which no emulator serves, so those paths could not be tested. It would also add about
+//! 12 MB.
 
 mod credentials;
 mod service;
