@@ -13,17 +13,26 @@ pub struct Usage {
     pub cpu: Duration,
     /// The most resident memory so far.
     pub peak_bytes: u64,
+    pub resident_bytes: u64,
     pub descriptors: usize,
+    pub threads: u64,
 }
 
 impl Usage {
     /// `None` once the process has ended.
     pub fn of(pid: u32) -> Option<Self> {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-        let peak_bytes = peak.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024;
-        let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.count();
-        Some(Self { cpu: cpu_time(pid)?, peak_bytes, descriptors })
+        let number = |name: &str| {
+            let value = status.lines().find_map(|line| line.strip_prefix(name))?;
+            value.split_whitespace().next()?.parse::<u64>().ok()
+        };
+        Some(Self {
+            peak_bytes: number("VmHWM:")? * 1024,
+            resident_bytes: number("VmRSS:")? * 1024,
+            threads: number("Threads:")?,
+            descriptors: fs::read_dir(format!("/proc/{pid}/fd")).ok()?.count(),
+            cpu: cpu_time(pid)?,
+        })
     }
 
     /// Watches a child that nobody has waited for until it ends, which it notices within 2 ms.

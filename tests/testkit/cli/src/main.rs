@@ -3,6 +3,8 @@
 #[cfg(target_os = "linux")]
 mod bench;
 mod chaos;
+#[cfg(target_os = "linux")]
+mod soak;
 mod with_s3;
 
 use std::process::ExitCode;
@@ -21,6 +23,9 @@ enum Job {
     /// Measures swamp-sidecar beside Litestream, and prints a Markdown table.
     #[cfg(target_os = "linux")]
     Bench(bench::Args),
+    /// Replicates for an hour, and checks that memory, descriptors and files do not grow.
+    #[cfg(target_os = "linux")]
+    Soak(soak::Args),
 }
 
 fn main() -> ExitCode {
@@ -29,5 +34,7 @@ fn main() -> ExitCode {
         Job::Chaos(args) => chaos::run(args),
         #[cfg(target_os = "linux")]
         Job::Bench(args) => bench::run(args),
+        #[cfg(target_os = "linux")]
+        Job::Soak(args) => soak::run(args),
     }
 }
