@@ -18,8 +18,6 @@ mod register;
 mod replicate;
 mod reset;
 mod restore;
-mod restore_all;
-mod restore_plan;
 mod rollback;
 mod shutdown;
 mod start;

@@ -3,20 +3,16 @@
 use std::path::Path;
 
 use base::Result;
-use replica::{FileInfo, Replica};
+use replica::FileInfo;
 use serde_json::json;
 
+use super::goal::Goal;
 use crate::output::{self, whole_seconds};
 
-pub fn print(
-    json: bool,
-    source: &Path,
-    output: &Path,
-    replica: &Replica,
-    files: &[FileInfo],
-) -> Result<()> {
+pub async fn run(json: bool, source: &Path, output: &Path, goal: &Goal) -> Result<()> {
+    let files = replica::point::plan(&goal.replica, goal.target).await?;
     let (source, output) = (base::redact(&source.to_string_lossy()), output.to_string_lossy());
-    let backend = replica.store.backend().name();
+    let backend = goal.replica.store.backend().name();
     let (min, max) = (files[0].id.min, files[files.len() - 1].id.max);
     if json {
         let item = |&FileInfo { id, size, time }| {
