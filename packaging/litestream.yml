@@ -21,5 +21,5 @@ snapshot:
 validation:
   interval: 24h
 
-# Metrics for Prometheus.
+# Health checks, and metrics for the Prometheus rules in alerts.yml.
 # addr: 127.0.0.1:9090

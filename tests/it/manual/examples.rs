@@ -1,6 +1,8 @@
 //! Runs the manual's `sh` and `console` blocks and checks its `yaml` blocks, with a folder in place
 //! of each bucket. The blocks of one page share a sandbox.
 
+use std::fs;
+
 use super::pages::{Block, Page};
 use super::{confine, read, repository, sandbox_with_product, shell};
 use crate::support::*;
@@ -17,7 +19,7 @@ YAML
     swamp-sidecar replicate -once -config litestream.yml"#;
 
 /// Lineage 5 is current, and lineage 2 is kept beside it.
-const TWO_LINEAGES: &str = r#"
+pub(super) const TWO_LINEAGES: &str = r#"
     for checkout in a b b b c; do
         [[ $checkout != c ]] || echo '{}' >acme/team/_control/lineage/000000000002/kept.json
         swamp-sidecar write --db $checkout.db --replica s3://acme/team -- \
@@ -46,31 +48,37 @@ const A_LOST_MACHINE: &str = r#"
     swamp-sidecar replicate -config ../../../page.yml -exec 'rm tenants/initech.db' || true
     cd .. && rm -r app"#;
 
-/// What else a page's examples speak of.
-pub(super) fn setting(page: &str) -> &'static str {
+pub(super) const A_KEPT_COPY: &str =
+    r#"sqlite3 app.db "vacuum into 'app.db.kept-20261028T120000Z'""#;
+
+/// What else a page's examples speak of. A config named `served.yml` gets a running `replicate`.
+fn setting(page: &str) -> &'static str {
     match page {
-        "docs/configuration.md" => {
-            "mv app.db var/lib/app; sed s,/app.db,/var/lib/app/app.db, litestream.yml >served.yml"
+        "docs/backup.md" => {
+            "mv app.db var/lib/app; mkdir run/swamp-sidecar; tee etc/litestream.yml served.yml <page.yml"
         }
-        "docs/history.md" | "docs/lineages.md" => TWO_LINEAGES,
-        "docs/operations.md" => r#"sqlite3 app.db "vacuum into 'app.db.kept-20261028T120000Z'""#,
+        "docs/datastores.md" => TWO_LINEAGES,
+        "docs/monitoring.md" => {
+            "mv app.db .app.db-litestream var/lib/app; cp page.yml etc/litestream.yml"
+        }
         "docs/recovery.md" => A_LOST_MACHINE,
-        "docs/replicas.md" => {
-            "cp app.db var/lib/app; cp page.yml litestream.yml; cp page.yml served.yml"
+        "docs/replicas.md" => "cp app.db var/lib/app; tee litestream.yml served.yml <page.yml",
+        "docs/restore.md" => A_KEPT_COPY,
+        "docs/swamp.md" => {
+            "echo one | swamp-sidecar data put report --db commits.db --replica s3://acme/team"
         }
-        "docs/restore.md" => "swamp-sidecar write --db commits.db --replica s3://acme/team -- true",
         "docs/undo.md" => A_BAD_DELETE,
         _ => "",
     }
 }
 
-struct Step {
-    command: String,
+pub(super) struct Step {
+    pub command: String,
     /// What it prints, if the page shows that.
-    output: Option<String>,
+    pub output: Option<String>,
 }
 
-fn steps(block: &Block) -> Vec<Step> {
+pub(super) fn steps(block: &Block) -> Vec<Step> {
     let mut steps = Vec::new();
     for line in block.text.replace("\\\n", "").lines().filter(|line| !line.is_empty()) {
         match (block.language.as_str(), line.strip_prefix("$ ")) {
@@ -151,7 +159,9 @@ pub(super) fn run_page(page: &Page, setting: &str) -> usize {
     shell(&sandbox, &confine(&format!("{COMMON}\n{setting}"), &sandbox)).ok();
     let _served = sandbox.path("served.yml").exists().then(|| {
         let daemon = sandbox.sidecar(["replicate", "-config", "served.yml"]).spawn();
-        let control = Control::new(sandbox.path("run/app/litestream.sock"));
+        let config = fs::read_to_string(sandbox.path("served.yml")).unwrap();
+        let socket = config.split([' ', '}', '\n']).find(|word| word.ends_with(".sock"));
+        let control = Control::new(socket.expect("a socket in the config"));
         wait_until("the control socket", || control.answers());
         daemon
     });
@@ -160,15 +170,20 @@ pub(super) fn run_page(page: &Page, setting: &str) -> usize {
 
 #[test]
 fn every_shell_example_works() {
+    let readme = read("README.md");
+    let guides = readme.split("Each guide covers one task:\n\n").nth(1).expect("a list of guides");
+    let guides = guides.split("\n\n").next().unwrap();
     for page in Page::all() {
         let name = page.path.to_str().unwrap();
         let unfenced = page.prose.iter().find(|line| line.starts_with("    swamp-sidecar "));
         assert_eq!(unfenced, None, "{name} has an example outside a sh block");
-        if name == "docs/encryption.md" && peers::without_conda() {
+        // The README's commands are one story, which has a test of its own.
+        if name == "README.md" || name == "docs/encryption.md" && peers::without_conda() {
             continue;
         }
         let ran = run_page(&page, setting(name));
-        assert!(ran > 0 || name != "README.md", "nothing in the README was run");
+        let is_guide = guides.contains(&format!("]({name})"));
+        assert!(ran > 0 || !is_guide, "nothing in the guide {name} was run");
     }
 }
 

@@ -1,12 +1,15 @@
 //! The manual, its example program and the release archive, held against the built binary.
 
+mod alerts;
 mod archive;
 mod client;
 mod codes;
-mod deploy;
 mod examples;
+mod figures;
 mod links;
 mod pages;
+mod platforms;
+mod readme;
 mod released;
 mod slips;
 
@@ -25,7 +28,7 @@ fn sandbox_with_product() -> Sandbox {
     let sandbox = Sandbox::new();
     symlink(peers::product(), sandbox.path("bin/swamp-sidecar")).unwrap();
     // It stands for the application in the examples of `-exec`.
-    let app = sandbox.write_file("bin/myapp", "#!/bin/sh\nexec sleep 600\n");
+    let app = sandbox.write_file("bin/myapp", "#!/bin/sh\necho myapp is running\nexec sleep 600\n");
     fs::set_permissions(app, fs::Permissions::from_mode(0o755)).unwrap();
     let inherited = sandbox.command("printenv").arg("PATH").ok().stdout;
     sandbox.set_env("PATH", format!("{}:{}", sandbox.path("bin").display(), inherited.trim_end()));

@@ -2,9 +2,22 @@
 
 use std::fs;
 
-use super::examples::{run_page, setting};
+use super::examples::{A_KEPT_COPY, TWO_LINEAGES, run_page};
 use super::pages::Page;
 use crate::upgrade::unpacked;
+
+/// What the examples of its pages speak of.
+fn setting(page: &str) -> &'static str {
+    match page {
+        "docs/configuration.md" => {
+            "mv app.db var/lib/app; sed s,/app.db,/var/lib/app/app.db, litestream.yml >served.yml"
+        }
+        "docs/lineages.md" => TWO_LINEAGES,
+        "docs/operations.md" => A_KEPT_COPY,
+        "docs/restore.md" => "swamp-sidecar write --db commits.db --replica s3://acme/team -- true",
+        _ => "",
+    }
+}
 
 #[test]
 fn its_examples_work() {
