@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use base::{Error, Result};
 use daemon::config::{Config, Replication, is_url, replica_at};
+use engine::generations::{GenerationTimeline, are_newest};
 use jiff::Timestamp;
-use replica::Replica;
 use replica::timeline::{self, Found, Plain, Timeline, Wanted};
+use replica::{Listed, Replica};
 use store::{Location, RetryPolicy};
 
 use crate::checkout::REPLICA_VAR;
@@ -43,6 +44,22 @@ pub struct Place {
 
 impl TimelineArgs {
     pub async fn open(&self) -> Result<Box<dyn Timeline>> {
+        let place = self.config.place(&self.replica)?;
+        if let Some(history) = datastore_history::open(&place.location, None).await? {
+            return Ok(Box::new(history));
+        }
+        let replica = place.replica();
+        let (catalog, generations) = replica.list_with_generations().await?;
+        let is_newest = are_newest(&replica, &catalog, &generations, &std::env::temp_dir()).await?;
+        if is_newest {
+            return Ok(Box::new(GenerationTimeline { replica, generations }));
+        }
+        let replica = replica.past_generations().with_listing(Some(Listed::now(catalog)));
+        Ok(Box::new(open_plain(&place.location, &replica).await?))
+    }
+
+    /// Refuses a history that Litestream 0.3 wrote.
+    pub async fn open_to_write(&self) -> Result<Box<dyn Timeline>> {
         let place = self.config.place(&self.replica)?;
         Ok(match datastore_history::open(&place.location, None).await? {
             Some(history) => Box::new(history),

@@ -76,8 +76,13 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 }
 
 async fn list(source: &Source, levels: Levels) -> Result<Vec<FileInfo>> {
-    let catalog = source.replica.list().await?;
-    if catalog.is_empty() {
+    let (catalog, generations) = source.replica.list_with_generations().await?;
+    if let Some(written) = generations.written() {
+        output::note(format!(
+            "Note: {} has files of Litestream 0.3, the last from {written:.0}, which are not listed here. `restore -dry-run` shows which a restore takes",
+            source.location
+        ));
+    } else if catalog.is_empty() {
         note_empty(&source.location).await;
     }
     let mut files: Vec<_> = match levels {

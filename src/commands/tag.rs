@@ -70,7 +70,7 @@ impl Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let (action, clock) = (args.action()?, SystemClock::shared());
-    let history = args.timeline.open().await?;
+    let history = args.timeline.open_to_write().await?;
     let tags = history.tags();
     let (text, json) = match action {
         Action::List => return print(&tags.list().await?, args.json).map(|()| ExitCode::SUCCESS),

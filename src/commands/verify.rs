@@ -299,7 +299,7 @@ async fn published_head(url: &str, db: Option<PathBuf>) -> Result<Subject> {
 
 async fn is_plain_replica(location: &Location) -> bool {
     let replica = Replica::new(location.open(RetryPolicy::Brief), "");
-    replica.list().await.is_ok_and(|catalog| catalog.newest().is_some())
+    replica.list_with_generations().await.is_ok_and(|it| !(it.0.is_empty() && it.1.is_empty()))
 }
 
 /// The verdict in a word, what was found right, and what was not.
@@ -345,8 +345,9 @@ fn too_old(time: Timestamp, limit: Duration) -> Option<Error> {
 }
 
 fn describe(report: &Report, subject: &Subject) -> String {
-    let Report { txid, time, database_bytes, files, digest_checked, integrity_checked, compared } =
+    let Report { time, database_bytes, files, digest_checked, integrity_checked, compared, .. } =
         report;
+    let state = report.place.map_or(format!("TXID {}", report.txid), |place| place.to_string());
     let digest = if *digest_checked { "matches" } else { "none in the replica" };
     let integrity = if *integrity_checked {
         "ok"
@@ -354,7 +355,7 @@ fn describe(report: &Report, subject: &Subject) -> String {
         "no damage found, but what depends on the application's code could not be checked"
     };
     let mut text = format!(
-        "\n  restored:   TXID {txid} of {time}, {database_bytes} bytes\
+        "\n  restored:   {state} of {time}, {database_bytes} bytes\
          \n  checksums:  {files} right\
          \n  digest:     {digest}\
          \n  integrity:  {integrity}"
@@ -378,7 +379,7 @@ fn item(
         "name": subject.name,
         "verdict": verdict,
         "restored": report.map(|report| json!({
-            "txid": report.txid.to_string(),
+            "txid": report.place.is_none().then(|| report.txid.to_string()),
             "time": report.time,
             "bytes": report.database_bytes,
             "files": report.files,
@@ -389,6 +390,9 @@ fn item(
         })),
         "error": error.map(|error| json!({ "code": error.code, "message": error.message })),
     });
+    if let Some(place) = report.and_then(|report| report.place) {
+        item["restored"]["point"] = place.to_string().into();
+    }
     subject.replica_name.iter().for_each(|name| item["replica"] = json!(name));
     item
 }

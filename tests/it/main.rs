@@ -8,6 +8,8 @@ mod commit_log;
 mod drop_in;
 mod encryption;
 mod failover;
+#[cfg(feature = "litestream03")]
+mod generations;
 mod lineages;
 mod main_job;
 mod manual;

@@ -143,7 +143,8 @@ codes! {
         ReplicaHasGap = "replica_has_gap", Damaged, "Files that the state needs are missing";
         ReplicaDamaged = "replica_damaged", AsItsCause, "A file that the state needs is damaged, and no other can stand in for it";
         ReplicasDiverged = "replicas_diverged", Refused, "Of a database's replicas, none can be shown to have the commits of all the others. Name one with `-replica`";
-        ReplicaLayoutUnsupported = "replica_layout_unsupported", Refused, "The replica is Litestream 0.3's, or was copied from another kind of store";
+        ReplicaOrderUnknown = "replica_order_unknown", Refused, "Litestream 0.3's files may be newer than the rest, or only copied. Choose with `-generation` or `-txid`";
+        ReplicaLayoutUnsupported = "replica_layout_unsupported", Refused, "The command needs LTX files and the replica is Litestream 0.3's, or it was copied from another kind of store";
         OutputExists = "output_exists", Refused, "There is a file at the output path, or one appeared during the restore. It was not changed";
         FollowerOutputChanged = "follower_output_changed", Refused, "Something else wrote to the output of `restore -f`, so the follower stopped and left it as it is";
         CopyChangedDuringRestore = "copy_changed_during_restore", Failed, "The copy changed under a catch-up. The restore starts over by itself";

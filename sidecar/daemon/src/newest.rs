@@ -1,15 +1,19 @@
 //! Restoring a database from whichever of its replicas has the newest state.
 
 use std::collections::HashSet;
+use std::fmt::{self, Display};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use base::mutex::lock;
+use base::paths::parent;
 use base::{Code, Error, Kind, Result};
+use engine::generations::{self, Pick, Source, choose};
 use engine::order::{Order, Tip};
 use futures::future::{join_all, try_join_all};
 use replica::Replica;
-use replica::point::header_at;
+use replica::generations::Plan;
+use replica::point::{Target, header_at};
 use store::Service;
 use tokio::sync::SetOnce;
 use tracing::{info, warn};
@@ -26,7 +30,39 @@ const ADVICE: &str =
 struct Candidate {
     replication: Replication,
     replica: Replica,
-    tip: Tip,
+    tip: Newest,
+}
+
+enum Newest {
+    Ltx(Tip),
+    Generation(Plan),
+}
+
+impl Display for Newest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ltx(Tip { header, .. }) => write!(f, "TXID {} of {:.0}", header.max, header.time),
+            Self::Generation(plan) => write!(f, "{} of {:.0}", plan.end(), plan.time()),
+        }
+    }
+}
+
+impl Candidate {
+    async fn has_commits_of(&self, other: &Self) -> Result<bool> {
+        let order = match (&self.tip, &other.tip) {
+            (Newest::Ltx(ours), Newest::Ltx(theirs)) => ours.compare(theirs).await?,
+            (Newest::Generation(ours), Newest::Generation(theirs)) => {
+                generations::compare((&self.replica, ours), (&other.replica, theirs)).await?
+            }
+            // One has been upgraded, and the other not yet.
+            (Newest::Ltx(_), Newest::Generation(theirs)) => {
+                let ends = self.replica.list_with_generations().await?.1.ends();
+                return Ok(ends.iter().any(|end| end.reaches(theirs.end())));
+            }
+            (Newest::Generation(_), Newest::Ltx(_)) => Order::Unknown,
+        };
+        Ok(matches!(order, Order::Same | Order::Newer))
+    }
 }
 
 /// What a restore was made from.
@@ -78,7 +114,7 @@ pub async fn with_newest<T, F: Future<Output = Result<T>>>(
                 for why in passed_over {
                     warn!(%db, why, "passed over a replica that may have had a newer state");
                 }
-                info!(%db, replica = replication.name, captured = %tip.header.time, "chose the replica");
+                info!(%db, replica = replication.name, state = %tip, "chose the replica");
                 return Ok(result);
             }
         }
@@ -130,11 +166,11 @@ fn objection(candidates: &[Candidate], doubts: &[(Replication, Error)]) -> Optio
 async fn look_at(
     all: &[(Replica, Replication)],
     stragglers: &Stragglers,
-) -> Result<Vec<Result<Tip>>> {
+) -> Result<Vec<Result<Newest>>> {
     let others_answered = &SetOnce::new();
     let waited = async {
         let looks = all.iter().filter(|it| it.1.is_waited_for).map(|(replica, it)| async move {
-            match tip_of(replica).await {
+            match tip_of(replica, it).await {
                 Err(error)
                     if error.kind != Kind::Damaged && !error.has_code(Code::ReplicaEmpty) =>
                 {
@@ -162,7 +198,7 @@ async fn look_at(
         };
         tokio::select! {
             biased;
-            tip = tip_of(replica) => tip,
+            tip = tip_of(replica, it) => tip,
             () = patience => Err(Error::of(Code::BucketUnreachable, "it does not answer")),
         }
     });
@@ -173,9 +209,15 @@ async fn look_at(
     Ok(all.iter().filter_map(next).collect())
 }
 
-async fn tip_of(replica: &Replica) -> Result<Tip> {
+async fn tip_of(replica: &Replica, Replication { settings, .. }: &Replication) -> Result<Newest> {
+    let replica =
+        match choose(replica, Target::Latest, Pick::default(), parent(&settings.db)).await? {
+            Source::Ltx(replica) => replica,
+            Source::Generation(plan) => return Ok(Newest::Generation(plan)),
+        };
     let catalog = replica.list_settled().await?;
-    Ok(Tip::new(replica, &catalog, header_at(replica, &catalog, catalog.latest()?).await?))
+    let header = header_at(&replica, &catalog, catalog.latest()?).await?;
+    Ok(Newest::Ltx(Tip::new(&replica, &catalog, header)))
 }
 
 fn unread(replication: &Replication, error: Error) -> Error {
@@ -190,7 +232,7 @@ fn unread(replication: &Replication, error: Error) -> Error {
 async fn newest(candidates: &[Candidate]) -> Result<usize> {
     'next: for (index, candidate) in candidates.iter().enumerate() {
         for other in candidates[..index].iter().chain(&candidates[index + 1..]) {
-            if !matches!(candidate.tip.compare(&other.tip).await?, Order::Same | Order::Newer) {
+            if !candidate.has_commits_of(other).await? {
                 continue 'next;
             }
         }
@@ -198,7 +240,7 @@ async fn newest(candidates: &[Candidate]) -> Result<usize> {
     }
     let describe = |Candidate { replication, tip, .. }: &Candidate| {
         let name = replication.name.as_deref().unwrap_or_default();
-        format!("{name} is at TXID {} of {:.0}", tip.header.max, tip.header.time)
+        format!("{name} is at {tip}")
     };
     let states = candidates.iter().map(describe).collect::<Vec<_>>().join(", ");
     let cause = format!("no replica can be shown to have the commits of all the others: {states}");

@@ -14,6 +14,7 @@ mod budget;
 pub mod capture;
 mod db_header;
 pub mod follow;
+pub mod generations;
 mod lineage;
 mod maintenance;
 pub mod order;

@@ -16,12 +16,13 @@ use jiff::Timestamp;
 use ltx::Header;
 use replica::assemble::Assembler;
 use replica::encryption::Rekeying;
+use replica::generations::Place;
 use replica::point::header_at;
 use replica::{Catalog, Created, Level, Replica};
 use store::Warden;
 use tokio::time::{Instant, sleep};
 
-use crate::restore::{self, Existing, Keep, Mode, Prepared, Request, Target};
+use crate::restore::{self, Digest, Existing, Keep, Mode, Prepared, Request, Target};
 use crate::settings::Settings;
 
 /// Each costs a kept copy, so a writer that does not stop would fill the disk.
@@ -47,6 +48,8 @@ pub struct Spare {
     /// The rule by which the database was then left as it is.
     left_by: Option<Leave>,
     has_installed: bool,
+    /// The last files of Litestream 0.3 when its state was installed, and that state's fingerprint.
+    generation: Option<(Vec<Place>, Digest)>,
     stray_writes: u32,
     /// The deletion after which the database was put back.
     outlives: Option<Timestamp>,
@@ -61,6 +64,7 @@ impl Spare {
             at: None,
             left_by: None,
             has_installed: false,
+            generation: None,
             stray_writes: 0,
             outlives: None,
         }
@@ -123,6 +127,9 @@ impl Spare {
                 self.at = None;
                 return Ok(());
             }
+            Err(error) if error.has_code(Code::ReplicaLayoutUnsupported) => {
+                return self.follow_generation().await;
+            }
             // Its last writer can mend a replica that has lost files.
             Err(error) if error.has_code(Code::ReplicaHasGap) => self.replica.list().await?,
             Err(error) => return Err(error.clone()),
@@ -138,6 +145,27 @@ impl Spare {
             Some(newest) => (Some(newest), Some(leave)),
             None => (Some(self.install(started?).await?), None),
         };
+        Ok(())
+    }
+
+    /// While Litestream 0.3's files may be the newest, there is no TXID to follow or to claim. A
+    /// missing database is restored, and one that somebody else put there is left for admission.
+    async fn follow_generation(&mut self) -> Result<()> {
+        self.at = None;
+        let Settings { db, state_dir, .. } = &self.settings;
+        let installed = self.generation.as_ref().filter(|_| db.exists());
+        if installed.is_none() && !restore::is_absent(db)? {
+            return Ok(());
+        }
+        let ends = self.replica.list_with_generations().await?.1.ends();
+        if installed.is_some_and(|it| it.0 == ends) {
+            return Ok(());
+        }
+        let request = Request { state_dir: state_dir.clone(), ..Request::new(db) };
+        let prepared = restore::prepare(&self.replica, request, &self.clock).await?;
+        let fingerprint = prepared.fingerprints().1;
+        self.put_in_place(prepared).await?;
+        self.generation = Some((ends, fingerprint));
         Ok(())
     }
 
@@ -167,15 +195,23 @@ impl Spare {
             ));
         }
         let header = prepared.header();
-        let restored = prepared.install(Keep::UnlessInReplica).await?;
-        if let Some(kept) = restored.kept {
+        self.put_in_place(prepared).await?;
+        (self.has_installed, self.stray_writes) = (true, self.stray_writes + u32::from(is_stray));
+        Ok(header)
+    }
+
+    async fn put_in_place(&mut self, prepared: Prepared) -> Result<()> {
+        // No record shows that a database came from a generation.
+        let is_untouched =
+            self.generation.take().is_some_and(|it| Some(it.1) == prepared.fingerprints().0);
+        let keep = if is_untouched { Keep::IfChanged } else { Keep::UnlessInReplica };
+        if let Some(kept) = prepared.install(keep).await?.kept {
             tracing::warn!(
-                db = %db.display(), kept = %kept.display(),
+                db = %self.settings.db.display(), kept = %kept.display(),
                 "the database may have had commits that the replica lacks; they are in a kept copy"
             );
         }
-        (self.has_installed, self.stray_writes) = (true, self.stray_writes + u32::from(is_stray));
-        Ok(header)
+        Ok(())
     }
 
     /// Removes the database, whose writer has deleted its own at that time. One with commits of its

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use store::{Entry, Layout, Put};
 
+use crate::generations::Generations;
 use crate::{FileId, Level, Replica, layout};
 
 const MARKER: &str = "deleted-";
@@ -17,6 +18,7 @@ const MARKER: &str = "deleted-";
 /// What a listing from above shows of one replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sighting {
+    /// The first, if it has only files of Litestream 0.3.
     pub newest: Txid,
     /// Of the newest level 0 file.
     pub written: Option<Timestamp>,
@@ -33,6 +35,8 @@ pub fn replicas_in(entries: &[Entry]) -> BTreeMap<String, Sighting> {
             let (newest, written) = found.entry(path).or_insert((id.max, None));
             *newest = id.max.max(*newest);
             *written = Some(*time).filter(|_| id.level == Level::ZERO).max(*written);
+        } else if let Some(path) = Generations::replica_of(key) {
+            found.entry(path).or_insert((Txid::FIRST, None));
         } else if let Some((path, name)) = key.rsplit_once('/') {
             markers.extend(marked(name).map(|txid| ((path, txid), *time)));
         }

@@ -17,6 +17,7 @@ pub mod encryption;
 mod fetch;
 #[cfg(any(test, feature = "fixture"))]
 pub mod fixture;
+pub mod generations;
 pub mod history;
 mod layout;
 mod listing;
@@ -49,6 +50,7 @@ pub use listing::Listed;
 pub use overlay::roll_forward;
 pub use stream::encode_stream;
 
+use self::generations::{Generations, Standing};
 use base::mutex::lock;
 use base::{Code, Context, Result, Txid};
 use ltx::Header;
@@ -66,6 +68,8 @@ pub struct Replica {
     pub prefix: String,
     /// It answers the next [`Self::list`], of this value or a clone.
     listed_ahead: Arc<Mutex<Option<Listed>>>,
+    /// The LTX files are wanted, even if those of Litestream 0.3 look newer.
+    is_past_generations: bool,
 }
 
 /// The known outcomes of an upload. After an error the outcome is unknown: it may still land.
@@ -79,7 +83,17 @@ pub enum Created {
 
 impl Replica {
     pub fn new(store: SharedStore, prefix: impl Into<String>) -> Self {
-        Self { store, prefix: prefix.into(), listed_ahead: Arc::default() }
+        Self {
+            store,
+            prefix: prefix.into(),
+            listed_ahead: Arc::default(),
+            is_past_generations: false,
+        }
+    }
+
+    /// The same replica, whose [`Self::list`] takes no notice of Litestream 0.3's files.
+    pub fn past_generations(&self) -> Self {
+        Self { is_past_generations: true, ..self.clone() }
     }
 
     /// Has each write wait for the warden's permit, if there is a warden.
@@ -133,10 +147,20 @@ impl Replica {
     }
 
     /// One listing of every level. Files in a layout that we cannot read are an error, never an
-    /// empty replica. So is an encrypted replica, without an identity.
+    /// empty replica. So is an encrypted replica, without an identity, and one whose newest state
+    /// may be Litestream 0.3's.
     pub async fn list(&self) -> Result<Catalog> {
+        let (catalog, generations) = self.list_with_generations().await?;
+        if !self.is_past_generations {
+            Standing::of(&generations, self, &catalog).await?.require_ltx()?;
+        }
+        Ok(catalog)
+    }
+
+    /// The same for a caller that knows of Litestream 0.3. A listing made ahead has no generations.
+    pub async fn list_with_generations(&self) -> Result<(Catalog, Generations)> {
         if let Some(listed) = self.take_listing() {
-            return Ok(listed.catalog);
+            return Ok((listed.catalog, Generations::default()));
         }
         let entries = self.store.list(&self.prefix).await?;
         let (keys, record) = (self.store.keys(), self.record_key());
@@ -147,13 +171,7 @@ impl Replica {
             record.check_reader(keys, "the replica")?;
         }
         let catalog = listing::catalog(self.store.capabilities().layout, &self.prefix, &entries)?;
-        if let Some(old) = listing::last_write_by_0_3(&self.prefix, &entries)
-            && let Some(newest) = catalog.ends().pop()
-        {
-            // Copying a replica renews the listed times, and only a header keeps its own.
-            listing::refuse_newer_0_3(old, Some(point::captured(self, &catalog, &newest).await?))?;
-        }
-        Ok(catalog)
+        Ok((catalog, Generations::in_listing(&self.prefix, &entries)))
     }
 
     /// Lists a second time if there is a gap. A listing is not atomic: during a compaction it can

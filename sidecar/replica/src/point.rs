@@ -94,7 +94,7 @@ async fn proven_last_before(
 }
 
 /// The last TXID from before `time`, if the headers are undamaged.
-async fn last_before(
+pub async fn last_before(
     replica: &Replica,
     catalog: &Catalog,
     time: Timestamp,

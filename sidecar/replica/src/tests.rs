@@ -104,8 +104,6 @@ fn other_names_are_skipped_and_other_layouts_are_named() {
     }
     let copied = list(Layout::Nested, &format!("0000/{name}")).unwrap_err();
     assert!(copied.has_code(Code::ReplicaLayoutUnsupported));
-    let old = list(Layout::Flat, "generations/0123456789abcdef/snapshots/00000000.snapshot.lz4");
-    assert!(old.unwrap_err().message.contains("Litestream 0.3"));
 }
 
 /// States of up to 2,500 pages that change, shrink and grow.

@@ -69,6 +69,8 @@ impl Location {
 
     /// The back end of a replica `type`, or of a URL's scheme.
     pub fn backend_named(name: &str) -> Result<Backend> {
+        // Litestream 0.3's spelling.
+        let name = if name == "gcs" { "gs" } else { name };
         let known = Backend::ALL.iter().copied().find(|backend| backend.name() == name);
         known.ok_or_else(|| match UNSUPPORTED.contains(&name) {
             true => Error::usage(format!("replica type {name:?} is not supported")),
@@ -341,7 +343,7 @@ fn plain_path(text: &str) -> Result<PathBuf> {
     // A mistyped URL must not quietly become a local folder.
     if let Some((scheme, _)) = text.trim().to_ascii_lowercase().split_once([':', '/'])
         && (text.contains(':') || text.contains("//"))
-        && (Location::backend_named(scheme).is_ok() || matches!(scheme, "gcs" | "http" | "https"))
+        && (Location::backend_named(scheme).is_ok() || matches!(scheme, "http" | "https"))
     {
         return Err(Error::usage(format!("invalid replica URL: \"{scheme}\" needs :// after it"))
             .with_hint("put ./ before the path if it does name a folder"));

@@ -67,7 +67,7 @@ fn a_bad_url_is_refused_with_its_cause() {
         ("file://./p", "absolute"),
         ("s3:/b/p", "needs ://"),
         ("s3//b/p", "needs ://"),
-        ("gcs://b/p", "unknown replica type"),
+        ("gcp://b/p", "unknown replica type"),
         ("sftp://user:hunter2@h/p", "\"sftp\" is not supported"),
         ("s3://b/p&sseCustomerKey=hunter2", "credentials"),
         ("b/p?sseCustomerKey=hunter2", "credentials"),

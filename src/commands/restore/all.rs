@@ -159,7 +159,8 @@ impl Line {
                 message.extend(replica.iter().map(|name| format!(", from replica {name}")));
                 message.extend(passed_over.iter().map(|why| format!("; {why}")));
                 message.extend(kept_path.iter().map(|it| format!("; the old one is kept as {it}")));
-                let txid = Some(restored.txid.to_string());
+                message.extend(restored.place.map(|it| format!("; it is {it} of Litestream 0.3")));
+                let txid = restored.place.is_none().then(|| restored.txid.to_string());
                 (
                     Status::Restored,
                     Details { txid, replica, passed_over, kept_path, ..said(message) },

@@ -7,9 +7,11 @@ use std::time::Duration;
 use base::{Error, Result, Txid};
 use daemon::config::{is_url, parse_duration};
 use daemon::recovery::Options;
+use engine::generations::Pick;
 use engine::restore::{Integrity, Target};
 use jiff::Timestamp;
 use jiff::fmt::temporal::Pieces;
+use replica::generations::{Name, Position};
 use replica::timeline::Wanted;
 
 use crate::cli::{ConfigArgs, missing_argument};
@@ -63,6 +65,14 @@ pub struct Args {
     #[arg(long, value_name = "POINT")]
     pub(super) at: Option<Wanted>,
 
+    /// Restore this generation of Litestream 0.3 [default: the newest]
+    #[arg(long, value_name = "NAME")]
+    generation: Option<Name>,
+
+    /// Stop after this WAL index of a generation
+    #[arg(long, value_name = "HEX", value_parser = index)]
+    index: Option<u32>,
+
     /// Do nothing, successfully, if the output exists and is not empty
     #[arg(long)]
     pub(super) if_db_not_exists: bool,
@@ -76,9 +86,10 @@ pub struct Args {
     #[arg(long)]
     pub(super) force: bool,
 
-    /// SQLite's check of the result, before it is put in place: none, quick or full
-    #[arg(long, value_name = "MODE", default_value = "none")]
-    pub(super) integrity_check: String,
+    /// SQLite's check of the result, before it is put in place: none, quick or full [default:
+    /// none, except for Litestream 0.3's files]
+    #[arg(long, value_name = "MODE")]
+    pub(super) integrity_check: Option<String>,
 
     /// Print the files of a full restore, and write nothing
     #[arg(long)]
@@ -114,6 +125,11 @@ fn txid(text: &str) -> Result<Target> {
             Error::usage(format!("{error}: it needs 16 hex digits, as `ltx` prints them"))
         })
     }
+}
+
+fn index(text: &str) -> Result<u32> {
+    u32::from_str_radix(text.trim().trim_start_matches("0x"), 16)
+        .map_err(|_| Error::usage("an index has up to 8 hex digits"))
 }
 
 /// Also takes the last hours of the year 9999, which a [`Timestamp`] cannot hold.
@@ -160,6 +176,8 @@ impl Args {
             (self.txid.is_some(), "-txid"),
             (self.timestamp.is_some(), "-timestamp"),
             (self.at.is_some(), "-at"),
+            (self.generation.is_some(), "-generation"),
+            (self.index.is_some(), "-index"),
         ];
         if let Some((_, other)) = conflicts.into_iter().find(|conflict| conflict.0) {
             return Err(Error::usage(format!("cannot use -all with {other}")).with_hint(
@@ -180,7 +198,11 @@ impl Args {
     /// A TXID, a point and a follower's position each belong to one replica.
     pub(super) fn wants_newest(&self) -> Result<bool> {
         let names_none = self.replica.is_none() && self.at.is_none() && !self.follow;
-        Ok(names_none && self.target()? == Target::Latest)
+        Ok(names_none && self.pick() == Pick::default() && self.target()? == Target::Latest)
+    }
+
+    pub(super) fn pick(&self) -> Pick {
+        Pick { generation: self.generation, last: self.index.map(Position::end_of) }
     }
 
     pub(super) fn replaces(&self) -> bool {
@@ -209,6 +231,12 @@ impl Args {
                 "cannot use -at with -txid or -timestamp",
             ),
             (txid.is_some() && time.is_some(), "cannot specify index & timestamp to restore"),
+            (self.index.is_some() && time.is_some(), "cannot specify index & timestamp to restore"),
+            (
+                self.pick() != Pick::default()
+                    && (txid.is_some() || self.at.is_some() || self.follow),
+                "cannot use -generation or -index with -txid, -at or -f",
+            ),
             (is_piped && self.follow, "cannot use follow mode with -o -"),
             (is_piped && self.json, "cannot use -json with -o -"),
             (
@@ -223,7 +251,7 @@ impl Args {
     }
 
     pub(super) fn integrity(&self) -> Result<Option<Integrity>> {
-        match self.integrity_check.as_str() {
+        match self.integrity_check.as_deref().unwrap_or("none") {
             "none" => Ok(None),
             "quick" => Ok(Some(Integrity::Quick)),
             "full" => Ok(Some(Integrity::Full)),

@@ -42,6 +42,9 @@ pub async fn run(args: &Args, source: &Path, from: Source, passed_over: Vec<Stri
     let progress = Progress::new("Restoring");
     let mut request = Request {
         target: goal.target,
+        pick: goal.pick,
+        // `full` does as much, and `none` takes a database that was damaged at its source.
+        checks_generation: matches!(args.integrity_check.as_deref(), None | Some("quick")),
         is_earlier: goal.is_earlier,
         remember: args.follow,
         parallelism: args.requests(),
@@ -136,7 +139,12 @@ fn report(
             base::printable(&kept.to_string_lossy())
         ));
     }
-    if let Target::Time(_) = goal.target {
+    if let Some(place) = reached.place {
+        output::note(format!(
+            "Restored {place} of Litestream 0.3, uploaded at {:.0}",
+            reached.time
+        ));
+    } else if let Target::Time(_) = goal.target {
         output::note(format!("Restored TXID {}, captured at {}", reached.txid, reached.time));
     }
     if !args.json {
@@ -145,10 +153,14 @@ fn report(
     let mut result = json!({
         "db_path": db.to_string_lossy(),
         "replica": goal.replica.store.backend().name(),
-        "txid": reached.txid.to_string(),
+        "txid": if reached.place.is_some() { String::new() } else { reached.txid.to_string() },
         "duration_ms": took.as_millis() as u64,
-        "integrity_check": args.integrity_check,
+        "integrity_check": args.integrity_check.as_deref().unwrap_or("none"),
     });
+    if let Some(place) = reached.place {
+        result["generation"] = place.generation.to_string().into();
+        result["index"] = format!("{:08x}", place.at.index).into();
+    }
     if let Some(name) = choice.replica {
         result["replica_name"] = name.into();
         result["passed_over"] = choice.passed_over.into();

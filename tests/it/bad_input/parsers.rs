@@ -1,6 +1,7 @@
 //! What must hold of each parser on any bytes at all. The package in `fuzz/` includes this file.
 
-use std::io;
+use std::io::{self, Read, Seek, Write};
+use std::sync::Arc;
 
 use base::{PageCount, PageSize, Pgno, Txid};
 use bytes::Bytes;
@@ -12,6 +13,8 @@ use daemon::config::{Config, Variables, format_duration, parse_duration};
 use datastore::record::{self, Confirmation, Head, Heartbeat, LeaseRecord, Start};
 use datastore::{Marker, Root};
 use engine::wal::{Frames, Index};
+use ltx::digest::PageHash;
+use replica::generations::{Generations, Replay};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use store::Location;
@@ -24,9 +27,10 @@ pub struct Parser {
     pub check: fn(&[u8]) -> bool,
 }
 
-pub const PARSERS: [Parser; 8] = [
+pub const PARSERS: [Parser; 9] = [
     Parser { name: "ltx", samples: ltx_files, check: ltx_file },
     Parser { name: "wal", samples: wals, check: wal },
+    Parser { name: "generation", samples: generations, check: generation },
     Parser { name: "root", samples: || lines(include_str!("samples/roots")), check: root },
     Parser { name: "record", samples: || lines(include_str!("samples/records")), check: record },
     Parser { name: "url", samples: || lines(include_str!("samples/urls")), check: url },
@@ -118,6 +122,70 @@ fn sealed(mut header: [u8; Index::BYTES]) -> [u8; Index::BYTES] {
     header[40..48].copy_from_slice(sums.map(u32::to_ne_bytes).as_flattened());
     header.copy_within(..48, 48);
     header
+}
+
+/// A real database of one page, then its WAL.
+fn generations() -> Vec<Vec<u8>> {
+    let dir = tempfile::tempdir().unwrap();
+    let db = rusqlite::Connection::open(dir.path().join("db")).unwrap();
+    db.execute_batch("PRAGMA page_size = 512; PRAGMA journal_mode = WAL").unwrap();
+    db.execute_batch("CREATE TABLE t (x); INSERT INTO t VALUES (1)").unwrap();
+    vec![["db", "db-wal"].map(|name| std::fs::read(dir.path().join(name)).unwrap()).concat()]
+}
+
+/// As a snapshot and a segment of Litestream 0.3, any bytes are damage or leave the pages that are claimed.
+fn generation(input: &[u8]) -> bool {
+    let compressed = |content: &[u8]| {
+        let mut encoder = lz4_flex::frame::FrameEncoder::new(Vec::new());
+        encoder.write_all(content).unwrap();
+        encoder.finish().unwrap()
+    };
+    let (snapshot, wal) = input.split_at(input.len().min(512));
+    let (snapshot, is_read) = (compressed(snapshot), replays(input, input));
+    is_read | replays(&snapshot, &compressed(wal)) | replays(&snapshot, &compressed(&chained(wal)))
+}
+
+fn replays(snapshot: &[u8], segment: &[u8]) -> bool {
+    let files = [("snapshots/00000000.snapshot", snapshot), ("wal/00000000_00000000.wal", segment)];
+    let entries = files.map(|(name, content)| store::Entry {
+        key: format!("generations/0123456789abcdef/{name}.lz4"),
+        size: content.len() as u64,
+        time: Default::default(),
+    });
+    let plan = Generations::in_listing("", &entries).all()[0].plan(None, None).unwrap();
+    let mut file = Arc::new(tempfile::tempfile().unwrap());
+    let replayed = Replay::start(&plan, snapshot, file.clone()).and_then(|mut replay| {
+        replay.apply(&plan, &plan.segments[0], segment)?;
+        replay.settle().cloned()
+    });
+    let Ok(table) = replayed.inspect_err(|error| assert_eq!(error.kind, base::Kind::Damaged))
+    else {
+        return false;
+    };
+    let mut content = Vec::new();
+    file.rewind().and_then(|()| file.read_to_end(&mut content)).unwrap();
+    assert_eq!(content.len() as u64, table.pages().bytes(table.page_size()));
+    let pages = table.page_numbers().zip(content.chunks(table.page_size().bytes()));
+    assert_eq!(table.digest(), pages.map(|(page, content)| PageHash::of(page, content)).collect());
+    true
+}
+
+/// Gives a changed WAL its checksums, so that the frames are applied.
+fn chained(wal: &[u8]) -> Vec<u8> {
+    let (mut wal, mut sums) = (wal.to_vec(), [0_u32; 2]);
+    let mut seal = |summed: Vec<u8>, into: &mut [u8]| {
+        for (at, word) in summed.as_chunks().0.iter().enumerate() {
+            sums[at % 2] = sums[0].wrapping_add(sums[1]).wrapping_add(u32::from_ne_bytes(*word));
+        }
+        into.copy_from_slice(sums.map(u32::to_be_bytes).as_flattened());
+    };
+    if let Some((header, frames)) = wal.split_at_mut_checked(32) {
+        seal(header[..24].into(), &mut header[24..]);
+        for frame in frames.as_chunks_mut::<{ 24 + 512 }>().0 {
+            seal([&frame[..8], &frame[24..]].concat(), &mut frame[16..24]);
+        }
+    }
+    wal
 }
 
 /// A root matches only what ends in its own bucket and prefix, and no string matches two datastores.

@@ -76,7 +76,7 @@ replicate a.db
 replicate -config litestream.yml a.db file://ROOT/r
 replicate a.db file://ROOT/r -once
 replicate a.db ROOT/r
-replicate a.db gcs://bucket/a
+replicate a.db gcp://bucket/a
 replicate -once -exec true
 replicate -force-snapshot
 replicate -enforce-retention

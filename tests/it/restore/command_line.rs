@@ -123,13 +123,3 @@ fn force_replaces_an_output_of_a_format_that_sqlite_refuses() {
     restore(&sandbox, &replica, &output, &["-force"]).ok();
     assert_same_rows(&app.path, &output);
 }
-
-#[test]
-fn a_replica_of_litestream_0_3_is_named() {
-    let sandbox = Sandbox::new();
-    let replica = sandbox.backend(Kind::Folder);
-    replica.put("generations/0123456789abcdef/snapshots/00000000.snapshot.lz4", "old");
-    let run = restore(&sandbox, &replica, &sandbox.path("o"), &["-if-replica-exists"]).run();
-    run.assert_code(1).assert_says("Litestream 0.3");
-    sandbox.sidecar(["ltx", &replica.url()]).run().assert_code(1).assert_says("Litestream 0.3");
-}

@@ -11,6 +11,7 @@ mod group;
 pub mod http;
 pub mod keys;
 pub mod ledger;
+pub mod litestream03;
 pub mod peers;
 mod proxy;
 mod sandbox;

@@ -20,6 +20,11 @@ pub fn litestream() -> PathBuf {
     installed("python/bin/litestream")
 }
 
+/// Litestream 0.3.13.
+pub fn litestream03() -> PathBuf {
+    installed("litestream03/bin/litestream")
+}
+
 /// Litestream's VFS, a SQLite extension. Only the benchmark uses it.
 pub fn litestream_vfs() -> PathBuf {
     installed("vfs/litestream-vfs.so")

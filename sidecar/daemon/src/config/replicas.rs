@@ -31,6 +31,10 @@ pub struct ReplicaConfig {
 pub struct Snapshots {
     interval: Option<Duration>,
     retention: Option<Duration>,
+    /// The only replica's `snapshot-interval` and `retention`. Litestream 0.3 obeys them and 0.5
+    /// does not, so they count where they keep more: neither's config then loses history.
+    interval_max: Option<Duration>,
+    retention_min: Option<Duration>,
 }
 
 /// One database and one of its replicas.
@@ -48,6 +52,10 @@ impl Snapshots {
     pub fn apply(self, mut policy: Policy) -> Policy {
         policy.snapshot_interval = self.interval.unwrap_or(policy.snapshot_interval);
         policy.snapshot_retention = self.retention.unwrap_or(policy.snapshot_retention);
+        policy.snapshot_interval =
+            policy.snapshot_interval.min(self.interval_max.unwrap_or(Duration::MAX));
+        policy.snapshot_retention =
+            policy.snapshot_retention.max(self.retention_min.unwrap_or_default());
         policy
     }
 }
@@ -138,27 +146,30 @@ fn read_one(
 ) -> Result<ReplicaConfig> {
     let (location, sync_interval) = location::read(replica, top, top_keys)?;
     let snapshot = replica.section("snapshot")?;
-    // Litestream 0.5 ignores 0.3's keys, so a config that it accepts must not lose history by them.
     let setting = |key, old_key| {
-        let (what, has_old) = (format!("snapshot {key}"), replica.has(old_key));
-        match snapshot.interval(key, &what)? {
-            None if has_others => replica.interval(old_key, &what),
-            value if has_old => {
-                replica.warn(
-                    old_key,
-                    format!(
-                        "has no effect on a replica; set snapshot.{key} there or at the top level"
-                    ),
-                );
-                Ok(value)
+        let what = format!("snapshot {key}");
+        // Litestream 0.5 accepts anything there.
+        let old = match replica.interval(old_key, &what) {
+            Err(error) if !has_others => {
+                replica.warn(old_key, format!("is ignored: {error}"));
+                None
             }
-            value => Ok(value),
-        }
+            old => old?,
+        };
+        Result::<_>::Ok(match snapshot.interval(key, &what)? {
+            None if has_others => (old, None),
+            None => (None, old),
+            value => {
+                if old.is_some() {
+                    replica.warn(old_key, format!("has no effect beside snapshot.{key}"));
+                }
+                (value, None)
+            }
+        })
     };
-    let snapshots = Snapshots {
-        interval: setting("interval", "snapshot-interval")?,
-        retention: setting("retention", "retention")?,
-    };
+    let (interval, interval_max) = setting("interval", "snapshot-interval")?;
+    let (retention, retention_min) = setting("retention", "retention")?;
+    let snapshots = Snapshots { interval, retention, interval_max, retention_min };
     let is_waited_for = replica.flag("wait")?.unwrap_or(true);
     if !is_waited_for && !has_others {
         replica.warn("wait", "has no effect on the only replica of a database");

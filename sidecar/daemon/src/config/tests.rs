@@ -113,7 +113,6 @@ dbs:
             "line 6: monitor-interval: read as 5ns; a number with no unit counts nanoseconds",
             "line 8: path: the `<<` on line 12 overrides it",
             r#"line 9: unknown key "sync_interval" is ignored; the nearest known key is "sync-interval""#,
-            "line 10: retention: has no effect on a replica; set snapshot.retention there or at the top level",
             "line 11: region: has no effect on a file replica",
         ]
     );

@@ -7,11 +7,13 @@ use std::sync::{Arc, Mutex};
 
 use base::clock::{SharedClock, SystemClock};
 use base::mutex::lock;
+use base::paths::parent;
 use base::sys::access::has_other_links;
 use base::sys::fs::Inode;
 use base::sys::process::{open_files_limit, raise_open_files_limit};
 use base::{Code, Error, Result};
-use engine::restore::{Prepared, Progress, Request, is_absent, prepare};
+use engine::generations::{Pick, Source, choose};
+use engine::restore::{Prepared, Progress, Request, Target, is_absent, prepare};
 use futures::{Stream, StreamExt, stream};
 use replica::{Listed, Replica, total_size};
 use store::{Limits, Service};
@@ -132,12 +134,19 @@ impl Run {
         Replication { settings, .. }: Replication,
         replica: Replica,
     ) -> Result<Option<(Prepared, SemaphorePermit<'_>)>> {
-        let catalog = replica.list_settled().await?;
-        let bytes = total_size(&catalog.plan(catalog.latest()?)?);
+        let source =
+            choose(&replica, Target::Latest, Pick::default(), parent(&settings.db)).await?;
+        let (bytes, source) = match source {
+            Source::Ltx(replica) => {
+                let catalog = replica.list_settled().await?;
+                let bytes = total_size(&catalog.plan(catalog.latest()?)?);
+                (bytes, Source::Ltx(replica.with_listing(Some(Listed::now(catalog)))))
+            }
+            Source::Generation(ref plan) => (plan.bytes(), source),
+        };
         if self.options.dry_run {
             return Ok(None);
         }
-        let listed = Listed::now(catalog);
         let units = (bytes >> 20).clamp(1, MEMORY_UNITS_OF_ONE_MAX) as u32;
         let memory = self.memory.acquire_many(units).await.map_err(Error::failed)?;
         let progress = self.options.fetched.clone().map(|fetched| -> Progress {
@@ -148,8 +157,12 @@ impl Run {
         });
         let request =
             Request { state_dir: settings.state_dir, progress, ..Request::new(settings.db) };
-        let mut prepared =
-            prepare(&replica.with_listing(Some(listed)), request, &self.clock).await?;
+        let mut prepared = match source {
+            Source::Ltx(replica) => prepare(&replica, request, &self.clock).await?,
+            Source::Generation(plan) => {
+                Prepared::of_generation(&replica, plan, request, &self.clock).await?
+            }
+        };
         if let Some(depth) = self.options.integrity {
             prepared.check_integrity(depth).await?;
         }

@@ -7,12 +7,14 @@ use ltx::Header;
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
 use replica::ancestry::has_digest;
+use replica::generations::Generations;
 use replica::point::is_about_one_file;
 use replica::timeline::{Plain, Timeline, Wanted, resolve};
 use replica::{Catalog, Replica, roll_forward};
 
 use super::consent::{self, Consent};
 use super::elsewhere::{self, Found};
+use super::generations::Predecessor;
 use super::history::History;
 use super::local::{self, Local, Newest};
 use super::refusal::refusal;
@@ -37,6 +39,8 @@ pub struct Gate {
     /// `None` until it has been looked up.
     consent: Option<Consent>,
     has_admitted: bool,
+    /// Litestream 0.3 has written to the replica, and may have left its files in the state folder.
+    has_predecessor: bool,
     /// States that the next upload is known to follow from.
     ancestors: Vec<Header>,
     catch_ups: u32,
@@ -78,6 +82,7 @@ impl Gate {
             seat,
             consent: None,
             has_admitted: false,
+            has_predecessor: false,
             ancestors: Vec::new(),
             catch_ups: 0,
             is_behind: false,
@@ -88,7 +93,7 @@ impl Gate {
     pub async fn pass(
         &mut self,
         attachment: Attachment,
-        catalog: &Catalog,
+        (catalog, generations): (&Catalog, &Generations),
         header: Option<Header>,
         table: Option<PageTable>,
         stamped: Option<PageTable>,
@@ -101,7 +106,10 @@ impl Gate {
                 consent::look_up(settings.allow_bury, &self.replica, &settings.state_dir).await?,
             ),
         };
-        let Some(siblings) = self.consult(attachment, catalog, header).await? else {
+        let ltx = self.replica.clone();
+        let predecessor = Predecessor::new(&capture, &ltx, catalog, generations).await?;
+        let shown = predecessor.is_superseded().then_some(catalog);
+        let Some(siblings) = self.consult(attachment, shown, header).await? else {
             return Ok(Outcome::AttachedAnew);
         };
         let newest = Newest { txid: catalog.newest(), header, table: table.clone() };
@@ -111,11 +119,13 @@ impl Gate {
         if self.seat.is_some() && local.attachment != attachment {
             return Ok(Outcome::AttachedAnew);
         }
-        let Found { facts: elsewhere, is_outdated, has_unheard, went_on } =
+        let follows_predecessor = predecessor.admit(&local, consent).await?;
+        let Found { facts: mut elsewhere, is_outdated, has_unheard, went_on } =
             match settings.state_dir.is_shared() {
                 true => elsewhere::gather(&local, header, &settings.state_dir, &siblings),
                 false => Found::default(),
             };
+        elsewhere.follows |= follows_predecessor;
         let Local { database, attachment, node, facts, untouched, origin, .. } = local;
         // An exact earlier state is cheap to find, by the digests in the replica's headers.
         let is_large_and_alike = facts.is_large_and_alike
@@ -229,6 +239,9 @@ impl Gate {
                 return Ok(Outcome::AttachedAnew);
             }
         }
+        let next = if replica.is_same { catalog.latest()? } else { Txid::after(catalog.newest()) };
+        predecessor.supersede(next).await?;
+        self.has_predecessor = !generations.is_empty();
         let is_followed = |it: &&Sibling| match it.order {
             Order::Older => admission == Admission::Continue,
             order => it.has_admitted && order != Order::Unknown,
@@ -247,20 +260,21 @@ impl Gate {
     }
 
     /// The other replicas that have answered. `None` if the database has been attached anew.
+    /// There is no `catalog` if the newest state may be Litestream 0.3's.
     async fn consult(
         &self,
         attachment: Attachment,
-        catalog: &Catalog,
+        catalog: Option<&Catalog>,
         header: Option<Header>,
     ) -> Result<Option<Vec<Sibling>>> {
         let Some(seat) = &self.seat else { return Ok(Some(Vec::new())) };
         let state_dir = self.subscriber.settings.state_dir.clone();
         let last = state_dir.origins().pop().filter(|it| it.event != Event::Disowned);
         let is_on_record = last.zip(header).is_some_and(|(last, header)| last.describes(&header));
-        let holds = match header {
-            Some(header) => Holds::State(Tip::new(&self.replica, catalog, header)),
-            None if catalog.is_empty() => Holds::Nothing,
-            None => Holds::Unreadable,
+        let holds = match (catalog, header) {
+            (Some(catalog), Some(header)) => Holds::State(Tip::new(&self.replica, catalog, header)),
+            (Some(catalog), None) if catalog.is_empty() => Holds::Nothing,
+            _ => Holds::Unreadable,
         };
         seat.consult(attachment, Shown { holds, state_dir, is_on_record }).await
     }
@@ -291,6 +305,13 @@ impl Gate {
             if let Err(error) = succession::note(&self.replica, &ancestors, state).await {
                 tracing::warn!(%error, "cannot note which state this one follows; a restore may have to be told the replica");
             }
+        }
+    }
+
+    /// Called once the replica holds the database. Until then, admission may need these files again.
+    pub fn forget_predecessor(&mut self) {
+        if std::mem::take(&mut self.has_predecessor) {
+            self.subscriber.settings.state_dir.remove_litestream_generation();
         }
     }
 

@@ -4,7 +4,7 @@
 //! facts, and is the place to start reading. `local` gathers the facts that are on this machine,
 //! `history` those that only the replica's files can give, and `gate` acts on the decision. Where a
 //! database has several replicas, `siblings` has their gates take turns, and `elsewhere` gathers what
-//! the others show.
+//! the others show. `generations` asks the rules about the files of Litestream 0.3.
 //!
 //! The evidence, from the cheapest on:
 //!
@@ -34,6 +34,7 @@ mod btree;
 mod consent;
 mod elsewhere;
 mod gate;
+mod generations;
 mod history;
 mod items;
 mod local;

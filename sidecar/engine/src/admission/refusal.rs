@@ -7,6 +7,7 @@ use base::{Code, Error, PageSize, Result};
 use jiff::Timestamp;
 use ltx::Header;
 use ltx::page_table::PageTable;
+use replica::generations::Generations;
 
 use super::consent::Consent;
 use super::rules::Reason;
@@ -45,6 +46,29 @@ pub fn refusal(
     let theirs = newest.map_or("a newest file that is damaged".into(), |header| {
         format!("{} pages at TXID {}{}", header.commit.0, header.max, changed_at(header.time))
     });
+    let cause = format!(
+        "{} {why}, so replicating it would bury the replica's newest state. The database has {ours}; the replica has {theirs}",
+        db.display()
+    );
+    would_bury(&cause, db, consent, has_others)
+}
+
+/// `why` says how the database stands to the state that Litestream 0.3 left.
+pub fn refusal_by_generation(
+    why: &str,
+    db: &Path,
+    generations: &Generations,
+    consent: Consent,
+    has_others: bool,
+) -> Error {
+    let (db_name, written) = (db.display(), generations.written().unwrap_or_default());
+    let cause = format!(
+        "Litestream 0.3 replicated a database here until {written:.0}, and {db_name} {why}, so replicating it could bury that state"
+    );
+    would_bury(&cause, db, consent, has_others)
+}
+
+fn would_bury(cause: &str, db: &Path, consent: Consent, has_others: bool) -> Error {
     let bury = match consent {
         Consent::Spent => {
             "-allow-bury has been used up: start once without it, which is refused too, then pass it again"
@@ -55,10 +79,7 @@ pub fn refusal(
         true => format!("restore -force -config FILE {}", db.display()),
         false => format!("restore -force -o {} REPLICA_URL", db.display()),
     };
-    Error::of(Code::ReplicaWouldBeBuried, format!(
-        "{} {why}, so replicating it would bury the replica's newest state. The database has {ours}; the replica has {theirs}. Nothing was uploaded",
-        db.display()
-    ))
+    Error::of(Code::ReplicaWouldBeBuried, format!("{cause}. Nothing was uploaded"))
     .with_hint(format!(
         "to go on from the replica, stop the application and run `{restore}`, which keeps a copy of what the replica lacks. To make this database the newest state instead, {bury}"
     ))

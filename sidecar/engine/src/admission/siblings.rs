@@ -65,7 +65,7 @@ pub struct Shown {
 pub enum Holds {
     Nothing,
     State(Tip),
-    /// Its newest file is damaged.
+    /// Its newest file is damaged, or is one of Litestream 0.3.
     Unreadable,
 }
 

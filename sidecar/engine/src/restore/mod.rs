@@ -39,7 +39,9 @@ pub use seed::seed;
 use base::clock::SharedClock;
 use base::{Result, Txid};
 use replica::Replica;
+use replica::generations::Place;
 
+use crate::generations::Pick;
 use crate::state_dir::StateDir;
 
 #[derive(Clone)]
@@ -51,6 +53,10 @@ pub struct Request {
     /// exists is always brought up to date.
     pub remember: bool,
     pub target: Target,
+    /// Asks for a state that Litestream 0.3 wrote.
+    pub pick: Pick,
+    /// Such a state has no digest, so SQLite checks it unless this is false.
+    pub checks_generation: bool,
     /// The history has later states, even if this replica has none, as that of a tag has not.
     pub is_earlier: bool,
     /// The TXID that the copy is believed to be at. A wrong one costs only time.
@@ -76,6 +82,8 @@ impl Request {
             db,
             remember: true,
             target: Target::Latest,
+            pick: Pick::default(),
+            checks_generation: true,
             is_earlier: false,
             hint: None,
             hint_digest: None,
@@ -91,6 +99,8 @@ impl Request {
 /// The state that a restore arrived at.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Restored {
+    /// The last file, if Litestream 0.3 wrote the state. It then has no TXID, and the first stands in.
+    pub place: Option<Place>,
     pub txid: Txid,
     /// When that state was captured.
     pub time: Timestamp,

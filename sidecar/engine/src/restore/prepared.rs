@@ -12,7 +12,8 @@ use base::{Code, Context, Kind, Pgno, Result};
 use ltx::Header;
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
-use replica::Replica;
+use replica::generations::Plan;
+use replica::{Catalog, Replica};
 
 use super::draft::Draft;
 use super::guard::{Guard, Keep};
@@ -22,6 +23,8 @@ use super::local::{Existing, Hashes, Output, Records, Shortcut, State};
 use super::scratch::{CreatedFolders, Scratch};
 use super::{Request, Restored, Target};
 use crate::db_header::Counters;
+use crate::generations::build::Builder;
+use crate::generations::{Source, choose};
 use crate::state_dir::{Event, Origin, Receipt, SavedTable, Settled, Stamp};
 use base::sys::fs::FileIdentity;
 use replica::ancestry::{Landmark, has_digest, has_state};
@@ -38,6 +41,8 @@ pub struct Prepared {
     request: Request,
     assembler: Assembler,
     assembly: Assembly,
+    /// What the assembly was built from, if not from the assembler's catalog.
+    generation: Option<Plan>,
     existing: Existing,
     had_state_dir: bool,
     /// Of the old database when the restore began.
@@ -55,14 +60,39 @@ struct Files {
 
 /// Builds the target beside `request.db`. Nothing that exists is changed.
 pub async fn prepare(replica: &Replica, request: Request, clock: &SharedClock) -> Result<Prepared> {
-    let assembler = Assembler::start(replica, clock, request.target).await?;
-    Prepared::new(assembler, request, Mode::Live, None).await
+    match choose(replica, request.target, request.pick, parent(&request.db)).await? {
+        Source::Ltx(replica) => {
+            let assembler = Assembler::start(&replica, clock, request.target).await?;
+            Prepared::new(assembler, request, Mode::Live, None).await
+        }
+        Source::Generation(plan) => Prepared::of_generation(replica, plan, request, clock).await,
+    }
 }
 
 impl Prepared {
     /// `installed` is the state that a follower installed last.
     pub(crate) async fn new(
+        assembler: Assembler,
+        request: Request,
+        mode: Mode,
+        installed: Option<State>,
+    ) -> Result<Self> {
+        Self::build(assembler, None, request, mode, installed).await
+    }
+
+    pub async fn of_generation(
+        replica: &Replica,
+        plan: Plan,
+        request: Request,
+        clock: &SharedClock,
+    ) -> Result<Self> {
+        let assembler = Assembler::new(replica, clock, Catalog::default());
+        Self::build(assembler, Some(plan), request, Mode::Live, None).await
+    }
+
+    async fn build(
         mut assembler: Assembler,
+        generation: Option<Plan>,
         mut request: Request,
         mode: Mode,
         installed: Option<State>,
@@ -88,8 +118,13 @@ impl Prepared {
         .await?;
 
         assembler.durable = found.state().is_none();
-        let assembly =
-            assembler.assemble(&scratch.path("db")?, request.target, older.as_ref()).await?;
+        let path = scratch.path("db")?;
+        let assembly = match &generation {
+            Some(plan) => {
+                Builder::like(&assembler, request.checks_generation).build(plan, &path).await?
+            }
+            None => assembler.assemble(&path, request.target, older.as_ref()).await?,
+        };
         let draft = Draft::new(&assembly, found.state().map(|it| (it, records.receipt_of(it))))?;
 
         let digest_of = |header: &Header| Some((header.max, header.digest?));
@@ -104,18 +139,28 @@ impl Prepared {
         assembler.clock.reach("restore: prepared").await;
         let files = Arc::new(Mutex::new(Files { found, records, draft, scratch }));
         let had_state_dir = request.state_dir.path().exists();
-        Ok(Self { request, assembler, assembly, existing, had_state_dir, first_seen, files })
+        Ok(Self {
+            request,
+            assembler,
+            assembly,
+            generation,
+            existing,
+            had_state_dir,
+            first_seen,
+            files,
+        })
     }
 
     /// The state that installing will give.
     pub fn reached(&self) -> Restored {
         let Header { max: txid, time, .. } = self.assembly.header;
         Restored {
+            place: self.generation.as_ref().map(Plan::end),
             txid,
             time,
             digest: self.assembly.table.digest(),
             newest: self.assembler.catalog.newest().unwrap_or(txid),
-            bytes: self.assembler.received(),
+            bytes: self.generation.as_ref().map_or(self.assembler.received(), Plan::bytes),
             kept: None,
         }
     }
@@ -311,13 +356,23 @@ impl Prepared {
         blocking(move || {
             // Without a receipt, the next restore might have to keep yet another copy.
             let remember = self.request.remember || kept.is_some() || self.had_state_dir;
-            if remember && let Err(error) = self.remember(mode, settled) {
+            if self.generation.is_some() {
+                self.forget();
+            } else if remember && let Err(error) = self.remember(mode, settled) {
                 tracing::warn!(%error, "the next restore or upload may move the whole database");
             }
             let state = lock(&self.files).draft.state.clone();
             Ok((Restored { kept, ..self.reached() }, state))
         })
         .await
+    }
+
+    /// A state without a TXID cannot be recorded, and the old records no longer speak for the file.
+    fn forget(&self) {
+        if self.had_state_dir {
+            self.request.state_dir.remove_litestream_generation();
+            self.request.state_dir.disown_file();
+        }
     }
 
     fn remember(&self, mode: Mode, settled: Option<(Settled, Vec<Pgno>)>) -> Result<()> {

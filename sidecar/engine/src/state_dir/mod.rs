@@ -30,6 +30,7 @@ use ltx::Header;
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
 use replica::FileId;
+use replica::generations::Name;
 use std::io::Read;
 use std::time::SystemTime;
 use twox_hash::XxHash3_128;
@@ -46,6 +47,9 @@ const ORIGINS: &str = "origins";
 const CONSENT_SPENT: &str = "allow-bury-used";
 const CREATE_ONLY: &str = "create-only.json";
 const LITESTREAM_CACHE: &str = "ltx";
+/// Litestream 0.3's: the name of its generation, and its copies of the WAL.
+const LITESTREAM_GENERATION: &str = "generation";
+const LITESTREAM_WAL_COPIES: &str = "generations";
 const REPLICAS: &str = "replicas";
 /// What goes with a replica when its records move. The origins come last, since they name it.
 const MOVABLE: [&str; 4] = [SAVED_TABLE, RECEIPT, CONSENT_SPENT, ORIGINS];
@@ -422,6 +426,13 @@ impl StateDir {
         file.metadata().and_then(|file| file.modified()).ok()
     }
 
+    /// The generation that Litestream 0.3 was writing from the database, and when it began that.
+    pub(crate) fn litestream_generation(&self) -> Option<(Name, SystemTime)> {
+        let path = self.root.join(LITESTREAM_GENERATION);
+        let name = fs::read_to_string(&path).ok()?.parse().ok()?;
+        Some((name, path.metadata().ok()?.modified().ok()?))
+    }
+
     /// Removes Litestream's copies of its recent uploads. On its return it would take them for the
     /// position of the database, and upload them over newer files.
     pub fn remove_litestream_cache(&self) -> Result<()> {
@@ -431,6 +442,12 @@ impl StateDir {
                 .during(|| format!("remove Litestream's local files in {}", cache.display()))?;
         }
         Ok(())
+    }
+
+    /// The same for Litestream 0.3, which would go on with its generation as if it had missed nothing.
+    pub(crate) fn remove_litestream_generation(&self) {
+        let _ = fs::remove_file(self.root.join(LITESTREAM_GENERATION));
+        let _ = fs::remove_dir_all(self.root.join(LITESTREAM_WAL_COPIES));
     }
 }
 

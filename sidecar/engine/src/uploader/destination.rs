@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
-use base::{Context, Error, Result, Txid};
+use base::{Code, Context, Error, Result, Txid};
 use ltx::Header;
+use replica::generations::{Generations, Place};
 use replica::{Catalog, Created, FileId, FileInfo, Level, Replica};
 use tokio::sync::{Notify, OnceCell, SetOnce};
 
@@ -30,6 +31,8 @@ pub struct Destination {
     probed: OnceCell<bool>,
     /// The newest file when the database was admitted.
     pub(super) inherited: Mutex<Option<Header>>,
+    /// The last files of Litestream 0.3 at that time. `None` before it.
+    pub(super) generations_ended: Mutex<Option<Vec<Place>>>,
     cache: Mutex<CatalogCache>,
 }
 
@@ -37,6 +40,7 @@ pub struct Listing {
     /// The uptime at which it was asked for.
     pub sent: Duration,
     pub files: Catalog,
+    pub generations: Generations,
 }
 
 impl Destination {
@@ -46,7 +50,7 @@ impl Destination {
         capture: &Capture,
         subscriber: Arc<Subscriber>,
     ) -> Self {
-        let replica = replica.guarded(&capture.settings.warden);
+        let replica = replica.past_generations().guarded(&capture.settings.warden);
         Self {
             replica,
             terms,
@@ -57,6 +61,7 @@ impl Destination {
             reached: SetOnce::new(),
             probed: OnceCell::new(),
             inherited: Mutex::default(),
+            generations_ended: Mutex::default(),
         }
     }
 
@@ -117,9 +122,15 @@ impl Destination {
     pub(super) async fn list(&self) -> Result<Listing> {
         let sent = self.clock.uptime();
         self.cache().begin_listing();
-        let files = self.replica.list().await.during(|| "list the replica")?;
+        let (files, generations) =
+            self.replica.list_with_generations().await.during(|| "list the replica")?;
         let _ = self.reached.set(());
-        Ok(Listing { sent, files })
+        if lock(&self.generations_ended).as_ref().is_some_and(|it| generations.go_beyond(it)) {
+            let cause = "Litestream 0.3 still writes to the replica, in generations/";
+            return Err(Error::of(Code::ReplicaHasAnotherWriter, cause)
+                .with_hint("stop it, and start again"));
+        }
+        Ok(Listing { sent, files, generations })
     }
 
     /// Takes a listing that shows nothing above `position` as the truth.

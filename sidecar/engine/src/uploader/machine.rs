@@ -111,6 +111,7 @@ impl Uploader {
         loop {
             if let Some(reached) = self.step(request).await? {
                 self.gate.spend_consent().await;
+                self.gate.forget_predecessor();
                 // After the upload, so that whoever the warden lets in next is sure to find it.
                 if let Some(warden) =
                     self.capture.settings.warden.as_ref().filter(|_| request.proof)
@@ -199,7 +200,8 @@ impl Uploader {
             }
             Guard::Admission => {
                 let (table, stamped) = (position.table.clone(), position.hashed.take());
-                match self.gate.pass(attachment, &listing.files, newest, table, stamped).await? {
+                let files = (&listing.files, &listing.generations);
+                match self.gate.pass(attachment, files, newest, table, stamped).await? {
                     Outcome::CaughtUp => {
                         self.state = State::Unreconciled { last: None };
                         return Ok(());
@@ -214,6 +216,7 @@ impl Uploader {
         }
         self.capture.admitted(&destination.subscriber);
         *lock(&destination.inherited) = newest;
+        *lock(&destination.generations_ended) = Some(listing.generations.ends());
         self.capture.off_thread(|it| it.settings.state_dir.remove_litestream_cache()).await?;
         self.records.save_table(&position, None).await;
         destination.accept(listing, position.txid);

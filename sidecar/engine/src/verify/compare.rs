@@ -33,6 +33,7 @@ const SYNCS_MAX: usize = 6;
 const FREE_LIST_OFFSET: usize = 32;
 
 /// The live database at the start of a check.
+#[derive(Clone)]
 pub(super) struct Live {
     db: PathBuf,
     state: State,

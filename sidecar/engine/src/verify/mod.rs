@@ -10,10 +10,14 @@ use std::time::Duration;
 use base::clock::{SharedClock, blocking};
 use base::{Code, Error, Kind, Result, Txid};
 use jiff::Timestamp;
+use replica::generations::{Place, Plan};
 use replica::point::captured;
 use replica::{Level, ReadAhead, Replica, check_files};
 
 use self::compare::{Live, live_damage};
+use crate::generations::build::Builder;
+use crate::generations::translation::{Detail, translate};
+use crate::generations::{Pick, Source, choose};
 use crate::replicator::Replicator;
 use crate::restore::draft::Draft;
 use crate::restore::scratch::Scratch;
@@ -59,6 +63,8 @@ impl Check {
 /// What was found to be right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Report {
+    /// The last file, if Litestream 0.3 wrote the state. The TXID then means nothing.
+    pub place: Option<Place>,
     pub txid: Txid,
     /// When that state was captured.
     pub time: Timestamp,
@@ -106,6 +112,40 @@ pub async fn verify(replica: &Replica, check: Check, clock: &SharedClock) -> Ver
 }
 
 async fn run(
+    replica: &Replica,
+    check: &Check,
+    live: Option<Live>,
+    clock: &SharedClock,
+) -> Result<Verdict> {
+    // A translation never grows, so a running Litestream 0.3 is waited for between two of them.
+    let mut wait = check.wait;
+    loop {
+        let plan = match choose(replica, check.target, Pick::default(), &check.scratch_dir).await? {
+            Source::Ltx(replica) => return run_on_ltx(&replica, check, live, clock).await,
+            Source::Generation(plan) => Plan { fallback: None, ..plan },
+        };
+        let builder = Builder { progress: check.progress.clone(), ..Builder::new(replica) };
+        let translation = translate(builder, &plan, Detail::LastState, &check.scratch_dir).await?;
+        let at_once = Check { wait: Duration::ZERO, progress: None, ..check.clone() };
+        match run_on_ltx(&translation, &at_once, live.clone(), clock).await? {
+            Verdict::Sound(report) => {
+                let (place, files) = (Some(plan.end()), plan.files().count());
+                return Ok(Verdict::Sound(Report {
+                    place,
+                    files,
+                    digest_checked: false,
+                    ..report
+                }));
+            }
+            Verdict::Differs(_) if !wait.is_zero() => {
+                tokio::time::sleep(std::mem::take(&mut wait)).await
+            }
+            verdict => return Ok(verdict),
+        }
+    }
+}
+
+async fn run_on_ltx(
     replica: &Replica,
     check: &Check,
     live: Option<Live>,
@@ -163,6 +203,7 @@ async fn run(
         _ => header.time,
     };
     let report = Report {
+        place: None,
         txid: header.max,
         time,
         database_bytes: header.commit.bytes(header.page_size),

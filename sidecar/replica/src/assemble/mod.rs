@@ -79,7 +79,7 @@ pub struct Assembler {
 }
 
 /// Flushes the file while the rest is decoded, so that little is left for the final fsync.
-fn flush_meanwhile(path: PathBuf) -> AbortOnDropHandle<()> {
+pub fn flush_meanwhile(path: PathBuf) -> AbortOnDropHandle<()> {
     AbortOnDropHandle::new(tokio::spawn(async move {
         loop {
             tokio::time::sleep(EARLY_FLUSH_PAUSE).await;
@@ -111,7 +111,11 @@ impl Assembler {
             Target::Txid(txid) => drop(catalog.plan(txid)?),
             Target::Time(_) => {}
         }
-        Ok(Self {
+        Ok(Self::new(replica, clock, catalog))
+    }
+
+    pub fn new(replica: &Replica, clock: &SharedClock, catalog: Catalog) -> Self {
+        Self {
             replica: replica.clone(),
             clock: clock.clone(),
             read_ahead: ReadAhead::wide(replica),
@@ -120,7 +124,7 @@ impl Assembler {
             successors: None,
             catalog,
             received: AtomicU64::new(0),
-        })
+        }
     }
 
     /// How many bytes have been downloaded.

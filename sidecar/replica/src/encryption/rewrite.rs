@@ -64,7 +64,8 @@ impl Survey {
 async fn survey_files(replica: &Replica) -> Result<Survey> {
     let (entries, prefix) = (replica.store.list(&replica.prefix).await?, &replica.prefix);
     let catalog = listing::catalog(replica.store.capabilities().layout, prefix, &entries)?;
-    let of_litestream_0_3 = listing::written_by_0_3(prefix, &entries).count();
+    let old = format!("{prefix}{}", crate::generations::FOLDER);
+    let of_litestream_0_3 = entries.iter().filter(|it| it.key.starts_with(&old)).count();
     let own = |&FileInfo { id, size, time }| Entry { key: replica.key(id), size, time };
     let copies = Tags::of(replica).copies_prefix();
     let tagged =

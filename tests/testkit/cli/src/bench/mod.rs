@@ -10,6 +10,7 @@ mod content;
 mod crowd;
 mod encryption;
 mod failover;
+mod generations;
 mod growth;
 mod history;
 mod machine;
@@ -43,6 +44,7 @@ const ROWS: &[Row] = &[
     ("restore-small", transfers::small_restore),
     ("restore-files", transfers::restore_of_many_files),
     ("restore-all", machine::restore_all),
+    ("restore-0.3", generations::restore),
     ("large", transfers::large_upload_and_restore),
     ("encrypted-sync", encryption::acknowledgement),
     ("encrypted-large", encryption::large_upload_and_restore),
