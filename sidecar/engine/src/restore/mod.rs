@@ -33,7 +33,7 @@ pub use prepared::{Prepared, prepare};
 pub use replica::assemble::Progress;
 pub use replica::point::Target;
 pub use replica::seed::Seeding;
-pub use scratch::is_scratch;
+pub use scratch::{Scratch, is_scratch};
 pub use seed::seed;
 
 use base::clock::SharedClock;

@@ -18,7 +18,7 @@ const PREFIX: &str = ".swamp-sidecar-restore-";
 const MARKER: &str = "in-use";
 
 /// Removed when dropped, or by the next restore in the same place if its process was killed.
-pub(crate) struct Scratch {
+pub struct Scratch {
     dir: TempDir,
     _lock: Option<FileLock>,
     _parents: CreatedFolders,

@@ -25,9 +25,10 @@ const INTERIOR_TABLE_PAGE: u8 = 5;
 const DATABASE_HEADER_BYTES: usize = 100;
 
 /// The latest runs of ascending reads in one file, most recent first.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Runs(VecDeque<Run>);
 
+#[derive(Clone)]
 struct Run {
     read: Range<u64>,
     reads: u32,
@@ -60,9 +61,10 @@ impl Runs {
 }
 
 /// The interior b-tree pages that were read last, most recent first.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Walk(VecDeque<Parent>);
 
+#[derive(Clone)]
 struct Parent {
     children: Vec<Pgno>,
     /// The child that was read last, and how many neighbours in a row that makes.

@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use base::mutex::lock;
-use base::{Error, Result};
+use base::{Error, Kind, Result};
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use ltx::index::Index;
 use tokio::sync::{OnceCell, Semaphore};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::encryption::Content;
@@ -25,11 +27,15 @@ const IDLE_INDEXES_MAX: u64 = 256;
 /// The index of pages that compress to a quarter is a 140th of their file.
 const INDEX_SHARE: u64 = 128;
 const TAIL_BYTES_MIN: u64 = 1 << 10;
+const CHECKSUM_BYTES: u64 = 8;
+/// No replica is emptied and written afresh in less time than this.
+const TRUST_TIME: Duration = Duration::from_millis(250);
 
 /// Readers of several states may share one, and then fetch what those have in common only once.
 #[derive(Clone)]
 pub struct Cache {
     capacity: u64,
+    is_lasting: bool,
     contents: Arc<Mutex<Contents>>,
     slots: Arc<Semaphore>,
 }
@@ -39,7 +45,13 @@ pub(super) struct OpenFile {
     number: u64,
     content: Content,
     pub index: Index,
+    /// The checksum at its end, and when the stored file last had it. Only a lasting cache asks.
+    identity: Option<(Bytes, tokio::sync::Mutex<Instant>)>,
 }
+
+/// Parts of a file that stay in memory whatever the cache evicts.
+#[derive(Clone, Default)]
+pub(super) struct Held(Vec<(Range<u64>, Reply)>);
 
 /// The number of a file, and an offset in it.
 type Place = (u64, u64);
@@ -74,7 +86,18 @@ impl Default for Cache {
 impl Cache {
     pub fn with_capacity(bytes: u64) -> Self {
         let slots = Arc::new(Semaphore::new(REQUESTS_MAX));
-        Self { capacity: bytes, contents: Arc::default(), slots }
+        Self { capacity: bytes, is_lasting: false, contents: Arc::default(), slots }
+    }
+
+    /// For readers that stay open for as long as an application likes. They hold on to the files
+    /// that compaction will soon delete, and notice a file that another has taken the name of.
+    pub fn lasting(self) -> Self {
+        Self { is_lasting: true, ..self }
+    }
+
+    /// How much of its level 0 files a reader may hold.
+    pub(super) fn held_bytes(&self) -> u64 {
+        if self.is_lasting { self.capacity / 2 } else { 0 }
     }
 
     #[cfg(test)]
@@ -106,8 +129,10 @@ impl Cache {
             (*opened, cell.clone())
         };
         let read = async || {
-            let content = Content::open(replica, info).await?;
-            Ok(Arc::new(OpenFile { number, index: read_index(&content).await?, content }))
+            let (opened_at, content) = (Instant::now(), Content::open(replica, info).await?);
+            let (index, checksum) = read_index(&content).await?;
+            let identity = self.is_lasting.then(|| (checksum, opened_at.into()));
+            Ok(Arc::new(OpenFile { number, content, index, identity }))
         };
         cell.get_or_try_init(read).await.cloned()
     }
@@ -148,11 +173,51 @@ impl Cache {
         contents.shrink_to(self.capacity);
         requests
     }
+
+    /// Starts to fetch every record of a file.
+    pub(super) fn hold(&self, file: &Arc<OpenFile>) -> Held {
+        let (mut contents, records) = (lock(&self.contents), file.index.records());
+        for hole in contents.holes(file, records.clone()) {
+            contents.add(file, hole, Some(self.slots.clone()));
+        }
+        let extents = contents.extents.range((file.number, 0)..(file.number, records.end));
+        let extents: Vec<_> = extents.map(|(&place, extent)| (place, extent.end)).collect();
+        let held = extents.into_iter().map(|(place, end)| (place.1..end, contents.touch(place)));
+        let held = Held(held.collect());
+        contents.shrink_to(self.capacity);
+        held
+    }
+}
+
+impl Held {
+    /// `None` also if the request has failed.
+    pub async fn get(&self, record: &Range<u64>) -> Option<Bytes> {
+        let (extent, reply) = self.0.iter().find(|(extent, _)| extent.contains(&record.start))?;
+        let within = (record.start - extent.start) as usize..(record.end - extent.start) as usize;
+        Some(reply.clone().await.ok()?.slice(within))
+    }
 }
 
 impl OpenFile {
     pub fn id(&self) -> FileId {
         self.content.id()
+    }
+
+    /// A replica that is emptied and started afresh has other files under the same names, whose
+    /// records may well lie at the same offsets.
+    async fn confirm(&self) -> Result<()> {
+        let Some((checksum, confirmed_at)) = &self.identity else { return Ok(()) };
+        let (now, size) = (Instant::now(), self.content.size());
+        let mut confirmed_at = confirmed_at.lock().await;
+        if now.duration_since(*confirmed_at) < TRUST_TIME {
+            return Ok(());
+        }
+        match self.content.read(size - CHECKSUM_BYTES..size).await {
+            Ok(found) if found == checksum => *confirmed_at = now,
+            Err(error) if error.kind != Kind::Damaged => return Err(error),
+            _ => return Err(self.id().vanished()),
+        }
+        Ok(())
     }
 }
 
@@ -179,16 +244,22 @@ impl Contents {
         holes
     }
 
-    fn add(&mut self, file: &OpenFile, range: Range<u64>, slots: Option<Arc<Semaphore>>) -> Place {
+    fn add(
+        &mut self,
+        file: &Arc<OpenFile>,
+        range: Range<u64>,
+        slots: Option<Arc<Semaphore>>,
+    ) -> Place {
         let (place, end) = ((file.number, range.start), range.end);
-        let content = file.content.clone();
+        let file = file.clone();
         let request = AbortOnDropHandle::new(tokio::spawn(async move {
             let _slot = match &slots {
                 Some(slots) => slots.acquire().await.ok(),
                 None => None,
             };
+            let (confirmed, read) = futures::join!(file.confirm(), file.content.read(range));
             // A reply may be a small part of a connection's buffer, all of which it would keep.
-            content.read(range).await.map(|bytes| Bytes::copy_from_slice(&bytes))
+            confirmed.and(read).map(|bytes| Bytes::copy_from_slice(&bytes))
         }));
         let reply = async { request.await.map_err(Error::failed)? }.boxed().shared();
         self.extents.insert(place, Extent { end, reply, used: 0 });
@@ -221,7 +292,8 @@ impl Contents {
     }
 }
 
-async fn read_index(content: &Content) -> Result<Index> {
+/// With the file's checksum.
+async fn read_index(content: &Content) -> Result<(Index, Bytes)> {
     let size = content.size();
     let guess = (size / INDEX_SHARE).max(TAIL_BYTES_MIN).min(size);
     let mut tail = content.read(size - guess..size).await?;
@@ -229,5 +301,6 @@ async fn read_index(content: &Content) -> Result<Index> {
     if needed > guess {
         tail = [content.read(size - needed..size - guess).await?, tail].concat().into();
     }
-    Index::parse(&tail, size)
+    let index = Index::parse(&tail, size)?;
+    Ok((index, Bytes::copy_from_slice(&tail[tail.len() - CHECKSUM_BYTES as usize..])))
 }

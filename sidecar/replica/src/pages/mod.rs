@@ -13,14 +13,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use base::{Code, Error, Kind, PageCount, PageSize, Pgno, Result};
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use ltx::{Header, Record};
 
 use self::ahead::{Runs, Walk};
 pub use self::cache::Cache;
-use self::cache::OpenFile;
+use self::cache::{Held, OpenFile};
 use crate::timeline::State;
-use crate::{FetchError, FileId, total_size};
+use crate::{FetchError, FileId, Level, total_size};
 
 /// Bytes that cost less to fetch unasked than another request would.
 const NEARBY_BYTES: u64 = 16 << 10;
@@ -33,6 +34,7 @@ const SCANNED_BYTES_PER_REQUEST: u64 = 64 << 10;
 const INDEXES_AT_ONCE: usize = 64;
 const PLANS_MAX: usize = 8;
 
+#[derive(Clone)]
 pub struct PageReader {
     state: State,
     cache: Cache,
@@ -42,10 +44,11 @@ pub struct PageReader {
     walk: Walk,
 }
 
+#[derive(Clone)]
 struct OpenPlan {
     header: Header,
     /// Newest first.
-    files: Vec<(Arc<OpenFile>, Runs)>,
+    files: Vec<(Arc<OpenFile>, Runs, Held)>,
     /// After this many more requests, fetching everything is the cheaper way on. `None` if that has
     /// been done, or would not fit the cache.
     requests_left: Option<u64>,
@@ -60,6 +63,11 @@ impl PageReader {
             Err(fault) => OpenPlan::instead(&mut state, cache, &mut avoided, fault).await?,
         };
         Ok(Self { state, cache: cache.clone(), plan, avoided, walk: Walk::default() })
+    }
+
+    /// Of the last file.
+    pub fn header(&self) -> Header {
+        self.plan.header
     }
 
     pub fn page_size(&self) -> PageSize {
@@ -79,7 +87,12 @@ impl PageReader {
                 Err(fault) if plans == PLANS_MAX => return Err(fault.into()),
                 Err(fault) => {
                     let Self { state, cache, avoided, .. } = self;
-                    self.plan = OpenPlan::instead(state, cache, avoided, fault).await?;
+                    let plan = OpenPlan::instead(state, cache, avoided, fault).await?;
+                    if !is_same_state(self.plan.header, plan.header) {
+                        let message = format!("another history has replaced TXID {}", state.txid);
+                        return Err(Error::of(Code::PointExpired, message));
+                    }
+                    self.plan = plan;
                     plans += 1;
                 }
             }
@@ -111,16 +124,22 @@ impl PageReader {
         let (number, record) = self.plan.locate(page).ok_or_else(|| {
             Error::damaged(format!("no file of the replica supplies page {page}"))
         })?;
-        let (file, runs) = &mut self.plan.files[number];
+        let (file, runs, held) = &mut self.plan.files[number];
         let id = file.id();
+        if let Some(record) = held.get(&record).await {
+            return self.expand(page, Ok(record)).map_err(|error| about(id, error));
+        }
         let (reply, requests) = self.cache.fetch(file, record.clone(), NEARBY_BYTES);
         if let Some(range) = runs.after_reading(&record, self.cache.read_ahead_bytes()) {
             self.fetch_ahead(number, range);
         }
         self.count(requests);
+        self.expand(page, reply.await).map_err(|error| about(id, error))
+    }
 
-        let content = reply.await.and_then(|record| Record::read_alone(record, page, size));
-        let content = content.map_err(|error| about(id, error))?;
+    /// The page in a record. What it points to may be fetched ahead.
+    fn expand(&mut self, page: Pgno, record: Result<Bytes>) -> Result<Vec<u8>> {
+        let content = Record::read_alone(record?, page, self.page_size())?;
         let next = self.walk.after_reading(page, &content);
         self.request(&next);
         Ok(content)
@@ -135,7 +154,7 @@ impl PageReader {
         let Some(left) = self.plan.requests_left else { return };
         self.plan.requests_left = left.checked_sub(requests);
         if self.plan.requests_left.is_none() {
-            for (file, _) in &self.plan.files {
+            for (file, ..) in &self.plan.files {
                 self.cache.fetch_ahead(file, file.index.records());
             }
         }
@@ -151,11 +170,18 @@ impl OpenPlan {
         };
         let open = |&file| async move {
             let opened = cache.open(replica, file).await.map_err(|error| about(file.id, error))?;
-            Ok((opened, Runs::default()))
+            Ok((opened, Runs::default(), Held::default()))
         };
         let opening: Vec<_> = plan.iter().rev().map(open).collect();
-        let files = stream::iter(opening).buffered(INDEXES_AT_ONCE).try_collect();
-        let (header, files) = futures::try_join!(header, files)?;
+        let files = stream::iter(opening).buffered(INDEXES_AT_ONCE).try_collect::<Vec<_>>();
+        let (header, mut files) = futures::try_join!(header, files)?;
+        // Level 0 is deleted minutes after it is merged, and the states within it go with it.
+        let mut room = cache.held_bytes();
+        for ((file, _, held), info) in files.iter_mut().zip(plan.iter().rev()) {
+            if info.id.level == Level::ZERO && !info.id.is_image() && info.size <= room {
+                (*held, room) = (cache.hold(file), room - info.size);
+            }
+        }
         let bytes = total_size(plan);
         let requests_left = cache.holds(bytes).then_some(FEW_REQUESTS + bytes / BYTES_PER_REQUEST);
         Ok(Self { header, files, requests_left })
@@ -191,7 +217,20 @@ impl OpenPlan {
     /// The newest file that has the page, and the bytes of its record.
     fn locate(&self, page: Pgno) -> Option<(usize, Range<u64>)> {
         let mut files = self.files.iter().enumerate().filter(|_| self.header.commit.holds(page));
-        files.find_map(|(number, (file, _))| Some((number, file.index.find(page)?)))
+        files.find_map(|(number, (file, ..))| Some((number, file.index.find(page)?)))
+    }
+}
+
+/// Of two headers that end at one TXID. Litestream's have no digest, and its snapshots have a time
+/// of their own.
+fn is_same_state(a: Header, b: Header) -> bool {
+    let has_own_time = |header: Header| header.is_image() && a.min != b.min;
+    match (a.digest, b.digest) {
+        (Some(a), Some(b)) => a == b,
+        _ => {
+            (a.page_size, a.commit) == (b.page_size, b.commit)
+                && (a.time == b.time || has_own_time(a) || has_own_time(b))
+        }
     }
 }
 
