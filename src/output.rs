@@ -3,6 +3,7 @@
 //! A closed pipe comes back as an error that `main` ends on quietly, so `?` unwinds a command in
 //! the ordinary way and its leases and temporary files are given back.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::{self, Write};
 
@@ -10,8 +11,44 @@ use base::{Code, Error, Kind, Result, printable};
 use jiff::Timestamp;
 use serde::Serialize;
 
+const CAPTURED_BYTES_MAX: usize = 256 << 10;
+
+/// What a command has printed to standard output, and its notes.
+#[derive(Default)]
+pub struct Captured {
+    pub result: Vec<u8>,
+    pub notes: Vec<u8>,
+}
+
+thread_local! {
+    static CAPTURED: RefCell<Option<Captured>> = const { RefCell::new(None) };
+}
+
+/// Collects what this thread prints during `work`, in place of printing it.
+#[cfg(feature = "mcp")]
+pub fn capture<T>(work: impl FnOnce() -> T) -> (T, Captured) {
+    CAPTURED.set(Some(Captured::default()));
+    (work(), CAPTURED.take().unwrap_or_default())
+}
+
+/// Keeps as much as there is room for.
+fn keep(kept: &mut Vec<u8>, content: &[u8]) -> Result<()> {
+    let room = CAPTURED_BYTES_MAX - kept.len();
+    kept.extend(&content[..content.len().min(room)]);
+    if content.len() > room {
+        let limit = CAPTURED_BYTES_MAX >> 10;
+        return Err(Error::refused(format!("the result is cut off at {limit} KiB"))
+            .with_hint("ask for less"));
+    }
+    Ok(())
+}
+
 /// Writes bytes to standard output as they are.
 pub fn bytes(content: &[u8]) -> Result<()> {
+    if let Some(kept) = CAPTURED.with_borrow_mut(|it| Some(keep(&mut it.as_mut()?.result, content)))
+    {
+        return kept;
+    }
     let mut stdout = io::stdout().lock();
     stdout.write_all(content).and_then(|()| stdout.flush()).map_err(|cause| {
         let error = Error::failed(&cause).during("write to standard output");
@@ -29,7 +66,11 @@ pub fn line(text: impl Display) -> Result<()> {
 
 /// Prints text and a newline to standard error, where a failure has nowhere to be reported.
 pub fn note(text: impl Display) {
-    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+    let line = format!("{text}\n").into_bytes();
+    CAPTURED.with_borrow_mut(|captured| match captured {
+        Some(captured) => drop(keep(&mut captured.notes, &line)),
+        None => drop(io::stderr().write_all(&line)),
+    });
 }
 
 /// Prints JSON indented by two spaces.

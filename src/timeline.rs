@@ -45,17 +45,7 @@ pub struct Place {
 impl TimelineArgs {
     pub async fn open(&self) -> Result<Box<dyn Timeline>> {
         let place = self.config.place(&self.replica)?;
-        if let Some(history) = datastore_history::open(&place.location, None).await? {
-            return Ok(Box::new(history));
-        }
-        let replica = place.replica();
-        let (catalog, generations) = replica.list_with_generations().await?;
-        let is_newest = are_newest(&replica, &catalog, &generations, &std::env::temp_dir()).await?;
-        if is_newest {
-            return Ok(Box::new(GenerationTimeline { replica, generations }));
-        }
-        let replica = replica.past_generations().with_listing(Some(Listed::now(catalog)));
-        Ok(Box::new(open_plain(&place.location, &replica).await?))
+        open(&place.location, place.replica()).await
     }
 
     /// Refuses a history that Litestream 0.3 wrote.
@@ -66,6 +56,20 @@ impl TimelineArgs {
             None => Box::new(open_plain(&place.location, &place.replica()).await?),
         })
     }
+}
+
+/// The history at a location, whose files are `replica` unless it is a datastore.
+pub async fn open(location: &Location, replica: Replica) -> Result<Box<dyn Timeline>> {
+    if let Some(history) = datastore_history::open(location, None).await? {
+        return Ok(Box::new(history));
+    }
+    let (catalog, generations) = replica.list_with_generations().await?;
+    let is_newest = are_newest(&replica, &catalog, &generations, &std::env::temp_dir()).await?;
+    if is_newest {
+        return Ok(Box::new(GenerationTimeline { replica, generations }));
+    }
+    let replica = replica.past_generations().with_listing(Some(Listed::now(catalog)));
+    Ok(Box::new(open_plain(location, &replica).await?))
 }
 
 /// A URL or a folder. It is not yet validated.
@@ -84,7 +88,7 @@ impl ReplicaConfig {
         let Some(path) = &self.config else {
             return location.validate().map(|()| Place { location, configured: None });
         };
-        let config = ConfigArgs { config: Some(path.clone()), no_expand_env: false }.load()?;
+        let config = ConfigArgs { config: Some(path.clone()), ..Default::default() }.load()?;
         let mut entries: Vec<_> =
             config.databases().iter().flat_map(|it| it.replications()).collect();
         let names: BTreeSet<_> = entries.iter().filter_map(|it| it.name.clone()).collect();

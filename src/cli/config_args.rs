@@ -1,6 +1,7 @@
 //! The flags that name a config file, and finding a replica through them.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use base::{Error, Result, printable};
 use daemon::config::{self, Config, Database, Replication, Variables};
@@ -18,6 +19,10 @@ pub struct ConfigArgs {
     /// Leave $NAME in the config file as it is
     #[arg(long)]
     pub no_expand_env: bool,
+
+    /// In place of a file, for a command that runs inside a server.
+    #[arg(skip)]
+    pub loaded: Option<Arc<Config>>,
 }
 
 /// What a `DB_PATH` or `REPLICA_URL` argument stands for.
@@ -86,14 +91,21 @@ impl ConfigArgs {
         self.config.clone().or_else(|| inherited().map(PathBuf::from))
     }
 
+    pub fn path(&self) -> PathBuf {
+        self.given().unwrap_or_else(|| config::DEFAULT_PATH.into())
+    }
+
     /// Whether a config file was named, or the default one is there.
     pub fn is_present(&self) -> bool {
-        self.given().is_some() || Path::new(config::DEFAULT_PATH).exists()
+        self.loaded.is_some() || self.given().is_some() || Path::new(config::DEFAULT_PATH).exists()
     }
 
     /// Reads the config and applies its `logging`. Its warnings are left to the caller.
     pub fn load_quietly(&self) -> Result<Config> {
-        let path = self.given().unwrap_or_else(|| config::DEFAULT_PATH.into());
+        if let Some(config) = &self.loaded {
+            return Ok(Config { warnings: Vec::new(), ..Config::clone(config) });
+        }
+        let path = self.path();
         let variables = if self.no_expand_env { Variables::Keep } else { Variables::Expand };
         let config = Config::load(&path, variables).map_err(|error| match self.is_present() {
             true => error,

@@ -21,7 +21,7 @@ pub fn report(error: &Error, dialect: Dialect) -> ExitCode {
     ExitCode::from(if dialect == Dialect::Own { error.exit_status() } else { FAILED })
 }
 
-fn describe(error: &Error, dialect: Dialect) -> String {
+pub fn describe(error: &Error, dialect: Dialect) -> String {
     let mut text = format!("Error: {}", printable(&error.to_string()));
     if let Some(hint) = &error.hint {
         let is_example = dialect == Dialect::Litestream && hint.starts_with(PROGRAM);

@@ -6,6 +6,8 @@ mod key_args;
 mod socket_args;
 
 pub use self::config_args::{ConfigArgs, Source, Sources, explain_empty, note_empty};
+#[cfg(feature = "mcp")]
+pub use self::exit::describe;
 pub use self::exit::{child_status, missing_argument, report, signal_status};
 pub use self::key_args::{key_variables, use_keys, with_key_flags};
 pub use self::socket_args::{SocketArgs, database_path};

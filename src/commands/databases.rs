@@ -16,7 +16,7 @@ use crate::output;
 #[command(after_help = "Examples:\n  swamp-sidecar databases -config litestream.yml -json")]
 pub struct Args {
     #[command(flatten)]
-    config: ConfigArgs,
+    pub config: ConfigArgs,
 
     /// Print JSON
     #[arg(long)]

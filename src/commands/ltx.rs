@@ -21,7 +21,7 @@ use crate::output::{self, whole_seconds};
   swamp-sidecar ltx -level all s3://bucket/app")]
 pub struct Args {
     #[command(flatten)]
-    config: ConfigArgs,
+    pub config: ConfigArgs,
 
     /// The level to list: 0 to 9, or all
     #[arg(long, default_value = "0", value_parser = levels)]

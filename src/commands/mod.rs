@@ -12,6 +12,7 @@ mod lineage;
 mod list;
 mod ltx;
 mod man;
+mod mcp;
 mod query;
 mod read;
 mod register;
@@ -101,6 +102,7 @@ pub enum Command {
     Verify(verify::Args),
     Shutdown(shutdown::Args),
     Data(data::Args),
+    Mcp(mcp::Args),
     Completions(completions::Args),
     Man(man::Args),
     #[command(name = "__swamp_v3_replication_supervisor", hide = true)]
@@ -142,6 +144,7 @@ impl Command {
             Self::Verify(args) => verify::run(args).await,
             Self::Shutdown(args) => shutdown::run(args).await,
             Self::Data(args) => data::run(args).await,
+            Self::Mcp(args) => mcp::run(args).await,
             Self::Completions(args) => completions::run(args),
             Self::Man(args) => man::run(args),
             Self::Supervise(args) => supervise::run(args).await,

@@ -9,7 +9,7 @@ use query::remote::Remote;
 use query::sql::{self, Sink, Value};
 use query::vfs;
 use replica::pages::Cache;
-use replica::timeline::Wanted;
+use replica::timeline::{Timeline, Wanted};
 
 use crate::timeline::{self, POINT_HELP, TimelineArgs};
 use crate::{output, rows};
@@ -54,8 +54,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let found = timeline::find(&*args.timeline.open().await?, &args.at).await?;
-    let pages = Remote::open(found.state, &Cache::default()).await?;
+    let pages = open(&*args.timeline.open().await?, &args.at).await?;
     let mode = match (args.json, args.csv) {
         (true, _) => Mode::Json,
         (_, true) => Mode::Csv,
@@ -72,6 +71,18 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Ok(ExitCode::SUCCESS)
     })
     .await
+}
+
+pub async fn open(timeline: &dyn Timeline, at: &Wanted) -> Result<Remote> {
+    Remote::open(timeline::find(timeline, at).await?.state, &Cache::default()).await
+}
+
+/// Runs SQL that is [confined](query::confined). It blocks.
+#[cfg(feature = "mcp")]
+pub fn print_json(pages: Remote, sql: &str, deadline: std::time::Instant) -> Result<()> {
+    let mut printer = Printer { mode: Mode::Json, ..Printer::default() };
+    let outcome = query::confined::run(&vfs::open(pages)?, sql, &mut printer, Some(deadline));
+    outcome.and_then(|()| printer.flush())
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use base::sys::signal::Signals;
-use base::{Error, Result};
+use base::{Context, Error, Result};
 use daemon::config::{
     Config, Database, Entry, expand_path, log_level, parse_address, parse_duration,
 };
@@ -16,6 +16,7 @@ use daemon::replicate::{self, Ended, Once};
 use supervisor::failover;
 use tracing::{info, warn};
 
+use super::mcp;
 use crate::cli::{self, ConfigArgs, Dialect};
 use crate::logging;
 
@@ -94,6 +95,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let mut signals = Signals::listen()?;
     let config = args.config()?;
     let command = args.command(&config)?;
+    if let Some(addr) = config.mcp_addr.as_ref().filter(|_| !args.once) {
+        mcp::serve_beside(&config, args.config.path(), addr).during(|| "mcp-addr")?;
+    }
     info!(version = LITESTREAM_VERSION, "swamp-sidecar" = env!("CARGO_PKG_VERSION"), "litestream");
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
     let Ended { error, command_failure } = match args.once {
@@ -128,9 +132,6 @@ impl Args {
             None => self.config.load_quietly()?,
             Some(one) => Config { entries: vec![Entry::Database(one)], ..Config::default() },
         };
-        if config.mcp_addr.is_some() {
-            return Err(Error::usage("mcp-addr: there is no MCP server; remove the setting"));
-        }
         match self.log_level.as_deref().map(log_level) {
             Some(Some(level)) => logging::set_level(level),
             Some(None) => warn!("-log-level is not one of trace, debug, info, warn and error"),

@@ -18,7 +18,7 @@ use crate::output;
 #[command(after_help = "Examples:\n  swamp-sidecar reset -dry-run app.db")]
 pub struct Args {
     #[command(flatten)]
-    config: ConfigArgs,
+    pub config: ConfigArgs,
 
     /// Show what would be removed
     #[arg(long)]
@@ -30,7 +30,8 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let db = database_path(args.db_path.as_deref(), "reset")?;
-    let config = args.config.config.is_some().then(|| args.config.load()).transpose()?;
+    let is_named = args.config.config.is_some() || args.config.loaded.is_some();
+    let config = is_named.then(|| args.config.load()).transpose()?;
     let listed = config.and_then(|config| config.database(&db).ok());
     let state_dir = listed.map_or_else(|| StateDir::beside(&db), |it| it.settings.state_dir);
     if !db.exists() {

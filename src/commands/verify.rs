@@ -41,7 +41,7 @@ use crate::progress::Progress;
   swamp-sidecar verify --db commits.db --replica s3://bucket/datastore")]
 pub struct Args {
     #[command(flatten)]
-    config: ConfigArgs,
+    pub config: ConfigArgs,
 
     /// The database to compare with a REPLICA_URL, or a checkout's copy of a datastore
     #[arg(long, value_name = "PATH")]
@@ -66,6 +66,10 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+
+    /// For a process in which something other than SQLite may be writing the database.
+    #[arg(skip)]
+    pub leaves_database_alone: bool,
 
     /// A database in the config, or a replica
     #[arg(value_name = "DB_PATH|REPLICA_URL")]
@@ -186,7 +190,7 @@ impl Args {
         let check = Check {
             target: subject.target,
             every_file: !self.quick,
-            live: subject.live.clone(),
+            live: subject.live.clone().filter(|_| !self.leaves_database_alone),
             wait: self.wait,
             progress: Some(Arc::new(move |done, total| progress.bytes(done, total))),
             inspect,

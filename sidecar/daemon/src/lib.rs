@@ -28,5 +28,5 @@ mod supervised;
 mod validation;
 
 pub use metrics::Observer;
-pub use service::{Service, serve_http};
+pub use service::{Service, listen_on, serve_http};
 pub use supervised::Supervised;

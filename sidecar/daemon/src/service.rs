@@ -222,12 +222,16 @@ async fn serve_control(
 
 /// Keeps trying for the port.
 pub async fn serve_http(routes: Router, addr: String) {
-    let bind = || bind(&addr);
-    let listener = persist("metrics server", bind().await, bind).await;
+    let listener = listen_on("metrics server", &addr).await;
     if let Ok(addr) = listener.local_addr() {
         info!(url = format!("http://{addr}/metrics"), "serving metrics on");
     }
     let _ = axum::serve(listener, routes).await;
+}
+
+/// Waits until the port is free.
+pub async fn listen_on(what: &str, addr: &str) -> TcpListener {
+    persist(what, bind(addr).await, || bind(addr)).await
 }
 
 /// With no host, as in `:9090`, every interface is meant.

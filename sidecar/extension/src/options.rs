@@ -107,18 +107,17 @@ impl Options {
 }
 
 fn location(parameters: &Parameters) -> Result<Location> {
-    let mut location = parameters.read_or_inherit("replica_url", replica_at)?.ok_or_else(|| {
+    let location = parameters.read_or_inherit("replica_url", replica_at)?.ok_or_else(|| {
         Error::usage("no replica is named")
             .with_hint("set LITESTREAM_REPLICA_URL, or replica_url in the URI")
     })?;
     // Without the `endpoint` that has gone astray, the requests would go to another service.
-    let settings = location.settings();
-    let mut keys = parameters.0.iter().map(|(key, _)| key);
-    if let Some(key) = keys.find(|key| settings.iter().any(|it| it.is_called(key))) {
+    let is_astray =
+        |(key, value): &&(String, String)| location.clone().set_parameter(key, value) != Ok(false);
+    if let Some((key, _)) = parameters.0.iter().find(is_astray) {
         return Err(Error::usage(format!("{key} belongs in the replica's URL"))
             .with_hint("in replica_url, write each & as %26"));
     }
-    drop(settings);
     location.validate()?;
     Ok(location.with_keys(identities().during(|| IDENTITY_VAR)?))
 }

@@ -208,7 +208,7 @@ fn parse_point(text: &str) -> Result<Wanted> {
     let now = Timestamp::now();
     let by_calendar = || {
         let length = text.trim().strip_suffix(" ago")?.parse::<Span>().ok()?;
-        let then = now.to_zoned(TimeZone::UTC).checked_sub(length).ok()?.timestamp();
+        let then = now.to_zoned_datetime(TimeZone::UTC).checked_sub(length).ok()?.timestamp();
         (then <= now).then_some(then)
     };
     let time = match text.parse() {

@@ -55,7 +55,7 @@ pub async fn find(url: Option<&str>, config: Option<&Path>) -> Result<Vec<Target
 
 /// `only` is one replica, or the path that holds those of a `dir`.
 async fn in_config(path: &Path, only: Option<String>) -> Result<Vec<Target>> {
-    let config = ConfigArgs { config: Some(path.into()), no_expand_env: false }.load()?;
+    let config = ConfigArgs { config: Some(path.into()), ..Default::default() }.load()?;
     let mut targets = BTreeMap::new();
     for entry in &config.entries {
         for location in entry.template().replications().into_iter().map(|it| it.location) {

@@ -3,11 +3,12 @@
 mod results;
 
 use std::process::ExitCode;
+use std::time::Instant;
 
 use base::Result;
 use indicatif::DecimalBytes;
 use jiff::Timestamp;
-use replica::timeline::{Entry, Moment, Point, Tag};
+use replica::timeline::{Entry, Moment, Point, Tag, Timeline};
 use serde::Serialize;
 
 use self::results::{Outcome, Stretch};
@@ -67,8 +68,20 @@ struct ShownGap<'a> {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let timeline = args.timeline.open().await?;
-    let (since, store) = (args.since.map(|it| it.at(Timestamp::now())), timeline.tags());
+    let Args { timeline, since, sql, json } = args;
+    print(&*timeline.open().await?, since, sql.as_deref(), json, None).await?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// With a deadline, the SQL is [confined](query::confined).
+pub async fn print(
+    timeline: &dyn Timeline,
+    since: Option<Moment>,
+    sql: Option<&str>,
+    json: bool,
+    deadline: Option<Instant>,
+) -> Result<()> {
+    let (since, store) = (since.map(|it| it.at(Timestamp::now())), timeline.tags());
     let (mut entries, tags) = futures::try_join!(timeline.entries(since), store.list())?;
     let only_tagged = add_tagged(&mut entries, &tags);
     let is_old = |entry: &Entry| point(entry).is_some_and(|it| Some(it.time) < since);
@@ -77,8 +90,10 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let end = (recent.unwrap_or(0)..entries.len()).find(|&at| is_old(&entries[at]));
     entries.truncate(end.unwrap_or(entries.len()));
 
-    let stretches = match &args.sql {
-        Some(sql) => Some(results::stretches(&*timeline, &entries, &only_tagged, sql).await?),
+    let stretches = match sql {
+        Some(sql) => {
+            Some(results::stretches(timeline, &entries, &only_tagged, sql, deadline).await?)
+        }
         None => None,
     };
     let (mut report, mut lines) = (Report::default(), Vec::new());
@@ -99,12 +114,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             }
         }
     }
-    match (args.json, stretches.is_some()) {
+    match (json, stretches.is_some()) {
         (true, _) => output::json(&report)?,
         (_, true) => output::table(["ID", "TIME", "AUTHOR", "UNTIL", "RESULT"], lines)?,
         (_, false) => output::table(["ID", "TIME", "AUTHOR", "CHANGED", "TAGS"], lines)?,
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 /// Adds the points that only a tag still keeps, and returns those tags.

@@ -5,13 +5,14 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::pin::pin;
+use std::time::Instant;
 
 use base::clock::blocking;
 use base::{Code, Error, Result};
 use futures::{StreamExt, stream};
 use query::remote::Remote;
-use query::sql::{self, Sink, Value};
-use query::vfs;
+use query::sql::{Sink, Value};
+use query::{confined, vfs};
 use replica::pages::Cache;
 use replica::timeline::{Entry, Point, Tag, Timeline};
 use serde::{Serialize, Serializer};
@@ -52,6 +53,7 @@ pub async fn stretches(
     entries: &[Entry],
     only_tagged: &[&Tag],
     sql: &str,
+    deadline: Option<Instant>,
 ) -> Result<BTreeMap<usize, Stretch>> {
     let (cache, progress) = (Cache::default(), Progress::new(""));
     let evaluate = async |point: &Point| {
@@ -62,7 +64,7 @@ pub async fn stretches(
         let (pages, sql) = (Remote::open(state, &cache).await?, sql.to_owned());
         blocking(move || {
             let mut rows = Rows::default();
-            sql::run(&vfs::open(pages)?, &sql, &mut rows).map(|()| rows)
+            confined::run(&vfs::open(pages)?, &sql, &mut rows, deadline).map(|()| rows)
         })
         .await
     };

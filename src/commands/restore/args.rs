@@ -34,7 +34,7 @@ use crate::cli::{ConfigArgs, missing_argument};
   swamp-sidecar restore -f -o read-replica.db s3://bucket/app")]
 pub struct Args {
     #[command(flatten)]
-    pub(super) config: ConfigArgs,
+    pub config: ConfigArgs,
 
     /// Restore every database of the config that is missing, those of a `dir` too
     #[arg(long)]

@@ -1,6 +1,6 @@
 //! `status`.
 
-mod table;
+pub mod table;
 mod text;
 
 use std::path::PathBuf;

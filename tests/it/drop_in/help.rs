@@ -95,7 +95,7 @@ fn mistakes_are_explained() {
         "typo.yml",
         "dbs:\n  - path: a.db\n    replica:\n      path: r\n      sync_interval: 1s\n",
     );
-    sandbox.write_file("mcp.yml", "mcp-addr: 127.0.0.1:0");
+    sandbox.write_file("mcp.yml", "mcp-addr: ':0'");
     sandbox.write_file("duration.yml", "snapshot:\n  retention: 7d");
     sandbox.write_file("notes.txt", "These are notes, and not a database.\n".repeat(100));
     let run = |line: &str| {

@@ -46,8 +46,9 @@ pub struct Config {
     pub entries: Vec<Entry>,
     /// Where to serve metrics.
     pub addr: Option<String>,
-    /// We have no MCP server; `replicate` refuses a config that asks for one.
+    /// Where to serve MCP, and the bearer token that its callers need.
     pub mcp_addr: Option<String>,
+    pub mcp_token: Option<Secret>,
     pub exec: Option<String>,
     pub socket: Option<Socket>,
     pub validation_interval: Option<Duration>,

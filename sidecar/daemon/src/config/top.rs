@@ -34,7 +34,8 @@ pub fn read(document: &Node, warnings: &Warnings) -> Result<Config> {
     let validation_interval = top.section("validation")?.duration("interval")?;
     Ok(Config {
         addr: top.value("addr", parse_address)?,
-        mcp_addr: top.text("mcp-addr")?,
+        mcp_addr: top.value("mcp-addr", parse_address)?,
+        mcp_token: top.text("mcp-token")?.map(Secret::new),
         exec: top.text("exec")?,
         socket: socket(&top.section("socket")?)?,
         validation_interval: validation_interval.filter(|interval| !interval.is_zero()),
