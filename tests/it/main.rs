@@ -7,12 +7,15 @@ mod catalog;
 mod commit_log;
 mod drop_in;
 mod encryption;
+mod extension;
 mod failover;
 #[cfg(feature = "litestream03")]
 mod generations;
 mod lineages;
 mod main_job;
 mod manual;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod replicas;
 mod restore;
 mod retention;

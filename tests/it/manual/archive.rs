@@ -13,6 +13,7 @@ const CHECK: &str =
 fn the_unpacked_archive_is_whole_and_does_the_main_job() {
     let sandbox = Sandbox::new();
     let package = sandbox.command(repository().join("scripts/package")).arg("out");
+    let package = package.env("SWAMP_SIDECAR_EXTENSION", peers::extension());
     let archive = package.env("SWAMP_SIDECAR_BIN", peers::product()).ok().stdout;
     let name = Path::new(archive.trim_end()).file_name().unwrap().to_str().unwrap();
     assert!(name.starts_with(concat!("swamp-sidecar-", env!("CARGO_PKG_VERSION"), "-")), "{name}");
@@ -22,8 +23,11 @@ fn the_unpacked_archive_is_whole_and_does_the_main_job() {
     let checked = shell(&sandbox, &format!("{CHECK} SHA256SUMS")).current_dir(&prefix).ok();
     let sample = "share/doc/swamp-sidecar/packaging/litestream.yml";
     let unit = "lib/systemd/system/swamp-sidecar@.service";
+    let extension = format!("lib/litestream-vfs.{}", std::env::consts::DLL_EXTENSION);
+    assert!(fs::read(prefix.join(&extension)).unwrap() == fs::read(peers::extension()).unwrap());
     for file in [
         "bin/swamp-sidecar",
+        &extension,
         "share/man/man1/swamp-sidecar-write.1",
         "share/bash-completion/completions/swamp-sidecar",
         "share/zsh/site-functions/_swamp-sidecar",

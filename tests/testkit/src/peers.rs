@@ -15,6 +15,30 @@ pub fn product() -> PathBuf {
         .expect("swamp-sidecar is not built; build it, or set SWAMP_SIDECAR_BIN")
 }
 
+/// `SWAMP_SIDECAR_EXTENSION`, or else the library of the build that made this executable.
+pub fn extension() -> PathBuf {
+    if let Some(named) = env::var_os("SWAMP_SIDECAR_EXTENSION") {
+        return std::path::absolute(named).expect("SWAMP_SIDECAR_EXTENSION is a path");
+    }
+    // Cargo rebuilds the one in `deps` with the tests, but not always the one above it.
+    let name = format!("deps/liblitestream_vfs.{}", env::consts::DLL_EXTENSION);
+    let this = env::current_exe().expect("the path of this executable");
+    this.ancestors()
+        .map(|dir| dir.join(&name))
+        .find(|path| path.is_file())
+        .expect("the extension is not built; build it, or set SWAMP_SIDECAR_EXTENSION")
+}
+
+/// A `python3` or `sqlite3` that can load extensions. A test that uses it is in `extension::`.
+pub fn host(name: &str) -> PathBuf {
+    installed(&format!("hosts/{name}"))
+}
+
+/// A Python that has the official MCP SDK.
+pub fn mcp_python() -> PathBuf {
+    installed("mcp/bin/python")
+}
+
 /// Litestream 0.5.17.
 pub fn litestream() -> PathBuf {
     installed("python/bin/litestream")
@@ -25,7 +49,7 @@ pub fn litestream03() -> PathBuf {
     installed("litestream03/bin/litestream")
 }
 
-/// Litestream's VFS, a SQLite extension. Only the benchmark uses it.
+/// Litestream's VFS, a SQLite extension. It is installed only on Linux.
 pub fn litestream_vfs() -> PathBuf {
     installed("vfs/litestream-vfs.so")
 }
