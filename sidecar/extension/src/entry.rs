@@ -65,3 +65,16 @@ unsafe fn load(db: *mut sqlite3, message: *mut *mut c_char, routines: Routines) 
         }
     }
 }
+
+// The AWS SDK turns on the C interface of the crate crc-fast, and rustc would export that too.
+#[cfg(target_os = "linux")]
+std::arch::global_asm!(
+    ".irp name, checksum, checksum_combine, checksum_combine_with_params, checksum_file,\
+     checksum_file_with_params, checksum_with_params, clear_error, crc32_iscsi,\
+     crc32_iso_hdlc, crc64_nvme, digest_combine, digest_finalize, digest_finalize_reset,\
+     digest_free, digest_get_amount, digest_get_state, digest_new,\
+     digest_new_with_init_state, digest_new_with_params, digest_reset, digest_update,\
+     error_message, get_calculator_target, get_custom_params, get_last_error, get_version",
+    ".hidden crc_fast_\\name",
+    ".endr",
+);

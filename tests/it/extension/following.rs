@@ -69,7 +69,7 @@ fn a_long_reader_outlives_compaction_and_a_rollback() {
     python.run("long", "pragma cache_size = 1");
     assert_eq!(python.run("long", SUM), held);
 
-    scene.sandbox.sidecar(["tag", "--replica", &scene.replica.url(), "--at", &first, "start"]).ok();
+    scene.sandbox.sidecar(["tag", "--replica", &scene.replica.url(), "start", &first]).ok();
     scene.app.update(300);
     scene.upload();
     let settings =

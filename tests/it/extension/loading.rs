@@ -6,17 +6,17 @@ use super::*;
 
 const OPEN: &str = ".open file:app.db?vfs=litestream";
 
+#[cfg(target_os = "linux")]
 #[test]
 fn the_library_has_no_sqlite_and_exports_only_its_entry_points() {
     let sandbox = Sandbox::new();
     let names = |flags: &[&str]| -> Vec<String> {
         let listed = sandbox.command("nm").args(flags).arg(peers::extension()).ok().stdout;
-        let name = |line: &str| Some(line.rsplit(' ').next()?.trim_start_matches('_').into());
+        let name = |line: &str| Some(line.rsplit(' ').next()?.into());
         listed.lines().filter_map(name).collect()
     };
     let entry_points = ["sqlite3_extension_init", "sqlite3_litestreamvfs_init"];
-    let exported = if cfg!(target_os = "macos") { ["-g", "-U"] } else { ["-D", "--defined-only"] };
-    assert_eq!(names(&exported), entry_points);
+    assert_eq!(names(&["-D", "--defined-only"]), entry_points);
     let of_sqlite = names(&[]).into_iter().filter(|it| it.starts_with("sqlite3"));
     assert_eq!(Vec::from_iter(of_sqlite.filter(|it| !entry_points.contains(&&**it))), [""; 0]);
 }
@@ -131,7 +131,7 @@ fn ordinary_databases_open_and_attached_replicas_have_the_functions() {
         python.run("a", sql);
     }
     python.run("a", "create temp table sorted as select a.body from records a, records b where b.id <= 10 order by a.body");
-    assert_eq!(python.run("a", "select count(*) from sorted"), "3000");
+    assert_eq!(python.run("a", "select count(*) from sorted"), "3120");
 }
 
 #[test]

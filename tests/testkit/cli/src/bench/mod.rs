@@ -51,6 +51,7 @@ const ROWS: &[Row] = &[
     ("query", queries::by_key_and_by_scan),
     ("query-vfs", queries::beside_litestreams_vfs),
     ("query-memory", queries::memory),
+    ("extension", queries::extension),
     ("restart", transfers::restart),
     ("memory", application::memory_under_load),
     ("application", application::commit_latency_and_lock_errors),
