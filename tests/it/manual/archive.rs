@@ -14,6 +14,8 @@ fn the_unpacked_archive_is_whole_and_does_the_main_job() {
     let sandbox = Sandbox::new();
     let package = sandbox.command(repository().join("scripts/package")).arg("out");
     let package = package.env("SWAMP_SIDECAR_EXTENSION", peers::extension());
+    // Debug builds are large.
+    let package = package.env("GZIP", "-1").deadline(10 * PATIENCE);
     let archive = package.env("SWAMP_SIDECAR_BIN", peers::product()).ok().stdout;
     let name = Path::new(archive.trim_end()).file_name().unwrap().to_str().unwrap();
     assert!(name.starts_with(concat!("swamp-sidecar-", env!("CARGO_PKG_VERSION"), "-")), "{name}");
