@@ -142,26 +142,30 @@ pub async fn check_for_reader(turn: TurnContext<'_>, local: &Local) -> Result<()
     // In a folder that cannot be written, the next read hashes again.
     let remember = || drop(copy.set_read_times(times));
     match matches(copy, contents_of, approved).await {
-        Ok(true) => remember(),
-        Ok(false) if is_idle() => {
-            // What a turn has left, or is about to publish, builds on the head.
-            let is_outside_turns = || {
-                let is_free = !matches!(TurnLock::try_take(copy.shared_dir()), Ok(None));
-                is_free && is_idle() && TurnLock::unfinished_turn(copy.shared_dir()).is_none()
-            };
-            match state.current().filter(|head| head.mark.cursor == 0 && is_outside_turns()) {
-                Some(head) => match Box::pin(differences(turn, head, true)).await? {
-                    Some(news) if is_outside_turns() => return Err(reader_refusal(copy, &news)),
-                    Some(_) => {}
-                    None => remember(),
-                },
-                None => events(Event::Warning(format!(
-                    "{} has changed since its last turn, so this read may show commits that are not published",
-                    copy.db().display()
-                ))),
-            }
+        Ok(true) => {
+            remember();
+            return Ok(());
         }
-        _ => {}
+        Ok(false) if is_idle() => {}
+        _ => return Ok(()),
+    }
+    // What a turn has left, or is about to publish, builds on the head.
+    let is_outside_turns = || {
+        let is_free = !matches!(TurnLock::try_take(copy.shared_dir()), Ok(None));
+        is_free && is_idle() && TurnLock::unfinished_turn(copy.shared_dir()).is_none()
+    };
+    let Some(head) = state.current().filter(|head| head.mark.cursor == 0 && is_outside_turns())
+    else {
+        events(Event::Warning(format!(
+            "{} has changed since its last turn, so this read may show commits that are not published",
+            copy.db().display()
+        )));
+        return Ok(());
+    };
+    match Box::pin(differences(turn, head, true)).await? {
+        Some(news) if is_outside_turns() => return Err(reader_refusal(copy, &news)),
+        Some(_) => {}
+        None => remember(),
     }
     Ok(())
 }

@@ -5,9 +5,9 @@
 
 use base::clock::blocking;
 use base::paths::companion;
-use base::{Commits, Error, Kind, Result, Txid};
+use base::{Commits, Result, Txid};
 use replica::FileId;
-use store::Put;
+use store::{Put, put_noting_doubt};
 use tokio::time::{Instant, sleep_until};
 
 use crate::contents::{LogPosition, Since};
@@ -154,15 +154,8 @@ impl Publisher {
         let attempt = Attempt { head, ended: Instant::now(), stored: false, in_doubt: true };
         let attempt = self.last.insert(attempt);
         let store = self.datastore.records();
-        let put = async {
-            match store.put_once(&key, bytes.clone(), Put::OVERWRITE).await {
-                Err(Error { kind: Kind::Unavailable, .. }) => {
-                    store.put(&key, bytes, Put::OVERWRITE).await.map(|_| true)
-                }
-                answered => answered.map(|_| in_doubt),
-            }
-        };
-        attempt.in_doubt = self.datastore.watched(put).await?;
+        let put = put_noting_doubt(store, &key, [bytes.clone(), bytes], Put::OVERWRITE);
+        attempt.in_doubt = self.datastore.watched(put).await?.in_doubt || in_doubt;
         (attempt.stored, attempt.ended) = (true, Instant::now());
         self.datastore.clock().reach("turn: head stored").await;
         Ok(attempt.head.writer_fence)

@@ -5,10 +5,10 @@ mod keys;
 mod replicas;
 
 use crate::support::keys::{Key, ONE, TWO};
+use crate::support::one_replica::NO_COMPACTION;
 use crate::support::*;
 
 const IDENTITY_VAR: &str = "SWAMP_SIDECAR_AGE_IDENTITY";
-const NO_COMPACTION: &str = "levels: [{interval: 876000h}]";
 const MISSING: &str = "and no identity was given";
 const WRONG: &str = "the wrong key was given";
 

@@ -1,57 +1,32 @@
 //! A replica that `replicate` writes.
 
-use std::path::PathBuf;
-
 use super::*;
+use crate::support::one_replica::Scene;
 
 const WITH_ONE: [&str; 2] = ["--age-identity", "one.key"];
 const WITH_TWO: [&str; 2] = ["--age-identity", "two.key"];
 const ONE_TO_TWO: [&str; 6] =
     ["--age-identity", "one.key", "--age-identity", "two.key", "--age-recipient", TWO.public];
 
-struct Scene {
-    app: App,
-    replica: Backend,
-    sandbox: Sandbox,
+/// With the key files, and some rows.
+fn with_rows(kind: Kind) -> Scene {
+    let mut scene = Scene::within(sandbox(), kind);
+    scene.app.insert(200);
+    scene
 }
 
-impl Scene {
-    fn new(kind: Kind) -> Self {
-        let sandbox = sandbox();
-        let mut app = App::open(sandbox.path("app.db")).seeded(1);
-        app.insert(200);
-        Self { app, replica: sandbox.backend(kind), sandbox }
-    }
-
-    /// With Litestream 0.3's settings.
-    fn replicate(&self, settings: &str) -> Replicator {
-        let Key { secret, public } = ONE;
-        let age = format!("      age: {{identities: [{secret}], recipients: [{public}]}}");
-        self.sandbox.replicate(Tool::Ours, "app.db", &self.replica, &format!("{age}\n{settings}"))
-    }
-
-    fn once(&self, keys: &[&str]) -> Cmd {
-        self.sandbox
-            .sidecar(["replicate", "-once"])
-            .args(keys)
-            .args(["app.db", &self.replica.url()])
-    }
-
-    /// `words` are split at spaces.
-    fn command(&self, words: &str, keys: &[&str]) -> Cmd {
-        self.sandbox.sidecar(words.split(' ')).args(["--replica", &self.replica.url()]).args(keys)
-    }
-
-    fn restore(&self, keys: &[&str], flags: &[&str]) -> PathBuf {
-        self.sandbox.restore(Tool::Ours, &self.replica, &[keys, flags].concat())
-    }
+/// With Litestream 0.3's settings.
+fn replicate(scene: &Scene, settings: &str) -> Replicator {
+    let Key { secret, public } = ONE;
+    let age = format!("      age: {{identities: [{secret}], recipients: [{public}]}}");
+    scene.replicate(Tool::Ours, &format!("{age}\n{settings}"))
 }
 
 #[test]
 fn age_itself_gives_the_files_that_litestream_restores() {
-    let mut scene = Scene::new(Kind::Folder);
+    let mut scene = with_rows(Kind::Folder);
     scene.app.grow_to(5 << 20);
-    let mut replicator = scene.replicate("levels: [{interval: 200ms}]");
+    let mut replicator = replicate(&scene, "levels: [{interval: 200ms}]");
     wait_until("a compaction", || {
         scene.app.step();
         replicator.ack();
@@ -80,12 +55,12 @@ fn age_itself_gives_the_files_that_litestream_restores() {
 
 #[test]
 fn every_command_works_and_a_query_fetches_little() {
-    let mut scene = Scene::new(Kind::S3);
+    let mut scene = with_rows(Kind::S3);
     scene.app.grow_to(6 << 20);
     let (proxy, proxied) = scene.replica.proxied();
     scene.replica = proxied;
     scene.sandbox.set_env(IDENTITY_VAR, "one.key");
-    let mut replicator = scene.replicate(NO_COMPACTION);
+    let mut replicator = replicate(&scene, NO_COMPACTION);
     let (first, before) = (format!("{:016x}", replicator.ack()), sqlite::rows(&scene.app.path));
 
     let (sandbox, url) = (&scene.sandbox, scene.replica.url());
@@ -126,7 +101,7 @@ fn every_command_works_and_a_query_fetches_little() {
 
 #[test]
 fn without_the_right_key_nothing_is_written_and_nothing_is_blamed() {
-    let mut scene = Scene::new(Kind::Folder);
+    let mut scene = with_rows(Kind::Folder);
     scene.once(&WITH_ONE).ok();
     scene.app.step();
     let (sandbox, url, before) = (&scene.sandbox, scene.replica.url(), scene.replica.listing());
@@ -162,7 +137,7 @@ fn without_the_right_key_nothing_is_written_and_nothing_is_blamed() {
 
 #[test]
 fn an_altered_file_is_damage_and_is_mended() {
-    let mut scene = Scene::new(Kind::Folder);
+    let mut scene = with_rows(Kind::Folder);
     scene.once(&WITH_ONE).ok();
     let newest = scene.replica.ltx_keys(0).pop().unwrap();
     let mut altered = scene.replica.get(&newest).unwrap();
@@ -178,7 +153,7 @@ fn an_altered_file_is_damage_and_is_mended() {
 
 #[test]
 fn turning_it_on_and_changing_the_key_lose_no_point() {
-    let mut scene = Scene::new(Kind::Folder);
+    let mut scene = with_rows(Kind::Folder);
     let mut points = Vec::new();
     let mut keep = |scene: &mut Scene, tag: &'static str, keys: &[&str]| {
         scene.app.step();
@@ -218,7 +193,7 @@ fn turning_it_on_and_changing_the_key_lose_no_point() {
 
 #[test]
 fn what_is_buried_as_encryption_begins_is_tagged_encrypted() {
-    let mut scene = Scene::new(Kind::Folder);
+    let mut scene = with_rows(Kind::Folder);
     scene.once(&[]).ok();
     let (rows, plain) = (sqlite::rows(&scene.app.path), content_keys(&scene.replica));
     scene.app = App::open(scene.sandbox.path("other.db"));
@@ -269,7 +244,7 @@ fn a_config_is_encrypted_as_a_whole_with_the_replicas_that_nothing_writes() {
 
 #[test]
 fn a_restore_outlives_the_rewriting_of_its_files() {
-    let scene = Scene::new(Kind::S3);
+    let scene = with_rows(Kind::S3);
     scene.once(&[]).ok();
     scene.once(&WITH_ONE).ok();
     let (proxy, proxied) = scene.replica.proxied();
@@ -286,7 +261,7 @@ fn a_restore_outlives_the_rewriting_of_its_files() {
 #[test]
 fn a_running_plain_writer_adds_nothing_once_the_replica_is_encrypted() {
     for frees_its_name in [false, true] {
-        let mut scene = Scene::new(Kind::Folder);
+        let mut scene = with_rows(Kind::Folder);
         // With so short a retention, each upload has a listing beside it.
         let retention = if frees_its_name { "l0-retention: 2ms" } else { "" };
         let settings = format!("{NO_COMPACTION}\n{retention}");

@@ -146,6 +146,25 @@ fn a_replica_that_looks_empty_is_never_passed_over_in_silence() {
 }
 
 #[test]
+fn restore_all_reports_the_replicas_that_it_passed_over() {
+    let story = Story::new();
+    story.configure("");
+    story.commit(DB);
+    story.once(DB).assert_ok();
+    let restore_all =
+        |flags: &str| story.command(OTHER, &format!("restore -all -force {flags}")).ok();
+    let report = restore_all("-json").json();
+    assert_eq!((&report[0]["replica"], report[0].get("passed_over")), (&json!("near"), None));
+
+    story.near.clear();
+    let report = &restore_all("-json").json()[0];
+    let why = format!("replica near is empty, at {}", story.near.url());
+    assert_eq!((&report["replica"], &report["passed_over"]), (&json!("far"), &json!([why])));
+    assert!(restore_all("").stdout.contains(&format!(", from replica far; {why}")));
+    assert!(story.rows(OTHER) == story.rows(DB));
+}
+
+#[test]
 fn the_newer_replica_is_known_after_the_former_writers_files_have_expired() {
     let story = Story::new();
     story.leave_far_behind(|_| story.commit(DB));

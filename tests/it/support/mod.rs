@@ -2,6 +2,7 @@
 
 pub use testkit::*;
 
+pub mod one_replica;
 mod self_test;
 mod snapshot;
 pub use snapshot::assert_snapshot;

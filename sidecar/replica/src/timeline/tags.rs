@@ -15,7 +15,7 @@ use base::{Code, Context, Error, Kind, Result, Txid, printable};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use store::{Put, SharedStore, Written};
+use store::{Put, SharedStore, Written, put_noting_doubt};
 
 use super::points::{Point, State};
 use super::wanted::{Wanted, is_name_character};
@@ -265,13 +265,9 @@ impl Tags {
     async fn write(&self, tag: &Tag, how: Put) -> Result<Written> {
         let key = self.key(&tag.name);
         let record = |tag: &Tag| serde_json::to_vec(tag).map(Into::into).map_err(Error::failed);
-        let written = match self.store.put_once(&key, record(tag)?, how).await {
-            Err(Error { kind: Kind::Unavailable, .. }) => {
-                self.store.put(&key, record(&Tag { resent: true, ..tag.clone() })?, how).await
-            }
-            answered => answered,
-        };
-        written.during(|| format!("write the tag {}", tag.name))
+        let records = [record(tag)?, record(&Tag { resent: true, ..tag.clone() })?];
+        let sent = put_noting_doubt(&self.store, &key, records, how).await;
+        Ok(sent.during(|| format!("write the tag {}", tag.name))?.written)
     }
 
     /// By name. The inner errors are those of damaged records.
