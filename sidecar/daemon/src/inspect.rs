@@ -311,7 +311,13 @@ async fn compare(
     let replica = Replica::new(location.open(RetryPolicy::Brief), "");
     let deadline = Instant::now() + (settings.sync_interval + LAG_TOLERANCE).min(WATCH_TIME_MAX);
     let node = settings.state_dir.node();
-    let first = newest(&replica).await?;
+    let first = match newest(&replica).await {
+        // The state folder is Litestream 0.3's.
+        Err(error) if node.is_none() && error.has_code(Code::ReplicaLayoutUnsupported) => {
+            return Ok(Finding::plain("not initialized", None).because(error));
+        }
+        first => first?,
+    };
     let mut latest = first;
     loop {
         let txid = latest.map(|newest| newest.max);

@@ -68,5 +68,8 @@ fn verify_compares_it_with_the_database_and_status_names_it() {
     assert_eq!(report["files"], old.replica.keys().len());
     old.app.step();
     old.command(&sandbox, "verify --wait 1ms").run().assert_code(1).assert_says("differs");
-    old.command(&sandbox, "status").run().assert_says("Litestream 0.3");
+    old.command(&sandbox, "status")
+        .ok()
+        .assert_says("not initialized")
+        .assert_says("Litestream 0.3");
 }

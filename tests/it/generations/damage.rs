@@ -1,8 +1,8 @@
 //! Lost and damaged files.
 
-use std::io::{Read, Write};
+use std::io::Read;
 
-use lz4_flex::frame::{FrameDecoder, FrameEncoder};
+use lz4_flex::frame::FrameDecoder;
 
 use super::*;
 
@@ -12,9 +12,7 @@ fn rewrite(replica: &Backend, key: &str, change: impl FnOnce(&mut Vec<u8>)) {
     let mut content = Vec::new();
     FrameDecoder::new(&replica.get(key).unwrap()[..]).read_to_end(&mut content).unwrap();
     change(&mut content);
-    let mut encoder = FrameEncoder::new(Vec::new());
-    encoder.write_all(&content).unwrap();
-    replica.put(key, encoder.finish().unwrap());
+    replica.put(key, compressed(&content));
 }
 
 #[test]
@@ -108,9 +106,8 @@ fn a_later_snapshot_spares_earlier_segments_and_those_stand_in_for_it() {
     replica.put(&snapshot, "damaged");
     sandbox.assert_restores(&app.path, &replica);
 
-    replica.put(&snapshot, replica.get(&replica.keys()[0]).unwrap());
     let image = sqlite::image(sandbox.restore(Tool::Ours, &replica, &["-index", "1"]));
-    rewrite(&replica, &snapshot, |content| *content = image);
+    replica.put(&snapshot, compressed(&image));
     replica.delete(&states[0].1);
     sandbox.assert_restores(&app.path, &replica);
 }

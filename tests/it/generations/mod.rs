@@ -6,6 +6,7 @@ mod restoring;
 mod upgrading;
 
 use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -100,6 +101,12 @@ fn copy_of(sandbox: &Sandbox, replica: &Backend, kind: Kind) -> Backend {
     let copy = sandbox.backend(kind);
     replica.keys().iter().for_each(|key| copy.put(key, replica.get(key).unwrap()));
     copy
+}
+
+fn compressed(content: &[u8]) -> Vec<u8> {
+    let mut encoder = lz4_flex::frame::FrameEncoder::new(Vec::new());
+    encoder.write_all(content).unwrap();
+    encoder.finish().unwrap()
 }
 
 fn set_time(replica: &Backend, key: &str, time: SystemTime) {

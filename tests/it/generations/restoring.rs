@@ -69,10 +69,34 @@ fn a_time_or_an_index_gives_the_state_of_then() {
         .ok();
     assert_same_bytes(&theirs, sandbox.restore(Tool::Ours, &replica, &flags));
     assert_same_bytes(&theirs, sandbox.restore(Tool::Ours, &replica, &["-index", "00000001"]));
+    restore(&sandbox, &sandbox.backend(Kind::Folder), &["-if-replica-exists", "-index", "1"])
+        .0
+        .assert_ok();
     assert_fails(&sandbox, &replica, &["-index", "ff"], "has no index 000000ff");
     assert_fails(&sandbox, &replica, &["-generation", "0123456789abcdef"], flags[1]);
     assert_fails(&sandbox, &replica, &["-txid", "0000000000000001"], "have no TXIDs");
     assert_fails(&sandbox, &replica, &["-index", "1", "-at", "latest"], "cannot use");
+}
+
+#[test]
+fn a_snapshot_is_not_used_for_a_point_from_before_it() {
+    let sandbox = Sandbox::new();
+    let Old { replica, states, .. } = Old::written(&sandbox);
+    let (first, (rows, segment)) = (&replica.keys()[0], &states[1]);
+    // As when it was taken at the end of the second index.
+    let image = sqlite::image(sandbox.restore(Tool::Ours, &replica, &["-index", "1"]));
+    let snapshot = first.replace("00000000.snapshot", "00000001.snapshot");
+    replica.put(&snapshot, compressed(&image));
+    touch(&replica, &snapshot);
+    let position = segment.rsplit_once('/').unwrap().1.trim_end_matches(".wal.lz4");
+    let id = format!("0.3-{}-{position}", generation_of(first));
+    let history = || sandbox.sidecar(["history", "--replica", &replica.url()]).ok().stdout;
+    assert!(history().contains(&id));
+    assert_gives(&sandbox, &replica, &["-at", &id], rows);
+
+    replica.delete(first);
+    assert!(!history().contains(&id));
+    assert_fails(&sandbox, &replica, &["-at", &id], "no snapshot from that early");
 }
 
 #[test]

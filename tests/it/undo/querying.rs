@@ -1,5 +1,7 @@
 //! `query`.
 
+use std::path::PathBuf;
+
 use super::*;
 
 #[test]

@@ -40,6 +40,21 @@ fn parse(text: impl AsRef<[u8]>) -> Result<Config> {
 }
 
 #[test]
+fn the_keys_of_litestream_0_3_on_an_only_replica_count_where_they_keep_more() {
+    let hours = |keys: &str| {
+        let yaml = format!("dbs: [{{path: /a.db, replicas: [{{url: 'gcs://b/p', {keys}}}]}}]");
+        let only = parse(&yaml).unwrap().databases()[0].replications().remove(0);
+        assert_eq!(only.location.to_string(), "gs://b/p");
+        let policy = only.settings.maintenance.unwrap();
+        [policy.snapshot_interval, policy.snapshot_retention].map(|it| it.as_secs() / 3600)
+    };
+    assert_eq!(hours("snapshot-interval: 6h, retention: 72h"), [6, 72]);
+    assert_eq!(hours("snapshot-interval: 48h, retention: 1h"), [24, 24]);
+    assert_eq!(hours("retention: 72h, snapshot: {retention: 30h}"), [24, 30]);
+    assert_eq!(hours("retention: 7d"), [24, 24]);
+}
+
+#[test]
 fn every_part_of_a_config_arrives() {
     let config = parse(FULL).unwrap();
     assert_eq!(config.warnings, [""; 0]);

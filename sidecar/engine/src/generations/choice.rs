@@ -43,6 +43,7 @@ pub async fn choose(
     let before = if let Target::Time(time) = target { Some(time) } else { None };
     let is_newest = || are_newest(replica, &catalog, &generations, scratch_dir);
     let plan = match target {
+        _ if generations.is_empty() && catalog.is_empty() => None,
         _ if pick != Pick::default() => Some(picked(replica, &generations, pick, before).await?),
         _ if generations.is_empty() => None,
         Target::Txid(_) if catalog.is_empty() => {

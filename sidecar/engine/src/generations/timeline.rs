@@ -42,7 +42,10 @@ fn entries(generation: &Generation) -> Vec<Entry> {
         }
         match wanted.take() {
             Some(index) if (index, 0) == (first.index, first.offset) => {
-                entries.extend(of_index.iter().map(|it| Entry::Point(point(generation.name, it))));
+                let is_too_early =
+                    |it: &&[Stored]| generation.snapshots[0].may_be_ahead(Some(&it[0]), &it[1]);
+                let points = &of_index[of_index.windows(2).take_while(is_too_early).count()..];
+                entries.extend(points.iter().map(|it| Entry::Point(point(generation.name, it))));
                 wanted = index.checked_add(1);
             }
             Some(index) => {

@@ -41,6 +41,14 @@ pub struct Plan {
     pub fallback: Option<Box<Plan>>,
 }
 
+impl Stored {
+    /// Whether this snapshot may hold commits from after the segment `last`, which `next` follows.
+    /// A replay up to `last` would then mix two states.
+    pub fn may_be_ahead(&self, last: Option<&Self>, next: &Self) -> bool {
+        next.at.index == self.at.index && last.is_none_or(|last| last.time < self.time)
+    }
+}
+
 impl Generation {
     /// Each file comes with the part of its key that follows the generation's name.
     pub(super) fn new(name: Name, files: &[(&str, &Entry)]) -> Self {
@@ -89,11 +97,10 @@ impl Generation {
         };
         let (segments, later) = self.segments.split_at(count(&self.segments));
         let mut snapshots = &self.snapshots[..count(&self.snapshots)];
-        // A snapshot may hold commits that were uploaded only after it, and so are left out here.
-        if let ([earlier @ .., snapshot], Some(segment), Some(_)) =
-            (snapshots, segments.last(), before)
-            && snapshot.time > segment.time
-            && !(earlier.is_empty() || later.is_empty())
+        if let [earlier @ .., snapshot] = snapshots
+            && later.first().is_some_and(|next| snapshot.may_be_ahead(segments.last(), next))
+            // What came before a time that follows the snapshot has as a rule been uploaded by then.
+            && !(earlier.is_empty() && before.is_some())
         {
             snapshots = earlier;
         }
