@@ -154,11 +154,11 @@ fn restore_all_reports_the_replicas_that_it_passed_over() {
     let restore_all =
         |flags: &str| story.command(OTHER, &format!("restore -all -force {flags}")).ok();
     let report = restore_all("-json").json();
-    assert_eq!((&report[0]["replica"], report[0].get("passed_over")), (&json!("near"), None));
+    assert_eq!((&report[0]["status"], report[0].get("passed_over")), (&json!("restored"), None));
 
     story.near.clear();
     let report = &restore_all("-json").json()[0];
-    let why = format!("replica near is empty, at {}", story.near.url());
+    let why = format!("replica near is empty, at {}", story.near.folder().display());
     assert_eq!((&report["replica"], &report["passed_over"]), (&json!("far"), &json!([why])));
     assert!(restore_all("").stdout.contains(&format!(", from replica far; {why}")));
     assert!(story.rows(OTHER) == story.rows(DB));
