@@ -114,6 +114,7 @@ codes! {
         BucketCredentialsRejected = "bucket_credentials_rejected", Failed, "Credentials are missing, wrong or expired";
         BucketAccessDenied = "bucket_access_denied", Failed, "The store or the folder denied access";
         BucketNotFound = "bucket_not_found", Failed, "The bucket does not exist";
+        HostKeyRejected = "host_key_rejected", Failed, "The SFTP server's key is not the known one, or cannot be remembered";
         BucketLacksCreateOnly = "bucket_lacks_create_only", Refused, "The provider has no conditional writes, which `write` and `-lease` need";
         ReplicaPathAmbiguous = "replica_path_ambiguous", Refused, "Two spellings of the path each hold a replica";
     }

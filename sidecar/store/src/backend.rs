@@ -7,7 +7,7 @@ use std::time::Duration;
 use base::Result;
 
 use crate::SharedStore;
-use crate::names::{go_join, key_prefix};
+use crate::names::{go_join, key_prefix, split_host};
 use crate::retry::RetryPolicy;
 use crate::setting::Setting;
 
@@ -24,6 +24,7 @@ pub struct Description {
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
     pub layout: Layout,
+    pub naming: Naming,
     /// Reached over a network. Otherwise it is a folder, whose path is a local path.
     pub remote: bool,
     /// A listing cannot miss both a key that is created during it and one deleted after that.
@@ -32,6 +33,8 @@ pub struct Capabilities {
     pub lists_stamps: bool,
     /// A killed writer leaves a file that no listing shows. It goes with any deletion beside it.
     pub leaves_temp_files: bool,
+    /// False where no server promises what a lease needs, so that there is nothing to find out.
+    pub may_hold_leases: bool,
     /// How long to leave between two writes of one key, to stay within the provider's limit.
     pub rewrite_interval: Duration,
 }
@@ -40,12 +43,32 @@ impl Capabilities {
     /// Those of a typical bucket.
     pub(crate) const BUCKET: Self = Self {
         layout: Layout::Nested,
+        naming: Naming::BucketAndPath,
         remote: true,
         lists_atomically: true,
         lists_stamps: true,
         leaves_temp_files: false,
+        may_hold_leases: true,
         rewrite_interval: Duration::ZERO,
     };
+
+    /// Those of a server's files.
+    pub(crate) const FILES: Self = Self {
+        naming: Naming::Path,
+        lists_atomically: false,
+        lists_stamps: false,
+        leaves_temp_files: true,
+        ..Self::BUCKET
+    };
+}
+
+/// Which keys of a config say where on a server a replica is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Naming {
+    BucketAndPath,
+    Path,
+    /// Litestream ignores `path`, so only a URL can name a place within the bucket.
+    Bucket,
 }
 
 /// How Litestream names the folders of a replica's levels on a back end.
@@ -69,7 +92,7 @@ pub struct Variables {
 
 /// The part of a location that every back end has.
 pub(crate) struct Place<'a> {
-    /// Empty for a folder.
+    /// Empty where there are no buckets.
     pub bucket: &'a str,
     /// A folder's path, or what goes before every key in a bucket.
     pub root: &'a OsStr,
@@ -84,11 +107,26 @@ pub(crate) trait Driver {
         Vec::new()
     }
 
-    /// Splits what lies between a URL's `://` and `?` into the bucket and the path as typed, and
+    /// The keys of the settings that `user:password@` in a URL stands for.
+    fn login_keys(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Splits what lies between a URL's `://`, or its login, and `?` into the bucket and the path as typed, and
     /// takes any setting that the host implies.
-    fn split_url<'a>(&mut self, text: &'a str) -> Result<(String, &'a str)> {
-        let (bucket, path) = text.split_at(text.find('/').unwrap_or(text.len()));
+    fn split_url<'a>(&mut self, _scheme: &str, text: &'a str) -> Result<(String, &'a str)> {
+        let (bucket, path) = split_host(text);
         Ok((bucket.into(), path))
+    }
+
+    /// The start of a URL, up to its path and without a login, where that is more than the bucket.
+    fn origin(&self, _bucket: &str) -> Option<String> {
+        None
+    }
+
+    /// A config's `path`, as a URL would have it.
+    fn configured_path(&self, path: &str) -> String {
+        path.into()
     }
 
     /// The roots at which a replica may lie, with Litestream's first. `typed` is its `path`, or the

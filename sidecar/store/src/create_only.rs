@@ -55,6 +55,10 @@ impl CreateOnly {
         *lock(&self.support) = Some(support);
     }
 
+    pub(crate) fn is_known(&self) -> bool {
+        lock(&self.support).is_some()
+    }
+
     pub(crate) fn is_lacking(&self) -> bool {
         lock(&self.support).is_some_and(|support| support != Support::Enforced)
     }
@@ -93,6 +97,14 @@ pub async fn check(store: &SharedStore, prefix: &str, memo: &Path) -> Result<boo
 /// For a lease: fails unless the store enforces create-only writes. From now on, so does every
 /// create-only write that turns out to be unable to keep its promise.
 pub async fn require(store: &SharedStore, memo: Option<&Path>) -> Result<()> {
+    if !store.capabilities().may_hold_leases {
+        let name = store.backend().name();
+        let message = format!(
+            "a store of type {name} cannot hold a lease: it does not promise that of two \
+             create-only writes exactly one wins"
+        );
+        return Err(Error { message, ..lacking() });
+    }
     let is_lacking = match store.create_only().await? {
         Some(known) => {
             known.required.store(true, Ordering::Relaxed);

@@ -52,6 +52,12 @@ pub(super) fn no_source(key: &str) -> Error {
     Error::not_found(format!("cannot copy {}: it does not exist", printable(key)))
 }
 
+/// A reply that is not of the protocol, such as a web page.
+pub(super) fn not_speaking(protocol: &str, sign: impl Display) -> Error {
+    let sign: String = printable(&sign.to_string()).chars().take(200).collect();
+    Error::failed(format!("the endpoint does not answer as {protocol} does ({sign})"))
+}
+
 /// Classifies a reply by its HTTP status. `said` is the provider's own text.
 pub(super) fn of_status(status: u16, said: &str) -> Error {
     of_status_meaning(status, status, said)

@@ -1,7 +1,11 @@
-//! One HTTP exchange, with its progress reported. Both providers' clients send through here.
+//! One HTTP exchange, with its progress reported. Every provider's client sends through here.
 
 use std::convert::Infallible;
 use std::fmt::{self, Debug};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::pin::Pin;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -43,7 +47,7 @@ pub const NETWORK_VARIABLES: &[&str] = &[
 ];
 /// How long an unused connection is kept, if the provider keeps it too.
 const IDLE_TIMEOUT: Duration = Duration::from_mins(15);
-const FRAME_BYTES: usize = 64 << 10;
+const FRAME_BYTES: u64 = 64 << 10;
 /// Bytes sent within this time only fill socket buffers, even if nothing answers, so they are no
 /// progress.
 const BUFFER_FILL_TIME: Duration = Duration::from_millis(250);
@@ -149,18 +153,22 @@ impl Http {
 
     /// Sends a request and reads the whole reply, whatever its status.
     pub async fn exchange(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        self.exchange_content(request.map(Content::Bytes)).await
+    }
+
+    pub async fn exchange_content(&self, request: Request<Content>) -> Result<Response<Bytes>> {
         let (mut head, content) = request.into_parts();
         // Google answers 411 to a request with no body that does not say so.
-        if content.is_empty() && [Method::POST, Method::PUT].contains(&head.method) {
+        if content.length() == 0 && [Method::POST, Method::PUT].contains(&head.method) {
             head.headers.insert(CONTENT_LENGTH, 0.into());
         }
         let url = url_of(&head.uri)?;
         let client = self.client(url.scheme() == "https", is_direct(&url)).await?;
         let (progress, sending) = (Progress::current(), Progress::default());
-        let grace = (content.len() as u64).min(BUFFERED_BYTES_MAX) / DRAIN_BYTES_PER_SECOND
+        let grace = content.length().min(BUFFERED_BYTES_MAX) / DRAIN_BYTES_PER_SECOND
             + WORK_BYTES.try_get().unwrap_or(0) / WORK_BYTES_PER_SECOND;
         let mut request = client.request(head.method, url.clone()).headers(head.headers);
-        if !content.is_empty() {
+        if content.length() > 0 {
             let listeners = [progress.clone(), sending.clone()];
             request =
                 request.body(reqwest::Body::wrap(Outgoing { content, listeners, began: None }));
@@ -248,33 +256,61 @@ async fn report_hidden_progress(
     }
 }
 
+/// What is left to send of a request's body.
+#[derive(Clone)]
+pub enum Content {
+    Bytes(Bytes),
+    File(Arc<File>, Range<u64>),
+}
+
+impl Content {
+    pub fn length(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::File(_, range) => range.end - range.start,
+        }
+    }
+
+    fn take(&mut self, length: usize) -> io::Result<Bytes> {
+        match self {
+            Self::Bytes(bytes) => Ok(bytes.split_to(length)),
+            Self::File(file, range) => {
+                let mut piece = vec![0; length];
+                file.read_exact_at(&mut piece, range.start)?;
+                range.start += length as u64;
+                Ok(piece.into())
+            }
+        }
+    }
+}
+
 /// A request body that reports each piece that the connection takes.
 struct Outgoing {
-    content: Bytes,
+    content: Content,
     listeners: [Progress; 2],
     began: Option<Instant>,
 }
 
 impl http_body::Body for Outgoing {
     type Data = Bytes;
-    type Error = Infallible;
+    type Error = io::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         _: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         if self.began.get_or_insert_with(Instant::now).elapsed() > BUFFER_FILL_TIME {
             self.listeners.iter().for_each(Progress::report);
         }
-        let length = self.content.len().min(FRAME_BYTES);
-        Poll::Ready((length > 0).then(|| Ok(Frame::data(self.content.split_to(length)))))
+        let length = self.content.length().min(FRAME_BYTES) as usize;
+        Poll::Ready((length > 0).then(|| self.content.take(length).map(Frame::data)))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.content.is_empty()
+        self.content.length() == 0
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.content.len() as u64)
+        SizeHint::with_exact(self.content.length())
     }
 }

@@ -6,10 +6,25 @@
 //! A back end is a folder of this crate and a line of the list below. Its `mod.rs` has a
 //! `DESCRIPTION`, a `Settings` type that implements `Driver`, and a type that implements [`Store`].
 
+// A build that leaves back ends out has no use for some of what they share.
+#![cfg_attr(
+    not(all(
+        feature = "azure",
+        feature = "nats",
+        feature = "oss",
+        feature = "sftp",
+        feature = "webdav"
+    )),
+    allow(dead_code)
+)]
+
+#[cfg(feature = "azure")]
+mod azure;
 mod backend;
 mod cache;
 mod carrier;
 mod connections;
+mod copy;
 mod counted;
 pub mod create_only;
 mod failure;
@@ -21,20 +36,32 @@ mod http;
 mod keyed;
 mod layer;
 mod limited;
+mod link;
 mod location;
 mod memory;
 mod names;
+#[cfg(feature = "nats")]
+mod nats;
 mod objects;
+#[cfg(feature = "oss")]
+mod oss;
 mod resend;
+#[cfg(any(feature = "azure", feature = "oss"))]
+mod rest;
 mod retry;
 mod s3;
 mod setting;
+#[cfg(feature = "sftp")]
+mod sftp;
 mod spares;
 mod spellings;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod tree;
 mod warden;
+#[cfg(feature = "webdav")]
+mod webdav;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -47,9 +74,10 @@ use futures::stream::BoxStream;
 use jiff::Timestamp;
 
 use self::backend::Driver;
-pub use self::backend::{Capabilities, Description, Layout};
+pub use self::backend::{Capabilities, Description, Layout, Naming};
 pub use self::carrier::Carrier;
 pub use self::connections::Connections;
+pub use self::copy::ranges_of;
 use self::create_only::CreateOnly;
 pub use self::faulty::{Fault, faulty};
 pub use self::fetched::with_fetched;
@@ -64,17 +92,23 @@ pub use self::retry::{RetryPolicy, retrying};
 pub use self::setting::{Scope, Setting, Slot};
 pub use self::warden::{Warden, guarded};
 
-/// Makes the enums that have a variant for each back end.
+/// Makes the enums that have a variant for each back end. One that a build may leave out names its
+/// cargo feature, and the schemes of its URLs.
 macro_rules! backends {
-    ($($name:ident in $module:ident,)+) => {
+    ($($name:ident in $module:ident $(if $feature:literal for $schemes:expr)?,)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub enum Backend { $($name),+ }
+        pub enum Backend { $($(#[cfg(feature = $feature)])? $name),+ }
+
+        /// The cargo features, whether this build has them or not.
+        const FEATURES: &[(&str, &[&str])] = &[$($(($feature, &$schemes),)?)+];
 
         impl Backend {
-            pub const ALL: &[Self] = &[$(Self::$name),+];
+            pub const ALL: &[Self] = &[$($(#[cfg(feature = $feature)])? Self::$name),+];
 
             pub fn description(self) -> &'static Description {
-                match self { $(Self::$name => &$module::DESCRIPTION),+ }
+                match self {
+                    $($(#[cfg(feature = $feature)])? Self::$name => &$module::DESCRIPTION),+
+                }
             }
 
             pub fn name(self) -> &'static str {
@@ -86,24 +120,26 @@ macro_rules! backends {
             }
 
             fn default_settings(self) -> Settings {
-                match self { $(Self::$name => Settings::$name(Box::default())),+ }
+                match self {
+                    $($(#[cfg(feature = $feature)])? Self::$name => Settings::$name(Box::default())),+
+                }
             }
         }
 
         #[derive(Clone, Debug, PartialEq, Eq)]
-        enum Settings { $($name(Box<$module::Settings>)),+ }
+        enum Settings { $($(#[cfg(feature = $feature)])? $name(Box<$module::Settings>)),+ }
 
         impl Settings {
             fn backend(&self) -> Backend {
-                match self { $(Self::$name(_) => Backend::$name),+ }
+                match self { $($(#[cfg(feature = $feature)])? Self::$name(_) => Backend::$name),+ }
             }
 
             fn driver(&self) -> &dyn Driver {
-                match self { $(Self::$name(settings) => &**settings),+ }
+                match self { $($(#[cfg(feature = $feature)])? Self::$name(it) => &**it),+ }
             }
 
             fn driver_mut(&mut self) -> &mut dyn Driver {
-                match self { $(Self::$name(settings) => &mut **settings),+ }
+                match self { $($(#[cfg(feature = $feature)])? Self::$name(it) => &mut **it),+ }
             }
         }
     };
@@ -113,6 +149,11 @@ backends! {
     File in folder,
     S3 in s3,
     Gcs in gcs,
+    Azure in azure if "azure" for ["abs"],
+    Sftp in sftp if "sftp" for ["sftp"],
+    WebDav in webdav if "webdav" for ["webdav", "webdavs"],
+    Nats in nats if "nats" for ["nats"],
+    Oss in oss if "oss" for ["oss"],
 }
 
 pub type SharedStore = Arc<dyn Store>;
@@ -181,7 +222,8 @@ pub trait Store: Send + Sync {
         Keys::none()
     }
 
-    /// False once the provider is known to lack create-only writes. They then overwrite.
+    /// False once the provider is known to lack create-only writes. They then overwrite. A store that
+    /// looks for the name itself says true, and only [`create_only::require`] refuses it.
     fn has_create_only(&self) -> bool {
         true
     }

@@ -12,15 +12,14 @@ use serde_json::Value;
 use crate::backend::Place;
 use crate::counted::counted;
 use crate::keyed::with_keys;
-use crate::names::{ESCAPED, clean, endpoint_url, is_private, key_prefix};
+use crate::names::{ESCAPED, absolute, clean, endpoint_url, is_private, key_prefix};
 use crate::retry::{RetryPolicy, retrying};
 use crate::setting::{Setting, Slot};
 use crate::spellings::{Spelling, Spellings, list_each};
-use crate::{Backend, Entry, Keys, Settings, SharedStore};
+use crate::{Backend, Entry, FEATURES, Keys, Naming, Settings, SharedStore};
 
-/// Litestream's replica types that we lack.
-const UNSUPPORTED: [&str; 6] = ["abs", "sftp", "webdav", "webdavs", "nats", "oss"];
-const FORMS: &str = "use s3://bucket/prefix, gs://bucket/prefix, file:///folder or a folder's path";
+const FORMS: &str = "use a folder's path, or a URL such as s3://bucket/prefix; the other schemes are \
+                     file, gs, abs, sftp, webdav, webdavs, nats and oss";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Location {
@@ -48,7 +47,7 @@ enum Dialect {
 
 /// Equal for locations that are likely to be slow or down together.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Service(Backend, [Option<String>; 2]);
+pub struct Service(Backend, Option<String>, [Option<String>; 3]);
 
 impl Location {
     pub fn folder(path: impl Into<PathBuf>) -> Self {
@@ -63,18 +62,29 @@ impl Location {
 
     /// A replica from the `bucket` and `path` of a config. It is not yet validated.
     pub fn in_bucket(backend: Backend, bucket: String, path: &str) -> Self {
-        let typed = Some(Typed { path: Some(path.into()), ..Typed::default() });
-        Self { bucket, path: path.trim_matches('/').into(), typed, ..Self::blank(backend) }
+        let blank = Self::blank(backend);
+        let path = blank.settings.driver().configured_path(path);
+        let typed = Some(Typed { path: Some(path.clone()), ..Typed::default() });
+        Self { bucket, path: path.trim_matches('/').into(), typed, ..blank }
+    }
+
+    /// Gives it this bucket if its URL named none.
+    pub fn or_bucket(self, bucket: String) -> Self {
+        if self.bucket.is_empty() { Self { bucket, ..self } } else { self }
     }
 
     /// The back end of a replica `type`, or of a URL's scheme.
     pub fn backend_named(name: &str) -> Result<Backend> {
         // Litestream 0.3's spelling.
         let name = if name == "gcs" { "gs" } else { name };
-        let known = Backend::ALL.iter().copied().find(|backend| backend.name() == name);
-        known.ok_or_else(|| match UNSUPPORTED.contains(&name) {
-            true => Error::usage(format!("replica type {name:?} is not supported")),
-            false => Error::usage(format!("unknown replica type in config: {name:?}")),
+        let optional = FEATURES.iter().find(|(_, schemes)| schemes.contains(&name));
+        let wanted = optional.map_or(name, |(_, schemes)| schemes[0]);
+        let known = Backend::ALL.iter().copied().find(|backend| backend.name() == wanted);
+        known.ok_or_else(|| match optional {
+            Some((feature, _)) => Error::usage(format!(
+                "replica type {name:?} is not in this build; it needs the cargo feature {feature:?}"
+            )),
+            None => Error::usage(format!("unknown replica type in config: {name:?}")),
         })
     }
 
@@ -97,8 +107,10 @@ impl Location {
             refuse_secrets(text)?;
             return plain_path(text).map(Self::folder);
         };
-        let backend = Self::backend_named(&scheme.to_ascii_lowercase());
-        let backend = backend.map_err(|error| error.with_hint(FORMS))?;
+        let scheme = scheme.to_ascii_lowercase();
+        let backend = Self::backend_named(&scheme).map_err(|error| error.with_hint(FORMS))?;
+        let mut location = Self::blank(backend);
+        let rest = location.take_login(rest)?;
         let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
         refuse_secrets(&format!("{scheme}://{place}"))?;
         let typed =
@@ -107,8 +119,7 @@ impl Location {
             let folder = Self::folder(file_url(place, dialect)?);
             return Ok(Self { typed: typed(Some(place.into())), ..folder });
         }
-        let mut location = Self::blank(backend);
-        let (bucket, path) = location.settings.driver_mut().split_url(place)?;
+        let (bucket, path) = location.settings.driver_mut().split_url(&scheme, place)?;
         let decoded = percent_decode_str(path).decode_utf8();
         let decoded = decoded.map_err(|_| Error::usage("the replica URL's path is not UTF-8"))?;
         let tidy = clean(&decoded);
@@ -129,6 +140,35 @@ impl Location {
         Ok(location)
     }
 
+    /// Takes `user:password@` from what follows a URL's `://`, if the back end has a use for it.
+    fn take_login<'a>(&mut self, text: &'a str) -> Result<&'a str> {
+        let keys = self.settings.driver().login_keys();
+        if keys.is_empty() {
+            return Ok(text);
+        }
+        let (authority, after) = text.split_at(text.find(['/', '?']).unwrap_or(text.len()));
+        // Half of a password would otherwise be taken for a host or a path, and be printed.
+        if authority.contains(':') && after.contains('@') {
+            return Err(Error::usage("cannot tell where the password in the replica URL ends")
+                .with_hint("write / as %2F and ? as %3F in a password, and @ as %40 in a path"));
+        }
+        let Some((login, _)) = authority.rsplit_once('@') else { return Ok(text) };
+        let parts: Vec<_> = login.splitn(2, ':').collect();
+        if parts.len() > keys.len() {
+            return Ok(text);
+        }
+        for (key, part) in keys.iter().zip(parts).filter(|(_, part)| !part.is_empty()) {
+            self.set(key, &percent_decode_str(part).decode_utf8_lossy())?;
+        }
+        Ok(&text[login.len() + 1..])
+    }
+
+    /// Sets what a config's key would, if the back end has such a setting.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let setting = self.settings().into_iter().find(|setting| setting.key == key);
+        setting.map_or(Ok(()), |mut setting| setting.set(key, value))
+    }
+
     /// Sets what a URL's parameter would. False if the back end has no such setting.
     pub fn set_parameter(&mut self, name: &str, value: &str) -> Result<bool> {
         let mut settings = self.settings();
@@ -139,6 +179,9 @@ impl Location {
             && is_private(&endpoint_url(value)?)
             && !value.contains("://");
         let scheme = if is_plain_http { "http://" } else { "" };
+        // No key has a space: these were plus signs that nobody escaped.
+        let is_key = matches!(setting.slot, Slot::Secret(_));
+        let value = if is_key { value.replace(' ', "+") } else { value.into() };
         setting.set(name, &format!("{scheme}{value}")).map(|()| true)
     }
 
@@ -158,18 +201,20 @@ impl Location {
         value.as_str().map(String::from)
     }
 
-    pub fn secret(&self, key: &str) -> Option<Secret> {
-        self.clone().settings().into_iter().find_map(|setting| match setting.slot {
-            Slot::Secret(value) if setting.key == key => value.take(),
+    /// The key of each setting that is a secret, and its value.
+    pub fn secrets(&self) -> Vec<(&'static str, Option<Secret>)> {
+        let secret = |setting: Setting| match setting.slot {
+            Slot::Secret(value) => Some((setting.key, value.take())),
             _ => None,
-        })
+        };
+        self.clone().settings().into_iter().filter_map(secret).collect()
     }
 
     pub fn backend(&self) -> Backend {
         self.settings.backend()
     }
 
-    /// Empty for a folder.
+    /// Empty where there are no buckets.
     pub fn bucket(&self) -> &str {
         &self.bucket
     }
@@ -185,7 +230,14 @@ impl Location {
     }
 
     pub fn service(&self) -> Service {
-        Service(self.backend(), ["endpoint", "region"].map(|key| self.text(key)))
+        let settings = ["endpoint", "region", "account-name"].map(|key| self.text(key));
+        Service(self.backend(), self.settings.driver().origin(""), settings)
+    }
+
+    /// Its URL, up to the path.
+    fn origin(&self) -> String {
+        let plain = || format!("{}://{}", self.backend().name(), self.bucket);
+        self.settings.driver().origin(&self.bucket).unwrap_or_else(plain)
     }
 
     /// The same bucket and settings at exactly this path, as for a datastore.
@@ -223,12 +275,12 @@ impl Location {
 
     /// Refuses settings that cannot work, and names them.
     pub fn validate(&self) -> Result<()> {
-        let name = self.backend().name();
+        let (name, naming) = (self.backend().name(), self.backend().capabilities().naming);
         match self.local_path() {
             Some(path) if path.as_os_str().is_empty() => {
                 Err(Error::usage(format!("{name} replica path required")))
             }
-            None if self.bucket.is_empty() => {
+            None if self.bucket.is_empty() && naming != Naming::Path => {
                 Err(Error::usage(format!("bucket required for {name} replica")))
             }
             _ => {
@@ -250,7 +302,7 @@ impl Location {
         let mut query: Vec<String> = self.public_settings().into_iter().map(parameter).collect();
         query.sort();
         let mark = if query.is_empty() { "" } else { "?" };
-        format!("{}://{}{slash}{path}{mark}{}", self.backend().name(), self.bucket, query.join("&"))
+        format!("{}{slash}{path}{mark}{}", self.origin(), query.join("&"))
     }
 
     /// Makes no request. Stores that are reached the same way share connections and credentials.
@@ -315,7 +367,7 @@ impl Location {
 impl Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.local_path().is_none() {
-            write!(f, "{}://{}/", self.backend().name(), printable(&self.bucket))?;
+            write!(f, "{}/", printable(&self.origin()))?;
         }
         f.write_str(&printable(&self.path.to_string_lossy()))
     }
@@ -348,12 +400,7 @@ fn plain_path(text: &str) -> Result<PathBuf> {
         return Err(Error::usage(format!("invalid replica URL: \"{scheme}\" needs :// after it"))
             .with_hint("put ./ before the path if it does name a folder"));
     }
-    // A shell leaves the tilde of `--replica=~/folder` alone.
-    let path = match (text.strip_prefix("~/"), std::env::home_dir()) {
-        (Some(below), Some(home)) => home.join(below),
-        _ => text.into(),
-    };
-    Ok(std::path::absolute(path)?.components().collect())
+    absolute(text)
 }
 
 fn file_url(place: &str, dialect: Dialect) -> Result<PathBuf> {

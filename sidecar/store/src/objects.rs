@@ -5,10 +5,12 @@ use std::ops::Range;
 
 use base::{Error, Result};
 use bytes::{Bytes, BytesMut};
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
+use http::{Response, StatusCode};
 use jiff::Timestamp;
 
-use crate::{Chunks, Entry};
+use crate::{Chunks, Entry, clip};
 
 pub const CONTENT_TYPE: &str = "application/octet-stream";
 /// How many single deletions run at once.
@@ -30,6 +32,45 @@ pub fn byte_range(range: &Range<u64>) -> (u64, Option<u64>) {
     let largest = i64::MAX as u64 - 1;
     let first = range.start.min(largest);
     (first, (range.end <= largest).then(|| range.end.saturating_sub(1).max(first)))
+}
+
+/// The value of a `Range` header.
+pub fn range_header(range: &Range<u64>) -> String {
+    let (first, last) = byte_range(range);
+    format!("bytes={first}-{}", last.map(|last| last.to_string()).unwrap_or_default())
+}
+
+/// What was asked for with [`range_header`]. A server may ignore the range, and send everything.
+pub fn range_in(reply: &Response<Bytes>, range: &Range<u64>) -> Bytes {
+    match reply.status() {
+        StatusCode::PARTIAL_CONTENT => {
+            clip(reply.body(), &(0..range.end.saturating_sub(range.start)))
+        }
+        _ => clip(reply.body(), range),
+    }
+}
+
+/// Empty if it is missing or is not text.
+pub fn header<'a>(reply: &'a Response<Bytes>, name: &str) -> &'a str {
+    reply.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+/// A time as HTTP writes it, or as RFC 3339 does.
+pub fn time_in(text: &str) -> Option<Timestamp> {
+    let http = || jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(text.trim()).ok();
+    text.parse().ok().or_else(http)
+}
+
+/// Where there is no request that deletes many.
+pub fn delete_each<'a, F>(
+    keys: &'a [String],
+    delete: impl Fn(&'a str) -> F + Send + 'a,
+) -> BoxFuture<'a, Result<()>>
+where
+    F: Future<Output = Result<()>> + Send + 'a,
+{
+    let keys = stream::iter(keys).map(Ok);
+    Box::pin(keys.try_for_each_concurrent(DELETIONS_AT_ONCE, move |key| delete(key)))
 }
 
 /// Cuts content into parts of `size`, and one last part that is shorter and may be empty.

@@ -5,11 +5,12 @@
 //! back end reports such movement on the [`Progress`] of the attempt that it is running in.
 
 use std::num::NonZeroU32;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use base::clock::{SharedClock, SystemClock};
+use base::mutex::lock;
 use base::{Backoff, Code, Error, Kind, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -20,7 +21,7 @@ use crate::{SharedStore, failure, variable, warden};
 
 /// Silence is counted in ticks, so that time for which this process was stopped is not held against
 /// the provider.
-const TICK: Duration = Duration::from_millis(250);
+pub const TICK: Duration = Duration::from_millis(250);
 /// Replaces the policies' time without progress.
 pub const TIMEOUT_VARIABLE: &str = "SWAMP_SIDECAR_STORE_TIMEOUT_MS";
 const PAUSE_FIRST: Duration = Duration::from_millis(50);
@@ -82,6 +83,17 @@ impl Progress {
         self.0.store(true, Ordering::Relaxed);
     }
 
+    /// Runs work whose steps have deadlines of their own, so that the attempt's does not pass.
+    pub async fn left_to<T>(work: impl Future<Output = T>) -> T {
+        let mut work = Box::pin(work);
+        loop {
+            match tokio::time::timeout(TICK, &mut work).await {
+                Ok(outcome) => return outcome,
+                Err(_) => Self::current().report(),
+            }
+        }
+    }
+
     /// Whether progress was reported since the last call.
     pub fn take(&self) -> bool {
         self.0.swap(false, Ordering::Relaxed)
@@ -136,6 +148,13 @@ impl Retry {
         F: Future<Output = Result<T>>,
     {
         self.within(self.policy.limits(), 1, attempt).await
+    }
+
+    /// For a step of an upload that cannot be repeated, and still needs a deadline.
+    pub async fn once<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let step = Mutex::new(Some(step));
+        let attempt = || lock(&step).take().expect("there is one attempt");
+        self.within(Limits { attempts: 1, ..self.policy.limits() }, 1, attempt).await
     }
 
     /// In a guarded write, the attempts from number `permit_from` on need a permit of their own.

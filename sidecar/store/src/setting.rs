@@ -1,8 +1,11 @@
 //! A back end's settings, described so that URLs and config files can be read and written for it.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use base::{Error, Result, Secret, printable};
+
+use crate::names::absolute;
 
 pub struct Setting<'a> {
     /// The key in a config file. A URL may also spell it in camel or snake case.
@@ -24,6 +27,9 @@ pub enum Slot<'a> {
     Flag(&'a mut Option<bool>),
     Bytes(&'a mut Option<u64>),
     Count(&'a mut Option<usize>),
+    /// A local file. The path is absolute, since a sidecar has another working directory.
+    File(&'a mut Option<PathBuf>),
+    Files(&'a mut Vec<PathBuf>),
     /// Litestream has the setting, and we have no use for it.
     Unused,
 }
@@ -53,7 +59,7 @@ impl<'a> Setting<'a> {
         self.scope != Scope::Config && fold(name) == fold(self.key)
     }
 
-    /// Sets the value from a URL's parameter. `name` is as the user spelled it.
+    /// Sets the value from text. `name` is as the user spelled it.
     pub(crate) fn set(&mut self, name: &str, text: &str) -> Result<()> {
         let invalid = |expected: &str| {
             Error::usage(printable(&format!("{name}: must be {expected} (got \"{text}\")")))
@@ -61,8 +67,9 @@ impl<'a> Setting<'a> {
         let no_number = |_| invalid("a whole number");
         match &mut self.slot {
             Slot::Text(slot) => **slot = Some(text.into()),
-            // No key has a space: these were plus signs that nobody escaped.
-            Slot::Secret(slot) => **slot = Some(Secret::new(text.replace(' ', "+"))),
+            Slot::Secret(slot) => **slot = Some(Secret::new(text)),
+            Slot::File(slot) => **slot = Some(absolute(text)?),
+            Slot::Files(slot) => slot.push(absolute(text)?),
             Slot::Flag(slot) => match text.to_ascii_lowercase().as_str() {
                 "true" | "t" | "1" | "yes" => **slot = Some(true),
                 "false" | "f" | "0" | "no" => **slot = Some(false),
@@ -83,7 +90,8 @@ impl<'a> Setting<'a> {
             Slot::Flag(slot) => slot.map(Into::into),
             Slot::Bytes(slot) => slot.map(Into::into),
             Slot::Count(slot) => slot.map(Into::into),
-            Slot::Secret(_) | Slot::Unused => None,
+            Slot::File(slot) => slot.as_ref().map(|path| path.to_string_lossy().into()),
+            Slot::Secret(_) | Slot::Files(_) | Slot::Unused => None,
         }
     }
 }

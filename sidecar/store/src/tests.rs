@@ -48,12 +48,13 @@ fn options_survive_a_round_trip_and_secrets_do_not() {
          &sign-payload=false&requireContentMD5=0&storageClass=X&partSize=6000000&sseCustomerKey={key}"
     ))
     .unwrap();
-    assert_eq!(location.secret("sse-customer-key").unwrap().expose(), &key);
+    assert_eq!(location.secrets().pop().unwrap().1.unwrap().expose(), &key);
     let settings = location.public_settings();
     assert!(settings.contains(&("part-size", 6_000_000.into())) && settings.len() == 9);
     assert!(settings.contains(&("sign-payload", false.into())));
     let again = Location::parse(&location.url()).unwrap();
-    assert_eq!((again.public_settings(), again.secret("sse-customer-key")), (settings, None));
+    assert_eq!(again.public_settings(), settings);
+    assert!(again.secrets().iter().all(|(_, value)| value.is_none()));
     assert!(!format!("{location} {location:?}").contains("++"));
 }
 
@@ -68,7 +69,6 @@ fn a_bad_url_is_refused_with_its_cause() {
         ("s3:/b/p", "needs ://"),
         ("s3//b/p", "needs ://"),
         ("gcp://b/p", "unknown replica type"),
-        ("sftp://user:hunter2@h/p", "\"sftp\" is not supported"),
         ("s3://b/p&sseCustomerKey=hunter2", "credentials"),
         ("b/p?sseCustomerKey=hunter2", "credentials"),
         ("s3://id:hunter2/x@b/p", "credentials"),

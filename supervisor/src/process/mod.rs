@@ -38,7 +38,7 @@ use crate::sidecars::about::{
     ABOUT_ROUTE, About, COLLECT_ROUTE, SUPERSEDED_ROUTE, build_of, network_of,
 };
 use crate::sidecars::carry::{CARRY_ROUTE, relay};
-use crate::sidecars::environment::{CUSTOMER_KEY_VAR, Environment};
+use crate::sidecars::environment::{Environment, add_secrets};
 use crate::sidecars::presence::Presence;
 use crate::sidecars::{
     Arguments, CappedLog, HandOver, PrivateDir, Serve, SidecarLocks, config, pause,
@@ -128,9 +128,7 @@ fn open(
     lineage: Fence,
 ) -> Result<(Location, Datastore)> {
     let mut location = config::datastore_of(&configured.location, lineage)?.like(copy.db());
-    if let Ok(key) = std::env::var(CUSTOMER_KEY_VAR) {
-        location.set_parameter("sse-customer-key", &key)?;
-    }
+    add_secrets(&mut location)?;
     let datastore = Datastore::open(&location, SystemClock::shared())?;
     datastore.open_ahead(LOOK_REQUESTS);
     Ok((location, datastore))

@@ -7,7 +7,7 @@ use base::{Error, Result};
 use daemon::config::{Config, Replication, Variables};
 use datastore::Fence;
 use serde_json::{Value, json};
-use store::{Location, Scope, Slot};
+use store::{Location, Naming, Scope, Slot};
 
 /// Where a lineage's replica lies beneath its datastore.
 pub fn replica_of(datastore: &Location, lineage: Fence) -> Location {
@@ -56,7 +56,7 @@ pub fn text(
             }
         }
     }
-    match keys.is_empty() {
+    match keys.is_empty() || replica.backend().capabilities().naming != Naming::BucketAndPath {
         true => keys.push(("url", json!(replica.url()))),
         false => keys.extend(spelled_out.public_settings()),
     }
@@ -141,6 +141,9 @@ dbs:
             "s3://acme",
             "s3://acme/a/b?endpoint=http://localhost:1&forcePathStyle=false&partSize=6000000",
             "gs://acme/ds",
+            "abs://account@acme/ds?endpoint=http://localhost:3/account",
+            "sftp://me@nas:2222/srv/ds?keyPath=/keys/id",
+            "sftp://me@nas/~/ds",
             "gs://acme/d%20s?endpoint=http://localhost:2",
         ] {
             let (datastore, text) = config_for(url);

@@ -3,19 +3,29 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
+use base::Result;
 use sha2::{Digest, Sha256};
 use store::encryption::{IDENTITY_VAR, RECIPIENT_VAR};
 use store::{Backend, Location, NETWORK_VARIABLES};
 
 use crate::identity::HOSTNAME_FILE_VAR;
 
-/// Carries an SSE-C key from a datastore's URL, which may reach neither a file nor argv.
-pub const CUSTOMER_KEY_VAR: &str = "SWAMP_SIDECAR_SSE_CUSTOMER_KEY";
-
 /// A name that ends in `*` stands for all that begin so.
 const ALWAYS: &[&str] = &["HOME", "PATH", HOSTNAME_FILE_VAR];
 /// Those that name a file, which the sidecar would look for in its own working directory.
 const PATHS: &[&str] = &[HOSTNAME_FILE_VAR, "SSL_CERT_FILE"];
+
+/// Carries a key or a password from a datastore's URL, which may reach neither a file nor argv.
+fn secret_var(key: &str) -> String {
+    format!("SWAMP_SIDECAR_{}", key.to_ascii_uppercase().replace('-', "_"))
+}
+
+/// In a sidecar, gives its datastore the secrets that the config leaves out.
+pub fn add_secrets(location: &mut Location) -> Result<()> {
+    location.secrets().into_iter().try_for_each(|(key, _)| {
+        std::env::var(secret_var(key)).map_or(Ok(()), |value| location.set(key, &value))
+    })
+}
 
 fn is_among(patterns: &[&str], name: &str) -> bool {
     patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
@@ -30,8 +40,8 @@ impl Environment {
     /// What a sidecar of `location` needs of this process's environment.
     pub fn for_sidecar(location: &Location) -> Self {
         let mut kept = Self::keep(location.backend(), std::env::vars_os());
-        if let Some(key) = location.secret("sse-customer-key") {
-            kept.0.insert(CUSTOMER_KEY_VAR.into(), key.expose().into());
+        for (key, value) in location.secrets() {
+            kept.0.extend(value.map(|value| (secret_var(key), value.expose().into())));
         }
         // The keys themselves, since their file may have been a pipe, or may change.
         let keys = location.keys();

@@ -69,7 +69,7 @@ replicate -config missing.yml
 replicate -config typo.yml -once -log-level error
 replicate -config mcp.yml
 replicate -exec a|b a.db file:///r
-replicate a.db sftp://host/r
+replicate a.db sftp://127.0.0.1:1/r
 databases -config typo.yml
 databases -config duration.yml
 restore -config typo.yml other.db

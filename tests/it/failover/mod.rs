@@ -13,7 +13,7 @@ use std::net::SocketAddr;
 use crate::support::cluster::{Cluster, Instance};
 use crate::support::*;
 
-const PATIENT: &str = "lease-ttl: 10m";
+pub const PATIENT: &str = "lease-ttl: 10m";
 
 fn get(instance: &Instance, target: &str) -> http::Reply {
     let address: SocketAddr = wait_for("its address", || {

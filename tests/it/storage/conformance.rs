@@ -2,9 +2,8 @@
 
 use base::clock::SystemClock;
 use base::{Error, Kind as ErrorKind};
-use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use jiff::Timestamp;
+use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 use store::{self, Entry, Memory, Put, RetryPolicy, SharedStore, Written};
 
 use super::{WHOLE, chunks, locate, noise};
@@ -39,23 +38,63 @@ async fn gcs() {
     served(Kind::Gcs, 1010).await;
 }
 
+#[tokio::test]
+async fn azurite() {
+    served(Kind::Azure, 20).await;
+}
+
+/// A folder of 450 names takes more than one round of requests.
+#[tokio::test]
+async fn openssh() {
+    served(Kind::Sftp, 450).await;
+}
+
+#[tokio::test]
+async fn rclone_sftp() {
+    served(Kind::RcloneSftp, 20).await;
+}
+
+#[tokio::test]
+async fn rclone_webdav() {
+    served(Kind::WebDav, 20).await;
+}
+
+#[tokio::test]
+async fn apache() {
+    served(Kind::Apache, 20).await;
+}
+
+#[tokio::test]
+async fn nats() {
+    served(Kind::Nats, 20).await;
+}
+
+#[tokio::test]
+async fn oss() {
+    served(Kind::Oss, 110).await;
+}
+
 async fn served(kind: Kind, objects: usize) {
     let sandbox = Sandbox::new();
-    let place = sandbox.backend(kind);
+    let place = sandbox.backend(kind).with_prefix("data");
     let neighbour = place.with_prefix(&format!("{}2", place.prefix));
     neighbour.put("other", "not ours");
     let store = locate(&place).open(RetryPolicy::Long);
-    conforms(&store).await;
+    conforms_as(&store, !matches!(kind, Kind::RcloneSftp | Kind::WebDav | Kind::Apache)).await;
     lists_and_deletes(&store, objects).await;
     assert_eq!((place.keys().len(), neighbour.keys().len()), (0, 1));
 }
 
 /// Takes an empty store, and leaves it empty.
 pub async fn conforms(store: &SharedStore) {
+    conforms_as(store, true).await;
+}
+
+pub async fn conforms_as(store: &SharedStore, is_atomic: bool) {
     assert_eq!(store.list("").await.unwrap(), []);
     assert_eq!(store.children("").await.unwrap(), [""; 0]);
     reads_ranges(store).await;
-    creates_only_once(store).await;
+    creates_only_once(store, is_atomic).await;
     keeps_and_copies_stamps(store).await;
     takes_any_key(store).await;
     streams(store).await;
@@ -95,11 +134,13 @@ async fn reads_ranges(store: &SharedStore) {
     }
 }
 
-async fn creates_only_once(store: &SharedStore) {
+/// Where creating is not atomic, it refuses only a name that was taken earlier.
+async fn creates_only_once(store: &SharedStore, is_atomic: bool) {
     for round in 0..3 {
         let key = format!("race/{round}");
         let racers = (0..8).map(|racer| store.put(&key, vec![racer].into(), Put::CREATE));
-        let outcomes = try_join_all(racers).await.unwrap();
+        let racers = stream::iter(racers).buffered(if is_atomic { 8 } else { 1 });
+        let outcomes: Vec<_> = racers.try_collect().await.unwrap();
         let winners: Vec<u8> =
             (0..8).filter(|&n| outcomes[n as usize] == Written::Stored).collect();
         assert_eq!(store.get(&key, WHOLE).await.unwrap().unwrap(), winners);
@@ -109,18 +150,29 @@ async fn creates_only_once(store: &SharedStore) {
     assert_eq!(store.get("race/0", WHOLE).await, Ok(Some("replaced".into())));
 }
 
+fn recent(time: Timestamp) -> bool {
+    time.duration_until(Timestamp::now()).abs() < PATIENCE.try_into().unwrap()
+}
+
+#[track_caller]
+fn assert_stamp(store: &SharedStore, found: Option<Timestamp>, given: Timestamp) {
+    let rounded_up = TimestampRound::new().smallest(Unit::Second).mode(RoundMode::Ceil);
+    match store.backend().name() {
+        "webdav" => assert!(recent(found.unwrap())),
+        "sftp" => assert_eq!(found, given.round(rounded_up).ok()),
+        _ => assert_eq!(found, Some(given)),
+    }
+}
+
 async fn keeps_and_copies_stamps(store: &SharedStore) {
     let stamp: Timestamp = "2021-02-03T04:05:06.7Z".parse().unwrap();
-    let recent = |time: Timestamp| {
-        time.duration_until(Timestamp::now()).abs() < PATIENCE.try_into().unwrap()
-    };
     let how = Put { stamp: Some(stamp), ..Put::CREATE };
     assert_eq!(store.put("stamp/a +é", "abc".into(), how).await, Ok(Written::Stored));
     let source = store.list("stamp/").await.unwrap().remove(0);
     assert_eq!(source.size, 3);
-    match store.backend() {
-        store::Backend::S3 => assert!(recent(source.time)),
-        _ => assert_eq!(source.time, stamp),
+    match store.backend().name() {
+        "s3" | "oss" => assert!(recent(source.time)),
+        _ => assert_stamp(store, Some(source.time), stamp),
     }
     put(store, "stamp/taken", "old").await;
     assert!(recent(store.stamp("stamp/taken").await.unwrap().unwrap()));
@@ -129,7 +181,7 @@ async fn keeps_and_copies_stamps(store: &SharedStore) {
     }
     put(store, &source.key, "changed afterwards").await;
     for target in ["copies/new", "stamp/taken"] {
-        assert_eq!(store.stamp(target).await, Ok(Some(stamp)));
+        assert_stamp(store, store.stamp(target).await.unwrap(), stamp);
         assert_eq!(store.get(target, WHOLE).await, Ok(Some("abc".into())));
     }
     let missing = Entry { key: "stamp/none".into(), ..source };
@@ -164,7 +216,7 @@ async fn streams(store: &SharedStore) {
             assert_eq!(store.put_chunks(&key, other, how).await, Ok(Written::Exists));
         }
         assert!(store.get(&key, WHOLE).await.unwrap().unwrap() == content, "{length} bytes");
-        assert_eq!(store.stamp(&key).await, Ok(Some(stamp)));
+        assert_stamp(store, store.stamp(&key).await.unwrap(), stamp);
     }
     let cause = Error::damaged("the source broke");
     let broken = chunks(&noise(part + 1)).chain(stream::iter([Err(cause.clone())])).boxed();

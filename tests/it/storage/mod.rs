@@ -1,5 +1,6 @@
 //! The stores, against real servers, behind a faulty proxy, and against mocks of what providers do.
 
+mod azure;
 mod conformance;
 mod create_only;
 mod credentials;
@@ -7,15 +8,20 @@ mod faults;
 mod folder;
 mod google;
 mod mock;
+mod nats;
 mod network;
+mod other_stores;
 mod providers;
 mod secrets;
+mod sftp;
 mod spellings;
+mod urls;
+mod webdav;
 
-use base::Secret;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use store::{Chunks, Location, Slot};
+use store::{Chunks, Location};
+use testkit::servers;
 
 use crate::support::*;
 
@@ -26,8 +32,21 @@ pub fn locate(place: &Backend) -> Location {
     match place.kind {
         Kind::Folder => Location::parse(&place.url()).unwrap(),
         Kind::Gcs => gcs(&place.url(), &place.endpoint()),
+        Kind::Azure => with(&place.url(), "account-key", servers::AZURE_KEY),
+        Kind::Sftp | Kind::RcloneSftp => with(&place.url(), "host-key", &public_key("ed25519")),
+        Kind::WebDav | Kind::Apache | Kind::Nats => Location::parse(&place.url()).unwrap(),
         _ => s3_as(&place.url(), &place.env()[0].1, &place.env()[1].1),
     }
+}
+
+fn with(url: &str, key: &str, value: &str) -> Location {
+    let mut location = Location::parse(url).unwrap();
+    location.set(key, value).unwrap();
+    location
+}
+
+fn public_key(name: &str) -> String {
+    std::fs::read_to_string(servers::ssh_keys().join(format!("{name}.pub"))).unwrap().trim().into()
 }
 
 fn gcs(url: &str, endpoint: &str) -> Location {
@@ -39,14 +58,8 @@ fn s3(url: &str) -> Location {
 }
 
 fn s3_as(url: &str, id: &str, secret: &str) -> Location {
-    let mut location = Location::parse(url).unwrap();
-    for setting in location.settings() {
-        match (setting.key, setting.slot) {
-            ("access-key-id", Slot::Text(slot)) => *slot = Some(id.into()),
-            ("secret-access-key", Slot::Secret(slot)) => *slot = Some(Secret::new(secret)),
-            _ => {}
-        }
-    }
+    let mut location = with(url, "access-key-id", id);
+    location.set("secret-access-key", secret).unwrap();
     location
 }
 

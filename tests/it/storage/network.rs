@@ -12,7 +12,7 @@ pub const EMPTY_LISTING: &str =
     "<ListBucketResult><Name>bkt</Name><IsTruncated>false</IsTruncated></ListBucketResult>";
 
 /// A certificate and its key, as `openssl req -x509` makes them: self-signed, and marked as an authority.
-fn self_signed(sandbox: &Sandbox, name: &str, days: &str) -> [PathBuf; 2] {
+pub fn self_signed(sandbox: &Sandbox, name: &str, days: &str) -> [PathBuf; 2] {
     let [certificate, key, request] = [".crt", ".key", ".csr"].map(|end| sandbox.fresh_path(end));
     let extensions = format!("basicConstraints=critical,CA:TRUE\nsubjectAltName={name}\n");
     let extensions = sandbox.write_file(sandbox.fresh_path(".ext"), extensions);

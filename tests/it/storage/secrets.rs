@@ -54,7 +54,7 @@ fn a_mistake_in_a_config_does_not_print_its_secrets() {
     for replica in [
         format!("path: 's3://b/p?sseCustomerKey={KEY}'"),
         format!("url: 'b/p?sseCustomerKey={KEY}'"),
-        format!("url: 'sftp://me:{WORD}@host/p'"),
+        format!("url: 'sftp://me:{WORD}/x@127.0.0.1:1/p'"),
         format!("url: 's3://b/p', endpoint: 'http://me:{WORD}@127.0.0.1'"),
         format!("url: 's3://b/p', endpoint: 'http://127.0.0.1?token={WORD}'"),
         format!("url: 's3://b/p', secret-access-key:{WORD}"),

@@ -15,7 +15,7 @@ pub mod litestream03;
 pub mod peers;
 mod proxy;
 mod sandbox;
-mod servers;
+pub mod servers;
 pub mod sqlite;
 #[cfg(target_os = "linux")]
 mod usage;

@@ -74,6 +74,16 @@ pub fn without_conda() -> bool {
     env::var_os("TESTKIT_WITHOUT_CONDA").is_some()
 }
 
+/// Set by `scripts/test` on a machine that cannot unpack Debian's packages.
+pub fn without_debian() -> bool {
+    env::var_os("TESTKIT_WITHOUT_DEBIAN").is_some()
+}
+
+/// OpenSSH's, from conda-forge. A test that uses it has `openssh` in its name.
+pub fn ssh_keygen() -> PathBuf {
+    installed("files/bin/ssh-keygen")
+}
+
 /// `PATH` for the programs under test: the caller's, then the tools that it lacked.
 pub(crate) fn search_path() -> String {
     let [tools, age] = ["tools/bin", "age/bin"].map(|folder| cache().join(folder));

@@ -199,7 +199,7 @@ impl Sandbox {
     ) -> Replicator {
         let (db, control) = (self.path(db), Control::new(self.fresh_path(".sock")));
         let socket = format!("socket:\n  enabled: true\n  path: {:?}", control.path);
-        let entry = format!("dbs:\n  - path: {db:?}\n    replica:\n      url: {:?}", replica.url());
+        let entry = format!("dbs:\n  - path: {db:?}\n    replica:\n{}", replica.config_keys());
         let config =
             self.write_file(self.fresh_path(".yml"), format!("{socket}\n{entry}\n{settings}\n"));
         let daemon = self.tool(tool, ["replicate", "-config"]).arg(&config).on(replica).spawn();
@@ -210,13 +210,19 @@ impl Sandbox {
     #[track_caller]
     pub fn restore(&self, tool: Tool, replica: &Backend, flags: &[&str]) -> PathBuf {
         let output = self.fresh_path(".restored.db");
-        self.tool(tool, ["restore", "-o"])
-            .arg(&output)
-            .args(flags)
-            .arg(replica.url())
-            .on(replica)
-            .ok();
+        self.restore_command(tool, replica, &output, flags).ok();
         output
+    }
+
+    /// By the replica's URL, or through a config where Litestream would ignore the URL's endpoint.
+    pub fn restore_command(&self, tool: Tool, replica: &Backend, to: &Path, flags: &[&str]) -> Cmd {
+        let restore = self.tool(tool, ["restore", "-o"]).arg(to).args(flags).on(replica);
+        if tool == Tool::Ours || !replica.kind.needs_config() {
+            return restore.arg(replica.url());
+        }
+        let db = self.fresh_path(".db");
+        let entry = format!("dbs:\n  - path: {db:?}\n    replica:\n{}\n", replica.config_keys());
+        restore.arg("-config").arg(self.write_file(self.fresh_path(".yml"), entry)).arg(db)
     }
 
     /// A fresh restore by our binary is sound and has the rows of `db`.

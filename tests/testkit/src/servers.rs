@@ -1,10 +1,12 @@
 //! One of each storage server for this whole process, started on first use and ended with it.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use crate::group::Group;
-use crate::peers::installed;
+use crate::peers::{installed, ssh_keygen};
 use crate::{Cmd, Daemon, http, wait_for};
 
 pub const ACCESS_KEY: &str = "testkey";
@@ -13,6 +15,9 @@ pub const REGION: &str = "us-east-1";
 
 /// Somebody else can take a free port before the server binds it.
 const START_ATTEMPTS: usize = 3;
+
+/// In place of a path and a status: it is ready when it takes connections.
+const LISTENING: (&str, u16) = ("", 0);
 
 struct Server {
     address: SocketAddr,
@@ -91,6 +96,135 @@ pub(crate) fn garage() -> SocketAddr {
     SERVER.get_or_init(set_up).address
 }
 
+/// In base64, as an account's key must be.
+pub const AZURE_KEY: &str = "dGVzdHNlY3JldA==";
+
+/// Its one account is named `ACCESS_KEY`.
+pub(crate) fn azurite() -> SocketAddr {
+    static SERVER: OnceLock<Server> = OnceLock::new();
+    shared(&SERVER, LISTENING, |group, address| {
+        Cmd::new(group, crate::peers::nodejs())
+            .arg(installed("azurite/node_modules/azurite/dist/src/blob/main.js"))
+            .args(["--blobHost", "127.0.0.1", "--blobPort", &address.port().to_string()])
+            .args(["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"])
+            .arg("--silent")
+            .env("AZURITE_ACCOUNTS", format!("{ACCESS_KEY}:{AZURE_KEY}"))
+    })
+}
+
+/// The folder with the SFTP servers' keys, `ed25519` and `ecdsa`, and those that may log in, `user`
+/// and `user-rsa`. Each has its `.pub`.
+pub fn ssh_keys() -> &'static Path {
+    static KEYS: OnceLock<Group> = OnceLock::new();
+    let generate = || {
+        let group = Group::new();
+        let ed = "ed25519";
+        for (name, kind) in
+            [(ed, ed), ("ecdsa", "ecdsa"), ("user", ed), ("user-rsa", "rsa -b 2048")]
+        {
+            let command = Cmd::new(&group, ssh_keygen()).args(["-q", "-N", "", "-f", name, "-t"]);
+            command.args(kind.split(' ')).ok();
+        }
+        group
+    };
+    KEYS.get_or_init(generate).dir()
+}
+
+/// A server of files, and the local folder that it serves.
+fn of_files(
+    server: &OnceLock<Server>,
+    command: impl Fn(&Group, SocketAddr, &Path) -> Cmd,
+) -> (SocketAddr, PathBuf) {
+    let root = |group: &Group| group.dir().join("files");
+    let address = shared(server, LISTENING, |group, address| {
+        std::fs::create_dir(root(group)).expect("a folder to serve");
+        command(group, address, &root(group))
+    });
+    (address, root(&server.get().expect("it has started").group))
+}
+
+/// OpenSSH's `sftp-server`. `sshd` needs accounts, so a short SSH server stands before it.
+pub(crate) fn openssh() -> (SocketAddr, PathBuf) {
+    static SERVER: OnceLock<Server> = OnceLock::new();
+    of_files(&SERVER, |group, address, root| {
+        Cmd::new(group, installed("paramiko/bin/python"))
+            .args(["-c", include_str!("ssh_server.py"), &address.port().to_string(), SECRET_KEY])
+            .args([ssh_keys(), &installed("files/libexec/sftp-server"), root])
+    })
+}
+
+fn rclone(group: &Group, protocol: &str, address: SocketAddr, root: &Path) -> Cmd {
+    Cmd::new(group, installed("files/bin/rclone"))
+        .args(["serve", protocol, "--addr", &address.to_string(), "--dir-cache-time", "0s"])
+        .args(["--user", ACCESS_KEY, "--pass", SECRET_KEY])
+        .arg(root)
+}
+
+pub(crate) fn rclone_sftp() -> (SocketAddr, PathBuf) {
+    static SERVER: OnceLock<Server> = OnceLock::new();
+    of_files(&SERVER, |group, address, root| {
+        rclone(group, "sftp", address, root).arg("--key").arg(ssh_keys().join("ed25519"))
+    })
+}
+
+pub(crate) fn rclone_webdav() -> (SocketAddr, PathBuf) {
+    static SERVER: OnceLock<Server> = OnceLock::new();
+    of_files(&SERVER, |group, address, root| rclone(group, "webdav", address, root))
+}
+
+/// With Digest authentication.
+pub(crate) fn apache() -> (SocketAddr, PathBuf) {
+    static SERVER: OnceLock<Server> = OnceLock::new();
+    of_files(&SERVER, |group, address, root| {
+        let (dir, modules) = (group.dir().display(), installed("debian/usr/lib/apache2/modules"));
+        let load = |name| format!("LoadModule {name}_module {}/mod_{name}.so\n", modules.display());
+        let names = "mpm_event authn_core authn_file authz_core authz_user auth_digest dav dav_fs";
+        // Started by root, it works as nobody.
+        let config = names.split(' ').map(load).collect::<String>()
+            + &format!(
+                "ServerName localhost\nListen {address}\nUser #65534\nGroup #65534\n\
+                 PidFile {dir}/pid\nDefaultRuntimeDir {dir}\nErrorLog {dir}/errors\n\
+                 DocumentRoot {root:?}\nDavLockDB {dir}/locks\n\
+                 <Directory {root:?}>\nDav On\nAuthType Digest\nAuthName test\n\
+                 AuthUserFile {dir}/users\nRequire valid-user\n</Directory>\n"
+            );
+        std::fs::write(group.dir().join("httpd.conf"), config).expect("Apache's config");
+        // The MD5 of the user, the realm and the password.
+        let users = format!("{ACCESS_KEY}:test:118970cfd3ad0dbdf2b3f67f6d8758b3\n");
+        std::fs::write(group.dir().join("users"), users).expect("Apache's users");
+        [group.dir(), root].into_iter().for_each(open_to_all);
+        let libraries = format!("debian/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+        Cmd::new(group, installed("debian/usr/sbin/apache2"))
+            .args(["-d", &dir.to_string(), "-f", "httpd.conf", "-DFOREGROUND"])
+            .env("LD_LIBRARY_PATH", installed(&libraries))
+    })
+}
+
+pub(crate) fn open_to_all(folder: &Path) {
+    std::fs::set_permissions(folder, PermissionsExt::from_mode(0o777)).expect("our own folder");
+}
+
+/// From Debian. A test that uses it has `nats` in its name.
+pub fn nats_server() -> PathBuf {
+    installed("debian/usr/sbin/nats-server")
+}
+
+/// It asks for no login, since Litestream's commands cannot give one.
+pub(crate) fn nats() -> SocketAddr {
+    static SERVER: OnceLock<Server> = OnceLock::new();
+    shared(&SERVER, LISTENING, |group, address| {
+        Cmd::new(group, nats_server()).args([
+            "-a",
+            "127.0.0.1",
+            "-p",
+            &address.port().to_string(),
+            "-js",
+            "-sd",
+            "data",
+        ])
+    })
+}
+
 fn free_address() -> SocketAddr {
     TcpListener::bind("127.0.0.1:0").and_then(|port| port.local_addr()).expect("a free port")
 }
@@ -112,8 +246,11 @@ fn start(health: (&str, u16), command: impl Fn(&Group, SocketAddr) -> Cmd) -> Se
         let mut daemon =
             command(&group, address).env("HOME", group.dir()).env("TMPDIR", group.dir()).spawn();
         let healthy = wait_for("the server to start", || {
-            let healthy = http::request(address, "GET", health.0, &[], b"")
-                .is_ok_and(|reply| reply.status == health.1);
+            let healthy = match health {
+                LISTENING => TcpStream::connect(address).is_ok() && daemon.is_running(),
+                (path, status) => http::request(address, "GET", path, &[], b"")
+                    .is_ok_and(|reply| reply.status == status),
+            };
             (healthy || !daemon.is_running()).then_some(healthy)
         });
         if healthy {

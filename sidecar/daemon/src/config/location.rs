@@ -4,40 +4,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use base::{Context, Error, Result, Secret};
-use store::{Backend, Keys, Location, Scope, Setting, Slot};
+use store::{Backend, Keys, Location, Naming, Scope, Setting, Slot};
 
 use super::paths::expand_path;
 use super::section::Section;
 use super::{keys, scalars};
 
-/// The keys of Litestream's replica types that we lack.
-const UNSUPPORTED_KEYS: [&str; 25] = [
-    "account-name",
-    "account-key",
-    "sas-token",
-    "host",
-    "user",
-    "password",
-    "key-path",
-    "host-key",
-    "concurrent-writes",
-    "webdav-url",
-    "webdav-username",
-    "webdav-password",
-    "jwt",
-    "seed",
-    "creds",
-    "nkey",
-    "username",
-    "token",
-    "tls",
-    "root-cas",
-    "client-cert",
-    "client-key",
-    "max-reconnects",
-    "reconnect-wait",
-    "timeout",
-];
 /// Litestream 0.3's keys, and where each setting lives now.
 const MOVED_KEYS: [(&str, &str); 2] = [
     ("retention-check-interval", "snapshot.interval"),
@@ -89,12 +61,6 @@ pub(super) fn read(
 
 /// Reads the keys that belong to no back end, and returns `sync-interval`.
 fn read_common(section: &Section) -> Result<Option<Duration>> {
-    let is_known = |key| {
-        Backend::ALL.iter().any(|&backend| blank(backend).settings().iter().any(|it| it.key == key))
-    };
-    for key in UNSUPPORTED_KEYS.into_iter().filter(|key| section.has(key) && !is_known(*key)) {
-        section.warn(key, "has no effect on any type of replica that is supported");
-    }
     // Accepted and unused: we stage no file on disk, and always recover.
     section.integer::<u64>("max-sync-ltx-files")?;
     section.flag("auto-recover")?;
@@ -110,6 +76,9 @@ fn place(replica: &Section, top: &Section) -> Result<Location> {
     if let Some(url) = replica.text("url")? {
         let location = replica_at(&url).map_err(|error| replica.mistake(error))?;
         let name = location.backend().name();
+        if location.backend().capabilities().naming == Naming::Bucket {
+            return Ok(location.or_bucket(bucket(replica, top, Naming::Bucket)?));
+        }
         return match ["path", "bucket"].into_iter().find(|key| replica.has(key)) {
             Some(key) => {
                 Err(replica.mistake(format!("cannot specify url & {key} for {name} replica")))
@@ -120,8 +89,8 @@ fn place(replica: &Section, top: &Section) -> Result<Location> {
     let backend = kind.as_deref().map_or(Ok(Backend::File), Location::backend_named);
     let backend = backend.map_err(|error| replica.mistake(error))?;
     match replica.text("bucket")? {
-        bucket if backend.capabilities().remote => {
-            let bucket = bucket.or(top.text("bucket")?).unwrap_or_default();
+        _ if backend.capabilities().remote => {
+            let bucket = bucket(replica, top, backend.capabilities().naming)?;
             Ok(Location::in_bucket(backend, bucket, &path))
         }
         Some(_) => {
@@ -129,6 +98,17 @@ fn place(replica: &Section, top: &Section) -> Result<Location> {
         }
         None => Ok(Location::folder(replica.path("path")?.unwrap_or_default())),
     }
+}
+
+/// The replica's bucket, with a warning if it has a key that its type does not go by.
+fn bucket(replica: &Section, top: &Section, naming: Naming) -> Result<String> {
+    let bucket = replica.text("bucket")?.or(top.text("bucket")?);
+    if naming == Naming::Path && replica.has("bucket") {
+        replica.warn("bucket", "has no effect on this type of replica");
+    } else if naming == Naming::Bucket && replica.has("path") {
+        replica.warn("path", "has no effect on this type of replica; put it in the URL");
+    }
+    Ok(bucket.filter(|_| naming != Naming::Path).unwrap_or_default())
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -155,6 +135,11 @@ fn apply(section: &Section, location: &mut Location, level: Level) -> Result<()>
                 set(slot, section.text(key)?.map(Secret::new));
                 set(slot, file_key.map_or(Ok(None), |key| section.value(key, read_secret))?);
             }
+            Slot::File(slot) => set(slot, section.path(key)?),
+            Slot::Files(slot) if section.has(key) => {
+                *slot = section.values(key, |path| expand_path(Path::new(path)))?;
+            }
+            Slot::Files(_) => {}
             Slot::Unused => drop(section.text(key)?),
         }
     }

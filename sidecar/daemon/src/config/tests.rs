@@ -137,8 +137,8 @@ dbs:
 fn what_cannot_be_honoured_is_refused_by_name() {
     let replica = |keys| format!("dbs: [{{path: /a, replica: {{{keys}}}}}]");
     for (text, words) in [
-        (replica("type: sftp, host: h"), "\"sftp\" is not supported"),
-        (replica("url: 'abs://a@b/c'"), "\"abs\" is not supported"),
+        (replica("type: sftp, host: h"), "user required for sftp"),
+        (replica("url: 'abs://b/c'"), "name of its account"),
         (
             replica("path: /r, age: {recipients: [age1]}"),
             "dbs[0].replica.age.recipients: it is not",

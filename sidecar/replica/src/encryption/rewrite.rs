@@ -8,10 +8,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use store::encryption::{
     Envelope, HEADER_BYTES_MAX, KeyNames, Opener, seal_chunks, stored_bytes_max,
 };
-use store::{Entry, Pace, Put, SharedStore};
+use store::{Entry, Pace, Put, SharedStore, ranges_of};
 
 use super::Record;
-use crate::duplicate::{duplicate, ranges_of};
+use crate::duplicate::duplicate;
 use crate::timeline::Tags;
 use crate::{FileInfo, Replica, listing};
 

@@ -81,10 +81,7 @@ impl Folder {
     }
 
     fn path(&self, key: &str) -> Result<PathBuf> {
-        if key.split_terminator('/').any(|part| matches!(part, "" | "." | "..")) {
-            return Err(Error::failed(format!("{} is not a key in the folder", printable(key))));
-        }
-        Ok(self.root.join(key))
+        crate::names::check_file_key(key).map(|()| self.root.join(key))
     }
 
     /// Runs file work on the path of `key`, off the runtime.

@@ -15,7 +15,6 @@ use std::time::Duration;
 use async_trait::async_trait;
 use base::{Error, Result};
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
 use gcloud_storage::http::objects::Object;
 use gcloud_storage::http::objects::delete::DeleteObjectRequest;
 use gcloud_storage::http::objects::download::Range as ByteRange;
@@ -31,7 +30,7 @@ use crate::create_only::CreateOnly;
 use crate::failure::{self, RequestError};
 use crate::http::with_server_work;
 use crate::names::{check_bucket, endpoint_url};
-use crate::objects::{self, DELETIONS_AT_ONCE, Listing};
+use crate::objects::{self, Listing};
 use crate::retry::{Retry, RetryPolicy};
 use crate::setting::{Scope, Setting, Slot};
 use crate::{Backend, Chunks, Entry, Put, SharedStore, Store, Written, clip};
@@ -244,8 +243,7 @@ impl Store for Gcs {
     }
 
     async fn delete(&self, keys: &[String]) -> Result<()> {
-        let keys = stream::iter(keys).map(Ok);
-        keys.try_for_each_concurrent(DELETIONS_AT_ONCE, |key| self.delete_one(key, None)).await
+        objects::delete_each(keys, |key| self.delete_one(key, None)).await
     }
 }
 

@@ -5,8 +5,8 @@ use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
 use base::{Error, printable};
 
-use super::settings::is_region;
 use crate::failure::{self, RequestError};
+use crate::names::is_region;
 
 /// The error, and the bucket's region if the request was signed for another one.
 pub fn classify<'a, E>(error: &'a SdkError<E>, bucket: &str) -> (RequestError, Option<&'a str>)

@@ -30,7 +30,7 @@ use crate::backend::{Capabilities, Description, Driver, Layout, Place, Variables
 use crate::create_only::{CreateOnly, Support};
 use crate::failure::{self, RequestError};
 use crate::http::with_server_work;
-use crate::names::{ESCAPED, check_bucket, go_join, key_prefix};
+use crate::names::{ESCAPED, check_bucket, flat_spellings};
 use crate::objects::{self, CONTENT_TYPE, DELETIONS_AT_ONCE, Listing};
 use crate::retry::{Retry, RetryPolicy};
 use crate::setting::Setting;
@@ -119,21 +119,14 @@ impl Driver for Settings {
         self.all()
     }
 
-    fn split_url<'a>(&mut self, text: &'a str) -> Result<(String, &'a str)> {
+    fn split_url<'a>(&mut self, _: &str, text: &'a str) -> Result<(String, &'a str)> {
         let (host, path) = url::split(text)?;
         (self.endpoint, self.region) = (host.endpoint, host.region);
         Ok((host.bucket, path))
     }
 
-    /// Litestream puts a slash after the path, whatever the path is, and reads `s3://bucket` as `.`.
     fn spellings(&self, typed: Option<&str>, below: &str) -> Vec<OsString> {
-        let path = match below {
-            "" => typed.unwrap_or(".").into(),
-            _ => go_join(typed.unwrap_or_default(), below),
-        };
-        let trimmed = path.trim_matches('/');
-        let tidy = key_prefix(if trimmed == "." { "" } else { trimmed });
-        vec![format!("{path}/").into(), format!("{trimmed}/").into(), tidy]
+        flat_spellings(typed, below)
     }
 
     fn validate(&self, bucket: &str) -> Result<()> {

@@ -3,7 +3,7 @@
 use base::{Error, Result, Secret};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::names::{endpoint_url, is_private};
+use crate::names::{endpoint_url, is_private, is_region};
 use crate::setting::{Scope, Setting, Slot};
 
 const PART_BYTES_MIN: u64 = 5 << 20;
@@ -91,9 +91,4 @@ impl Settings {
         let key = <[u8; 32]>::try_from(bytes).map(|key| Some(Secret::new(key)));
         key.map_err(|_| Error::usage("sse-customer-key: must be 32 bytes in base64"))
     }
-}
-
-/// A region becomes part of a host name, so it must be safe there.
-pub fn is_region(name: &str) -> bool {
-    !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
 }

@@ -3,8 +3,11 @@
 //! Keys are relative to the place's prefix. Reads and writes go straight to the server with full
 //! rights, behind the back of the product and of any proxy.
 
+mod azure;
 mod folder;
 mod gcs;
+mod nats;
+mod oss;
 mod s3;
 
 use std::collections::BTreeMap;
@@ -28,11 +31,38 @@ pub enum Kind {
     /// Accepts the conditions of a write and ignores them. The test has `garage` in its name.
     Garage,
     Gcs,
+    /// The test has `azurite` in its name.
+    Azure,
+    /// OpenSSH's server. The test has `openssh` in its name.
+    Sftp,
+    /// It has no links, and its renames overwrite. The test has `rclone` in its name.
+    RcloneSftp,
+    /// rclone's server. The test has `rclone` in its name.
+    WebDav,
+    /// WebDAV with Digest authentication. The test has `apache` in its name.
+    Apache,
+    /// The test has `nats` in its name.
+    Nats,
+    /// A mock, written from the documentation.
+    Oss,
 }
 
 impl Kind {
-    /// One of each kind of storage that the product speaks to.
+    /// The kinds of storage that every build speaks to.
     pub const ALL: [Self; 3] = [Self::Folder, Self::S3, Self::Gcs];
+
+    /// One of each kind that is a cargo feature, without those that this machine has no server for.
+    pub fn others() -> Vec<Self> {
+        let from_conda = [Self::Azure, Self::Sftp, Self::WebDav];
+        let from_conda = from_conda.into_iter().filter(|_| !peers::without_conda());
+        let nats = (!peers::without_debian()).then_some(Self::Nats);
+        from_conda.chain(nats).chain([Self::Oss]).collect()
+    }
+
+    /// Litestream ignores the endpoint in such a URL, so it must get a config and never the URL alone.
+    pub fn needs_config(self) -> bool {
+        matches!(self, Self::Azure | Self::Oss)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,7 +81,7 @@ trait Store: Send + Sync {
 #[derive(Clone)]
 pub struct Backend {
     pub kind: Kind,
-    /// For a folder, the path of the folder that stands for the bucket.
+    /// Where there are only folders, the path of the one that stands for the bucket.
     pub bucket: String,
     pub prefix: String,
     store: Arc<dyn Store>,
@@ -69,45 +99,104 @@ impl Backend {
 
     /// The same under a name that no other test uses.
     pub fn named(kind: Kind, dir: &Path, name: String) -> Self {
-        let address = match kind {
-            Kind::Folder => None,
-            Kind::Gcs => Some(servers::gcs()),
-            Kind::Garage => Some(servers::garage()),
-            Kind::Ministack => Some(servers::ministack()),
-            Kind::S3 if peers::without_conda() => Some(servers::ministack()),
-            Kind::S3 | Kind::Minio => Some(servers::minio()),
+        let place = |address, bucket: &str, store: Arc<dyn Store>, credentials| Self {
+            kind,
+            bucket: bucket.into(),
+            prefix: "data".into(),
+            store,
+            address,
+            credentials,
         };
-        let keys =
-            if kind == Kind::Garage { servers::GARAGE_KEYS } else { [ACCESS_KEY, SECRET_KEY] };
-        let (bucket, store): (_, Arc<dyn Store>) = match address {
-            None => (
-                dir.join(&name).display().to_string(),
-                Arc::new(folder::Folder::create(dir.join(&name))),
-            ),
-            Some(server) if kind == Kind::Gcs => {
-                (name.clone(), Arc::new(gcs::Bucket::create(server, name)))
+        let s3 = |server, keys: [&'static str; 2]| {
+            let names =
+                variables([("AWS_ACCESS_KEY_ID", keys[0]), ("AWS_SECRET_ACCESS_KEY", keys[1])]);
+            place(
+                Some(server),
+                &name,
+                Arc::new(s3::Bucket::create(server, keys, name.clone())),
+                names,
+            )
+        };
+        let files = |address, root: &Path| {
+            let path = root.join(&name);
+            let store = Arc::new(folder::Folder::create(path.clone()));
+            if kind == Kind::Apache {
+                servers::open_to_all(&path);
             }
-            Some(server) => (name.clone(), Arc::new(s3::Bucket::create(server, keys, name))),
+            let is_whole = matches!(kind, Kind::Folder | Kind::Sftp);
+            let seen = if is_whole { path.display().to_string() } else { format!("/{name}") };
+            place(address, &seen, store, Vec::new())
         };
-        let credentials =
-            variables([("AWS_ACCESS_KEY_ID", keys[0]), ("AWS_SECRET_ACCESS_KEY", keys[1])]);
-        Self { kind, bucket, prefix: "data".into(), store, address, credentials }
+        let served = |(server, root): (SocketAddr, PathBuf)| files(Some(server), &root);
+        let keys = [ACCESS_KEY, SECRET_KEY];
+        match kind {
+            Kind::Folder => files(None, dir),
+            Kind::Garage => s3(servers::garage(), servers::GARAGE_KEYS),
+            Kind::Ministack => s3(servers::ministack(), keys),
+            Kind::S3 if peers::without_conda() => s3(servers::ministack(), keys),
+            Kind::S3 | Kind::Minio => s3(servers::minio(), keys),
+            Kind::Sftp => served(servers::openssh()),
+            Kind::RcloneSftp => served(servers::rclone_sftp()),
+            Kind::WebDav => served(servers::rclone_webdav()),
+            Kind::Apache => served(servers::apache()),
+            Kind::Gcs => {
+                let store = Arc::new(gcs::Bucket::create(servers::gcs(), name.clone()));
+                place(Some(servers::gcs()), &name, store, Vec::new())
+            }
+            Kind::Azure => {
+                let store = Arc::new(azure::Container::create(servers::azurite(), name.clone()));
+                let key = variables([("LITESTREAM_AZURE_ACCOUNT_KEY", servers::AZURE_KEY)]);
+                place(Some(servers::azurite()), &name, store, key)
+            }
+            Kind::Oss => {
+                let keys =
+                    variables([("OSS_ACCESS_KEY_ID", keys[0]), ("OSS_ACCESS_KEY_SECRET", keys[1])]);
+                place(Some(oss::server()), &name, oss::Bucket::create(&name), keys)
+            }
+            // Litestream has no path within a bucket.
+            Kind::Nats => {
+                let store = Arc::new(nats::Bucket::create(servers::nats(), name.clone()));
+                place(Some(servers::nats()), &name, store, Vec::new()).with_prefix("")
+            }
+        }
     }
 
     /// The replica URL. For GCS the address is in `env`.
     pub fn url(&self) -> String {
         let Self { bucket, prefix, .. } = self;
+        let login = || format!("{ACCESS_KEY}:{SECRET_KEY}@{}", self.address());
         match self.kind {
             Kind::Folder => format!("file://{bucket}/{prefix}"),
             Kind::Gcs => format!("gs://{bucket}/{prefix}"),
+            Kind::Azure => {
+                format!("abs://{ACCESS_KEY}@{bucket}/{prefix}?endpoint={}", self.endpoint())
+            }
+            Kind::Oss => format!("oss://{bucket}/{prefix}?endpoint={}", self.endpoint()),
+            Kind::Nats => {
+                format!("nats://{}/{bucket}/{prefix}", self.address()).trim_end_matches('/').into()
+            }
+            Kind::Sftp | Kind::RcloneSftp => format!("sftp://{}{bucket}/{prefix}", login()),
+            Kind::WebDav | Kind::Apache => format!("webdav://{}{bucket}/{prefix}", login()),
             _ => format!("s3://{bucket}/{prefix}?endpoint={}&region={REGION}", self.endpoint()),
         }
+    }
+
+    /// The lines of a config's `replica` section, indented by six.
+    pub fn config_keys(&self) -> String {
+        let endpoint =
+            self.kind.needs_config().then(|| format!("\n      endpoint: {}", self.endpoint()));
+        format!("      url: {:?}{}", self.url(), endpoint.unwrap_or_default())
     }
 
     pub fn env(&self) -> Vec<(String, String)> {
         match self.kind {
             Kind::Folder => Vec::new(),
             Kind::Gcs => variables([("STORAGE_EMULATOR_HOST", &self.address().to_string())]),
+            // A client that missed the endpoint then gets no further than this server.
+            Kind::Azure | Kind::Oss => {
+                let proxy = variables([("https_proxy", &format!("http://{}", self.address()))]);
+                [self.credentials.clone(), proxy].concat()
+            }
             _ => self.credentials.clone(),
         }
     }
@@ -118,13 +207,15 @@ impl Backend {
     }
 
     pub fn endpoint(&self) -> String {
-        format!("http://{}", self.address())
+        let account =
+            if self.kind == Kind::Azure { format!("/{ACCESS_KEY}") } else { String::new() };
+        format!("http://{}{account}", self.address())
     }
 
     /// The folder that `url` names.
     #[track_caller]
     pub fn folder(&self) -> PathBuf {
-        assert_eq!(self.kind, Kind::Folder);
+        assert!(matches!(self.kind, Kind::Folder | Kind::Sftp));
         Path::new(&self.bucket).join(&self.prefix)
     }
 
@@ -140,7 +231,10 @@ impl Backend {
 
     /// A new proxy in front of the server, and this place as reached through it.
     pub fn proxied(&self) -> (Proxy, Self) {
-        let proxy = Proxy::start(self.address());
+        let proxy = match self.kind {
+            Kind::Sftp | Kind::RcloneSftp | Kind::Nats => Proxy::start_tcp(self.address()),
+            _ => Proxy::start(self.address()),
+        };
         let through = Self { address: Some(proxy.address()), ..self.clone() };
         (proxy, through)
     }
@@ -150,6 +244,17 @@ impl Backend {
     pub fn read_only(&self) -> Self {
         assert_eq!(self.kind, Kind::Minio, "only MinIO checks rights");
         Self { credentials: s3::read_only_credentials(servers::minio()), ..self.clone() }
+    }
+
+    /// This Azure container with a SAS token in place of the account's key.
+    pub fn with_sas_token(&self, permissions: &str) -> Self {
+        let token = format!("?{}", azure::sas_token(permissions));
+        Self { credentials: variables([("LITESTREAM_AZURE_SAS_TOKEN", &token)]), ..self.clone() }
+    }
+
+    /// How many messages the stream of a NATS bucket holds.
+    pub fn nats_messages(&self) -> u64 {
+        nats::messages(servers::nats(), self.bucket.clone())
     }
 
     pub fn sizes(&self) -> BTreeMap<String, u64> {

@@ -129,7 +129,7 @@ fn signed(account: Account, service: &str, method: &str, target: &str, body: &[u
 }
 
 /// The text of the first element called `name`.
-fn element(xml: &str, name: &str) -> String {
+pub(super) fn element(xml: &str, name: &str) -> String {
     let text = xml.split_once(&format!("<{name}>")).and_then(|(_, rest)| rest.split('<').next());
     let entities = [("&lt;", "<"), ("&gt;", ">"), ("&#34;", "\""), ("&#39;", "'"), ("&amp;", "&")];
     let text = text.unwrap_or_else(|| panic!("no {name} in {xml}")).to_owned();

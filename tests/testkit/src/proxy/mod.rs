@@ -1,5 +1,6 @@
 //! An HTTP proxy in front of one server, which counts, delays and breaks what passes through it.
 
+mod pipe;
 mod relay;
 mod rule;
 mod steps;
@@ -34,12 +35,15 @@ enum Port {
 struct Shared {
     upstream: SocketAddr,
     address: SocketAddr,
+    serve: fn(&Shared, &TcpStream) -> std::io::Result<()>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     down: bool,
+    /// How often the open connections have been silenced.
+    silencings: usize,
     latency: Duration,
     steps: Option<Arc<Steps>>,
     rules: Vec<Arc<Armed>>,
@@ -49,10 +53,22 @@ struct State {
 
 impl Proxy {
     pub fn start(upstream: SocketAddr) -> Self {
+        Self::start_with(upstream, relay::serve)
+    }
+
+    /// For a protocol other than HTTP. It knows of no requests, so no rule applies.
+    pub fn start_tcp(upstream: SocketAddr) -> Self {
+        Self::start_with(upstream, pipe::serve)
+    }
+
+    fn start_with(
+        upstream: SocketAddr,
+        serve: fn(&Shared, &TcpStream) -> std::io::Result<()>,
+    ) -> Self {
         assert!(upstream.ip().is_loopback(), "{upstream} is not on loopback");
         let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
         let address = listener.local_addr().expect("the proxy's address");
-        let shared = Arc::new(Shared { upstream, address, state: Mutex::default() });
+        let shared = Arc::new(Shared { upstream, address, serve, state: Mutex::default() });
         Self { port: Mutex::new(listen(&shared, listener)), shared }
     }
 
@@ -107,6 +123,11 @@ impl Proxy {
         for client in self.shared.state().clients.values() {
             let _ = client.shutdown(Shutdown::Both);
         }
+    }
+
+    /// Leaves the open connections open, and passes nothing more on them. Only for `start_tcp`.
+    pub fn silence_connections(&self) {
+        self.shared.state().silencings += 1;
     }
 
     /// Closes every connection and refuses new ones, until `up`.
@@ -165,7 +186,7 @@ fn listen(shared: &Arc<Shared>, listener: TcpListener) -> Port {
             let shared = shared.clone();
             thread::spawn(move || {
                 // Either side may hang up at any time; the other then sees the same.
-                let _ = relay::serve(&shared, &client);
+                let _ = (shared.serve)(&shared, &client);
                 shared.state().clients.remove(&peer);
             });
         }

@@ -38,12 +38,12 @@ impl Request {
         Head(self.head.clone()).header(name).map(str::to_owned)
     }
 
-    /// A listing of keys, on S3 or GCS.
+    /// A listing of keys.
     pub fn is_list(&self) -> bool {
         let (path, query) = self.target.split_once('?').unwrap_or((&self.target, ""));
         let on_gcs = path.starts_with("/storage/v1/b/") && path.ends_with("/o");
-        self.method == "GET"
-            && (on_gcs || query.contains("list-type=") || query.contains("prefix="))
+        let in_query = ["list-type=", "prefix=", "comp=list"].iter().any(|it| query.contains(it));
+        self.method == "PROPFIND" || (self.method == "GET" && (on_gcs || in_query))
     }
 
     pub fn is_download(&self) -> bool {
@@ -69,7 +69,7 @@ impl Request {
 
     /// Anything that could change the bucket.
     pub fn is_write(&self) -> bool {
-        !matches!(self.method.as_str(), "GET" | "HEAD")
+        !matches!(self.method.as_str(), "GET" | "HEAD" | "PROPFIND" | "OPTIONS")
     }
 }
 
