@@ -57,7 +57,7 @@ pub fn text(
         }
     }
     match keys.is_empty() || replica.backend().capabilities().naming != Naming::BucketAndPath {
-        true => keys.push(("url", json!(replica.url()))),
+        true => keys = vec![("url", json!(replica.url()))],
         false => keys.extend(spelled_out.public_settings()),
     }
     let quoted = |path: &Path| Value::from(path.to_string_lossy());

@@ -15,10 +15,10 @@ fn a_sas_token_beats_the_key_and_copies_too_on_azurite() {
     App::open(sandbox.path("app.db")).commit();
     let upload = || sandbox.sidecar(["replicate", "-once", "app.db", &place.url()]);
     let denied = upload().on(&reader).run();
-    denied.assert_code(1).assert_says("bucket_access_denied");
+    denied.assert_code(1).assert_says("access denied");
     assert!(!(denied.stdout + &denied.stderr).contains("sig="));
     upload().on(&writer).ok();
-    sandbox.sidecar(["tag", &place.url(), "first"]).on(&writer).ok();
+    sandbox.sidecar(["tag", "--replica", &place.url(), "first"]).on(&writer).ok();
     let restored = sandbox.restore(Tool::Ours, &reader, &["--at", "first"]);
     assert_same_rows(sandbox.path("app.db"), restored);
 }
@@ -63,7 +63,7 @@ async fn a_token_comes_from_the_source_that_the_environment_names() {
         assert_eq!(last.header("authorization"), format!("Bearer {token}"));
     }
     let wrong = list(&secure.endpoint).env("AZURE_CLIENT_SECRET", "wrong").run();
-    wrong.assert_code(1).assert_says("bucket_credentials_rejected");
+    wrong.assert_code(1).assert_says("cannot load Azure credentials");
     log.lock().unwrap().clear();
     list(&plain.endpoint)
         .env("AZURE_CLIENT_SECRET", "word")

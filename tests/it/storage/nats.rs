@@ -85,7 +85,7 @@ fn each_kind_of_login_and_tls_gets_as_far_as_the_bucket() {
         for keys in logins {
             list(&keys).assert_says("the bucket none does not exist");
         }
-        let refusal = if server == tls { "check tls" } else { "bucket_credentials_rejected" };
+        let refusal = if server == tls { "check tls" } else { "supply valid credentials" };
         list("token: wrong").assert_code(1).assert_says(refusal);
     }
 }

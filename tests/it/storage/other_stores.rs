@@ -63,7 +63,7 @@ fn a_second_writer_is_stopped_and_a_tag_restores_on_every_other_store() {
         app.commit();
         let replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, "");
         let txid = replicator.ack();
-        sandbox.sidecar(["tag", &replica.url(), "before"]).ok();
+        sandbox.sidecar(["tag", "--replica", &replica.url(), "before"]).ok();
         let rows = sqlite::rows(&app.path);
 
         let newest = replica.ltx_keys(0).pop().unwrap();
@@ -126,7 +126,7 @@ fn turns_and_the_lease_work_on_openssh() {
 #[test]
 fn turns_and_the_lease_are_refused_on_rclone_nats_and_oss() {
     for (kind, why) in [
-        (Kind::RcloneSftp, "does not enforce create-only"),
+        (Kind::RcloneSftp, "both take the lease"),
         (Kind::WebDav, "type webdav cannot hold a lease"),
         (Kind::Nats, "type nats cannot hold a lease"),
         (Kind::Oss, "type oss cannot hold a lease"),
@@ -136,7 +136,7 @@ fn turns_and_the_lease_are_refused_on_rclone_nats_and_oss() {
         App::open(sandbox.path("app.db")).commit();
         let turn = sandbox.write_sql("copy.db", &place, INSERT);
         for command in [turn, sandbox.sidecar(["replicate", "-lease", "app.db", &place.url()])] {
-            command.run().assert_code(1).assert_says(why).assert_says("bucket_lacks_create_only");
+            command.run().assert_code(1).assert_says(why);
         }
         assert_eq!(place.keys(), [""; 0], "{kind:?}");
     }

@@ -34,7 +34,7 @@ fn the_host_key_is_the_given_one_else_the_known_one_else_the_first_seen_on_opens
     assert_eq!(list("").ok().stderr, "");
     fs::write(&first_seen, line("user")).unwrap();
     let refused = list("").run();
-    refused.assert_code(1).assert_says("host_key_rejected");
+    refused.assert_code(1).assert_says("is not the one in");
     let remedy = refused.stderr.split_once("run ssh-keygen").unwrap().1.lines().next().unwrap();
     let remedy = format!("'{}'{remedy}", peers::ssh_keygen().display());
     sandbox.command("sh").args(["-c", &remedy]).ok();

@@ -155,7 +155,7 @@ pub(crate) fn openssh() -> (SocketAddr, PathBuf) {
 
 fn rclone(group: &Group, protocol: &str, address: SocketAddr, root: &Path) -> Cmd {
     Cmd::new(group, installed("files/bin/rclone"))
-        .args(["serve", protocol, "--addr", &address.to_string(), "--dir-cache-time", "0s"])
+        .args(["serve", protocol, "--addr", &address.to_string()])
         .args(["--user", ACCESS_KEY, "--pass", SECRET_KEY])
         .arg(root)
 }

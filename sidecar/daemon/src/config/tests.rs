@@ -69,7 +69,7 @@ fn every_part_of_a_config_arrives() {
     assert_eq!(policy.snapshot_interval, Duration::from_hours(1));
     let url = "s3://bucket/app?endpoint=http://127.0.0.1:1&partSize=6291456&region=eu-west-1";
     assert_eq!(location.url(), url);
-    assert_eq!(location.secret("secret-access-key").unwrap().expose(), "no");
+    assert_eq!(location.secrets().remove(0).1.unwrap().expose(), "no");
     assert!(format!("{location:?}").contains(r#"access_key_id: Some("007")"#));
 
     let tenant = config.database("/tenants/eu/a.db".as_ref()).unwrap();

@@ -127,8 +127,8 @@ fn read_as_swamp(scene: &Scene) -> Result<(), Breach> {
     let (bucket, prefix) = ("acme".into(), "team/ds".into());
     let root = match scene.backend {
         Backend::S3 => Root::S3 { bucket, prefix },
-        Backend::Gcs => Root::Gcs { bucket, prefix },
         Backend::File => Root::File("/srv/ds".into()),
+        _ => Root::Gcs { bucket, prefix },
     };
     let objects = scene.bucket.objects();
     let seen = swamp_checker::check_datastore(&root, &objects.records, |replica, txid| {

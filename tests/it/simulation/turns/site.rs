@@ -112,8 +112,8 @@ impl Site {
         let (bucket, prefix) = ("acme".into(), "team/ds".into());
         match self.backend {
             Backend::S3 => Root::S3 { endpoint: endpoint.into(), bucket, prefix },
-            Backend::Gcs => Root::Bucket { kind: "gcs", bucket, prefix },
             Backend::File => Root::Folder("/srv/ds".into()),
+            _ => Root::Bucket { kind: "gcs", bucket, prefix },
         }
     }
 

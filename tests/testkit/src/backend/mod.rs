@@ -9,6 +9,7 @@ mod gcs;
 mod nats;
 mod oss;
 mod s3;
+mod webdav;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -35,7 +36,7 @@ pub enum Kind {
     Azure,
     /// OpenSSH's server. The test has `openssh` in its name.
     Sftp,
-    /// It has no links, and its renames overwrite. The test has `rclone` in its name.
+    /// It has no links, its renames overwrite, and it may not see what a test changes. The test has `rclone` in its name.
     RcloneSftp,
     /// rclone's server. The test has `rclone` in its name.
     WebDav,
@@ -137,7 +138,11 @@ impl Backend {
             Kind::S3 | Kind::Minio => s3(servers::minio(), keys),
             Kind::Sftp => served(servers::openssh()),
             Kind::RcloneSftp => served(servers::rclone_sftp()),
-            Kind::WebDav => served(servers::rclone_webdav()),
+            Kind::WebDav => {
+                let (server, root) = servers::rclone_webdav();
+                let store = Arc::new(webdav::Collection::create(server, &root, name.clone()));
+                place(Some(server), &format!("/{name}"), store, Vec::new())
+            }
             Kind::Apache => served(servers::apache()),
             Kind::Gcs => {
                 let store = Arc::new(gcs::Bucket::create(servers::gcs(), name.clone()));

@@ -119,6 +119,7 @@ fn answer(head: &Head, body: Vec<u8>) -> Answer {
             return xml(format!("<{result}><UploadId>{id}</UploadId></{result}>"));
         }
         ("POST", Some(id)) => {
+            let result = "CompleteMultipartUploadResult";
             let (stamp, parts) = uploads.remove(id).ok_or(no_upload)?;
             let named = String::from_utf8_lossy(&body).matches("<Part>").count();
             if named != parts.len()
@@ -130,7 +131,7 @@ fn answer(head: &Head, body: Vec<u8>) -> Answer {
                 key.into(),
                 object(parts.into_values().collect::<Vec<_>>().concat(), stamp),
             );
-            return xml("<CompleteMultipartUploadResult></CompleteMultipartUploadResult>".into());
+            return xml(format!("<{result}><ETag>tag</ETag></{result}>"));
         }
         ("PUT", Some(id)) => {
             let number = query["partNumber"].parse().expect("a number");

@@ -15,6 +15,7 @@ mod growth;
 mod history;
 mod machine;
 mod many;
+mod other_stores;
 mod queries;
 mod replicas;
 mod rig;
@@ -43,6 +44,11 @@ const ROWS: &[Row] = &[
     ("start", start::to_first_acknowledgement),
     ("restore-small", transfers::small_restore),
     ("restore-files", transfers::restore_of_many_files),
+    ("azure", other_stores::azure),
+    ("sftp", other_stores::sftp),
+    ("webdav", other_stores::webdav),
+    ("nats", other_stores::nats),
+    ("oss", other_stores::oss),
     ("restore-all", machine::restore_all),
     ("restore-0.3", generations::restore),
     ("large", transfers::large_upload_and_restore),

@@ -91,9 +91,8 @@ impl Rig {
 
     /// A restore as a user would run it, checked afterwards.
     pub fn restore(&self) -> Cost {
-        let cost = self.cost(
-            self.sandbox.tool(self.tool, ["restore", "-o", "restored.db", &self.replica.url()]),
-        );
+        let output = Path::new("restored.db");
+        let cost = self.cost(self.sandbox.restore_command(self.tool, &self.replica, output, &[]));
         check(self.tool, &self.app.path, &self.sandbox.path("restored.db"));
         cost
     }

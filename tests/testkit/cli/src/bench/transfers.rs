@@ -28,9 +28,8 @@ pub fn small_restore(effort: Effort) -> Vec<Line> {
     restores_from_afar("Restore of 1 MB; S3 at 50 ms".into(), &rigs, effort.pick(1, 3, 5), 0.25)
 }
 
-pub fn restore_of_many_files(effort: Effort) -> Vec<Line> {
-    let files = effort.pick(3, 100, 100);
-    let mut rigs = Rig::both(Kind::Minio, MB);
+pub fn with_uncompacted_files(kind: Kind, files: usize) -> [Rig; 2] {
+    let mut rigs = Rig::both(kind, MB);
     for rig in &mut rigs {
         let replicator = rig.start(NO_COMPACTION);
         (0..files).for_each(|_| drop(rig.sync(&replicator)));
@@ -40,6 +39,12 @@ pub fn restore_of_many_files(effort: Effort) -> Vec<Line> {
         let compacted = [rig.replica.ltx_keys(1), rig.replica.ltx_keys(9)].concat();
         compacted.iter().filter(|key| !base(key)).for_each(|key| rig.replica.delete(key));
     }
+    rigs
+}
+
+pub fn restore_of_many_files(effort: Effort) -> Vec<Line> {
+    let files = effort.pick(3, 100, 100);
+    let rigs = with_uncompacted_files(Kind::Minio, files);
     restores_from_afar(
         format!("Restore of {files} uncompacted files; S3 at 50 ms"),
         &rigs,
