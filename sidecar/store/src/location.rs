@@ -148,7 +148,9 @@ impl Location {
         }
         let (authority, after) = text.split_at(text.find(['/', '?']).unwrap_or(text.len()));
         // Half of a password would otherwise be taken for a host or a path, and be printed.
-        if authority.contains(':') && after.contains('@') {
+        let (path, query) = after.split_once('?').unwrap_or((after, ""));
+        let first_name = query.split('=').next().unwrap_or_default();
+        if authority.contains(':') && (path.contains('@') || first_name.contains('@')) {
             return Err(Error::usage("cannot tell where the password in the replica URL ends")
                 .with_hint("write / as %2F and ? as %3F in a password, and @ as %40 in a path"));
         }

@@ -38,6 +38,19 @@ async fn what_is_refused_replaced_or_deleted_leaves_no_message() {
     assert_eq!(place.nats_messages(), 0);
 }
 
+#[tokio::test]
+async fn an_object_whose_chunk_is_refused_does_not_appear() {
+    let sandbox = Sandbox::new();
+    let place = Backend::named(Kind::Nats, sandbox.dir(), "small-messages".into());
+    let store = locate(&place).open(RetryPolicy::Long);
+    assert_eq!(store.put("fits", noise(100), Put::CREATE).await, Ok(Written::Stored));
+    for length in [5000, 200_000] {
+        let refusal = store.put("large", noise(length), Put::CREATE).await.unwrap_err();
+        assert!(refusal.message.contains("exceeds"), "{refusal}");
+    }
+    assert_eq!(place.keys(), ["fits"]);
+}
+
 /// The public key of a seed of zeros, and that seed.
 const NKEY: [&str; 2] = [
     "UA5WUJ54Z23KILLCUOUNAKTPBVZWKMQVO4O6EQ5GHLAERIMLLHNCTYM5",

@@ -62,18 +62,17 @@ fn a_second_writer_is_stopped_and_a_tag_restores_on_every_other_store() {
         let mut app = App::open(sandbox.path("app.db"));
         app.commit();
         let replicator = sandbox.replicate(Tool::Ours, &app.path, &replica, "");
-        let txid = replicator.ack();
+        replicator.ack();
         sandbox.sidecar(["tag", "--replica", &replica.url(), "before"]).ok();
         let rows = sqlite::rows(&app.path);
 
-        let newest = replica.ltx_keys(0).pop().unwrap();
-        let theirs = newest.replace(&format!("{txid:016x}"), &format!("{:016x}", txid + 1));
-        replica.put(&theirs, "another writer's");
+        let other = App::open(sandbox.restore(Tool::Ours, &replica, &[]));
+        other.execute("create table theirs(x)");
+        sandbox.sidecar(["replicate", "-once"]).arg(&other.path).arg(replica.url()).ok();
         app.commit();
-        assert!(replicator.try_ack(2).is_err(), "{kind:?}");
-        assert_eq!(replica.get(&theirs).unwrap(), b"another writer's", "{kind:?}");
-        drop(replicator);
-        replica.delete(&theirs);
+        let refusal = replicator.try_ack(PATIENCE.as_secs()).unwrap_err();
+        assert!(refusal.contains("another"), "{kind:?}: {refusal}");
+        sandbox.assert_restores(&other.path, &replica);
         sqlite::assert_rows(&rows, sandbox.restore(Tool::Ours, &replica, &["--at", "before"]));
     }
 }

@@ -23,6 +23,8 @@ use crate::{Put, Written};
 const POSIX_RENAME: &str = "posix-rename@openssh.com";
 /// How often to make the folder, which a deletion may remove again before the file is in it.
 const RACES_MAX: usize = 8;
+/// A server is silent while it syncs, so a large file is synced as it grows, within the deadlines.
+const SYNC_BYTES: u64 = 16 << 20;
 
 pub struct Upload {
     file: Opened,
@@ -61,6 +63,9 @@ impl Upload {
         let offsets = stream::iter((0..content.len()).step_by(PACKET_BYTES).map(Ok));
         offsets.try_for_each_concurrent(sftp.writes_at_once, write).await?;
         self.length += content.len() as u64;
+        if self.length / SYNC_BYTES > start / SYNC_BYTES {
+            sync(sftp, handle).await?;
+        }
         Ok(())
     }
 
@@ -83,7 +88,10 @@ impl Upload {
         let ((), synced, closed, probed) =
             tokio::join!(biased; dated, sync(sftp, handle), file.close(), probe);
         synced.and(closed).and(probed)?;
-        known.condition(how)?;
+        if let Err(refusal) = known.condition(how) {
+            temp.remove().await;
+            return Err(refusal);
+        }
         temp.publish(how.create_only, !known.is_lacking()).await
     }
 }

@@ -31,6 +31,7 @@ impl Bucket {
         let config = json!({
             "name": format!("OBJ_{name}"),
             "subjects": [format!("$O.{name}.C.>"), format!("$O.{name}.M.>")],
+            "max_msg_size": if name == "small-messages" { 2000 } else { -1 },
             "discard": "new",
             "allow_rollup_hdrs": true,
             "allow_direct": true,
