@@ -74,8 +74,14 @@ impl Follower {
         Ok(Self { poller, hydration, runtime: runtime.clone(), tasks })
     }
 
-    /// The state that is the latest now. It waits for an empty replica to get one.
+    /// The state that is the latest now.
     pub fn catch_up(&self) -> Result<Arc<Snapshot>> {
+        let poller = self.poller.clone();
+        self.wait_for(async move { poller.poll(SystemClock.uptime()).await })
+    }
+
+    /// The same, but it waits for an empty replica to get one, as Litestream's does.
+    pub fn first_state(&self) -> Result<Arc<Snapshot>> {
         let poller = self.poller.clone();
         self.wait_for(async move { poller.first_state().await })
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use base::{Error, PageCount, PageSize, Pgno, Result};
+use base::{Code, Error, PageCount, PageSize, Pgno, Result};
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp};
 use query::vfs::Pages;
@@ -49,16 +49,18 @@ struct Link {
     /// The one that SQLite has read last.
     current: Arc<Snapshot>,
     reader: PageReader,
+    /// A read has found that its state has left the replica, so the next poll is too late.
+    is_outdated: bool,
 }
 
 impl Link {
     fn open(options: &Options, chosen: Option<Wanted>) -> Result<Self> {
         let process = Process::current()?;
         let follower = process.follower(options)?;
-        let latest = follower.catch_up()?;
+        let latest = follower.first_state()?;
         let earlier = chosen.map(|wanted| follower.find(wanted)).transpose()?.map(|it| it.0);
         let (current, reader) = (latest.clone(), latest.reader.clone());
-        Ok(Self { process, follower, latest, earlier, current, reader })
+        Ok(Self { process, follower, latest, earlier, current, reader, is_outdated: false })
     }
 
     /// The state that a transaction would get now.
@@ -78,6 +80,10 @@ impl View {
     pub fn begin(&mut self) -> Result<()> {
         if !self.is_reading {
             let link = self.link()?;
+            if std::mem::take(&mut link.is_outdated) {
+                // After a failure, the old state still answers from the cache.
+                link.latest = link.follower.catch_up().unwrap_or_else(|_| link.latest.clone());
+            }
             let next = link.next();
             if !Arc::ptr_eq(&next, &link.current) {
                 link.reader = next.reader.clone();
@@ -193,7 +199,8 @@ impl Pages for View {
             return Ok(content);
         }
         let link = self.link()?;
-        link.process.runtime.block_on(link.reader.read(page))
+        let read = link.process.runtime.block_on(link.reader.read(page));
+        read.inspect_err(|error| link.is_outdated |= error.has_code(Code::PointExpired))
     }
 }
 

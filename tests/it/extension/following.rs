@@ -110,12 +110,16 @@ fn another_database_in_the_replicas_place_is_never_mixed_with_the_first() {
     let mut python = scene.python();
     python.open("a", UNCACHED);
     python.open("long", UNCACHED);
+    python.open("slow", "poll_interval=1h&cache_size=0");
     assert_eq!(python.run("a", "select distinct substr(x, 1, 1) from t"), "a");
     python.run("long", "begin");
     python.run("long", "select count(*) from notes");
 
     scene.start_afresh("two.db", &table("y", "b"));
     python.0.wait_for_log("following the replica fails");
+    assert!(
+        python.try_run("a", "pragma litestream_time = latest").unwrap_err().contains("is empty")
+    );
     scene.upload();
     python.wait_for("a", "select distinct substr(y, 1, 1) from t", "b");
     // A file is trusted for this long after it was last seen.
@@ -125,6 +129,8 @@ fn another_database_in_the_replicas_place_is_never_mixed_with_the_first() {
         Err("OperationalError: disk I/O error".into())
     );
     python.0.wait_for_log("another history has replaced");
+    assert!(python.try_run("slow", "select * from t").is_err());
+    assert_eq!(python.run("slow", "select distinct substr(y, 1, 1) from t"), "b");
 
     scene.start_afresh("three.db", &format!("pragma page_size = 512; {}", table("z", "c")));
     scene.upload();

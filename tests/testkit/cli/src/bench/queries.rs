@@ -98,7 +98,7 @@ pub fn beside_litestreams_vfs(effort: Effort) -> Vec<Line> {
 
 /// Each figure is of a whole shell: loading the library, opening the replica, and the SQL.
 pub fn extension(effort: Effort) -> Vec<Line> {
-    let size = effort.pick(1, 20, 20) * MB;
+    let size = effort.pick(2, 20, 20) * MB;
     let (rigs, shown) = (uploaded(size), Bytes.show(size as f64));
     let costs = |rounds, sql: fn(&Rig) -> String| {
         interleaved(rounds, |side| {
