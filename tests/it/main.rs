@@ -16,6 +16,8 @@ mod main_job;
 mod manual;
 #[cfg(feature = "mcp")]
 mod mcp;
+#[cfg(target_os = "linux")]
+mod power;
 mod replicas;
 mod restore;
 mod retention;

@@ -118,9 +118,13 @@ async fn first_guard(request: &Request, prepared: &Prepared, force: bool) -> Res
 }
 
 async fn install(request: &Request, prepared: Prepared, guard: Guard) -> Result<(Restored, State)> {
-    let (state_dir, fingerprint) = (request.state_dir.clone(), prepared.fingerprints().1);
+    let (state_dir, (found, next)) = (request.state_dir.clone(), prepared.fingerprints());
+    let present = match guard {
+        Guard::Follower { installed } => Some(installed),
+        _ => found,
+    };
     // Where this cannot be written, neither can the receipt that it stands in for.
-    let _ = blocking(move || state_dir.note_installing(fingerprint)).await;
+    let _ = blocking(move || state_dir.note_installing(present, next)).await;
     let (restored, state) = prepared.put_in_place(Mode::Follow, guard).await?;
     if let Some(kept) = &restored.kept {
         tracing::warn!(path = %kept.display(), "kept the old output, which may hold commits that the replica lacks");

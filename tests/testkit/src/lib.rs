@@ -13,6 +13,8 @@ pub mod keys;
 pub mod ledger;
 pub mod litestream03;
 pub mod peers;
+#[cfg(target_os = "linux")]
+pub mod power;
 mod proxy;
 mod sandbox;
 pub mod servers;

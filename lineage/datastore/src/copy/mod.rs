@@ -78,7 +78,8 @@ impl LocalCopy {
     /// Creates the database's folder and the shared directory, and refuses one that is not ours.
     pub fn prepare_dir(&self) -> Result<()> {
         let folder = self.folder();
-        fs::create_dir_all(folder).during(|| format!("create {}", folder.display()))?;
+        base::sys::disk::create_dirs(folder, 0o777)
+            .during(|| format!("create {}", folder.display()))?;
         files::trusted_dir(&self.shared_dir, UNTRUSTED_MODE)
     }
 

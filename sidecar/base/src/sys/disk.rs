@@ -2,10 +2,14 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown};
-use std::path::Path;
+use std::os::unix::fs::{
+    DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown,
+};
+use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
+
+use crate::paths::parent;
 
 /// Opens for reading. A named pipe at the path does not block the call.
 pub fn open_without_blocking(path: &Path) -> io::Result<File> {
@@ -66,6 +70,30 @@ pub fn sync(file: &File) -> io::Result<()> {
         }
         synced => synced,
     }
+}
+
+/// Creates one folder, whose name survives a power cut. The umask applies to `mode`.
+pub fn create_dir(dir: &Path, mode: u32) -> io::Result<()> {
+    fs::DirBuilder::new().mode(mode).create(dir)?;
+    match File::open(parent(dir)).and_then(|above| sync(&above)) {
+        // A folder that can be written but not read cannot be synced.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+        // If it stayed, the next attempt would take it for durable.
+        synced => synced.inspect_err(|_| drop(fs::remove_dir(dir))),
+    }
+}
+
+/// The same with any missing folders above it. Returns those that it made, outermost first.
+pub fn create_dirs(dir: &Path, mode: u32) -> io::Result<Vec<PathBuf>> {
+    let is_missing = |it: &&Path| !it.as_os_str().is_empty() && !it.is_dir();
+    let mut created = Vec::new();
+    for folder in Vec::from_iter(dir.ancestors().take_while(is_missing)).into_iter().rev() {
+        match create_dir(folder, mode) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists && folder.is_dir() => {}
+            made => made.map(|()| created.push(folder.into()))?,
+        }
+    }
+    Ok(created)
 }
 
 /// Renames unless `to` exists, in one atomic step. The error is `AlreadyExists` if it does, and

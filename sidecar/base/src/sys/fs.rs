@@ -1,7 +1,7 @@
 //! Files: their identity and their modes.
 
-use std::fs::{DirBuilder, Metadata};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::{Context, Result};
@@ -80,10 +80,9 @@ fn nanoseconds(time: std::time::SystemTime) -> u64 {
     time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
 }
 
-/// Creates a folder, and any missing above it, that only this user can enter.
+/// Durably creates a folder, and any missing above it, that only this user can enter.
 pub fn create_private_dir(dir: &Path) -> Result<()> {
-    let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
-    created.during(|| format!("create {}", dir.display()))
+    super::disk::create_dirs(dir, 0o700).map(drop).during(|| format!("create {}", dir.display()))
 }
 
 /// Sets a file's modification time without opening it. Closing a descriptor of a database would

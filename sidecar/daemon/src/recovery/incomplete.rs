@@ -1,9 +1,9 @@
 //! The file that lies in a directory from the first restore into it until all its databases are back.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use base::sys::access::give_to_folder_owner;
+use base::sys::disk;
 use base::{Context, Result, files};
 
 fn note_in(dir: &Path) -> PathBuf {
@@ -11,9 +11,8 @@ fn note_in(dir: &Path) -> PathBuf {
 }
 
 pub fn create_directory(dir: &Path) -> Result<()> {
-    let missing: Vec<_> = dir.ancestors().take_while(|folder| !folder.exists()).collect();
-    fs::create_dir_all(dir).during(|| format!("create {}", dir.display()))?;
-    missing.into_iter().rev().for_each(give_to_folder_owner);
+    let created = disk::create_dirs(dir, 0o777).during(|| format!("create {}", dir.display()))?;
+    created.iter().for_each(|folder| give_to_folder_owner(folder));
     Ok(())
 }
 

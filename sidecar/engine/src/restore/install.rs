@@ -146,6 +146,7 @@ impl Install<'_> {
             return Err(changed());
         }
         stale.iter().flatten().try_for_each(|path| files::remove(path))?;
+        self.flush_companions()?;
         match move_to_new(&self.draft.path, self.db) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(changed()),
             moved => moved?,
@@ -177,6 +178,9 @@ impl Install<'_> {
             return Err(changed());
         }
         let pages: Vec<_> = self.draft.state.table.page_numbers().collect();
+        self.flush_companions()?;
+        // The file may have been emptied a moment ago.
+        disk::sync(&file)?;
         journal::replace(self.scratch, self.draft, &pages, self.db, &file)
     }
 
@@ -240,7 +244,15 @@ impl Install<'_> {
     fn rename_over(&self) -> Result<()> {
         disk::restrict_like(&self.draft.file, &fs::metadata(self.db)?)?;
         COMPANIONS.iter().try_for_each(|suffix| files::remove(&companion(self.db, suffix)))?;
+        self.flush_companions()?;
         fs::rename(&self.draft.path, self.db)?;
+        files::flush(parent(self.db))
+    }
+
+    /// SQLite syncs neither the truncation of a WAL, nor the deletion of a WAL or a journal. One
+    /// that came back after a power cut would be applied to the new state.
+    fn flush_companions(&self) -> Result<()> {
+        files::flush(&companion(self.db, "-wal"))?;
         files::flush(parent(self.db))
     }
 
@@ -284,12 +296,12 @@ impl Install<'_> {
         local.connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
         let is_same = self.draft.state.table == old.table;
         let kept = self.store_kept(copy)?;
+        self.flush_companions()?;
         if is_same {
+            // Whoever put this state here may not have synced it.
+            disk::sync(file)?;
             return Ok(kept);
         }
-        // SQLite does not sync the truncation of the WAL. Frames that came back after a power cut
-        // would be applied to the new state.
-        files::flush(&companion(self.db, "-wal"))?;
         journal::replace(self.scratch, self.draft, &pages, self.db, file).map(|()| kept)
     }
 

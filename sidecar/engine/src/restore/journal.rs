@@ -36,7 +36,8 @@ pub(super) fn replace(
         // SQLite ignores the journal of an empty file, so emptying it again undoes everything.
         commit(scratch, draft, pages, db)?;
         return apply(draft, pages, db, file).inspect_err(|_| {
-            let _ = file.set_len(0).and_then(|()| fs::remove_file(companion(db, "-journal")));
+            let emptied = file.set_len(0).and_then(|()| disk::sync(file));
+            let _ = emptied.and_then(|()| fs::remove_file(companion(db, "-journal")));
         });
     }
     let (present, added) =

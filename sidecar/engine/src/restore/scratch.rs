@@ -1,7 +1,7 @@
 //! The temporary folder in which a restore works, beside its output.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -61,18 +61,9 @@ pub(super) struct CreatedFolders(Vec<PathBuf>);
 
 impl CreatedFolders {
     pub fn up_to(folder: &Path) -> io::Result<Self> {
-        let missing = |it: &&Path| !it.as_os_str().is_empty() && !it.exists();
-        let missing: Vec<_> = folder.ancestors().take_while(missing).collect();
-        let mut created = Self(Vec::new());
-        for folder in missing.into_iter().rev() {
-            match fs::create_dir(folder) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
-                made => made?,
-            }
-            give_to_folder_owner(folder);
-            created.0.push(folder.into());
-        }
-        Ok(created)
+        let created = disk::create_dirs(folder, 0o777)?;
+        created.iter().for_each(|folder| give_to_folder_owner(folder));
+        Ok(Self(created))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The folder `.NAME-litestream/` beside a database. No other code knows the files in it.
 //!
-//! Nothing here is flushed to disk, so every file may be missing or torn, and is checked when read.
+//! Only the origins and a follower's note are flushed to disk. Every file may be missing or torn, and
+//! is checked when read.
 //!
 //! The lock and the node id are the database's. All else is a record of one replica, and lies in the
 //! folder itself if there is one replica, or in `replicas/KEY/` if there are several.
@@ -338,6 +339,10 @@ impl StateDir {
         }
     }
 
+    pub(crate) fn flush_origins(&self) -> Result<()> {
+        files::flush(&self.records.join(ORIGINS))
+    }
+
     /// Forgets every earlier origin, since a restore has replaced what they speak of.
     pub(crate) fn start_origins(&self, origin: Origin) -> Result<()> {
         self.of_other_replicas()
@@ -378,14 +383,16 @@ impl StateDir {
         files::replace(&self.create(RECEIPT)?, &receipt.to_bytes())
     }
 
-    /// Notes the state that a follower is about to install, since a kill may leave it with no receipt.
-    pub(crate) fn note_installing(&self, fingerprint: Digest) -> Result<()> {
-        files::replace(&self.create(INSTALLING)?, fingerprint.to_string().as_bytes())
+    /// Notes the state that a follower has and the one that it is about to install, since a kill or
+    /// a power cut may leave either with no receipt.
+    pub(crate) fn note_installing(&self, from: Option<Digest>, to: Digest) -> Result<()> {
+        let lines: String = from.into_iter().chain([to]).map(|it| format!("{it}\n")).collect();
+        files::replace_durably(&self.create(INSTALLING)?, lines.as_bytes())
     }
 
     pub(crate) fn was_installing(&self, fingerprint: Digest) -> bool {
         fs::read_to_string(self.records.join(INSTALLING))
-            .is_ok_and(|it| it == fingerprint.to_string())
+            .is_ok_and(|noted| noted.lines().any(|it| it == fingerprint.to_string()))
     }
 
     /// The id in the headers of this copy's uploads, if it has ever been replicated.

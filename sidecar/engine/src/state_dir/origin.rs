@@ -140,7 +140,10 @@ pub(super) fn read(path: &Path) -> Vec<Origin> {
 }
 
 pub(super) fn write(path: &Path, origins: &[Origin]) -> Result<()> {
-    files::replace(path, &origins.iter().flat_map(|origin| origin.to_bytes()).collect::<Vec<_>>())
+    files::replace_durably(
+        path,
+        &origins.iter().flat_map(|origin| origin.to_bytes()).collect::<Vec<_>>(),
+    )
 }
 
 /// False if the file must be written afresh, because it is missing, torn or full.

@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use base::mutex::lock;
 use base::{Code, Error, Kind, Result, Txid};
+use futures::future::OptionFuture;
 use replica::encryption::Rekeying;
 
 use super::claim::{self, Claim};
@@ -301,7 +302,7 @@ impl Uploader {
             if let State::InStep(_) = self.state {
                 self.records.note_attempt(&upload);
                 self.gate.announce(&upload.header).await;
-                self.send(position, Arc::new(upload)).await?;
+                self.flush_and_send(position, Arc::new(upload)).await?;
             }
         } else if request.proof && !destination.is_proven() {
             self.list(position, None).await?;
@@ -311,6 +312,15 @@ impl Uploader {
             && self.mend(txid, image.as_ref()).await?
             && self.rekey(txid, image.as_ref()).await?;
         Ok(is_restorable.then(|| Reached { txid, image: image.filter(|_| request.image) }))
+    }
+
+    /// A turn flushes for itself. The disk is done long before a request has crossed the network,
+    /// so only an upload to a folder waits for it.
+    async fn flush_and_send(&mut self, last: Position, attempt: Arc<Upload>) -> Result<()> {
+        let Destination { terms, replica, .. } = &*self.destination;
+        let mut flush = (terms.guard == Guard::Admission).then(|| self.records.flush());
+        OptionFuture::from(flush.take_if(|_| !replica.store.capabilities().remote)).await;
+        futures::join!(OptionFuture::from(flush), self.send(last, attempt)).1
     }
 
     async fn send(&mut self, last: Position, attempt: Arc<Upload>) -> Result<()> {

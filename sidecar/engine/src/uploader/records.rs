@@ -6,7 +6,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use base::clock::blocking;
-use base::{Pgno, Txid};
+use base::paths::{companion, real_path};
+use base::{Pgno, Txid, files};
 use ltx::Header;
 use ltx::digest::Digest;
 
@@ -79,6 +80,21 @@ impl Records {
         let captured_in = Some(upload.attachment);
         self.attempts.push_back(Attempt { txid: origin.txid, digest: origin.digest, captured_in });
         self.settings.state_dir.note_origin(origin, upload.header.node);
+    }
+
+    /// Puts the last attempt's record on disk, and the commits that it was captured from, which an
+    /// application with `synchronous = NORMAL` has not synced. If a power cut took either, the
+    /// database would no longer be known to follow from the replica, and might be refused.
+    pub fn flush(&self) -> impl Future<Output = ()> + use<> {
+        let (db, dir) = (self.settings.db.clone(), self.settings.state_dir.clone());
+        let wal = blocking(move || files::flush(&companion(&real_path(&db)?, "-wal")));
+        async {
+            let (wal, origins) = futures::join!(wal, blocking(move || dir.flush_origins()));
+            // A failing disk is all the more reason to upload.
+            if let Err(error) = wal.and(origins) {
+                tracing::warn!(%error, "the database may be behind the replica after a power cut");
+            }
+        }
     }
 
     /// `changed` lists the pages that differ from the table saved last, if the caller knows them.

@@ -112,8 +112,8 @@ impl Folder {
             return file.set_modified(std::time::SystemTime::now()).map(Some);
         }
         temp_file::create_directory(parent(target), self.like.as_deref())?;
-        if fs::hard_link(source, target).is_ok() {
-            return temp_file::sync_parent(target).map(Some);
+        if temp_file::name_durably(target, || Ok(fs::hard_link(source, target).is_ok()))? {
+            return Ok(Some(()));
         }
         let metadata = file.metadata()?;
         let mut temp = TempFile::new(parent(target), Some(source))?;
@@ -254,8 +254,10 @@ impl Store for Folder {
 /// The files at or beneath a path, without temporary files and whatever is deleted during the walk.
 fn files_under(path: &Path) -> impl Iterator<Item = io::Result<PathBuf>> + use<> {
     WalkDir::new(path).follow_links(true).into_iter().filter_map(|entry| match entry {
-        Ok(entry) => (entry.file_type().is_file() && !temp_file::is_temp_file(entry.file_name()))
-            .then(|| Ok(entry.into_path())),
+        Ok(entry) if temp_file::is_temp_file(entry.file_name()) => {
+            found(temp_file::settle(entry.path())).err().map(Err)
+        }
+        Ok(entry) => entry.file_type().is_file().then(|| Ok(entry.into_path())),
         Err(error) => found(Err(error.into())).transpose(),
     })
 }

@@ -15,6 +15,7 @@ use crate::create_only::{CreateOnly, Support};
 use crate::{Put, Written};
 
 const PREFIX: &str = ".swamp-sidecar-";
+const UNSYNCED_PREFIX: &str = ".swamp-sidecar-unsynced-";
 const SUFFIX: &str = ".tmp";
 /// How often to start over because a deletion took the directory or another process swept the file away.
 const RACES_MAX: usize = 16;
@@ -24,10 +25,14 @@ pub struct TempFile(NamedTempFile);
 impl TempFile {
     /// Starts a file in `directory`, with the mode and owner of `like` if there is one.
     pub fn new(directory: &Path, like: Option<&Path>) -> io::Result<Self> {
+        Self::with_prefix(PREFIX, directory, like)
+    }
+
+    fn with_prefix(prefix: &str, directory: &Path, like: Option<&Path>) -> io::Result<Self> {
         let model = like.and_then(|path| fs::metadata(path).ok());
         let mode = if like.is_some() { 0o600 } else { 0o666 };
         for _ in 0..RACES_MAX {
-            let file = match disk::temp_file(directory, PREFIX, SUFFIX, mode) {
+            let file = match disk::temp_file(directory, prefix, SUFFIX, mode) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     create_directory(directory, like)?;
                     continue;
@@ -65,7 +70,12 @@ impl TempFile {
             self.0.as_file().set_modified(stamp.try_into().map_err(io::Error::other)?)?;
         }
         disk::sync(self.0.as_file())?;
-        let (directory, source) = (File::open(parent(path))?, self.0.path());
+        // A name that was taken is synced too: its writer may have died before that step.
+        name_durably(path, || self.rename(path, how, known))
+    }
+
+    fn rename(&mut self, path: &Path, how: Put, known: &CreateOnly) -> io::Result<Written> {
+        let source = self.0.path();
         let mut renamed = match how.create_only {
             true => disk::rename_exclusive(source, path),
             false => fs::rename(source, path),
@@ -83,34 +93,52 @@ impl TempFile {
             Err(error) => return Err(error),
         };
         self.0.disable_cleanup(written == Written::Stored);
-        // A name that was taken is synced too: its writer may have died before this step.
-        disk::sync(&directory)?;
         Ok(written)
     }
 }
 
 /// Creates a directory and its missing parents, durably.
 pub fn create_directory(directory: &Path, like: Option<&Path>) -> io::Result<()> {
-    let mut created = fs::create_dir(directory);
+    let mut created = disk::create_dir(directory, 0o777);
     if created.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
         && parent(directory) != directory
     {
         create_directory(parent(directory), like)?;
-        created = fs::create_dir(directory);
+        created = disk::create_dir(directory, 0o777);
     }
     if let (Ok(()), Some(model)) = (&created, like.and_then(|path| fs::metadata(path).ok())) {
         disk::copy_user(directory, &model);
     }
     let synced = match created {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-        _ => sync_parent(directory),
+        // Whoever has just made it may not have synced it yet.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => sync_parent(directory),
+        created => created,
     };
     // If a deletion removed the parent meanwhile, the caller's next step fails and starts over.
     synced.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-pub fn sync_parent(path: &Path) -> io::Result<()> {
+fn sync_parent(path: &Path) -> io::Result<()> {
     disk::sync(&File::open(parent(path))?)
+}
+
+/// Runs `name`, which gives a file the name `path`, and then syncs the directory.
+///
+/// If the sync fails or the process dies, others can see a name that a power cut would take back.
+/// So a mark lies beside it until then, and whoever finds one calls [`settle`].
+pub fn name_durably<T>(path: &Path, name: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let directory = File::open(parent(path))?;
+    let mut mark = TempFile::with_prefix(UNSYNCED_PREFIX, parent(path), None)?.0;
+    let named = name()?;
+    disk::sync(&directory).inspect_err(|_| mark.disable_cleanup(true)).map(|()| named)
+}
+
+/// Syncs the directory of a file that is the mark of [`name_durably`].
+pub fn settle(file: &Path) -> io::Result<()> {
+    match file.file_name().is_some_and(|it| it.to_string_lossy().starts_with(UNSYNCED_PREFIX)) {
+        true => sync_parent(file),
+        false => Ok(()),
+    }
 }
 
 pub fn is_temp_file(name: &OsStr) -> bool {
@@ -124,6 +152,7 @@ pub fn sweep(directory: &Path) {
             && entry.file_type().is_ok_and(|kind| kind.is_file())
             && let Ok(file) = File::options().write(true).open(entry.path())
             && file.try_lock().is_ok()
+            && settle(&entry.path()).is_ok()
         {
             fs::remove_file(entry.path()).ok();
         }

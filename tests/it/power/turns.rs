@@ -1,0 +1,68 @@
+//! Turns on a datastore in a folder.
+
+use super::run::{NOTHING, READ, commit, parse_state};
+use super::*;
+
+fn write(run: &Run, flags: &str, checkout: &str, name: char) -> Output {
+    let db = format!("@{checkout}/db");
+    let write =
+        run.sidecar(&format!("write{flags} --db {db} --replica file://@store -- sqlite3 {db}"));
+    let sql = format!("PRAGMA synchronous = NORMAL; {}", commit(name));
+    write.args([".timeout 120000", &sql]).run()
+}
+
+fn read(run: &Run, checkout: &str) -> String {
+    let db = format!("@{checkout}/db");
+    let read = run.sidecar(&format!("read --db {db} --replica file://@store -- sqlite3 {db}"));
+    let output = read.args([".timeout 120000", READ]).run();
+    if output.stderr.contains("nothing is published") {
+        NOTHING.into()
+    } else {
+        parse_state(&output)
+    }
+}
+
+/// A turn that a failed sync has stopped promises nothing, and ends the scenario.
+fn turn(run: &mut Run, flags: &str, state: &'static str) -> bool {
+    run.may_become(state);
+    let output = write(run, flags, "ours", state.chars().last().expect("a commit"));
+    match output.status.success() {
+        true => run.is_promised(),
+        false => assert!(run.excuses(), "{output}"),
+    }
+    output.status.success()
+}
+
+fn goes_on(run: &mut Run) {
+    run.assert_promised(&read(run, "new"));
+    run.expire_lease("store");
+    let mut next = write(run, "", "ours", 'z');
+    // As after a kill, it is for the user to say whether the commits of half a turn count.
+    if run.promise.0.len() > 1 && next.stderr.contains("--local-changes=publish") {
+        next = write(run, " --local-changes=publish", "ours", 'z');
+    }
+    next.assert_ok();
+    run.assert_promised(read(run, "new").strip_suffix('z').expect("the last commit"));
+}
+
+#[test]
+fn the_first_two_turns_on_fuse() {
+    let act = |run: &mut Run| _ = turn(run, "", "a") && turn(run, "", "ab");
+    Scenario { prepare: |_| (), act, judge: goes_on }.survives(12);
+}
+
+#[test]
+fn an_all_or_nothing_turn_on_a_copy_that_is_behind_on_fuse() {
+    let prepare = |run: &mut Run| {
+        write(run, "", "ours", 'a').assert_ok();
+        write(run, "", "theirs", 'b').assert_ok();
+        run.promise = Promise(vec!["ab"]);
+    };
+    let act = |run: &mut Run| _ = turn(run, " --all-or-nothing", "abc");
+    let judge = |run: &mut Run| {
+        run.expire_lease("store");
+        write(run, "", "ours", 'z').assert_ok();
+        run.assert_promised(read(run, "new").strip_suffix('z').expect("the last commit"));
+    };
+    Scenario { prepare, act, judge }.survives(12);
+}
