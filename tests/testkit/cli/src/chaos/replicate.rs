@@ -16,7 +16,17 @@ l0-retention: 4s
 l0-retention-check-interval: 500ms
 snapshot: {interval: 20s, retention: 40s}";
 
+/// Each check reads the whole ledger, so a long run would slow down if it kept to one. This many
+/// kills outlast a cycle of retention.
+const KILLS_PER_DATABASE: usize = 125;
+
 pub fn run(kills: usize, encrypted: bool, mut random: fastrand::Rng, tally: &Tally) {
+    for done in (0..kills).step_by(KILLS_PER_DATABASE).take_while(|_| !tally.has_failed()) {
+        on_one_database(KILLS_PER_DATABASE.min(kills - done), encrypted, random.fork(), tally);
+    }
+}
+
+fn on_one_database(kills: usize, encrypted: bool, mut random: fastrand::Rng, tally: &Tally) {
     let sandbox = super::sandbox(encrypted);
     let direct = sandbox.backend(Kind::Minio);
     let (proxy, replica) = direct.proxied();
