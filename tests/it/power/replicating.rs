@@ -36,11 +36,17 @@ impl Sidecar {
     #[track_caller]
     fn wait_for_log(&mut self, run: &mut Run, words: &str) {
         wait_until(words, || {
-            if !self.daemon.is_running() {
-                assert!(run.excuses(), "{}", self.daemon.wait());
+            // A lease whose own sync has failed would have to run out first.
+            if run.excuses() {
+                self.daemon.kill();
+                if words == HAS_LEASE {
+                    run.expire_lease("replica");
+                }
                 self.daemon = run.sidecar(&self.command).spawn();
             }
-            self.daemon.log().contains(words)
+            let is_running = self.daemon.is_running();
+            assert!(is_running || run.machine.failed_sync().is_some(), "replicate has exited");
+            is_running && self.daemon.log().contains(words)
         });
     }
 
@@ -162,7 +168,8 @@ fn a_failover_on_fuse() {
         run.may_become("abc");
         run.open("app/db").execute(&commit('c'));
         first.acknowledge(run);
-        first.daemon.stop().assert_ok();
+        let stopped = first.daemon.stop();
+        assert!(stopped.status.success() || run.machine.failed_sync().is_some(), "{stopped}");
         second.wait_for_log(run, HAS_LEASE);
         run.may_become("abcd");
         run.open("standby/db").execute(&commit('d'));
@@ -187,4 +194,22 @@ fn a_failover_on_fuse() {
         assert_eq!(Some(run.restored()), expected);
     };
     Scenario { prepare: replicate_two_commits, act, judge }.survives(4);
+}
+
+/// Here the disk is synced beside the upload, and not before it.
+#[test]
+fn after_an_upload_to_a_bucket_on_fuse() {
+    let sandbox = Sandbox::new();
+    let once = format!("replicate -once @db {}", sandbox.backend(Kind::S3).url());
+    let mut run = Run::boot(&sandbox, Disk::default(), Promise::default());
+    let mut application = run.open("db");
+    for name in "abc".chars() {
+        application.execute(&commit(name));
+        run.succeed(&once);
+    }
+    let disk = run.machine.disk().after_power_cut(Survivors::None);
+    let mut run = Run::boot(&sandbox, disk, Promise::default());
+    run.write("db", "z");
+    assert_eq!(run.state("db"), "abcz");
+    run.succeed(&once);
 }

@@ -66,3 +66,29 @@ fn an_all_or_nothing_turn_on_a_copy_that_is_behind_on_fuse() {
     };
     Scenario { prepare, act, judge }.survives(12);
 }
+
+#[test]
+fn appending_to_a_commit_log_on_fuse() {
+    fn data(run: &Run, words: &str, checkout: &str) -> Cmd {
+        run.sidecar(&format!("data {words} --db @{checkout}/commits.db --replica file://@store"))
+    }
+    let prepare = |run: &mut Run| {
+        data(run, "put log", "ours").stdin("a").ok();
+        run.promise = Promise(vec!["a"]);
+    };
+    let act = |run: &mut Run| {
+        run.may_become("ab");
+        let output = data(run, "put log --append", "ours").stdin("b").run();
+        match output.status.success() {
+            true => run.is_promised(),
+            false => assert!(run.excuses(), "{output}"),
+        }
+    };
+    let judge = |run: &mut Run| {
+        run.expire_lease("store");
+        data(run, "put log --append", "ours").stdin("z").ok();
+        let content = data(run, "get log", "new").ok().stdout;
+        run.assert_promised(content.strip_suffix('z').expect("the last commit"));
+    };
+    Scenario { prepare, act, judge }.survives(12);
+}
