@@ -33,15 +33,19 @@ fn turn(run: &mut Run, flags: &str, state: &'static str) -> bool {
     output.status.success()
 }
 
-fn goes_on(run: &mut Run) {
-    run.assert_promised(&read(run, "new"));
+/// As after a kill, it is for the user to say whether the commits of half a turn count.
+fn write_again(run: &Run, write: impl Fn(&str) -> Output) {
     run.expire_lease("store");
-    let mut next = write(run, "", "ours", 'z');
-    // As after a kill, it is for the user to say whether the commits of half a turn count.
-    if run.promise.0.len() > 1 && next.stderr.contains("--local-changes=publish") {
-        next = write(run, " --local-changes=publish", "ours", 'z');
+    let mut next = write("");
+    if run.promise.0.len() > 1 && next.stderr.contains("Code: local_changes") {
+        next = write(" --local-changes=publish");
     }
     next.assert_ok();
+}
+
+fn goes_on(run: &mut Run) {
+    run.assert_promised(&read(run, "new"));
+    write_again(run, |flags| write(run, flags, "ours", 'z'));
     run.assert_promised(read(run, "new").strip_suffix('z').expect("the last commit"));
 }
 
@@ -85,8 +89,9 @@ fn appending_to_a_commit_log_on_fuse() {
         }
     };
     let judge = |run: &mut Run| {
-        run.expire_lease("store");
-        data(run, "put log --append", "ours").stdin("z").ok();
+        write_again(run, |flags| {
+            data(run, &format!("put log --append{flags}"), "ours").stdin("z").run()
+        });
         let content = data(run, "get log", "new").ok().stdout;
         run.assert_promised(content.strip_suffix('z').expect("the last commit"));
     };

@@ -355,6 +355,15 @@ impl Capture {
         schedule.note(&index, limits, outcome);
     }
 
+    /// Linux never writes again what it has failed to write, but it can still be read for a while.
+    /// So after a failed flush of the WAL, only a checkpoint gets those commits onto the disk.
+    pub async fn rescue_wal(self: &Arc<Self>) {
+        let _turn = self.checkpoints.lock().await;
+        if let Err(error) = self.off_thread(Self::checkpoint).await {
+            tracing::warn!(%error, "checkpoint failed");
+        }
+    }
+
     fn checkpoint(&self) -> Result<Option<Outcome>> {
         let was_untouched = self.is_stamped();
         let outcome = Checkpointer::run(self, self.thresholds());

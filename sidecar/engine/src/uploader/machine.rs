@@ -319,8 +319,15 @@ impl Uploader {
     async fn flush_and_send(&mut self, last: Position, attempt: Arc<Upload>) -> Result<()> {
         let Destination { terms, replica, .. } = &*self.destination;
         let mut flush = (terms.guard == Guard::Admission).then(|| self.records.flush());
-        OptionFuture::from(flush.take_if(|_| !replica.store.capabilities().remote)).await;
-        futures::join!(OptionFuture::from(flush), self.send(last, attempt)).1
+        let is_folder = !replica.store.capabilities().remote;
+        let before = OptionFuture::from(flush.take_if(|_| is_folder)).await;
+        // A failing disk is all the more reason to upload.
+        let (beside, sent) = futures::join!(OptionFuture::from(flush), self.send(last, attempt));
+        if let Some(Err(error)) = before.or(beside) {
+            tracing::warn!(%error, "after a power cut the database may be behind the replica");
+            self.capture.rescue_wal().await;
+        }
+        sent
     }
 
     async fn send(&mut self, last: Position, attempt: Arc<Upload>) -> Result<()> {

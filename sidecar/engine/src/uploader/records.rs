@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use base::clock::blocking;
 use base::paths::{companion, real_path};
-use base::{Pgno, Txid, files};
+use base::{Pgno, Result, Txid, files};
+use futures::FutureExt;
 use ltx::Header;
 use ltx::digest::Digest;
 
@@ -85,16 +86,11 @@ impl Records {
     /// Puts the last attempt's record on disk, and the commits that it was captured from, which an
     /// application with `synchronous = NORMAL` has not synced. If a power cut took either, the
     /// database would no longer be known to follow from the replica, and might be refused.
-    pub fn flush(&self) -> impl Future<Output = ()> + use<> {
+    pub fn flush(&self) -> impl Future<Output = Result<()>> + use<> {
         let (db, dir) = (self.settings.db.clone(), self.settings.state_dir.clone());
         let wal = blocking(move || files::flush(&companion(&real_path(&db)?, "-wal")));
-        async {
-            let (wal, origins) = futures::join!(wal, blocking(move || dir.flush_origins()));
-            // A failing disk is all the more reason to upload.
-            if let Err(error) = wal.and(origins) {
-                tracing::warn!(%error, "the database may be behind the replica after a power cut");
-            }
-        }
+        let origins = blocking(move || dir.flush_origins());
+        futures::future::join(wal, origins).map(|(wal, origins)| wal.and(origins))
     }
 
     /// `changed` lists the pages that differ from the table saved last, if the caller knows them.
