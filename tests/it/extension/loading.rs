@@ -23,7 +23,7 @@ fn the_library_has_no_sqlite_and_exports_only_its_entry_points() {
 
 #[test]
 fn the_shell_reads_every_kind_of_store_and_prints_nothing_else() {
-    for kind in Kind::ALL {
+    for kind in Kind::ALL.into_iter().chain(Kind::others()) {
         let scene = Scene::new(kind);
         let txid = scene.upload();
         let before = scene.replica.listing();

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// Keeps level 0 as it was uploaded, so that each acknowledged TXID stays a point.
-const NO_COMPACTION: &str = "levels: [{interval: 876000h}]";
+const NO_COMPACTION: &str =
+    "levels: [{interval: 876000h}]\nsnapshot: {interval: 876000h, retention: 876000h}";
 /// It reads every page of the table, and changes with any row.
 const SUM: &str = "select count(*) + sum(id * unicode(substr(body, 500 + id % 400))) from records";
 
@@ -34,6 +35,11 @@ impl Scene {
     }
 
     fn replicate(&self, tool: Tool) -> Replicator {
+        if tool == Tool::Litestream {
+            // It would otherwise write its first snapshot at any moment, and so change the plan.
+            let once = self.sandbox.litestream(["replicate", "-once", "-force-snapshot"]);
+            once.arg(&self.app.path).arg(self.replica.url()).ok();
+        }
         self.sandbox.replicate(tool, &self.app.path, &self.replica, NO_COMPACTION)
     }
 
@@ -66,7 +72,7 @@ impl Scene {
 
     fn python_with(&self, library: &Path) -> Python {
         let python = self.sandbox.command(peers::host("python3"));
-        Python(python.args(["-c", include_str!("host.py")]).arg(library).spawn())
+        Python(python.args(["-Wignore", "-c", include_str!("host.py")]).arg(library).spawn())
     }
 }
 
