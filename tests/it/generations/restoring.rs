@@ -15,7 +15,7 @@ fn every_store_restores_the_bytes_that_litestream_does() {
         .arg(&theirs)
         .arg(old.replica.url())
         .ok();
-    for kind in Kind::ALL {
+    for kind in Kind::ALL.into_iter().chain(Kind::others()) {
         let replica = copy_of(&sandbox, &old.replica, kind);
         let before = replica.listing();
         let ours = sandbox.restore(Tool::Ours, &replica, &["-if-replica-exists"]);
