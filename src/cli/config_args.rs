@@ -133,9 +133,10 @@ impl ConfigArgs {
 
     pub fn resolve(&self, argument: impl AsRef<Path>) -> Result<Sources> {
         let argument = argument.as_ref();
-        if let Some(url) = argument.to_str().filter(|text| config::is_url(text)) {
+        let is_folder = self.config.is_none() && argument.is_dir();
+        if let Some(url) = argument.to_str().filter(|text| is_folder || config::is_url(text)) {
             self.refuse_with_url()?;
-            let location = config::replica_at(url)?;
+            let location = if is_folder { Location::parse(url) } else { config::replica_at(url) }?;
             location.validate()?;
             let store = location.open_or_nearby(store::RetryPolicy::Long);
             let replica = Replica::new(store, "");

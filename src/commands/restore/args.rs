@@ -157,7 +157,10 @@ impl Args {
             missing_argument("database path or replica URL required", &example)
         })?;
         self.target().and(self.integrity())?;
-        if let Some(url) = source.to_str().filter(|text| is_url(text) && self.output.is_none()) {
+        if let Some(url) = source
+            .to_str()
+            .filter(|text| (is_url(text) || source.is_dir()) && self.output.is_none())
+        {
             self.config.refuse_with_url()?;
             let example = format!("restore{force} -o /path/to/db {url}");
             return Err(missing_argument(

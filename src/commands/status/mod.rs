@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH", conflicts_with_all = ["all", "config", "db_path"])]
     db: Option<PathBuf>,
 
-    /// A datastore, for its lease and its lineages, or a replica under `replicate -lease`
+    /// A replica, for its newest state, or a datastore, for its lease and its lineages
     #[arg(long, value_name = "URL", conflicts_with = "config")]
     replica: Option<String>,
 
@@ -73,7 +73,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let datastore = replica.as_ref().map(ReplicaArg::open).transpose()?;
     let mut report = Report::gather(&copies, state_dir.as_ref(), datastore.as_ref()).await;
     if let Some(replica) = replica {
-        report.look_for_a_plain_lease(&replica.location()?).await?;
+        report.look_for_a_plain_replica(&replica.location()?).await?;
     }
     if json {
         output::json(&report)?;

@@ -31,7 +31,9 @@ pub fn render(report: &Report) -> String {
     let mut screen = Screen::default();
     screen.line(match report {
         Report { healthy: false, .. } => "NOT HEALTHY",
-        Report { copies, datastore: None, .. } if copies.is_empty() => "No sidecar is running",
+        Report { copies, datastore: None, .. } if copies.is_empty() => {
+            "No sidecar is running in the background. For `replicate`, use `status --db PATH`"
+        }
         _ => "Healthy",
     });
     for problem in &report.problems {
@@ -148,7 +150,13 @@ fn datastore(screen: &mut Screen, datastore: &DatastoreFacts) {
     screen.line("");
     let kind = if datastore.plain_replica { "Replica" } else { "Datastore" };
     screen.line(format_args!("{kind} {}", datastore.root));
-    screen.field("lease", datastore.lease.as_ref().map_or("never taken".into(), lease));
+    if let Some(newest) = datastore.newest {
+        let captured = whole_seconds(newest.captured_at);
+        screen.field("newest", format_args!("TXID {}, captured {captured}", newest.txid));
+    }
+    if datastore.lease.is_some() || !datastore.plain_replica {
+        screen.field("lease", datastore.lease.as_ref().map_or("never taken".into(), lease));
+    }
     if datastore.plain_replica {
         return;
     }

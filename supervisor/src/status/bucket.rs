@@ -7,11 +7,15 @@ use datastore::lease::{self, LeaseState, LeaseStatus};
 use datastore::state::{self, Lineage};
 use datastore::uploads::is_inherited;
 use datastore::{Datastore, DatastoreState, Fence, StateCache};
+use futures::future::OptionFuture;
 use jiff::Timestamp;
+use replica::point::header_at;
+use replica::{Catalog, Replica};
 use serde::Serialize;
-use store::Location;
+use store::{Location, RetryPolicy};
 
 use super::copy::hex;
+use crate::failover::place;
 use crate::identity::ThisMachine;
 use crate::sidecars::SidecarLocks;
 
@@ -30,12 +34,30 @@ pub struct DatastoreFacts {
     pub current_lineage: Option<Fence>,
     /// Newest first.
     pub lineages: Vec<LineageFacts>,
-    /// It is a replica under `replicate -lease`, and has nothing but the lease.
+    /// It is a replica of `replicate`, which has no lineages, and a lease only under `-lease`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub plain_replica: bool,
+    /// The newest state of such a replica.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub newest: Option<NewestState>,
     /// What a read or a write would fail with.
     #[serde(skip)]
     pub obstacle: Option<Error>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NewestState {
+    pub txid: Txid,
+    pub captured_at: Timestamp,
+}
+
+impl NewestState {
+    /// It fails unless the listed files lead there.
+    async fn of(replica: &Replica, files: &Catalog, txid: Txid) -> Result<Self> {
+        files.plan(txid)?;
+        Ok(Self { txid, captured_at: header_at(replica, files, txid).await?.time })
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -92,20 +114,28 @@ impl DatastoreFacts {
         })
     }
 
-    pub(super) async fn of_plain_replica(
-        location: &Location,
-        datastore: &Datastore,
-    ) -> Result<Self> {
-        let (machine, now) = (ThisMachine::new(Path::new("/dev/null")), datastore.clock().now());
-        let lease =
-            lease::read(datastore).await?.map(|it| LeaseFacts::new(&it, it.status(&machine, now)));
-        Ok(Self {
+    /// `None` if there are neither files of a replica nor a lease.
+    pub(super) async fn of_plain_replica(location: &Location) -> Result<Option<Self>> {
+        let replica = Replica::new(location.open(RetryPolicy::Brief), "");
+        let lease = async {
+            let Some(datastore) = place::find(location).await? else { return Ok(None) };
+            let (machine, now) =
+                (ThisMachine::new(Path::new("/dev/null")), datastore.clock().now());
+            let lease = lease::read(&datastore).await?;
+            Ok(lease.map(|it| LeaseFacts::new(&it, it.status(&machine, now))))
+        };
+        let (files, lease) = tokio::try_join!(replica.list_settled(), lease)?;
+        let newest = files.newest().map(|txid| NewestState::of(&replica, &files, txid));
+        let newest = OptionFuture::from(newest).await;
+        Ok((newest.is_some() || lease.is_some()).then(|| Self {
             root: location.to_string(),
             exists: Some(true),
             lease,
             plain_replica: true,
+            newest: newest.clone().and_then(Result::ok),
+            obstacle: newest.and_then(Result::err),
             ..Self::default()
-        })
+        }))
     }
 
     async fn read(datastore: &Datastore, locks: Option<&SidecarLocks>) -> Result<Self> {

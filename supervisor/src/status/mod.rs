@@ -17,7 +17,6 @@ use store::Location;
 pub use self::bucket::{DatastoreFacts, LeaseFacts, LineageFacts, Role};
 pub use self::copy::{CopyFacts, LastError, ReplicateFacts, SidecarFacts};
 pub use self::health::Problem;
-use crate::failover::place;
 use crate::sidecars::{LockHolder, PrivateDir, SidecarLocks, config};
 
 #[derive(Debug, Serialize)]
@@ -46,13 +45,14 @@ impl Report {
         Self { healthy: problems.is_empty(), problems, copies, datastore }
     }
 
-    /// What is no datastore may be a replica under `replicate -lease`.
-    pub async fn look_for_a_plain_lease(&mut self, location: &Location) -> Result<()> {
+    /// What is no datastore may be a replica of `replicate`.
+    pub async fn look_for_a_plain_replica(&mut self, location: &Location) -> Result<()> {
         let problem = self.problems.iter().position(|it| it.code == Code::NotADatastore);
-        let Some((problem, facts)) = problem.zip(self.datastore.as_mut()) else { return Ok(()) };
-        let Some(datastore) = place::find(location).await? else { return Ok(()) };
-        *facts = DatastoreFacts::of_plain_replica(location, &datastore).await?;
+        let Some(problem) = problem else { return Ok(()) };
+        let Some(facts) = DatastoreFacts::of_plain_replica(location).await? else { return Ok(()) };
         self.problems.remove(problem);
+        self.problems.extend(health::of_datastore(&facts));
+        self.datastore = Some(facts);
         self.healthy = self.problems.is_empty();
         Ok(())
     }

@@ -171,3 +171,26 @@ fn a_long_sync_interval_is_no_stall() {
     app.step();
     assert_eq!(in_table(&sb), "ok");
 }
+
+#[test]
+fn a_replica_shows_its_newest_state_and_is_not_healthy_once_that_is_lost() {
+    let sb = Sandbox::new();
+    let mut app = App::open(sb.path("a.db"));
+    for _ in 0..2 {
+        app.step();
+        sb.sidecar(["replicate", "-once", "a.db", "./backup"]).ok();
+    }
+    let status = || sb.sidecar(["status", "--replica", "backup"]);
+    status().ok().assert_says("TXID 0000000000000003, captured");
+    assert_eq!(report(status())["datastore"]["newest"]["txid"], "0000000000000003");
+
+    sb.sidecar(["restore", "-o", "b.db", "backup"]).ok();
+    sqlite::assert_same_rows(&sb.path("a.db"), &sb.path("b.db"));
+    let two_databases = sb.sidecar(["replicate", "-once", "a.db", "./b.db"]).run();
+    two_databases.assert_code(1).assert_says("replica url scheme required");
+
+    for level in ["1", "2", "3", "9"] {
+        drop(std::fs::remove_dir_all(sb.path("backup/ltx").join(level)));
+    }
+    assert_eq!(problems(status()), ["replica_lacks_restore_point"]);
+}
