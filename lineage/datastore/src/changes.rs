@@ -4,6 +4,7 @@
 //! the last restore installed, or what the last turn tried to confirm.
 
 use base::{Code, Error, Result};
+use rusqlite::Connection;
 use rusqlite::config::DbConfig;
 
 use crate::contents::ContentsOf;
@@ -117,6 +118,9 @@ pub async fn discard_all(turn: TurnContext<'_>) -> Result<()> {
         let backup = tempfile::NamedTempFile::new_in(base::paths::parent(&path))?.into_temp_path();
         db.backup("main", &backup, None::<fn(_)>)?;
         let kept = engine::restore::store_kept_copy(&backup, &path, "", now)?;
+        if let Some(spent) = contents_of(db)?.spent_beyond(db, &Connection::open_in_memory()?)? {
+            spent.leave_beside(&path)?;
+        }
         // Unlike deleting the file, this is safe while others have it open.
         db.set_db_config(DbConfig::SQLITE_DBCONFIG_RESET_DATABASE, true)?;
         db.execute_batch("VACUUM")?;

@@ -14,6 +14,8 @@ use crate::state_dir::StateDir;
 pub struct Settings {
     pub db: PathBuf,
     pub state_dir: StateDir,
+    /// Where the replica is. It tells one that has been emptied from a new one.
+    pub place: Option<String>,
     /// How often to look for changes that no file event reported. Zero uploads only on request.
     pub monitor_interval: Duration,
     /// The least time between uploads that nobody asked for.
@@ -45,6 +47,7 @@ impl Settings {
         Self {
             state_dir: StateDir::beside(&db),
             db,
+            place: None,
             monitor_interval: Duration::from_secs(1),
             sync_interval: Duration::from_secs(1),
             checkpoint_interval: Duration::from_secs(60),

@@ -150,7 +150,7 @@ fn datastore(screen: &mut Screen, datastore: &DatastoreFacts) {
     screen.line("");
     let kind = if datastore.plain_replica { "Replica" } else { "Datastore" };
     screen.line(format_args!("{kind} {}", datastore.root));
-    if let Some(newest) = datastore.newest {
+    if let Some(newest) = &datastore.newest {
         let captured = whole_seconds(newest.captured_at);
         screen.field("newest", format_args!("TXID {}, captured {captured}", newest.txid));
     }

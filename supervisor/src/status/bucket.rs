@@ -45,10 +45,10 @@ pub struct DatastoreFacts {
     pub obstacle: Option<Error>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NewestState {
-    pub txid: Txid,
+    pub txid: String,
     pub captured_at: Timestamp,
 }
 
@@ -56,7 +56,7 @@ impl NewestState {
     /// It fails unless the listed files lead there.
     async fn of(replica: &Replica, files: &Catalog, txid: Txid) -> Result<Self> {
         files.plan(txid)?;
-        Ok(Self { txid, captured_at: header_at(replica, files, txid).await?.time })
+        Ok(Self { txid: txid.to_string(), captured_at: header_at(replica, files, txid).await?.time })
     }
 }
 
@@ -189,6 +189,7 @@ impl DatastoreFacts {
             current_lineage,
             lineages: futures::future::join_all(lineages).await,
             plain_replica: false,
+            newest: None,
             obstacle,
         })
     }

@@ -34,6 +34,23 @@ fn emptied_while_running() {
 }
 
 #[test]
+fn emptied_between_two_runs_it_uses_no_txid_twice_and_a_new_replica_starts_at_1() {
+    let mut scene = Scene::new(Kind::Folder);
+    let before = scene.steps(&scene.start(""), 4);
+    scene.replica.clear();
+    scene.app.step();
+    let replicator = scene.start("");
+    assert!(replicator.ack() > before);
+    scene.assert_equal();
+    let by_litestream = scene.sandbox.restore(Tool::Litestream, &scene.replica, &[]);
+    assert_same_bytes(&scene.app.path, by_litestream);
+
+    drop(replicator);
+    scene.replica = scene.sandbox.backend(Kind::Folder);
+    assert_eq!(scene.start("").ack(), 2);
+}
+
+#[test]
 fn emptied_while_running_is_noticed_within_30_seconds_by_default() {
     let mut scene = Scene::new(Kind::Folder);
     let replicator = scene.start("");

@@ -18,6 +18,9 @@ use super::world::{Promise, World, lock};
 pub trait Judge: Send + Sync {
     /// `key` has just been written or deleted, by a process or by an accident.
     fn changed(&self, objects: &Objects, key: &str, by: Option<&Process>);
+
+    /// A create was refused, and the file that has the name holds the very same pages.
+    fn sent_again(&self, _name: Name, _by: &Process) {}
 }
 
 #[derive(Default)]
@@ -62,6 +65,16 @@ impl Bucket {
         if existed {
             self.world.note(format_args!("  - {key}"));
             self.judge.changed(objects, key, by);
+        }
+    }
+
+    fn refused(&self, key: &str, content: Bytes, by: &Process) {
+        let Some((prefix, name)) = Name::of_key(key) else { return };
+        let objects = self.objects();
+        let stored = objects.replicas.get(prefix).and_then(|files| files.0.get(&name));
+        if stored.zip(File::read(name, key, content).ok()).is_some_and(|(a, b)| a.has_pages_of(&b))
+        {
+            self.judge.sent_again(name, by);
         }
     }
 
@@ -124,6 +137,8 @@ impl Store for Door {
             if let Some((_, Name { level: level @ 1.., .. })) = Name::of_key(key) {
                 self.bucket.world.count(format!("a file is written to level {level}"));
             }
+        } else {
+            self.bucket.refused(key, content, &self.process);
         }
         Ok(written)
     }

@@ -54,6 +54,10 @@ fn ensure(holds: bool, rule: &str) -> Result<(), String> {
 }
 
 impl File {
+    pub fn has_pages_of(&self, other: &Self) -> bool {
+        (self.commit, &self.pages) == (other.commit, &other.pages)
+    }
+
     pub fn read(name: Name, key: &str, bytes: Bytes) -> Result<Self, String> {
         let (mut header, mut rest) = bytes.split_at(HEADER_BYTES);
         ensure(header.get_u32() == u32::from_be_bytes(*b"LTX1"), "a file starts with LTX1")?;

@@ -116,7 +116,8 @@ fn the_promises_hold_in_every_seed() {
     });
     let count = seeds.clone().count();
     if count == 1 {
-        tracing_subscriber::fmt().without_time().with_target(false).with_test_writer().init();
+        let log = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+        log.without_time().with_target(false).with_test_writer().init();
     }
     let (reached, failures) =
         run_seeds(seeds.clone(), if count == 1 { || Trace::Printed } else { || Trace::Off });
@@ -173,7 +174,7 @@ fn litestream_restores_what_a_seed_leaves() {
 /// They reach what the first seeds do not, such as a head that expires while it is being installed.
 #[test]
 fn the_promises_hold_in_rare_seeds() {
-    for seed in [4203, 4314, 5485, 8010, 8281] {
+    for seed in [693, 801, 837, 1226, 4203, 4314, 5485, 8010, 8281] {
         assert_eq!(run_seeds(seed..seed + 1, || Trace::Off).1, [0; 0]);
     }
 }

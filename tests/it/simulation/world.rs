@@ -154,6 +154,7 @@ impl World {
             truncate_pages: self.pick(&[30, 1000]),
             maintenance: Some(self.policy.clone()),
             watch: false,
+            place: Some("the bucket".into()),
             ..Settings::new(db.to_owned())
         }
     }

@@ -192,5 +192,5 @@ fn a_replica_shows_its_newest_state_and_is_not_healthy_once_that_is_lost() {
     for level in ["1", "2", "3", "9"] {
         drop(std::fs::remove_dir_all(sb.path("backup/ltx").join(level)));
     }
-    assert_eq!(problems(status()), ["replica_lacks_restore_point"]);
+    assert_eq!(problems(status()), ["replica_has_gap"]);
 }

@@ -72,8 +72,9 @@ impl ReplicaConfig {
         let mut settings = database.clone();
         settings.sync_interval = self.sync_interval.unwrap_or(settings.sync_interval);
         settings.maintenance = settings.maintenance.map(|policy| self.snapshots.apply(policy));
+        let place = settings.place.insert(self.place());
         if has_others {
-            settings.state_dir = settings.state_dir.of_replica(&self.place());
+            settings.state_dir = settings.state_dir.of_replica(place);
         }
         Replication {
             name: has_others.then(|| self.name.clone()),

@@ -46,6 +46,7 @@ const STATUS: &str = "status.json";
 const ROLE: &str = "role.json";
 const ORIGINS: &str = "origins";
 const CONSENT_SPENT: &str = "allow-bury-used";
+const PLACE: &str = "place";
 const CREATE_ONLY: &str = "create-only.json";
 const LITESTREAM_CACHE: &str = "ltx";
 /// Litestream 0.3's: the name of its generation, and its copies of the WAL.
@@ -100,8 +101,19 @@ impl StateDir {
     /// The same folder, for one of several replicas. Its records go by its place, so that its name
     /// and its position in the config may change.
     pub fn of_replica(&self, place: &str) -> Self {
-        let key = format!("{:016x}", XxHash3_128::oneshot(place.as_bytes()) as u64);
-        Self { root: self.root.clone(), records: self.root.join(REPLICAS).join(key) }
+        Self { root: self.root.clone(), records: self.root.join(REPLICAS).join(key_of(place)) }
+    }
+
+    /// Whether the database was last admitted to the replica at this place.
+    pub(crate) fn is_about(&self, place: &str) -> bool {
+        fs::read_to_string(self.records.join(PLACE)).is_ok_and(|key| key == key_of(place))
+    }
+
+    pub(crate) fn note_place(&self, place: &str) {
+        if !self.is_about(place) {
+            let write = |path: PathBuf| files::replace(&path, key_of(place).as_bytes());
+            warn_on_failure(self.create(PLACE).and_then(write));
+        }
     }
 
     /// The same folder for each replica that may have records here, in the config or not.
@@ -456,6 +468,10 @@ impl StateDir {
         let _ = fs::remove_file(self.root.join(LITESTREAM_GENERATION));
         let _ = fs::remove_dir_all(self.root.join(LITESTREAM_WAL_COPIES));
     }
+}
+
+fn key_of(place: &str) -> String {
+    format!("{:016x}", XxHash3_128::oneshot(place.as_bytes()) as u64)
 }
 
 /// Never zero, which is what Litestream writes.

@@ -211,6 +211,11 @@ impl Uploader {
                     Outcome::Admitted(admitted) => {
                         destination.cache().damaged |= admitted.found_damage;
                         position.admit(admitted, listing.files.newest());
+                        self.records.note_place();
+                        // An emptied replica gets a snapshot next, so the pages need not go twice.
+                        if listing.files.is_empty() {
+                            position.table = self.records.table_at(&position);
+                        }
                     }
                 }
             }

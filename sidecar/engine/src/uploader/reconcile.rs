@@ -51,8 +51,11 @@ pub async fn look(
         return Err(other_writer(listed));
     }
 
-    // A TXID that was published or acknowledged is never used again, even if its file is gone.
-    let acknowledged = known.map(|known| known.txid).filter(|_| listed.is_some());
+    // A TXID that was published or acknowledged is never used again, even if every file is gone:
+    // a request for the old history may still arrive, and would spoil a new one with its numbers.
+    let settings = destination.settings();
+    let was_emptied = || settings.place.as_ref().is_some_and(|it| settings.state_dir.is_about(it));
+    let acknowledged = known.map(|known| known.txid).filter(|_| listed.is_some() || was_emptied());
     let txid = listed.max(head).max(acknowledged).max(last.and_then(|last| last.txid));
     let header = newest.filter(|_| txid == listed);
     let table = match known.zip(header) {

@@ -11,6 +11,7 @@ use base::{Pgno, Result, Txid, files};
 use futures::FutureExt;
 use ltx::Header;
 use ltx::digest::Digest;
+use ltx::page_table::PageTable;
 
 use super::diff::Position;
 use super::upload::Upload;
@@ -54,6 +55,17 @@ impl Records {
     /// The replica's state after the last upload or restore.
     pub fn saved_table(&self) -> Option<&SavedTable> {
         self.saved.as_ref()
+    }
+
+    /// The saved table, if it has the position's TXID and the page size that was hashed last.
+    pub fn table_at(&self, position: &Position) -> Option<PageTable> {
+        let SavedTable { txid, table } = self.saved.clone()?;
+        let fits = table.page_size() == position.hashed.as_ref()?.page_size();
+        (fits && Some(txid) == position.txid).then_some(table)
+    }
+
+    pub fn note_place(&self) {
+        self.settings.place.iter().for_each(|place| self.settings.state_dir.note_place(place));
     }
 
     fn attempt(&self, file: &Header) -> Option<&Attempt> {

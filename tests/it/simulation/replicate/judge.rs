@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::simulation::bucket::{Judge, Objects};
 use crate::simulation::history::{Commit, History};
-use crate::simulation::litestream::Files;
+use crate::simulation::litestream::{Files, Name};
 use crate::simulation::process::Process;
 use crate::simulation::world::{Breach, Promise, World, lock, seconds};
 
@@ -25,8 +25,8 @@ pub struct Ledger {
     points: BTreeMap<u64, Commit>,
     /// The commit that was acknowledged at each TXID.
     acknowledged_at: BTreeMap<u64, Commit>,
-    /// The host and pid that wrote the newest TXID.
-    author: Option<(usize, u32)>,
+    /// The host and pid of each process that has sent the newest TXID's pages under that TXID.
+    authors: Vec<(usize, u32)>,
     /// The sidecars on top of whose files another host has written.
     displaced: BTreeSet<u32>,
     /// When files were last lost, and the highest TXID that may be missing for it.
@@ -157,8 +157,9 @@ impl Ledger {
             let what = format!("{by} goes on above the files of another writer");
             return Err(Breach(Promise::OneHistory, what));
         }
-        let earlier = self.author.replace((by.host.number, by.pid()));
-        self.displaced.extend(earlier.filter(|it| it.0 != by.host.number).map(|it| it.1));
+        let earlier = std::mem::replace(&mut self.authors, vec![(by.host.number, by.pid())]);
+        self.displaced
+            .extend(earlier.into_iter().filter(|it| it.0 != by.host.number).map(|it| it.1));
         Ok(())
     }
 
@@ -185,6 +186,16 @@ impl Ledger {
 }
 
 impl Judge for Court {
+    /// Two copies of one state may both send it. The file is then as much the one's as the other's,
+    /// and the next TXID decides between them.
+    fn sent_again(&self, name: Name, by: &Process) {
+        let mut ledger = lock(&self.ledger);
+        if name.max == ledger.newest {
+            ledger.displaced.remove(&by.pid());
+            ledger.authors.push((by.host.number, by.pid()));
+        }
+    }
+
     fn changed(&self, objects: &Objects, key: &str, by: Option<&Process>) {
         // The audit judges tags.
         if key.contains("/_tags/") {
