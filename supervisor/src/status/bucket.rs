@@ -56,7 +56,10 @@ impl NewestState {
     /// It fails unless the listed files lead there.
     async fn of(replica: &Replica, files: &Catalog, txid: Txid) -> Result<Self> {
         files.plan(txid)?;
-        Ok(Self { txid: txid.to_string(), captured_at: header_at(replica, files, txid).await?.time })
+        Ok(Self {
+            txid: txid.to_string(),
+            captured_at: header_at(replica, files, txid).await?.time,
+        })
     }
 }
 

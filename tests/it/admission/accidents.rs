@@ -333,21 +333,26 @@ fn the_application_waits_for_a_catch_up_that_fails_at_first() {
 }
 
 #[test]
-fn a_deletion_that_looks_like_an_older_copy_leaves_the_replaced_state_tagged() {
-    let sb = Sandbox::new();
-    let url = sb.backend(Kind::Folder).url();
-    let sql = |db, sql: &str| sb.command("sqlite3").args([db, sql]).ok().stdout;
-    let replicate = |db| sb.sidecar(["replicate", "-once", db, &url]).ok();
-    let insert = |key| format!("INSERT INTO t VALUES ('{key}', hex(randomblob(1200)));");
-    sql("app.db", "CREATE TABLE t(key, body); CREATE TABLE settings AS SELECT hex(randomblob(40))");
-    for keys in [["a", "b"], ["c", "d"]] {
-        sql("app.db", &keys.map(insert).concat());
-        replicate("app.db");
-    }
-    sql("app.db", ".backup copy.db");
-    std::fs::remove_dir_all(sb.path(".app.db-litestream")).unwrap();
-    sql("app.db", "DELETE FROM t");
-    replicate("app.db").assert_says("In case it is an older copy");
+fn a_deletion_that_looks_like_an_older_copy_is_tagged_or_with_few_rows_refused() {
+    let delete_all = |rows_a_time: usize| {
+        let sb = Sandbox::new();
+        let url = sb.backend(Kind::Folder).url();
+        let sql = |db, sql: &str| sb.command("sqlite3").args([db, sql]).ok().stdout;
+        let replicate = || sb.sidecar(["replicate", "-once", "app.db", &url]);
+        sql("app.db", "CREATE TABLE t(body); CREATE TABLE settings AS SELECT hex(randomblob(40))");
+        for _ in 0..2 {
+            sql("app.db", &"INSERT INTO t VALUES (hex(randomblob(1200)));".repeat(rows_a_time));
+            replicate().ok();
+        }
+        sql("app.db", ".backup copy.db");
+        std::fs::remove_dir_all(sb.path(".app.db-litestream")).unwrap();
+        sql("app.db", "DELETE FROM t");
+        let output = replicate().run();
+        (sb, url, output)
+    };
+    delete_all(2).2.assert_code(1).assert_says("would bury");
+    let (sb, url, output) = delete_all(30);
+    output.assert_code(0).assert_says("In case it is an older copy");
 
     let tags = sb.sidecar(["tag", "--replica", &url]).ok().stdout;
     let tag = tags.split_whitespace().find(|it| it.starts_with("before-")).expect(&tags);

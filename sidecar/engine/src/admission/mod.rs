@@ -23,8 +23,8 @@
 //!   away, looks like a DELETE or an UPDATE. It is replicated.
 //! - So is a copy with no state folder that missed only an UPDATE and has updated those rows
 //!   itself, or missed some rows and has inserted as many.
-//! - One that missed the latest rows and has free pages looks like a DELETE of them. It is
-//!   replicated with a warning, once the replica's state is tagged.
+//! - One that lacks most rows and has free pages looks like a DELETE of them. With 50 rows or more
+//!   it is replicated with a warning, once the replica's state is tagged. With fewer it is refused.
 //! - A database that the application has made equal to an earlier state looks like an older file,
 //!   and is caught up. If only one page went back, or every row was replaced, it is refused.
 //! - A VACUUM after a change to the latest rows may be refused if the WAL is gone, and so is a

@@ -216,6 +216,7 @@ impl RowHistory {
             is_empty: rows.count == 0,
             any_shared: rows.held > 0 || values.held > 0,
             is_alien: self.known.is_mostly_lost() && is_a_trace(rows) && is_a_trace(values),
+            are_many: rows.count >= TURNOVER_ROWS,
             is_substantial: rows.count >= TURNOVER_ROWS
                 && rows.all >= TURNOVER_BYTES.max(rows.count * TELLING_ROW_BYTES),
             mostly_known: self.known.is_mostly_held(),

@@ -71,6 +71,8 @@ pub struct RowEvidence {
     pub lacks_last_insert: bool,
     /// The replica has no rows.
     pub is_empty: bool,
+    /// With only a few rows, a copy that missed the latest ones also lacks most.
+    pub are_many: bool,
     /// The replica has too many rows, and too large ones, for an application to replace them all.
     pub is_substantial: bool,
     /// Rows of the replica's are gone, with no row of the database's own in their place.
@@ -327,7 +329,7 @@ fn objection(database: &LocalFacts, history: &HistoryFacts) -> Option<Reason> {
 fn has_latest_rows(rows: &RowEvidence, signs: Signs, is_suspect: bool) -> bool {
     let was_emptied = rows.most_lost
         && (signs.freed || (signs.vacuumed && rows.lost_older))
-        && (!is_suspect || signs.migrated);
+        && (signs.migrated || (rows.are_many && !is_suspect));
     let has_them = match rows.latest {
         LatestRows::Missing => signs.migrated && rows.most_lost && rows.is_rewritten,
         _ if rows.has_fewer && (rows.most_lost || rows.lacks_last_insert) => false,

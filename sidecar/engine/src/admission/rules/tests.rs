@@ -145,8 +145,15 @@ fn what_the_replicas_history_decides() {
         ),
         (
             "having deleted nearly all",
-            case(|_, it| (it.rows.most_lost, it.has_freed_pages) = (true, true)),
+            case(|_, it| {
+                (it.rows.most_lost, it.rows.are_many, it.has_freed_pages) = (true, true, true)
+            }),
             Continue,
+        ),
+        (
+            "or most of a few",
+            case(|_, it| (it.rows.most_lost, it.has_freed_pages) = (true, true)),
+            diverged,
         ),
         (
             "without a migration",
