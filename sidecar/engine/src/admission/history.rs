@@ -142,7 +142,7 @@ impl History {
 
     fn page_history(&mut self) -> PageHistory {
         let database = &self.database;
-        let mut history = PageHistory::new(database.table.clone());
+        let mut history = PageHistory::new(database.table.clone(), database.rollback);
         let mut first_page_content = None;
         for (step, file) in self.files.iter_mut().rev().enumerate() {
             first_page_content = file.first_page_content.or(first_page_content);

@@ -27,6 +27,8 @@ pub struct Database {
     pub fingerprint: Digest,
     pub counters: Counters,
     pub reserved_bytes: u8,
+    /// The replica's last TXID before the latest rollback of this database.
+    pub rollback: Option<Txid>,
 }
 
 /// What is known of the replica's newest state before its files are read.
@@ -68,6 +70,7 @@ pub fn observe(
         fingerprint: db_header::fingerprint(&table, db_header::first_page_content(&first_page)),
         counters: Counters::of(&first_page, view.pages()),
         reserved_bytes: first_page[db_header::RESERVED_BYTES],
+        rollback: dir.rollback(),
         table,
     };
     let mut local = relate(capture, &captured, database, dir, newest)?;
@@ -255,7 +258,7 @@ fn recent_history(
     database: &PageTable,
     newest: &Newest,
 ) -> (Option<PageHistory>, Option<Origin>) {
-    let mut history = PageHistory::new(database.clone());
+    let mut history = PageHistory::new(database.clone(), dir.rollback());
     let mut step = |txid, table: &PageTable, changed: &[Pgno]| {
         let is_database = table.digest() == database.digest();
         if history.newest().is_none() {

@@ -2,6 +2,8 @@
 //!
 //! A page that holds what the replica has since replaced shows a copy that missed that commit. A
 //! version that came back more than once shows nothing, since the application can evidently make it.
+//! Nor does one from before a `rollback`: the application may do again what was undone, and a copy
+//! from then is known by its lower schema cookie.
 
 use std::collections::BTreeMap;
 
@@ -26,6 +28,8 @@ pub struct PageHistory {
     /// The pages whose version in the database has come or gone.
     sightings: BTreeMap<Pgno, Sighting>,
     has_changes: bool,
+    /// The last TXID before the latest rollback.
+    rollback: Option<Txid>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -37,13 +41,14 @@ struct Sighting {
 }
 
 impl PageHistory {
-    pub fn new(database: PageTable) -> Self {
+    pub fn new(database: PageTable, rollback: Option<Txid>) -> Self {
         Self {
             database,
             state: None,
             states: Vec::new(),
             sightings: BTreeMap::new(),
             has_changes: false,
+            rollback,
         }
     }
 
@@ -101,7 +106,9 @@ impl PageHistory {
         };
 
         let is_newest = |page| self.newest().and_then(|it| it.get(page)) == self.database.get(page);
+        let is_since_rollback = |it: &Sighting| Some(self.states[it.step - 1].0) > self.rollback;
         let mut candidates: Vec<_> = (self.sightings.iter())
+            .filter(|&(&page, sighting)| is_newest(page) || is_since_rollback(sighting))
             .filter(|&(&page, sighting)| sighting.gone == u32::from(!is_newest(page)))
             .map(|(&page, sighting)| (sighting.step, page, sighting.gone > 0))
             .collect();
