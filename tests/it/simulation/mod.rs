@@ -174,7 +174,10 @@ fn litestream_restores_what_a_seed_leaves() {
 /// They reach what the first seeds do not, such as a head that expires while it is being installed.
 #[test]
 fn the_promises_hold_in_rare_seeds() {
-    for seed in [606, 693, 801, 837, 1226, 1602, 1764, 2397, 4203, 4314, 5485, 8010, 8281] {
+    for seed in [
+        606, 693, 801, 837, 1226, 1602, 1764, 2397, 2799, 2931, 2999, 3258, 4203, 4314, 5485, 8010,
+        8281,
+    ] {
         assert_eq!(run_seeds(seed..seed + 1, || Trace::Off).1, [0; 0]);
     }
 }

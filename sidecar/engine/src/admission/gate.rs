@@ -211,7 +211,7 @@ impl Gate {
                 let tag = self.tag_what_is_buried(catalog).await?;
                 tracing::warn!(
                     tag,
-                    "the database lacks the replica's latest rows, and seems to have deleted them. In case it is an older copy, the replica's state is tagged"
+                    "the database has no record of this replica, and seems to have changed or deleted its latest rows. In case it is an older copy, the replica's state is tagged"
                 );
             }
             Admission::StartReplica

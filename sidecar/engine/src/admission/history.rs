@@ -110,7 +110,7 @@ impl History {
         let txids: Vec<_> =
             self.files.iter().map(|file| file.header.min..=file.header.max).collect();
         let facts = HistoryFacts {
-            pages: pages.evidence(view)?,
+            pages: pages.evidence(view, &self.database.remade)?,
             rows: self.rows.evidence(&txids, &free, trend == Trend::SchemaTouched),
             trend,
             has_freed_pages: ours.has_freed_pages_since(&theirs),
@@ -142,7 +142,7 @@ impl History {
 
     fn page_history(&mut self) -> PageHistory {
         let database = &self.database;
-        let mut history = PageHistory::new(database.table.clone(), database.rollback);
+        let mut history = PageHistory::new(database.table.clone());
         let mut first_page_content = None;
         for (step, file) in self.files.iter_mut().rev().enumerate() {
             first_page_content = file.first_page_content.or(first_page_content);

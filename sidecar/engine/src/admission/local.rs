@@ -7,7 +7,7 @@ use ltx::Header;
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
 
-use super::pages::PageHistory;
+use super::pages::{PageHistory, Remade};
 use super::refusal::check_page_size;
 use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, WalEvidence, admit};
 use crate::capture::{Attachment, Capture, Captured, Subscriber};
@@ -27,8 +27,7 @@ pub struct Database {
     pub fingerprint: Digest,
     pub counters: Counters,
     pub reserved_bytes: u8,
-    /// The replica's last TXID before the latest rollback of this database.
-    pub rollback: Option<Txid>,
+    pub remade: Remade,
 }
 
 /// What is known of the replica's newest state before its files are read.
@@ -70,7 +69,7 @@ pub fn observe(
         fingerprint: db_header::fingerprint(&table, db_header::first_page_content(&first_page)),
         counters: Counters::of(&first_page, view.pages()),
         reserved_bytes: first_page[db_header::RESERVED_BYTES],
-        rollback: dir.rollback(),
+        remade: Remade::default(),
         table,
     };
     let mut local = relate(capture, &captured, database, dir, newest)?;
@@ -157,7 +156,11 @@ fn relate(
         return Ok(local);
     }
 
-    let table = &local.database.table;
+    // A WAL that has not restarted may have been put back along with an older copy.
+    let restarts = of_newest.last().and_then(|origin| wal_restarts(origin.wal, captured.wal));
+    let written = (restarts > Some(0)).then(|| capture.written_since_restart()).unwrap_or_default();
+    local.database.remade = Remade { rollback: dir.rollback(), written };
+    let Database { table, remade, .. } = &local.database;
     let (history, saved) = recent_history(dir, table, newest);
     // After an upload, the restored state is one like any other, to which a commit may lead back.
     let restored = dir.receipt().filter(|receipt| {
@@ -182,9 +185,9 @@ fn relate(
             .as_ref()
             .and_then(|replica| wal_evidence(capture, &of_newest, replica, table)))
         .unwrap_or_default(),
-        has_same_wal: of_newest.last().is_some_and(|origin| is_same_wal(origin.wal, captured.wal)),
+        has_same_wal: restarts.is_some(),
         trend: of_newest.last().map(|origin| local.database.counters.trend_since(&origin.counters)),
-        pages: history.as_ref().map(|history| history.evidence(view)).transpose()?,
+        pages: history.as_ref().map(|history| history.evidence(view, remade)).transpose()?,
         is_large_and_alike: table.pages().bytes(table.page_size()) > CHEAP_TO_READ_BYTES
             && history.is_some_and(|it| !it.has_changes() && it.newest().is_some_and(is_alike)),
         untouched_since: local.untouched.map(|origin| origin.txid),
@@ -233,10 +236,11 @@ fn tenure(
     }
 }
 
-/// SQLite gives a new WAL a random first salt, and adds one to it at each restart.
-fn is_same_wal(then: WalPosition, now: WalPosition) -> bool {
+/// SQLite gives a new WAL a random first salt, and adds one to it at each restart. `None` if it is
+/// another WAL.
+fn wal_restarts(then: WalPosition, now: WalPosition) -> Option<u32> {
     let salt = |it: WalPosition| u32::from_be_bytes(*it.0.first_chunk().expect("it has salts"));
-    salt(then) != 0 && salt(now).wrapping_sub(salt(then)) <= WAL_RESTARTS_MAX
+    Some(salt(now).wrapping_sub(salt(then))).filter(|&it| salt(then) != 0 && it <= WAL_RESTARTS_MAX)
 }
 
 fn wal_evidence(
@@ -258,7 +262,7 @@ fn recent_history(
     database: &PageTable,
     newest: &Newest,
 ) -> (Option<PageHistory>, Option<Origin>) {
-    let mut history = PageHistory::new(database.clone(), dir.rollback());
+    let mut history = PageHistory::new(database.clone());
     let mut step = |txid, table: &PageTable, changed: &[Pgno]| {
         let is_database = table.digest() == database.digest();
         if history.newest().is_none() {

@@ -21,12 +21,13 @@
 //!
 //! - An older copy that was written into the same file, and then changed in every page that gave it
 //!   away, looks like a DELETE or an UPDATE. It is replicated.
-//! - So is a copy with no state folder that missed only an UPDATE and has updated those rows
-//!   itself, or missed some rows and has inserted as many.
-//! - One that lacks most rows and has free pages looks like a DELETE of them. With 50 rows or more
-//!   it is replicated with a warning, once the replica's state is tagged. With fewer it is refused.
+//! - A copy with no state folder looks like one that had the latest commits, if it missed only an
+//!   UPDATE and has updated those rows itself, or missed some rows and has inserted as many, or
+//!   lacks most of 50 or more rows and has free pages. It is replicated with a warning, once the
+//!   replica's state is tagged.
 //! - A database that the application has made equal to an earlier state looks like an older file,
-//!   and is caught up. If only one page went back, or every row was replaced, it is refused.
+//!   and is caught up. If only some pages went back and the WAL no longer shows the commit that did
+//!   it, or if every row was replaced, it is refused.
 //! - A VACUUM after a change to the latest rows may be refused if the WAL is gone, and so is a
 //!   change to just those rows if the state folder is gone.
 

@@ -2,10 +2,10 @@
 //!
 //! A page that holds what the replica has since replaced shows a copy that missed that commit. A
 //! version that came back more than once shows nothing, since the application can evidently make it.
-//! Nor does one from before a `rollback`: the application may do again what was undone, and a copy
-//! from then is known by its lower schema cookie.
+//! Nor does one that a commit is seen to have made again, or one from before a `rollback`: the
+//! application may redo what was undone, and a copy from then is known by its lower schema cookie.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base::{PageCount, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
@@ -28,8 +28,15 @@ pub struct PageHistory {
     /// The pages whose version in the database has come or gone.
     sightings: BTreeMap<Pgno, Sighting>,
     has_changes: bool,
+}
+
+/// Why a page may hold an earlier version although the database is no older copy.
+#[derive(Clone, Default)]
+pub struct Remade {
     /// The last TXID before the latest rollback.
-    rollback: Option<Txid>,
+    pub rollback: Option<Txid>,
+    /// The pages that commits are known to have written after the newest state.
+    pub written: BTreeSet<Pgno>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -41,14 +48,13 @@ struct Sighting {
 }
 
 impl PageHistory {
-    pub fn new(database: PageTable, rollback: Option<Txid>) -> Self {
+    pub fn new(database: PageTable) -> Self {
         Self {
             database,
             state: None,
             states: Vec::new(),
             sightings: BTreeMap::new(),
             has_changes: false,
-            rollback,
         }
     }
 
@@ -98,7 +104,7 @@ impl PageHistory {
     }
 
     /// `view` is of the database, or of a later state of it.
-    pub fn evidence(&self, view: &View) -> Result<PageEvidence> {
+    pub fn evidence(&self, view: &View, remade: &Remade) -> Result<PageEvidence> {
         let runs = self.states.chunk_by(|a, b| a.1 == b.1).filter(|run| run[0].1);
         let earlier_state = match runs.collect::<Vec<_>>()[..] {
             [run] if !self.ends_in_database() => run.last().map(|&(txid, _)| txid),
@@ -106,9 +112,11 @@ impl PageHistory {
         };
 
         let is_newest = |page| self.newest().and_then(|it| it.get(page)) == self.database.get(page);
-        let is_since_rollback = |it: &Sighting| Some(self.states[it.step - 1].0) > self.rollback;
+        let is_left_over = |page, it: &Sighting| {
+            Some(self.states[it.step - 1].0) > remade.rollback && !remade.written.contains(&page)
+        };
         let mut candidates: Vec<_> = (self.sightings.iter())
-            .filter(|&(&page, sighting)| is_newest(page) || is_since_rollback(sighting))
+            .filter(|&(&page, sighting)| is_newest(page) || is_left_over(page, sighting))
             .filter(|&(&page, sighting)| sighting.gone == u32::from(!is_newest(page)))
             .map(|(&page, sighting)| (sighting.step, page, sighting.gone > 0))
             .collect();

@@ -1,5 +1,6 @@
 //! One database, captured on behalf of its uploaders for as long as the sidecar runs.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -180,6 +181,12 @@ impl Capture {
     pub fn written_since(&self, position: WalPosition) -> Option<Dirty> {
         let live = lock(&self.live);
         live.written_since.iter().find(|(at, _)| *at == position).map(|(_, dirty)| dirty.clone())
+    }
+
+    /// The pages that commits have written since the WAL last restarted, as far as it still shows.
+    pub fn written_since_restart(&self) -> BTreeSet<Pgno> {
+        let live = lock(&self.live);
+        live.source.as_ref().and_then(|it| it.written_since_restart().ok()).unwrap_or_default()
     }
 
     /// Keeps pages of a captured state readable, without letting the WAL grow for ever.

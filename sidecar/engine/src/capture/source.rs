@@ -5,7 +5,7 @@
 //! "go on from the first frame". Whatever else happens is an error, after which the owner attaches
 //! again and compares every page.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ use super::database::{Database, Link};
 use super::dirty::Dirty;
 use super::read_lock::ReadLock;
 use super::view::View;
-use crate::wal::{Frames, Index, WalPosition, frame_bytes};
+use crate::wal::{Frame, Frames, Index, WalPosition, frame_bytes};
 use base::sys::fs::Inode;
 
 /// A writer is between the index's two copies for nanoseconds, unless it is descheduled there.
@@ -231,6 +231,14 @@ impl Source {
         let from = index.find(position, self.page_size, read_at)?;
         index.scan(from, self.page_size, read_at, |frame| dirty.note(frame)).ok()?;
         Some(dirty)
+    }
+
+    /// The pages that commits have written since the WAL last restarted.
+    pub fn written_since_restart(&self) -> Result<BTreeSet<Pgno>> {
+        let read_at = |target: &mut [u8], offset| self.read_lock.files().read_wal(target, offset);
+        let mut pages = BTreeSet::new();
+        let note = |frame: Frame| _ = pages.insert(frame.page);
+        self.last.index.scan(Frames(0), self.page_size, read_at, note).map(|()| pages)
     }
 
     /// `None` unless frames were appended to the WAL since the last capture, and nothing else happened.

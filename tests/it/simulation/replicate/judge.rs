@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use crate::simulation::bucket::{Judge, Objects};
 use crate::simulation::history::{Commit, History};
-use crate::simulation::litestream::{Files, Name};
+use crate::simulation::litestream::{Files, Image, Name};
 use crate::simulation::process::Process;
 use crate::simulation::world::{Breach, Promise, World, lock, seconds};
 
@@ -32,6 +34,11 @@ pub struct Ledger {
     /// When files were last lost, and the highest TXID that may be missing for it.
     loss: Option<(Duration, u64)>,
     broken_since: Option<Duration>,
+    /// The hosts whose database was there before any state folder, and has not been uploaded since.
+    pub unrecorded: BTreeSet<usize>,
+    /// The pages of the replica's newest state, and each version that a page has had.
+    image: Image,
+    versions: BTreeSet<(usize, Bytes)>,
 }
 
 pub struct Court {
@@ -109,6 +116,40 @@ impl Court {
         }
     }
 
+    /// Whether a page of rows or keys is as it was in an earlier state of the replica, and not in
+    /// the newest. A copy that has missed a commit has such a page, and commits can make one too.
+    pub fn has_earlier_page(&self, database: &Image) -> bool {
+        let ledger = lock(&self.ledger);
+        let is_interior = |page: &Bytes| matches!(page[0], 2 | 5);
+        (database.iter().enumerate().skip(1)).any(|(index, page)| {
+            ledger.image.get(index) != Some(page)
+                && !is_interior(page)
+                && ledger.versions.contains(&(index, page.clone()))
+        })
+    }
+
+    /// With no state folder, a copy that has missed commits can have the very bytes of one that has
+    /// changed their rows. It may replace the newest state only once a tag holds that.
+    fn excuse_burial(&self, objects: &Objects, files: &Files, by: &Process) {
+        let (mut history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
+        if files.newest() <= ledger.newest || !ledger.unrecorded.remove(&by.host.number) {
+            return;
+        }
+        let before = ledger.latest.last().expect("there is a first state").0;
+        let mut commit_of = |files: &Files| {
+            Some(history.identify_image(files.restore(files.newest()).ok()?).ok()?.commit)
+        };
+        let mut tagged = objects.replicas.iter().filter(|(prefix, _)| prefix.contains("/_tags/"));
+        let is_tagged = objects.records.keys().any(|key| key.contains("/_tags/before-bury-"))
+            && tagged.any(|(_, files)| commit_of(files) == Some(before));
+        let Some(after) = commit_of(files).filter(|_| is_tagged) else { return };
+        if !history.includes(after, before) {
+            self.world.count("a copy that cannot be told from the newest replaces a tagged state");
+            ledger.acknowledged.retain(|_, commit| history.includes(after, *commit));
+            ledger.set_latest(after, self.world.elapsed());
+        }
+    }
+
     fn look(&self, files: &Files, by: Option<&Process>) -> Result<(), Breach> {
         let now = self.world.elapsed();
         let (mut history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
@@ -133,7 +174,7 @@ impl Court {
                     let what = format!("the replica had {before}, and now restores {commit}");
                     return Err(Breach(Promise::NothingBuried, what));
                 }
-                ledger.latest.push((commit, None));
+                ledger.set_latest(commit, now);
                 ledger.points.entry(files.newest()).or_insert(commit);
                 files.check_continuable(ledger.excused())
             }
@@ -152,6 +193,11 @@ impl Ledger {
         self.loss.map_or(0, |(_, txid)| txid)
     }
 
+    fn set_latest(&mut self, commit: Commit, now: Duration) {
+        self.latest.last_mut().expect("there is a first state").1.get_or_insert(now);
+        self.latest.push((commit, None));
+    }
+
     fn written_by(&mut self, by: &Process) -> Result<(), Breach> {
         if self.displaced.contains(&by.pid()) {
             let what = format!("{by} goes on above the files of another writer");
@@ -163,12 +209,17 @@ impl Ledger {
         Ok(())
     }
 
-    fn restore(&self, history: &mut History, files: &Files) -> Result<Commit, Breach> {
+    fn restore(&mut self, history: &mut History, files: &Files) -> Result<Commit, Breach> {
         let commit = match files.newest() {
             0 => Commit::NONE,
             newest => {
                 let image = files.restore(newest).map_err(|why| Breach(Promise::Restorable, why));
-                history.identify_image(image?)?.commit
+                let image = image?;
+                if image != self.image {
+                    self.versions.extend(image.iter().cloned().enumerate());
+                    self.image.clone_from(&image);
+                }
+                history.identify_image(image)?.commit
             }
         };
         self.check(history, commit).map(|()| commit)
@@ -202,6 +253,8 @@ impl Judge for Court {
             return;
         }
         let none = Files::default();
-        self.world.require(self.look(objects.replicas.get(PREFIX).unwrap_or(&none), by));
+        let files = objects.replicas.get(PREFIX).unwrap_or(&none);
+        by.inspect(|by| self.excuse_burial(objects, files, by));
+        self.world.require(self.look(files, by));
     }
 }

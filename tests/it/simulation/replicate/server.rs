@@ -1,12 +1,12 @@
 //! One machine with an application and its `replicate` process.
 
-use engine::restore::kept_copies;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, Weak};
 
 use base::Code;
 use engine::replicator::{Replicator, Settings};
+use engine::restore::kept_copies;
+use engine::state_dir::StateDir;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use replica::Replica;
@@ -17,7 +17,8 @@ use tokio::time::sleep;
 
 use super::judge::PREFIX;
 use super::{Hazard, Scene, restore};
-use crate::simulation::history::{Commit, unreadable};
+use crate::simulation::history::{Commit, observe, unreadable};
+use crate::simulation::litestream::Image;
 use crate::simulation::network;
 use crate::simulation::process::{Host, Process, Role};
 use crate::simulation::workload::commit_sql;
@@ -30,6 +31,13 @@ pub enum Order {
     Stop,
 }
 
+/// What the operator does about a refusal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Remedy {
+    Restore,
+    AllowBury,
+}
+
 /// An order, the last commit before it, and a sign of life of the file that has that commit.
 type Asked = (Order, Commit, Weak<()>);
 
@@ -40,13 +48,24 @@ pub struct Server {
     app: Option<Connection>,
     tip: Commit,
     file: Arc<()>,
-    is_refused: Arc<AtomicBool>,
+    remedy: Arc<Mutex<Option<Remedy>>>,
     sidecar: Option<(Arc<Process>, mpsc::UnboundedSender<Asked>)>,
 }
 
 impl Scene {
     pub fn replica(&self, process: &Arc<Process>) -> Replica {
         Replica::new(network::connect(&self.bucket, process, RetryPolicy::Long), PREFIX)
+    }
+
+    /// Whether the error refuses a database that only its own commits make look like an older copy.
+    pub fn is_false_alarm(&self, db: &Path, error: &base::Error) -> bool {
+        let is_false = matches!(self.hazard, Hazard::Nothing | Hazard::LostFiles)
+            && error.has_code(Code::ReplicaWouldBeBuried)
+            && pages_of(db).is_ok_and(|pages| self.court.has_earlier_page(&pages));
+        if is_false {
+            self.world.count("commits make a database look like an older copy");
+        }
+        is_false
     }
 
     fn report(&self, process: &Process, error: &base::Error) {
@@ -61,6 +80,12 @@ impl Scene {
             self.world.excuse(process, error);
         }
     }
+}
+
+fn pages_of(db: &Path) -> rusqlite::Result<Image> {
+    let db = observe(db)?;
+    let mut pages = db.prepare("SELECT data FROM sqlite_dbpage")?;
+    pages.query_map([], |row| row.get::<_, Vec<u8>>(0).map(Into::into))?.collect()
 }
 
 fn is_refusal(error: &base::Error) -> bool {
@@ -78,7 +103,7 @@ impl Server {
             app: None,
             tip: Commit::NONE,
             file: Arc::new(()),
-            is_refused: Arc::default(),
+            remedy: Arc::default(),
             sidecar: None,
         }
     }
@@ -157,14 +182,15 @@ impl Server {
         sleep(self.scene.world.millis(1..5)).await;
     }
 
-    /// Starts a sidecar, unless one runs. After a refusal, the operator first runs `restore -force`.
+    /// Starts a sidecar, unless one runs. After a refusal, the operator applies its remedy.
     pub async fn start(&mut self) {
         if self.running().is_some() || self.tip == Commit::NONE {
             return;
         }
         self.kill().await;
         let scene = self.scene.clone();
-        if self.is_refused.swap(false, Ordering::Relaxed) {
+        let remedy = lock(&self.remedy).take();
+        if remedy == Some(Remedy::Restore) {
             self.close_app();
             drop(restore(&scene, self.db.clone()).await);
             let left = self.tip;
@@ -174,9 +200,14 @@ impl Server {
         }
         let process = Process::new(&scene.world, &self.host, Role::Sidecar);
         scene.world.note(format_args!("{process} starts on host {}", self.host.number));
-        let settings = scene.world.settings(&self.db);
+        let allow_bury = remedy == Some(Remedy::AllowBury);
+        let settings = Settings { allow_bury, ..scene.world.settings(&self.db) };
+        if scene.hazard != Hazard::SwappedFile && StateDir::beside(&self.db).saved_table().is_none()
+        {
+            lock(&scene.court.ledger).unrecorded.insert(self.host.number);
+        }
         let (orders, inbox) = mpsc::unbounded_channel();
-        process.run(serve(scene, process.clone(), settings, inbox, self.is_refused.clone()));
+        process.run(serve(scene, process.clone(), settings, inbox, self.remedy.clone()));
         self.sidecar = Some((process, orders));
     }
 
@@ -200,13 +231,20 @@ async fn serve(
     process: Arc<Process>,
     settings: Settings,
     mut inbox: mpsc::UnboundedReceiver<Asked>,
-    is_refused: Arc<AtomicBool>,
+    remedy: Arc<Mutex<Option<Remedy>>>,
 ) {
-    let (scene, process) = (&scene, &process);
+    let (scene, process, db) = (&scene, &process, &settings.db.clone());
     let replicator = &Replicator::start(settings, scene.replica(process), process.clone(), None);
     let report = |error: &base::Error| {
-        is_refused.fetch_or(is_refusal(error), Ordering::Relaxed);
-        scene.report(process, error);
+        let mut remedy = lock(&remedy);
+        if *remedy == Some(Remedy::AllowBury) && is_refusal(error)
+            || scene.is_false_alarm(db, error)
+        {
+            *remedy = Some(Remedy::AllowBury);
+        } else {
+            *remedy = remedy.or(is_refusal(error).then_some(Remedy::Restore));
+            scene.report(process, error);
+        }
     };
     let obey = async |order, commit, file: Weak<()>| {
         let asked = scene.world.elapsed();

@@ -224,10 +224,13 @@ pub fn admit(database: &LocalFacts, replica: &ReplicaFacts) -> Admission {
     }
 }
 
-/// Whether an admitted file with no record of its own lacks the latest rows. A large DELETE leaves the
-/// same bytes as a copy that never had them.
+/// Whether an admitted file with no record of its own lacks any of the latest rows. Changing or
+/// deleting them leaves the same bytes as a copy that never had them.
 pub fn may_be_older_copy(database: &LocalFacts, replica: &ReplicaFacts) -> bool {
-    let lacks_rows = |it: HistoryFacts| it.is_whole && it.rows.latest == LatestRows::Missing;
+    let lacks_rows = |HistoryFacts { is_whole, rows, .. }| {
+        let has_all = matches!(rows.latest, LatestRows::Held(from) if rows.newest_gap < Some(from));
+        is_whole && !has_all && !rows.is_empty
+    };
     database.tenure != Tenure::Current
         && !replica.is_same
         && replica.history.is_some_and(lacks_rows)
