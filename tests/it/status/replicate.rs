@@ -178,7 +178,13 @@ fn a_replica_shows_its_newest_state_and_is_not_healthy_once_that_is_lost() {
     let mut app = App::open(sb.path("a.db"));
     for _ in 0..2 {
         app.step();
-        sb.sidecar(["replicate", "-once", "a.db", "./backup"]).ok();
+        sb.sidecar([
+            "replicate",
+            "-once",
+            "a.db",
+            &format!("file://{}", sb.path("backup").display()),
+        ])
+        .ok();
     }
     let status = || sb.sidecar(["status", "--replica", "backup"]);
     status().ok().assert_says("TXID 0000000000000003, captured");
@@ -186,8 +192,6 @@ fn a_replica_shows_its_newest_state_and_is_not_healthy_once_that_is_lost() {
 
     sb.sidecar(["restore", "-o", "b.db", "backup"]).ok();
     sqlite::assert_same_rows(&sb.path("a.db"), &sb.path("b.db"));
-    let two_databases = sb.sidecar(["replicate", "-once", "a.db", "./b.db"]).run();
-    two_databases.assert_code(1).assert_says("replica url scheme required");
 
     for level in ["1", "2", "3", "9"] {
         drop(std::fs::remove_dir_all(sb.path("backup/ltx").join(level)));

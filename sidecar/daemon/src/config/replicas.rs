@@ -1,6 +1,5 @@
 //! The replicas of a database.
 
-use std::path::Path;
 use std::time::Duration;
 
 use base::{Error, Result, printable};
@@ -120,10 +119,7 @@ pub fn about(name: Option<&str>, error: Error) -> Error {
 /// The replicas on a command line.
 pub(super) fn at_urls(urls: &[&str]) -> Result<Vec<ReplicaConfig>> {
     let at = |url: &&str| {
-        // A bare word is more often a slip than a folder, and so is a second database.
-        let is_folder =
-            ["/", "./", "../"].iter().any(|it| url.starts_with(it)) && !Path::new(url).is_file();
-        let location = if is_folder { Location::parse(url) } else { location::replica_at(url) }?;
+        let location = location::replica_at(url)?;
         location.validate().map(|()| ReplicaConfig::at(location))
     };
     complete(urls.iter().map(at).collect::<Result<_>>()?)

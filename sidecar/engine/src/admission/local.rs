@@ -158,7 +158,7 @@ fn relate(
 
     // A WAL that has not restarted may have been put back along with an older copy.
     let restarts = of_newest.last().and_then(|origin| wal_restarts(origin.wal, captured.wal));
-    let written = (restarts > Some(0)).then(|| capture.written_since_restart()).unwrap_or_default();
+    let written = if restarts > Some(0) { capture.written_since_restart() } else { [].into() };
     local.database.remade = Remade { rollback: dir.rollback(), written };
     let Database { table, remade, .. } = &local.database;
     let (history, saved) = recent_history(dir, table, newest);
