@@ -133,7 +133,7 @@ impl ConfigArgs {
 
     pub fn resolve(&self, argument: impl AsRef<Path>) -> Result<Sources> {
         let argument = argument.as_ref();
-        let is_folder = self.config.is_none() && argument.is_dir();
+        let is_folder = self.config.is_none() && is_replica_folder(argument);
         if let Some(url) = argument.to_str().filter(|text| is_folder || config::is_url(text)) {
             self.refuse_with_url()?;
             let location = if is_folder { Location::parse(url) } else { config::replica_at(url) }?;
@@ -150,4 +150,9 @@ impl ConfigArgs {
         })?;
         config.database(argument).map(Box::new).map(Sources::Database)
     }
+}
+
+/// Any other folder may stand where a configured database should be, as Docker leaves one.
+pub fn is_replica_folder(path: &Path) -> bool {
+    ["ltx", "generations"].iter().any(|name| path.join(name).is_dir())
 }

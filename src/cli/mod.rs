@@ -5,7 +5,9 @@ mod exit;
 mod key_args;
 mod socket_args;
 
-pub use self::config_args::{ConfigArgs, Source, Sources, explain_empty, note_empty};
+pub use self::config_args::{
+    ConfigArgs, Source, Sources, explain_empty, is_replica_folder, note_empty,
+};
 #[cfg(feature = "mcp")]
 pub use self::exit::describe;
 pub use self::exit::{child_status, missing_argument, report, signal_status};

@@ -100,7 +100,6 @@ impl Rollback<'_> {
         let undo = tags.create_automatic("before-rollback", &point, &state, clock).await?;
         clock.reach("rollback: tagged, not yet committed").await;
         finish(backup).during(|| format!("roll back {}", db.display()))?;
-        state_dir.note_rollback(before.max);
         clock.reach("rollback: committed, not yet uploaded").await;
 
         // Ours was the next commit, so every later state has it.

@@ -63,6 +63,11 @@ impl Settings {
         }
     }
 
+    /// Whether this is the replica that the database was last admitted to.
+    pub(crate) fn has_used_replica(&self) -> bool {
+        self.place.as_ref().is_some_and(|place| self.state_dir.is_about(place))
+    }
+
     pub(crate) fn is_watched(&self) -> bool {
         self.watch && !self.monitor_interval.is_zero()
     }

@@ -14,7 +14,7 @@ use jiff::fmt::temporal::Pieces;
 use replica::generations::{Name, Position};
 use replica::timeline::Wanted;
 
-use crate::cli::{ConfigArgs, missing_argument};
+use crate::cli::{ConfigArgs, is_replica_folder, missing_argument};
 
 /// Restore a database from its replica
 ///
@@ -159,7 +159,7 @@ impl Args {
         self.target().and(self.integrity())?;
         if let Some(url) = source
             .to_str()
-            .filter(|text| (is_url(text) || source.is_dir()) && self.output.is_none())
+            .filter(|text| (is_url(text) || is_replica_folder(source)) && self.output.is_none())
         {
             self.config.refuse_with_url()?;
             let example = format!("restore{force} -o /path/to/db {url}");

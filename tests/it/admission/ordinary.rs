@@ -235,3 +235,19 @@ fn a_vacuum_by_a_long_lived_connection_is_not_taken_for_a_backup() {
     sandbox.sidecar(["replicate", "-once", "app.db", &replica.url()]).ok();
     sandbox.assert_restores(&app.path, &replica);
 }
+
+#[test]
+fn a_value_that_is_set_back_in_a_restarted_wal_is_no_sign_of_an_older_copy() {
+    let sb = Sandbox::new();
+    let replica = sb.backend(Kind::Folder);
+    let app = App::open(sb.path("app.db"));
+    let replicate = || sb.sidecar(["replicate", "-once", "app.db", &replica.url()]).ok();
+    app.execute("CREATE TABLE switch AS SELECT 'off' AS state; CREATE TABLE log(entry)");
+    replicate();
+    app.execute("UPDATE switch SET state = 'set'");
+    replicate();
+    assert!(app.checkpoint("RESTART"));
+    app.execute("UPDATE switch SET state = 'off'; INSERT INTO log VALUES ('since')");
+    replicate();
+    sb.assert_restores(&app.path, &replica);
+}

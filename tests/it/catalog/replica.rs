@@ -39,8 +39,11 @@ fn emptied_between_two_runs_it_uses_no_txid_twice_and_a_new_replica_starts_at_1(
     let before = scene.steps(&scene.start(""), 4);
     scene.replica.clear();
     scene.app.step();
+    let again = scene.start("").ack();
+    scene.replica.clear();
+    std::fs::remove_file(scene.state_dir().join("pages")).unwrap();
     let replicator = scene.start("");
-    assert!(replicator.ack() > before);
+    assert!(before < again && again < replicator.ack());
     scene.assert_equal();
     let by_litestream = scene.sandbox.restore(Tool::Litestream, &scene.replica, &[]);
     assert_same_bytes(&scene.app.path, by_litestream);

@@ -128,6 +128,10 @@ fn the_promises_hold_in_every_seed() {
     assert!(failures.is_empty(), "`scripts/simulate --seed {}` shows how", failures[0]);
 
     if count >= SEEDS.count() {
+        for excused in [replicate::FALSE_ALARM, replicate::TAGGED_BURIAL] {
+            let times = reached.get(excused).copied().unwrap_or(0);
+            assert!(times <= count as u64 / 200, "{times} times in {count} seeds, {excused}");
+        }
         let is_failover = seeds.start >= failover::FIRST_SEED;
         let points = reached.keys().filter_map(|what| what.strip_prefix("reached "));
         let crashes = points.map(|point| format!("a crash at {point}"));
@@ -175,8 +179,8 @@ fn litestream_restores_what_a_seed_leaves() {
 #[test]
 fn the_promises_hold_in_rare_seeds() {
     for seed in [
-        606, 693, 801, 837, 1226, 1602, 1764, 2397, 2799, 2931, 2999, 3258, 4203, 4314, 5485, 8010,
-        8281,
+        606, 693, 801, 837, 1226, 1602, 1764, 2397, 2799, 2931, 2999, 3258, 3681, 4034, 4203, 4314,
+        5485, 8010, 8281,
     ] {
         assert_eq!(run_seeds(seed..seed + 1, || Trace::Off).1, [0; 0]);
     }

@@ -191,7 +191,7 @@ fn a_replica_shows_its_newest_state_and_is_not_healthy_once_that_is_lost() {
     assert_eq!(report(status())["datastore"]["newest"]["txid"], "0000000000000003");
 
     sb.sidecar(["restore", "-o", "b.db", "backup"]).ok();
-    sqlite::assert_same_rows(&sb.path("a.db"), &sb.path("b.db"));
+    sqlite::assert_same_rows(sb.path("a.db"), sb.path("b.db"));
 
     for level in ["1", "2", "3", "9"] {
         drop(std::fs::remove_dir_all(sb.path("backup/ltx").join(level)));

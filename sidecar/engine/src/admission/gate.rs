@@ -215,7 +215,9 @@ impl Gate {
                 );
             }
             Admission::StartReplica
-                if !self.has_admitted && settings.state_dir.table_saved_at().is_some() =>
+                if !self.has_admitted
+                    && !settings.has_used_replica()
+                    && settings.state_dir.table_saved_at().is_some() =>
             {
                 tracing::warn!(
                     "the replica is empty, although this database has been replicated or restored before; starting a new history. Check the path if that is not meant"

@@ -110,7 +110,7 @@ impl History {
         let txids: Vec<_> =
             self.files.iter().map(|file| file.header.min..=file.header.max).collect();
         let facts = HistoryFacts {
-            pages: pages.evidence(view, &self.database.remade)?,
+            pages: pages.evidence(view, &self.database.rewritten)?,
             rows: self.rows.evidence(&txids, &free, trend == Trend::SchemaTouched),
             trend,
             has_freed_pages: ours.has_freed_pages_since(&theirs),

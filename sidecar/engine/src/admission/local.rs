@@ -1,5 +1,7 @@
 //! The facts that the database and its state folder give, without the network.
 
+use std::collections::BTreeSet;
+
 use base::sys::fs::FileIdentity;
 use base::{Pgno, Result, Txid};
 use jiff::Timestamp;
@@ -7,7 +9,7 @@ use ltx::Header;
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
 
-use super::pages::{PageHistory, Remade};
+use super::pages::PageHistory;
 use super::refusal::check_page_size;
 use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, WalEvidence, admit};
 use crate::capture::{Attachment, Capture, Captured, Subscriber};
@@ -27,7 +29,8 @@ pub struct Database {
     pub fingerprint: Digest,
     pub counters: Counters,
     pub reserved_bytes: u8,
-    pub remade: Remade,
+    /// Pages that commits are known to have written since the replica's newest state.
+    pub rewritten: BTreeSet<Pgno>,
 }
 
 /// What is known of the replica's newest state before its files are read.
@@ -69,7 +72,7 @@ pub fn observe(
         fingerprint: db_header::fingerprint(&table, db_header::first_page_content(&first_page)),
         counters: Counters::of(&first_page, view.pages()),
         reserved_bytes: first_page[db_header::RESERVED_BYTES],
-        remade: Remade::default(),
+        rewritten: BTreeSet::new(),
         table,
     };
     let mut local = relate(capture, &captured, database, dir, newest)?;
@@ -158,9 +161,10 @@ fn relate(
 
     // A WAL that has not restarted may have been put back along with an older copy.
     let restarts = of_newest.last().and_then(|origin| wal_restarts(origin.wal, captured.wal));
-    let written = if restarts > Some(0) { capture.written_since_restart() } else { [].into() };
-    local.database.remade = Remade { rollback: dir.rollback(), written };
-    let Database { table, remade, .. } = &local.database;
+    if restarts > Some(0) {
+        local.database.rewritten = capture.written_since_restart();
+    }
+    let Database { table, rewritten, .. } = &local.database;
     let (history, saved) = recent_history(dir, table, newest);
     // After an upload, the restored state is one like any other, to which a commit may lead back.
     let restored = dir.receipt().filter(|receipt| {
@@ -187,7 +191,7 @@ fn relate(
         .unwrap_or_default(),
         has_same_wal: restarts.is_some(),
         trend: of_newest.last().map(|origin| local.database.counters.trend_since(&origin.counters)),
-        pages: history.as_ref().map(|history| history.evidence(view, remade)).transpose()?,
+        pages: history.as_ref().map(|history| history.evidence(view, rewritten)).transpose()?,
         is_large_and_alike: table.pages().bytes(table.page_size()) > CHEAP_TO_READ_BYTES
             && history.is_some_and(|it| !it.has_changes() && it.newest().is_some_and(is_alike)),
         untouched_since: local.untouched.map(|origin| origin.txid),

@@ -2,8 +2,7 @@
 //!
 //! A page that holds what the replica has since replaced shows a copy that missed that commit. A
 //! version that came back more than once shows nothing, since the application can evidently make it.
-//! Nor does one that a commit is seen to have made again, or one from before a `rollback`: the
-//! application may redo what was undone, and a copy from then is known by its lower schema cookie.
+//! Nor does one that a commit is seen to have made again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,15 +27,6 @@ pub struct PageHistory {
     /// The pages whose version in the database has come or gone.
     sightings: BTreeMap<Pgno, Sighting>,
     has_changes: bool,
-}
-
-/// Why a page may hold an earlier version although the database is no older copy.
-#[derive(Clone, Default)]
-pub struct Remade {
-    /// The last TXID before the latest rollback.
-    pub rollback: Option<Txid>,
-    /// The pages that commits are known to have written after the newest state.
-    pub written: BTreeSet<Pgno>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -103,8 +93,9 @@ impl PageHistory {
         self.states.last().is_some_and(|&(_, is_database)| is_database)
     }
 
-    /// `view` is of the database, or of a later state of it.
-    pub fn evidence(&self, view: &View, remade: &Remade) -> Result<PageEvidence> {
+    /// `view` is of the database, or of a later state of it. Commits are known to have written
+    /// the `rewritten` pages since the newest state.
+    pub fn evidence(&self, view: &View, rewritten: &BTreeSet<Pgno>) -> Result<PageEvidence> {
         let runs = self.states.chunk_by(|a, b| a.1 == b.1).filter(|run| run[0].1);
         let earlier_state = match runs.collect::<Vec<_>>()[..] {
             [run] if !self.ends_in_database() => run.last().map(|&(txid, _)| txid),
@@ -112,11 +103,8 @@ impl PageHistory {
         };
 
         let is_newest = |page| self.newest().and_then(|it| it.get(page)) == self.database.get(page);
-        let is_left_over = |page, it: &Sighting| {
-            Some(self.states[it.step - 1].0) > remade.rollback && !remade.written.contains(&page)
-        };
         let mut candidates: Vec<_> = (self.sightings.iter())
-            .filter(|&(&page, sighting)| is_newest(page) || is_left_over(page, sighting))
+            .filter(|&(&page, _)| is_newest(page) || !rewritten.contains(&page))
             .filter(|&(&page, sighting)| sighting.gone == u32::from(!is_newest(page)))
             .map(|(&page, sighting)| (sighting.step, page, sighting.gone > 0))
             .collect();

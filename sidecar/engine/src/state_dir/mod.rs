@@ -47,7 +47,6 @@ const ROLE: &str = "role.json";
 const ORIGINS: &str = "origins";
 const CONSENT_SPENT: &str = "allow-bury-used";
 const PLACE: &str = "place";
-const ROLLBACK: &str = "rollback";
 const CREATE_ONLY: &str = "create-only.json";
 const LITESTREAM_CACHE: &str = "ltx";
 /// Litestream 0.3's: the name of its generation, and its copies of the WAL.
@@ -113,20 +112,8 @@ impl StateDir {
     pub(crate) fn note_place(&self, place: &str) {
         if !self.is_about(place) {
             let write = |path: PathBuf| files::replace(&path, key_of(place).as_bytes());
-            warn_on_failure(files::remove(&self.records.join(ROLLBACK)));
             warn_on_failure(self.create(PLACE).and_then(write));
         }
-    }
-
-    /// The replica's last TXID before the latest `rollback`.
-    pub(crate) fn rollback(&self) -> Option<Txid> {
-        let bytes = fs::read(self.records.join(ROLLBACK)).ok()?.try_into().ok()?;
-        Txid::new(u64::from_be_bytes(bytes))
-    }
-
-    pub(crate) fn note_rollback(&self, after: Txid) {
-        let write = |path: PathBuf| files::replace(&path, &after.get().to_be_bytes());
-        warn_on_failure(self.create(ROLLBACK).and_then(write));
     }
 
     /// The same folder for each replica that may have records here, in the config or not.

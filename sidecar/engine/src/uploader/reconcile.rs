@@ -53,9 +53,13 @@ pub async fn look(
 
     // A TXID that was published or acknowledged is never used again, even if every file is gone:
     // a request for the old history may still arrive, and would spoil a new one with its numbers.
-    let settings = destination.settings();
-    let was_emptied = || settings.place.as_ref().is_some_and(|it| settings.state_dir.is_about(it));
-    let acknowledged = known.map(|known| known.txid).filter(|_| listed.is_some() || was_emptied());
+    let saved = known.map(|known| known.txid);
+    let acknowledged = match listed {
+        Some(_) => saved,
+        None => {
+            saved.or(records.last_attempt()).filter(|_| destination.settings().has_used_replica())
+        }
+    };
     let txid = listed.max(head).max(acknowledged).max(last.and_then(|last| last.txid));
     let header = newest.filter(|_| txid == listed);
     let table = match known.zip(header) {

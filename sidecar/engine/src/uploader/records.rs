@@ -78,6 +78,10 @@ impl Records {
         self.attempt(file).is_some()
     }
 
+    pub fn last_attempt(&self) -> Option<Txid> {
+        self.attempts.back().map(|it| it.txid)
+    }
+
     pub fn has_attempt_at(&self, txid: Txid) -> bool {
         self.attempts.iter().any(|it| it.txid == txid)
     }

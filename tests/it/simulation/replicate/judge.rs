@@ -13,6 +13,9 @@ use crate::simulation::process::Process;
 use crate::simulation::world::{Breach, Promise, World, lock, seconds};
 
 pub const PREFIX: &str = "app/";
+/// The two errors of admission that no evidence can prevent. They are excused only while they are rare.
+pub const FALSE_ALARM: &str = "commits make a database look like an older copy";
+pub const TAGGED_BURIAL: &str = "a copy with no state folder replaces a tagged state";
 /// A lost file can do its harm this much later, when a late deletion takes what stood in for it.
 const LOSS_ECHO: Duration = seconds(180);
 
@@ -116,16 +119,19 @@ impl Court {
         }
     }
 
-    /// Whether a page of rows or keys is as it was in an earlier state of the replica, and not in
-    /// the newest. A copy that has missed a commit has such a page, and commits can make one too.
-    pub fn has_earlier_page(&self, database: &Image) -> bool {
+    /// Whether a page of rows or keys is as it was in an earlier state of the replica and not in the
+    /// newest, or a VACUUM has rebuilt them all. An older copy looks like that, and commits can too.
+    pub fn looks_older(&self, database: &Image) -> bool {
         let ledger = lock(&self.ledger);
         let is_interior = |page: &Bytes| matches!(page[0], 2 | 5);
-        (database.iter().enumerate().skip(1)).any(|(index, page)| {
-            ledger.image.get(index) != Some(page)
-                && !is_interior(page)
-                && ledger.versions.contains(&(index, page.clone()))
-        })
+        let schema_cookie = |image: &Image| image.first().map(|page| page.slice(40..44));
+        let is_rebuilt = schema_cookie(database) > schema_cookie(&ledger.image);
+        is_rebuilt
+            || (database.iter().enumerate().skip(1)).any(|(index, page)| {
+                ledger.image.get(index) != Some(page)
+                    && !is_interior(page)
+                    && ledger.versions.contains(&(index, page.clone()))
+            })
     }
 
     /// With no state folder, a copy that has missed commits can have the very bytes of one that has
@@ -144,7 +150,7 @@ impl Court {
             && tagged.any(|(_, files)| commit_of(files) == Some(before));
         let Some(after) = commit_of(files).filter(|_| is_tagged) else { return };
         if !history.includes(after, before) {
-            self.world.count("a copy that cannot be told from the newest replaces a tagged state");
+            self.world.count(TAGGED_BURIAL);
             ledger.acknowledged.retain(|_, commit| history.includes(after, *commit));
             ledger.set_latest(after, self.world.elapsed());
         }

@@ -18,6 +18,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use self::judge::{Court, PREFIX};
+pub use self::judge::{FALSE_ALARM, TAGGED_BURIAL};
 use self::server::{Order, Server};
 use super::bucket::Bucket;
 use super::history::{Commit, observe, unreadable};

@@ -15,7 +15,7 @@ use store::RetryPolicy;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use super::judge::PREFIX;
+use super::judge::{FALSE_ALARM, PREFIX};
 use super::{Hazard, Scene, restore};
 use crate::simulation::history::{Commit, observe, unreadable};
 use crate::simulation::litestream::Image;
@@ -61,9 +61,9 @@ impl Scene {
     pub fn is_false_alarm(&self, db: &Path, error: &base::Error) -> bool {
         let is_false = matches!(self.hazard, Hazard::Nothing | Hazard::LostFiles)
             && error.has_code(Code::ReplicaWouldBeBuried)
-            && pages_of(db).is_ok_and(|pages| self.court.has_earlier_page(&pages));
+            && pages_of(db).is_ok_and(|pages| self.court.looks_older(&pages));
         if is_false {
-            self.world.count("commits make a database look like an older copy");
+            self.world.count(FALSE_ALARM);
         }
         is_false
     }

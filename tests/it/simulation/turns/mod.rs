@@ -20,6 +20,7 @@ use tokio::time::sleep;
 use self::judge::Court;
 use self::site::{Scene, Site};
 use super::bucket::Bucket;
+use super::history::Commit;
 use super::litestream::Files;
 use super::network::LATE_MAX_MS;
 use super::process::{Host, Process, Role};
@@ -101,7 +102,7 @@ async fn converge(scene: &Scene, sites: &[Arc<Site>]) -> Result<Files, Breach> {
     succeed(&sites[0], Role::Writer).await?;
     // A commit that came after the last confirmation is a local change, which a read refuses.
     let published = || lock(&scene.court.ledger).published.commit;
-    while !sites[0].is_log && sites[0].tip()? != published() {
+    while (!sites[0].is_log || published() == Commit::NONE) && sites[0].tip()? != published() {
         succeed(&sites[0], Role::Writer).await?;
     }
     for site in sites {
