@@ -150,7 +150,11 @@ fn show_help(root: &mut clap::Command, command: Option<&str>, status: ExitCode) 
 fn unknown(root: &clap::Command, name: &str) -> ExitCode {
     let known = root.get_subcommands().filter(|command| !command.is_hide_set());
     let mut error = Error::usage(format!("{PROGRAM} {name}: unknown command"));
-    if let Some(nearest) = daemon::config::nearest(name, known.map(clap::Command::get_name)) {
+    if matches!(name, "generations" | "snapshots") {
+        // Litestream 0.3 had these.
+        error = error.with_hint(format!("{PROGRAM} history --replica URL"));
+    } else if let Some(nearest) = daemon::config::nearest(name, known.map(clap::Command::get_name))
+    {
         error = error.with_hint(format!("{PROGRAM} {nearest}"));
     }
     report(&error, Dialect::Litestream)

@@ -69,7 +69,11 @@ struct ShownGap<'a> {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let Args { timeline, since, sql, json } = args;
-    print(&*timeline.open().await?, since, sql.as_deref(), json, None).await?;
+    let timeline = timeline.open().await?;
+    let printing = print(&*timeline, since, sql.as_deref(), json, None);
+    let (printed, earlier) = futures::join!(printing, timeline.earlier_states());
+    printed?;
+    earlier.iter().for_each(|earlier| output::note(format!("Note: {earlier}")));
     Ok(ExitCode::SUCCESS)
 }
 

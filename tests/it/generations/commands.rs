@@ -15,6 +15,12 @@ fn restore_says_what_it_takes() {
     let files = plan.json()["files"].as_array().unwrap().clone();
     assert!(files.iter().map(|file| &file["name"]).eq(&keys) && !output.exists());
     restore(&sandbox, replica, &["-dry-run"]).0.assert_says("index range: 00000000 - 00000002");
+    let caveat = "does not record where an index ends";
+    restore(&sandbox, replica, &[]).0.assert_ok().assert_says(caveat);
+    assert!(
+        !restore(&sandbox, replica, &["-index", "0"]).0.assert_ok().to_string().contains(caveat)
+    );
+    sandbox.sidecar(["generations"]).run().assert_says("history --replica");
     assert_fails(&sandbox, replica, &["-f"], "Litestream 0.3");
 }
 

@@ -41,6 +41,12 @@ fn the_old_files_are_left_alone_and_a_touch_or_a_copy_does_not_bring_them_back()
         assert_gives(&sandbox, replica, &["-generation", generation_of(&old.states[0].1)], &then);
         if kind == Kind::Folder {
             assert_gives(&sandbox, replica, &["-timestamp", &time], &then);
+            let read = |words: &[&str]| sandbox.sidecar(words).args(["--replica", &replica.url()]);
+            read(&["history"]).ok().assert_says("restore -timestamp");
+            read(&["query", "--at", &time, "SELECT 1"])
+                .run()
+                .assert_code(1)
+                .assert_says("restore -timestamp");
             assert_gives(&sandbox, replica, &["-timestamp", &now()], &sqlite::rows(&app.path));
         }
 
@@ -89,9 +95,19 @@ fn the_database_that_it_replicated_goes_on_whatever_it_has_deleted_or_the_replic
         let old = Old::written(&sandbox);
         old.app.execute("DELETE FROM records WHERE id > 500; DELETE FROM notes");
         loses_a_segment.then(|| old.replica.delete(&old.states[0].1));
-        old.upgrade(&sandbox).assert_ok();
+        assert!(!old.upgrade(&sandbox).assert_ok().to_string().contains("older copy"));
         sandbox.assert_restores(&old.app.path, &old.replica);
     }
+}
+
+#[test]
+fn a_copy_that_may_have_missed_the_last_commit_gets_a_warning() {
+    let sandbox = Sandbox::new();
+    let old = Old::written(&sandbox);
+    let mut copy = App::open(sandbox.restore(Tool::Ours, &old.replica, &[]));
+    copy.commit();
+    let replicate = sandbox.sidecar(["replicate", "-once"]).arg(&copy.path).arg(old.replica.url());
+    replicate.ok().assert_says(&format!("restore -generation {}", generation_of(&old.states[0].1)));
 }
 
 #[test]

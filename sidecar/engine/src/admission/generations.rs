@@ -116,8 +116,18 @@ impl<'a> Predecessor<'a> {
             history: Some(findings.facts),
             ..ReplicaFacts::default()
         };
-        Ok(match admit(&LocalFacts { tenure, ..LocalFacts::default() }, &theirs) {
-            Admission::Continue => None,
+        let ours = LocalFacts { tenure, ..LocalFacts::default() };
+        Ok(match admit(&ours, &theirs) {
+            Admission::Continue => {
+                // A copy that missed a commit may since have overwritten all that would show it.
+                if !is_its_file && !theirs.is_same {
+                    tracing::warn!(
+                        "the database seems to follow from what Litestream 0.3 uploaded, but nothing records that it is the same file. In case it is an older copy, keep generations/: `restore -generation {}` gives that state",
+                        plan.generation
+                    );
+                }
+                None
+            }
             Admission::CatchUpFirst { .. } => Some("is an earlier state of it".into()),
             _ => Some("cannot be shown to have its latest commits".into()),
         })

@@ -74,7 +74,7 @@ impl<'a> Builder<'a> {
         };
         if self.checks {
             // A snapshot may be ahead of the segments. If it is not, checksums prove a single index.
-            let is_proven = plan.end().at.index == plan.snapshot.at.index
+            let is_proven = !plan.spans_indexes()
                 && (table.pages() > snapshot.pages() || table.digest() == snapshot.digest());
             check(plan, path, if is_proven { Integrity::Quick } else { Integrity::Full }).await?;
         }

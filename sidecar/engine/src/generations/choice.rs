@@ -79,12 +79,25 @@ async fn picked(
         }
         None => newest(replica, generations).await?,
     };
-    check_built_in()?;
-    generation.plan(pick.last, before)
+    plan_of(generation, generations, pick.last, before)
 }
 
 pub(crate) async fn newest_plan(replica: &Replica, generations: &Generations) -> Result<Plan> {
-    newest(replica, generations).await?.plan(None, None)
+    plan_of(newest(replica, generations).await?, generations, None, None)
+}
+
+/// If the generation has no such state, no other is taken in its place, but they are named.
+fn plan_of(
+    generation: &Generation,
+    all: &Generations,
+    last: Option<Position>,
+    before: Option<Timestamp>,
+) -> Result<Plan> {
+    check_built_in()?;
+    generation.plan(last, before).map_err(|error| match error.hint {
+        None => error.with_hint(format!("the generations are {}", describe(all))),
+        Some(_) => error,
+    })
 }
 
 /// The one that began last, unless a copy may have shuffled the times and the content objects.
@@ -177,8 +190,7 @@ fn plan_before(generations: &Generations, time: Timestamp) -> Result<Plan> {
         Error::of(Code::ReplicaLacksRestorePoint, cause)
             .with_hint(format!("its generations are {}", describe(generations)))
     })?;
-    check_built_in()?;
-    generation.plan(None, Some(time))
+    plan_of(generation, generations, None, Some(time))
 }
 
 /// The plan for a time at which Litestream 0.3 was the replica's writer.
@@ -203,8 +215,7 @@ async fn if_later_than_ltx(
     {
         return Ok(None);
     }
-    check_built_in()?;
-    generation.plan(None, Some(time)).map(Some)
+    plan_of(generation, generations, None, Some(time)).map(Some)
 }
 
 fn lacks(generations: &Generations, name: &str) -> Error {

@@ -125,6 +125,11 @@ impl Prepared {
             }
             None => assembler.assemble(&path, request.target, older.as_ref()).await?,
         };
+        if generation.as_ref().is_some_and(Plan::spans_indexes) {
+            tracing::warn!(
+                "Litestream 0.3 does not record where an index ends, so the loss of its last segment may not show. If files may have been deleted from the replica, check the data"
+            );
+        }
         let draft = Draft::new(&assembly, found.state().map(|it| (it, records.receipt_of(it))))?;
 
         let digest_of = |header: &Header| Some((header.max, header.digest?));

@@ -139,7 +139,7 @@ impl Generation {
 
     fn lacks_point(&self, what: String) -> Error {
         let cause = format!("no matching backup files available: generation {} {what}", self.name);
-        Error::of(Code::ReplicaLacksRestorePoint, cause).with_hint(format!("there is {self}"))
+        Error::of(Code::ReplicaLacksRestorePoint, cause)
     }
 }
 
@@ -167,6 +167,10 @@ impl Plan {
     pub fn end(&self) -> Place {
         let last = self.segments.last().unwrap_or(&self.snapshot);
         Place { generation: self.generation, at: last.at }
+    }
+
+    pub fn spans_indexes(&self) -> bool {
+        self.end().at.index > self.snapshot.at.index
     }
 
     /// When the last of the files was uploaded.

@@ -89,13 +89,12 @@ impl Standing {
     pub fn require_ltx(self) -> Result<()> {
         let how = match self {
             Self::Superseded => return Ok(()),
-            Self::Alone => "are all that the replica has",
-            Self::Contested => "look newer than the replica's",
+            Self::Alone => "has only files of Litestream 0.3",
+            Self::Contested => "has files of Litestream 0.3 that look newer than the others",
         };
-        let cause =
-            format!("this needs LTX files, and those of Litestream 0.3 (generations/) {how}");
+        let cause = format!("the replica {how}, in generations/");
         Err(Error::of(Code::ReplicaLayoutUnsupported, cause).with_hint(
-            "`restore`, `history`, `query` and `verify` read them, and `replicate` upgrades the replica",
+            "start `replicate` to upgrade it. Until then, use `restore`, `history`, `query` or `verify`",
         ))
     }
 }

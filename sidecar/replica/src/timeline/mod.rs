@@ -35,6 +35,11 @@ pub trait Timeline: Send + Sync {
         Ok(())
     }
 
+    /// A sentence on the states from before the oldest point, if something else restores them.
+    async fn earlier_states(&self) -> Option<&'static str> {
+        None
+    }
+
     async fn latest(&self) -> Result<Point> {
         let newest = self.entries(None).await?.into_iter().find_map(Entry::into_point);
         newest.ok_or_else(|| Error::of(Code::ReplicaEmpty, "the history has no points"))
@@ -141,6 +146,6 @@ async fn before_history(timeline: &dyn Timeline, time: Timestamp) -> Result<Erro
     let tags = timeline.tags().list().await?;
     Ok(match tags.iter().find(|tag| tag.point.time < time) {
         Some(tag) => error.with_hint(format!("the tag {} keeps {}", tag.name, tag.point)),
-        None => error,
+        None => Error { hint: timeline.earlier_states().await.map(String::from), ..error },
     })
 }

@@ -13,7 +13,7 @@ use super::Timeline;
 use super::points::{Entry, Gap, Point, State, expired};
 use super::tags::Tags;
 use crate::point::{Target, header_at, is_about_one_file, resolve};
-use crate::{Catalog, FileInfo, Level, Replica};
+use crate::{Catalog, FileInfo, Level, Replica, generations};
 
 const HEADERS_AT_ONCE: usize = 64;
 
@@ -108,6 +108,13 @@ impl Timeline for Plain {
 
     fn tags(&self) -> Tags {
         Tags::of(&self.replica)
+    }
+
+    async fn earlier_states(&self) -> Option<&'static str> {
+        let names = self.replica.store.children(&self.replica.prefix).await.ok()?;
+        names.iter().any(|name| name == generations::FOLDER).then_some(
+            "`restore -timestamp` and `restore -generation` reach the earlier states that Litestream 0.3 wrote",
+        )
     }
 
     /// If the highest TXID does not restore, no older one is taken instead.
