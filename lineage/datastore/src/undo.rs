@@ -54,6 +54,8 @@ impl Undo {
 
     /// The work has succeeded, or the copy has gone back.
     pub fn forget(copy: &LocalCopy) -> Result<()> {
+        // Otherwise a power cut could leave some of the work's commits, and no record.
+        base::files::flush(&base::paths::companion(copy.db(), "-wal"))?;
         base::files::remove(&path(copy))?;
         base::files::flush(copy.shared_dir())
     }

@@ -3,11 +3,12 @@
 use super::run::{NOTHING, READ, commit, parse_state};
 use super::*;
 
-fn write(run: &Run, flags: &str, checkout: &str, name: char) -> Output {
+fn write(run: &Run, flags: &str, checkout: &str, names: &str) -> Output {
     let db = format!("@{checkout}/db");
     let write =
         run.sidecar(&format!("write{flags} --db {db} --replica file://@store -- sqlite3 {db}"));
-    let sql = format!("PRAGMA synchronous = NORMAL; {}", commit(name));
+    let sql =
+        format!("PRAGMA synchronous = NORMAL; {}", names.chars().map(commit).collect::<String>());
     write.args([".timeout 120000", &sql]).run()
 }
 
@@ -24,8 +25,9 @@ fn read(run: &Run, checkout: &str) -> String {
 
 /// A turn that a failed sync has stopped promises nothing, and ends the scenario.
 fn turn(run: &mut Run, flags: &str, state: &'static str) -> bool {
+    let names = &state[run.promise.0[0].len()..];
     run.may_become(state);
-    let output = write(run, flags, "ours", state.chars().last().expect("a commit"));
+    let output = write(run, flags, "ours", names);
     match output.status.success() {
         true => run.is_promised(),
         false => assert!(run.excuses(), "{output}"),
@@ -45,7 +47,7 @@ fn write_again(run: &Run, write: impl Fn(&str) -> Output) {
 
 fn goes_on(run: &mut Run) {
     run.assert_promised(&read(run, "new"));
-    write_again(run, |flags| write(run, flags, "ours", 'z'));
+    write_again(run, |flags| write(run, flags, "ours", "z"));
     run.assert_promised(read(run, "new").strip_suffix('z').expect("the last commit"));
 }
 
@@ -58,17 +60,12 @@ fn the_first_two_turns_on_fuse() {
 #[test]
 fn an_all_or_nothing_turn_on_a_copy_that_is_behind_on_fuse() {
     let prepare = |run: &mut Run| {
-        write(run, "", "ours", 'a').assert_ok();
-        write(run, "", "theirs", 'b').assert_ok();
+        write(run, "", "ours", "a").assert_ok();
+        write(run, "", "theirs", "b").assert_ok();
         run.promise = Promise(vec!["ab"]);
     };
-    let act = |run: &mut Run| _ = turn(run, " --all-or-nothing", "abc");
-    let judge = |run: &mut Run| {
-        run.expire_lease("store");
-        write(run, "", "ours", 'z').assert_ok();
-        run.assert_promised(read(run, "new").strip_suffix('z').expect("the last commit"));
-    };
-    Scenario { prepare, act, judge }.survives(12);
+    let act = |run: &mut Run| _ = turn(run, " --all-or-nothing", "abcd");
+    Scenario { prepare, act, judge: goes_on }.survives(12);
 }
 
 #[test]
