@@ -109,7 +109,9 @@ fn a_checkpoint_on_fuse() {
             application.execute(&commit(name));
             sidecar.acknowledge(run);
             if name == 'd' {
-                wait_until("the WAL to be truncated", || run.size("app/db-wal") == 0);
+                // A failed sync brings an earlier checkpoint, after which the WAL stays short.
+                let is_done = || run.size("app/db-wal") == 0 || run.machine.failed_sync().is_some();
+                wait_until("the WAL to be truncated", is_done);
             }
         }
     };

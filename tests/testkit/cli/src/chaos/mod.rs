@@ -1,6 +1,6 @@
 //! Real processes against MinIO, under SIGKILL, SIGSTOP and a proxy that cuts.
 //!
-//! Two workloads run side by side and share the kills: `replicate` under a steady writer, and
+//! Two kinds of workload run side by side and share the kills: `replicate` under a steady writer, and
 //! checkouts that race for turns. Failovers under `replicate -lease` follow. A lost commit is a panic, which shows the logs.
 
 mod failover;
@@ -30,6 +30,10 @@ pub struct Args {
     #[arg(long)]
     seed: Option<u64>,
 }
+
+/// They mostly wait, so two of each still fit on one core.
+const WORKLOADS: [fn(usize, bool, fastrand::Rng, &Tally); 4] =
+    [replicate::run, turns::run, replicate::run, turns::run];
 
 #[derive(Default)]
 struct Tally {
@@ -75,12 +79,10 @@ pub fn run(Args { kills, failovers, encrypted, seed }: Args) -> ExitCode {
     let mut random = fastrand::Rng::with_seed(seed);
     let (tally, start) = (&Tally::default(), Instant::now());
     thread::scope(|scope| {
-        let (first, second) = (random.fork(), random.fork());
         let mut workloads = Vec::new();
-        if kills > 0 {
-            workloads.push(scope.spawn(move || replicate::run(kills / 2, encrypted, first, tally)));
-            workloads
-                .push(scope.spawn(move || turns::run(kills - kills / 2, encrypted, second, tally)));
+        for (index, workload) in WORKLOADS.into_iter().enumerate().take(kills) {
+            let (share, random) = ((kills - index).div_ceil(WORKLOADS.len()), random.fork());
+            workloads.push(scope.spawn(move || workload(share, encrypted, random, tally)));
         }
         for second in 1.. {
             for ended in workloads.extract_if(.., |workload| workload.is_finished()) {
