@@ -28,8 +28,11 @@ struct File {
 pub fn open(name: &CStr) -> Option<Box<dyn Source>> {
     // SAFETY: an opener is given the address that `xOpen` was.
     let parameters = Parameters(unsafe { host().parameters(name) });
+    // SAFETY: the same.
+    let is_on = |key: &CStr| unsafe { host().uri_boolean(name.as_ptr(), key.as_ptr(), 0) } != 0;
+    let takes_no_locks = is_on(c"immutable") || is_on(c"nolock");
     let is_asked_for = ["vfs", "replica_url"].iter().any(|key| parameters.get(key).is_some());
-    let open = || View::open(Options::read(&parameters)?, parameters.takes_no_locks());
+    let open = || View::open(Options::read(&parameters)?, takes_no_locks);
     match open() {
         Ok(view) => {
             Some(Box::new(File { view, name: name.as_ptr(), is_asked_for, connection: None }))

@@ -14,7 +14,7 @@ use store::{Location, RetryPolicy};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
 use crate::hydration::{self, Hydrator};
@@ -81,9 +81,9 @@ impl Follower {
     }
 
     /// The same, but it waits for an empty replica to get one, as Litestream's does.
-    pub fn first_state(&self) -> Result<Arc<Snapshot>> {
+    pub fn first_state(&self, wait_max: Option<Duration>) -> Result<Arc<Snapshot>> {
         let poller = self.poller.clone();
-        self.wait_for(async move { poller.first_state().await })
+        self.wait_for(async move { poller.first_state(wait_max.unwrap_or(Duration::MAX)).await })
     }
 
     /// The state for a new transaction, which is no older than `seen`.
@@ -129,11 +129,11 @@ impl Drop for Follower {
 }
 
 impl Poller {
-    async fn first_state(&self) -> Result<Arc<Snapshot>> {
-        let mut has_warned = false;
+    async fn first_state(&self, wait_max: Duration) -> Result<Arc<Snapshot>> {
+        let (began, mut has_warned) = (Instant::now(), false);
         loop {
             match self.poll(SystemClock.uptime()).await {
-                Err(error) if error.has_code(Code::ReplicaEmpty) => {}
+                Err(error) if error.has_code(Code::ReplicaEmpty) && began.elapsed() < wait_max => {}
                 outcome => return outcome,
             }
             if !std::mem::replace(&mut has_warned, true) {

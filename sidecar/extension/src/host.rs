@@ -57,6 +57,7 @@ routines! {
     142 pub fn vfs_register(vfs: *mut sqlite3_vfs, is_default: c_int) -> c_int;
     149 pub fn context_db_handle(context: *mut sqlite3_context) -> *mut sqlite3;
     180 pub fn db_filename(db: *mut sqlite3, schema: *const c_char) -> *const c_char;
+    187 pub fn uri_boolean(name: *const c_char, key: *const c_char, default: c_int) -> c_int;
     189 fn uri_parameter(name: *const c_char, key: *const c_char) -> *const c_char;
     192 pub fn auto_extension(entry: unsafe extern "C" fn(*mut sqlite3, *mut *mut c_char, Routines) -> c_int) -> c_int;
     245 fn uri_key(name: *const c_char, number: c_int) -> *const c_char;

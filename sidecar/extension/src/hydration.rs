@@ -2,7 +2,8 @@
 //!
 //! It is built and brought up to date as a restore would do it, with every check. Nothing about it is
 //! taken on trust: a file that was left behind is hashed, and supplies only the pages that are right.
-//! So it needs no journal and no fsync.
+//! So it needs no journal and no fsync. One that is not as it was left may be somebody's database, and
+//! is moved aside.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -12,9 +13,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use base::clock::{SystemClock, blocking};
 use base::lock::FileLock;
 use base::paths::{companion, parent};
-use base::sys::fs::{FileExt, set_mode};
-use base::{Context, Error, PageCount, PageSize, Result, files};
-use engine::restore::Scratch;
+use base::sys::fs::{FileExt, Inode, set_mode};
+use base::{Context, Error, PageCount, Result, files};
+use engine::restore::{Scratch, store_kept_copy};
+use jiff::Timestamp;
 use ltx::Header;
 use ltx::digest::PageHash;
 use ltx::page_table::PageTable;
@@ -24,9 +26,10 @@ use replica::point::Target;
 use crate::options::CopyPlace;
 use crate::snapshot::Snapshot;
 
-/// Has the TXID in decimal, as Litestream's does, and marks the file as one that may be replaced.
+/// Has the TXID in decimal, as Litestream's does.
 const META: &str = ".meta";
-/// Has the header of the state, with the file's digest. Its lock is that of the file.
+/// Has the header of the state, with the file's digest unless that is being written. Its lock is that
+/// of the file.
 const ORIGIN: &str = ".origin";
 const WHOLE: u32 = 1000;
 
@@ -75,10 +78,8 @@ impl Hydrator {
         let wanted = snapshot.reader.header();
         if self.copy.is_none() {
             let (path, origin) = (path.clone(), origin.clone());
-            self.copy =
-                blocking(move || left_behind(&path, origin.as_deref(), wanted.page_size)).await;
+            self.copy = blocking(move || left_behind(&path, origin?.file())).await;
         }
-        self.copy.take_if(|(_, older)| older.table.page_size() != wanted.page_size);
 
         let (target, status) = (Target::Txid(snapshot.txid()), self.status.clone());
         let mut assembler =
@@ -88,6 +89,7 @@ impl Hydrator {
             status.done.fetch_max(share as u32, Ordering::Relaxed);
         }));
         let (draft, older) = (self.scratch.path("draft")?, self.copy.as_ref().map(|it| &it.1));
+        let older = older.filter(|it| it.table.page_size() == wanted.page_size);
         let assembly = assembler.assemble(&draft, target, older).await?;
         if (assembly.header.digest, assembly.header.commit) != (wanted.digest, wanted.commit) {
             return Err(Error::failed(format!("another history has replaced TXID {}", wanted.max)));
@@ -114,9 +116,10 @@ fn lock(path: &Path) -> Result<Option<FileLock>> {
     let meta = companion(path, META);
     let has_content = |path: &Path| fs::metadata(path).is_ok_and(|it| it.len() > 0);
     let has_commits = ["-wal", "-journal"].iter().any(|it| has_content(&companion(path, it)));
-    if path.is_dir() || has_commits || (has_content(path) && !meta.exists()) {
+    let has_txid = || fs::read_to_string(&meta).is_ok_and(|it| it.trim().parse::<u64>().is_ok());
+    if path.is_dir() || has_commits || ((has_content(path) || has_content(&meta)) && !has_txid()) {
         return Err(Error::refused(format!("{} is not a hydrated copy", path.display()))
-            .with_hint("hydration would overwrite it; choose a path that is free"));
+            .with_hint("choose a path that is free"));
     }
     let lock = FileLock::try_take(&companion(path, ORIGIN))?;
     if lock.is_none() {
@@ -127,12 +130,12 @@ fn lock(path: &Path) -> Result<Option<FileLock>> {
     Ok(lock)
 }
 
-/// What the file holds, if there is one that can be read.
-fn left_behind(
-    path: &Path,
-    origin: Option<&FileLock>,
-    size: PageSize,
-) -> Option<(Arc<File>, OlderState)> {
+/// What the file holds, if it is the copy that `origin` speaks of.
+fn left_behind(path: &Path, origin: &File) -> Option<(Arc<File>, OlderState)> {
+    let mut bytes = [0; Header::BYTES];
+    origin.read_exact_at(&mut bytes, 0).ok()?;
+    let noted = Header::parse(&bytes).ok()?;
+    let size = noted.page_size;
     let file = File::options().read(true).write(true).open(path).ok()?;
     let pages = PageCount((file.metadata().ok()?.len() / u64::from(size.get())).try_into().ok()?);
     let (mut table, mut content) = (PageTable::new(size), vec![0; size.bytes()]);
@@ -141,12 +144,10 @@ fn left_behind(
         file.read_exact_at(&mut content, size.offset_of(page)).ok()?;
         table.set(page, PageHash::of(page, &content));
     }
-    let mut bytes = [0; Header::BYTES];
-    let read = origin.and_then(|it| it.file().read_exact_at(&mut bytes, 0).ok());
-    let noted = read.and_then(|()| Header::parse(&bytes).ok());
-    let origin = noted.filter(|it| it.digest == Some(table.digest()));
-    let older = OlderState { table, hint: noted.map(|it| it.max), origin, lacking: Vec::new() };
-    Some((Arc::new(file), older))
+    let is_ours = noted.digest.is_none_or(|digest| digest == table.digest());
+    let origin = noted.digest.and(Some(noted));
+    let older = OlderState { table, hint: Some(noted.max), origin, lacking: Vec::new() };
+    is_ours.then(|| (Arc::new(file), older))
 }
 
 /// Moves a whole database to `path`, or writes the pages that were fetched into the `old` file.
@@ -158,6 +159,23 @@ fn install(
 ) -> Result<Arc<File>> {
     let Assembly { header, table, .. } = &assembly;
     let size = header.page_size;
+    let note = |digest| {
+        origin.map_or(Ok(()), |it| {
+            it.file().write_all_at(&Header { digest, ..*header }.to_bytes(), 0)
+        })
+    };
+    let found = fs::metadata(path).ok().filter(|it| it.len() > 0).map(|it| Inode::of(&it));
+    let own = old.as_ref().map(|file| file.metadata()).transpose()?.map(|it| Inode::of(&it));
+    if found.is_some() && found == own {
+        note(None)?;
+    } else if found.is_some() && origin.is_some() && assembly.fetched.is_none() {
+        let kept = store_kept_copy(path, path, "", Timestamp::now())?;
+        tracing::warn!(
+            "{} was not as hydration left it, and is kept as {}",
+            path.display(),
+            kept.display()
+        );
+    }
     let file = match assembly.fetched.as_ref().zip(old) {
         Some((pages, file)) => {
             let mut content = vec![0; size.bytes()];
@@ -174,10 +192,8 @@ fn install(
         }
     };
     file.set_len(header.commit.bytes(size))?;
-    if let Some(origin) = origin {
-        origin
-            .file()
-            .write_all_at(&Header { digest: Some(table.digest()), ..*header }.to_bytes(), 0)?;
+    note(Some(table.digest()))?;
+    if origin.is_some() {
         files::replace(&companion(path, META), format!("{}\n", header.max.get()).as_bytes())?;
     }
     Ok(file)

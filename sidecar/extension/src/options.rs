@@ -18,6 +18,8 @@ pub struct Parameters(pub Vec<(String, String)>);
 pub struct Options {
     pub location: Location,
     pub poll_interval: Duration,
+    /// How long to wait for an empty replica.
+    pub open_timeout: Option<Duration>,
     pub cache_bytes: u64,
     pub hydration: Option<CopyPlace>,
 }
@@ -54,12 +56,6 @@ pub fn refuse_writing(is_asked_for: bool) -> Result<()> {
 impl Parameters {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.iter().find(|(name, value)| name == key && !value.is_empty()).map(|it| &*it.1)
-    }
-
-    /// SQLite then never says when a transaction begins or ends.
-    pub fn takes_no_locks(&self) -> bool {
-        let is_on = |key| self.get(key).is_some_and(|value| switch(value).unwrap_or(false));
-        is_on("immutable") || is_on("nolock")
     }
 
     fn read<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
@@ -100,6 +96,7 @@ impl Options {
         Ok(Self {
             location: location(parameters)?,
             poll_interval: parameters.read("poll_interval", interval)?.unwrap_or(POLL_INTERVAL),
+            open_timeout: parameters.read("open_timeout", parse_duration)?,
             cache_bytes: parameters.read("cache_size", bytes)?.unwrap_or(CACHE_BYTES),
             hydration,
         })
@@ -111,6 +108,12 @@ fn location(parameters: &Parameters) -> Result<Location> {
         Error::usage("no replica is named")
             .with_hint("set LITESTREAM_REPLICA_URL, or replica_url in the URI")
     })?;
+    if parameters.get("cache") == Some("shared") && parameters.get("replica_url").is_some() {
+        return Err(Error::usage(
+            "with cache=shared, SQLite would ignore the replica_url of a later open",
+        )
+        .with_hint("leave it out; connections to one replica share a cache anyway"));
+    }
     // Without the `endpoint` that has gone astray, the requests would go to another service.
     let is_astray =
         |(key, value): &&(String, String)| location.clone().set_parameter(key, value) != Ok(false);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use base::{Code, Error, PageCount, PageSize, Pgno, Result};
+use jiff::fmt::temporal::Pieces;
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp};
 use query::vfs::Pages;
@@ -35,7 +36,7 @@ pub struct View {
     is_frozen: bool,
     /// Stands in for the change counter, which a database in WAL mode does not keep.
     changes: u32,
-    /// Is added to the schema cookie, which two unrelated databases may have in common.
+    /// Is added to the schema cookie.
     cookie_shift: u32,
 }
 
@@ -57,7 +58,7 @@ impl Link {
     fn open(options: &Options, chosen: Option<Wanted>) -> Result<Self> {
         let process = Process::current()?;
         let follower = process.follower(options)?;
-        let latest = follower.first_state()?;
+        let latest = follower.first_state(options.open_timeout)?;
         let earlier = chosen.map(|wanted| follower.find(wanted)).transpose()?.map(|it| it.0);
         let (current, reader) = (latest.clone(), latest.reader.clone());
         Ok(Self { process, follower, latest, earlier, current, reader, is_outdated: false })
@@ -155,12 +156,11 @@ impl View {
         self.link.as_ref().expect("it is there until the drop")
     }
 
-    /// Makes SQLite forget the pages of the `last` state, and its schema too unless the same copy of
-    /// the database has written both.
+    /// Makes SQLite forget the pages of the `last` state, and its schema too. Even within one replica
+    /// two schemas may have the same cookie, as after a migration that was undone and done anew.
     fn note_change(&mut self, last: &Snapshot) {
-        let (before, now) = (last.reader.header(), self.inherited_link().reader.header());
         self.changes = self.changes.wrapping_add(1);
-        if before != now && (before.node != now.node || now.node == 0) {
+        if last.reader.header() != self.inherited_link().reader.header() {
             self.cookie_shift = self.cookie_shift.wrapping_add(COOKIE_STEP);
         }
     }
@@ -210,18 +210,31 @@ impl Drop for View {
     }
 }
 
-/// A phrase is fixed at once. Unlike our commands, Litestream's VFS also counts months and years.
+/// A phrase is fixed at once.
 fn parse_point(text: &str) -> Result<Wanted> {
     let now = Timestamp::now();
-    let by_calendar = || {
-        let length = text.trim().strip_suffix(" ago")?.parse::<Span>().ok()?;
-        let then = now.to_zoned_datetime(TimeZone::UTC).checked_sub(length).ok()?.timestamp();
-        (then <= now).then_some(then)
-    };
-    let time = match text.parse() {
-        Ok(Wanted::Before(moment)) => moment.at(now),
-        Ok(other) => return Ok(other),
-        Err(error) => by_calendar().ok_or(error)?,
+    let time = match (litestream_time(&text.trim().to_ascii_lowercase(), now), text.parse()) {
+        (Some(time), _) => time,
+        (None, Ok(Wanted::Before(moment))) => moment.at(now),
+        (None, other) => return other,
     };
     Ok(Wanted::Before(Moment::At(time)))
+}
+
+/// What Litestream's VFS takes beyond our commands: months and years, and a time with no zone, which
+/// is in UTC, as SQLite's own are.
+fn litestream_time(text: &str, now: Timestamp) -> Option<Timestamp> {
+    let length = match text.strip_prefix("last ") {
+        Some(unit) => format!("1 {unit}"),
+        None if text == "today" => return Some(now),
+        None if text.ends_with(" ago") => text.trim_end_matches(" ago").into(),
+        None => {
+            let pieces = Pieces::parse(text).ok().filter(|_| text.contains('-'))?;
+            let time = pieces.date().to_datetime(pieces.time().unwrap_or_default());
+            let has_zone = pieces.offset().is_some() || pieces.time_zone_annotation().is_some();
+            return TimeZone::UTC.to_timestamp(time).ok().filter(|_| !has_zone);
+        }
+    };
+    let then = now.to_zoned_datetime(TimeZone::UTC).checked_sub(length.parse::<Span>().ok()?);
+    Some(then.ok()?.timestamp()).filter(|&then| then <= now)
 }

@@ -19,6 +19,9 @@ use crate::sql::{self, Sink};
 use crate::vfs::Database;
 
 const MEMORY_BYTES_MAX: i64 = 64 << 20;
+/// One call of a function cannot be interrupted, and some take the product of two lengths.
+const VALUE_BYTES_MAX: c_int = 1 << 20;
+const PATTERN_BYTES_MAX: c_int = 1000;
 const STEPS_PER_LOOK: c_int = 100;
 /// Their argument says what to show.
 const DESCRIBING_PRAGMAS: [&str; 10] = [
@@ -97,6 +100,8 @@ pub fn run(
     db.execute_batch("PRAGMA temp_store = memory").map_err(|error| db.explain(error))?;
     // SAFETY: the connection is open, and the hooks need no data.
     unsafe {
+        ffi::sqlite3_limit(db.handle(), ffi::SQLITE_LIMIT_LENGTH, VALUE_BYTES_MAX);
+        ffi::sqlite3_limit(db.handle(), ffi::SQLITE_LIMIT_LIKE_PATTERN_LENGTH, PATTERN_BYTES_MAX);
         ffi::sqlite3_set_authorizer(db.handle(), Some(authorize), null_mut());
         ffi::sqlite3_progress_handler(db.handle(), STEPS_PER_LOOK, Some(is_late), null_mut());
     }
@@ -108,6 +113,7 @@ pub fn run(
             Error::refused(format!("the SQL needs over {} MiB of memory", MEMORY_BYTES_MAX >> 20))
         }
         true if Instant::now() >= deadline => out_of_time(),
+        false if error.has_code(Code::SqlNotReadOnly) => Error { hint: None, ..error },
         _ => error,
     })
 }

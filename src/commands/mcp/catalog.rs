@@ -120,7 +120,7 @@ pub static TOOLS: [Tool; 10] = [
             Parameter(
                 "o",
                 Text,
-                "The new file, ending in .db, .db3, .sqlite or .sqlite3. The default is the database's own path.",
+                "The new file, in a folder that exists, and ending in .db, .db3, .sqlite or .sqlite3. The default is the database's own path.",
             ),
             CONFIG,
             REPLICA,

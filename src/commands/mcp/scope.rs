@@ -6,9 +6,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use base::paths::companion;
+use base::paths::{companion, parent};
 use base::{Code, Error, Result};
-use daemon::config::{Config, Database, Replication, expand_path, is_url, real_path};
+use daemon::config::{Config, Database, Entry, Replication, expand_path, is_url, real_path};
 use store::Location;
 
 use crate::cli::ConfigArgs;
@@ -87,6 +87,51 @@ impl Scope {
         };
         Ok(Subject::Database(Box::new(database), name.or(replica.map(String::from))))
     }
+
+    /// Refuses a path at which a new database could replace or disturb anything.
+    pub fn check_output(&self, output: &Path, subject: &Subject) -> Result<()> {
+        // SQLite would take a leftover journal or WAL for the new database's.
+        for path in ["", "-wal", "-shm", "-journal"].map(|suffix| companion(output, suffix)) {
+            if path.symlink_metadata().is_ok() {
+                let message =
+                    format!("{} already exists, and no tool replaces a file", path.display());
+                return Err(Error::of(Code::OutputExists, message)
+                    .with_hint("give `o` a path that is free"));
+            }
+        }
+        let real = real_path(output);
+        let has_ending = |it| OUTPUT_ENDINGS.iter().any(|ending| it == *ending);
+        let flaw = match subject {
+            // A new folder could take the name of a journal, or of the replica's next file.
+            _ if !parent(output).is_dir() => "must be in a folder that exists".into(),
+            Subject::Database(it, _) if real_path(&it.settings.db) == real => return Ok(()),
+            _ if !output.extension().is_some_and(has_ending) => {
+                format!("must end in .{}", OUTPUT_ENDINGS.join(" or ."))
+            }
+            _ if self.uses(&real) => "is the place of another database, or of a replica".into(),
+            _ => return Ok(()),
+        };
+        Err(Error::refused(format!("`o` {flaw}")))
+    }
+
+    /// Whether a real path would be replicated, or lies in a replica.
+    fn uses(&self, real: &Path) -> bool {
+        let holds = |location: &Location| {
+            location.local_path().is_some_and(|it| real.starts_with(real_path(it)))
+        };
+        let config = match self {
+            Self::Url { location, .. } => return holds(location),
+            Self::Config { config, .. } => config,
+        };
+        config.entries.iter().any(|entry| {
+            let is_its_database = match entry {
+                Entry::Database(database) => real_path(&database.settings.db) == real,
+                Entry::Directory(it) => (real.strip_prefix(real_path(&it.dir)))
+                    .is_ok_and(|below| it.database(&it.dir.join(below)).is_some()),
+            };
+            is_its_database || entry.template().replicas.iter().any(|it| holds(&it.location))
+        })
+    }
 }
 
 /// Whether a caller's URL is that of a known replica. It may leave out the endpoint.
@@ -105,24 +150,4 @@ fn only<T>(all: impl IntoIterator<Item = T>, what: &str) -> Result<T> {
     };
     Err(Error::refused(format!("the config has {count} {what}"))
         .with_hint("`path` takes a database that litestream_databases lists"))
-}
-
-/// Refuses a path at which a new database could replace or disturb anything.
-pub fn check_output(output: &Path, subject: &Subject) -> Result<()> {
-    // SQLite would take a leftover journal or WAL for the new database's.
-    for path in ["", "-wal", "-shm", "-journal"].map(|suffix| companion(output, suffix)) {
-        if path.symlink_metadata().is_ok() {
-            let message = format!("{} already exists, and no tool replaces a file", path.display());
-            return Err(
-                Error::of(Code::OutputExists, message).with_hint("give `o` a path that is free")
-            );
-        }
-    }
-    let is_its_own = matches!(subject, Subject::Database(it, _) if it.settings.db == output);
-    if !is_its_own
-        && !output.extension().is_some_and(|it| OUTPUT_ENDINGS.iter().any(|end| it == *end))
-    {
-        return Err(Error::refused(format!("`o` must end in .{}", OUTPUT_ENDINGS.join(" or ."))));
-    }
-    Ok(())
 }

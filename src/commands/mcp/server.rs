@@ -1,10 +1,11 @@
 //! The protocol's side: listing the tools, and running each call on a thread of its own.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use base::sys::signal::Signals;
-use base::{Error, Result};
+use base::{Context, Error, Result};
+use daemon::config::parse_duration;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
     ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig,
@@ -14,13 +15,16 @@ use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, oneshot};
 
-use super::catalog::{Arguments, TOOLS, Tool};
+use super::catalog::{Arguments, Job, TOOLS, Tool};
 use super::scope::Scope;
 use super::tools;
 use crate::cli::{self, Dialect, PROGRAM};
 use crate::output::{self, Captured};
 
 const CALLS_AT_ONCE: u32 = 4;
+/// SQL may run on past its deadline, and must leave room for the other tools.
+const SQL_CALLS_AT_ONCE: usize = 2;
+const SQL_TIME_MAX: Duration = Duration::from_secs(30);
 /// As much as a command has on the main thread.
 const STACK_BYTES: usize = 8 << 20;
 /// How long a restore that a signal has interrupted gets to remove its temporary files.
@@ -30,12 +34,14 @@ const CLEAN_UP_TIME: Duration = Duration::from_secs(2);
 pub struct Server {
     scope: Arc<Scope>,
     turns: Arc<Semaphore>,
+    sql_turns: Arc<Semaphore>,
 }
 
 impl Server {
     pub fn new(scope: Scope) -> Result<Self> {
         query::confined::prepare_process()?;
-        Ok(Self { scope: Arc::new(scope), turns: Arc::new(Semaphore::new(CALLS_AT_ONCE as usize)) })
+        let [turns, sql_turns] = [CALLS_AT_ONCE as usize, SQL_CALLS_AT_ONCE].map(Semaphore::new);
+        Ok(Self { scope: scope.into(), turns: turns.into(), sql_turns: sql_turns.into() })
     }
 
     /// Until the input ends, or a signal comes.
@@ -62,15 +68,23 @@ impl Server {
         tool: &'static Tool,
         arguments: Arguments,
     ) -> Result<(Result<()>, Captured)> {
-        let turn = self.turns.clone().acquire_owned().await.map_err(Error::failed)?;
-        let (scope, runtime, (reply, replied)) =
-            (self.scope.clone(), Handle::current(), oneshot::channel());
-        std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
-            let _ =
-                reply.send(output::capture(|| tools::run(tool.job, &arguments, &scope, &runtime)));
-            drop(turn);
-        })?;
-        replied.await.map_err(|_| Error::failed("the tool ended unexpectedly"))
+        let limit =
+            arguments.text("timeout").map(parse_duration).transpose().during(|| "timeout")?;
+        let deadline = Instant::now() + limit.unwrap_or(SQL_TIME_MAX).min(SQL_TIME_MAX);
+        let runs_sql = matches!(tool.job, Job::Query | Job::History);
+        let turns = if runs_sql { &self.sql_turns } else { &self.turns };
+        let (scope, runtime) = (self.scope.clone(), Handle::current());
+        let call = async {
+            let turn = turns.clone().acquire_owned().await.map_err(Error::failed)?;
+            let (reply, replied) = oneshot::channel();
+            std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+                let run = || tools::run(tool.job, &arguments, &scope, &runtime, deadline);
+                let _ = reply.send(output::capture(run));
+                drop(turn);
+            })?;
+            replied.await.map_err(|_| Error::failed("the tool ended unexpectedly"))
+        };
+        if runs_sql { tools::within(deadline, call).await } else { call.await }
     }
 }
 

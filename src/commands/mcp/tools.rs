@@ -2,11 +2,11 @@
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use base::paths::parent;
 use base::{Context, Error, Result, files, printable};
-use daemon::config::{expand_path, parse_duration};
+use daemon::config::expand_path;
 use daemon::control::LITESTREAM_VERSION;
 use engine::restore::Scratch;
 use replica::Replica;
@@ -15,24 +15,27 @@ use store::RetryPolicy;
 use tokio::runtime::Handle;
 
 use super::catalog::{Arguments, Job};
-use super::scope::{Scope, Subject, check_output};
+use super::scope::{Scope, Subject};
 use crate::commands::{databases, history, ltx, query, reset, restore, status, verify};
 use crate::datastore_history::Enclosing;
 use crate::{output, timeline};
 
-const TIME_MAX: Duration = Duration::from_secs(30);
 const PARALLELISM_MAX: usize = 64;
 
-/// It blocks, so it needs a thread of its own.
-pub fn run(job: Job, arguments: &Arguments, scope: &Scope, runtime: &Handle) -> Result<()> {
+/// It blocks, so it needs a thread of its own. The deadline is for the tools that run SQL.
+pub fn run(
+    job: Job,
+    arguments: &Arguments,
+    scope: &Scope,
+    runtime: &Handle,
+    deadline: Instant,
+) -> Result<()> {
     let path = arguments.text("path");
     // As in Litestream, a URL makes `config` irrelevant.
     scope.check_config(
         arguments.text("config").filter(|_| !path.is_some_and(daemon::config::is_url)),
     )?;
     let subject = || scope.subject(path, arguments.text("replica"));
-    let limit = arguments.text("timeout").map(parse_duration).transpose().during(|| "timeout")?;
-    let deadline = Instant::now() + limit.unwrap_or(TIME_MAX).min(TIME_MAX);
     let sql = arguments.text("sql");
     match job {
         Job::Version => output::line(LITESTREAM_VERSION),
@@ -56,7 +59,7 @@ pub fn run(job: Job, arguments: &Arguments, scope: &Scope, runtime: &Handle) -> 
     }
 }
 
-async fn within<T>(deadline: Instant, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn within<T>(deadline: Instant, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout_at(deadline.into(), work)
         .await
         .map_err(|_| ::query::confined::out_of_time())?
@@ -195,7 +198,7 @@ async fn restore_to_new_file(
     if arguments.flag("if_db_not_exists") && !engine::restore::is_absent(&output)? {
         return output::line("The database already exists, so nothing was restored.");
     }
-    check_output(&output, subject)?;
+    scope.check_output(&output, subject)?;
     if arguments.text("parallelism").and_then(|it| it.parse().ok()) > Some(PARALLELISM_MAX) {
         return Err(Error::usage(format!("parallelism is at most {PARALLELISM_MAX}")));
     }
@@ -212,7 +215,7 @@ async fn restore_to_new_file(
     if !draft.exists() {
         return output::line("The replica is empty, so nothing was restored.");
     }
-    check_output(&output, subject)?;
+    scope.check_output(&output, subject)?;
     base::sys::disk::rename_new(&draft, &output)
         .during(|| format!("create {}", output.display()))?;
     files::flush(parent(&output))?;

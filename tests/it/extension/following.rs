@@ -17,7 +17,7 @@ fn a_transaction_keeps_its_state_and_the_next_gets_the_latest() {
         let mut python = scene.python();
         python.open("a", FAST);
         python.open("b", FAST);
-        python.open("frozen", &format!("{FAST}&immutable=1"));
+        python.open("frozen", &format!("{FAST}&immutable=2"));
         python.run("a", "begin");
         assert_eq!(python.run("a", "select count(*) from notes"), "0");
         let time = python.run("b", "pragma litestream_time");
@@ -135,6 +135,27 @@ fn another_database_in_the_replicas_place_is_never_mixed_with_the_first() {
     scene.start_afresh("three.db", &format!("pragma page_size = 512; {}", table("z", "c")));
     scene.upload();
     python.wait_for("a", "select distinct substr(z, 1, 1) from t", "c");
+}
+
+#[test]
+fn a_migration_that_is_undone_and_done_anew_changes_the_schema() {
+    let scene = Scene::new(Kind::Folder);
+    let before = scene.upload();
+    scene.app.execute("create table t(a, b); insert into t(a, b) values ('a', 'b')");
+    scene.upload();
+    let mut python = scene.python();
+    python.open("a", "poll_interval=1h");
+    assert_eq!(python.run("a", "select a from t"), "a");
+
+    let url = scene.replica.url();
+    scene.sandbox.sidecar(["restore", "-force", "-txid", &before, "-o", "app.db", &url]).ok();
+    scene.app.execute("create table t(b, a); insert into t(a, b) values ('new', 'b')");
+    // The same cookie as before, whatever the restore has done to it.
+    let cookie = python.run("a", "pragma schema_version");
+    scene.app.execute(&format!("pragma schema_version = {cookie}"));
+    scene.sandbox.sidecar(["replicate", "-once", "-allow-bury", "app.db", &url]).ok();
+    python.run("a", "pragma litestream_time = latest");
+    assert_eq!(python.run("a", "select a from t"), "new");
 }
 
 #[test]

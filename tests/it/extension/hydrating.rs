@@ -69,6 +69,8 @@ fn a_damaged_or_foreign_copy_is_never_believed() {
         assert_eq!(python.run("a", SUM), scene.sum());
         python.0.kill();
 
+        // It may as well be a database that somebody has put there.
+        let altered = fs::read(scene.sandbox.path("copy.db")).unwrap();
         assert_eq!(hydrated(&scene, KEPT).run("a", SUM), scene.sum());
         wait_for_copy(&scene, txid);
 
@@ -77,6 +79,8 @@ fn a_damaged_or_foreign_copy_is_never_believed() {
         let txid = upload(&scene);
         assert_eq!(hydrated(&scene, KEPT).run("a", SUM), scene.sum());
         wait_for_copy(&scene, txid);
+        let kept = engine::restore::kept_copies(&scene.sandbox.path("copy.db"));
+        assert!(Vec::from_iter(kept.iter().map(|it| fs::read(it).unwrap())) == [altered]);
     }
 }
 
@@ -97,6 +101,8 @@ fn a_path_in_use_gives_a_temporary_copy_and_a_database_is_not_overwritten() {
     }
 
     let precious = scene.sandbox.write_file("precious.db", "not a copy");
+    assert!(first.try_open("b", &KEPT.replace("copy.db", "precious.db")).is_err());
+    scene.sandbox.write_file("precious.db.meta", "{}");
     assert!(first.try_open("b", &KEPT.replace("copy.db", "precious.db")).is_err());
     first.0.wait_for_log("is not a hydrated copy");
     assert_eq!(fs::read_to_string(precious).unwrap(), "not a copy");

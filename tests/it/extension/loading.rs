@@ -70,6 +70,9 @@ fn a_program_for_litestreams_vfs_gets_the_same_answers() {
         &set_time,
         SUM,
         "select litestream_txid()",
+        "select litestream_set_time('2999-01-02 03:04:05')",
+        "select litestream_time()",
+        "select litestream_set_time('today')",
         "select litestream_set_time('latest')",
         SUM,
     ];
@@ -150,6 +153,8 @@ fn write_mode_and_mistakes_are_refused_by_name() {
         ("cache_size=10MB", "cache_size: expected a number of bytes"),
         ("poll_interval=0s", "poll_interval: must be greater than 0"),
         ("hydration_enabled=maybe", "hydration_enabled: expected true or false"),
+        ("replica_url=file:///none&cache=shared", "with cache=shared"),
+        (&format!("open_timeout=0&replica_url={}", scene.replica.at("none").url()), "is empty"),
         ("replica_url=bucket/app", "replica url scheme required"),
         (
             "replica_url=s3://b/a?endpoint=http://127.0.0.1:1&region=x",
@@ -164,7 +169,10 @@ fn write_mode_and_mistakes_are_refused_by_name() {
     for (sql, cause) in [
         ("pragma litestream_write_enabled = on", "use `swamp-sidecar write`"),
         ("pragma litestream_txid = 1", "cannot be set"),
-        ("pragma litestream_time = '2026-01-31 14:05'", "has no time zone"),
+        ("pragma litestream_time = '14:05'", "is no time"),
+        ("pragma litestream_time = '2001-01-31 14:05'", "before 2001-01-31T14:05:00.000Z"),
+        ("pragma litestream_time = '2001-01-31 14:05+01:00'", "before 2001-01-31T13:05:00.000Z"),
+        ("pragma litestream_time = 'last week'", "has nothing from before"),
         ("select litestream_set_time('1 month ago')", "has nothing from before"),
         ("select litestream_set_time('latest') from records", "while the database is being read"),
     ] {

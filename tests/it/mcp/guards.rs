@@ -132,6 +132,33 @@ fn no_tool_replaces_removes_or_reaches_beyond_the_config() {
 }
 
 #[test]
+fn a_restore_takes_no_place_that_has_another_use() {
+    let more = "  - {path: absent.db, replica: {path: absent}}
+  - {dir: tenants, pattern: '*.db', watch: true, replica: {path: tenant-replicas}}";
+    let sandbox = Sandbox::new();
+    let (mut app, replica) = (App::open(sandbox.path("app.db")), sandbox.backend(Kind::Folder));
+    app.commit();
+    symlink(sandbox.path("tenants/x").parent().unwrap(), sandbox.path("alias")).unwrap();
+    let replicator =
+        sandbox.replicate(Tool::Ours, "app.db", &replica, &format!("{more}\n{SETTINGS}"));
+    replicator.ack();
+    let scene =
+        Scene { address: Scene::address_of(&replicator), replicator, app, replica, sandbox };
+    let in_replica = scene.replica.folder().join("ltx/0/x.db").display().to_string();
+    for (output, cause) in [
+        ("app.db-journal/x.db", "a folder that exists"),
+        ("absent.db", "another database"),
+        ("tenants/new.db", "another database"),
+        ("alias/new.db", "another database"),
+        (&in_replica, "of a replica"),
+    ] {
+        scene.assert_refuses("restore", json!({ "path": "app.db", "o": output }), cause);
+    }
+    assert!(!scene.sandbox.path("app.db-journal").exists());
+    scene.call("restore", json!({ "path": "app.db", "o": "tenants/copy.sqlite" })).unwrap();
+}
+
+#[test]
 fn sql_is_bounded_and_replication_goes_on() {
     let mut scene = Scene::new(Kind::Folder, "");
     let endless = "with recursive n(i) as (select 1 union all select i + 1 from n)";
@@ -143,7 +170,7 @@ fn sql_is_bounded_and_replication_goes_on() {
             "",
             "over 64 MiB",
         ),
-        ("select length(randomblob(900000000))".into(), "", "over 64 MiB"),
+        ("select length(randomblob(900000000))".into(), "", "too big"),
     ] {
         scene.assert_refuses("query", json!({ "sql": sql, "timeout": timeout }), cause);
     }

@@ -65,12 +65,9 @@ fn the_official_client_uses_every_tool_of_a_running_sidecar() {
     );
 
     client
-        .call(
-            "restore",
-            json!({ "path": path, "o": "new/old.db", "txid": first, "parallelism": "2" }),
-        )
+        .call("restore", json!({ "path": path, "o": "old.db", "txid": first, "parallelism": "2" }))
         .unwrap();
-    sqlite::assert_rows(&earlier, scene.sandbox.path("new/old.db"));
+    sqlite::assert_rows(&earlier, scene.sandbox.path("old.db"));
     let skipped = client.call(
         "restore",
         json!({ "path": path, "if_db_not_exists": true, "if_replica_exists": true }),
