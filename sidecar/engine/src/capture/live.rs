@@ -364,11 +364,12 @@ impl Capture {
 
     /// Linux never writes again what it has failed to write, but it can still be read for a while.
     /// So after a failed flush of the WAL, only a checkpoint gets those commits onto the disk.
-    pub async fn rescue_wal(self: &Arc<Self>) {
+    /// False if some are left, as when a reader is in the way.
+    pub async fn rescue_wal(self: &Arc<Self>) -> bool {
         let _turn = self.checkpoints.lock().await;
-        if let Err(error) = self.off_thread(Self::checkpoint).await {
-            tracing::warn!(%error, "checkpoint failed");
-        }
+        let after = self.off_thread(|it| it.checkpoint().and_then(|_| it.catch_up())).await;
+        let after = after.inspect_err(|error| tracing::warn!(%error, "checkpoint failed"));
+        after.is_ok_and(|(_, wal)| wal.index.unbackfilled() == 0)
     }
 
     fn checkpoint(&self) -> Result<Option<Outcome>> {

@@ -56,6 +56,8 @@ pub struct Uploader {
     records: Records,
     /// Whether an upload has held back checkpoints since [`Self::take_streamed`].
     streamed: bool,
+    /// Until a checkpoint has saved what that flush may have lost.
+    has_failed_flush: bool,
     /// Until the replica is recorded as encrypted for this writer's recipients.
     rekeying: Option<Rekeying>,
 }
@@ -67,6 +69,7 @@ impl Uploader {
             gate: Gate::new(&capture, &destination.subscriber, &destination.replica, seat),
             records: Records::new(&destination.subscriber.settings),
             streamed: false,
+            has_failed_flush: false,
             rekeying: None,
             capture,
             destination,
@@ -330,8 +333,9 @@ impl Uploader {
         let (beside, sent) = futures::join!(OptionFuture::from(flush), self.send(last, attempt));
         if let Some(Err(error)) = before.or(beside) {
             tracing::warn!(%error, "after a power cut the database may be behind the replica");
-            self.capture.rescue_wal().await;
+            self.has_failed_flush = true;
         }
+        self.has_failed_flush = self.has_failed_flush && !self.capture.rescue_wal().await;
         sent
     }
 
