@@ -397,7 +397,9 @@ fn plain_path(text: &str) -> Result<PathBuf> {
     // A mistyped URL must not quietly become a local folder.
     if let Some((scheme, _)) = text.trim().to_ascii_lowercase().split_once([':', '/'])
         && (text.contains(':') || text.contains("//"))
-        && (Location::backend_named(scheme).is_ok() || matches!(scheme, "http" | "https"))
+        && (Location::backend_named(scheme).is_ok()
+            || FEATURES.iter().any(|(_, schemes)| schemes.contains(&scheme))
+            || matches!(scheme, "http" | "https"))
     {
         return Err(Error::usage(format!("invalid replica URL: \"{scheme}\" needs :// after it"))
             .with_hint("put ./ before the path if it does name a folder"));

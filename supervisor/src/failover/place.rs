@@ -105,8 +105,26 @@ pub async fn find(location: &Location) -> Result<Option<Datastore>> {
     }
 }
 
+/// An address names no server, so instances could take it for different replicas, and each hold a lease.
+fn refuse_lookalikes(locations: &[Location]) -> Result<()> {
+    let mut seen = BTreeMap::new();
+    for location in locations {
+        if seen
+            .insert(Address::of(location), location.service())
+            .is_some_and(|it| it != location.service())
+        {
+            let message = format!("{location} has the same path as a replica on another server");
+            return Err(
+                Error::usage(message).with_hint("under -lease, give each a path of its own")
+            );
+        }
+    }
+    Ok(())
+}
+
 /// Puts these replicas under one lease, or finds the one that some of them are under.
 pub(super) async fn settle(locations: &[Location]) -> Result<(Datastore, Note)> {
+    refuse_lookalikes(locations)?;
     let stores: BTreeMap<_, _> =
         locations.iter().map(|it| (Address::of(it), it.open(RetryPolicy::Brief))).collect();
     try_join_all(locations.iter().map(refuse_a_datastore)).await?;

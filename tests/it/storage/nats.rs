@@ -49,6 +49,8 @@ async fn an_object_whose_chunk_is_refused_does_not_appear() {
         assert!(refusal.message.contains("exceeds"), "{refusal}");
     }
     assert_eq!(place.keys(), ["fits"]);
+    // This bucket allows no direct gets either.
+    assert_eq!(store.get("fits", WHOLE).await, Ok(Some(noise(100))));
 }
 
 /// The public key of a seed of zeros, and that seed.

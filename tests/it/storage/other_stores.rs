@@ -141,6 +141,47 @@ fn turns_and_the_lease_are_refused_on_rclone_nats_and_oss() {
     }
 }
 
+#[test]
+fn one_path_on_two_servers_is_refused_under_a_lease_on_openssh() {
+    let sandbox = Sandbox::new();
+    let first = sandbox.backend(Kind::Sftp);
+    let (_proxy, second) = first.proxied();
+    App::open(sandbox.path("app.db")).commit();
+    let refused =
+        sandbox.sidecar(["replicate", "-lease", "app.db", &first.url(), &second.url()]).run();
+    refused.assert_code(1).assert_says("same path as a replica on another server");
+    assert_eq!(first.keys(), [""; 0]);
+}
+
+#[test]
+fn a_password_in_a_registered_url_reaches_no_reply_or_log_on_openssh() {
+    let sandbox = Sandbox::new();
+    let place = sandbox.backend(Kind::Sftp);
+    sandbox.set_env("LOG_LEVEL", "trace");
+    ["a.db", "b.db"].iter().for_each(|db| App::open(sandbox.path(db)).commit());
+    let mut daemon = sandbox.replicate(Tool::Ours, "a.db", &place.at("a"), "");
+    let (socket, url) = (daemon.control.path.display().to_string(), place.at("b").url());
+    let config = daemon.config.display();
+    let mut said = String::new();
+    for line in [
+        format!("register -socket {socket} -replica {url} b.db"),
+        format!("sync -socket {socket} -wait b.db"),
+        format!("list -json -socket {socket}"),
+        format!("databases -json -config {config}"),
+        format!("status -json -config {config}"),
+        format!("restore -dry-run -json -o out.db {url}"),
+        format!("verify --json {url}"),
+        format!("history --json --replica {url}"),
+    ] {
+        let output = sandbox.sidecar(line.split(' ')).ok();
+        said += &(output.stdout + &output.stderr);
+    }
+    said += &daemon.control.get("/state").text();
+    let output = daemon.stop();
+    said += &(output.stdout + &output.stderr);
+    assert!(!said.contains(SECRET_KEY), "{said}");
+}
+
 /// What listing, reading and writing end in.
 async fn codes(location: &Location) -> [Option<Code>; 4] {
     let store = location.open(RetryPolicy::Long);

@@ -121,7 +121,10 @@ impl Bucket {
             return Ok(Some(Bytes::new()));
         }
         let subject = self.chunks_of(&object.nuid);
-        let chunk = |which| async { self.checked(self.server.content(&self.stream, which).await) };
+        let chunk = |which| async {
+            let message = self.checked(self.server.message(&self.stream, which).await)?;
+            Ok::<_, Error>(message.map(|it| it.content))
+        };
         if object.chunks == 1 || range.end <= HEADER_BYTES {
             let first = chunk(json!({"seq": 1, "next_by_subj": subject})).await?;
             if let Some(first) = first.filter(|first| first.len() as u64 >= range.end) {

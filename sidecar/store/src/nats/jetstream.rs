@@ -128,7 +128,8 @@ impl JetStream {
         Ok(replies.iter().map(sequence).collect())
     }
 
-    /// Asks the stream's leader, which alone is sure to have the newest messages.
+    /// Asks the stream's leader, which alone is sure to have the newest messages. A direct get would
+    /// save the base64, but a stream that does not allow it never answers one.
     pub async fn message(&self, stream: &str, which: Value) -> Reply<Option<Stored>> {
         let reply = match self.call("STREAM.MSG.GET", stream, which).await {
             Err(failed) if failed.code == NO_MESSAGE => return Ok(None),
@@ -142,17 +143,6 @@ impl JetStream {
             size: content.len() as u64,
             content: content.into(),
         }))
-    }
-
-    /// The content of a message that never changes. Where the stream allows it, any server that
-    /// has the message sends it, and not in base64.
-    pub async fn content(&self, stream: &str, which: Value) -> Reply<Option<Bytes>> {
-        let direct =
-            self.client.request(format!("$JS.API.DIRECT.GET.{stream}"), which.to_string().into());
-        match direct.await {
-            Ok(reply) if reply.status.is_none() => Ok(Some(reply.payload)),
-            _ => Ok(self.message(stream, which).await?.map(|stored| stored.content)),
-        }
     }
 
     /// Every message of the subjects, in order, through a consumer that is made for it.

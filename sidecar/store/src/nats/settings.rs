@@ -1,6 +1,7 @@
 //! The settings of a NATS store, and the connection that they describe.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use async_nats::{Client, ConnectErrorKind, ConnectOptions};
 use base::{Error, Result, Secret, printable};
@@ -8,6 +9,9 @@ use base::{Error, Result, Secret, printable};
 use crate::failure;
 use crate::names::host_and_port;
 use crate::setting::{Scope, Setting, Slot};
+
+/// Replies to other requests count as progress, so on a busy connection only this ends a lost one.
+const REQUEST_TIME_MAX: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
@@ -102,7 +106,7 @@ impl Settings {
             .require_tls(self.tls == Some(true) || has_certificates)
             .ignore_discovered_servers()
             .max_reconnects(1)
-            .request_timeout(None);
+            .request_timeout(Some(REQUEST_TIME_MAX));
         options.connect(format!("nats://{host}:{port}")).await.map_err(|error| {
             let is_tls = failure::causes(&error).any(|cause| cause.is::<rustls::Error>());
             let said =

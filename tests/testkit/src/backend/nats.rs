@@ -34,7 +34,7 @@ impl Bucket {
             "max_msg_size": if name == "small-messages" { 2000 } else { -1 },
             "discard": "new",
             "allow_rollup_hdrs": true,
-            "allow_direct": true,
+            "allow_direct": name != "small-messages",
         });
         let bucket = Self { server, name };
         let made = bucket.connect().call("CREATE", &config);
