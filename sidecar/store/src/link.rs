@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use base::Result;
+use base::{Error, Result};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
@@ -27,6 +27,11 @@ pub trait Session: Send + Sync + Sized + 'static {
 
     /// A number that grows as replies arrive, or `None` once the connection is lost.
     fn received(&self) -> Option<u64>;
+
+    /// What the server has refused without answering the request. That ends the session.
+    fn refusal(&self) -> Option<Error> {
+        None
+    }
 }
 
 pub struct Link<S: Session> {
@@ -74,7 +79,8 @@ impl<S: Session> Link<S> {
 impl<S: Session> Connection<S> {
     /// Requests queue behind one another, so a reply to any of them counts as progress.
     pub async fn watch<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        watch(work, || self.session.received(), &self.stalled).await
+        let outcome = watch(work, || self.session.received(), &self.stalled).await;
+        outcome.map_err(|error| self.session.refusal().unwrap_or(error))
     }
 }
 

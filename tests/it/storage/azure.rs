@@ -71,3 +71,24 @@ async fn a_token_comes_from_the_source_that_the_environment_names() {
         .assert_says("an http endpoint needs");
     assert!(log.lock().unwrap().is_empty());
 }
+
+#[tokio::test]
+async fn a_copy_that_fails_after_a_while_leaves_no_empty_blob() {
+    let (mock, log) = Mock::scripted(|seen, _| {
+        let status = if seen.method == "PUT" { "pending" } else { "failed" };
+        [("x-ms-copy-status", status)].into_response()
+    })
+    .await;
+    let location =
+        super::with(&format!("abs://a@box?endpoint={}", mock.endpoint), "sas-token", "s");
+    let source = store::Entry { key: "from".into(), size: 1, time: jiff::Timestamp::UNIX_EPOCH };
+    let store = location.open(store::RetryPolicy::Long);
+    let is_deleted =
+        || log.lock().unwrap().iter().any(|it| it.method == "DELETE" && it.target.contains("/to?"));
+    // The copy is retried for many seconds, and one attempt is enough.
+    let mut copy = store.copy(&source, "to");
+    while !is_deleted() {
+        let ended = tokio::time::timeout(std::time::Duration::from_millis(50), &mut copy).await;
+        assert!(ended.is_err() || is_deleted(), "{ended:?}");
+    }
+}

@@ -74,8 +74,10 @@ fn each_kind_of_login_and_tls_gets_as_far_as_the_bucket() {
     }
     let [public, seed] = NKEY;
     let tls = format!("tls {{cert_file: crt, key_file: key, ca_file: {ca:?}, verify: true}}");
-    let users =
-        format!("authorization {{users: [{{user: me, password: 'a b'}}, {{nkey: {public}}}]}}");
+    let denied = "{user: denied, password: word, permissions: {publish: {deny: ['>']}}}";
+    let users = format!(
+        "authorization {{users: [{{user: me, password: 'a b'}}, {{nkey: {public}}}, {denied}]}}"
+    );
     for (server, logins) in [
         ("authorization {token: word}", vec!["token: word".into()]),
         (
@@ -99,6 +101,9 @@ fn each_kind_of_login_and_tls_gets_as_far_as_the_bucket() {
         };
         for keys in logins {
             list(&keys).assert_says("the bucket none does not exist");
+        }
+        if server == users {
+            list("username: denied, password: word").assert_code(1).assert_says("access denied");
         }
         let refusal = if server == tls { "check tls" } else { "supply valid credentials" };
         list("token: wrong").assert_code(1).assert_says(refusal);

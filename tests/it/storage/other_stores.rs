@@ -146,9 +146,13 @@ fn one_path_on_two_servers_is_refused_under_a_lease_on_openssh() {
     let sandbox = Sandbox::new();
     let first = sandbox.backend(Kind::Sftp);
     let (_proxy, second) = first.proxied();
-    App::open(sandbox.path("app.db")).commit();
-    let refused =
-        sandbox.sidecar(["replicate", "-lease", "app.db", &first.url(), &second.url()]).run();
+    let entry =
+        |db, place: &Backend| format!("{{path: {db}, replica: {{url: '{}'}}}}", place.url());
+    sandbox.write_file(
+        "c.yml",
+        format!("dbs: [{}, {}]", entry("a.db", &first), entry("b.db", &second)),
+    );
+    let refused = sandbox.sidecar("replicate -lease -config c.yml".split(' ')).run();
     refused.assert_code(1).assert_says("same path as a replica on another server");
     assert_eq!(first.keys(), [""; 0]);
 }

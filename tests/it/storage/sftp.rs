@@ -48,7 +48,10 @@ fn the_host_key_is_the_given_one_else_the_known_one_else_the_first_seen_on_opens
     }
     list(&format!("?hostKey={}", public_key("ecdsa"))).ok();
     sandbox.write_file(".ssh/known_hosts", format!("@revoked * {}\n", public_key("ed25519")));
-    list("").run().assert_code(1).assert_says("is revoked");
+    list(&format!("?hostKey={}", public_key("ed25519"))).run().assert_says("is revoked");
+    fs::remove_file(&first_seen).unwrap();
+    sandbox.write_file(".ssh/known_hosts", format!("@cert-authority {}", line("user")));
+    list("").run().assert_code(1).assert_says("certificates are not supported");
     sandbox.write_file(".ssh/known_hosts", line("ed25519"));
     list(&format!("?hostKey={}", public_key("user"))).run().assert_says("not the one in host-key");
     list("").env("HOME", "/dev/null").run().assert_code(1).assert_says("cannot be remembered");

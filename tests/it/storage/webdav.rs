@@ -48,6 +48,7 @@ async fn a_listing_is_read_whatever_its_prefixes_and_a_web_page_is_none() {
         list(207, behind_a_proxy).await,
         Ok(vec![Entry { key: "a b&c".into(), size: 7, time }])
     );
+    assert!(list(404, "").await.unwrap_err().has_code(base::Code::BucketNotFound));
     for status in [200, 207, 405] {
         let refusal = list(status, "<html><body>Sign in</body></html>").await.unwrap_err();
         assert!(refusal.message.contains("does not answer as WebDAV"), "{refusal}");

@@ -16,7 +16,7 @@ use crate::http::with_server_work;
 use crate::objects::{Listing, header, time_in};
 use crate::rest::{Api, Query, Reply, Rest, Upload, Words, query_string};
 use crate::retry::Progress;
-use crate::{Backend, Entry, Put, failure};
+use crate::{Backend, Entry, Put, Store, failure};
 
 const VERSION: &str = "2021-12-02";
 /// As Litestream. A cooler tier bills every file for 30 days, and most are deleted within minutes.
@@ -152,10 +152,19 @@ impl Api for Azure {
         // Within an account a copy is as a rule done at once, but that is no promise.
         while header(&reply, "x-ms-copy-status") == "pending" {
             tokio::time::sleep(COPY_POLL).await;
-            reply = at.head(to).await?.ok_or_else(|| Error::unavailable("the copy was deleted"))?;
-            Progress::current().report();
+            let now =
+                at.head(to).await?.ok_or_else(|| Error::unavailable("the copy was deleted"))?;
+            if header(&now, "x-ms-copy-progress") != header(&reply, "x-ms-copy-progress") {
+                Progress::current().report();
+            }
+            reply = now;
         }
-        match header(&reply, "x-ms-copy-status") {
+        let status = header(&reply, "x-ms-copy-status");
+        // A copy that fails leaves an empty blob.
+        if matches!(status, "failed" | "aborted") && from.key != to {
+            at.delete(&[to.into()]).await?;
+        }
+        match status {
             "success" => Ok(()),
             status => Err(Error::unavailable(format!("the copy ended as {:?}", printable(status)))),
         }

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::fmt::Display;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use async_nats::connection::State;
 use async_nats::{Client, HeaderMap, Message, RequestErrorKind, StatusCode};
 use async_trait::async_trait;
 use base::mutex::lock;
-use base::{Error, Result, printable};
+use base::{Code, Error, Result, printable};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures::StreamExt;
@@ -36,6 +36,7 @@ pub type Reply<T> = Result<T, RequestError>;
 
 pub struct JetStream {
     client: Client,
+    denial: Arc<OnceLock<String>>,
     indexes: Mutex<VecDeque<(String, IndexSlot)>>,
 }
 
@@ -58,14 +59,28 @@ impl Session for JetStream {
     type Settings = Settings;
 
     async fn connect(settings: &Settings, _: &AtomicU64) -> Result<Self> {
-        Ok(Self { client: settings.connect().await?, indexes: Mutex::default() })
+        let denial = Arc::new(OnceLock::new());
+        let noted = denial.clone();
+        // A consumer that may not be deleted expires.
+        let note = move |said: String| {
+            let is_denial = said.to_ascii_lowercase().contains("permissions violation");
+            if is_denial && !said.contains("CONSUMER.DELETE") {
+                noted.get_or_init(|| said);
+            }
+        };
+        Ok(Self { client: settings.connect(note).await?, denial, indexes: Mutex::default() })
     }
 
     fn received(&self) -> Option<u64> {
         let counts = self.client.statistics();
-        let is_first = counts.connects.load(Relaxed) <= 1;
-        (is_first && self.client.connection_state() != State::Disconnected)
+        let is_usable = counts.connects.load(Relaxed) <= 1 && self.denial.get().is_none();
+        (is_usable && self.client.connection_state() != State::Disconnected)
             .then(|| counts.in_bytes.load(Relaxed))
+    }
+
+    fn refusal(&self) -> Option<Error> {
+        let said = format!("access denied ({})", printable(self.denial.get()?));
+        Some(Error::of(Code::BucketAccessDenied, said).with_hint("allow this user that subject"))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use async_nats::{Client, ConnectErrorKind, ConnectOptions};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event};
 use base::{Error, Result, Secret, printable};
 
 use crate::failure;
@@ -90,7 +90,11 @@ impl Settings {
         })
     }
 
-    pub(super) async fn connect(&self) -> Result<Client> {
+    /// `on_error` gets what the server says outside any reply.
+    pub(super) async fn connect(
+        &self,
+        on_error: impl Fn(String) + Send + Sync + 'static,
+    ) -> Result<Client> {
         let unusable = |error| failure::credentials(format!("cannot use the credentials: {error}"));
         let mut options = self.login().await.map_err(unusable)?;
         for file in &self.root_cas {
@@ -104,6 +108,12 @@ impl Settings {
         // A lost connection is replaced by the link, so that its requests fail at once.
         let options = options
             .require_tls(self.tls == Some(true) || has_certificates)
+            .event_callback(move |event| {
+                if let Event::ServerError(error) = event {
+                    on_error(error.to_string());
+                }
+                async {}
+            })
             .ignore_discovered_servers()
             .max_reconnects(1)
             .request_timeout(Some(REQUEST_TIME_MAX));

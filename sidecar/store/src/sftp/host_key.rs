@@ -19,6 +19,8 @@ pub struct Expected {
     name: String,
     keys: Vec<PublicKey>,
     revoked: Vec<PublicKey>,
+    /// The user trusts whom an authority has certified, so no key is taken on first sight.
+    has_authority: bool,
     /// Where the keys are from, unless that is `host-key`.
     file: Option<PathBuf>,
 }
@@ -44,17 +46,18 @@ impl Expected {
     pub fn of(host: &str, port: u16, pinned: Option<&str>) -> Result<Self> {
         let name = if port == 22 { host.into() } else { format!("[{host}]:{port}") };
         let keys = pinned.map(parse).into_iter().collect::<Result<_>>()?;
-        let mut expected = Self { name, keys, revoked: Vec::new(), file: None };
+        let mut expected =
+            Self { name, keys, revoked: Vec::new(), has_authority: false, file: None };
         let own = std::env::home_dir().map(|home| home.join(".ssh/known_hosts"));
         for file in [own, Some(SYSTEM_FILE.into()), first_seen_file()].into_iter().flatten() {
-            if expected.keys.is_empty() {
-                expected.read(file)?;
-            }
+            expected.read(file)?;
         }
         Ok(expected)
     }
 
+    /// Revocations count from every file, and keys from the first source that has any.
     fn read(&mut self, file: PathBuf) -> Result<()> {
+        let takes_keys = self.keys.is_empty();
         let text = match fs::read(&file) {
             // A service's home may be out of its reach.
             Err(error) if is_out_of_reach(&error) && !file.exists() => return Ok(()),
@@ -65,12 +68,14 @@ impl Expected {
             let Ok(entry) = line.parse::<Entry>() else { continue };
             match entry.marker() {
                 _ if !names(entry.host_patterns(), &self.name) => {}
-                None => self.keys.push(entry.public_key().clone()),
+                None => self.keys.extend(takes_keys.then(|| entry.public_key().clone())),
                 Some(Marker::Revoked) => self.revoked.push(entry.public_key().clone()),
-                Some(Marker::CertAuthority) => {}
+                Some(Marker::CertAuthority) => self.has_authority = true,
             }
         }
-        self.file = Some(file);
+        if takes_keys {
+            self.file = Some(file);
+        }
         Ok(())
     }
 
@@ -90,6 +95,10 @@ impl Expected {
         let line = shown.to_openssh().map_err(Error::failed)?;
         if is_among(&self.revoked) {
             return Err(rejected("is revoked"));
+        }
+        if self.keys.is_empty() && self.has_authority {
+            return Err(rejected("is unknown, and certificates are not supported")
+                .with_hint(format!("if that is its key, set host-key to \"{line}\"")));
         }
         if self.keys.is_empty() {
             let file = first_seen_file().ok_or_else(|| io::Error::other("there is no home"));

@@ -29,8 +29,8 @@ pub const PACKET_BYTES: usize = 32 << 10;
 pub const PACKETS_AT_ONCE: usize = 64;
 /// The library keeps a handle as UTF-8, which those of OpenSSH are only up to number 127.
 const HANDLES_MAX: usize = 96;
-/// Deadlines are ours to keep.
-const LIBRARY_TIMEOUT_SECONDS: u64 = 24 * 3600;
+/// Replies to other requests count as progress, so on a busy connection only this ends a lost one.
+const REQUEST_SECONDS_MAX: u64 = 600;
 
 pub struct Sftp {
     pub raw: RawSftpSession,
@@ -69,7 +69,7 @@ impl Session for Sftp {
             }
             step();
             let raw = RawSftpSession::new(channel.into_stream());
-            raw.set_timeout(LIBRARY_TIMEOUT_SECONDS);
+            raw.set_timeout(REQUEST_SECONDS_MAX);
             let extensions = raw.init().await.map_err(meaning)?.extensions;
             let is_serial = settings.concurrent_writes == Some(false);
             let writes_at_once = if is_serial { 1 } else { PACKETS_AT_ONCE };

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use base::clock::{Clock, SystemClock};
 use base::{Error, Result};
 use bytes::{BufMut, Bytes};
 use futures::future::join_all;
@@ -181,11 +182,18 @@ impl Temp {
                 _ => Err(meaning(SftpError::UnexpectedPacket)),
             };
         }
-        // The plain protocol cannot replace a file in one step.
-        let mut reply = sftp.ask(sftp.raw.rename(path, target)).await;
+        // The plain protocol cannot replace a file in one step. The old one is kept until it has.
+        let rename =
+            |from: &str, to: &str| sftp.ask(sftp.raw.rename(from.to_owned(), to.to_owned()));
+        let mut reply = rename(path, target).await;
         if status(&reply) == Some(StatusCode::Failure) {
-            sftp.remove(target).await?;
-            reply = sftp.ask(sftp.raw.rename(path, target)).await;
+            let aside = format!("{target}.{}.old", SystemClock.uuid());
+            rename(target, &aside).await.map_err(meaning)?;
+            reply = rename(path, target).await;
+            match reply {
+                Ok(_) => sftp.remove(&aside).await?,
+                Err(_) => drop(rename(&aside, target).await),
+            }
         }
         reply.map(drop).map_err(meaning)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use base::{Error, Result, printable};
+use base::{Code, Error, Result, printable};
 use bytes::Bytes;
 use http::{Request, Response};
 use percent_encoding::utf8_percent_encode;
@@ -123,6 +123,9 @@ impl Client {
     /// What is in a collection. A missing one is empty.
     pub async fn members(&self, path: &str) -> Result<Vec<Resource>> {
         let mut found = self.find(path, "1").await?;
+        if found.is_empty() {
+            return self.check_above(path).await.map(|()| found);
+        }
         // The reply has the collection too. A proxy may have changed its path, but it is the shortest.
         let top = found.iter().map(|it| it.depth).min();
         if found.iter().filter(|it| Some(it.depth) == top).count() > 1 {
@@ -130,6 +133,17 @@ impl Client {
         }
         found.retain(|it| Some(it.depth) != top);
         Ok(found)
+    }
+
+    /// Any web server answers 404, so a collection is missing only if one above it is there.
+    async fn check_above(&self, path: &str) -> Result<()> {
+        for above in folders_down_to(path).into_iter().rev().skip(1).chain([""]) {
+            if !self.find(above, "0").await?.is_empty() {
+                return Ok(());
+            }
+        }
+        let message = format!("there is no WebDAV collection at or above {}", self.url(path));
+        Err(Error::of(Code::BucketNotFound, message).with_hint("check the start of the path"))
     }
 
     pub async fn file(&self, path: &str) -> Result<Option<Resource>> {
