@@ -133,7 +133,9 @@ pub async fn discard_all(turn: TurnContext<'_>) -> Result<()> {
 /// Refuses a reader a copy that was changed outside any turn, since it may be an older file that
 /// lacks acknowledged commits. It hashes the database at most once for each change of its file times,
 /// unless it finds changes.
-pub async fn check_for_reader(turn: TurnContext<'_>, local: &Local) -> Result<()> {
+///
+/// False means "ask again": another process has the copy, and may be a write that is yet to refuse it.
+pub async fn check_for_reader(turn: TurnContext<'_>, local: &Local) -> Result<bool> {
     let TurnContext { copy, contents_of, events, state, .. } = turn;
     // A commit log that lacks a published commit is restored, so only its extra commits could show.
     let approved = local.provenance.approved.clone().filter(|it| it.mark.is_none());
@@ -141,37 +143,39 @@ pub async fn check_for_reader(turn: TurnContext<'_>, local: &Local) -> Result<()
     let times = FileTimes::read(copy.db());
     let is_known =
         |approved: &Signature| [approved.times, copy.read_times()].contains(&Some(times));
-    let is_idle = || TurnLock::open_turn(copy.shared_dir()).is_none() && copy.state() == *local;
-    let Some(approved) = approved.filter(|it| !is_known(it) && is_idle()) else { return Ok(()) };
-    // In a folder that cannot be written, the next read hashes again.
-    let remember = || drop(copy.set_read_times(times));
-    match matches(copy, contents_of, approved).await {
-        Ok(true) => {
-            remember();
-            return Ok(());
-        }
-        Ok(false) if is_idle() => {}
-        _ => return Ok(()),
-    }
-    // What a turn has left, or is about to publish, builds on the head.
-    let is_outside_turns = || {
-        let is_free = !matches!(TurnLock::try_take(copy.shared_dir()), Ok(None));
-        is_free && is_idle() && TurnLock::unfinished_turn(copy.shared_dir()).is_none()
+    // An open turn has checked the copy, and its commits build on the head.
+    let is_in_turn = || TurnLock::open_turn(copy.shared_dir()).is_some();
+    let Some(approved) = approved.filter(|it| !is_known(it) && !is_in_turn()) else {
+        return Ok(true);
     };
-    let Some(head) = state.current().filter(|head| head.mark.cursor == 0 && is_outside_turns())
-    else {
+    // In a folder that cannot be written, the next read hashes again.
+    let remember = || {
+        let _ = copy.set_read_times(times);
+        true
+    };
+    match matches(copy, contents_of, approved).await {
+        Ok(true) => return Ok(remember()),
+        Ok(false) if !is_in_turn() => {}
+        _ => return Ok(true),
+    }
+    let is_unfinished = TurnLock::unfinished_turn(copy.shared_dir()).is_some();
+    let Some(head) = state.current().filter(|head| head.mark.cursor == 0 && !is_unfinished) else {
         events(Event::Warning(format!(
             "{} has changed since its last turn, so this read may show commits that are not published",
             copy.db().display()
         )));
-        return Ok(());
+        return Ok(true);
     };
-    match Box::pin(differences(turn, head, true)).await? {
-        Some(news) if is_outside_turns() => return Err(reader_refusal(copy, &news)),
-        Some(_) => {}
-        None => remember(),
+    let is_left_alone =
+        || !matches!(TurnLock::try_take(copy.shared_dir()), Ok(None)) && copy.state() == *local;
+    if !is_left_alone() {
+        return Ok(false);
     }
-    Ok(())
+    match Box::pin(differences(turn, head, true)).await? {
+        Some(news) if is_left_alone() => Err(reader_refusal(copy, &news)),
+        Some(_) => Ok(false),
+        None => Ok(remember()),
+    }
 }
 
 fn reader_refusal(copy: &LocalCopy, news: &str) -> Error {

@@ -57,8 +57,8 @@ fn copy(screen: &mut Screen, copy: &CopyFacts, datastore: Option<&DatastoreFacts
     screen.line("");
     if let Some(facts) = &copy.replicate {
         screen.line(format_args!("Database {}", copy.db));
-        screen
-            .field("replicate", facts.pid.map_or("not running".into(), |pid| format!("pid {pid}")));
+        let stopped = "not running; this is its last record, and `verify` checks the replica";
+        screen.field("replicate", facts.pid.map_or(stopped.into(), |pid| format!("pid {pid}")));
         if let Some(lease) = &copy.lease {
             screen.field("role", lease.role.name());
             screen.field("holder", lease.holder.as_deref().unwrap_or("nobody"));

@@ -37,7 +37,36 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
     checkout.sidecars.borrow_connections().await;
     let mut seen = waiter.unless_cancelled(Observation::new(checkout)).await?;
     check_is_expected(&seen.state, &seen.local, false)?;
-    let mut caught_up = CaughtUp::default();
+    loop {
+        let caught_up = make_current(checkout, &mut seen, &mut waiter).await?;
+        let (head, root) = (seen.state.current().cloned(), checkout.datastore.root());
+        if head.is_none() && seen.local.file.is_some() {
+            copy.check_is_database().await?;
+            events(Event::Warning(format!(
+                "nothing is published in {root}; the copy is read as it is"
+            )));
+        } else if head.is_none() {
+            events(Event::Warning(format!("nothing is published in {root}, and there is no copy")));
+        } else if !caught_up.restored && options.local_changes.is_none() {
+            let check = changes::check_for_reader(seen.context(checkout), &seen.local);
+            if !waiter.unless_cancelled(check).await? {
+                waiter.pause_for_copy().await?;
+                if seen.is_outdated(checkout) {
+                    waiter.unless_cancelled(seen.refresh(checkout)).await?;
+                }
+                continue;
+            }
+        }
+        return Ok(ReadTurn { head, caught_up });
+    }
+}
+
+async fn make_current(
+    checkout: &Checkout,
+    seen: &mut Observation,
+    waiter: &mut Waiter<'_>,
+) -> Result<CaughtUp> {
+    let copy = &checkout.copy;
     while seen.freshness(checkout).await?.needs_restore() {
         if seen.local.file.is_some() {
             copy.check_is_database().await?;
@@ -47,8 +76,7 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
         match TurnLock::try_take(copy.shared_dir())? {
             None => waiter.pause_for_copy().await?,
             Some(lock) if !swamp_writes_here(checkout).await? => {
-                caught_up = catch_up(checkout, &lock, &mut seen, &mut waiter, false).await?;
-                break;
+                return catch_up(checkout, &lock, seen, waiter, false).await;
             }
             // swamp is writing to the copy, which already has the head's last commit.
             Some(_) if seen.holds_mark(checkout).await? == Some(true) => break,
@@ -61,19 +89,7 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
             waiter.unless_cancelled(seen.refresh(checkout)).await?;
         }
     }
-    let (head, root) = (seen.state.current().cloned(), checkout.datastore.root());
-    if head.is_none() && seen.local.file.is_some() {
-        copy.check_is_database().await?;
-        events(Event::Warning(format!(
-            "nothing is published in {root}; the copy is read as it is"
-        )));
-    } else if head.is_none() {
-        events(Event::Warning(format!("nothing is published in {root}, and there is no copy")));
-    } else if !caught_up.restored && options.local_changes.is_none() {
-        let check = changes::check_for_reader(seen.context(checkout), &seen.local);
-        waiter.unless_cancelled(check).await?;
-    }
-    Ok(ReadTurn { head, caught_up })
+    Ok(CaughtUp::default())
 }
 
 /// swamp takes no lock on the copy, and is known by its writer record and its lease.
