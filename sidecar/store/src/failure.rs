@@ -94,8 +94,9 @@ pub(super) fn of_transport(error: &reqwest::Error) -> Error {
             "name its certificate, or its authority's, in SSL_CERT_FILE; it must be for this host",
         ),
         Some(rustls::Error::InvalidMessage(_)) if error.is_connect() => {
-            Error::failed(format!("{origin} does not speak TLS: {cause}"))
-                .with_hint("write the endpoint with http:// if the server has no TLS")
+            Error::failed(format!("{origin} does not speak TLS: {cause}")).with_hint(
+                "write the endpoint with http:// if the server has no TLS; for WebDAV, webdav://",
+            )
         }
         _ if error.is_builder() => Error::failed(format!("cannot make a request: {cause}")),
         _ if error.is_connect() => unreachable(format!("cannot connect to {origin}: {cause}")),

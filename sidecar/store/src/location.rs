@@ -88,6 +88,16 @@ impl Location {
         })
     }
 
+    /// `user:password@host/path`, or scp's `user@host:path`, must not be printed or become a folder.
+    pub fn refuse_bare_login(text: &str) -> Result<()> {
+        let first = text.split('/').next().unwrap_or_default();
+        if first.contains(':') && text.contains('@') && !text.contains(":/") {
+            return Err(Error::usage("the replica URL has a login, but no scheme")
+                .with_hint("start it with one such as sftp://, or with ./ if it names a folder"));
+        }
+        Ok(())
+    }
+
     /// Reads the URL or the folder of a datastore.
     pub fn parse(text: &str) -> Result<Self> {
         let location = Self::parse_as(text, Dialect::Datastore)?;
@@ -404,6 +414,7 @@ fn plain_path(text: &str) -> Result<PathBuf> {
         return Err(Error::usage(format!("invalid replica URL: \"{scheme}\" needs :// after it"))
             .with_hint("put ./ before the path if it does name a folder"));
     }
+    Location::refuse_bare_login(text)?;
     absolute(text)
 }
 

@@ -27,6 +27,7 @@ pub fn is_url(text: &str) -> bool {
 /// The place that a replica URL names.
 pub fn replica_at(url: &str) -> Result<Location> {
     if !is_url(url.trim()) {
+        Location::refuse_bare_login(url)?;
         return Err(Error::usage(format!("replica url scheme required: {url}"))
             .with_hint("use s3://bucket/prefix, gs://bucket/prefix or file:///folder"));
     }

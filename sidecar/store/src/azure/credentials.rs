@@ -77,7 +77,10 @@ impl Credentials {
             return Ok(Credential::with_sas_token(token.trim().trim_start_matches('?')));
         }
         if let Some(key) = given(account_key, "LITESTREAM_AZURE_ACCOUNT_KEY") {
-            let name = account_name.as_ref().ok_or_else(|| rejected("a key needs account-name"))?;
+            let name = account_name.as_ref().ok_or_else(|| {
+                rejected("a key needs its account")
+                    .with_hint("write abs://ACCOUNT@CONTAINER, or set account-name")
+            })?;
             BASE64_STANDARD.decode(key.trim()).map_err(|_| rejected("the key is not base64"))?;
             return Ok(Credential::with_shared_key(name, key.trim()));
         }
