@@ -19,7 +19,7 @@ pub const POINT_HELP: &str = "A POINT is an id from `history`, a tag, `latest`, 
 
 #[derive(clap::Args)]
 pub struct TimelineArgs {
-    /// The replica or datastore: a folder, file:///dir, s3://bucket/prefix?endpoint=… or gs://bucket/prefix
+    /// The replica or datastore: a folder, or a URL such as file:///dir or s3://bucket/prefix?endpoint=…
     #[arg(long, env = REPLICA_VAR, hide_env_values = true, value_name = "URL")]
     replica: String,
 

@@ -33,6 +33,8 @@ pub struct Capabilities {
     pub lists_stamps: bool,
     /// A killed writer leaves a file that no listing shows. It goes with any deletion beside it.
     pub leaves_temp_files: bool,
+    /// Some servers list a folder that they may not read as an empty one. rclone does.
+    pub may_hide_folders: bool,
     /// False where no server promises what a lease needs, so that there is nothing to find out.
     pub may_hold_leases: bool,
     /// How long to leave between two writes of one key, to stay within the provider's limit.
@@ -48,6 +50,7 @@ impl Capabilities {
         lists_atomically: true,
         lists_stamps: true,
         leaves_temp_files: false,
+        may_hide_folders: false,
         may_hold_leases: true,
         rewrite_interval: Duration::ZERO,
     };
@@ -58,6 +61,7 @@ impl Capabilities {
         lists_atomically: false,
         lists_stamps: false,
         leaves_temp_files: true,
+        may_hide_folders: true,
         ..Self::BUCKET
     };
 }

@@ -31,7 +31,11 @@ pub fn expand(
                 None => expanded.push('$'),
                 Some((_, Some(value))) => expanded.push_str(&value),
                 Some((_, None)) if is_comment => {}
-                Some((name, None)) => warnings.add(index + 1, unset(name)),
+                Some((name, None)) => {
+                    let is_in_a_word =
+                        before.ends_with(char::is_alphanumeric) && !after.starts_with('{');
+                    warnings.add(index + 1, unset(name, is_in_a_word));
+                }
             }
             if expanded.len() as u64 > FILE_BYTES_MAX {
                 return Err(Error::usage("environment variables make the config file too large"));
@@ -59,10 +63,10 @@ fn reference(text: &str, is_closed: bool) -> (Option<&str>, &str) {
 }
 
 /// Only what looks like a variable is named, for anything else may be a piece of a password.
-fn unset(name: &str) -> String {
+fn unset(name: &str, is_in_a_word: bool) -> String {
     let is_conventional = name.starts_with(|c: char| c.is_ascii_uppercase())
         && name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
-    if is_conventional {
+    if is_conventional && !is_in_a_word {
         format!("${name} is not set, and was replaced by nothing")
     } else {
         "a $ and what follows it were replaced by nothing; -no-expand-env keeps them".into()
@@ -86,5 +90,13 @@ mod tests {
                 "line 4: a $ and what follows it were replaced by nothing; -no-expand-env keeps them"
             ]
         );
+    }
+
+    #[test]
+    fn the_end_of_a_password_is_not_named() {
+        let warnings = Warnings::default();
+        expand("password: pa$SWORD", |_| None, &warnings).unwrap();
+        let lines = warnings.into_lines();
+        assert!(lines.len() == 1 && !lines[0].contains("SWORD"), "{lines:?}");
     }
 }
