@@ -1,5 +1,10 @@
 """Loads the extension in argv[1], then answers each line of Python with its value as JSON."""
-import json, os, sqlite3, sys, threading
+
+import json
+import os
+import sqlite3
+import sys
+import threading
 
 loader = sqlite3.connect(":memory:")
 loader.enable_load_extension(True)
@@ -51,4 +56,4 @@ def answer(work):
 
 
 for line in sys.stdin:
-    print(answer(lambda: eval(line)), flush=True)
+    print(answer(lambda line=line: eval(line)), flush=True)

@@ -1,7 +1,11 @@
 """The official client. argv is a URL and a token, or a command. Each line of input is a call."""
-import json, os, sys
 
-import anyio, httpx2
+import json
+import os
+import sys
+
+import anyio
+import httpx2
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 

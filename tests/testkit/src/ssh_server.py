@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import paramiko
 
@@ -25,7 +26,7 @@ class Server(paramiko.ServerInterface):
         return paramiko.AUTH_SUCCESSFUL if is_right else paramiko.AUTH_FAILED
 
     def check_auth_publickey(self, user, key):
-        known = [open(f"{keys}/{name}.pub").read().split()[1] for name in ["user", "user-rsa"]]
+        known = [Path(keys, f"{name}.pub").read_text().split()[1] for name in ["user", "user-rsa"]]
         return paramiko.AUTH_SUCCESSFUL if key.get_base64() in known else paramiko.AUTH_FAILED
 
     def check_channel_request(self, kind, number):

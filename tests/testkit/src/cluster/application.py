@@ -2,6 +2,7 @@
 
 Usage: application.py NAME JOURNAL SOCKET PACE DB. With a PACE of 0 it idles after its first row.
 """
+
 import os
 import signal
 import socket
