@@ -272,7 +272,9 @@ fn a_follower_keeps_its_output_when_a_longer_history_replaces_the_replica() {
         let new = history("new", 3);
         follower.signal(Signal::SIGCONT);
         follower.wait_for_log("kept the old output");
-        wait_for_txid(&output, if matches!(writer, Tool::Ours) { 4 } else { 3 });
+        // Our first history has two TXIDs, from which its state folder counts on.
+        let earlier = if keeps_state { 2 } else { matches!(writer, Tool::Ours).into() };
+        wait_for_txid(&output, earlier + 3);
         follower.stop().assert_ok();
         let [kept] = &kept_copies(&output)[..] else { panic!("{:?}", beside(&output)) };
         sqlite::assert_rows(&old, kept);

@@ -231,7 +231,12 @@ impl Gate {
             Some(seat) => seat.opens_without_all(has_unheard),
             None => has_unheard,
         };
-        if may_fork || (admission == Admission::Replace && settings.state_dir.is_shared()) {
+        // The TXIDs of an emptied replica go on, but nothing shows that its history does.
+        let was_emptied = admission == Admission::StartReplica && settings.has_used_replica();
+        if may_fork
+            || was_emptied
+            || (admission == Admission::Replace && settings.state_dir.is_shared())
+        {
             capture.change_node();
         }
         if let Some(seat) = &self.seat {

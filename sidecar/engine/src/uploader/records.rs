@@ -78,8 +78,9 @@ impl Records {
         self.attempt(file).is_some()
     }
 
+    /// `None` unless it shows that an earlier upload was stored.
     pub fn last_attempt(&self) -> Option<Txid> {
-        self.attempts.back().map(|it| it.txid)
+        self.attempts.back().map(|it| it.txid).filter(|&txid| txid > Txid::FIRST)
     }
 
     pub fn has_attempt_at(&self, txid: Txid) -> bool {
