@@ -15,14 +15,15 @@ use replica::{Catalog, Replica, roll_forward};
 use super::consent::{self, Consent};
 use super::elsewhere::{self, Found};
 use super::generations::Predecessor;
-use super::history::History;
-use super::local::{self, Local, Newest};
+use super::history::{Findings, History};
+use super::local::{self, Database, Local, Newest};
 use super::refusal::refusal;
-use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, admit, may_be_older_copy};
+use super::rules::{Admission, LocalFacts, Reason, ReplicaFacts, Tenure, admit, may_be_older_copy};
 use super::siblings::{Holds, Seat, Shown, Sibling, Verdict};
 use crate::capture::{Attachment, Capture, Subscriber};
 use crate::order::{Order, Tip};
 use crate::restore::{self, Request};
+use crate::settings::Settings;
 use crate::state_dir::{Event, Origin};
 use crate::succession;
 
@@ -100,12 +101,7 @@ impl Gate {
     ) -> Result<Outcome> {
         let (capture, subscriber) = (self.capture.clone(), self.subscriber.clone());
         let settings = &subscriber.settings.clone();
-        let consent = match self.consent {
-            Some(consent) => consent,
-            None => *self.consent.insert(
-                consent::look_up(settings.allow_bury, &self.replica, &settings.state_dir).await?,
-            ),
-        };
+        let consent = self.consent().await?;
         let ltx = self.replica.clone();
         let predecessor = Predecessor::new(&capture, &ltx, catalog, generations).await?;
         let shown = predecessor.is_superseded().then_some(catalog);
@@ -155,14 +151,7 @@ impl Gate {
         let admission = loop {
             match admit(&facts, &replica) {
                 Admission::ReadHistory => {
-                    let _share = settings.budget.reading().await;
-                    tracing::info!(
-                        "reading the replica to see whether the database follows from it"
-                    );
-                    let history = History::read(&self.replica, catalog, &database).await?;
-                    admitted.found_damage = history.found_damage;
-                    let findings =
-                        capture.off_thread(|capture| history.compare(&capture.view()?)).await?;
+                    let findings = self.read_history(catalog, &database, &mut admitted).await?;
                     (replica.is_same, replica.history) = (findings.is_same, Some(findings.facts));
                     admitted.replica_table = admitted.replica_table.or(findings.table);
                 }
@@ -172,57 +161,21 @@ impl Gate {
         tracing::debug!(?admission, ?facts, ?replica, "admission");
         match admission {
             Admission::CatchUpFirst { from, keep } => {
-                // The file may be the last to have a history that was buried on purpose.
-                let keep = keep || consent::was_ever_given(&self.replica).await?;
-                return self
-                    .catch_up(from, database.fingerprint, keep)
-                    .await
-                    .map(|()| Outcome::CaughtUp);
+                self.catch_up(from, database.fingerprint, keep).await?;
+                return Ok(Outcome::CaughtUp);
             }
             Admission::Refuse(reason) => {
-                // Later commits may overwrite the evidence, and the next start must still refuse.
-                if facts.tenure == Tenure::Current {
-                    settings.state_dir.disown_file();
-                }
-                if consent == Consent::NotGiven {
-                    consent::renew(&self.replica, &settings.state_dir).await;
-                }
-                return Err(refusal(
-                    reason,
-                    &settings.db,
-                    &database.table,
-                    header,
-                    consent,
-                    self.seat.is_some(),
-                ));
+                return Err(self.refuse(reason, facts.tenure, &database, header, consent).await);
             }
             Admission::Replace => {
-                let tag = self.tag_what_is_buried(catalog).await?;
-                elsewhere::forget_rollbacks(&settings.state_dir);
+                self.bury(catalog).await?;
                 // A restore may have passed this replica over as broken, so it gets a new snapshot.
                 admitted.found_damage |= self.seat.is_some();
-                tracing::warn!(
-                    buried = catalog.newest().map(tracing::field::display),
-                    tag,
-                    "-allow-bury: the database becomes the replica's newest state, whatever it lacks"
-                );
             }
             Admission::Continue if may_be_older_copy(&facts, &replica) => {
-                let tag = self.tag_what_is_buried(catalog).await?;
-                tracing::warn!(
-                    tag,
-                    "the database has no record of this replica, and seems to have changed or deleted its latest rows. In case it is an older copy, the replica's state is tagged"
-                );
+                self.tag_in_doubt(catalog).await?;
             }
-            Admission::StartReplica
-                if !self.has_admitted
-                    && !settings.has_used_replica()
-                    && settings.state_dir.table_saved_at().is_some() =>
-            {
-                tracing::warn!(
-                    "the replica is empty, although this database has been replicated or restored before; starting a new history. Check the path if that is not meant"
-                );
-            }
+            Admission::StartReplica => self.warn_of_a_new_history(),
             _ => {}
         }
         // A replica that is not heard from may have commits that the database lacks. The records
@@ -264,6 +217,78 @@ impl Gate {
         }
         (self.has_admitted, self.is_behind) = (true, false);
         Ok(Outcome::Admitted(admitted))
+    }
+
+    async fn consent(&mut self) -> Result<Consent> {
+        let Settings { allow_bury, state_dir, .. } = &*self.subscriber.settings;
+        Ok(match self.consent {
+            Some(consent) => consent,
+            None => {
+                *self.consent.insert(consent::look_up(*allow_bury, &self.replica, state_dir).await?)
+            }
+        })
+    }
+
+    async fn read_history(
+        &self,
+        catalog: &Catalog,
+        database: &Database,
+        admitted: &mut Admitted,
+    ) -> Result<Findings> {
+        let _share = self.subscriber.settings.budget.reading().await;
+        tracing::info!("reading the replica to see whether the database follows from it");
+        let history = History::read(&self.replica, catalog, database).await?;
+        admitted.found_damage = history.found_damage;
+        self.capture.off_thread(|capture| history.compare(&capture.view()?)).await
+    }
+
+    async fn refuse(
+        &self,
+        reason: Reason,
+        tenure: Tenure,
+        database: &Database,
+        newest: Option<Header>,
+        consent: Consent,
+    ) -> Error {
+        let Settings { db, state_dir, .. } = &*self.subscriber.settings;
+        // Later commits may overwrite the evidence, and the next start must still refuse.
+        if tenure == Tenure::Current {
+            state_dir.disown_file();
+        }
+        if consent == Consent::NotGiven {
+            consent::renew(&self.replica, state_dir).await;
+        }
+        refusal(reason, db, &database.table, newest, consent, self.seat.is_some())
+    }
+
+    async fn bury(&self, catalog: &Catalog) -> Result<()> {
+        let tag = self.tag_what_is_buried(catalog).await?;
+        elsewhere::forget_rollbacks(&self.subscriber.settings.state_dir);
+        tracing::warn!(
+            buried = catalog.newest().map(tracing::field::display),
+            tag,
+            "-allow-bury: the database becomes the replica's newest state, whatever it lacks"
+        );
+        Ok(())
+    }
+
+    async fn tag_in_doubt(&self, catalog: &Catalog) -> Result<()> {
+        let tag = self.tag_what_is_buried(catalog).await?;
+        tracing::warn!(
+            tag,
+            "the database has no record of this replica, and seems to have changed or deleted its latest rows. In case it is an older copy, the replica's state is tagged"
+        );
+        Ok(())
+    }
+
+    fn warn_of_a_new_history(&self) {
+        let settings = &self.subscriber.settings;
+        let has_past = settings.state_dir.table_saved_at().is_some();
+        if has_past && !self.has_admitted && !settings.has_used_replica() {
+            tracing::warn!(
+                "the replica is empty, although this database has been replicated or restored before; starting a new history. Check the path if that is not meant"
+            );
+        }
     }
 
     /// The other replicas that have answered. `None` if the database has been attached anew.
@@ -360,6 +385,8 @@ impl Gate {
     }
 
     async fn catch_up(&mut self, from: Txid, fingerprint: Digest, keep: bool) -> Result<()> {
+        // The file may be the last to have a history that was buried on purpose.
+        let keep = keep || consent::was_ever_given(&self.replica).await?;
         self.is_behind = true;
         let capture = &self.capture;
         if self.catch_ups == CATCH_UPS_MAX {

@@ -8,10 +8,12 @@
 pub(crate) mod draft;
 pub(crate) mod guard;
 mod install;
+mod installed;
 mod integrity;
 mod journal;
 mod kept;
 pub(crate) mod local;
+mod older;
 mod open_database;
 pub(crate) mod prepared;
 pub(crate) mod scratch;

@@ -8,33 +8,28 @@ use std::time::Duration;
 use base::clock::{SharedClock, blocking};
 use base::mutex::lock;
 use base::paths::{parent, real_path};
-use base::{Code, Context, Kind, Pgno, Result};
+use base::{Code, Context, Kind, Result};
 use ltx::Header;
 use ltx::digest::Digest;
-use ltx::page_table::PageTable;
+use replica::ancestry::{Landmark, has_digest, has_state};
+use replica::assemble::{Assembler, Assembly};
 use replica::generations::Plan;
+use replica::point::{header_at, is_about_one_file};
 use replica::{Catalog, Replica};
 
 use super::draft::Draft;
 use super::guard::{Guard, Keep};
 use super::install::{Install, Mode};
+use super::installed::Installed;
 use super::integrity::{Finding, Integrity, examine};
 use super::local::{Existing, Hashes, Output, Records, Shortcut, State};
-use super::scratch::{CreatedFolders, Scratch};
-use super::{Request, Restored, Target};
-use crate::db_header::Counters;
+use super::scratch::Scratch;
+use super::{Request, Restored, Target, older};
 use crate::generations::build::Builder;
 use crate::generations::{Source, choose};
-use crate::state_dir::{Event, Origin, Receipt, SavedTable, Settled, Stamp};
-use base::sys::fs::FileIdentity;
-use replica::ancestry::{Landmark, has_digest, has_state};
-use replica::assemble::{Assembler, Assembly, OlderState};
-use replica::point::{header_at, is_about_one_file};
 
 const LOCK_WAIT: Duration = Duration::from_secs(10);
 const LOCK_RETRY: Duration = Duration::from_millis(20);
-/// With more than one page in this many changed, reading whole files is the cheaper way back.
-const CHANGED_SHARE_MAX: u32 = 4;
 
 /// A verified state that is not yet installed. Dropping it leaves no trace.
 pub struct Prepared {
@@ -111,8 +106,7 @@ impl Prepared {
             let shortcut =
                 installed.as_ref().map_or(records.shortcut(state_dir), Shortcut::Installed);
             let found = Output::examine(db, shortcut)?;
-            let older = before_changes(&found, &records, &asked)
-                .or_else(|| older_state(&found, &records, &asked, mode));
+            let older = older::find(&found, &records, &asked, mode);
             Ok((found, older, records, Scratch::create(parent(db))?))
         })
         .await?;
@@ -359,78 +353,25 @@ impl Prepared {
         self.assembler.clock.reach("restore: installed, not yet recorded").await;
 
         blocking(move || {
-            // Without a receipt, the next restore might have to keep yet another copy.
-            let remember = self.request.remember || kept.is_some() || self.had_state_dir;
-            if self.generation.is_some() {
-                self.forget();
-            } else if remember && let Err(error) = self.remember(mode, settled) {
-                tracing::warn!(%error, "the next restore or upload may move the whole database");
+            let Self { request, assembly, had_state_dir, .. } = &self;
+            let newest = self.assembler.catalog.newest();
+            let installed = Installed {
+                request,
+                assembly,
+                mode,
+                newest,
+                settled,
+                had_state_dir: *had_state_dir,
+            };
+            let reached = Restored { kept, ..self.reached() };
+            let Files { draft, records, .. } = &mut *lock(&self.files);
+            match self.generation {
+                Some(_) => installed.forget_old_file(),
+                None => installed.record(draft, records, reached.kept.is_some()),
             }
-            let state = lock(&self.files).draft.state.clone();
-            Ok((Restored { kept, ..self.reached() }, state))
+            Ok((reached, draft.state.clone()))
         })
         .await
-    }
-
-    /// A state without a TXID cannot be recorded, and the old records no longer speak for the file.
-    fn forget(&self) {
-        if self.had_state_dir {
-            self.request.state_dir.remove_litestream_generation();
-            self.request.state_dir.disown_file();
-        }
-    }
-
-    fn remember(&self, mode: Mode, settled: Option<(Settled, Vec<Pgno>)>) -> Result<()> {
-        let (state_dir, assembly) = (&self.request.state_dir, &self.assembly);
-        let Files { draft, records, .. } = &mut *lock(&self.files);
-        let receipt = Receipt {
-            header: self.header(),
-            plan: assembly.plan_id,
-            sound: assembly.avoided.is_empty(),
-            fingerprint: draft.state.fingerprint(),
-            originals: std::mem::take(&mut draft.originals),
-        };
-        let file = self.request.db.metadata()?;
-        let _parents = CreatedFolders::up_to(parent(state_dir.path()))?;
-        state_dir.save_receipt(&receipt)?;
-        let stamp = |saved: &PageTable| {
-            let Some((file, in_wal)) = settled else { return };
-            // SQLite changes page 1 by itself.
-            let differing = saved.differing_from(&draft.state.table).chain([Pgno::FIRST]);
-            let except = differing.chain(in_wal).collect();
-            state_dir
-                .save_stamp(&Stamp { digest: saved.digest(), pages: saved.pages(), except }, file);
-        };
-        if self.request.resumes_uploads {
-            state_dir.saved_table().inspect(|saved| stamp(&saved.table));
-            return Ok(());
-        }
-        state_dir.unpin_tables()?;
-        let Header { max: txid, time, commit, .. } = assembly.header;
-        let is_earlier = self.request.is_earlier
-            || (self.request.target != Target::Latest
-                && self.assembler.catalog.newest() > Some(txid));
-        state_dir.start_origins(Origin {
-            event: if is_earlier { Event::RolledBack } else { Event::Restored },
-            txid,
-            digest: assembly.table.digest(),
-            time,
-            file: FileIdentity::of(&file),
-            counters: Counters::of(&draft.state.first_page, commit),
-            ..Origin::NONE
-        })?;
-        if mode != Mode::Follow {
-            state_dir.remove_litestream_cache()?;
-            let saved = SavedTable { txid: assembly.header.max, table: assembly.table.clone() };
-            let appended = records.saved.take().and_then(|(old, budget)| {
-                let budget = budget.filter(|_| old.page_size() == saved.table.page_size())?;
-                budget.append(&saved, &saved.table.differing_from(&old).collect::<Vec<_>>())
-            });
-            appended.map_or_else(|| state_dir.save_table(&saved), Ok)?;
-        }
-        stamp(&assembly.table);
-        state_dir.share_like(&file, !self.had_state_dir);
-        Ok(())
     }
 
     /// Runs file work. If a catch-up finds that the pages it relied on have changed, it restores in
@@ -478,43 +419,4 @@ async fn retry_while_locked<T: Send + 'static>(
             outcome => return outcome,
         }
     }
-}
-
-/// The state that the old database had at the hint, if it has changed a part of its pages since.
-fn before_changes(found: &Output, records: &Records, request: &Request) -> Option<OlderState> {
-    let (state, digest) = found.state().zip(request.hint_digest)?;
-    if state.table.digest() == digest || records.receipt_of(state).is_some() {
-        return None;
-    }
-    let table = request.state_dir.earlier_table(digest)?;
-    let lacking: Vec<_> = table.differing_from(&state.table).collect();
-    let is_little = lacking.len() <= (table.pages().0 / CHANGED_SHARE_MAX) as usize;
-    (is_little && table.page_size() == state.table.page_size()).then_some(OlderState {
-        table,
-        hint: request.hint,
-        origin: None,
-        lacking,
-    })
-}
-
-/// The old database as a state of the replica to build on, with the best guess at its TXID.
-fn older_state(
-    found: &Output,
-    records: &Records,
-    request: &Request,
-    mode: Mode,
-) -> Option<OlderState> {
-    let state = found.state()?;
-    let mut table = state.table.clone();
-    let receipt = records.receipt_of(state);
-    if let Some(receipt) = receipt {
-        receipt.undo_differences(&mut table);
-    }
-    let hint = match records.classify(found) {
-        Existing::Restored(txid) | Existing::Replicated(txid) => Some(txid),
-        Existing::Altered => request.hint.or(records.replicated.first().map(|saved| saved.0)),
-        Existing::Missing | Existing::Unreadable => return None,
-    };
-    let origin = receipt.filter(|_| mode == Mode::Follow).map(|receipt| receipt.header);
-    Some(OlderState { table, hint, origin, lacking: Vec::new() })
 }
