@@ -194,7 +194,7 @@ impl Poller {
     async fn list(&self, known: Option<Arc<Snapshot>>) -> Result<Arc<Snapshot>> {
         let plan = async || {
             let catalog = self.replica.list_settled().await?;
-            State::new(self.replica.clone(), &catalog, catalog.latest()?)
+            State::new(self.replica.clone(), &catalog, self.replica.latest(&catalog)?)
         };
         let state = plan().await?;
         let number = match known {

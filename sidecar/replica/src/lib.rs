@@ -52,7 +52,7 @@ pub use stream::encode_stream;
 
 use self::generations::{Generations, Standing};
 use base::mutex::lock;
-use base::{Code, Context, Result, Txid};
+use base::{Code, Context, Error, Result, Txid};
 use ltx::Header;
 use store::encryption::{seal, seal_chunks, stored_bytes_max};
 use store::{Chunks, Pace, Put, SharedStore, Warden, Written};
@@ -182,6 +182,20 @@ impl Replica {
             Err(error) if error.has_code(Code::ReplicaHasGap) => self.list().await,
             _ => Ok(catalog),
         }
+    }
+
+    /// The highest TXID of a listing. Some servers list a folder that they may not read as empty, and
+    /// only level 0 is known to have a file, once a replica is past its first snapshot.
+    pub fn latest(&self, catalog: &Catalog) -> Result<Txid> {
+        let latest = catalog.latest()?;
+        let is_whole = latest == Txid::FIRST || catalog.last(Level::ZERO).is_some();
+        if is_whole || !self.store.capabilities().may_hide_folders {
+            return Ok(latest);
+        }
+        let cause = "the server lists no file in ltx/0, which holds the newest commits";
+        Err(Error::of(Code::ReplicaHasGap, cause).with_hint(format!(
+            "see whether the server may read that folder. If its files are lost, restore with -txid {latest}"
+        )))
     }
 
     /// Reads only the header. `None` if the file does not exist.

@@ -56,7 +56,7 @@ async fn a_listing_is_read_whatever_its_prefixes_and_a_web_page_is_none() {
 }
 
 #[test]
-fn a_restore_takes_no_older_state_when_level_0_looks_empty_on_rclone() {
+fn a_reader_takes_no_older_state_when_level_0_looks_empty_on_rclone() {
     let sandbox = Sandbox::new();
     let replica = sandbox.backend(Kind::WebDav);
     let mut app = App::open(sandbox.path("app.db"));
@@ -68,6 +68,8 @@ fn a_restore_takes_no_older_state_when_level_0_looks_empty_on_rclone() {
     replica.ltx_keys(0).iter().for_each(|key| replica.delete(key));
     let refused = sandbox.restore_command(Tool::Ours, &replica, &sandbox.path("no.db"), &[]).run();
     refused.assert_code(1).assert_says("lists no file in ltx/0");
+    let query = sandbox.sidecar(["query", "--replica", &replica.url(), "SELECT 1"]).on(&replica);
+    query.run().assert_code(1).assert_says("lists no file in ltx/0");
     let txid = refused.stderr.split("-txid ").nth(1).unwrap()[..16].to_owned();
     assert_same_rows(&app.path, sandbox.restore(Tool::Ours, &replica, &["-txid", &txid]));
 }

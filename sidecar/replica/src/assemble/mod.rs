@@ -101,29 +101,14 @@ fn refuse_without_snapshot(avoided: &[(FileId, Error)]) -> Result<()> {
     ))
 }
 
-/// Level 0 has the newest TXID of every replica that is past its first snapshot.
-fn refuse_without_level0(catalog: &Catalog, latest: Txid) -> Result<()> {
-    if latest == Txid::FIRST || catalog.last(Level::ZERO).is_some() {
-        return Ok(());
-    }
-    let cause = "the server lists no file in ltx/0, which holds the newest commits";
-    Err(Error::of(Code::ReplicaHasGap, cause).with_hint(format!(
-        "see whether the server may read that folder. If its files are lost, restore with -txid {latest}"
-    )))
-}
-
 impl Assembler {
     /// Lists the replica, and fails if that shows no way to the target.
     pub async fn start(replica: &Replica, clock: &SharedClock, target: Target) -> Result<Self> {
         let catalog = replica.list_settled().await?;
-        let latest = catalog.latest()?;
         match target {
-            Target::Latest => drop(catalog.plan(latest)?),
-            Target::Txid(txid) => drop(catalog.plan(txid)?),
-            Target::Time(_) => {}
-        }
-        if !matches!(target, Target::Txid(_)) && replica.store.capabilities().may_hide_folders {
-            refuse_without_level0(&catalog, latest)?;
+            Target::Latest => drop(catalog.plan(replica.latest(&catalog)?)?),
+            Target::Txid(txid) => drop(catalog.latest().and_then(|_| catalog.plan(txid))?),
+            Target::Time(_) => drop(replica.latest(&catalog)?),
         }
         Ok(Self::new(replica, clock, catalog))
     }

@@ -120,7 +120,7 @@ impl Timeline for Plain {
     /// If the highest TXID does not restore, no older one is taken instead.
     async fn latest(&self) -> Result<Point> {
         let catalog = &self.catalog;
-        let latest = catalog.latest()?;
+        let latest = self.replica.latest(catalog)?;
         catalog.plan(latest)?;
         self.point(catalog, latest).await
     }
@@ -134,6 +134,7 @@ impl Timeline for Plain {
     }
 
     async fn last_before(&self, time: Timestamp) -> Result<Option<Point>> {
+        self.replica.latest(&self.catalog)?;
         let mut catalog = self.catalog.clone();
         let txid = match resolve(&self.replica, &mut catalog, Target::Time(time)).await {
             Err(error) if error.has_code(Code::ReplicaLacksRestorePoint) => return Ok(None),
