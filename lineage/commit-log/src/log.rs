@@ -69,7 +69,10 @@ pub struct CommitRow {
 impl CommitRow {
     pub fn parse(&self) -> Result<Commit> {
         let commit = Commit::parse(&self.body).map_err(|cause| self.unreadable(cause))?;
-        if (&commit.of(), commit.seq, &commit.txn_id) != (&self.partition, self.seq, &self.txn_id) {
+        let Partition { namespace, key } = &self.partition;
+        if (&commit.namespace, &commit.partition, commit.seq, &commit.txn_id)
+            != (namespace, key, self.seq, &self.txn_id)
+        {
             return Err(self.unreadable("its body and its row name different commits"));
         }
         Ok(commit)

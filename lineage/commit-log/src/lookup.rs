@@ -118,7 +118,7 @@ fn base_columns(row: &Row) -> rusqlite::Result<BaseColumns> {
 fn base_content(of: &Partition, (key, sha256, inline, blob): BaseColumns) -> Result<Content> {
     let blob = blob.map(|json| serde_json::from_str(&json)).transpose();
     blob.map_err(|error| error.to_string())
-        .and_then(|blob| Ok(Content::from_fields(inline, blob)?))
+        .and_then(|blob| Ok(Content::from_fields(inline.as_deref(), blob)?))
         .and_then(|content| match content.sha256().to_string() == sha256 {
             true => Ok(content),
             false => Err("it does not match its digest".into()),

@@ -8,7 +8,9 @@ mod base_tables;
 mod changes;
 mod parallel;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::panic::resume_unwind;
 use std::thread;
 
 use base::clock::Clock;
@@ -16,14 +18,14 @@ use base::{Code, Error, Result};
 use jiff::{SignedDuration, Timestamp};
 use rusqlite::{Connection, OpenFlags};
 
-use self::base_tables::Base;
+use self::base_tables::{Base, write_txns};
 use self::changes::{Changes, Parsed};
 use self::parallel::map_in_order;
 use crate::format::Partition;
 use crate::log::{CommitRow, Log};
 use crate::writer::Author;
 
-/// Of commits' JSON. The net effect of a batch takes up to about as much memory.
+/// About how much memory the commits of a batch may take, once parsed.
 pub const BATCH_BYTES: usize = 256 << 20;
 const RELEASED_CHUNK_GRACE: SignedDuration = SignedDuration::from_hours(24);
 /// A day longer than swamp retries a commit.
@@ -51,6 +53,7 @@ pub fn compact(
     let target =
         log.number(newest_folded, [i64::try_from(keep).unwrap_or(i64::MAX)])?.unwrap_or(0) as i64;
     log.db.pragma_update(None, "cache_size", -CACHE_KIB)?;
+    log.db.pragma_update(None, "temp_store", "MEMORY")?;
     let mut folded = 0;
     loop {
         let point = log.point()?;
@@ -104,9 +107,9 @@ fn prune(log: &Log, now: Timestamp) -> Result<usize> {
     Ok(chunks + expired.len())
 }
 
-/// The net effect of the log's oldest commits.
+/// The log's oldest commits.
 struct Batch {
-    partitions: BTreeMap<Partition, Changes>,
+    partitions: BTreeMap<Partition, Vec<Parsed>>,
     commits: u64,
     /// The cursor of the last, which becomes the compaction point.
     point: i64,
@@ -115,25 +118,31 @@ struct Batch {
 impl Batch {
     /// `None` if no commit up to the cursor `target` is left.
     fn read(log: &Log, target: i64, enough_bytes: usize) -> Result<Option<Self>> {
-        let (mut partitions, mut commits, mut point, mut bytes) = (BTreeMap::new(), 0, 0, 0);
+        let (mut partitions, mut commits, mut point) = (BTreeMap::new(), 0, 0);
+        // A page counts by its JSON until it is parsed.
+        let bytes = Cell::new(0);
+        let json_bytes = |page: &[CommitRow]| page.iter().map(|row| row.body.len()).sum::<usize>();
         let next_page = || {
-            if bytes >= enough_bytes {
+            if bytes.get() >= enough_bytes {
                 return Ok(None);
             }
             let filter = "WHERE cursor > ?1 AND cursor <= ?2 ORDER BY cursor";
             let page = log.page(filter, [point, target])?;
             let Some(last) = page.last() else { return Ok(None) };
             (point, commits) = (last.cursor as i64, commits + page.len() as u64);
-            bytes += page.iter().map(|row| row.body.len()).sum::<usize>();
+            bytes.update(|bytes| bytes + json_bytes(&page));
             Ok(Some(page))
         };
-        let parse = |page: Vec<CommitRow>| -> Result<Vec<_>> {
+        let parse = |page: Vec<CommitRow>| -> Result<(usize, Vec<_>)> {
             let parse = |row: CommitRow| Ok((Parsed::new(row.parse()?, row.cursor), row.partition));
-            page.into_iter().map(parse).collect()
+            Ok((json_bytes(&page), page.into_iter().map(parse).collect::<Result<_>>()?))
         };
         map_in_order(next_page, parse, |page| {
-            for (commit, of) in page? {
-                partitions.entry(of).or_insert_with(Changes::default).add(commit);
+            let (json_bytes, page) = page?;
+            bytes.update(|bytes| bytes - json_bytes);
+            for (commit, of) in page {
+                bytes.update(|bytes| bytes + commit.bytes());
+                partitions.entry(of).or_insert_with(Vec::new).push(commit);
             }
             Ok(())
         })?;
@@ -144,7 +153,7 @@ impl Batch {
     /// second connection, which sees the log as it was when this transaction began.
     fn write(&self, log: &Log, now: Timestamp) -> Result<()> {
         let snapshots_in = |log: &Log| -> Result<Vec<_>> {
-            self.partitions.iter().map(|(of, it)| log.newer_snapshot(of, it.seq())).collect()
+            self.partitions.iter().map(|(of, it)| log.newer_snapshot(of, last_seq(it))).collect()
         };
         let mode: String = log.db.pragma_query_value(None, "journal_mode", |row| row.get(0))?;
         let snapshots = match log.db.path().filter(|path| mode == "wal" && !path.is_empty()) {
@@ -155,16 +164,30 @@ impl Batch {
                     snapshots_in(&Log::of(&Connection::open_with_flags(path, flags)?)?)
                 });
                 self.write_rows(log, now)?;
-                made.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                made.join().unwrap_or_else(|panic| resume_unwind(panic))
             })?,
         };
-        for ((of, changes), body) in self.partitions.iter().zip(snapshots) {
-            body.map_or(Ok(()), |body| log.advance_snapshot(of, changes.seq(), &body))?;
+        for ((of, commits), body) in self.partitions.iter().zip(snapshots) {
+            body.map_or(Ok(()), |body| log.advance_snapshot(of, last_seq(commits), &body))?;
         }
         Ok(())
     }
 
     fn write_rows(&self, log: &Log, now: Timestamp) -> Result<()> {
+        let bases = self.partitions.keys().map(|of| Base::of(log, of, now));
+        let bases: Vec<_> = bases.collect::<Result<_>>()?;
+        let folded = || bases.iter().zip(self.partitions.values().map(Vec::as_slice));
+        let changes = thread::scope(|scope| {
+            let reduce = || Vec::from_iter(self.partitions.values().map(|it| Changes::of(it)));
+            let reduced = scope.spawn(reduce);
+            self.delete_commits(log)?;
+            write_txns(folded(), log)?;
+            Result::<_>::Ok(reduced.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })?;
+        folded().zip(&changes).try_for_each(|((base, commits), it)| base.write(commits, it))
+    }
+
+    fn delete_commits(&self, log: &Log) -> Result<()> {
         log.execute(
             "REPLACE INTO compaction_point_commit SELECT 1, namespace, partition, txn_id FROM commits WHERE cursor = ?1",
             [self.point],
@@ -182,9 +205,10 @@ impl Batch {
         } else {
             log.execute("DELETE FROM commits WHERE cursor <= ?1", [self.point])?;
         }
-        for (of, changes) in &self.partitions {
-            Base::of(log, of, now)?.write(changes)?;
-        }
         Ok(())
     }
+}
+
+fn last_seq(commits: &[Parsed]) -> u64 {
+    commits.last().map_or(0, |it| it.txn.seq as u64)
 }

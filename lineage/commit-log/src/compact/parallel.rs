@@ -8,7 +8,7 @@ use base::Result;
 
 const THREADS_MAX: usize = 4;
 /// So that a thread has its next item while this one waits for another thread.
-const ITEMS_FOR_EACH: usize = 4;
+const ITEMS_FOR_EACH: usize = 8;
 
 /// Hands `map` of each item from `next` to `consume`, in order. It stops at the first error.
 pub fn map_in_order<T: Send, U: Send>(

@@ -195,7 +195,7 @@ impl Data {
         self.compact_in_batches(author, keep, compact::BATCH_BYTES).await
     }
 
-    /// The same, with a transaction for about every `bytes` of commits.
+    /// The same, with a transaction for about every `bytes` of parsed commits.
     pub async fn compact_in_batches(
         &self,
         author: &Author,

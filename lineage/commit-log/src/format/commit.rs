@@ -198,7 +198,8 @@ struct OpFields<'json> {
     kind: Cow<'json, str>,
     intent: Option<Intent>,
     key: Option<String>,
-    inline: Option<String>,
+    #[serde(borrow)]
+    inline: Option<Text<'json>>,
     blob: Option<Blob>,
     expect: Option<Expect>,
     access: Option<String>,
@@ -206,6 +207,10 @@ struct OpFields<'json> {
     holder: Option<Value>,
     fence: Option<u64>,
 }
+
+/// serde borrows for a `Cow` only where it is a field by itself.
+#[derive(Deserialize)]
+struct Text<'json>(#[serde(borrow)] Cow<'json, str>);
 
 impl TryFrom<OpFields<'_>> for Op {
     type Error = String;
@@ -218,7 +223,10 @@ impl TryFrom<OpFields<'_>> for Op {
             "put" => Self::Put {
                 intent: take(&mut op.intent)?,
                 key: take(&mut op.key)?,
-                content: Content::from_fields(op.inline.take(), op.blob.take())?,
+                content: Content::from_fields(
+                    op.inline.take().as_ref().map(|it| &*it.0),
+                    op.blob.take(),
+                )?,
                 expect: op.expect.take_if(|expect| *expect != Expect::Present),
                 access: op.access.take(),
             },

@@ -106,7 +106,7 @@ fn base64<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
 
 impl Content {
     /// From the two fields of a put, or the two columns of a base record.
-    pub fn from_fields(inline: Option<String>, blob: Option<Blob>) -> Result<Self, &'static str> {
+    pub fn from_fields(inline: Option<&str>, blob: Option<Blob>) -> Result<Self, &'static str> {
         match (inline, blob) {
             (Some(text), None) => match BASE64_STANDARD.decode(text) {
                 Ok(bytes) if bytes.len() <= INLINE_BYTES_MAX => Ok(Self::Inline(bytes)),
