@@ -65,6 +65,10 @@ impl Datastore {
         Self { listed: listed.map(Arc::new), ..self.clone() }
     }
 
+    pub fn listing(&self) -> Option<(Fence, Listed)> {
+        self.listed.as_deref().cloned()
+    }
+
     /// The same datastore, in which reading this record sends no request.
     pub(crate) fn with_record(&self, key: &str, record: Bytes) -> Self {
         let records = store::with_fetched(self.records.clone(), [(key.into(), record)].into());

@@ -6,6 +6,7 @@
 use base::clock::blocking;
 use base::paths::companion;
 use base::{Commits, Result, Txid};
+use engine::state_dir::StateDir;
 use replica::FileId;
 use store::{Put, put_noting_doubt};
 use tokio::time::{Instant, sleep_until};
@@ -86,11 +87,18 @@ impl Publisher {
     ) -> Result<Signature> {
         let replica = self.datastore.replica(self.lineage);
         let wal = companion(self.copy.db(), "-wal");
+        let known = StateDir::beside(self.copy.db()).digest_of_sync(txid);
+        let digest = async {
+            match known {
+                None => replica.header(FileId::level0(txid)).await.ok()??.digest,
+                known => known,
+            }
+        };
         // Without the flush a power cut could undo commits that `copy.json` says the copy holds.
-        let (writer_fence, header, flushed) = tokio::join!(
+        let (writer_fence, digest, flushed) = tokio::join!(
             biased;
             self.put_head(lease, txid, mark),
-            replica.header(FileId::level0(txid)),
+            digest,
             blocking(move || base::files::flush(&wal)),
         );
         let writer_fence = writer_fence?;
@@ -113,8 +121,7 @@ impl Publisher {
         // Only after the check. A successor that missed this head lacks these commits, and a restore
         // must then keep the copy.
         // The TXID may hold commits past the mark, and then its digest is not that of the head.
-        let header = header.ok().flatten().filter(|_| since == Since::Nothing);
-        let digest = header.and_then(|header| Some(header.digest?.to_string()));
+        let digest = digest.filter(|_| since == Since::Nothing).map(|it| it.to_string());
         let published = Signature { digest: digest.clone(), ..signature };
         let (datastore, file) = (self.datastore_id.clone(), self.copy.file());
         self.copy.edit_provenance(|provenance| {

@@ -7,6 +7,8 @@ use datastore::copy::TurnLock;
 use datastore::decide::{LineageChoice, check_is_expected, choose_lineage};
 use datastore::lease::{self, Attempt, Availability, Lease, Listing, RIVAL, Release};
 use datastore::{Fence, encryption, marker};
+use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
 
 use super::Checkout;
 use super::next_fence::{Outcome, try_next_fence};
@@ -33,7 +35,7 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<Acquired> {
     if !sidecars.borrow_connections().await {
         datastore.open_ahead(SECOND_LOOK_REQUESTS);
     }
-    let (mut seen, first) = match Box::pin(try_next_fence(waiter)).await? {
+    let (seen, first) = match Box::pin(try_next_fence(waiter)).await? {
         Outcome::Taken(lease, lock, seen) => {
             return Ok(Acquired { lease, lock, seen, is_undisturbed: true });
         }
@@ -43,10 +45,13 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<Acquired> {
             (seen, (listing, availability))
         }
         Outcome::Nothing => {
-            let (seen, lease) = (Observation::new(checkout), lease::look(datastore, &**machine));
+            let looked = CancellationToken::new();
+            let seen = Observation::beside(checkout, &looked);
+            let lease = lease::look(datastore, &**machine).inspect(|_| looked.cancel());
             waiter.unless_cancelled(async { tokio::try_join!(biased; seen, lease) }).await?
         }
     };
+    let mut seen = seen.with_lease(&first.0);
     check_is_expected(&seen.state, &seen.local, waiter.options.new_datastore)?;
     if seen.local.file.is_some() && !copy.shared_dir().exists() {
         // Leave nothing beside a file that turns out to be no database.
@@ -105,8 +110,8 @@ async fn try_lease(
     seen: &mut Observation,
     free: Option<Listing>,
 ) -> Result<Result<Lease, String>> {
-    let checkout @ Checkout { datastore, copy, machine, sidecars, .. } = waiter.checkout;
-    seen.local = copy.state();
+    let checkout @ Checkout { datastore, machine, sidecars, .. } = waiter.checkout;
+    seen.reread_copy(checkout);
     let (floor, ttl) = (seen.fence_floor(checkout).await?, waiter.options.lease_ttl);
     // If the copy knows a higher fence than that look found, a lease has been taken since.
     let free = match free.filter(|listing| listing.highest() >= floor) {
@@ -123,7 +128,7 @@ async fn try_lease(
     });
     if let Some(released) = free.ended().filter(|&it| datastore.is_remote() && Some(it) >= floor) {
         let take = Lease::take_after(datastore, &**machine, Release::Seen(released), ttl);
-        let (attempt, looked) = tokio::join!(biased; take, seen.refresh(checkout));
+        let (attempt, looked) = tokio::join!(biased; take, seen.refresh_after(checkout, released));
         datastore.clock().reach("turn: fence created beside the second look").await;
         return match (attempt?, looked) {
             (Attempt::Won(lease), Ok(())) => Ok(Ok(lease)),

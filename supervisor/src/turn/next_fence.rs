@@ -11,6 +11,7 @@ use datastore::copy::TurnLock;
 use datastore::lease::{Attempt, Lease, Listing, Release};
 use datastore::{Fence, files, marker};
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 
 use super::Checkout;
 use super::observation::Observation;
@@ -65,16 +66,18 @@ pub(super) async fn try_next_fence(waiter: &Waiter<'_>) -> Result<Outcome> {
     let memo = copy.shared_dir().join(marker::CREATE_ONLY_MEMO);
     waiter.unless_cancelled(marker::require_create_only(datastore, Some(&memo))).await?;
 
+    let looked = CancellationToken::new();
     let attempt = async {
         let (released, ttl) = (Release::Remembered(writing.last_fence), waiter.options.lease_ttl);
         let attempt = Lease::take_after(datastore, &**machine, released, ttl).await;
+        looked.cancel();
         if let Ok(Attempt::Lost(_)) = attempt {
             // This is the first sign that the turn will seed a lineage.
             datastore.open_for_restore();
         }
         attempt
     };
-    let look = waiter.unless_cancelled(Observation::new(checkout));
+    let look = waiter.unless_cancelled(Observation::beside(checkout, &looked));
     let (attempt, seen) = tokio::join!(biased; attempt, look);
     let lease = match attempt {
         Err(error) => return Err(seen.err().unwrap_or(error)),

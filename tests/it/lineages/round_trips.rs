@@ -42,8 +42,7 @@ impl Far {
         wait_until("the collection", || lineages(&self.datastore).len() == 1);
     }
 
-    /// A sidecar's chores and a seeding's merges only ever add, so one run within a bound is proof.
-    /// The copies of a seeding are not counted as requests: there is one for each file.
+    /// A sidecar's chores only ever add, so one run within a bound is proof.
     #[track_caller]
     fn assert_costs(&self, trips: usize, requests: usize, prepare: impl Fn(), turn: impl Fn()) {
         // The first turn of a kind is the cheapest, since it has no old keys to delete.
@@ -53,13 +52,10 @@ impl Far {
         for _ in 0..ATTEMPTS {
             prepare();
             let traffic = self.proxy.in_steps(&self.sb, &turn).until_released(STEP);
-            let is_copy = |it: &Request| {
-                it.header("x-amz-copy-source").is_some() || it.target.contains("/rewriteTo/")
-            };
             // Only the first look waits for the marker, and that has other requests too.
             let mut awaited = traffic.clone();
             awaited.requests.retain(|it| !it.target.contains("datastore-format"));
-            let cost = (awaited.round_trips(STEP), traffic.count(|it| !is_copy(it)));
+            let cost = (awaited.round_trips(STEP), traffic.requests.len());
             runs.push((cost, traffic));
             let costs = || runs.iter().map(|(cost, _)| cost);
             if costs().any(|cost| cost.0 <= trips) && costs().any(|cost| cost.1 <= requests) {
@@ -78,7 +74,7 @@ impl Far {
 #[test]
 fn with_a_sidecar_a_write_takes_four_round_trips_and_a_read_one() {
     // GCS deletes the two old keys of the lease one by one.
-    for (kind, requests) in [(Kind::S3, 14), (Kind::Gcs, 15)] {
+    for (kind, requests) in [(Kind::S3, 13), (Kind::Gcs, 14)] {
         let far = Far::new(kind);
         far.assert_costs(4, requests, || {}, || far.write("a"));
         far.assert_costs(1, 5, || {}, || far.read("a"));
@@ -88,19 +84,19 @@ fn with_a_sidecar_a_write_takes_four_round_trips_and_a_read_one() {
 #[test]
 fn without_a_sidecar_a_write_takes_seven_round_trips() {
     let far = Far::new(Kind::S3);
-    far.assert_costs(7, 21, || shut_down(&far.sb, "a"), || far.write("a"));
+    far.assert_costs(7, 20, || shut_down(&far.sb, "a"), || far.write("a"));
 }
 
 #[test]
 fn a_write_after_another_checkouts_takes_ten_round_trips_and_two_more_to_connect() {
     let far = Far::new(Kind::S3);
     let prepare = || ["a", "b"].into_iter().for_each(|checkout| far.take_over(checkout));
-    far.assert_costs(10, 35, prepare, || far.write("a"));
+    far.assert_costs(10, 34, prepare, || far.write("a"));
     let without_sidecar = || {
         prepare();
         shut_down(&far.sb, "a");
     };
-    far.assert_costs(12, 36, without_sidecar, || far.write("a"));
+    far.assert_costs(12, 35, without_sidecar, || far.write("a"));
 }
 
 #[test]
@@ -133,7 +129,7 @@ fn confirms_that_are_sent_together_share_three_round_trips() {
         let answers = [(); 8].map(|()| turn.next_line());
         assert!(answers.iter().all(|it| it.contains("txid") && *it == answers[0]), "{answers:?}");
     };
-    far.assert_costs(3, 6, || drop(sql(&far.sb, db("a"), &add_sql("more"))), confirm);
+    far.assert_costs(3, 5, || drop(sql(&far.sb, db("a"), &add_sql("more"))), confirm);
 }
 
 #[test]

@@ -71,6 +71,7 @@ const MUST_REACH: &[&str] = &[
     "a sidecar takes over a collection",
     "reached \"turn: next fence created beside the look\"",
     "reached \"turn: fence created beside the second look\"",
+    "reached \"turn: the first look stands\"",
     "reached \"turn: released beside the check\"",
     "reached \"seed: stored, not yet recorded\"",
     "reached \"restore: installed, not yet recorded\"",

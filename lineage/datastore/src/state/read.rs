@@ -7,11 +7,12 @@ use async_trait::async_trait;
 use base::{Code, Error, Result};
 use bytes::Bytes;
 use engine::replicator::{self, Standing};
-use futures::future::try_join_all;
+use futures::future::{OptionFuture, try_join_all};
 use futures::{StreamExt, TryStreamExt, stream};
 use replica::Listed;
 use replica::encryption::{Record, is_about_keys};
 use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
 
 use super::{DatastoreState, Lineage, THE_DATASTORE};
 use crate::copy::Local;
@@ -36,6 +37,9 @@ pub struct StateCache {
     listed: Option<(Fence, Listed)>,
     /// Read only what decides the standing of this lineage.
     only_for: Option<Fence>,
+    /// Is cancelled when a look at the lease has ended.
+    lease_look: Option<CancellationToken>,
+    is_after_lease_look: bool,
 }
 
 impl StateCache {
@@ -53,7 +57,18 @@ impl StateCache {
         (self.lists_replica, self.held) = (true, copy.and_then(|it| Self::for_copy(it).likely));
     }
 
-    /// That listing, if it has the head of `state`, which may be newer.
+    /// Has the next read wait until `ended` is cancelled, before it reads an unexpected head and lists
+    /// its replica. That takes a second round trip anyway.
+    pub fn follow_lease_look(&mut self, ended: CancellationToken) {
+        self.lease_look = Some(ended);
+    }
+
+    /// Whether the last read had such a head, and so waited.
+    pub fn is_after_lease_look(&self) -> bool {
+        self.is_after_lease_look
+    }
+
+    /// The replica's listing, if it has the head of `state`, which may be newer.
     pub fn take_listing(&mut self, state: &DatastoreState) -> Option<(Fence, Listed)> {
         self.lists_replica = false;
         let (listed, head) = (self.listed.take(), state.current()?);
@@ -204,6 +219,9 @@ async fn list_once(
     let newest = listed.iter().rfind(|it| it.parts.contains(&Part::Confirmed));
     let newest = newest.and_then(|it| Some((it.fence, it.writers().next_back()?)));
     let newest = cache.replica_to_list(newest).filter(|&it| Some(it) != likely);
+    let lease_look = cache.lease_look.take().filter(|_| newest.is_some());
+    let waited = OptionFuture::from(lease_look.map(CancellationToken::cancelled_owned)).await;
+    cache.is_after_lease_look = waited.is_some();
     let readings = stream::iter(listed)
         .map(|lineage| read_lineage(datastore, lineage, only_for.is_some(), &cached))
         .buffered(LINEAGES_AT_ONCE)

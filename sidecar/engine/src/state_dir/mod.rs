@@ -300,6 +300,13 @@ impl StateDir {
         saved_table::renumber(&self.records.join(SAVED_TABLE), digest, txid);
     }
 
+    /// The digest of the state that a sync has just returned as `txid`. `None` if the sidecar has
+    /// gone on since, or is Litestream, which leaves an earlier table in place.
+    pub fn digest_of_sync(&self, txid: Txid) -> Option<Digest> {
+        let digest = saved_table::last_digest(&self.records.join(SAVED_TABLE), txid)?;
+        (!self.root.join(LITESTREAM_CACHE).exists()).then_some(digest)
+    }
+
     /// The stamp, if it is about a database file with this status.
     pub(crate) fn stamp(&self, file: FileStatus) -> Option<Stamp> {
         Stamp::parse(&fs::read(self.records.join(STAMP)).ok()?, file)

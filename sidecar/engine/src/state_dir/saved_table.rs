@@ -112,14 +112,22 @@ impl SavedTable {
     }
 }
 
-/// The size and the digest in each record, without reading its entries. `None` if the file is torn.
-fn summaries(file: &File) -> Option<Vec<([u8; 4], Digest)>> {
+/// A record without its entries.
+struct Summary {
+    txid: Option<Txid>,
+    pages: [u8; 4],
+    digest: Digest,
+}
+
+/// `None` if the file is torn.
+fn summaries(file: &File) -> Option<Vec<Summary>> {
     let mut left = file.metadata().ok()?.len().checked_sub(12)?;
     let (from, mut all) = (&mut BufReader::new(file), Vec::new());
     from.seek_relative(12).ok()?;
     while left > 0 {
-        let (_, pages, entries) = (field::<8>(from)?, field(from)?, field(from)?);
-        all.push((pages, Digest(u128::from_be_bytes(field(from)?))));
+        let txid = Txid::new(u64::from_be_bytes(field(from)?));
+        let (pages, entries) = (field(from)?, field(from)?);
+        all.push(Summary { txid, pages, digest: Digest(u128::from_be_bytes(field(from)?)) });
         let bytes = u64::from(u32::from_be_bytes(entries)) * ENTRY_BYTES;
         left = left.checked_sub(32 + bytes)?;
         from.seek_relative(bytes.cast_signed()).ok()?;
@@ -129,13 +137,19 @@ fn summaries(file: &File) -> Option<Vec<([u8; 4], Digest)>> {
 
 pub(super) fn has_record(path: &Path, digest: Digest) -> bool {
     let all = File::open(path).ok().as_ref().and_then(summaries);
-    all.is_some_and(|all| all.iter().any(|it| it.1 == digest))
+    all.is_some_and(|all| all.iter().any(|it| it.digest == digest))
+}
+
+/// The digest in the last record, if that has this TXID.
+pub(super) fn last_digest(path: &Path, txid: Txid) -> Option<Digest> {
+    let last = summaries(&File::open(path).ok()?)?.pop()?;
+    (last.txid == Some(txid)).then_some(last.digest)
 }
 
 /// Appends a record with no entries, if the file is whole and ends in a table with this digest.
 pub(super) fn renumber(path: &Path, digest: Digest, txid: Txid) -> Option<()> {
     let mut file = OpenOptions::new().read(true).append(true).open(path).ok()?;
-    let (pages, _) = summaries(&file)?.pop().filter(|last| last.1 == digest)?;
+    let Summary { pages, .. } = summaries(&file)?.pop().filter(|last| last.digest == digest)?;
     let record = [&txid.get().to_be_bytes()[..], &pages, &[0; 4], &digest.0.to_be_bytes()];
     file.write_all(&record.concat()).ok()
 }

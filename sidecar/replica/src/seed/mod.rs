@@ -13,7 +13,7 @@ use ltx::Header;
 use ltx::digest::Digest;
 use store::{Chunks, Entry, Pace};
 
-use self::increments::{increments, run_to_merge};
+use self::increments::{before_image, run_to_merge};
 use crate::merge::merge;
 use crate::point::header_at;
 use crate::{Catalog, Created, FileId, FileInfo, Level, PlanId, Replica, total_size};
@@ -128,6 +128,7 @@ struct Source {
     header: Header,
     digest: Digest,
     image: FileInfo,
+    before_image: Vec<FileInfo>,
     increments: Vec<FileInfo>,
 }
 
@@ -151,7 +152,8 @@ impl Source {
         if bytes > 2 * header.commit.bytes(header.page_size) + BULK_ALLOWANCE_BYTES {
             return Err(Error::refused("the old replica is much larger than the database"));
         }
-        Ok(Self { header, digest, image: plan[0], increments: increments(&catalog, &plan) })
+        let (before_image, increments) = (before_image(&catalog, &plan), plan[1..].to_vec());
+        Ok(Self { header, digest, image: plan[0], before_image, increments })
     }
 
     async fn steps(&self, parent: &Replica) -> Result<Vec<Step>> {
@@ -163,7 +165,7 @@ impl Source {
             let (header, file) = merge(parent, &files[run.clone()]).await?;
             steps.push(Step::Merge(header, file));
         }
-        let copied = files[..run.start].iter().chain(&files[run.end..]);
+        let copied = self.before_image.iter().chain(&files[..run.start]).chain(&files[run.end..]);
         steps.extend(copied.map(|&file| Step::Copy(file, COMPACTED)));
         Ok(steps)
     }
