@@ -76,8 +76,8 @@ impl Contents for CommitLog {
         Ok(mark::is_commit_log(db)? && schema::has_only_known_tables(db)?)
     }
 
-    fn row_count(&self, db: &Connection) -> Result<Option<RowCount>> {
-        self.is_all_commits(db)?.then(|| mark::row_count(db)).transpose()
+    fn row_count(&self, db: &Connection, earlier: Option<RowCount>) -> Result<Option<RowCount>> {
+        self.is_all_commits(db)?.then(|| mark::row_count(db, earlier)).transpose()
     }
 
     fn has_commits_beyond(&self, old: &Connection, new: &Connection) -> Result<bool> {

@@ -99,13 +99,20 @@ pub fn since(mark: &Mark, db: &Connection) -> Result<Since> {
     Ok(if folded { Since::Compaction } else { Since::Commits })
 }
 
-pub fn row_count(db: &Connection) -> Result<RowCount> {
+pub fn row_count(db: &Connection, earlier: Option<RowCount>) -> Result<RowCount> {
     let number = |sql: &str| db.query_row(sql, [], |row| unsigned(row, 0));
+    let point = number("SELECT point FROM compaction")?;
+    let cursor = number("SELECT coalesce(max(cursor), 0) FROM commits")?;
+    if let Some(earlier) = earlier.filter(|it| it.point == point && it.cursor <= cursor) {
+        let added =
+            number(&format!("SELECT count(*) FROM commits WHERE cursor > {}", earlier.cursor))?;
+        return Ok(RowCount { point, cursor, rows: earlier.rows + added });
+    }
     let mut rows = number("SELECT count(*) FROM commits")?;
     if has_tables(db, &["base_records"])? {
         rows += number("SELECT count(*) FROM base_records")?;
     }
-    Ok(RowCount { point: number("SELECT point FROM compaction")?, rows })
+    Ok(RowCount { point, cursor, rows })
 }
 
 fn has_tables(db: &Connection, tables: &[&str]) -> Result<bool> {

@@ -50,7 +50,9 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
     let is_another_programs = may_hold_unconfirmed_turn(state, local, is_log && mark.cursor > 0);
     let news = match head {
         _ if is_another_programs => None,
-        _ if has_lost_rows => Some("rows were deleted from its log".into()),
+        _ if has_lost_rows && !has_rows_of(turn, head).await? => {
+            Some("rows were deleted from its log".into())
+        }
         None if local.provenance.approved.is_none() => None,
         None => Some("nothing is published yet".into()),
         Some(head) if is_all_commits && head.mark.cursor > 0 => (mark.cursor > head.mark.cursor)
@@ -63,6 +65,15 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
         Some(news) => Ok(Some(refusal(copy, &news))),
         None => approve(copy, contents_of, is_another_programs).await.map(|()| None),
     }
+}
+
+/// Whether a commit log has as many rows as the head. Then those that it lacks were deleted in a turn.
+async fn has_rows_of(turn: TurnContext<'_>, head: Option<&Head>) -> Result<bool> {
+    let Some(head) = head else { return Ok(false) };
+    let (contents_of, request) = (turn.contents_of, turn.request_for_head());
+    let (mut restored, _) = restore_head(turn.datastore, contents_of, head, request, false).await?;
+    let published = restored.inspect(move |db| contents_of(db)?.row_count(db, None)).await?;
+    Ok(published == turn.with_contents(|it, db| it.row_count(db, None)).await?)
 }
 
 /// How the copy's rows and schema differ from those of `head`.

@@ -86,7 +86,10 @@ pub trait Contents: Sync {
     }
 
     /// How many rows hold the history of `db`, if it is all commits.
-    fn row_count(&self, _db: &Connection) -> Result<Option<RowCount>> {
+    ///
+    /// Counting reads much of the log. With an `earlier` count it only adds the commits since, and so
+    /// gives too many if rows were deleted meanwhile.
+    fn row_count(&self, _db: &Connection, _earlier: Option<RowCount>) -> Result<Option<RowCount>> {
         Ok(None)
     }
 
@@ -126,7 +129,15 @@ pub trait Spent: Send {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RowCount {
     pub point: u64,
+    /// Of the newest commit that is counted.
+    pub cursor: u64,
     pub rows: u64,
+}
+
+impl RowCount {
+    pub fn is_below(self, other: Self) -> bool {
+        self.point == other.point && self.rows < other.rows
+    }
 }
 
 /// What a log holds past a mark.

@@ -140,7 +140,10 @@ impl<'a> Update<'a> {
         let replica_root = datastore.root().to_string();
         let position = Position { format: FormatOne, replica_root, lineage_fence, txid };
         let start_hash = state.lineages[&lineage_fence].start_hash.clone();
-        let look = turn.with_contents(|it, db| Ok((it.writer_fence(db)?, it.row_count(db)?)));
+        let counted = local.provenance.approved.as_ref().and_then(|it| it.row_count);
+        let counted = counted.filter(|_| from_here && !is_new_epoch);
+        let look = turn
+            .with_contents(move |it, db| Ok((it.writer_fence(db)?, it.row_count(db, counted)?)));
         let (log_fence, row_count) = look.await?;
         let mut restored = Provenance {
             starts: start_hash.map(|hash| (lineage_fence, hash)).into_iter().collect(),

@@ -79,6 +79,23 @@ impl PageTable {
         }
     }
 
+    /// Takes over every page that was supplied to `other`, which has the same size.
+    pub fn with_pages_of(mut self, other: &Self) -> Self {
+        let is_supplied = |hash: &PageHash| *hash != PageHash::default();
+        for (ours, theirs) in Arc::make_mut(&mut self.blocks).iter_mut().zip(&*other.blocks) {
+            if !ours.iter().any(is_supplied) {
+                theirs.iter().for_each(|&hash| self.digest.add(hash));
+                *ours = theirs.clone();
+                continue;
+            }
+            for (at, &hash) in theirs.iter().enumerate().filter(|it| is_supplied(it.1)) {
+                self.digest.remove(std::mem::replace(&mut Arc::make_mut(ours)[at], hash));
+                self.digest.add(hash);
+            }
+        }
+        self
+    }
+
     pub fn resize(&mut self, pages: PageCount) {
         let (old, new) = (self.pages.0 as usize, pages.0 as usize);
         for index in new..old {

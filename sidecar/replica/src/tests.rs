@@ -41,6 +41,13 @@ fn a_plan_starts_at_the_newest_snapshot_and_a_catch_up_avoids_it() {
 }
 
 #[test]
+fn only_a_catch_up_prefers_an_upload_to_the_file_that_it_was_merged_into() {
+    let files = catalog(&[(9, 1, 1, 100), (0, 2, 2, 1), (1, 2, 2, 9), (0, 3, 3, 1)]);
+    assert_eq!(route(files.plan(txid(3))), [(9, 1, 1), (1, 2, 2), (0, 3, 3)]);
+    assert_eq!(route(files.plan_from(Some(txid(1)), txid(3))), [(0, 2, 2), (0, 3, 3)]);
+}
+
+#[test]
 fn a_failed_plan_says_what_is_missing_and_what_is_near() {
     let files = catalog(&[(9, 1, 2, 1), (1, 3, 6, 1), (0, 9, 9, 1)]);
     let gap = files.plan(txid(9)).unwrap_err();

@@ -132,14 +132,14 @@ pub(super) async fn begin(
             return Err(Error::unavailable(cause).with_code(Code::WriterFenced));
         }
     };
-    let path = copy.db().to_owned();
+    let (path, approved) = (copy.db().to_owned(), copy.state().provenance.approved);
     let prepare = copy.with_contents(*contents_of, move |contents, db| {
         contents.begin_write(db, &path, fence)?;
         let reached = LogPosition { mark: Mark::default(), fence: contents.writer_fence(db)? };
-        Ok((reached, Signature::quick(contents, db, &path)?))
+        let signature = Signature::quick(contents, db, &path, approved.as_ref())?;
+        Ok((reached, signature.or_hashes_of(approved)))
     });
     let (reached, signature) = prepare.await?;
-    let signature = signature.or_hashes_of(copy.state().provenance.approved);
     datastore.clock().reach("turn: lineage settled").await;
 
     let sidecar = waiter.unless_cancelled(sidecars.acquire(lineage.fence)).await?;

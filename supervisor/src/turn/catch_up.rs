@@ -81,7 +81,7 @@ pub(super) async fn stop_sidecars(checkout: &Checkout) -> Result<impl Send + use
 }
 
 /// A failed restore is worth another try only towards a newer head.
-async fn unless_head_moved(
+pub(super) async fn unless_head_moved(
     error: Error,
     checkout: &Checkout,
     seen: &mut Observation,

@@ -7,7 +7,7 @@ use datastore::lease::{self, LeaseStatus};
 use datastore::record::Head;
 use datastore::{Event, changes};
 
-use super::catch_up::{CaughtUp, catch_up};
+use super::catch_up::{CaughtUp, catch_up, unless_head_moved};
 use super::observation::Observation;
 use super::wait::Waiter;
 use super::{Checkout, Options};
@@ -49,12 +49,21 @@ async fn bring_up_to_date(checkout: &Checkout, options: &Options) -> Result<Read
             events(Event::Warning(format!("nothing is published in {root}, and there is no copy")));
         } else if !caught_up.restored && options.local_changes.is_none() {
             let check = changes::check_for_reader(seen.context(checkout), &seen.local);
-            if !waiter.unless_cancelled(check).await? {
-                waiter.pause_for_copy().await?;
-                if seen.is_outdated(checkout) {
-                    waiter.unless_cancelled(seen.refresh(checkout)).await?;
+            match waiter.unless_cancelled(check).await {
+                Ok(true) => {}
+                Ok(false) => {
+                    waiter.pause_for_copy().await?;
+                    if seen.is_outdated(checkout) {
+                        waiter.unless_cancelled(seen.refresh(checkout)).await?;
+                    }
+                    continue;
                 }
-                continue;
+                // The check reads the head's files, which go once another writer has published.
+                Err(error) if error.has_code(Code::RestoreFailed) => {
+                    unless_head_moved(error, checkout, &mut seen, &mut waiter).await?;
+                    continue;
+                }
+                Err(error) => return Err(error),
             }
         }
         return Ok(ReadTurn { head, caught_up });

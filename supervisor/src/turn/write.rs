@@ -357,8 +357,9 @@ impl WriteTurn {
         loop {
             self.lock.check()?;
             let (last, path) = (progress.reached.clone(), copy.db().to_owned());
+            let earlier = progress.acknowledged.as_ref().map_or(&self.at_start, |it| &it.1).clone();
             let look = copy.with_contents(*contents_of, move |it, db| {
-                Ok((Signature::quick(it, db, &path)?, last.advance(it, db, &path)?))
+                Ok((Signature::quick(it, db, &path, Some(&earlier))?, last.advance(it, db, &path)?))
             });
             let (signature, reached) = look.await?;
             let times = signature.times.unwrap_or_else(|| FileTimes::read(copy.db()));

@@ -200,6 +200,26 @@ fn a_reader_whose_lineage_is_collected_reads_its_successor() {
 }
 
 #[test]
+fn a_reader_that_compares_its_copy_with_a_collected_head_reads_the_successor() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::S3);
+    let (proxy, via) = datastore.proxied();
+    add(&sb, "a", &datastore, "one").ok();
+    sb.read_sql(db("reader"), &datastore, LIST_SQL).ok();
+    sql(&sb, db("reader"), "CREATE TABLE gone(x); DROP TABLE gone");
+
+    let rule = proxy.rule(When::method("GET").path("_litestream/"), Fault::HoldBefore);
+    let mut reader = sb.read_sql(db("reader"), &via, LIST_SQL).spawn();
+    rule.wait_hit();
+    reader.signal(Signal::SIGSTOP);
+    add(&sb, "b", &datastore, "two").ok();
+    wait_for_lineages(&datastore, &[2]);
+    drop(rule);
+    reader.signal(Signal::SIGCONT);
+    assert_eq!(reader.wait().assert_ok().stdout.trim(), "one two");
+}
+
+#[test]
 fn a_slow_reader_never_installs_a_head_older_than_the_copy() {
     let sb = Sandbox::new();
     let datastore = sb.backend(Kind::S3);

@@ -82,6 +82,16 @@ fn a_commit_log_is_judged_by_its_commits() {
     put(&sb, COPY, &datastore).run().assert_code(1).assert_says("rows were deleted from its log");
     put(&sb, COPY, &datastore).args(["--local-changes=discard"]).ok();
 
+    // Rows that a turn deletes are published, and so are no local change afterwards.
+    let in_a_turn = "DELETE FROM commits WHERE cursor = 2";
+    let other = sb.backend(Kind::Folder);
+    for _ in 0..3 {
+        put(&sb, "c", &other).ok();
+    }
+    sb.write_sql(db("c"), &other, in_a_turn).ok();
+    shut_down(&sb, "c");
+    sb.write_sql(db("c"), &other, "SELECT 1").ok();
+
     // A turn of swamp's own continues the lineage at the next fence, commits, and fails to confirm.
     let path = sb.path(format!("{COPY}/.app.db-replication/lineage.json"));
     let mut writing: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();

@@ -24,6 +24,14 @@ use crate::support::{Kind, Sandbox, Tool};
 
 const SEEDS: Range<u64> = 0..300;
 
+/// The limits that the manual states. Each may be met in one seed of 200.
+const EXCUSED: [&str; 4] = [
+    replicate::FALSE_ALARM,
+    replicate::TAGGED_BURIAL,
+    replicate::LATE_UPLOAD,
+    turns::OLDER_AFTER_KILL,
+];
+
 /// What the seeds must reach between them, besides a crash at every named point that they pass.
 const MUST_REACH: &[&str] = &[
     "a turn is acknowledged",
@@ -129,7 +137,7 @@ fn the_promises_hold_in_every_seed() {
     assert!(failures.is_empty(), "`scripts/simulate --seed {}` shows how", failures[0]);
 
     if count >= SEEDS.count() {
-        for excused in [replicate::FALSE_ALARM, replicate::TAGGED_BURIAL] {
+        for excused in EXCUSED {
             let times = reached.get(excused).copied().unwrap_or(0);
             assert!(times <= count as u64 / 200, "{times} times in {count} seeds, {excused}");
         }

@@ -61,11 +61,17 @@ pub struct Signature {
 }
 
 impl Signature {
-    /// The evidence that costs no pass over the database.
-    pub fn quick(contents: &dyn Contents, db: &Connection, path: &Path) -> Result<Self> {
+    /// The evidence that costs no pass over the database. `earlier` is of a state that led to this one.
+    pub fn quick(
+        contents: &dyn Contents,
+        db: &Connection,
+        path: &Path,
+        earlier: Option<&Self>,
+    ) -> Result<Self> {
         let times = FileTimes::settle(path);
         let mark = contents.is_all_commits(db)?.then(|| contents.mark(db)).transpose()?;
-        Ok(Self { mark, row_count: contents.row_count(db)?, times, ..Self::default() })
+        let row_count = contents.row_count(db, earlier.and_then(|it| it.row_count))?;
+        Ok(Self { mark, row_count, times, ..Self::default() })
     }
 
     /// Adds the hashes of an earlier state, for the case that nothing has been committed since.
@@ -74,15 +80,15 @@ impl Signature {
         Self { digest, fingerprint, ..self }
     }
 
-    /// Whether rows were deleted from a commit log since, which its mark need not show.
+    /// Whether rows may have been deleted from a commit log since, which its mark need not show.
     pub fn has_lost_rows(&self, contents: &dyn Contents, db: &Connection) -> Result<bool> {
-        let counts = self.row_count.zip(contents.row_count(db)?);
-        Ok(counts.is_some_and(|(then, now)| now.point == then.point && now.rows < then.rows))
+        let counts = self.row_count.zip(contents.row_count(db, None)?);
+        Ok(counts.is_some_and(|(then, now)| now.is_below(then)))
     }
 
     /// With evidence that outlasts a checkpoint.
     pub fn lasting(contents: &dyn Contents, db: &Connection, path: &Path) -> Result<Self> {
-        let mut signature = Self::quick(contents, db, path)?;
+        let mut signature = Self::quick(contents, db, path, None)?;
         if signature.mark.is_none() {
             signature.fingerprint = local_hashes(path)?.map(|it| it.fingerprint.to_string());
         }

@@ -86,8 +86,7 @@ impl Installed<'_> {
             state_dir.remove_litestream_cache()?;
             let saved = SavedTable { txid, table: assembly.table.clone() };
             let appended = records.saved.take().and_then(|(old, budget)| {
-                let budget = budget.filter(|_| old.page_size() == saved.table.page_size())?;
-                budget.append(&saved, &saved.table.differing_from(&old).collect::<Vec<_>>())
+                budget?.append(&saved, &saved.table.differing_from(&old).collect::<Vec<_>>())
             });
             appended.map_or_else(|| state_dir.save_table(&saved), Ok)?;
         }

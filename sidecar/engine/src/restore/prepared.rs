@@ -301,9 +301,14 @@ impl Prepared {
             (state.table.digest(), records.receipt_of(state).map(|receipt| receipt.header))
         };
         let Assembler { replica, catalog, .. } = &self.assembler;
-        if self.fingerprints().0 == Some(self.fingerprints().1)
-            || self.assembly.headers.iter().any(|header| header.digest == Some(digest))
-        {
+        if self.fingerprints().0 == Some(self.fingerprints().1) {
+            return Ok(true);
+        }
+        // Such an upload may have landed late, below the files of a writer that went on without it.
+        if self.request.state_dir.is_unanswered(digest) {
+            return Ok(false);
+        }
+        if self.assembly.headers.iter().any(|header| header.digest == Some(digest)) {
             return Ok(true);
         }
         match receipt {

@@ -275,6 +275,12 @@ impl StateDir {
         }
     }
 
+    /// Whether a sidecar has sent this state, and never learnt that it was stored.
+    pub(crate) fn is_unanswered(&self, digest: Digest) -> bool {
+        self.origins().iter().any(|it| (it.event, it.digest) == (Event::Captured, digest))
+            && !saved_table::has_record(&self.records.join(SAVED_TABLE), digest)
+    }
+
     pub(crate) fn unpin_tables(&self) -> Result<()> {
         files::remove(&self.records.join(PINNED_TABLES))
     }

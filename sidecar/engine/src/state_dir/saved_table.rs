@@ -12,9 +12,12 @@
 //! page, by which admission knows an older copy of the database.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::thread;
 
+use base::sys::fs::FileExt;
 use base::{Context, PageCount, PageSize, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
 use ltx::page_table::PageTable;
@@ -22,6 +25,7 @@ use ltx::page_table::PageTable;
 const MAGIC: [u8; 8] = *b"SSPAGES1";
 const ENTRY_BYTES: u64 = 20;
 const ENTRIES_AT_ONCE: u32 = 4096;
+const TWO_THREADS_ENTRIES_MIN: u32 = 32 << 10;
 /// Appended records may grow to the size of the table, or to this.
 const APPENDED_BYTES_MIN: u64 = 256 << 10;
 /// More entries than this are not appended on the path of an acknowledgement.
@@ -39,6 +43,46 @@ fn field<const N: usize>(from: &mut impl Read) -> Option<[u8; N]> {
     from.read_exact(&mut bytes).ok().map(|()| bytes)
 }
 
+/// Sets the pages of the next `count` entries, and tells `note` of each.
+fn read_entries(
+    mut read: impl FnMut(&mut [u8]) -> io::Result<()>,
+    count: u32,
+    table: &mut PageTable,
+    mut note: impl FnMut(Pgno),
+) -> Option<()> {
+    let (mut bytes, mut hashes) = (Vec::new(), Vec::new());
+    for start in (0..count).step_by(ENTRIES_AT_ONCE as usize) {
+        bytes.resize((count - start).min(ENTRIES_AT_ONCE) as usize, [0; ENTRY_BYTES as usize]);
+        read(bytes.as_flattened_mut()).ok()?;
+        hashes.clear();
+        for &[a, b, c, d, hash @ ..] in &bytes {
+            let page = Pgno::new(u32::from_be_bytes([a, b, c, d]));
+            let page = page.filter(|&it| table.pages().holds(it))?;
+            hashes.push((page, PageHash(u128::from_be_bytes(hash))));
+            note(page);
+        }
+        table.set_all(&hashes);
+    }
+    Some(())
+}
+
+/// The same into a blank table, on two threads. Most of the time goes into getting its memory.
+fn read_in_halves(from: &mut BufReader<File>, count: u32, table: &mut PageTable) -> Option<()> {
+    let (start, file) = (from.stream_position().ok()?, from.get_ref());
+    let read = |entries: Range<u32>| {
+        let (mut part, mut at) = (table.clone(), start + u64::from(entries.start) * ENTRY_BYTES);
+        let next =
+            |bytes: &mut [u8]| file.read_exact_at(bytes, at).map(|()| at += bytes.len() as u64);
+        read_entries(next, entries.end - entries.start, &mut part, drop).map(|()| part)
+    };
+    let (first, second) = thread::scope(|scope| {
+        let second = scope.spawn(|| read(count / 2..count));
+        read(0..count / 2).zip(second.join().expect("reading does not panic"))
+    })?;
+    *table = first.with_pages_of(&second);
+    from.seek_relative((u64::from(count) * ENTRY_BYTES).cast_signed()).ok()
+}
+
 impl SavedTable {
     /// The last record's table, and the room to append to the file unless its end is torn. `visit`
     /// sees the table after each record. `None` if the file is missing or damaged.
@@ -53,7 +97,6 @@ impl SavedTable {
         field(from).filter(|magic| *magic == MAGIC)?;
         let mut table = PageTable::new(PageSize::new(u32::from_be_bytes(field(from)?))?);
         let (mut newest, mut changed) = (None, Vec::new());
-        let (mut bytes, mut hashes) = (Vec::new(), Vec::new());
         while left >= 32 {
             let txid = Txid::new(u64::from_be_bytes(field(from)?))?;
             let pages = PageCount(u32::from_be_bytes(field(from)?));
@@ -67,27 +110,17 @@ impl SavedTable {
             }
             table.resize(pages);
             changed.clear();
-            for start in (0..entries).step_by(ENTRIES_AT_ONCE as usize) {
-                bytes.resize(
-                    (entries - start).min(ENTRIES_AT_ONCE) as usize,
-                    [0; ENTRY_BYTES as usize],
-                );
-                from.read_exact(bytes.as_flattened_mut()).ok()?;
-                hashes.clear();
-                for &[a, b, c, d, hash @ ..] in &bytes {
-                    let page = Pgno::new(u32::from_be_bytes([a, b, c, d]))
-                        .filter(|&it| pages.holds(it))?;
-                    hashes.push((page, PageHash(u128::from_be_bytes(hash))));
-                }
-                table.set_all(&hashes);
-                if newest.is_some() {
-                    changed.extend(hashes.iter().map(|entry| entry.0));
-                }
+            if newest.is_none() && entries >= TWO_THREADS_ENTRIES_MIN {
+                read_in_halves(from, entries, &mut table)?;
+            } else {
+                let note = |page| changed.extend(newest.map(|_| page));
+                read_entries(|bytes| from.read_exact(bytes), entries, &mut table, note)?;
             }
             newest = Some((table.digest() == digest).then_some(txid)?);
             visit(txid, &table, &changed);
         }
-        Some((Self { txid: newest?, table }, (left == 0).then_some(AppendBudget { path, end })))
+        let budget = AppendBudget { path, end, page_size: table.page_size() };
+        Some((Self { txid: newest?, table }, (left == 0).then_some(budget)))
     }
 
     /// Writes the file afresh. With the `previous` table in it, the last step stays known.
@@ -108,7 +141,7 @@ impl SavedTable {
             fs::rename(unfinished, &path).map(|()| end)
         };
         let end = write().during(|| format!("write {}", path.display()))?;
-        Ok(AppendBudget { path, end })
+        Ok(AppendBudget { path, end, page_size: size })
     }
 }
 
@@ -175,13 +208,17 @@ pub(crate) struct AppendBudget {
     path: PathBuf,
     /// The file's length, by which we know that nobody has replaced it.
     end: u64,
+    /// Of every record in the file.
+    page_size: PageSize,
 }
 
 impl AppendBudget {
     /// One small write. `None` means that the file must be written afresh.
     pub fn append(self, saved: &SavedTable, changed: &[Pgno]) -> Option<Self> {
         let whole = u64::from(saved.table.pages().0) * ENTRY_BYTES;
-        if changed.len() > APPENDED_ENTRIES_MAX || self.end > whole + whole.max(APPENDED_BYTES_MIN)
+        if saved.table.page_size() != self.page_size
+            || changed.len() > APPENDED_ENTRIES_MAX
+            || self.end > whole + whole.max(APPENDED_BYTES_MIN)
         {
             return None;
         }
@@ -241,6 +278,31 @@ mod tests {
         }
         loaded.dedup();
         assert_eq!(loaded, states);
+    }
+
+    #[test]
+    fn a_table_of_another_page_size_is_not_appended() {
+        let dir = tempfile::tempdir().unwrap();
+        history(dir.path());
+        let (saved, budget) = SavedTable::read(dir.path().join("pages"), |_, _, _| ()).unwrap();
+        let mut table = PageTable::new(PageSize::new(4096).unwrap());
+        table.set(Pgno::FIRST, PageHash::of(Pgno::FIRST, b"larger"));
+        let resized = SavedTable { txid: saved.txid.next(), table };
+        assert!(budget.unwrap().append(&resized, &[Pgno::FIRST]).is_none());
+    }
+
+    #[test]
+    fn a_large_table_loads_as_it_was_saved() {
+        let dir = tempfile::tempdir().unwrap();
+        // With this page size, the lock page is among them.
+        let mut table = PageTable::new(PageSize::new(65536).unwrap());
+        table.resize(PageCount(TWO_THREADS_ENTRIES_MIN + 777));
+        table.page_numbers().for_each(|it| table.set(it, PageHash::of(it, b"first")));
+        let first = SavedTable { txid: Txid::FIRST, table: table.clone() };
+        table.set(Pgno::FIRST, PageHash::of(Pgno::FIRST, b"second"));
+        let second = SavedTable { txid: Txid::FIRST.next(), table };
+        second.write(dir.path().join("pages"), Some(&first)).unwrap();
+        assert!(load(dir.path()).unwrap().table == second.table);
     }
 
     #[test]

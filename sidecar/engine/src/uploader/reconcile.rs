@@ -94,12 +94,14 @@ async fn bring_to(
     files: &Catalog,
 ) -> Result<Option<PageTable>> {
     let mut table = known.table.clone();
+    if newest.page_size != table.page_size() {
+        return Ok(None);
+    }
     if newest.digest == Some(table.digest()) {
         return Ok(Some(table));
     }
     let onward = files.plan_from(Some(known.txid), newest.max).unwrap_or_default();
     if newest.digest.is_none()
-        || newest.page_size != table.page_size()
         || onward.is_empty()
         || total_size(&onward) > newest.commit.bytes(newest.page_size)
     {

@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
+use replica::timeline::State;
+use replica::{FileInfo, Level};
 
 use crate::simulation::bucket::{Judge, Objects};
 use crate::simulation::history::{Commit, History};
@@ -13,9 +15,11 @@ use crate::simulation::process::Process;
 use crate::simulation::world::{Breach, Promise, World, lock, seconds};
 
 pub const PREFIX: &str = "app/";
-/// The two errors of admission that no evidence can prevent. They are excused only while they are rare.
+/// The errors that no evidence can prevent. They are excused only while they are rare.
 pub const FALSE_ALARM: &str = "commits make a database look like an older copy";
 pub const TAGGED_BURIAL: &str = "a copy with no state folder replaces a tagged state";
+pub const LATE_UPLOAD: &str =
+    "an old point rests on an upload that landed after its name was freed";
 /// A lost file can do its harm this much later, when a late deletion takes what stood in for it.
 const LOSS_ECHO: Duration = seconds(180);
 
@@ -28,6 +32,8 @@ pub struct Ledger {
     newest: u64,
     /// What each TXID restored while it was the newest.
     points: BTreeMap<u64, Commit>,
+    /// The TXIDs whose name in level 0 was freed, and then taken by a late request.
+    landed_late: BTreeSet<u64>,
     /// The commit that was acknowledged at each TXID.
     acknowledged_at: BTreeMap<u64, Commit>,
     /// The host and pid of each process that has sent the newest TXID's pages under that TXID.
@@ -42,6 +48,8 @@ pub struct Ledger {
     /// The pages of the replica's newest state, and each version that a page has had.
     image: Image,
     versions: BTreeSet<(usize, Bytes)>,
+    /// The newest TXID when a commit last made the database look like an older copy.
+    looked_older_at: Option<u64>,
 }
 
 pub struct Court {
@@ -83,6 +91,16 @@ impl Court {
         lock(&self.ledger).acknowledged_at.insert(txid, commit);
     }
 
+    /// Whether the state is built from such a late file, as an old one may be. It is counted if so.
+    pub fn rests_on_late_upload(&self, state: &State) -> bool {
+        let is_late = |file: &FileInfo| {
+            file.id.level == Level::ZERO
+                && lock(&self.ledger).landed_late.contains(&file.id.max.get())
+        };
+        let is_old = state.txid.get() < lock(&self.ledger).newest;
+        (is_old && state.plan.iter().any(is_late)).then(|| self.world.count(LATE_UPLOAD)).is_some()
+    }
+
     /// A point must restore what its TXID did when it was new, with all that was acknowledged at it.
     pub fn check_point(&self, txid: u64, found: Commit) -> Result<(), Breach> {
         let (history, ledger) = (lock(&self.world.history), lock(&self.ledger));
@@ -119,9 +137,23 @@ impl Court {
         }
     }
 
+    /// Admission may have seen this state, and a refusal stands when the next commit has hidden why.
+    pub fn note_looks(&self, database: &Image) {
+        if self.looks_older(database) {
+            let mut ledger = lock(&self.ledger);
+            ledger.looked_older_at = Some(ledger.newest);
+        }
+    }
+
+    /// Whether the database has looked older at any time since the newest upload.
+    pub fn has_looked_older(&self) -> bool {
+        let ledger = lock(&self.ledger);
+        ledger.looked_older_at == Some(ledger.newest)
+    }
+
     /// Whether a page of rows or keys is as it was in an earlier state of the replica and not in the
     /// newest, or a VACUUM has rebuilt them all. An older copy looks like that, and commits can too.
-    pub fn looks_older(&self, database: &Image) -> bool {
+    fn looks_older(&self, database: &Image) -> bool {
         let ledger = lock(&self.ledger);
         let is_interior = |page: &Bytes| matches!(page[0], 2 | 5);
         let schema_cookie = |image: &Image| image.first().map(|page| page.slice(40..44));
@@ -260,6 +292,12 @@ impl Judge for Court {
         }
         let none = Files::default();
         let files = objects.replicas.get(PREFIX).unwrap_or(&none);
+        if let Some((_, name)) = Name::of_key(key).filter(|it| files.0.contains_key(&it.1)) {
+            let mut ledger = lock(&self.ledger);
+            if name.level == 0 && name.max < ledger.newest {
+                ledger.landed_late.insert(name.max);
+            }
+        }
         by.inspect(|by| self.excuse_burial(objects, files, by));
         self.world.require(self.look(files, by));
     }

@@ -18,7 +18,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
 use self::judge::{Court, PREFIX};
-pub use self::judge::{FALSE_ALARM, TAGGED_BURIAL};
+pub use self::judge::{FALSE_ALARM, LATE_UPLOAD, TAGGED_BURIAL};
 use self::server::{Order, Server};
 use super::bucket::Bucket;
 use super::history::{Commit, observe, unreadable};

@@ -59,13 +59,24 @@ impl Scene {
 
     /// Whether the error refuses a database that only its own commits make look like an older copy.
     pub fn is_false_alarm(&self, db: &Path, error: &base::Error) -> bool {
-        let is_false = matches!(self.hazard, Hazard::Nothing | Hazard::LostFiles)
-            && error.has_code(Code::ReplicaWouldBeBuried)
-            && pages_of(db).is_ok_and(|pages| self.court.looks_older(&pages));
+        let is_refused = error.has_code(Code::ReplicaWouldBeBuried);
+        if let Some(db) = observe(db).ok().filter(|_| is_refused) {
+            self.note_looks(&db);
+        }
+        let is_false = is_refused && self.court.has_looked_older();
         if is_false {
             self.world.count(FALSE_ALARM);
         }
         is_false
+    }
+
+    /// Under the other hazards a refusal may be right, and needs no excuse.
+    fn note_looks(&self, db: &Connection) {
+        if matches!(self.hazard, Hazard::Nothing | Hazard::LostFiles)
+            && let Ok(pages) = pages_of(db)
+        {
+            self.court.note_looks(&pages);
+        }
     }
 
     fn report(&self, process: &Process, error: &base::Error) {
@@ -82,8 +93,7 @@ impl Scene {
     }
 }
 
-fn pages_of(db: &Path) -> rusqlite::Result<Image> {
-    let db = observe(db)?;
+fn pages_of(db: &Connection) -> rusqlite::Result<Image> {
     let mut pages = db.prepare("SELECT data FROM sqlite_dbpage")?;
     pages.query_map([], |row| row.get::<_, Vec<u8>>(0).map(Into::into))?.collect()
 }
@@ -131,6 +141,7 @@ impl Server {
         let world = self.scene.world.clone();
         let (expected, commit) = (self.tip, commit_sql(&world, self.app())?);
         self.tip = commit;
+        self.scene.clone().note_looks(self.app());
         let parent = lock(&world.history).state(commit).parent;
         self.check_nothing_lost(expected, parent).map(|()| commit)
     }

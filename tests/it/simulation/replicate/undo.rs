@@ -29,7 +29,11 @@ pub async fn audit(scene: &Scene) -> bool {
                 scene.world.count("the history has a gap");
                 continue;
             };
-            match read(timeline.state(&point).await?, &cache).await {
+            let state = timeline.state(&point).await?;
+            if scene.court.rests_on_late_upload(&state) {
+                continue;
+            }
+            match read(state, &cache).await {
                 Err(error) if error.has_code(Code::PointExpired) => {}
                 image => check(scene, &point.id, image?, "a listed point is read"),
             }
@@ -87,7 +91,8 @@ async fn any_point(scene: &Scene, timeline: &Plain) -> Result<Option<Found>> {
     if all.is_empty() {
         return Ok(None);
     }
-    resolve(timeline, &scene.world.pick(&all), jiff::Timestamp::MAX).await.map(Some)
+    let found = resolve(timeline, &scene.world.pick(&all), jiff::Timestamp::MAX).await?;
+    Ok(Some(found).filter(|it| !scene.court.rests_on_late_upload(&it.state)))
 }
 
 /// The application makes no commit meanwhile, since it would wait for the write lock in real time.
@@ -110,7 +115,11 @@ pub async fn roll_back(scene: &Scene, server: &mut Server) -> Result<(), Breach>
         server.order(super::Order::Sync);
         Ok(())
     };
-    let done = run(scene, &process, rolling.run(hurry)).await;
+    let excuse = |error| match scene.is_false_alarm(&server.db, &error) {
+        true => Error::unavailable(error),
+        false => error,
+    };
+    let done = run(scene, &process, async { rolling.run(hurry).await.map_err(excuse) }).await;
     // Whatever it has left running goes with it.
     process.kill("it exits");
     tokio::time::sleep(world.millis(1..5)).await;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use base::{Code, Error};
 use commit_log::Author;
 use datastore::changes::LocalChanges;
+use datastore::copy::TurnLock;
 use datastore::undo::Undo;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig;
@@ -21,6 +22,9 @@ use crate::simulation::world::{Breach, Promise, lock, seconds};
 
 /// A breach, or else what the command tells its user.
 type Told = Result<base::Result<()>, Breach>;
+
+/// It cannot be told from the changes of that write.
+pub const OLDER_AFTER_KILL: &str = "an older file is read after a write was killed";
 
 /// The result is `None` if the process died.
 pub fn start(site: &Arc<Site>, role: Role) -> JoinHandle<Option<base::Result<()>>> {
@@ -95,6 +99,15 @@ impl Command {
             }
             Err(error) => return Ok(Err(error)),
         };
+        let is_unfinished = TurnLock::unfinished_turn(site.copy.shared_dir()).is_some();
+        if is_unfinished
+            && !site.is_log
+            && lock(&site.changes).is_older_file
+            && site.tip_from(acknowledged, process).is_err()
+        {
+            site.world.count(OLDER_AFTER_KILL);
+            return Ok(Ok(()));
+        }
         let tip = site.tip_from(acknowledged, process)?;
         site.world.count("a read");
         self.count_restore(turn.caught_up.restored, before, tip);

@@ -17,6 +17,7 @@ use store::Backend;
 use supervisor::turn::Checkout;
 use tokio::time::sleep;
 
+pub use self::commands::OLDER_AFTER_KILL;
 use self::judge::Court;
 use self::site::{Scene, Site};
 use super::bucket::Bucket;

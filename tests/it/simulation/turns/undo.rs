@@ -18,6 +18,9 @@ use crate::simulation::process::{Process, Role};
 use crate::simulation::workload::{Log, version_of};
 use crate::simulation::world::{Breach, Promise, lock, seconds, stuck};
 
+const NEWEST_CREATED_AT: &str = "SELECT max(value ->> '$.metadata.createdAt')
+    FROM json_each((SELECT body FROM commits ORDER BY cursor DESC LIMIT 1), '$.ops')";
+
 /// A breach, or else what the command tells its user.
 type Told<T> = base::Result<Result<T, Breach>>;
 
@@ -144,12 +147,16 @@ pub async fn roll_back(
             return Err(breach(format!("a rollback to {old} leaves {:?}", rows.keys())));
         }
         let log = Log::new(process, copy.db(), datastore.store().clone());
+        // It may have paused since it dated its versions.
+        let created: Option<String> =
+            db.query_row(NEWEST_CREATED_AT, [], |row| row.get(0)).map_err(unreadable)?;
+        let created = created.map(|text| text.parse().expect("a time"));
         let commit = log.record(|state, _| {
             for (name, version) in
                 rows.keys().filter(|it| !state.rows.contains_key(*it)).map(|it| version_of(it))
             {
                 world.count("a rollback restates a version");
-                state.puts.push((name.into(), version.get(), process.now()));
+                state.puts.push((name.into(), version.get(), created.expect("it has a version")));
             }
             state.puts.sort();
             state.rows = rows;

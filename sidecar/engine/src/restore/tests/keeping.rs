@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use base::Code;
 
 use super::*;
+use crate::state_dir::{Event, Origin};
 
 impl World {
     async fn catch_up(&self, keep: Keep) -> Restored {
@@ -37,6 +38,18 @@ async fn only_a_proven_state_of_the_replica_goes_unkept() {
     let kept = world.catch_up(Keep::UnlessInReplica).await.kept.unwrap();
     assert!(bytes(&kept) == world.history.states[1]);
     assert_eq!(kept_copies(&world.copy()).len(), 2);
+}
+
+#[tokio::test]
+async fn a_state_whose_upload_was_never_answered_is_kept() {
+    let mut world = World::new(100).await;
+    world.steps(2).await;
+    fs::write(world.copy(), &world.history.states[1]).unwrap();
+    let digest = local_hashes(&world.copy()).unwrap().unwrap().digest;
+    let sent = Origin { event: Event::Captured, digest, ..Origin::NONE };
+    StateDir::beside(&world.copy()).note_origin(sent, 1);
+    let kept = world.catch_up(Keep::UnlessInReplica).await.kept.unwrap();
+    assert!(bytes(&kept) == world.history.states[1]);
 }
 
 #[tokio::test]
