@@ -3,7 +3,7 @@
 use base::{Context, Error, Result};
 use datastore::contents::{Claim, RowCount, Since};
 use datastore::mark::{Mark, MarkedCommit};
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::{Connection, OptionalExtension, Row};
 
 use crate::log::unsigned;
 use crate::schema::is_blank;
@@ -100,19 +100,30 @@ pub fn since(mark: &Mark, db: &Connection) -> Result<Since> {
 }
 
 pub fn row_count(db: &Connection, earlier: Option<RowCount>) -> Result<RowCount> {
-    let number = |sql: &str| db.query_row(sql, [], |row| unsigned(row, 0));
-    let point = number("SELECT point FROM compaction")?;
-    let cursor = number("SELECT coalesce(max(cursor), 0) FROM commits")?;
-    if let Some(earlier) = earlier.filter(|it| it.point == point && it.cursor <= cursor) {
-        let added =
-            number(&format!("SELECT count(*) FROM commits WHERE cursor > {}", earlier.cursor))?;
-        return Ok(RowCount { point, cursor, rows: earlier.rows + added });
+    let point = db.query_row("SELECT point FROM compaction", [], |row| unsigned(row, 0))?;
+    // One statement, so that the count and the cursor are of one state.
+    let count = |rows: &str| {
+        let sql = format!("SELECT {rows}, (SELECT max(cursor) FROM commits)");
+        let read = |row: &Row| Ok(RowCount { point, rows: unsigned(row, 0)?, cursor: row.get(1)? });
+        Result::<_>::Ok(db.query_row(&sql, [], read)?)
+    };
+    if let Some(RowCount { cursor: Some(last), rows, .. }) = earlier.filter(|it| it.point == point)
+    {
+        let now = count(&format!("{rows} + (SELECT count(*) FROM commits WHERE cursor > {last})"))?;
+        if now.cursor >= Some(last) {
+            return Ok(now);
+        }
     }
-    let mut rows = number("SELECT count(*) FROM commits")?;
-    if has_tables(db, &["base_records"])? {
-        rows += number("SELECT count(*) FROM base_records")?;
+    match has_tables(db, &["base_records"])? {
+        true => count("(SELECT count(*) FROM commits) + (SELECT count(*) FROM base_records)"),
+        false => count("(SELECT count(*) FROM commits)"),
     }
-    Ok(RowCount { point, cursor, rows })
+}
+
+/// Whether a log that goes on from `old` has lost some of its rows, other than by compaction.
+pub fn lacks_rows_of(db: &Connection, old: &Connection) -> Result<bool> {
+    Ok(is_held_by(&read(old)?, db)?
+        && row_count(db, None)?.is_below(row_count(db, Some(row_count(old, None)?))?))
 }
 
 fn has_tables(db: &Connection, tables: &[&str]) -> Result<bool> {

@@ -51,7 +51,10 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
     let news = match head {
         _ if is_another_programs => None,
         _ if has_lost_rows && !has_rows_of(turn, head).await? => {
-            Some("rows were deleted from its log".into())
+            return Ok(Some(refusal(copy, "rows were deleted from its log").with_hint(
+                "--local-changes=discard goes back to the published state, and keeps this file as \
+                 a copy. Publishing it would damage the log for every checkout",
+            )));
         }
         None if local.provenance.approved.is_none() => None,
         None => Some("nothing is published yet".into()),

@@ -130,7 +130,7 @@ pub trait Spent: Send {
 pub struct RowCount {
     pub point: u64,
     /// Of the newest commit that is counted.
-    pub cursor: u64,
+    pub cursor: Option<i64>,
     pub rows: u64,
 }
 

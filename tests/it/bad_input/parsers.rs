@@ -1,4 +1,4 @@
-//! What must hold of each parser on any bytes at all. The package in `fuzz/` includes this file.
+//! What must hold of each parser on any bytes at all. The package in `tests/fuzz/` includes this file.
 
 use std::io::{self, Read, Seek, Write};
 use std::sync::Arc;
@@ -10,14 +10,18 @@ use commit_log::format::Commit;
 use commit_log::rules::{Mode, State};
 use commit_log::snapshot;
 use daemon::config::{Config, Variables, format_duration, parse_duration};
+use datastore::history::PointId;
+use datastore::queue::Queue;
 use datastore::record::{self, Confirmation, Head, Heartbeat, LeaseRecord, Start};
 use datastore::{Marker, Root};
 use engine::wal::{Frames, Index};
 use ltx::digest::PageHash;
 use replica::generations::{Generations, Replay};
+use replica::timeline::{Moment, Wanted};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use store::Location;
+use store::encryption::{Envelope, KeyText, seal};
 
 pub struct Parser {
     pub name: &'static str,
@@ -27,7 +31,7 @@ pub struct Parser {
     pub check: fn(&[u8]) -> bool,
 }
 
-pub const PARSERS: [Parser; 9] = [
+pub const PARSERS: [Parser; 11] = [
     Parser { name: "ltx", samples: ltx_files, check: ltx_file },
     Parser { name: "wal", samples: wals, check: wal },
     Parser { name: "generation", samples: generations, check: generation },
@@ -41,6 +45,8 @@ pub const PARSERS: [Parser; 9] = [
         check: config,
     },
     Parser { name: "commit", samples: || lines(include_str!("samples/commits")), check: commit },
+    Parser { name: "point", samples: || lines(include_str!("samples/points")), check: point },
+    Parser { name: "keys", samples: key_texts, check: keys },
 ];
 
 fn lines(text: &str) -> Vec<Vec<u8>> {
@@ -72,6 +78,11 @@ fn ltx_files() -> Vec<Vec<u8>> {
 
 /// An accepted file has whole pages, in order, and none past the end of its database.
 fn ltx_file(input: &[u8]) -> bool {
+    if let Ok(index) = ltx::index::Index::parse(input, input.len() as u64) {
+        let (all, first) = (index.records(), index.find(Pgno::FIRST));
+        assert!(all.start <= all.end && all.end < input.len() as u64);
+        assert!(first.is_none_or(|first| first.start == all.start && first.end <= all.end));
+    }
     let Ok((header, pages, content)) = ltx::decode(Bytes::copy_from_slice(input)) else {
         return false;
     };
@@ -268,4 +279,43 @@ fn commit(input: &[u8]) -> bool {
         assert_eq!((&reread.names, &reread.records), (&state.names, &state.records));
     }
     commit.is_some() || state.is_some()
+}
+
+/// A moment in the past is not after now, and an id or a ticket reads back as it is written.
+fn point(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input).into_owned();
+    if let Ok(ago @ Moment::Ago(_)) = text.parse() {
+        assert!(ago.at(Default::default()) <= Default::default());
+    }
+    if let Some(id) = PointId::parse(&text) {
+        assert_eq!(PointId::parse(&id.to_string()), Some(id));
+    }
+    let queue = Queue::parse(std::slice::from_ref(&text));
+    assert!(queue.tickets().iter().all(|ticket| ticket.to_string() == text));
+    let wanted = text.parse::<Wanted>();
+    wanted.inspect_err(|error| assert!(!error.message.contains(char::is_control))).is_ok()
+}
+
+const IDENTITY: &str = "AGE-SECRET-KEY-1HVUGAGXY6DEU83WMTF7XVMLN89Y3YTGL6KUCCKTGHNZL428MGFWQLLU3CL";
+
+fn key_texts() -> Vec<Vec<u8>> {
+    let recipient = "age1uakkx8emul95qltmppm83x5w3ef6gh6e52smjn3vgxukhymqcums232twn";
+    let keys = KeyText::Identities.parse(IDENTITY).unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let file = runtime.block_on(seal(&keys, Bytes::from_static(b"content"))).unwrap();
+    vec![format!("# public key: {recipient}\n{IDENTITY}\n").into(), recipient.into(), file.into()]
+}
+
+/// As a key file or the start of an encrypted file. No error repeats the secret key.
+fn keys(input: &[u8]) -> bool {
+    let is_accepted = |outcome: base::Result<bool>| {
+        let secret = &IDENTITY[IDENTITY.len() - 20..];
+        outcome.inspect_err(|error| assert!(!error.to_string().contains(secret))) == Ok(true)
+    };
+    let text = String::from_utf8_lossy(input);
+    let as_keys = [KeyText::Identities, KeyText::Recipients]
+        .map(|half| is_accepted(half.parse(&text).map(|keys| !keys.is_empty())));
+    let ours = KeyText::Identities.parse(IDENTITY).unwrap();
+    let as_file = Envelope::of(&ours, input, input.len() as u64).map(|it| it.is_some());
+    is_accepted(as_file) || as_keys.contains(&true)
 }

@@ -88,7 +88,10 @@ fn a_commit_log_is_judged_by_its_commits() {
     for _ in 0..3 {
         put(&sb, "c", &other).ok();
     }
+    sb.sidecar(["tag", "whole", "--replica", &other.url()]).ok();
     sb.write_sql(db("c"), &other, in_a_turn).ok();
+    let rollback = sb.on_copy("rollback", db("c"), &other).args(["--to", "whole"]).run();
+    rollback.assert_code(1).assert_says("rows were deleted from the log by hand");
     shut_down(&sb, "c");
     sb.write_sql(db("c"), &other, "SELECT 1").ok();
 

@@ -1,5 +1,7 @@
 //! One suite for every back end, which also keeps the store in memory honest.
 
+use std::time::Duration;
+
 use base::clock::SystemClock;
 use base::{Error, Kind as ErrorKind};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -184,8 +186,26 @@ async fn keeps_and_copies_stamps(store: &SharedStore) {
         assert_stamp(store, store.stamp(target).await.unwrap(), stamp);
         assert_eq!(store.get(target, WHOLE).await, Ok(Some("abc".into())));
     }
+    renews_by_copying(store).await;
     let missing = Entry { key: "stamp/none".into(), ..source };
     assert_eq!(store.copy(&missing, "copies/x").await.unwrap_err().kind, ErrorKind::NotFound);
+}
+
+/// A datastore does this to a chunk that it has already, or swamp might sweep it.
+async fn renews_by_copying(store: &SharedStore) {
+    // These hold no datastores.
+    if matches!(store.backend().name(), "webdav" | "nats") {
+        return;
+    }
+    put(store, "renewed/chunk", "abc").await;
+    let first = store.list("renewed/").await.unwrap().remove(0);
+    // Some stores count in whole seconds.
+    while store.list("renewed/").await.unwrap()[0].time == first.time {
+        assert!(recent(first.time), "the time is never renewed");
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        store.copy(&first, &first.key).await.unwrap();
+    }
+    assert_eq!(store.get(&first.key, WHOLE).await, Ok(Some("abc".into())));
 }
 
 async fn takes_any_key(store: &SharedStore) {

@@ -100,10 +100,12 @@ impl Command {
             Err(error) => return Ok(Err(error)),
         };
         let is_unfinished = TurnLock::unfinished_turn(site.copy.shared_dir()).is_some();
+        let is_left_as_it_was = !turn.caught_up.restored && site.tip()? == before;
         if is_unfinished
+            && is_left_as_it_was
             && !site.is_log
             && lock(&site.changes).is_older_file
-            && site.tip_from(acknowledged, process).is_err()
+            && !lock(&site.world.history).includes(before, acknowledged)
         {
             site.world.count(OLDER_AFTER_KILL);
             return Ok(Ok(()));

@@ -24,7 +24,7 @@ use super::Data;
 use super::ops::{Target, describing};
 use crate::format::{Op, Partition};
 use crate::log::Log;
-use crate::mark::{is_commit_log, is_other_database};
+use crate::mark::{is_commit_log, is_other_database, lacks_rows_of};
 use crate::version_cache::VersionCache;
 use crate::writer::{Appender, Author};
 use crate::{chunks, contents_of, schema};
@@ -129,6 +129,9 @@ impl Plan {
             }
         }
         now.read(|| {
+            if old.as_ref().map(|old| lacks_rows_of(now.db, old.db)).transpose()? == Some(true) {
+                return Err(refusal("rows were deleted from the log by hand since that point"));
+            }
             let mut partitions = BTreeSet::from_iter(now.partitions()?);
             partitions.extend(old.as_ref().map(Log::partitions).transpose()?.into_iter().flatten());
             let mut plan = Self::default();

@@ -8,7 +8,7 @@ use commit_log::format::Sha256;
 use testkit::{Backend, Cmd, Kind, Sandbox, Tool};
 
 use super::Effort;
-use super::rig::{Cost, MB, interleaved, timed};
+use super::rig::{Cost, MB, curl, interleaved, timed};
 use super::table::Unit::{Bytes, Seconds};
 use super::table::{Line, median};
 
@@ -83,11 +83,7 @@ fn plain_copy(sandbox: &Sandbox, store: &Backend) -> [Cost; 2] {
 /// that is not, as with `put` and `get`. On S3, one object by `curl`.
 fn plain_step(sandbox: &Sandbox, store: &Backend, step: usize) -> Cost {
     if store.kind != Kind::Folder {
-        let url = format!("{}/{}/{}/plain", store.endpoint(), store.bucket, store.prefix);
-        let curl = r#"exec curl -fsS --noproxy '*' --aws-sigv4 aws:amz:us-east-1:s3 \
-            -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" -H x-amz-content-sha256:UNSIGNED-PAYLOAD"#;
-        let way = ["-T in", "-o out"][step];
-        return Cost::of(shell(sandbox, &format!("{curl} {way} {url}")).on(store));
+        return curl(sandbox, store, ["-T in", "-o out"][step], "plain");
     }
     let stored = store.folder().join("plain");
     fs::create_dir_all(store.folder()).expect("the folder");

@@ -230,3 +230,11 @@ pub fn durable_write(sandbox: &Sandbox, bytes: u64) -> f64 {
     fs::remove_file(path).expect("the file was written");
     seconds
 }
+
+/// One bare request to S3 for a key. `options` are words for the shell.
+pub fn curl(sandbox: &Sandbox, store: &Backend, options: &str, key: &str) -> Cost {
+    let url = format!("{}/{}/{}/{key}", store.endpoint(), store.bucket, store.prefix);
+    let curl = r#"exec curl -fsS --noproxy '*' --aws-sigv4 aws:amz:us-east-1:s3 \
+        -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" -H x-amz-content-sha256:UNSIGNED-PAYLOAD"#;
+    Cost::of(sandbox.command("sh").args(["-c", &format!("{curl} {options} {url}")]).on(store))
+}

@@ -9,9 +9,9 @@ use store::Folder;
 use testkit::{App, Backend, Kind, Sandbox, Tool};
 
 use super::Effort;
-use super::rig::{MB, check, filled, interleaved};
+use super::rig::{MB, check, curl, filled, interleaved};
 use super::table::Unit::{Bytes, Seconds};
-use super::table::{Line, medians};
+use super::table::{Line, median, medians};
 
 const COPIES: [&str; 2] = ["a/app.db", "b/app.db"];
 const SAME: f64 = 1.3;
@@ -42,10 +42,15 @@ pub fn twentyfold(effort: Effort) -> Vec<Line> {
         let mut teams = [bytes, 20 * bytes].map(|bytes| Team::new(kind, case, bytes));
         let samples = interleaved(effort.pick(2, 8, 20), |side| teams[side].turn());
         let [first, second] = medians(&samples, |seconds| *seconds);
+        let copies = (kind == Kind::Minio).then(|| teams.each_ref().map(Team::copy_snapshot));
         let [small, large] = teams.map(|team| Bytes.show(team.finish() as f64));
+        let line = Line::new(format!("… at {large}"), Seconds, second).at_most(SAME * first);
         [
             Line::new(format!("A change of checkout at {small}; {place}"), Seconds, first),
-            Line::new(format!("… at {large}"), Seconds, second).at_most(SAME * first),
+            match copies {
+                Some([of_small, of_large]) => line.floor(first - of_small + of_large),
+                None => line,
+            },
         ]
     })
     .collect()
@@ -102,6 +107,17 @@ impl Team {
             }
         };
         command.ok().elapsed.as_secs_f64()
+    }
+
+    /// How long the server takes over the one copy that swamp's format asks of every new lineage.
+    fn copy_snapshot(&self) -> f64 {
+        let store = &self.datastore;
+        let snapshots = store.sizes().into_iter().filter(|(key, _)| key.contains("/0009/"));
+        let (key, _) =
+            snapshots.max_by_key(|(key, size)| (*size, key.clone())).expect("a snapshot");
+        let source =
+            format!("-X PUT -H x-amz-copy-source:/{}/{}/{key}", store.bucket, store.prefix);
+        median([(); 5].map(|()| curl(&self.sandbox, store, &source, "_copy").seconds))
     }
 
     /// A new checkout reads what the last writer has. Returns its size.

@@ -1,0 +1,3 @@
+#![no_main]
+
+swamp_sidecar_fuzz::target!();
