@@ -26,6 +26,25 @@ impl PageTable {
         Self { page_size, pages: PageCount(0), blocks: Arc::default(), digest: Digest::default() }
     }
 
+    /// `read` gives the hashes of this many further pages, among which the lock page does not count.
+    pub fn from_hashes(
+        page_size: PageSize,
+        pages: PageCount,
+        mut read: impl FnMut(usize) -> Option<Vec<PageHash>>,
+    ) -> Option<Self> {
+        let (mut blocks, mut digest) = (Vec::new(), Digest::default());
+        for start in (0..pages.0 as usize).step_by(BLOCK_PAGES) {
+            let length = BLOCK_PAGES.min(pages.0 as usize - start);
+            let lock_at =
+                page_size.lock_page().index().checked_sub(start).filter(|&at| at < length);
+            let mut block = read(length - usize::from(lock_at.is_some()))?;
+            block.iter().for_each(|&hash| digest.add(hash));
+            lock_at.inspect(|&at| block.insert(at, PageHash::default()));
+            blocks.push(Arc::new(block));
+        }
+        Some(Self { page_size, pages, blocks: Arc::new(blocks), digest })
+    }
+
     pub fn page_size(&self) -> PageSize {
         self.page_size
     }
@@ -77,23 +96,6 @@ impl PageTable {
                 self.digest.add(hash);
             }
         }
-    }
-
-    /// Takes over every page that was supplied to `other`, which has the same size.
-    pub fn with_pages_of(mut self, other: &Self) -> Self {
-        let is_supplied = |hash: &PageHash| *hash != PageHash::default();
-        for (ours, theirs) in Arc::make_mut(&mut self.blocks).iter_mut().zip(&*other.blocks) {
-            if !ours.iter().any(is_supplied) {
-                theirs.iter().for_each(|&hash| self.digest.add(hash));
-                *ours = theirs.clone();
-                continue;
-            }
-            for (at, &hash) in theirs.iter().enumerate().filter(|it| is_supplied(it.1)) {
-                self.digest.remove(std::mem::replace(&mut Arc::make_mut(ours)[at], hash));
-                self.digest.add(hash);
-            }
-        }
-        self
     }
 
     pub fn resize(&mut self, pages: PageCount) {

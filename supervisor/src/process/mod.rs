@@ -26,6 +26,7 @@ use daemon::control::Server;
 use daemon::control::wire::Failure;
 use datastore::copy::LocalCopy;
 use datastore::{Datastore, Fence, files, marker};
+use engine::state_dir::StateDir;
 use store::{Connections, Location};
 use tokio::time::{Instant, sleep};
 use tracing::{error, info};
@@ -148,6 +149,7 @@ impl Running {
         let parent = process::parent_pid();
         process::detach()?;
         let copy = LocalCopy::locate(&arguments.db)?;
+        StateDir::beside(copy.db()).read_table_ahead();
         let private = PrivateDir::new(arguments.private_root.clone(), copy.db());
         let locks = SidecarLocks { copy, table: System::shared(), private };
         let owner = Serve::from_arguments(&arguments.unknown, parent, &*locks.table);

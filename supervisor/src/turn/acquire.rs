@@ -7,6 +7,7 @@ use datastore::copy::TurnLock;
 use datastore::decide::{LineageChoice, check_is_expected, choose_lineage};
 use datastore::lease::{self, Attempt, Availability, Lease, Listing, RIVAL, Release};
 use datastore::{Fence, encryption, marker};
+use engine::state_dir::StateDir;
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 
@@ -65,6 +66,7 @@ pub(super) async fn acquire(waiter: &mut Waiter<'_>) -> Result<Acquired> {
     if seen.is_of_another_writer() {
         // The sidecar, whose connections we may be using, ends before the seeding.
         datastore.open_for_restore();
+        StateDir::beside(copy.db()).read_table_ahead();
     }
 
     let mut place = Place::new(checkout, &seen.state);

@@ -11,6 +11,7 @@ mod parallel;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::resume_unwind;
+use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
 use base::clock::Clock;
@@ -156,34 +157,36 @@ impl Batch {
             self.partitions.iter().map(|(of, it)| log.newer_snapshot(of, last_seq(it))).collect()
         };
         let mode: String = log.db.pragma_query_value(None, "journal_mode", |row| row.get(0))?;
-        let snapshots = match log.db.path().filter(|path| mode == "wal" && !path.is_empty()) {
-            None => snapshots_in(log).and_then(|all| self.write_rows(log, now).map(|()| all))?,
-            Some(path) => thread::scope(|scope| {
-                let made = scope.spawn(move || {
+        let path = log.db.path().filter(|path| mode == "wal" && !path.is_empty());
+        let made_first = path.is_none().then(|| snapshots_in(log));
+        let (sender, reduced) = mpsc::channel();
+        let snapshots = thread::scope(|scope| {
+            // One after the other, so that SQLite has a core to itself.
+            let made = scope.spawn(move || {
+                sender.send(self.partitions.values().map(|it| Changes::of(it)).collect()).ok();
+                made_first.unwrap_or_else(|| {
                     let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-                    snapshots_in(&Log::of(&Connection::open_with_flags(path, flags)?)?)
-                });
-                self.write_rows(log, now)?;
-                made.join().unwrap_or_else(|panic| resume_unwind(panic))
-            })?,
-        };
+                    let db = Connection::open_with_flags(path.expect("it is in WAL mode"), flags)?;
+                    snapshots_in(&Log::of(&db)?)
+                })
+            });
+            self.write_rows(log, now, reduced)?;
+            made.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })?;
         for ((of, commits), body) in self.partitions.iter().zip(snapshots) {
             body.map_or(Ok(()), |body| log.advance_snapshot(of, last_seq(commits), &body))?;
         }
         Ok(())
     }
 
-    fn write_rows(&self, log: &Log, now: Timestamp) -> Result<()> {
+    /// `reduced` brings the changes of each partition.
+    fn write_rows(&self, log: &Log, now: Timestamp, reduced: Receiver<Vec<Changes>>) -> Result<()> {
         let bases = self.partitions.keys().map(|of| Base::of(log, of, now));
         let bases: Vec<_> = bases.collect::<Result<_>>()?;
         let folded = || bases.iter().zip(self.partitions.values().map(Vec::as_slice));
-        let changes = thread::scope(|scope| {
-            let reduce = || Vec::from_iter(self.partitions.values().map(|it| Changes::of(it)));
-            let reduced = scope.spawn(reduce);
-            self.delete_commits(log)?;
-            write_txns(folded(), log)?;
-            Result::<_>::Ok(reduced.join().unwrap_or_else(|panic| resume_unwind(panic)))
-        })?;
+        self.delete_commits(log)?;
+        write_txns(folded(), log)?;
+        let changes = reduced.recv().expect("reducing does not panic");
         folded().zip(&changes).try_for_each(|((base, commits), it)| base.write(commits, it))
     }
 

@@ -241,6 +241,11 @@ impl StateDir {
         Some(self.resume_table()?.0)
     }
 
+    /// For a process that is about to need the saved table.
+    pub fn read_table_ahead(&self) {
+        saved_table::read_ahead(&self.records.join(SAVED_TABLE));
+    }
+
     pub(crate) fn resume_table(&self) -> Option<(SavedTable, Option<AppendBudget>)> {
         SavedTable::read(self.records.join(SAVED_TABLE), |_, _, _| ())
     }

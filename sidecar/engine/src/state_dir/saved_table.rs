@@ -12,24 +12,27 @@
 //! page, by which admission knows an older copy of the database.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
-use std::ops::Range;
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
-use std::thread;
+use std::sync::Mutex;
+use std::thread::{self, JoinHandle};
 
-use base::sys::fs::FileExt;
+use base::mutex::lock;
 use base::{Context, PageCount, PageSize, Pgno, Result, Txid};
 use ltx::digest::{Digest, PageHash};
 use ltx::page_table::PageTable;
 
 const MAGIC: [u8; 8] = *b"SSPAGES1";
 const ENTRY_BYTES: u64 = 20;
-const ENTRIES_AT_ONCE: u32 = 4096;
-const TWO_THREADS_ENTRIES_MIN: u32 = 32 << 10;
+const BUFFER_BYTES: usize = 64 << 10;
+/// A smaller file is not worth a thread.
+const AHEAD_BYTES_MIN: u64 = 1 << 20;
 /// Appended records may grow to the size of the table, or to this.
 const APPENDED_BYTES_MIN: u64 = 256 << 10;
 /// More entries than this are not appended on the path of an acknowledgement.
 const APPENDED_ENTRIES_MAX: usize = 4096;
+
+type Entry = [u8; ENTRY_BYTES as usize];
 
 /// Which state the replica had at which TXID.
 #[derive(Clone)]
@@ -43,44 +46,88 @@ fn field<const N: usize>(from: &mut impl Read) -> Option<[u8; N]> {
     from.read_exact(&mut bytes).ok().map(|()| bytes)
 }
 
-/// Sets the pages of the next `count` entries, and tells `note` of each.
-fn read_entries(
-    mut read: impl FnMut(&mut [u8]) -> io::Result<()>,
-    count: u32,
-    table: &mut PageTable,
-    mut note: impl FnMut(Pgno),
-) -> Option<()> {
-    let (mut bytes, mut hashes) = (Vec::new(), Vec::new());
-    for start in (0..count).step_by(ENTRIES_AT_ONCE as usize) {
-        bytes.resize((count - start).min(ENTRIES_AT_ONCE) as usize, [0; ENTRY_BYTES as usize]);
-        read(bytes.as_flattened_mut()).ok()?;
-        hashes.clear();
-        for &[a, b, c, d, hash @ ..] in &bytes {
-            let page = Pgno::new(u32::from_be_bytes([a, b, c, d]));
-            let page = page.filter(|&it| table.pages().holds(it))?;
-            hashes.push((page, PageHash(u128::from_be_bytes(hash))));
-            note(page);
-        }
-        table.set_all(&hashes);
-    }
-    Some(())
+/// A record without its entries.
+struct Summary {
+    txid: Txid,
+    pages: PageCount,
+    entries: u32,
+    digest: Digest,
 }
 
-/// The same into a blank table, on two threads. Most of the time goes into getting its memory.
-fn read_in_halves(from: &mut BufReader<File>, count: u32, table: &mut PageTable) -> Option<()> {
-    let (start, file) = (from.stream_position().ok()?, from.get_ref());
-    let read = |entries: Range<u32>| {
-        let (mut part, mut at) = (table.clone(), start + u64::from(entries.start) * ENTRY_BYTES);
-        let next =
-            |bytes: &mut [u8]| file.read_exact_at(bytes, at).map(|()| at += bytes.len() as u64);
-        read_entries(next, entries.end - entries.start, &mut part, drop).map(|()| part)
-    };
-    let (first, second) = thread::scope(|scope| {
-        let second = scope.spawn(|| read(count / 2..count));
-        read(0..count / 2).zip(second.join().expect("reading does not panic"))
-    })?;
-    *table = first.with_pages_of(&second);
-    from.seek_relative((u64::from(count) * ENTRY_BYTES).cast_signed()).ok()
+/// The records of a file, one after another.
+struct Reader {
+    from: BufReader<File>,
+    page_size: PageSize,
+    /// The file's length, and how much of it lies after the record at hand.
+    end: u64,
+    left: u64,
+}
+
+/// The first record of some file, which a thread is reading before it is needed.
+static AHEAD: Mutex<Option<JoinHandle<Option<PageTable>>>> = Mutex::new(None);
+
+impl Reader {
+    fn open(path: &Path, buffer_bytes: usize) -> Option<Self> {
+        let file = File::open(path).ok()?;
+        let end = file.metadata().ok()?.len();
+        let mut from = BufReader::with_capacity(buffer_bytes, file);
+        field(&mut from).filter(|magic| *magic == MAGIC)?;
+        let page_size = PageSize::new(u32::from_be_bytes(field(&mut from)?))?;
+        Some(Self { from, page_size, end, left: end.checked_sub(12)? })
+    }
+
+    /// `None` at the end, and at a torn record. The caller must then read or skip the entries.
+    fn next(&mut self) -> Option<Summary> {
+        let from = &mut self.from;
+        let txid = Txid::new(u64::from_be_bytes(field(from)?))?;
+        let pages = PageCount(u32::from_be_bytes(field(from)?));
+        let entries = u32::from_be_bytes(field(from)?);
+        let digest = Digest(u128::from_be_bytes(field(from)?));
+        self.left = self.left.checked_sub(32 + u64::from(entries) * ENTRY_BYTES)?;
+        Some(Summary { txid, pages, entries, digest })
+    }
+
+    fn skip(&mut self, record: &Summary) -> Option<()> {
+        self.from.seek_relative((u64::from(record.entries) * ENTRY_BYTES).cast_signed()).ok()
+    }
+
+    /// The first record has every page but the lock page, in order.
+    fn first_table(&mut self, &Summary { pages, entries, .. }: &Summary) -> Option<PageTable> {
+        if pages.0 - u32::from(pages.holds(self.page_size.lock_page())) != entries {
+            return None;
+        }
+        let mut bytes = Vec::new();
+        PageTable::from_hashes(self.page_size, pages, |count| {
+            bytes.resize(count, [0; ENTRY_BYTES as usize]);
+            self.from.read_exact(bytes.as_flattened_mut()).ok()?;
+            let hash = |&[_, _, _, _, hash @ ..]: &Entry| PageHash(u128::from_be_bytes(hash));
+            Some(bytes.iter().map(hash).collect())
+        })
+    }
+
+    /// Applies a later record, and returns its pages.
+    fn apply(&mut self, record: &Summary, table: &mut PageTable) -> Option<Vec<Pgno>> {
+        // Every new page but the lock page has an entry, which bounds the allocation.
+        if record.pages.0.saturating_sub(table.pages().0) > record.entries.saturating_add(1) {
+            return None;
+        }
+        table.resize(record.pages);
+        let mut entry = |_| {
+            let [a, b, c, d, hash @ ..]: Entry = field(&mut self.from)?;
+            let page = Pgno::new(u32::from_be_bytes([a, b, c, d]));
+            page.filter(|&it| record.pages.holds(it)).zip(Some(PageHash(u128::from_be_bytes(hash))))
+        };
+        let entries: Vec<_> = (0..record.entries).map(&mut entry).collect::<Option<_>>()?;
+        table.set_all(&entries);
+        Some(entries.into_iter().map(|entry| entry.0).collect())
+    }
+}
+
+/// Has the next [`SavedTable::read`] find a large table in memory. That of 2 GB takes 7 ms to load.
+pub(super) fn read_ahead(path: &Path) {
+    let reader = Reader::open(path, BUFFER_BYTES).filter(|it| it.end >= AHEAD_BYTES_MIN);
+    let read = |mut reader: Reader| reader.next().and_then(|first| reader.first_table(&first));
+    *lock(&AHEAD) = reader.and_then(|it| thread::Builder::new().spawn(move || read(it)).ok());
 }
 
 impl SavedTable {
@@ -90,37 +137,27 @@ impl SavedTable {
         path: PathBuf,
         mut visit: impl FnMut(Txid, &PageTable, &[Pgno]),
     ) -> Option<(Self, Option<AppendBudget>)> {
-        let file = File::open(&path).ok()?;
-        let end = file.metadata().ok()?.len();
-        let mut left = end.checked_sub(12)?;
-        let from = &mut BufReader::with_capacity(64 << 10, file);
-        field(from).filter(|magic| *magic == MAGIC)?;
-        let mut table = PageTable::new(PageSize::new(u32::from_be_bytes(field(from)?))?);
-        let (mut newest, mut changed) = (None, Vec::new());
-        while left >= 32 {
-            let txid = Txid::new(u64::from_be_bytes(field(from)?))?;
-            let pages = PageCount(u32::from_be_bytes(field(from)?));
-            let entries = u32::from_be_bytes(field(from)?);
-            let digest = Digest(u128::from_be_bytes(field(from)?));
-            let Some(rest) = left.checked_sub(32 + u64::from(entries) * ENTRY_BYTES) else { break };
-            left = rest;
-            // Every new page but the lock page has an entry, which bounds the allocation.
-            if pages.0.saturating_sub(table.pages().0) > entries.saturating_add(1) {
+        let mut reader = Reader::open(&path, BUFFER_BYTES)?;
+        let (mut record, page_size) = (reader.next()?, reader.page_size);
+        let ahead = lock(&AHEAD).take().and_then(|thread| thread.join().ok().flatten());
+        let wanted = (page_size, record.pages, record.digest);
+        let mut table = match ahead.filter(|it| (it.page_size(), it.pages(), it.digest()) == wanted)
+        {
+            Some(table) => reader.skip(&record).map(|()| table)?,
+            None => reader.first_table(&record)?,
+        };
+        let mut changed = Vec::new();
+        loop {
+            if table.digest() != record.digest {
                 return None;
             }
-            table.resize(pages);
-            changed.clear();
-            if newest.is_none() && entries >= TWO_THREADS_ENTRIES_MIN {
-                read_in_halves(from, entries, &mut table)?;
-            } else {
-                let note = |page| changed.extend(newest.map(|_| page));
-                read_entries(|bytes| from.read_exact(bytes), entries, &mut table, note)?;
-            }
-            newest = Some((table.digest() == digest).then_some(txid)?);
-            visit(txid, &table, &changed);
+            visit(record.txid, &table, &changed);
+            let Some(next) = reader.next() else { break };
+            (changed, record) = (reader.apply(&next, &mut table)?, next);
         }
-        let budget = AppendBudget { path, end, page_size: table.page_size() };
-        Some((Self { txid: newest?, table }, (left == 0).then_some(budget)))
+        let budget =
+            (reader.left == 0).then_some(AppendBudget { path, end: reader.end, page_size });
+        Some((Self { txid: record.txid, table }, budget))
     }
 
     /// Writes the file afresh. With the `previous` table in it, the last step stays known.
@@ -129,7 +166,7 @@ impl SavedTable {
         let previous = previous.filter(|previous| previous.table.page_size() == size);
         let write = || {
             let unfinished = path.with_extension("new");
-            let mut to = BufWriter::with_capacity(64 << 10, File::create(&unfinished)?);
+            let mut to = BufWriter::with_capacity(BUFFER_BYTES, File::create(&unfinished)?);
             to.write_all(&MAGIC)?;
             to.write_all(&size.get().to_be_bytes())?;
             let first = previous.unwrap_or(self);
@@ -145,44 +182,31 @@ impl SavedTable {
     }
 }
 
-/// A record without its entries.
-struct Summary {
-    txid: Option<Txid>,
-    pages: [u8; 4],
-    digest: Digest,
-}
-
-/// `None` if the file is torn.
-fn summaries(file: &File) -> Option<Vec<Summary>> {
-    let mut left = file.metadata().ok()?.len().checked_sub(12)?;
-    let (from, mut all) = (&mut BufReader::new(file), Vec::new());
-    from.seek_relative(12).ok()?;
-    while left > 0 {
-        let txid = Txid::new(u64::from_be_bytes(field(from)?));
-        let (pages, entries) = (field(from)?, field(from)?);
-        all.push(Summary { txid, pages, digest: Digest(u128::from_be_bytes(field(from)?)) });
-        let bytes = u64::from(u32::from_be_bytes(entries)) * ENTRY_BYTES;
-        left = left.checked_sub(32 + bytes)?;
-        from.seek_relative(bytes.cast_signed()).ok()?;
+/// Of every record, without reading its entries. `None` if the file is torn.
+fn summaries(path: &Path) -> Option<Vec<Summary>> {
+    let (mut reader, mut all) = (Reader::open(path, 8 << 10)?, Vec::new());
+    while let Some(record) = reader.next() {
+        reader.skip(&record)?;
+        all.push(record);
     }
-    Some(all)
+    (reader.left == 0).then_some(all)
 }
 
 pub(super) fn has_record(path: &Path, digest: Digest) -> bool {
-    let all = File::open(path).ok().as_ref().and_then(summaries);
-    all.is_some_and(|all| all.iter().any(|it| it.digest == digest))
+    summaries(path).is_some_and(|all| all.iter().any(|it| it.digest == digest))
 }
 
 /// The digest in the last record, if that has this TXID.
 pub(super) fn last_digest(path: &Path, txid: Txid) -> Option<Digest> {
-    let last = summaries(&File::open(path).ok()?)?.pop()?;
-    (last.txid == Some(txid)).then_some(last.digest)
+    let last = summaries(path)?.pop()?;
+    (last.txid == txid).then_some(last.digest)
 }
 
 /// Appends a record with no entries, if the file is whole and ends in a table with this digest.
 pub(super) fn renumber(path: &Path, digest: Digest, txid: Txid) -> Option<()> {
-    let mut file = OpenOptions::new().read(true).append(true).open(path).ok()?;
-    let Summary { pages, .. } = summaries(&file)?.pop().filter(|last| last.digest == digest)?;
+    let mut file = OpenOptions::new().append(true).open(path).ok()?;
+    let last = summaries(path)?.pop().filter(|last| last.digest == digest)?;
+    let pages = last.pages.0.to_be_bytes();
     let record = [&txid.get().to_be_bytes()[..], &pages, &[0; 4], &digest.0.to_be_bytes()];
     file.write_all(&record.concat()).ok()
 }
@@ -296,13 +320,18 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         // With this page size, the lock page is among them.
         let mut table = PageTable::new(PageSize::new(65536).unwrap());
-        table.resize(PageCount(TWO_THREADS_ENTRIES_MIN + 777));
+        table.resize(PageCount(60_777));
         table.page_numbers().for_each(|it| table.set(it, PageHash::of(it, b"first")));
         let first = SavedTable { txid: Txid::FIRST, table: table.clone() };
         table.set(Pgno::FIRST, PageHash::of(Pgno::FIRST, b"second"));
         let second = SavedTable { txid: Txid::FIRST.next(), table };
         second.write(dir.path().join("pages"), Some(&first)).unwrap();
         assert!(load(dir.path()).unwrap().table == second.table);
+        read_ahead(&dir.path().join("pages"));
+        assert!(load(dir.path()).unwrap().table == second.table);
+        read_ahead(&dir.path().join("pages"));
+        second.write(dir.path().join("pages"), None).unwrap();
+        assert!(load(dir.path()).unwrap().table == second.table, "the file has been replaced");
     }
 
     #[test]
