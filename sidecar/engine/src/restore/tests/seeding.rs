@@ -77,10 +77,7 @@ async fn a_failed_copy_leaves_only_the_file_that_an_image_must_go_above() {
     let mut world = World::new(50).await;
     world.steps(3).await;
     let failing = |name: &str, fault: Fault| {
-        let choose = move |call: &Call| {
-            (call.operation == Operation::Copy && call.key.ends_with("4.ltx"))
-                .then(|| fault.clone())
-        };
+        let choose = move |call: &Call| (call.operation == Operation::Copy).then(|| fault.clone());
         Replica::new(faulty(world.history.replica.store.clone(), choose), name)
     };
 
