@@ -27,9 +27,9 @@ const FLAWS_NAMED_MAX: usize = 5;
 const CHUNKS_AT_ONCE: usize = 3;
 /// Small chunks are checked this many at a time, within the memory of the large ones.
 const CHECKS_AT_ONCE: usize = 64;
-/// A back end may briefly hold a reply twice, so a chunk is read in several requests. Under 2 MiB
-/// the allocator reuses a reply's memory, where it would otherwise map and fault it in each time.
-const RANGE_BYTES: u64 = CHUNK_BYTES.div_ceil(9);
+/// A back end may briefly hold a reply twice, so a chunk is read in several requests. Up to this size
+/// the allocator reuses a reply's memory, and a server reads none of its own blocks twice.
+const RANGE_BYTES: u64 = 2 << 20;
 const RANGES_AT_ONCE: usize = 4;
 
 /// Is told the bytes done, and the bytes in all.

@@ -1,5 +1,5 @@
-//! A process that connects to the bucket while its turn gets the copy ready, and only then becomes
-//! the sidecar.
+//! A process that connects to the bucket and loads the page table while its turn gets the copy ready,
+//! and only then becomes the sidecar.
 
 use base::sys::process;
 use base::{Error, Result};

@@ -178,7 +178,7 @@ impl Sidecars for Detached {
             LockHolder::Ours(sidecar) => sidecar.presence.lineage_fence != lineage,
             LockHolder::NotOurs(..) => false,
         };
-        if self.connections.is_some() && self.locks.holder().is_ok_and(is_needed) {
+        if self.locks.holder().is_ok_and(is_needed) {
             let replica = config::replica_of(&self.datastore, lineage);
             let config = self.config(&self.locks.private, &replica);
             // What stops it will stop the launch too, which says so.

@@ -50,7 +50,7 @@ pub trait Sidecars: Send + Sync {
         false
     }
 
-    /// Has a process connect to the bucket now, if [`Self::acquire`] would have to start one.
+    /// Has a process get ready now, if [`Self::acquire`] would have to start one.
     fn stand_by(&self, _lineage: Fence) {}
 
     /// Differs for two environments in which the datastore's URL may name different services.
