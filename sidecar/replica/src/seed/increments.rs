@@ -12,7 +12,7 @@ use std::ops::Range;
 use crate::{Catalog, FileInfo};
 
 /// A merge usually downloads and uploads no more than this.
-const MERGE_BYTES: u64 = 80 << 10;
+const MERGE_BYTES: u64 = 64 << 10;
 /// From this many files on, the cheapest run that brings them back to [`FILES_AFTER_MAX`] is merged,
 /// whatever its size.
 const FILES_MAX: usize = 40;
