@@ -27,12 +27,10 @@ const FLAWS_NAMED_MAX: usize = 5;
 const CHUNKS_AT_ONCE: usize = 3;
 /// Small chunks are checked this many at a time, within the memory of the large ones.
 const CHECKS_AT_ONCE: usize = 64;
-/// A back end may briefly hold a reply twice, so a chunk is read in several requests. Up to this size
-/// the allocator reuses a reply's memory, and a server reads none of its own blocks twice.
-const RANGE_BYTES: u64 = 2 << 20;
+/// A back end may briefly hold a reply twice, so a chunk is read in several requests. Under 2 MiB
+/// the allocator reuses a reply's memory, where it would otherwise map and fault it in each time.
+const RANGE_BYTES: u64 = CHUNK_BYTES.div_ceil(9);
 const RANGES_AT_ONCE: usize = 4;
-/// Fewer, since each of several chunks is in memory already.
-const RANGES_COMPARED_AT_ONCE: usize = 2;
 
 /// Is told the bytes done, and the bytes in all.
 pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
@@ -143,11 +141,7 @@ impl Chunks {
         if !has(ranges.next().expect("even an empty object has a range")).await? {
             return Ok(false);
         }
-        stream::iter(ranges)
-            .map(has)
-            .buffered(RANGES_COMPARED_AT_ONCE)
-            .try_all(std::future::ready)
-            .await
+        stream::iter(ranges).map(has).buffered(RANGES_AT_ONCE).try_all(std::future::ready).await
     }
 
     /// One that is plain, or is for other recipients, does not count.

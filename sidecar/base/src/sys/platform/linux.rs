@@ -54,9 +54,9 @@ pub fn tune_allocator() {
     #[cfg(target_env = "gnu")]
     {
         use nix::libc::{M_ARENA_MAX, M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, mallopt};
-        // A batch of pages, or a reply of 2 MiB, stays in the heap and is reused with no page faults.
+        // A batch of pages stays in the heap, where it is reused with no page faults.
         for (setting, value) in
-            [(M_ARENA_MAX, 1), (M_MMAP_THRESHOLD, 2052 << 10), (M_TRIM_THRESHOLD, 8 << 20)]
+            [(M_ARENA_MAX, 1), (M_MMAP_THRESHOLD, 2 << 20), (M_TRIM_THRESHOLD, 8 << 20)]
         {
             // SAFETY: it takes two integers.
             unsafe { mallopt(setting, value) };
