@@ -5,10 +5,9 @@
 
 use base::{Code, Error, Result};
 use rusqlite::Connection;
-use rusqlite::config::DbConfig;
 
 use crate::contents::ContentsOf;
-use crate::copy::database::open;
+use crate::copy::database::{make_empty, open};
 use crate::copy::{FileTimes, Local, LocalCopy, Signature, TurnLock};
 use crate::decide::may_hold_unconfirmed_turn;
 use crate::record::Head;
@@ -135,9 +134,7 @@ pub async fn discard_all(turn: TurnContext<'_>) -> Result<()> {
         if let Some(spent) = contents_of(db)?.spent_beyond(db, &Connection::open_in_memory()?)? {
             spent.leave_beside(&path)?;
         }
-        // Unlike deleting the file, this is safe while others have it open.
-        db.set_db_config(DbConfig::SQLITE_DBCONFIG_RESET_DATABASE, true)?;
-        db.execute_batch("VACUUM")?;
+        make_empty(&path)?;
         Ok(kept)
     });
     events(Event::Kept(empty.await?));

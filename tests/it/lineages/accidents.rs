@@ -482,3 +482,19 @@ fn a_file_that_is_renamed_into_the_copys_place_is_published_on_request() {
     write_nothing(&sb, "a", &datastore, PUBLISH).ok();
     assert_eq!(words(&sb, "b", &datastore), "other");
 }
+
+#[test]
+fn an_open_connection_sees_the_new_schema_after_an_unpublished_copy_is_discarded() {
+    let sb = Sandbox::new();
+    let datastore = sb.backend(Kind::Folder);
+    let (mut write, command) = serving(&sb, &datastore, "0s", "CREATE TABLE stray(n)", "");
+    kill_both(&mut write, command);
+    let app = sqlite::App::open(sb.path(db("a")));
+    app.execute("CREATE TABLE later(n); INSERT INTO later VALUES (1)");
+    let cookie = app.number("PRAGMA schema_version");
+
+    write_nothing(&sb, "a", &datastore, DISCARD).ok().assert_says("kept in");
+    assert_eq!(sql(&sb, db("a"), "PRAGMA schema_version").trim(), (cookie + 1).to_string());
+    sql(&sb, db("a"), "CREATE TABLE later(n); INSERT INTO later VALUES (2)");
+    assert_eq!(app.number("SELECT n FROM later"), 2);
+}

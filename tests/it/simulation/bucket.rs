@@ -21,6 +21,9 @@ pub trait Judge: Send + Sync {
 
     /// A create was refused, and the file that has the name holds the very same pages.
     fn sent_again(&self, _name: Name, _by: &Process) {}
+
+    /// An upload has met a fault, so its sender may never learn what became of it.
+    fn sent_in_vain(&self, _name: Name, _by: &Process) {}
 }
 
 #[derive(Default)]
@@ -66,6 +69,10 @@ impl Bucket {
             self.world.note(format_args!("  - {key}"));
             self.judge.changed(objects, key, by);
         }
+    }
+
+    pub fn missed(&self, key: &str, by: &Process) {
+        Name::of_key(key).inspect(|&(_, name)| self.judge.sent_in_vain(name, by));
     }
 
     fn refused(&self, key: &str, content: Bytes, by: &Process) {

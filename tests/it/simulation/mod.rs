@@ -189,7 +189,7 @@ fn litestream_restores_what_a_seed_leaves() {
 fn the_promises_hold_in_rare_seeds() {
     for seed in [
         606, 693, 801, 837, 1226, 1602, 1764, 2397, 2799, 2931, 2999, 3258, 3681, 4034, 4203, 4314,
-        5479, 5485, 8010, 8281,
+        5479, 5485, 8010, 8281, 29213, 31325, 32850, 34391, 41649, 43467,
     ] {
         assert_eq!(run_seeds(seed..seed + 1, || Trace::Off).1, [0; 0]);
     }

@@ -14,7 +14,8 @@ pub const LATE_MAX_MS: u64 = 45_000;
 const OUTAGE_MAX_MS: u64 = 15_000;
 
 pub fn connect(bucket: &Arc<Bucket>, process: &Arc<Process>, policy: RetryPolicy) -> SharedStore {
-    let line = Line { process: process.clone(), down_until: Mutex::default() };
+    let line =
+        Line { bucket: bucket.clone(), process: process.clone(), down_until: Mutex::default() };
     let network = faulty(bucket.door(process), move |call| Some(line.fate(call)));
     let patient = retrying(network, policy, process.clone());
     let process = process.clone();
@@ -41,6 +42,7 @@ fn schedule(process: &Process, call: &Call<'_>) -> Option<Fault> {
 }
 
 struct Line {
+    bucket: Arc<Bucket>,
     process: Arc<Process>,
     down_until: Mutex<Duration>,
 }
@@ -62,6 +64,9 @@ impl Line {
         world.note(format_args!("{process} sends {operation:?} {key} {name}"));
         if !name.is_empty() {
             world.count(name);
+            if operation == Operation::Put {
+                self.bucket.missed(key, process);
+            }
         }
         fault
     }

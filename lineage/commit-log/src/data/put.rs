@@ -174,6 +174,8 @@ async fn upload_appended(data: &Data, old: &Content, more: &Input) -> Result<Con
             let mut writer = file.try_clone()?;
             let write = move |bytes: &[u8]| Ok(writer.write_all(bytes)?);
             data.chunks.download(&data.partition.namespace, old, write).await?;
+            // The upload's buffers are too large for the gaps that the replies have left.
+            base::sys::platform::release_free_memory();
             Input::File(file, 0)
         }
     };

@@ -6,7 +6,10 @@
 //! The lock and the node id are the database's. All else is a record of one replica, and lies in the
 //! folder itself if there is one replica, or in `replicas/KEY/` if there are several.
 
+mod claim;
+mod litestream;
 mod origin;
+mod provenance;
 mod receipt;
 mod saved_table;
 mod stamp;
@@ -14,26 +17,21 @@ mod stamp;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
+pub(crate) use claim::Claim;
 pub(crate) use origin::{Event, ORIGINS_KEPT, Origin};
+pub use provenance::LastRestore;
 pub(crate) use receipt::{ORIGINALS_BYTES_MAX, Receipt};
 pub(crate) use saved_table::AppendBudget;
 pub use saved_table::SavedTable;
 pub(crate) use stamp::{EXCEPTIONS_MAX, Settled, Stamp};
 
-use base::clock::Clock;
-use base::lock::{Access, FileLock};
 use base::sys::access::hand_over;
 use base::sys::fs::{FileIdentity, FileStatus, create_private_dir};
-use base::{Code, Context, Error, Pgno, Result, Txid, files};
-use jiff::Timestamp;
-use ltx::Header;
+use base::{Context, Pgno, Result, Txid, files};
 use ltx::digest::Digest;
 use ltx::page_table::PageTable;
-use replica::FileId;
-use replica::generations::Name;
-use std::io::Read;
-use std::time::SystemTime;
 use twox_hash::XxHash3_128;
 
 const SAVED_TABLE: &str = "pages";
@@ -41,7 +39,6 @@ const PINNED_TABLES: &str = "pages.pinned";
 const STAMP: &str = "stamp";
 const RECEIPT: &str = "restored";
 const INSTALLING: &str = "installing";
-const NODE: &str = "node";
 const STATUS: &str = "status.json";
 const ROLE: &str = "role.json";
 const ORIGINS: &str = "origins";
@@ -49,9 +46,6 @@ const CONSENT_SPENT: &str = "allow-bury-used";
 const PLACE: &str = "place";
 const CREATE_ONLY: &str = "create-only.json";
 const LITESTREAM_CACHE: &str = "ltx";
-/// Litestream 0.3's: the name of its generation, and its copies of the WAL.
-const LITESTREAM_GENERATION: &str = "generation";
-const LITESTREAM_WAL_COPIES: &str = "generations";
 const REPLICAS: &str = "replicas";
 /// What goes with a replica when its records move. The origins come last, since they name it.
 const MOVABLE: [&str; 4] = [SAVED_TABLE, RECEIPT, CONSENT_SPENT, ORIGINS];
@@ -60,25 +54,6 @@ const MOVABLE: [&str; 4] = [SAVED_TABLE, RECEIPT, CONSENT_SPENT, ORIGINS];
 pub struct StateDir {
     root: PathBuf,
     records: PathBuf,
-}
-
-/// The right to replicate a database, which one sidecar holds at a time.
-pub(crate) struct Claim {
-    /// The id in the headers of this copy's uploads.
-    pub node: u64,
-    /// The id that this folder had before is missing or torn.
-    pub has_lost_node: bool,
-    _lock: FileLock,
-}
-
-/// A restore whose result no sidecar has admitted yet.
-#[derive(Clone, Copy, Debug)]
-pub struct LastRestore {
-    pub txid: Txid,
-    pub digest: Digest,
-    pub at: Timestamp,
-    /// Whether the replica had a later state.
-    pub is_rollback: bool,
 }
 
 impl StateDir {
@@ -159,30 +134,6 @@ impl StateDir {
         create_private_dir(&self.root).map(|()| &*self.root)
     }
 
-    pub(crate) fn claim(&self, db: &Path, clock: &dyn Clock) -> Result<Claim> {
-        let lock = File::open(self.create_root()?)
-            .and_then(|dir| FileLock::try_on(dir, Access::Exclusive))
-            .during(|| format!("lock {}", self.root.display()))?;
-        let lock = lock.ok_or_else(|| {
-            let db = db.display();
-            Error::unavailable(format!(
-                "another sidecar is replicating {db}; waiting for it to stop"
-            ))
-            .with_code(Code::DatabaseHasAnotherSidecar)
-        })?;
-        let last = self.latest_origin();
-        let is_copy = last.is_some_and(|origin| origin.folder != self.identity());
-        let recorded = self.node();
-        // A restore leaves no id, but an upload does.
-        let has_uploaded = last.is_some_and(|origin| origin.event == Event::Captured);
-        let has_lost_node = recorded.is_none() && has_uploaded && !is_copy;
-        // The restored state may not follow from what this id has sent to another replica.
-        let is_restored = self.is_shared() && last.is_some_and(|it| it.event.is_restore());
-        let node = recorded.filter(|_| !is_copy && !is_restored).unwrap_or_else(|| new_node(clock));
-        warn_on_failure(self.save_node(node));
-        Ok(Claim { node, has_lost_node, _lock: lock })
-    }
-
     pub(crate) fn identity(&self) -> FileIdentity {
         fs::metadata(&self.root).map_or(FileIdentity::NONE, |dir| FileIdentity::of(&dir))
     }
@@ -190,16 +141,6 @@ impl StateDir {
     /// A file with no name, on the disk that the state is on.
     pub(crate) fn temporary_file(&self) -> Result<File> {
         Ok(tempfile::tempfile_in(self.create_root()?)?)
-    }
-
-    /// Whether a sidecar has the database now.
-    pub fn is_locked(&self) -> bool {
-        matches!(self.keep_sidecars_out(), Ok(None))
-    }
-
-    /// No sidecar can claim the database while this lock is held. `None` if one already has.
-    pub fn keep_sidecars_out(&self) -> std::io::Result<Option<FileLock>> {
-        FileLock::try_on(File::open(&self.root)?, Access::Shared)
     }
 
     /// What the last daemon said of the database.
@@ -334,66 +275,6 @@ impl StateDir {
         files::remove(&self.records.join(STAMP))
     }
 
-    /// Oldest first.
-    pub(crate) fn origins(&self) -> Vec<Origin> {
-        origin::read(&self.records.join(ORIGINS))
-    }
-
-    /// The last origin of any replica. One that was disowned counts only if all are.
-    fn latest_origin(&self) -> Option<Origin> {
-        let dated = |dir: Self| {
-            let written = fs::metadata(dir.records.join(ORIGINS)).ok()?.modified().ok();
-            dir.origins().pop().map(|origin| ((origin.event != Event::Disowned, written), origin))
-        };
-        self.of_every_replica().into_iter().filter_map(dated).max_by_key(|it| it.0).map(|it| it.1)
-    }
-
-    pub fn last_restore(&self) -> Option<LastRestore> {
-        let Origin { event, txid, digest, .. } = self.origins().pop()?;
-        let at = fs::metadata(self.records.join(ORIGINS)).ok()?.modified().ok()?.try_into().ok()?;
-        let is_rollback = event == Event::RolledBack;
-        event.is_restore().then_some(LastRestore { txid, digest, at, is_rollback })
-    }
-
-    pub(crate) fn note_origin(&self, origin: Origin, node: u64) {
-        if !origin::append(
-            &self.records.join(ORIGINS),
-            Origin { folder: self.identity(), ..origin },
-        ) {
-            let earlier = self.origins();
-            warn_on_failure(
-                self.write_origins(&earlier[earlier.len().saturating_sub(ORIGINS_KEPT)..], origin),
-            );
-            // The folder may have been deleted under us.
-            warn_on_failure(self.save_node(self.node().unwrap_or(node)));
-        }
-    }
-
-    pub(crate) fn flush_origins(&self) -> Result<()> {
-        files::flush(&self.records.join(ORIGINS))
-    }
-
-    /// Forgets every earlier origin, since a restore has replaced what they speak of.
-    pub(crate) fn start_origins(&self, origin: Origin) -> Result<()> {
-        self.of_other_replicas()
-            .filter(|it| !it.origins().is_empty())
-            .for_each(|it| it.disown_file());
-        self.write_origins(&[], origin)
-    }
-
-    fn write_origins(&self, earlier: &[Origin], newest: Origin) -> Result<()> {
-        let path = self.create(ORIGINS)?;
-        origin::write(&path, &[earlier, &[Origin { folder: self.identity(), ..newest }]].concat())
-    }
-
-    /// Records that the database file no longer holds what was captured from it.
-    pub(crate) fn disown_file(&self) {
-        let earlier = self.origins();
-        let last = earlier.last().copied().unwrap_or(Origin::NONE);
-        let kept = &earlier[earlier.len().saturating_sub(ORIGINS_KEPT)..];
-        warn_on_failure(self.write_origins(kept, Origin { event: Event::Disowned, ..last }));
-    }
-
     /// Lets whoever may use the database use what a restore wrote here, since the sidecar may run as
     /// another user. A folder that was there before keeps its owner and mode.
     pub(crate) fn share_like(&self, db: &fs::Metadata, is_new: bool) {
@@ -425,25 +306,6 @@ impl StateDir {
             .is_ok_and(|noted| noted.lines().any(|it| it == fingerprint.to_string()))
     }
 
-    /// The id in the headers of this copy's uploads, if it has ever been replicated.
-    pub fn node(&self) -> Option<u64> {
-        let bytes = fs::read(self.root.join(NODE)).ok()?.try_into().ok()?;
-        Some(u64::from_be_bytes(bytes)).filter(|&node| node != 0)
-    }
-
-    fn save_node(&self, node: u64) -> Result<()> {
-        if self.node() == Some(node) {
-            return Ok(());
-        }
-        files::replace(&self.create_root()?.join(NODE), &node.to_be_bytes())
-    }
-
-    pub(crate) fn change_node(&self, clock: &dyn Clock) -> u64 {
-        let node = new_node(clock);
-        warn_on_failure(self.save_node(node));
-        node
-    }
-
     pub(crate) fn is_consent_spent(&self) -> bool {
         self.records.join(CONSENT_SPENT).exists()
     }
@@ -452,49 +314,10 @@ impl StateDir {
         let path = self.create(CONSENT_SPENT)?;
         if spent { files::replace(&path, &[]) } else { files::remove(&path) }
     }
-
-    /// When Litestream captured this very file of the replica from the database, if it did.
-    pub(crate) fn litestream_captured_at(&self, header: &Header) -> Option<SystemTime> {
-        let name = FileId::level0(header.max).name();
-        let mut file = File::open(self.root.join(LITESTREAM_CACHE).join("0").join(name)).ok()?;
-        let mut cached = [0; Header::BYTES];
-        file.read_exact(&mut cached).ok()?;
-        Header::parse(&cached).ok().filter(|cached| cached.time == header.time)?;
-        file.metadata().and_then(|file| file.modified()).ok()
-    }
-
-    /// The generation that Litestream 0.3 was writing from the database, and when it began that.
-    pub(crate) fn litestream_generation(&self) -> Option<(Name, SystemTime)> {
-        let path = self.root.join(LITESTREAM_GENERATION);
-        let name = fs::read_to_string(&path).ok()?.parse().ok()?;
-        Some((name, path.metadata().ok()?.modified().ok()?))
-    }
-
-    /// Removes Litestream's copies of its recent uploads. On its return it would take them for the
-    /// position of the database, and upload them over newer files.
-    pub fn remove_litestream_cache(&self) -> Result<()> {
-        let cache = self.root.join(LITESTREAM_CACHE);
-        if cache.exists() {
-            fs::remove_dir_all(&cache)
-                .during(|| format!("remove Litestream's local files in {}", cache.display()))?;
-        }
-        Ok(())
-    }
-
-    /// The same for Litestream 0.3, which would go on with its generation as if it had missed nothing.
-    pub(crate) fn remove_litestream_generation(&self) {
-        let _ = fs::remove_file(self.root.join(LITESTREAM_GENERATION));
-        let _ = fs::remove_dir_all(self.root.join(LITESTREAM_WAL_COPIES));
-    }
 }
 
 fn key_of(place: &str) -> String {
     format!("{:016x}", XxHash3_128::oneshot(place.as_bytes()) as u64)
-}
-
-/// Never zero, which is what Litestream writes.
-fn new_node(clock: &dyn Clock) -> u64 {
-    clock.random() as u64 | 1
 }
 
 fn warn_on_failure(written: Result<()>) {

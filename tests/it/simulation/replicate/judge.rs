@@ -17,7 +17,7 @@ use crate::simulation::world::{Breach, Promise, World, lock, seconds};
 pub const PREFIX: &str = "app/";
 /// The errors that no evidence can prevent. They are excused only while they are rare.
 pub const FALSE_ALARM: &str = "commits make a database look like an older copy";
-pub const TAGGED_BURIAL: &str = "a copy with no state folder replaces a tagged state";
+pub const TAGGED_BURIAL: &str = "a copy that no state folder vouches for replaces a tagged state";
 pub const LATE_UPLOAD: &str =
     "an old point rests on an upload that landed after its name was freed";
 /// A lost file can do its harm this much later, when a late deletion takes what stood in for it.
@@ -40,10 +40,14 @@ pub struct Ledger {
     authors: Vec<(usize, u32)>,
     /// The sidecars on top of whose files another host has written.
     displaced: BTreeSet<u32>,
+    /// The pid and the TXID of each upload that met a fault. If another copy stores that very
+    /// state, the sender rightly takes the file for its own. Any other state would be buried.
+    unanswered: BTreeSet<(u32, u64)>,
     /// When files were last lost, and the highest TXID that may be missing for it.
     loss: Option<(Duration, u64)>,
     broken_since: Option<Duration>,
-    /// The hosts whose database was there before any state folder, and has not been uploaded since.
+    /// The hosts whose database was there before any state folder, or was swapped and changed while
+    /// no sidecar watched it, and has not been uploaded since.
     pub unrecorded: BTreeSet<usize>,
     /// The pages of the replica's newest state, and each version that a page has had.
     image: Image,
@@ -166,7 +170,7 @@ impl Court {
             })
     }
 
-    /// With no state folder, a copy that has missed commits can have the very bytes of one that has
+    /// With no record of it, a copy that has missed commits can have the very bytes of one that has
     /// changed their rows. It may replace the newest state only once a tag holds that.
     fn excuse_burial(&self, objects: &Objects, files: &Files, by: &Process) {
         let (mut history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
@@ -202,12 +206,14 @@ impl Court {
         if let Some((_, until)) = ledger.latest.last_mut() {
             until.get_or_insert(now);
         }
+        let before = ledger.latest.last().expect("there is a first state").0;
+        // An emptied replica is mended in two steps, and restores nothing between them.
+        let is_harmed = |(at, _)| now < at + LOSS_ECHO || before == Commit::NONE;
         match found {
             Ok(commit) => {
                 if ledger.broken_since.take().is_some() {
                     self.world.count("a replica that lost files is mended");
                 }
-                let before = ledger.latest.last().expect("there is a first state").0;
                 if ledger.loss.is_none() && !history.includes(commit, before) {
                     let what = format!("the replica had {before}, and now restores {commit}");
                     return Err(Breach(Promise::NothingBuried, what));
@@ -217,7 +223,7 @@ impl Court {
                 files.check_continuable(ledger.excused())
             }
             Err(_) if ledger.broken_since.is_some() => Ok(()),
-            Err(_) if ledger.loss.is_some_and(|(at, _)| now < at + LOSS_ECHO) => {
+            Err(_) if ledger.loss.is_some_and(is_harmed) => {
                 ledger.broken_since = Some(now);
                 Ok(())
             }
@@ -237,7 +243,7 @@ impl Ledger {
     }
 
     fn written_by(&mut self, by: &Process) -> Result<(), Breach> {
-        if self.displaced.contains(&by.pid()) {
+        if self.displaced.remove(&by.pid()) && !self.unanswered.contains(&(by.pid(), self.newest)) {
             let what = format!("{by} goes on above the files of another writer");
             return Err(Breach(Promise::OneHistory, what));
         }
@@ -283,6 +289,10 @@ impl Judge for Court {
             ledger.displaced.remove(&by.pid());
             ledger.authors.push((by.host.number, by.pid()));
         }
+    }
+
+    fn sent_in_vain(&self, name: Name, by: &Process) {
+        lock(&self.ledger).unanswered.insert((by.pid(), name.max));
     }
 
     fn changed(&self, objects: &Objects, key: &str, by: Option<&Process>) {

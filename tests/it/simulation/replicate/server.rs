@@ -48,6 +48,8 @@ pub struct Server {
     app: Option<Connection>,
     tip: Commit,
     file: Arc<()>,
+    /// An older file was put back while no sidecar ran, and has no commit of its own yet.
+    pub is_swapped: bool,
     remedy: Arc<Mutex<Option<Remedy>>>,
     sidecar: Option<(Arc<Process>, mpsc::UnboundedSender<Asked>)>,
 }
@@ -113,6 +115,7 @@ impl Server {
             app: None,
             tip: Commit::NONE,
             file: Arc::new(()),
+            is_swapped: false,
             remedy: Arc::default(),
             sidecar: None,
         }
@@ -142,6 +145,9 @@ impl Server {
         let (expected, commit) = (self.tip, commit_sql(&world, self.app())?);
         self.tip = commit;
         self.scene.clone().note_looks(self.app());
+        if std::mem::take(&mut self.is_swapped) {
+            lock(&self.scene.court.ledger).unrecorded.insert(self.host.number);
+        }
         let parent = lock(&world.history).state(commit).parent;
         self.check_nothing_lost(expected, parent).map(|()| commit)
     }

@@ -75,6 +75,11 @@ impl Court {
         lock(&self.ledger).acknowledged
     }
 
+    /// Whether another writer has taken a later fence.
+    pub fn has_fenced(&self, process: &Process) -> bool {
+        lock(&self.ledger).holder.as_ref().is_some_and(|(_, pid)| *pid != process.pid())
+    }
+
     pub fn acknowledge(&self, commit: Commit) -> Result<(), Breach> {
         let (history, mut ledger) = (lock(&self.world.history), lock(&self.ledger));
         let earlier = ledger.acknowledged;
@@ -127,21 +132,31 @@ impl Court {
         let from = current(objects).map_or(String::new(), |(replica, ..)| replica);
         let below = format!("_litestream/{started}/");
         let left = objects.replicas.iter().filter(|(name, _)| (&from..&below).contains(name));
-        ledger.left_behind.extend(left.filter_map(|(_, files)| newest(&mut history, files)));
+        ledger
+            .left_behind
+            .extend(left.filter_map(|(_, files)| commit_at(&mut history, files, files.newest())));
     }
 
     /// Each commit that reached the bucket before its lineage was left is published, or kept there.
     pub fn check_uploads_are_kept(&self, objects: &Objects) -> Result<(), Breach> {
         let (mut history, ledger) = (lock(&self.world.history), lock(&self.ledger));
-        let stored: Vec<_> =
-            objects.replicas.values().filter_map(|files| newest(&mut history, files)).collect();
-        let is_safe = |commit: &&Commit| {
-            **commit == Commit::NONE
-                || ledger.ever_published.contains(commit)
-                || ledger.given_up.contains(commit)
-                || stored.iter().any(|&it| history.includes(it, **commit))
+        // A late upload of a copy that was wound back may lie on top of it.
+        let mut is_stored = |commit| {
+            objects.replicas.values().any(|files| {
+                let mut txids = files.0.keys().rev().map(|name| name.max);
+                txids.any(|txid| {
+                    commit_at(&mut history, files, txid)
+                        .is_some_and(|it| history.includes(it, commit))
+                })
+            })
         };
-        match ledger.left_behind.iter().find(|commit| !is_safe(commit)) {
+        let mut is_safe = |commit: Commit| {
+            commit == Commit::NONE
+                || ledger.ever_published.contains(&commit)
+                || ledger.given_up.contains(&commit)
+                || is_stored(commit)
+        };
+        match ledger.left_behind.iter().find(|&&commit| !is_safe(commit)) {
             Some(lost) => Err(Breach(
                 Promise::LocalCommitsKept,
                 format!("{lost} was uploaded, and is deleted"),
@@ -192,9 +207,8 @@ impl Ledger {
     }
 }
 
-fn newest(history: &mut History, files: &Files) -> Option<Commit> {
-    let image = (!files.0.is_empty()).then(|| files.restore(files.newest()))?.ok()?;
-    Some(history.identify_image(image).ok()?.commit)
+fn commit_at(history: &mut History, files: &Files, txid: u64) -> Option<Commit> {
+    Some(history.identify_image(files.restore(txid).ok()?).ok()?.commit)
 }
 
 fn restore_head(

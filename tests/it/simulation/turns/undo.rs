@@ -127,8 +127,15 @@ pub async fn roll_back(
         (Author::new(turn.ready.fence, machine.me()), lock(&site.changes).made.len());
     let before = site.tip()?;
     let undo = commit_log::roll_back(datastore, copy, &author, &earlier, events).await;
-    let Ok(Some(undo)) = undo.inspect_err(|error| excuse(site, process, error)) else {
-        return Ok(());
+    // A writer that has paused may have picked a point that is later than its copy.
+    let is_stale =
+        |error: &base::Error| error.kind == Kind::Refused && site.court.has_fenced(process);
+    let undo = match undo {
+        Ok(Some(undo)) => undo,
+        unchanged => {
+            unchanged.err().filter(|it| !is_stale(it)).inspect(|it| excuse(site, process, it));
+            return Ok(());
+        }
     };
     site.touch();
     world.count("a database is rolled back");

@@ -64,6 +64,14 @@ pub fn tune_allocator() {
     }
 }
 
+/// Gives back the heap's free memory, which one small block above it is enough to hold on to.
+#[allow(unsafe_code, reason = "no safe binding has this call")]
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes an integer.
+    let _ = unsafe { nix::libc::malloc_trim(0) };
+}
+
 /// The signals that kill by default, beyond those of POSIX.
 pub(crate) fn other_fatal_signals() -> impl Iterator<Item = i32> {
     [libc::SIGPWR, libc::SIGSTKFLT].into_iter().chain(libc::SIGRTMIN()..=libc::SIGRTMAX())

@@ -55,6 +55,8 @@ pub fn command_line(pid: u32) -> Option<String> {
 
 pub fn tune_allocator() {}
 
+pub fn release_free_memory() {}
+
 pub(crate) fn other_fatal_signals() -> impl Iterator<Item = i32> {
     [nix::libc::SIGEMT].into_iter()
 }
