@@ -101,23 +101,29 @@ pub fn since(mark: &Mark, db: &Connection) -> Result<Since> {
 
 pub fn row_count(db: &Connection, earlier: Option<RowCount>) -> Result<RowCount> {
     let point = db.query_row("SELECT point FROM compaction", [], |row| unsigned(row, 0))?;
-    // One statement, so that the count and the cursor are of one state.
-    let count = |rows: &str| {
-        let sql = format!("SELECT {rows}, (SELECT max(cursor) FROM commits)");
-        let read = |row: &Row| Ok(RowCount { point, rows: unsigned(row, 0)?, cursor: row.get(1)? });
+    // One statement, so that the counts and the cursor are of one state.
+    let count = |after: i64, others: &str| {
+        let sql = format!(
+            "SELECT (SELECT count(*) FROM commits {}), {others}, (SELECT max(cursor) FROM commits)",
+            if after > point as i64 { format!("WHERE cursor > {after}") } else { String::new() }
+        );
+        let read = |row: &Row| {
+            let (commits, newest) = (unsigned(row, 0)?, row.get::<_, Option<i64>>(2)?);
+            // A row that is put back into a gap would go uncounted.
+            let cursor = newest.filter(|&newest| newest.checked_sub(after) == Some(commits as i64));
+            Ok(RowCount { point, rows: commits + unsigned(row, 1)?, cursor })
+        };
         Result::<_>::Ok(db.query_row(&sql, [], read)?)
     };
     if let Some(RowCount { cursor: Some(last), rows, .. }) = earlier.filter(|it| it.point == point)
     {
-        let now = count(&format!("{rows} + (SELECT count(*) FROM commits WHERE cursor > {last})"))?;
-        if now.cursor >= Some(last) {
+        let now = count(last, &rows.to_string())?;
+        if now.cursor.is_some() {
             return Ok(now);
         }
     }
-    match has_tables(db, &["base_records"])? {
-        true => count("(SELECT count(*) FROM commits) + (SELECT count(*) FROM base_records)"),
-        false => count("(SELECT count(*) FROM commits)"),
-    }
+    let has_base = has_tables(db, &["base_records"])?;
+    count(point as i64, if has_base { "(SELECT count(*) FROM base_records)" } else { "0" })
 }
 
 /// Whether a log that goes on from `old` has lost some of its rows, other than by compaction.

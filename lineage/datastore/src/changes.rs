@@ -56,7 +56,12 @@ pub async fn find(turn: TurnContext<'_>, local: &Local) -> Result<Option<Error>>
             )));
         }
         None if local.provenance.approved.is_none() => None,
-        None => Some("nothing is published yet".into()),
+        None => {
+            return Ok(Some(refusal(copy, "nothing is published yet").with_hint(
+                "--local-changes=publish makes this file the published state; \
+                 --local-changes=discard starts from an empty database, and keeps this file as a copy",
+            )));
+        }
         Some(head) if is_all_commits && head.mark.cursor > 0 => (mark.cursor > head.mark.cursor)
             .then(|| {
                 format!("its log ends at cursor {}, the head at {}", mark.cursor, head.mark.cursor)
@@ -128,14 +133,18 @@ pub async fn discard_all(turn: TurnContext<'_>) -> Result<()> {
     copy.start_epoch(datastore.clock().uuid())?;
     let (path, now) = (copy.db().to_owned(), datastore.clock().now());
     let empty = copy.with_db(move |db| {
-        let backup = tempfile::NamedTempFile::new_in(base::paths::parent(&path))?.into_temp_path();
-        db.backup("main", &backup, None::<fn(_)>)?;
-        let kept = engine::restore::store_kept_copy(&backup, &path, "", now)?;
-        if let Some(spent) = contents_of(db)?.spent_beyond(db, &Connection::open_in_memory()?)? {
-            spent.leave_beside(&path)?;
-        }
-        make_empty(&path)?;
-        Ok(kept)
+        make_empty(&path, || {
+            let folder = base::paths::parent(&path);
+            let backup = tempfile::NamedTempFile::new_in(folder)?.into_temp_path();
+            db.backup("main", &backup, None::<fn(_)>)?;
+            let kept = engine::restore::store_kept_copy(&backup, &path, "", now)?;
+            if let Some(spent) =
+                contents_of(db)?.spent_beyond(db, &Connection::open_in_memory()?)?
+            {
+                spent.leave_beside(&path)?;
+            }
+            Ok(kept)
+        })
     });
     events(Event::Kept(empty.await?));
     approve(copy, contents_of, false).await

@@ -129,7 +129,7 @@ pub trait Spent: Send {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RowCount {
     pub point: u64,
-    /// Of the newest commit that is counted.
+    /// Of the newest commit that is counted, unless one below it is missing.
     pub cursor: Option<i64>,
     pub rows: u64,
 }

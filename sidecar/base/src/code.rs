@@ -91,7 +91,7 @@ codes! {
         NotADatabase = "not_a_database", Damaged, "`--db` is no SQLite database";
         TurnCancelled = "turn_cancelled", Failed, "A signal ended the turn";
         TurnOrphaned = "turn_orphaned", Refused, "The command ran inside a `write` that has been killed, so nothing will confirm its commits";
-        LocalChanges = "local_changes", Refused, "The copy has changes that were made outside a turn";
+        LocalChanges = "local_changes", Refused, "The copy was changed outside a turn, or by a write that did not finish";
         StdioBadRequest = "stdio_bad_request", Usage, "A line sent to `write --stdio` is no request";
         Failed = "failed", Failed, "An error in `write --stdio` has no code of its own";
     }

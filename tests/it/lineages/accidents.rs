@@ -484,7 +484,7 @@ fn a_file_that_is_renamed_into_the_copys_place_is_published_on_request() {
 }
 
 #[test]
-fn an_open_connection_sees_the_new_schema_after_an_unpublished_copy_is_discarded() {
+fn an_unpublished_copy_is_discarded_safely_under_an_open_connection() {
     let sb = Sandbox::new();
     let datastore = sb.backend(Kind::Folder);
     let (mut write, command) = serving(&sb, &datastore, "0s", "CREATE TABLE stray(n)", "");
@@ -493,7 +493,16 @@ fn an_open_connection_sees_the_new_schema_after_an_unpublished_copy_is_discarded
     app.execute("CREATE TABLE later(n); INSERT INTO later VALUES (1)");
     let cookie = app.number("PRAGMA schema_version");
 
+    let refused = write_nothing(&sb, "a", &datastore, &[]).run();
+    refused.assert_code(1).assert_says("discard starts from an empty database");
+    // A copy that was kept before the lock is taken would lack this row.
+    app.execute("BEGIN; INSERT INTO later VALUES (3)");
+    write_nothing(&sb, "a", &datastore, DISCARD).run().assert_code(75).assert_says("copy_busy");
+    assert!(kept_copies(&sb, "a").is_empty());
+    app.execute("COMMIT");
+
     write_nothing(&sb, "a", &datastore, DISCARD).ok().assert_says("kept in");
+    assert_eq!(sql(&sb, &kept_copies(&sb, "a")[0], "SELECT sum(n) FROM later").trim(), "4");
     assert_eq!(sql(&sb, db("a"), "PRAGMA schema_version").trim(), (cookie + 1).to_string());
     sql(&sb, db("a"), "CREATE TABLE later(n); INSERT INTO later VALUES (2)");
     assert_eq!(app.number("SELECT n FROM later"), 2);

@@ -95,6 +95,16 @@ fn a_commit_log_is_judged_by_its_commits() {
     shut_down(&sb, "c");
     sb.write_sql(db("c"), &other, "SELECT 1").ok();
 
+    // A row that a turn puts back counts again.
+    let catch_up = || sb.on_copy("read", db("d"), &other).args(["--", "true"]).ok();
+    catch_up();
+    sb.sidecar(["restore", "-o", "whole.db", "--at", "whole", &other.url()]).ok();
+    let put_back = "ATTACH 'whole.db' AS whole; INSERT INTO commits SELECT * FROM whole.commits WHERE cursor = 2";
+    sb.write_sql(db("c"), &other, put_back).ok();
+    catch_up();
+    sql(&sb, db("d"), "DELETE FROM commits WHERE cursor = 1");
+    put(&sb, "d", &other).run().assert_code(1).assert_says("rows were deleted from its log");
+
     // A turn of swamp's own continues the lineage at the next fence, commits, and fails to confirm.
     let path = sb.path(format!("{COPY}/.app.db-replication/lineage.json"));
     let mut writing: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();

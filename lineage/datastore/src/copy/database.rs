@@ -26,14 +26,26 @@ pub(crate) fn open(path: &Path) -> Result<Connection> {
     })
 }
 
+/// `locked` runs once other writers are locked out, and its error leaves the database alone.
+///
 /// It is safe while others have the database open, because a backup raises the schema cookie.
 /// SQLite's own reset starts that anew, and they would later take their old schema for the new one.
-pub(crate) fn make_empty(path: &Path) -> Result<()> {
+pub(crate) fn make_empty<T>(path: &Path, locked: impl FnOnce() -> Result<T>) -> Result<T> {
     let (mut db, empty) = (open(path)?, Connection::open_in_memory()?);
+    // In any other mode the lock would keep `locked` from reading.
+    db.pragma_update(None, "journal_mode", "WAL")?;
     let page_size: u32 = db.pragma_query_value(None, "page_size", |row| row.get(0))?;
-    empty.pragma_update(None, "page_size", page_size)?;
-    match Backup::new(&empty, &mut db)?.step(-1)? {
-        StepResult::Done => Ok(()),
-        _ => Err(Error::unavailable(format!("another connection has locked {}", path.display()))),
-    }
+    // With a first page to copy, a step of no pages only takes the lock.
+    empty.execute_batch(&format!("PRAGMA page_size = {page_size}; PRAGMA user_version = 0"))?;
+    let backup = Backup::new(&empty, &mut db)?;
+    let step = |pages, expected| match backup.step(pages)? == expected {
+        true => Ok(()),
+        false => {
+            let cause = format!("another connection keeps {} locked", path.display());
+            Err(Error::of(Code::CopyBusy, cause))
+        }
+    };
+    step(0, StepResult::More)?;
+    let outcome = locked()?;
+    step(-1, StepResult::Done).map(|()| outcome)
 }

@@ -27,6 +27,7 @@ use super::local::{Database, Output, State, connect, data_version, is_absent};
 use super::scratch::{Scratch, move_to_new};
 use super::{journal, kept, open_database};
 use crate::capture::open_view;
+use crate::db_header::{self, SCHEMA_COOKIE};
 use crate::state_dir::Settled;
 
 /// Long enough for readers to finish while new ones are held back.
@@ -286,7 +287,10 @@ impl Install<'_> {
             return Err(changed());
         }
         let old = &local.state;
-        if !local.is_wal {
+        // A connection that has been idle since the file was in rollback mode holds no lock either,
+        // and must never meet its schema cookie again.
+        let cookie = |state: &State| db_header::field(&state.first_page, SCHEMA_COOKIE);
+        if !local.is_wal || (self.mode == Mode::Live && cookie(&self.draft.state) < cookie(old)) {
             self.draft.state.advance_counters_past(old);
         }
         let pages = self.differing_from(old)?;

@@ -292,7 +292,9 @@ impl Judge for Court {
     }
 
     fn sent_in_vain(&self, name: Name, by: &Process) {
-        lock(&self.ledger).unanswered.insert((by.pid(), name.max));
+        if name.level == 0 {
+            lock(&self.ledger).unanswered.insert((by.pid(), name.max));
+        }
     }
 
     fn changed(&self, objects: &Objects, key: &str, by: Option<&Process>) {

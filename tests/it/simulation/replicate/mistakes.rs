@@ -16,8 +16,9 @@ pub fn put_back(world: &World, server: &mut Server, backup: &[u8]) -> Result<(),
     fs::write(&staged, backup).expect("the backup is written");
     remove_database(server);
     fs::rename(staged, &server.db).expect("the backup is put back");
+    server.take_file_as_it_is()?;
     server.is_swapped = server.running().is_none();
-    server.take_file_as_it_is()
+    Ok(())
 }
 
 /// The state folder stays, and the application will create a new database.

@@ -145,10 +145,10 @@ impl Server {
         let (expected, commit) = (self.tip, commit_sql(&world, self.app())?);
         self.tip = commit;
         self.scene.clone().note_looks(self.app());
-        if std::mem::take(&mut self.is_swapped) {
+        let parent = lock(&world.history).state(commit).parent;
+        if std::mem::take(&mut self.is_swapped) && parent == expected {
             lock(&self.scene.court.ledger).unrecorded.insert(self.host.number);
         }
-        let parent = lock(&world.history).state(commit).parent;
         self.check_nothing_lost(expected, parent).map(|()| commit)
     }
 
@@ -178,7 +178,7 @@ impl Server {
 
     /// After a person has put the file there, or removed it.
     pub fn take_file_as_it_is(&mut self) -> Result<(), Breach> {
-        self.file = Arc::new(());
+        (self.file, self.is_swapped) = (Arc::new(()), false);
         self.tip = lock(&self.scene.world.history).identify_file(&self.db)?;
         Ok(())
     }

@@ -29,8 +29,9 @@ pub struct Ledger {
     pub acknowledged: Commit,
     pub published: Published,
     pub ever_published: BTreeSet<Commit>,
-    /// The newest uploads of the lineages that were left behind, each time that one was started.
-    left_behind: BTreeSet<Commit>,
+    /// The newest uploads of the lineages that were left behind, each time that one was started, with
+    /// the replica and the TXID of each.
+    left_behind: BTreeSet<(Commit, String, u64)>,
     pub given_up: BTreeSet<Commit>,
     /// What each head held when it was stored, by the id that the history gives it.
     pub heads: BTreeMap<String, Commit>,
@@ -132,32 +133,28 @@ impl Court {
         let from = current(objects).map_or(String::new(), |(replica, ..)| replica);
         let below = format!("_litestream/{started}/");
         let left = objects.replicas.iter().filter(|(name, _)| (&from..&below).contains(name));
-        ledger
-            .left_behind
-            .extend(left.filter_map(|(_, files)| commit_at(&mut history, files, files.newest())));
+        ledger.left_behind.extend(left.filter_map(|(replica, files)| {
+            let txid = files.newest();
+            Some((commit_at(&mut history, files, txid)?, replica.clone(), txid))
+        }));
     }
 
     /// Each commit that reached the bucket before its lineage was left is published, or kept there.
     pub fn check_uploads_are_kept(&self, objects: &Objects) -> Result<(), Breach> {
         let (mut history, ledger) = (lock(&self.world.history), lock(&self.ledger));
-        // A late upload of a copy that was wound back may lie on top of it.
-        let mut is_stored = |commit| {
-            objects.replicas.values().any(|files| {
-                let mut txids = files.0.keys().rev().map(|name| name.max);
-                txids.any(|txid| {
-                    commit_at(&mut history, files, txid)
-                        .is_some_and(|it| history.includes(it, commit))
-                })
-            })
+        let stored: Vec<_> = (objects.replicas.values())
+            .filter_map(|files| commit_at(&mut history, files, files.newest()))
+            .collect();
+        let mut is_safe = |(commit, replica, txid): &(Commit, String, u64)| {
+            *commit == Commit::NONE
+                || ledger.ever_published.contains(commit)
+                || ledger.given_up.contains(commit)
+                || stored.iter().any(|&it| history.includes(it, *commit))
+                // An upload from after the copy was wound back can land late, on top of it.
+                || objects.replicas.get(replica).and_then(|it| commit_at(&mut history, it, *txid)) == Some(*commit)
         };
-        let mut is_safe = |commit: Commit| {
-            commit == Commit::NONE
-                || ledger.ever_published.contains(&commit)
-                || ledger.given_up.contains(&commit)
-                || is_stored(commit)
-        };
-        match ledger.left_behind.iter().find(|&&commit| !is_safe(commit)) {
-            Some(lost) => Err(Breach(
+        match ledger.left_behind.iter().find(|it| !is_safe(it)) {
+            Some((lost, ..)) => Err(Breach(
                 Promise::LocalCommitsKept,
                 format!("{lost} was uploaded, and is deleted"),
             )),

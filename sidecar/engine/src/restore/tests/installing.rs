@@ -42,6 +42,19 @@ async fn an_open_connection_sees_the_old_state_and_then_the_new() {
 }
 
 #[tokio::test]
+async fn a_connection_that_is_idle_since_rollback_mode_sees_the_new_schema() {
+    let mut world = World::new(100).await;
+    let idle = Connection::open(world.copy()).unwrap();
+    idle.execute_batch("CREATE TABLE t(v, id)").unwrap();
+    assert_eq!(rows(&idle), 0);
+    for id in [100, 99] {
+        world.commit(&format!("DELETE FROM t WHERE id > {id}")).await;
+        world.restore().await;
+    }
+    assert_eq!(number(&idle, "SELECT max(id) FROM t"), 99);
+}
+
+#[tokio::test]
 async fn an_open_database_grows_shrinks_and_changes_its_vacuum_mode() {
     let mut world = World::new(100).await;
     world.restore().await;
