@@ -31,6 +31,8 @@ const CHECKS_AT_ONCE: usize = 64;
 /// the allocator reuses a reply's memory, where it would otherwise map and fault it in each time.
 const RANGE_BYTES: u64 = CHUNK_BYTES.div_ceil(9);
 const RANGES_AT_ONCE: usize = 4;
+/// Fewer, because these replies are in memory beside the chunk that they are compared with.
+const COMPARISONS_AT_ONCE: usize = 2;
 
 /// Is told the bytes done, and the bytes in all.
 pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;
@@ -141,7 +143,11 @@ impl Chunks {
         if !has(ranges.next().expect("even an empty object has a range")).await? {
             return Ok(false);
         }
-        stream::iter(ranges).map(has).buffered(RANGES_AT_ONCE).try_all(std::future::ready).await
+        stream::iter(ranges)
+            .map(has)
+            .buffered(COMPARISONS_AT_ONCE)
+            .try_all(std::future::ready)
+            .await
     }
 
     /// One that is plain, or is for other recipients, does not count.
