@@ -96,10 +96,12 @@ impl State {
 
     /// Makes connections that have read `old` in rollback mode drop their pages and their schema.
     pub fn advance_counters_past(&mut self, old: &Self) {
-        let next = |field| db_header::field(&old.first_page, field).wrapping_add(1).to_be_bytes();
-        self.edit(CHANGE_COUNTER, &next(CHANGE_COUNTER));
-        self.edit(VALID_FOR, &next(CHANGE_COUNTER));
-        self.edit(SCHEMA_COOKIE, &next(SCHEMA_COOKIE));
+        let next = |field| db_header::field(&old.first_page, field).wrapping_add(1);
+        self.edit(CHANGE_COUNTER, &next(CHANGE_COUNTER).to_be_bytes());
+        self.edit(VALID_FOR, &next(CHANGE_COUNTER).to_be_bytes());
+        // A lower one would be uploaded, and then mean two schemas to a reader of the replica.
+        let cookie = next(SCHEMA_COOKIE).max(db_header::field(&self.first_page, SCHEMA_COOKIE));
+        self.edit(SCHEMA_COOKIE, &cookie.to_be_bytes());
     }
 
     /// The same for connections in WAL mode, which the database must stay in.

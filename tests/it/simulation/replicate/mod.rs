@@ -205,12 +205,23 @@ impl Run {
         let files = bucket.objects().replicas[PREFIX].clone();
         let bytes = self.first.bytes()?;
         if files.restore(files.newest()).map(|image| image.concat()).as_ref() != Ok(&bytes)
-            || std::fs::read(restored).ok() != Some(bytes)
+            || !std::fs::read(restored).is_ok_and(|it| is_caught_up_to(it, &bytes))
         {
             return Err(Breach(Promise::RightBytes, "the bytes are not the database's".into()));
         }
         Ok(files)
     }
+}
+
+/// A catch-up leaves the very same bytes, unless that would lower the schema cookie.
+fn is_caught_up_to(mut copy: Vec<u8>, database: &[u8]) -> bool {
+    let [change_counter, cookie, valid_for] = [24..28, 40..44, 92..96];
+    if copy[cookie.clone()] > database[cookie.clone()] {
+        for field in [change_counter, cookie, valid_for] {
+            copy[field.clone()].copy_from_slice(&database[field]);
+        }
+    }
+    copy == database
 }
 
 /// A long read transaction, which blocks checkpoints.
@@ -228,7 +239,7 @@ fn hold_a_reader(world: &World, db: &Path) -> Result<(), Breach> {
     Ok(())
 }
 
-/// `restore -force`, which catches up on what an earlier one left. The result is whether it worked.
+/// A restore that catches up on what an earlier one left. The result is whether it worked.
 fn restore(scene: &Scene, to: PathBuf) -> JoinHandle<Option<bool>> {
     let scene = scene.clone();
     let process = Process::new(&scene.world, &Host::new(2), Role::Reader);

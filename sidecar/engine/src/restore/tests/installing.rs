@@ -33,6 +33,7 @@ async fn an_open_connection_sees_the_old_state_and_then_the_new() {
     reading.execute_batch("COMMIT").unwrap();
     assert_eq!((rows(&reading), number(&reading, "SELECT * FROM u")), (10, 7));
     world.assert_current();
+    assert_eq!(number(&reading, "PRAGMA schema_version"), 3);
     drop(reading);
 
     // A connection that has not read yet holds no lock, and cannot be seen.
