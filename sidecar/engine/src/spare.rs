@@ -204,7 +204,7 @@ impl Spare {
         // No record shows that a database came from a generation.
         let is_untouched =
             self.generation.take().is_some_and(|it| Some(it.1) == prepared.fingerprints().0);
-        let keep = if is_untouched { Keep::IfChanged } else { Keep::UnlessInReplica };
+        let keep = if is_untouched { Keep::IfChanged } else { Keep::UnlessTakenOver };
         if let Some(kept) = prepared.install(keep).await?.kept {
             tracing::warn!(
                 db = %self.settings.db.display(), kept = %kept.display(),

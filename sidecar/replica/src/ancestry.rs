@@ -6,7 +6,7 @@ use ltx::Header;
 use ltx::digest::Digest;
 
 use crate::point::is_about_one_file;
-use crate::{Catalog, FileInfo, Replica};
+use crate::{Catalog, FileInfo, Level, Replica};
 
 /// How many of the newest states a search for a digest looks at.
 const SEARCH_STATES_MAX: usize = 512;
@@ -40,18 +40,23 @@ impl Landmark {
     }
 }
 
-/// Whether one of the states up to `last` has this digest.
+/// Whether one of the states up to `last` has this digest. The uploads of the node `doubted` do not
+/// count until they are compacted.
 pub async fn has_digest(
     replica: &Replica,
     catalog: &Catalog,
     last: Txid,
     digest: Digest,
+    doubted: Option<u64>,
 ) -> Result<bool> {
     let files = catalog.ends().into_iter().rev().filter(move |file| file.id.max <= last);
-    let headers =
-        stream::iter(files.take(SEARCH_STATES_MAX)).map(|file| readable_header(replica, file));
-    let digests = headers.buffered(SEARCH_READS).map_ok(|header| header.and_then(|it| it.digest));
-    digests.try_any(|found| async move { found == Some(digest) }).await
+    let has_it = async |file: FileInfo| {
+        let is_doubted = |it: &Header| file.id.level == Level::ZERO && Some(it.node) == doubted;
+        let header = readable_header(replica, file).await?;
+        Ok(header.is_some_and(|it| it.digest == Some(digest) && !is_doubted(&it)))
+    };
+    let found = stream::iter(files.take(SEARCH_STATES_MAX)).map(has_it).buffered(SEARCH_READS);
+    found.try_any(std::future::ready).await
 }
 
 /// Whether the state that was once restored with this header came from this replica, which can

@@ -126,8 +126,14 @@ impl Gate {
         // An exact earlier state is cheap to find, by the digests in the replica's headers.
         let is_large_and_alike = facts.is_large_and_alike
             && !elsewhere.follows
-            && !has_digest(&self.replica, catalog, catalog.latest()?, database.table.digest())
-                .await?;
+            && !has_digest(
+                &self.replica,
+                catalog,
+                catalog.latest()?,
+                database.table.digest(),
+                None,
+            )
+            .await?;
         let facts = LocalFacts {
             is_large_and_alike,
             was_running: self.has_admitted,

@@ -18,6 +18,9 @@ pub enum Keep {
     Always,
     /// Unless it is provably a state that the replica has held.
     UnlessInReplica,
+    /// The same, but this copy's own upload proves nothing. A holder whose clock stood still may have
+    /// stored it after its successor went on without it. A successor's first file has the state too.
+    UnlessTakenOver,
     /// The caller has found that it holds nothing of its own. If there was no database, that goes
     /// for a WAL that one left behind, which is otherwise kept.
     IfChanged,

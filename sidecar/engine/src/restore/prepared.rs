@@ -264,7 +264,7 @@ impl Prepared {
     /// As [`Self::install`], but only over the state with the fingerprint `from`. `None` if the
     /// database has been written to since, and so was left alone.
     pub(crate) async fn install_over(self, from: Digest, keep: bool) -> Result<Option<Restored>> {
-        let keep = keep || !self.is_in_replica().await?;
+        let keep = keep || !self.is_in_replica(None).await?;
         match self.put_in_place(Mode::Live, Guard::CatchUp { from, keep }).await {
             Err(error) if error.has_code(Code::FollowerOutputChanged) => Ok(None),
             installed => Ok(Some(installed?.0)),
@@ -285,7 +285,8 @@ impl Prepared {
     pub(crate) async fn guard(&self, keep: Keep) -> Result<Guard> {
         let is_expendable = match keep {
             Keep::Always => false,
-            Keep::UnlessInReplica => self.is_in_replica().await?,
+            Keep::UnlessInReplica => self.is_in_replica(None).await?,
+            Keep::UnlessTakenOver => self.is_in_replica(self.request.state_dir.node()).await?,
             Keep::IfChanged if self.first_seen.is_none() => return Ok(Guard::Cleared),
             Keep::IfChanged => true,
         };
@@ -294,7 +295,7 @@ impl Prepared {
 
     /// Whether the old database is a state of this very replica. The local records alone cannot
     /// say so: they may speak of another replica, or of files that this one has lost.
-    async fn is_in_replica(&self) -> Result<bool> {
+    async fn is_in_replica(&self, doubted: Option<u64>) -> Result<bool> {
         let (digest, receipt) = {
             let Files { found, records, .. } = &*lock(&self.files);
             let Some(state) = found.state() else { return Ok(false) };
@@ -308,13 +309,18 @@ impl Prepared {
         if self.request.state_dir.is_unanswered(digest) {
             return Ok(false);
         }
-        if self.assembly.headers.iter().any(|header| header.digest == Some(digest)) {
+        if self
+            .assembly
+            .headers
+            .iter()
+            .any(|it| it.digest == Some(digest) && Some(it.node) != doubted)
+        {
             return Ok(true);
         }
         match receipt {
             Some(header) => has_state(replica, catalog, header).await,
             // A later state is kept, since damage to it is one reason to restore an earlier one.
-            None => has_digest(replica, catalog, self.assembly.header.max, digest).await,
+            None => has_digest(replica, catalog, self.assembly.header.max, digest, doubted).await,
         }
     }
 
