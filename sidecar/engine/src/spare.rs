@@ -24,6 +24,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::restore::{self, Digest, Existing, Keep, Mode, Prepared, Request, Target};
 use crate::settings::Settings;
+use crate::state_dir::Event;
 
 /// Each costs a kept copy, so a writer that does not stop would fill the disk.
 const STRAY_WRITES_MAX: u32 = 3;
@@ -225,13 +226,18 @@ impl Spare {
             self.outlives = Some(deleted);
             return Ok(false);
         }
+        // See `Keep::UnlessTakenOver`: its last upload may be no part of the history.
+        let is_unproven = !self.has_installed
+            && state_dir.origins().last().is_some_and(|it| it.event == Event::Captured);
         (self.at, self.has_installed) = (None, false);
         let _lock = self.keep_sidecars_out()?;
         blocking(move || {
-            if matches!(
-                restore::existing(&db, &state_dir)?,
-                Existing::Altered | Existing::Unreadable
-            ) {
+            if is_unproven
+                || matches!(
+                    restore::existing(&db, &state_dir)?,
+                    Existing::Altered | Existing::Unreadable
+                )
+            {
                 keep(&db, now)?;
             }
             tracing::info!(db = %db.display(), "removing a database that its writer has deleted");

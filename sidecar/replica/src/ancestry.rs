@@ -51,7 +51,9 @@ pub async fn has_digest(
 ) -> Result<bool> {
     let files = catalog.ends().into_iter().rev().filter(move |file| file.id.max <= last);
     let has_it = async |file: FileInfo| {
-        let is_doubted = |it: &Header| file.id.level == Level::ZERO && Some(it.node) == doubted;
+        // The first upload is a snapshot.
+        let is_upload = file.id.level == Level::ZERO || file.id.max == Txid::FIRST;
+        let is_doubted = |it: &Header| is_upload && Some(it.node) == doubted;
         let header = readable_header(replica, file).await?;
         Ok(header.is_some_and(|it| it.digest == Some(digest) && !is_doubted(&it)))
     };
