@@ -87,6 +87,15 @@ fn all_databases_change_hands_together_and_a_deleted_one_stays_deleted() {
     wait_until("it to be replicated again", || {
         control.try_ack(&sandbox.path("b/tenants/y.db"), 60).is_ok()
     });
+
+    // A former holder that has not followed since cannot tell whether its last upload counted.
+    let (deleted, former) = (sandbox.path("b/tenants/x.db"), sandbox.path("a/tenants/x.db"));
+    wait_until("an acknowledgement", || control.try_ack(&deleted, 60).is_ok());
+    std::fs::remove_file(deleted).unwrap();
+    wait_until("its record", || bucket.keys().iter().any(|key| key.contains("x.db/deleted-")));
+    let _old = start(&sandbox, &bucket, "a", &["tenants"]);
+    wait_until("the removal", || !former.exists());
+    assert_eq!(engine::restore::kept_copies(&former).len(), 1);
 }
 
 #[test]
