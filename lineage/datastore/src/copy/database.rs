@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use base::{Code, Context, Error, Kind, Result};
-use rusqlite::backup::{Backup, StepResult};
+use engine::restore::back_up;
 use rusqlite::{Connection, OpenFlags};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,17 +35,9 @@ pub(crate) fn make_empty<T>(path: &Path, locked: impl FnOnce() -> Result<T>) -> 
     // In any other mode the lock would keep `locked` from reading.
     db.pragma_update(None, "journal_mode", "WAL")?;
     let page_size: u32 = db.pragma_query_value(None, "page_size", |row| row.get(0))?;
-    // With a first page to copy, a step of no pages only takes the lock.
+    // Setting the version gives it a first page.
     empty.execute_batch(&format!("PRAGMA page_size = {page_size}; PRAGMA user_version = 0"))?;
-    let backup = Backup::new(&empty, &mut db)?;
-    let step = |pages, expected| match backup.step(pages)? == expected {
-        true => Ok(()),
-        false => {
-            let cause = format!("another connection keeps {} locked", path.display());
-            Err(Error::of(Code::CopyBusy, cause))
-        }
-    };
-    step(0, StepResult::More)?;
-    let outcome = locked()?;
-    step(-1, StepResult::Done).map(|()| outcome)
+    back_up(&mut db, &empty, locked)?.ok_or_else(|| {
+        Error::of(Code::CopyBusy, format!("another connection keeps {} locked", path.display()))
+    })
 }

@@ -333,7 +333,7 @@ impl Install<'_> {
             Some(pages) => {
                 open_database::write_pages(&mut target, self.draft, &pages, old, locked)?
             }
-            None => open_database::back_up(&mut target, &self.draft.path, locked)?
+            None => open_database::back_up(&mut target, &connect(&self.draft.path)?, locked)?
                 .ok_or_else(changed)?,
         };
         // If a reader is in the way, the WAL shrinks later.

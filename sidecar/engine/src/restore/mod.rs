@@ -31,6 +31,7 @@ pub use integrity::{Finding, Integrity, examine};
 pub use kept::{is_kept_copy, kept_copies, store as store_kept_copy};
 pub use local::{Existing, Hashes, existing, is_absent, local_hashes};
 pub use ltx::digest::Digest;
+pub use open_database::back_up;
 pub use prepared::{Prepared, prepare};
 pub use replica::assemble::Progress;
 pub use replica::point::Target;

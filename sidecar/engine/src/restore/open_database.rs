@@ -1,7 +1,5 @@
 //! Giving a new state to a database that others have open in WAL mode, in one write transaction.
 
-use std::path::Path;
-
 use base::{Pgno, Result};
 use ltx::batch_pages;
 use rusqlite::backup::{Backup, StepResult};
@@ -9,7 +7,7 @@ use rusqlite::types::Null;
 use rusqlite::{Connection, TransactionBehavior};
 
 use super::draft::Draft;
-use super::local::{State, connect};
+use super::local::State;
 use crate::db_header::{self, SCHEMA_COOKIE};
 
 const WRITE_PAGE: &str = "INSERT INTO sqlite_dbpage (pgno, data) VALUES (?1, ?2)";
@@ -53,14 +51,14 @@ pub(super) fn write_pages<T>(
     Ok(outcome)
 }
 
-/// The same with every page of the database `source`. `None` if another writer is in the way.
-pub(super) fn back_up<T>(
+/// Writes every page of `source`, which must have one, with SQLite's backup. `locked` runs once other
+/// writers are locked out, and its error leaves the database alone. `None` if one is in the way.
+pub fn back_up<T>(
     target: &mut Connection,
-    source: &Path,
+    source: &Connection,
     locked: impl FnOnce() -> Result<T>,
 ) -> Result<Option<T>> {
-    let source = connect(source)?;
-    let backup = Backup::new(&source, target)?;
+    let backup = Backup::new(source, target)?;
     // A step of no pages takes the write lock.
     if backup.step(0)? != StepResult::More {
         return Ok(None);
