@@ -36,10 +36,15 @@ impl Far {
         self.sb.on_copy("read", db(checkout), &self.via).ok();
     }
 
-    /// The same, and the sidecar has finished its collection.
+    /// The same, and the sidecar has finished its collection. That ends with the history's tip.
     fn take_over(&self, checkout: &str) {
         self.write(checkout);
-        wait_until("the collection", || lineages(&self.datastore).len() == 1);
+        let lineage_of = |tip: &String| tip.rsplit('_').nth(1)?.parse::<u64>().ok();
+        wait_until("the collection", || {
+            let left = lineages(&self.datastore);
+            let tips = self.datastore.at("_history/state").keys();
+            left == [1] || (left.len() == 1 && tips.iter().filter_map(lineage_of).eq(left))
+        });
     }
 
     /// A sidecar's chores only ever add, so one run within a bound is proof.
