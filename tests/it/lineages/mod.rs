@@ -7,6 +7,7 @@ mod copies;
 mod cost;
 mod forks;
 mod identity;
+mod killed_writers;
 mod lease;
 mod queue;
 #[cfg(target_os = "linux")]
