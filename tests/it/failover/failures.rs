@@ -104,6 +104,38 @@ fn an_upload_that_lands_after_the_takeover_finds_its_name_taken() {
     assert_eq!(tokens(&old.db), rows);
 }
 
+/// It can land once the successor's own first file has expired. The files are put there by hand.
+#[test]
+fn a_first_upload_that_lands_after_the_takeover_is_no_proof_of_its_commits() {
+    let mut cluster = Cluster::new(Kind::Folder, PATIENT);
+    cluster.pace = 0.0;
+    let (replica, idle) = (&cluster.replica, ["-exec", "sleep 600"]);
+    let hold_once = |name: &str| {
+        let row = format!("CREATE TABLE told(token); INSERT INTO told VALUES ('{name}')");
+        sql(&cluster, &cluster.db(name), &row);
+        let mut holder = cluster.start(name, &idle);
+        holder.daemon.wait_for_log("started the exec process");
+        holder.control.ack(&holder.db);
+        holder.daemon.stop().assert_ok();
+    };
+    let first_files =
+        || replica.keys().into_iter().filter(|it| it.ends_with("-0000000000000001.ltx"));
+    hold_once("a");
+    let late: Vec<_> = first_files().map(|key| (replica.get(&key).unwrap(), key)).collect();
+    replica.at("ltx").clear();
+    hold_once("b");
+    sql(&cluster, &cluster.db("b"), "INSERT INTO told VALUES ('since')");
+    let snapshot = cluster.sandbox.sidecar(["replicate", "-once", "-force-snapshot"]);
+    snapshot.arg(cluster.db("b")).arg(replica.url()).ok();
+    first_files().for_each(|key| replica.delete(&key));
+    late.iter().for_each(|(bytes, key)| replica.put(key, bytes));
+
+    let old = cluster.start("a", &idle);
+    old.daemon.wait_for_log("started the exec process");
+    assert!(matches!(&old.kept_copies()[..], [kept] if tokens(kept).contains("a")));
+    assert_eq!(Vec::from_iter(tokens(&old.db)), ["b", "since"]);
+}
+
 #[test]
 fn a_holder_that_nobody_has_replaced_goes_on_with_its_last_commits() {
     let cluster = Cluster::new(Kind::Folder, PATIENT);
