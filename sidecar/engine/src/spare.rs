@@ -87,11 +87,16 @@ impl Spare {
     }
 
     /// Makes sure that the database has the newest state, and takes the next TXID with a file of no
-    /// pages, so that no upload of an earlier writer can be added. False if one came first.
+    /// pages, so that no upload of an earlier writer can be added. False if one came first, or
+    /// if a listed file was deleted meanwhile.
     ///
     /// That write waits for the `warden`. An empty replica is left empty.
     pub async fn claim(&mut self, leave: Leave, warden: Arc<dyn Warden>) -> Result<bool> {
-        self.catch_up(leave, None).await?;
+        match self.catch_up(leave, None).await {
+            // A missing bucket has a code.
+            Err(error) if error.kind == Kind::NotFound && error.code.is_none() => return Ok(false),
+            caught_up => caught_up?,
+        }
         // Admission may yet refuse such a database, and must find the replica as it was.
         let is_unproven = self.left_by == Some(Leave::Always);
         let Some(newest) = self.at.filter(|_| !is_unproven) else { return Ok(true) };

@@ -155,10 +155,14 @@ impl Instance {
         let mut refused = None;
         let outcome = match cause {
             Some(Cause::NotAdmitted(_, error))
-                if term.fence == Fence::FIRST && is_wrong_file(&error) =>
+                if is_wrong_file(&error) && is_only_term(&term).await =>
             {
                 // The next start must refuse it too, as that of plain `replicate` would.
-                return term.lease().withdraw().await.and(Err(error));
+                if let Err(error) = term.lease().withdraw().await {
+                    let outcome = "the next start keeps a copy of the database, and replaces it";
+                    warn!(%error, "cannot withdraw the first lease, so {outcome}");
+                }
+                return Err(error);
             }
             Some(Cause::NotAdmitted(db, error) | Cause::Halted(db, error)) => {
                 refused = is_wrong_file(&error).then_some(db);
@@ -196,6 +200,12 @@ impl Instance {
         }
         self.lookout.watch.given_up(term.lease().state());
     }
+}
+
+/// Whether no other instance is known to have had the lease, before or since.
+async fn is_only_term(term: &Term) -> bool {
+    term.fence == Fence::FIRST
+        && !term.lease().check().await.is_err_and(|it| it.has_code(Code::WriterFenced))
 }
 
 /// Whether the replica's state in place of the database would mend it.

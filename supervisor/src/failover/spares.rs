@@ -85,7 +85,7 @@ impl Spares {
                         return Ok(true);
                     }
                 }
-                Err(Error::unavailable("another writer keeps adding to the replica"))
+                Err(Error::unavailable("another writer keeps changing the replica"))
             }
             .boxed()
         });

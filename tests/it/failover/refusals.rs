@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{PATIENT, sql};
+use super::{PATIENT, release, sql};
 use crate::support::cluster::{Cluster, tokens};
 use crate::support::*;
 
@@ -43,6 +43,35 @@ fn the_first_lease_admits_a_database_as_plain_replicate_does() {
     cluster.finish(&mut [cluster.holder("a", &[])]);
     let rows = tokens(&sandbox.restore(Tool::Ours, &cluster.replica, &[]));
     assert!(rows.contains("old") && rows.contains("since"));
+}
+
+#[test]
+fn a_first_lease_that_cannot_be_withdrawn_does_not_hide_the_refusal() {
+    let cluster = Cluster::new(Kind::S3, PATIENT);
+    let (sandbox, url) = (&cluster.sandbox, cluster.replica.url());
+    sql(&cluster, &cluster.db("a"), "CREATE TABLE told(token); INSERT INTO told VALUES ('a')");
+    sandbox.sidecar(["replicate", "-once"]).arg(cluster.db("a")).arg(&url).ok();
+    sql(
+        &cluster,
+        &cluster.db("b"),
+        "CREATE TABLE told(token, x); INSERT INTO told VALUES ('b', 1)",
+    );
+    let mut refused = cluster.start("b", &[]);
+    refused.daemon.wait().assert_code(1);
+
+    let deletion = When::matching(|it| it.method == "DELETE" || it.target.contains("?delete"));
+    let _denied = refused.proxy.as_ref().unwrap().rule(deletion, Fault::Status(403));
+    let again = sandbox.sidecar(["replicate", "-config"]).arg(&refused.config).run();
+    again
+        .assert_code(1)
+        .assert_says("Hint: to go on from the replica")
+        .assert_says("cannot withdraw");
+
+    release(&cluster);
+    let next = cluster.start("b", &["-exec", "sleep 600"]);
+    next.daemon.wait_for_log("started the exec process");
+    assert!(matches!(&next.kept_copies()[..], [kept] if tokens(kept).contains("b")));
+    assert!(tokens(&next.db).contains("a"));
 }
 
 #[test]
