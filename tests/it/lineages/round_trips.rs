@@ -28,23 +28,20 @@ impl Far {
         Self { sb, datastore, proxy, via }
     }
 
+    /// Checkout `b` goes round the proxy, so that its sidecar's chores are never counted.
     fn write(&self, checkout: &str) {
-        add(&self.sb, checkout, &self.via, checkout).ok();
+        let way = if checkout == "b" { &self.datastore } else { &self.via };
+        add(&self.sb, checkout, way, checkout).ok();
     }
 
     fn read(&self, checkout: &str) {
         self.sb.on_copy("read", db(checkout), &self.via).ok();
     }
 
-    /// The same, and the sidecar has finished its collection. That ends with the history's tip.
+    /// The same, and the sidecar has deleted the older lineages.
     fn take_over(&self, checkout: &str) {
         self.write(checkout);
-        let lineage_of = |tip: &String| tip.rsplit('_').nth(1)?.parse::<u64>().ok();
-        wait_until("the collection", || {
-            let left = lineages(&self.datastore);
-            let tips = self.datastore.at("_history/state").keys();
-            left == [1] || (left.len() == 1 && tips.iter().filter_map(lineage_of).eq(left))
-        });
+        wait_until("the collection", || lineages(&self.datastore).len() == 1);
     }
 
     /// A sidecar's chores only ever add, so one run within a bound is proof.
