@@ -94,7 +94,10 @@ impl Spare {
     pub async fn claim(&mut self, leave: Leave, warden: Arc<dyn Warden>) -> Result<bool> {
         match self.catch_up(leave, None).await {
             // A missing bucket has a code.
-            Err(error) if error.kind == Kind::NotFound && error.code.is_none() => return Ok(false),
+            Err(error) if error.kind == Kind::NotFound && error.code.is_none() => {
+                tracing::info!(%error, "listing the replica again");
+                return Ok(false);
+            }
             caught_up => caught_up?,
         }
         // Admission may yet refuse such a database, and must find the replica as it was.

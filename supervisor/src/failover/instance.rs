@@ -22,6 +22,10 @@ const TTL: Duration = Duration::from_secs(10);
 /// After a failure of its own, an instance leaves the lease to the others for this long.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const LEAVE_WAIT: Duration = Duration::from_secs(1);
+/// Admission's own hint names a flag that `-lease` refuses.
+const BURIAL_HINT: &str = "check the database's path and the replica's URL. To go on from the \
+    replica, run `restore -force`, which keeps a copy of what the replica lacks. To make this \
+    database the newest state instead, run `replicate -once -allow-bury` without -lease";
 
 pub struct Instance {
     lookout: Lookout,
@@ -155,14 +159,15 @@ impl Instance {
         let mut refused = None;
         let outcome = match cause {
             Some(Cause::NotAdmitted(_, error))
-                if is_wrong_file(&error) && is_only_term(&term).await =>
+                if is_wrong_file(&error) && has_first_lease(&term).await =>
             {
                 // The next start must refuse it too, as that of plain `replicate` would.
                 if let Err(error) = term.lease().withdraw().await {
                     let outcome = "the next start keeps a copy of the database, and replaces it";
                     warn!(%error, "cannot withdraw the first lease, so {outcome}");
                 }
-                return Err(error);
+                let buries = error.has_code(Code::ReplicaWouldBeBuried);
+                return Err(if buries { error.with_hint(BURIAL_HINT) } else { error });
             }
             Some(Cause::NotAdmitted(db, error) | Cause::Halted(db, error)) => {
                 refused = is_wrong_file(&error).then_some(db);
@@ -202,8 +207,8 @@ impl Instance {
     }
 }
 
-/// Whether no other instance is known to have had the lease, before or since.
-async fn is_only_term(term: &Term) -> bool {
+/// Whether this is the first lease, and it is not known to have been lost.
+async fn has_first_lease(term: &Term) -> bool {
     term.fence == Fence::FIRST
         && !term.lease().check().await.is_err_and(|it| it.has_code(Code::WriterFenced))
 }

@@ -129,7 +129,7 @@ fn check(config: &Config) -> Result<Vec<Location>> {
         match &replicas[..] {
             _ if settings.allow_bury => refuse(
                 "-allow-bury",
-                "stop every instance, and run `replicate -once -allow-bury` on the database to go on from",
+                "stop every instance, and run `replicate -once -allow-bury` on the database that is to be the newest state",
             ),
             [only] => only.location.keys().check_writable().map(|()| only.location.clone()),
             _ => refuse("several replicas", "give the database one replica"),

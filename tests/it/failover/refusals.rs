@@ -62,10 +62,7 @@ fn a_first_lease_that_cannot_be_withdrawn_does_not_hide_the_refusal() {
     let deletion = When::matching(|it| it.method == "DELETE" || it.target.contains("?delete"));
     let _denied = refused.proxy.as_ref().unwrap().rule(deletion, Fault::Status(403));
     let again = sandbox.sidecar(["replicate", "-config"]).arg(&refused.config).run();
-    again
-        .assert_code(1)
-        .assert_says("Hint: to go on from the replica")
-        .assert_says("cannot withdraw");
+    again.assert_code(1).assert_says("-allow-bury` without -lease").assert_says("cannot withdraw");
 
     release(&cluster);
     let next = cluster.start("b", &["-exec", "sleep 600"]);
