@@ -374,7 +374,11 @@ impl Gate {
             let tags = timeline.tags().for_writer();
             tags.create_automatic("before-bury", &found.point, &found.state, clock).await
         };
-        Ok(Some(tag.await.during(|| "keep the state that the database replaces")?.name))
+        match tag.await.during(|| "keep the state that the database replaces") {
+            // Another writer has gone on meanwhile, so admission must look again.
+            Err(error) if error.has_code(Code::PointExpired) => Err(Error::unavailable(error)),
+            tag => Ok(Some(tag?.name)),
+        }
     }
 
     async fn has_had(&self, catalog: &Catalog, state: Option<Origin>) -> Result<Option<bool>> {
