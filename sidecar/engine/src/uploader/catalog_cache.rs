@@ -96,14 +96,21 @@ impl CatalogCache {
     }
 
     /// If a listing lacks files that we know, the newest that it has and we do not, `ours` aside.
+    ///
+    /// A writer starts above every file that it lists. So a level 0 file whose TXID is in a merged
+    /// file that is still there is a former writer's late upload, and starts no other history.
     pub fn newcomer_after_loss(&self, listed: &Catalog, ours: Option<FileId>) -> Option<FileId> {
         let is_in = |catalog: &Catalog, file: &FileInfo| {
             catalog.get(file.id).is_some_and(|it| it.size == file.size)
         };
         self.catalog.iter().find(|file| !is_in(listed, file))?;
+        let is_late = |id: &FileId| {
+            let mut merged = self.catalog.iter().filter(|file| file.id.has_merged(id.max));
+            id.level == Level::ZERO && merged.any(|file| is_in(listed, file))
+        };
         let unknown =
             listed.iter().filter(|file| Some(file.id) != ours && !is_in(&self.catalog, file));
-        unknown.map(|file| file.id).max_by_key(|id| id.max)
+        unknown.map(|file| file.id).filter(|id| !is_late(id)).max_by_key(|id| id.max)
     }
 
     /// Replaces the catalog with a listing that was `sent` at that uptime, and notes any damage.

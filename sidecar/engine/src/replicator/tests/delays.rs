@@ -157,3 +157,29 @@ async fn a_sidecar_that_only_takes_a_snapshot_and_deletes_old_files_stops_no_wri
     sleep(seconds(60)).await;
     first.assert_is_at(first.commit(&writer).await.unwrap()).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_former_writers_late_upload_at_a_freed_name_does_not_stop_its_successor() {
+    let store = memory();
+    let former = Site::new(&store);
+    let running = former.start();
+    former.commit(&running).await.unwrap();
+    let successor = former.fork(&store);
+    former.app.execute("INSERT INTO t VALUES (randomblob(900))", []).unwrap();
+    let late = FileId::level0(former.commit(&running).await.unwrap());
+    running.stop().await.unwrap();
+    let (key, replica) = (former.replica.key(late), &successor.replica);
+    let bytes = store.get(&key, 0..u64::MAX).await.unwrap().unwrap();
+    replica.delete(&[late]).await.unwrap();
+
+    let running = successor.start_with(successor.settings(), PausedClock::new());
+    assert_eq!(successor.commit(&running).await.unwrap(), late.max);
+    successor.commit(&running).await.unwrap();
+    let policy = Policy { l0_retention: Duration::ZERO, ..Default::default() };
+    running.maintain_before_exit(policy).await.unwrap();
+    // Like a deletion whose reply is lost, this makes the listing lack a file that it knows.
+    replica.delete(&[FileId::level0(late.max.previous().unwrap())]).await.unwrap();
+    let _ = store.put(&key, bytes, store::Put::OVERWRITE).await.unwrap();
+    sleep(seconds(60)).await;
+    successor.assert_is_at(successor.commit(&running).await.unwrap()).await;
+}
