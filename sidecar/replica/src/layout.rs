@@ -60,12 +60,6 @@ impl FileId {
         self.min == Txid::FIRST
     }
 
-    /// Whether it is a compaction of files that include this TXID's, whose name may since be free.
-    pub fn has_merged(self, txid: Txid) -> bool {
-        ![Level::ZERO, Level::SNAPSHOT].contains(&self.level)
-            && (self.min..=self.max).contains(&txid)
-    }
-
     /// Whether the file can be applied to the state at `position`, and leads further.
     pub fn continues(self, position: Option<Txid>) -> bool {
         self.min <= Txid::after(position) && Some(self.max) > position

@@ -367,8 +367,11 @@ impl Gate {
 
     /// Keeps the last state that restores, if any does, and returns the name of its tag.
     async fn tag_what_is_buried(&self, catalog: &Catalog) -> Result<Option<String>> {
+        // A listing that another writer's compaction has torn shows a gap where there is none.
+        let has_gap = catalog.points().pop() != catalog.newest();
+        let catalog = if has_gap { self.replica.list().await? } else { catalog.clone() };
         let Some(txid) = catalog.points().pop() else { return Ok(None) };
-        let (timeline, clock) = (Plain::new(&self.replica, catalog.clone()), &self.capture.clock);
+        let (timeline, clock) = (Plain::new(&self.replica, catalog), &self.capture.clock);
         let tag = async {
             let found = resolve(&timeline, &Wanted::Id(txid.to_string()), clock.now()).await?;
             let tags = timeline.tags().for_writer();
@@ -376,7 +379,7 @@ impl Gate {
         };
         match tag.await.during(|| "keep the state that the database replaces") {
             // Another writer has gone on meanwhile, so admission must look again.
-            Err(error) if error.has_code(Code::PointExpired) => Err(Error::unavailable(error)),
+            Err(error) if error.kind == Kind::NotFound => Err(Error::unavailable(error)),
             tag => Ok(Some(tag?.name)),
         }
     }

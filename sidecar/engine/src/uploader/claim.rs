@@ -127,9 +127,11 @@ pub async fn check_not_overtaken(
     };
     // If the other writer's retention had freed the name, our file is no part of its history and
     // must go. If that writer built on our file, the next level 0 file is there as long as ours is.
-    let is_merged = others.clone().any(|id| id.has_merged(ours.max));
+    let spans = |id: FileId| {
+        ![Level::ZERO, Level::SNAPSHOT].contains(&id.level) && (id.min..=id.max).contains(&ours.max)
+    };
     let built_on = !just_stored && listed.get(FileId::level0(ours.max.next())).is_some();
-    if ours.level == Level::ZERO && theirs > ours.max && is_merged && !built_on {
+    if ours.level == Level::ZERO && theirs > ours.max && others.clone().any(spans) && !built_on {
         take_back(destination, upload).await;
     }
     Err(other_writer(theirs))
