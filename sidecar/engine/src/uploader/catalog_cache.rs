@@ -97,16 +97,27 @@ impl CatalogCache {
 
     /// If a listing lacks files that we know, the newest that it has and we do not, `ours` aside.
     ///
-    /// A writer starts above every file that it lists. So a level 0 file whose TXID is in a merged
-    /// file that is still there is a former writer's late upload, and starts no other history.
-    pub fn newcomer_after_loss(&self, listed: &Catalog, ours: Option<FileId>) -> Option<FileId> {
+    /// A writer starts above every file that it lists. So a level 0 file whose TXID is in a level 1
+    /// file that is still there is a former writer's late upload, and starts no other history. Where
+    /// uploads overwrite, one at a name that we know may have been acknowledged instead.
+    pub fn newcomer_after_loss(
+        &self,
+        listed: &Catalog,
+        ours: Option<FileId>,
+        uploads_overwrite: bool,
+    ) -> Option<FileId> {
         let is_in = |catalog: &Catalog, file: &FileInfo| {
             catalog.get(file.id).is_some_and(|it| it.size == file.size)
         };
         self.catalog.iter().find(|file| !is_in(listed, file))?;
-        let is_late = |id: &FileId| {
-            let mut merged = self.catalog.iter().filter(|file| file.id.has_merged(id.max));
-            id.level == Level::ZERO && merged.any(|file| is_in(listed, file))
+        let is_late = |&id: &FileId| {
+            let has_merged = |file: &FileInfo| {
+                let FileId { level, min, max } = file.id;
+                level.get() == 1 && (min..=max).contains(&id.max) && is_in(listed, file)
+            };
+            id.level == Level::ZERO
+                && !(uploads_overwrite && self.catalog.get(id).is_some())
+                && self.catalog.iter().any(has_merged)
         };
         let unknown =
             listed.iter().filter(|file| Some(file.id) != ours && !is_in(&self.catalog, file));
@@ -133,5 +144,39 @@ impl CatalogCache {
         self.whole = matches!(plan, Some(Ok(_)));
         self.ownership.listed(sent);
         (self.catalog, self.needs_listing) = (listed, false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each is a level, two TXIDs and a size.
+    fn catalog(files: &[(u8, u64, u64, u64)]) -> Catalog {
+        let mut catalog = Catalog::default();
+        for &(level, min, max, size) in files {
+            let [min, max] = [min, max].map(|it| Txid::new(it).unwrap());
+            let id = FileId { level: Level::new(level).unwrap(), min, max };
+            catalog.insert(FileInfo { id, size, time: jiff::Timestamp::UNIX_EPOCH });
+        }
+        catalog
+    }
+
+    #[test]
+    fn only_a_level_1_file_that_is_still_there_shows_an_upload_to_be_late() {
+        let (first, second, later) = ((1, 2, 4, 500), (2, 2, 4, 500), (1, 5, 6, 500));
+        let mut cache = CatalogCache::new(None);
+        cache.catalog = catalog(&[(0, 2, 2, 200), (0, 4, 4, 200), first, second, later]);
+        let (at_freed_name, at_known_name) = ((0, 3, 3, 300), (0, 4, 4, 300));
+        for (listed, uploads_overwrite, newcomer) in [
+            (vec![first, at_freed_name], true, None),
+            (vec![first, at_known_name], false, None),
+            (vec![first, at_known_name], true, Some(4)),
+            (vec![second, later, at_freed_name], false, Some(3)),
+            (vec![first, at_freed_name, (9, 1, 2, 900)], false, Some(2)),
+        ] {
+            let found = cache.newcomer_after_loss(&catalog(&listed), None, uploads_overwrite);
+            assert_eq!(found.map(|id| id.max.get()), newcomer, "{listed:?}");
+        }
     }
 }

@@ -146,7 +146,8 @@ pub async fn check_not_replaced(
     node: u64,
     ours: Option<FileId>,
 ) -> Result<()> {
-    let newcomer = destination.cache().newcomer_after_loss(listed, ours);
+    let uploads_overwrite = !destination.replica.store.has_create_only();
+    let newcomer = destination.cache().newcomer_after_loss(listed, ours, uploads_overwrite);
     let Some(file) = newcomer.filter(|_| destination.terms.guard == Guard::Admission) else {
         return Ok(());
     };
