@@ -199,6 +199,11 @@ impl Datastore {
         self.ask(self.records.put(key, encode(record), Put::OVERWRITE)).await.map(drop)
     }
 
+    /// With one request, which is not sent again.
+    pub(crate) async fn overwrite_once(&self, key: &str, record: &impl Serialize) -> Result<()> {
+        self.ask(self.records.put_once(key, encode(record), Put::OVERWRITE)).await.map(drop)
+    }
+
     pub(crate) async fn delete(&self, keys: &[String]) -> Result<()> {
         match keys.is_empty() {
             true => Ok(()),

@@ -3,6 +3,7 @@
 //! Clocks decide only when a silent holder may be passed over. Whether a holder may still
 //! acknowledge is decided by [`Lease::check`], from the keys alone.
 
+mod heartbeat;
 mod keys;
 mod state;
 mod watch;
@@ -458,11 +459,11 @@ impl Shared {
         let (sent, progress) = (clock.uptime(), *self.progress.borrow());
         let heartbeat = Heartbeat { fence, nonce, renewed_at: clock.now(), progress };
         self.renewed.store(true, SeqCst);
-        datastore.overwrite(&Key::Heartbeat.at(datastore, fence), &heartbeat).await?;
+        let renewed_at = heartbeat::store(datastore, &heartbeat).await?;
         if clock.uptime().saturating_sub(*self.unbroken_since.borrow()) < ttl {
             self.unbroken_since.send_replace(sent);
         }
-        self.stored.send_modify(|state| state.renewed_at = Some(heartbeat.renewed_at));
+        self.stored.send_modify(|state| state.renewed_at = Some(renewed_at));
         Ok(())
     }
 }
