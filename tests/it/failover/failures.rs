@@ -104,6 +104,22 @@ fn an_upload_that_lands_after_the_takeover_finds_its_name_taken() {
     assert_eq!(tokens(&old.db), rows);
 }
 
+/// If it did, it could overwrite a renewal, and a standby would take the lease of a living holder.
+#[test]
+fn a_heartbeat_that_lands_late_does_not_repeat_the_one_that_was_sent_in_its_place() {
+    let cluster = Cluster::new(Kind::S3, PATIENT);
+    let mut first = cluster.holder("a", &[]);
+    first.daemon.stop().assert_ok();
+    let key = "_lease/heartbeat-000000000002";
+    let late =
+        first.proxy.as_ref().unwrap().rule(When::upload().path(key).once(), Fault::HoldBefore);
+    let _holder = cluster.sandbox.sidecar(["replicate", "-config"]).arg(&first.config).spawn();
+    late.wait_hit();
+    let seen = wait_for("a second attempt", || cluster.replica.get(key));
+    late.release();
+    wait_until("another content", || cluster.replica.get(key).is_some_and(|it| it != seen));
+}
+
 /// It can land once the successor's own first file has expired. The files are put there by hand.
 #[test]
 fn a_first_upload_that_lands_after_the_takeover_is_no_proof_of_its_commits() {
