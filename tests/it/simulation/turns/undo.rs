@@ -128,8 +128,9 @@ pub async fn roll_back(
     let before = site.tip()?;
     let undo = commit_log::roll_back(datastore, copy, &author, &earlier, events).await;
     // A writer that has paused may have picked a point that is later than its copy.
-    let is_stale =
-        |error: &base::Error| error.kind == Kind::Refused && site.court.has_fenced(process);
+    // So is a fenced first writer's late head, for a successor whose database is no commit log yet.
+    let is_behind = || site.court.has_fenced(process) || (site.is_log && before == Commit::NONE);
+    let is_stale = |error: &base::Error| error.kind == Kind::Refused && is_behind();
     let undo = match undo {
         Ok(Some(undo)) => undo,
         unchanged => {
