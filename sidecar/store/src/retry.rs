@@ -63,6 +63,14 @@ impl RetryPolicy {
         let timeout = chosen_timeout().ok().flatten().unwrap_or(timeout);
         Limits { attempts, pauses: Backoff::new(PAUSE_FIRST, longest_pause), hedge_after, timeout }
     }
+
+    /// Retries and hedges as a store does, for a caller whose attempts must each be another request.
+    pub async fn repeat<T, F>(self, clock: SharedClock, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        Retry { policy: self, clock }.within(self.limits(), u32::MAX, attempt).await
+    }
 }
 
 tokio::task_local! {
