@@ -19,6 +19,7 @@ use tokio::sync::watch::Sender;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use heartbeat::Heartbeats;
 use keys::{Key, release_record, why_lost};
 pub use keys::{Listing, list};
 use state::legacy_holder;
@@ -28,7 +29,7 @@ pub use watch::Watch;
 use crate::holder::Machine;
 use crate::marker::require_create_only;
 use crate::queue::Queue;
-use crate::record::{Heartbeat, LeaseRecord, decode};
+use crate::record::{LeaseRecord, decode};
 use crate::{Datastore, Fence};
 
 /// How long a lease lasts unrenewed, unless its taker says otherwise.
@@ -150,6 +151,7 @@ struct Shared {
     checked: Sender<Option<Fence>>,
     /// Whether a heartbeat may have been stored, which the release must then delete.
     renewed: AtomicBool,
+    heartbeats: Heartbeats,
     /// The lease as the bucket is known to hold it.
     stored: Sender<LeaseState>,
     /// See [`Lease::unbroken_since`].
@@ -233,6 +235,7 @@ impl Lease {
             lost: Sender::default(),
             checked: Sender::default(),
             renewed: AtomicBool::new(false),
+            heartbeats: Heartbeats::default(),
             unbroken_since: Sender::new(sent),
             progress: Sender::default(),
         });
@@ -452,14 +455,12 @@ impl Shared {
     async fn renew(&self) -> Result<()> {
         let record = self.record.read().await;
         self.check(record.fence).await?;
-        let (fence, nonce) = (record.fence, record.nonce.clone());
-        let ttl = Duration::from_millis(record.ttl_ms);
+        let lease = record.clone();
         drop(record);
-        let (datastore, clock) = (&self.datastore, self.datastore.clock());
+        let (clock, ttl) = (self.datastore.clock(), Duration::from_millis(lease.ttl_ms));
         let (sent, progress) = (clock.uptime(), *self.progress.borrow());
-        let heartbeat = Heartbeat { fence, nonce, renewed_at: clock.now(), progress };
         self.renewed.store(true, SeqCst);
-        let renewed_at = heartbeat::store(datastore, &heartbeat).await?;
+        let renewed_at = self.heartbeats.store(&self.datastore, &lease, progress).await?;
         if clock.uptime().saturating_sub(*self.unbroken_since.borrow()) < ttl {
             self.unbroken_since.send_replace(sent);
         }
