@@ -174,10 +174,13 @@ impl Replica {
         Ok((catalog, Generations::in_listing(&self.prefix, &entries)))
     }
 
+    pub async fn list_settled(&self) -> Result<Catalog> {
+        self.settle(self.list().await?).await
+    }
+
     /// Lists a second time if there is a gap. A listing is not atomic: during a compaction it can
     /// miss both a deleted file and the one that replaced it.
-    pub async fn list_settled(&self) -> Result<Catalog> {
-        let catalog = self.list().await?;
+    pub async fn settle(&self, catalog: Catalog) -> Result<Catalog> {
         match catalog.latest().and_then(|latest| catalog.plan(latest)) {
             Err(error) if error.has_code(Code::ReplicaHasGap) => self.list().await,
             _ => Ok(catalog),

@@ -22,10 +22,6 @@ const TTL: Duration = Duration::from_secs(10);
 /// After a failure of its own, an instance leaves the lease to the others for this long.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const LEAVE_WAIT: Duration = Duration::from_secs(1);
-/// Admission's own hint names a flag that `-lease` refuses.
-const BURIAL_HINT: &str = "check the database's path and the replica's URL. To go on from the \
-    replica, run `restore -force`, which keeps a copy of what the replica lacks. To make this \
-    database the newest state instead, run `replicate -once -allow-bury` without -lease";
 
 pub struct Instance {
     lookout: Lookout,
@@ -166,8 +162,7 @@ impl Instance {
                     let outcome = "the next start keeps a copy of the database, and replaces it";
                     warn!(%error, "cannot withdraw the first lease, so {outcome}");
                 }
-                let buries = error.has_code(Code::ReplicaWouldBeBuried);
-                return Err(if buries { error.with_hint(BURIAL_HINT) } else { error });
+                return Err(error);
             }
             Some(Cause::NotAdmitted(db, error) | Cause::Halted(db, error)) => {
                 refused = is_wrong_file(&error).then_some(db);

@@ -17,7 +17,7 @@ use super::elsewhere::{self, Found};
 use super::generations::Predecessor;
 use super::history::{Findings, History};
 use super::local::{self, Database, Local, Newest};
-use super::refusal::refusal;
+use super::refusal::{Remedies, refusal};
 use super::rules::{Admission, LocalFacts, Reason, ReplicaFacts, Tenure, admit, may_be_older_copy};
 use super::siblings::{Holds, Seat, Shown, Sibling, Verdict};
 use crate::capture::{Attachment, Capture, Subscriber};
@@ -167,7 +167,7 @@ impl Gate {
         tracing::debug!(?admission, ?facts, ?replica, "admission");
         match admission {
             Admission::CatchUpFirst { from, keep } => {
-                self.catch_up(from, database.fingerprint, keep).await?;
+                self.catch_up(from, database.fingerprint, keep, consent).await?;
                 return Ok(Outcome::CaughtUp);
             }
             Admission::Refuse(reason) => {
@@ -256,7 +256,7 @@ impl Gate {
         newest: Option<Header>,
         consent: Consent,
     ) -> Error {
-        let Settings { db, state_dir, .. } = &*self.subscriber.settings;
+        let state_dir = &self.subscriber.settings.state_dir;
         // Later commits may overwrite the evidence, and the next start must still refuse.
         if tenure == Tenure::Current {
             state_dir.disown_file();
@@ -264,7 +264,11 @@ impl Gate {
         if consent == Consent::NotGiven {
             consent::renew(&self.replica, state_dir).await;
         }
-        refusal(reason, db, &database.table, newest, consent, self.seat.is_some())
+        refusal(reason, &database.table, newest, self.remedies(consent))
+    }
+
+    fn remedies(&self, consent: Consent) -> Remedies<'_> {
+        Remedies { settings: &self.subscriber.settings, consent, has_others: self.seat.is_some() }
     }
 
     async fn bury(&self, catalog: &Catalog) -> Result<()> {
@@ -367,9 +371,7 @@ impl Gate {
 
     /// Keeps the last state that restores, if any does, and returns the name of its tag.
     async fn tag_what_is_buried(&self, catalog: &Catalog) -> Result<Option<String>> {
-        // A listing that another writer's compaction has torn shows a gap where there is none.
-        let has_gap = catalog.points().pop() != catalog.newest();
-        let catalog = if has_gap { self.replica.list().await? } else { catalog.clone() };
+        let catalog = self.replica.settle(catalog.clone()).await?;
         let Some(txid) = catalog.points().pop() else { return Ok(None) };
         let (timeline, clock) = (Plain::new(&self.replica, catalog), &self.capture.clock);
         let tag = async {
@@ -397,7 +399,13 @@ impl Gate {
         }
     }
 
-    async fn catch_up(&mut self, from: Txid, fingerprint: Digest, keep: bool) -> Result<()> {
+    async fn catch_up(
+        &mut self,
+        from: Txid,
+        fingerprint: Digest,
+        keep: bool,
+        consent: Consent,
+    ) -> Result<()> {
         // The file may be the last to have a history that was buried on purpose.
         let keep = keep || consent::was_ever_given(&self.replica).await?;
         self.is_behind = true;
@@ -429,7 +437,7 @@ impl Gate {
                     capture.settings.db.display()
                 ),
             )
-            .with_hint("to go on without them, pass -allow-bury"),
+            .with_hint(format!("to go on without them, {}", self.remedies(consent).burial())),
             _ => error,
         })?;
         self.catch_ups += 1;

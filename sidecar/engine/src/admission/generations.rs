@@ -13,7 +13,7 @@ use replica::{Catalog, Replica};
 use super::consent::Consent;
 use super::history::History;
 use super::local::Local;
-use super::refusal::refusal_by_generation;
+use super::refusal::{Remedies, refusal_by_generation};
 use super::rules::{Admission, LocalFacts, ReplicaFacts, Tenure, admit};
 use crate::capture::Capture;
 use crate::generations::build::Builder;
@@ -81,13 +81,8 @@ impl<'a> Predecessor<'a> {
             Err(error) if is_in_doubt(&error) => format!("cannot be compared with it ({error})"),
             Err(error) => return Err(error),
         };
-        Err(refusal_by_generation(
-            &why,
-            &settings.db,
-            generations,
-            consent,
-            capture.has_several_replicas(),
-        ))
+        let has_others = capture.has_several_replicas();
+        Err(refusal_by_generation(&why, generations, Remedies { settings, consent, has_others }))
     }
 
     async fn objection(

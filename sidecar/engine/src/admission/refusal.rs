@@ -11,6 +11,39 @@ use replica::generations::Generations;
 
 use super::consent::Consent;
 use super::rules::Reason;
+use crate::settings::Settings;
+
+/// What decides which commands get the user past a refusal.
+#[derive(Clone, Copy)]
+pub struct Remedies<'a> {
+    pub settings: &'a Settings,
+    pub consent: Consent,
+    /// The database has other replicas.
+    pub has_others: bool,
+}
+
+impl Remedies<'_> {
+    pub fn burial(self) -> &'static str {
+        match self.consent {
+            // A warden stands for `-lease`, which refuses that flag.
+            _ if self.settings.warden.is_some() => {
+                "run `replicate -once -allow-bury` without -lease"
+            }
+            Consent::Spent => {
+                "-allow-bury has been used up: start once without it, which is refused too, then pass it again"
+            }
+            Consent::NotGiven | Consent::Given => "pass -allow-bury",
+        }
+    }
+
+    fn restore(self) -> String {
+        let db = self.settings.db.display();
+        match self.has_others {
+            true => format!("restore -force -config FILE {db}"),
+            false => format!("restore -force -o {db} REPLICA_URL"),
+        }
+    }
+}
 
 pub fn check_page_size(database: PageSize, replica: Option<PageSize>) -> Result<()> {
     let Some(replica) = replica.filter(|&size| size != database) else { return Ok(()) };
@@ -22,12 +55,11 @@ pub fn check_page_size(database: PageSize, replica: Option<PageSize>) -> Result<
 
 pub fn refusal(
     reason: Reason,
-    db: &Path,
     table: &PageTable,
     newest: Option<Header>,
-    consent: Consent,
-    has_others: bool,
+    remedies: Remedies,
 ) -> Error {
+    let db = &remedies.settings.db;
     let why = match reason {
         Reason::PutBack(txid) => format!("was replaced by its earlier state of TXID {txid}"),
         Reason::RolledBack(txid) => format!("was restored to the earlier TXID {txid}"),
@@ -50,35 +82,21 @@ pub fn refusal(
         "{} {why}, so replicating it would bury the replica's newest state. The database has {ours}; the replica has {theirs}",
         db.display()
     );
-    would_bury(&cause, db, consent, has_others)
+    would_bury(&cause, remedies)
 }
 
 /// `why` says how the database stands to the state that Litestream 0.3 left.
-pub fn refusal_by_generation(
-    why: &str,
-    db: &Path,
-    generations: &Generations,
-    consent: Consent,
-    has_others: bool,
-) -> Error {
-    let (db_name, written) = (db.display(), generations.written().unwrap_or_default());
+pub fn refusal_by_generation(why: &str, generations: &Generations, remedies: Remedies) -> Error {
+    let (db_name, written) =
+        (remedies.settings.db.display(), generations.written().unwrap_or_default());
     let cause = format!(
         "Litestream 0.3 replicated a database here until {written:.0}, and {db_name} {why}, so replicating it could bury that state"
     );
-    would_bury(&cause, db, consent, has_others)
+    would_bury(&cause, remedies)
 }
 
-fn would_bury(cause: &str, db: &Path, consent: Consent, has_others: bool) -> Error {
-    let bury = match consent {
-        Consent::Spent => {
-            "-allow-bury has been used up: start once without it, which is refused too, then pass it again"
-        }
-        Consent::NotGiven | Consent::Given => "pass -allow-bury",
-    };
-    let restore = match has_others {
-        true => format!("restore -force -config FILE {}", db.display()),
-        false => format!("restore -force -o {} REPLICA_URL", db.display()),
-    };
+fn would_bury(cause: &str, remedies: Remedies) -> Error {
+    let (restore, bury) = (remedies.restore(), remedies.burial());
     Error::of(Code::ReplicaWouldBeBuried, format!("{cause}. Nothing was uploaded"))
     .with_hint(format!(
         "to go on from the replica, stop the application and run `{restore}`, which keeps a copy of what the replica lacks. To make this database the newest state instead, {bury}"
