@@ -16,6 +16,11 @@ pub trait Warden: Send + Sync {
 
     /// Sees each listing, and may fail it. `store` is not guarded.
     async fn listed(&self, store: &SharedStore, prefix: &str, entries: &[Entry]) -> Result<()>;
+
+    /// Whether the writer's right comes from a lease that it holds.
+    fn holds_lease(&self) -> bool {
+        false
+    }
 }
 
 impl Debug for dyn Warden {

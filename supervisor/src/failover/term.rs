@@ -132,6 +132,10 @@ impl Warden for Permits {
         last.1.clone()
     }
 
+    fn holds_lease(&self) -> bool {
+        true
+    }
+
     /// Each database of a directory gets its note when it is first replicated.
     async fn listed(&self, store: &SharedStore, prefix: &str, entries: &[Entry]) -> Result<()> {
         if prefix.is_empty() && !Note::is_among(entries) {

@@ -25,9 +25,9 @@ pub struct Remedies<'a> {
 impl Remedies<'_> {
     pub fn burial(self) -> &'static str {
         match self.consent {
-            // A warden stands for `-lease`, which refuses that flag.
-            _ if self.settings.warden.is_some() => {
-                "run `replicate -once -allow-bury` without -lease"
+            // `-lease` refuses that flag.
+            _ if self.settings.warden.as_ref().is_some_and(|it| it.holds_lease()) => {
+                "run `replicate -once -allow-bury` without -lease, on the same database and replica"
             }
             Consent::Spent => {
                 "-allow-bury has been used up: start once without it, which is refused too, then pass it again"
