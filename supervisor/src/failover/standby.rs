@@ -156,7 +156,7 @@ impl Standby<'_> {
                 self.board.send_modify(|posted| {
                     posted.facts.behind_since.take_if(|_| posted.facts.problem.is_none());
                     if !std::mem::replace(&mut posted.is_warm, true) {
-                        info!("standing by, with every database current");
+                        info!("standing by, ready to take over");
                     }
                 });
             }

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// In the log of an instance each time that it has become a standby with its databases current.
-pub const STANDING_BY: &str = "standing by, with every database current";
+pub const STANDING_BY: &str = "standing by, ready to take over";
 
 pub struct Cluster {
     /// Reached with no proxy.
