@@ -143,7 +143,7 @@ pub fn state_dir_of(db: &Path, config: Option<&Config>) -> StateDir {
 }
 
 /// One for each replica, and none if no `replicate` has left its status in the state folder. It needs
-/// no network.
+/// no network. The caller must not have the database open.
 pub async fn replicated(db: &Path, state_dir: &StateDir) -> Result<Vec<Replicated>> {
     let files = StatusFile::read_all(state_dir)?;
     try_join_all(files.iter().map(|(file, dir)| replicated_to(db, file.clone(), dir))).await
@@ -168,11 +168,12 @@ async fn replicated_to(
             Err(silent) => problem = Some(silent),
         }
         if file.is_served(state_dir) {
+            let has_missed_a_commit = file.has_missed_a_commit(db);
             let StatusFile { pid, replica, state, .. } = file;
             let problem = problem.or_else(|| needs_restart(&state, restore));
             let problem = problem.or_else(|| refusal(&state)).or_else(|| stall(&state));
             let state = after(restore, state);
-            let is_ahead = state.behind_since.is_some();
+            let is_ahead = state.behind_since.is_some() || has_missed_a_commit;
             return Ok(Replicated { pid: Some(pid), replica, state, is_ahead, problem });
         }
     }

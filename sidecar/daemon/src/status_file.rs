@@ -5,6 +5,8 @@
 //! tell a daemon that hangs. An idle database costs no write.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,6 +15,7 @@ use base::paths::companion;
 use base::sys::platform;
 use base::{Code, Error, Kind, Result};
 use engine::state_dir::StateDir;
+use engine::wal::{Index, WalPosition};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +34,8 @@ pub struct StatusFile {
     pub written_at: Timestamp,
     /// The WAL's mtime. A later one means writes that this status does not cover.
     wal_modified: Option<SystemTime>,
+    /// The [`WalPosition`] of the newest commit that the daemon had seen.
+    seen: Option<[u8; 20]>,
     pub state: DatabaseState,
 }
 
@@ -69,6 +74,19 @@ impl StatusFile {
     pub fn is_current(&self, db: &Path) -> bool {
         is_halted(&self.state)
             || (is_at_rest(&self.state) && self.wal_modified == modified(&wal_of(db)))
+    }
+
+    /// Whether the database has a commit that the daemon had not seen. The WAL's mtime cannot tell,
+    /// because SQLite publishes a commit only after it has written and flushed it.
+    ///
+    /// The process must not have the database open: closing `-shm` would drop SQLite's locks on it.
+    pub fn has_missed_a_commit(&self, db: &Path) -> bool {
+        let mut header = [0; Index::BYTES];
+        let read = File::open(companion(&real_path(db), "-shm"))
+            .and_then(|mut shm| shm.read_exact(&mut header));
+        let index = read.ok().and_then(|()| Index::parse(&header));
+        (index.filter(|it| it.committed.0 > 0).zip(self.seen))
+            .is_some_and(|(index, seen)| index.position() != WalPosition(seen))
     }
 }
 
@@ -109,6 +127,7 @@ struct Written {
 #[derive(PartialEq)]
 struct Summary {
     wal_modified: Option<SystemTime>,
+    seen: Option<WalPosition>,
     running: bool,
     halted: bool,
     txid: u64,
@@ -137,7 +156,8 @@ fn write(member: &Member, index: usize, before: Option<Written>) -> Option<Writt
         before.unwrap_or_else(|| Written { wal: wal_of(&member.path), summary: None });
     // Read before the state, which is then at least as new.
     let (wal_modified, written_at) = (modified(&wal), Timestamp::now());
-    let state = DatabaseState::of(member.statuses().swap_remove(index), written_at);
+    let status = member.statuses().swap_remove(index);
+    let (seen, state) = (status.state.seen, DatabaseState::of(status, written_at));
     let is_ours = match state.last_error().and_then(|error| error.code) {
         // A state folder of the wrong user's would be in the way of the right one.
         Some(Code::DatabaseHasAnotherSidecar | Code::DatabaseNotWritable) => false,
@@ -151,6 +171,7 @@ fn write(member: &Member, index: usize, before: Option<Written>) -> Option<Writt
     let (halted, DatabaseState { running, txid, verified_at, .. }) = (is_halted(&state), &state);
     let mut summary = (halted || is_at_rest(&state)).then(|| Summary {
         wal_modified: wal_modified.filter(|_| *running && !halted),
+        seen: seen.filter(|_| *running && !halted),
         running: *running,
         halted,
         txid: *txid,
@@ -159,7 +180,8 @@ fn write(member: &Member, index: usize, before: Option<Written>) -> Option<Writt
     if (summary.is_none() || summary != last) && member.path.exists() {
         let (pid, replica) = (std::process::id(), location.to_string());
         let process = process_identity(pid);
-        let file = StatusFile { pid, process, replica, written_at, wal_modified, state };
+        let seen = seen.map(|position| position.0);
+        let file = StatusFile { pid, process, replica, written_at, wal_modified, seen, state };
         if let Err(error) = settings.state_dir.save_status(&serde_json::to_vec(&file).ok()?) {
             tracing::debug!(%error, "cannot save the status");
             summary = None;

@@ -10,6 +10,8 @@ use base::{Code, Error, Txid};
 use jiff::Timestamp;
 use replica::maintain;
 
+use crate::wal::WalPosition;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub count: u64,
@@ -31,6 +33,8 @@ pub struct State {
     pub attached: bool,
     /// The newest TXID in the replica.
     pub txid: Option<Txid>,
+    /// The newest commit that has been seen. The other fields know nothing of a later one.
+    pub seen: Option<WalPosition>,
     /// When the oldest commit that the replica lacks was first seen.
     pub behind_since: Option<Timestamp>,
     /// The same, for the commits that came after the upload in flight.

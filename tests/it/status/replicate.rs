@@ -59,6 +59,25 @@ fn a_stalled_a_frozen_and_a_missing_daemon_are_not_healthy() {
 }
 
 #[test]
+fn a_commit_that_the_daemon_has_not_noticed_yet_is_shown() {
+    let sb = Sandbox::new();
+    let mut app = App::open(sb.path("a.db"));
+    app.commit();
+    let replica = sb.backend(Kind::Folder);
+    let daemon = sb.replicate(Tool::Ours, sb.path("a.db"), &replica, "    monitor-interval: 0s");
+    let has_changes = || {
+        let status = report(sb.sidecar(["status", "--db", "a.db"]));
+        status["copies"][0]["localChanges"].as_bool().unwrap()
+    };
+    for _ in 0..2 {
+        daemon.ack();
+        wait_until("the upload to show", || !has_changes());
+        app.commit();
+        assert!(has_changes());
+    }
+}
+
+#[test]
 fn a_refusal_shows_until_the_database_is_restored() {
     let sb = Sandbox::new();
     let replica = replica_of_another_database(&sb, sb.backend(Kind::Folder));

@@ -225,6 +225,7 @@ impl Capture {
             pending.absorb(&dirty);
             subscriber.status.update(|state| {
                 state.attached = true;
+                state.seen = Some(source.captured().index.position());
                 state.db_bytes = source.db_bytes();
                 state.wal_bytes = source.captured().index.committed.end(source.page_size());
                 state.wal_bytes_total = live.wal_written;
