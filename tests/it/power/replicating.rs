@@ -99,6 +99,18 @@ fn the_first_uploads_on_fuse() {
 }
 
 #[test]
+fn an_upload_into_folders_that_nobody_has_synced_on_fuse() {
+    let act = |run: &mut Run| {
+        run.may_become("a");
+        run.write("app/db", "a");
+        run.shell("mkdir -p replica/ltx/0 replica/ltx/9");
+        run.succeed(ONCE);
+        run.is_promised();
+    };
+    Scenario { prepare: |run| run.shell("mkdir app"), act, judge: goes_on }.survives(8);
+}
+
+#[test]
 fn a_checkpoint_on_fuse() {
     let act = |run: &mut Run| {
         let mut application = run.open("app/db");

@@ -75,11 +75,22 @@ pub fn sync(file: &File) -> io::Result<()> {
 /// Creates one folder, whose name survives a power cut. The umask applies to `mode`.
 pub fn create_dir(dir: &Path, mode: u32) -> io::Result<()> {
     fs::DirBuilder::new().mode(mode).create(dir)?;
+    // If it stayed, the next attempt would take it for durable.
+    sync_name(dir).inspect_err(|_| drop(fs::remove_dir(dir)))
+}
+
+/// Makes the names of a folder, and of those above it on its file system, survive a power cut.
+pub fn sync_path(dir: &Path) -> io::Result<()> {
+    let (dir, device) = (fs::canonicalize(dir)?, dir.metadata()?.dev());
+    let is_on_device = |it: &Path| it.metadata().is_ok_and(|it| it.dev() == device);
+    dir.ancestors().take_while(|it| it.parent().is_some_and(is_on_device)).try_for_each(sync_name)
+}
+
+fn sync_name(dir: &Path) -> io::Result<()> {
     match File::open(parent(dir)).and_then(|above| sync(&above)) {
         // A folder that can be written but not read cannot be synced.
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
-        // If it stayed, the next attempt would take it for durable.
-        synced => synced.inspect_err(|_| drop(fs::remove_dir(dir))),
+        synced => synced,
     }
 }
 

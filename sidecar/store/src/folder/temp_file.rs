@@ -97,7 +97,7 @@ impl TempFile {
     }
 }
 
-/// Creates a directory and its missing parents, durably.
+/// Creates a directory and its missing parents.
 pub fn create_directory(directory: &Path, like: Option<&Path>) -> io::Result<()> {
     let mut created = disk::create_dir(directory, 0o777);
     if created.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
@@ -109,13 +109,25 @@ pub fn create_directory(directory: &Path, like: Option<&Path>) -> io::Result<()>
     if let (Ok(()), Some(model)) = (&created, like.and_then(|path| fs::metadata(path).ok())) {
         disk::copy_user(directory, &model);
     }
-    let synced = match created {
-        // Whoever has just made it may not have synced it yet.
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => sync_parent(directory),
+    match created {
+        // If a deletion removed the parent meanwhile, the caller's next step fails and starts over.
+        Err(error) if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound) => {
+            Ok(())
+        }
         created => created,
+    }
+}
+
+/// A directory that exists may not be durable: whoever made it, or one above it, may not have synced
+/// it yet, may have failed to, or may have died. So its path is synced before it gets its first file.
+fn sync_path_if_unused(directory: &Path) -> io::Result<()> {
+    let is_stored = |entry: fs::DirEntry| {
+        !is_temp_file(&entry.file_name()) && entry.file_type().is_ok_and(|kind| kind.is_file())
     };
-    // If a deletion removed the parent meanwhile, the caller's next step fails and starts over.
-    synced.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    match fs::read_dir(directory)?.flatten().any(is_stored) {
+        true => Ok(()),
+        false => disk::sync_path(directory),
+    }
 }
 
 fn sync_parent(path: &Path) -> io::Result<()> {
@@ -129,6 +141,7 @@ fn sync_parent(path: &Path) -> io::Result<()> {
 pub fn name_durably<T>(path: &Path, name: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let directory = File::open(parent(path))?;
     let mut mark = TempFile::with_prefix(UNSYNCED_PREFIX, parent(path), None)?.0;
+    sync_path_if_unused(parent(path))?;
     let named = name()?;
     disk::sync(&directory).inspect_err(|_| mark.disable_cleanup(true)).map(|()| named)
 }
