@@ -139,8 +139,9 @@ fn sync_parent(path: &Path) -> io::Result<()> {
 /// If the sync fails or the process dies, others can see a name that a power cut would take back.
 /// So a mark lies beside it until then, and whoever finds one calls [`settle`].
 pub fn name_durably<T>(path: &Path, name: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    let directory = File::open(parent(path))?;
+    // The mark comes first, so that no deletion can take the directory that is opened.
     let mut mark = TempFile::with_prefix(UNSYNCED_PREFIX, parent(path), None)?.0;
+    let directory = File::open(parent(path))?;
     sync_path_if_unused(parent(path))?;
     let named = name()?;
     disk::sync(&directory).inspect_err(|_| mark.disable_cleanup(true)).map(|()| named)
